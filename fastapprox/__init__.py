@@ -1,0 +1,1 @@
+"""Fast Laplace, variational and EP inference on CPU."""

@@ -1,0 +1,1 @@
+"""Input checks, and one row source for each storage."""

@@ -1,0 +1,1 @@
+"""The Gaussian and its forms."""

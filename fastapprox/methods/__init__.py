@@ -1,0 +1,1 @@
+"""Laplace, variational inference and expectation propagation."""
