@@ -1,6 +1,7 @@
 """The variables of a design: how each is learned from training rows, and read from any rows."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -135,7 +136,7 @@ class Categorical:
         if alike is not None:
             warn(
                 f"{table.argument} has the level {alike!r} in {self.name!r}. It counts as new, "
-                f"though only case or spaces set it apart from {self._spellings[_fold(alike)]!r}."
+                f"though only case, spacing or form sets it apart from {self._spellings[_fold(alike)]!r}."
             )
         return _dummies(found[codes], len(self.levels)), found[codes] < 0
 
@@ -193,7 +194,7 @@ def numbers(name: str, values: Array, table: Table) -> Array:
         raise TypeError(f"{_place(name, table)} holds complex numbers. Pass real ones.")
     if values.dtype.kind not in "biuf" and len(values):
         refuse_missing(name, pandas().isna(values), table)
-        row = int(np.argmax(pandas().isna(pandas().to_numeric(values, errors="coerce"))))
+        row = _first_unreadable(values)
         raise TypeError(
             f"{_place(name, table)} must hold numbers, but {table.row(row)} is {values[row]!r}. "
             "Convert the column to a numeric dtype."
@@ -258,7 +259,14 @@ def _place(name: str, table: Table) -> str:
 
 
 def _fold(level: Level) -> str:
-    return " ".join(str(level).split()).casefold()
+    """A label less what a reader overlooks: case, spaces, Unicode form and a final full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", str(level)).split())
+    return "".join(filter(str.isprintable, text)).rstrip(".").casefold()
+
+
+def _first_unreadable(values: Array) -> int:
+    """The row that kept a column from being read as numbers, or else the first."""
+    return int(np.argmax(pandas().isna(pandas().to_numeric(values, errors="coerce"))))
 
 
 def _dummies(positions: Array, width: int) -> Block:
@@ -287,9 +295,8 @@ def _refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) 
         raise TypeError(
             f"{place} holds dates, such as {str(labels[dates.index(True)])!r}. {_AS_TIME}"
         )
-    numeric = np.array([bool(_NUMBER.fullmatch(str(label))) for label in labels])
-    if numeric.mean() > 0.5:
-        row = int(np.argmin(numeric[codes]))  # the first that is no number, if there is one
+    if np.mean([bool(_NUMBER.fullmatch(str(label))) for label in labels]) > 0.5:
+        row = _first_unreadable(np.array(labels, dtype=object)[codes])
         raise TypeError(
             f"{place} holds numbers as text: {table.row(row)} is {labels[codes[row]]!r}. Convert "
             "it to a numeric dtype (see the decimal, thousands and na_values options of "
@@ -311,7 +318,7 @@ def _check_spelling(name: str, levels: Sequence[Level], table: Table, declared: 
         if first is not level:
             found = (
                 f"{_place(name, table)} has the labels {first!r} and {level!r}, which differ only "
-                "by case, spaces or type. If they mean the same, spell them alike."
+                "by case, spacing or form. If they mean the same, spell them alike."
             )
             if not declared:
                 raise ValueError(f"{found} If not, {_AS_CATEGORIES}.")

@@ -131,12 +131,20 @@ class Table:
     def values(self, name: str) -> Array:
         """A column, as `tidy` leaves it."""
         if name not in self._read:
-            self._read[name] = tidy(self._series(name).to_numpy())
+            series = self._series(name)
+            values = series.to_numpy()
+            if not self._is_pandas and series.dtype == self._nw.Categorical:
+                # Arrow's conversion puts a real label where a dictionary column is null.
+                values = np.where(series.is_null().to_numpy(), np.array(None), values)
+            self._read[name] = tidy(values)
         return self._read[name]
 
     def categories(self, name: str) -> list[Any] | None:
         """None unless the column is declared categorical; then its order, if it has one."""
-        series = self._frame[:, self._positions[name]]
+        series = self._series(name)
+        if isinstance(series.dtype, np.dtype):  # most columns, spared the cost of wrapping
+            return None
+        series = self._nw.from_native(series, series_only=True)
         if series.dtype not in (self._nw.Categorical, self._nw.Enum):
             return None
         # Polars shares one pool of categories between all columns, in order of first sight.
@@ -150,14 +158,16 @@ class Table:
             dtypes = set(self.select(names).dtypes)
             return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
         schema = self._frame.schema
-        return bool(names) and all(schema[name].is_float() for name in names)
+        dtypes = {schema[name] for name in names}
+        return bool(names) and all(d.is_float() or d.is_integer() or d.is_boolean() for d in dtypes)
 
     def block(self, names: Sequence[str]) -> Array:
         """Columns that are `is_numeric` as one array of floats, a view if possible."""
         frame = self.select(names)
         if self._is_pandas:
             return frame.to_numpy(dtype=np.result_type(np.float32, *set(frame.dtypes)))
-        return self._nw.from_native(frame).to_numpy()
+        matrix = self._nw.from_native(frame).to_numpy()
+        return matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)
 
     def take(self, rows: Array) -> "Table":
         """The rows at these positions."""

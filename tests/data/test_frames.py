@@ -74,6 +74,13 @@ def test_declared_order_sets_the_reference_and_unused_categories_go():
     assert design(unordered)[0] == ("dose[T.low]", "dose[T.mid]")
 
 
+def test_a_gap_in_a_categorical_column_is_found():
+    frame = pd.DataFrame({"dose": pd.Categorical(["low", None, "high"])})
+    for each in (frame, pa.Table.from_pandas(frame), pl.from_pandas(frame)):
+        with pytest.raises(ValueError, match=r"missing value .* row 1, column 'dose'"):
+            design(each)
+
+
 def test_categories_of_numbers_and_intervals():
     x = pd.Series([10, 2, 2, 30])
     frame = pd.DataFrame({"code": x.astype("category"), "bin": pd.cut(x, [0, 5, 50])})
@@ -138,7 +145,11 @@ def test_prediction_refuses_new_levels_and_changed_types(make):
         ([datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC)] * 3, TypeError, "holds dates"),
         ([datetime.timedelta(d) for d in (1, 2, 3)], TypeError, "'v' of X holds dates or dur"),
         (["Yes", "no", "yes"], ValueError, "'Yes' and 'yes', which differ only by case"),
-        (["a", "a ", "b"], ValueError, "'a' and 'a ', which differ only by case, spaces"),
+        (["a", "a ", "b"], ValueError, "'a' and 'a ', which differ only by case, spacing"),
+        (["Zürich", "Zu\u0308rich", "b"], ValueError, "differ only by case, spacing or form"),
+        (["Oslo", "Oslo.", "b"], ValueError, "'Oslo' and 'Oslo.', which differ only"),
+        (["Oslo", "Oslo\u200b", "b"], ValueError, "differ only by case, spacing or form"),
+        (["1.5", "2", "(3)"], TypeError, r"numbers as text: row 2 is '\(3\)'"),
         ([[1], [2, 3], [4]], TypeError, "'v' of X holds nested values"),
     ],
 )
