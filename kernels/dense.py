@@ -1,0 +1,141 @@
+"""Passes over C-order float32 or float64 rows, centred as they are read.
+
+The design is ``[1, X - centre]``; sums over it have the intercept's entry first.
+"""
+
+from typing import Any
+
+from fastapprox._types import Array
+from fastapprox.kernels.jit import helper, kernel
+from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
+from fastapprox.kernels.simd import LANES, full, load, pointer, prefetch, store, total
+
+_CACHED = 2048  # entries of X that are read twice while they are in the first-level cache
+
+
+@helper
+def _dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, out: Any) -> None:
+    """out[i] = bias + (row i - centre) · slopes. Four rows at once hide the latency of adding."""
+    body, ahead = d - d % LANES, count * d
+    for i in range(0, count, 4):
+        # Past the last row, repeat it; ``out`` has room for the spare results.
+        r0, r1 = pointer(rows, i * d), pointer(rows, min(i + 1, count - 1) * d)
+        r2, r3 = pointer(rows, min(i + 2, count - 1) * d), pointer(rows, min(i + 3, count - 1) * d)
+        c, w = load(centre, body, d - body), load(slopes, body, d - body)
+        s0, s1 = (load(r0, body, d - body) - c) * w, (load(r1, body, d - body) - c) * w
+        s2, s3 = (load(r2, body, d - body) - c) * w, (load(r3, body, d - body) - c) * w
+        for j in range(0, body, LANES):
+            prefetch(rows, ahead + i * d // 2 + 2 * j)
+            prefetch(rows, ahead + i * d // 2 + 2 * j + LANES)
+            c, w = load(centre, j, LANES), load(slopes, j, LANES)
+            s0 += (load(r0, j, LANES) - c) * w
+            s1 += (load(r1, j, LANES) - c) * w
+            s2 += (load(r2, j, LANES) - c) * w
+            s3 += (load(r3, j, LANES) - c) * w
+        out[i], out[i + 1] = bias + total(s0), bias + total(s1)
+        out[i + 2], out[i + 3] = bias + total(s2), bias + total(s3)
+
+
+@helper
+def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any) -> None:
+    """out += Σ factors[i] (row i - centre), while the second half of the next rows is fetched."""
+    ahead, whole = count * d + count * d // 2, count - count % 4
+    for i in range(0, whole, 4):
+        r = pointer(rows, i * d)
+        f0, f1, f2, f3 = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
+        for j in range(0, d, LANES):
+            prefetch(rows, ahead + i * d // 2 + 2 * j)
+            prefetch(rows, ahead + i * d // 2 + 2 * j + LANES)
+            left = d - j
+            c = load(centre, j, left)
+            part = f0 * (load(r, j, left) - c) + f1 * (load(r, d + j, left) - c)
+            part += f2 * (load(r, 2 * d + j, left) - c) + f3 * (load(r, 3 * d + j, left) - c)
+            store(out, j, left, load(out, j, left) + part)
+    for i in range(whole, count):
+        for j in range(d):
+            out[j] += factors[i] * (rows[i * d + j] - centre[j])
+
+
+@helper
+def _run_length(d: int) -> int:
+    return max(8, min(RUN, _CACHED // max(d, 1) // 8 * 8))
+
+
+@kernel
+def loss_gradient(
+    X: Array,
+    centre: Array,
+    bias: float,
+    slopes: Array,
+    link: int,
+    y: Array,
+    weights: Array,
+    offset: Array,
+    gradient: Array,
+    curvature: Array,
+) -> float:
+    """Return the loss, add to ``gradient``, and fill ``curvature`` unless it is empty."""
+    n, d = X.shape
+    space, run, loss = link_space(), _run_length(d), 0.0
+    for start in range(0, n, run):
+        rows, count = pointer(X, start * d), min(run, n - start)
+        _dots(rows, count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
+        part, slope = weighted_terms(link, start, count, y, weights, offset, space)
+        loss += part
+        gradient[0] += slope
+        add_rows(rows, count, d, pointer(centre, 0), pointer(space, SLOPE), pointer(gradient, 1))
+        if curvature.size:
+            copy(pointer(space, CURVATURE), pointer(curvature, start), count)
+    return loss
+
+
+@kernel
+def times(X: Array, centre: Array, bias: float, slopes: Array, out: Array) -> None:
+    """Fill ``out`` with the design times one vector."""
+    n, d = X.shape
+    space, run = link_space(), _run_length(d)
+    for start in range(0, n, run):
+        count = min(run, n - start)
+        _dots(pointer(X, start * d), count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
+        copy(space, pointer(out, start), count)
+
+
+@kernel
+def transpose_times(X: Array, centre: Array, factors: Array, out: Array) -> None:
+    """Add the design's transpose times one vector to ``out``."""
+    n, d = X.shape
+    run = _run_length(d)
+    for start in range(0, n, run):
+        count, here = min(run, n - start), pointer(factors, start)
+        summed = full(0.0)
+        for i in range(0, count, LANES):
+            summed += load(here, i, count - i)
+        out[0] += total(summed)
+        add_rows(pointer(X, start * d), count, d, pointer(centre, 0), here, pointer(out, 1))
+
+
+@kernel
+def design(X: Array, centre: Array, factors: Array, out: Array) -> None:
+    """Fill ``out`` with the design, each row times its factor unless ``factors`` is empty."""
+    n, d = X.shape
+    for i in range(n):
+        factor = factors[i] if factors.size else 1.0
+        row, target = pointer(X, i * d), pointer(out, i * (d + 1) + 1)
+        out[i, 0] = factor
+        for j in range(0, d, LANES):
+            prefetch(row, j + _CACHED // 4)
+            value = load(row, j, d - j) - load(pointer(centre, 0), j, d - j)
+            store(target, j, d - j, factor * value)
+
+
+@kernel
+def transpose(columns: Array, out: Array) -> None:
+    """Copy a matrix that is stored by columns to C order, eight streams at a time."""
+    n, d = columns.shape
+    for first in range(0, d - d % 8, 8):
+        for i in range(n):
+            for j in range(8):
+                out[i, first + j] = columns[i, first + j]
+    for i in range(n):
+        for j in range(d - d % 8, d):
+            out[i, j] = columns[i, j]

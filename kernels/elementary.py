@@ -1,0 +1,94 @@
+"""``exp`` and ``log`` on SIMD vectors, to about one unit in the last place.
+
+The C library's versions take one value at a time and cost six times as much.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from fastapprox.kernels.simd import DOUBLES, LANES, LONGS, operation, vector
+
+# ln 2 in two parts; the first has 32 trailing zero bits, so its multiples are exact.
+_LN2_HIGH = float.fromhex("0x1.62e42p-1")
+_LN2_LOW = 4.7493250390316726e-07
+_ROUNDER = 1.5 * 2.0**52  # adding this leaves a value's nearest integer in the low bits
+_FUSE = {"flags": ("contract",)}
+
+
+def _real(value: float) -> Any:
+    return ir.Constant(DOUBLES, [float(value)] * LANES)
+
+
+def _whole(value: int) -> Any:
+    return ir.Constant(LONGS, [value] * LANES)
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return builder.fadd(builder.fmul(a, b, **_FUSE), c, **_FUSE)
+
+
+def _evaluate(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
+    """Horner's rule on even and odd powers apart, which halves the dependency chain."""
+    square, halves = builder.fmul(x, x), []
+    for part in (coefficients[0::2], coefficients[1::2]):
+        value = _real(part[-1])
+        for coefficient in reversed(part[:-1]):
+            value = _fma(builder, value, square, _real(coefficient))
+        halves.append(value)
+    return _fma(builder, halves[1], x, halves[0])
+
+
+def polynomial(coefficients: Sequence[float]) -> Any:
+    """A vector function for the polynomial with these coefficients, lowest power first."""
+    return operation(vector)(lambda builder, x: _evaluate(builder, x, coefficients))
+
+
+@operation(vector)
+def exp(builder: Any, x: Any) -> Any:
+    """Exponential; 0 below 1e-307, since subnormal numbers are slow, and inf on overflow."""
+    shifted = _fma(builder, x, _real(1 / math.log(2)), _real(_ROUNDER))
+    power = builder.fsub(shifted, _real(_ROUNDER))
+    rest = _fma(builder, power, _real(-_LN2_LOW), _fma(builder, power, _real(-_LN2_HIGH), x))
+    # Twice exp(rest), times 2 ** (power - 1): 2 ** 1024 itself would overflow.
+    series = _evaluate(builder, rest, [2 / math.factorial(k) for k in range(14)])
+    exponent = builder.add(builder.bitcast(shifted, LONGS), _whole(1022))
+    value = builder.fmul(series, builder.bitcast(builder.shl(exponent, _whole(52)), DOUBLES))
+    value = builder.select(builder.fcmp_ordered("<", x, _real(-707.0)), _real(0), value)
+    return builder.select(builder.fcmp_ordered(">", x, _real(710.0)), _real(math.inf), value)
+
+
+def _twice_atanh(builder: Any, z: Any) -> Any:
+    """log((1 + z) / (1 - z)) for ``|z| <= 3 - 2√2``."""
+    series = _evaluate(builder, builder.fmul(z, z), [2 / (2 * k + 1) for k in range(10)])
+    return builder.fmul(z, series)
+
+
+@operation(vector)
+def log(builder: Any, x: Any) -> Any:
+    """Logarithm of a positive, normal, finite number."""
+    bits = builder.bitcast(x, LONGS)
+    # Carry into the exponent at √2, so that the mantissa lies in [1/√2, √2).
+    carried = builder.add(bits, _whole(0x3FF0000000000000 - 0x3FE6A09E667F3BCD))
+    biased = builder.lshr(carried, _whole(52))
+    exponent = builder.shl(builder.sub(biased, _whole(1023)), _whole(52))
+    mantissa = builder.bitcast(builder.sub(bits, exponent), DOUBLES)
+    as_real = builder.bitcast(builder.or_(biased, _whole(0x4330000000000000)), DOUBLES)
+    power = builder.fsub(as_real, _real(2.0**52 + 1023))
+    z = builder.fdiv(builder.fsub(mantissa, _real(1)), builder.fadd(mantissa, _real(1)))
+    return _fma(builder, power, _real(math.log(2)), _twice_atanh(builder, z))
+
+
+@operation(vector)
+def log1p(builder: Any, x: Any) -> Any:
+    """log(1 + x) for x in [-0.5, 1]."""
+    high = builder.fcmp_ordered(">", x, _real(math.sqrt(2) - 1))
+    low = builder.fcmp_ordered("<", x, _real(math.sqrt(0.5) - 1))
+
+    def pick(above: float, below: float, between: float) -> Any:
+        return builder.select(high, _real(above), builder.select(low, _real(below), _real(between)))
+
+    z = builder.fdiv(builder.fadd(x, pick(-1, 0.5, 0)), builder.fadd(x, pick(3, 1.5, 2)))
+    return builder.fadd(_twice_atanh(builder, z), pick(math.log(2), -math.log(2), 0))

@@ -1,0 +1,236 @@
+"""Explicit SIMD vectors for Numba, as wide as the target CPU's.
+
+Kernels written with these are vectorised by construction, whatever LLVM's cost model decides.
+A `Vector` holds ``LANES`` float64 values and takes ``+ - * /``, comparisons and ``abs``.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, codegen, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+
+def _target() -> tuple[int, int]:
+    """Lanes of float64 in a register, and the number of registers."""
+    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    features = codegen.get_host_cpu_features() if features is None else features
+    if name == "generic":
+        return 2, 16
+    if "+avx512f" in features and name is None:
+        return 8, 32
+    if "+avx" in features or name == "haswell":
+        return 4, 16
+    return 2, 32 if "+neon" in features else 16
+
+
+LANES, REGISTERS = _target()
+I32, I64, F64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
+DOUBLES, LONGS = ir.VectorType(F64, LANES), ir.VectorType(I64, LANES)
+BITS = ir.VectorType(ir.IntType(1), LANES)
+
+
+class Vector(types.Type):
+    """Numba's type for a register of float64 values."""
+
+
+class Mask(types.Type):
+    """Numba's type for a truth value in each lane."""
+
+
+vector, mask = Vector("fastapprox.vector"), Mask("fastapprox.mask")
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, DOUBLES))
+register_model(Mask)(lambda manager, kind: models.PrimitiveModel(manager, kind, BITS))
+
+
+def splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    """Emit a vector with ``value`` in each lane."""
+    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    first = builder.insert_element(empty, value, I32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(I32, lanes), None))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **flags)
+
+
+def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    """Scalars among the operands fill a whole vector."""
+    return [
+        splat(builder, context.cast(builder, arg, kind, types.float64))
+        if isinstance(kind, types.Number)
+        else arg
+        for arg, kind in zip(args, signature.args, strict=True)
+    ]
+
+
+def _binary(functions: list[Any], kind: Any, result: Any, emit: Callable[..., Any]) -> None:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit(builder, *_operands(context, builder, signature, args))
+
+    for function in functions:
+        type_callable(function)(lambda _: lambda a, b: result if kind in (a, b) else None)
+        for pair in ((kind, kind), (kind, types.Number), (types.Number, kind)):
+            lower_builtin(function, *pair)(lower)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    return lambda builder, a, b: getattr(builder, name)(a, b, flags=("contract",))
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
+
+
+_binary([operator.add, operator.iadd], vector, vector, _arithmetic("fadd"))
+_binary([operator.sub, operator.isub], vector, vector, _arithmetic("fsub"))
+_binary([operator.mul, operator.imul], vector, vector, _arithmetic("fmul"))
+_binary([operator.truediv], vector, vector, _arithmetic("fdiv"))
+_binary([operator.lt], vector, mask, _comparison("<"))
+_binary([operator.gt], vector, mask, _comparison(">"))
+_binary([operator.ne], vector, mask, _comparison("!="))
+_binary([operator.and_], mask, mask, lambda builder, a, b: builder.and_(a, b))
+
+for _function in (operator.neg, abs):
+    type_callable(_function)(lambda _: lambda a: vector if a == vector else None)
+lower_builtin(operator.neg, vector)(lambda _, builder, __, args: builder.fneg(args[0]))
+lower_builtin(abs, vector)(
+    lambda _, builder, __, args: _call(builder, f"llvm.fabs.v{LANES}f64", DOUBLES, *args)
+)
+
+
+def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn ``emit(builder, *vectors)`` into a function that kernels can call."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(builder, *_operands(context, builder, signature, args))
+
+        def name(*args: Any) -> Any:
+            raise TypeError(f"{emit.__name__} runs only inside a kernel")
+
+        typers = {
+            1: lambda a: result,
+            2: lambda a, b: result,
+            3: lambda a, b, c: result,
+        }
+        arity = emit.__code__.co_argcount - 1
+        type_callable(name)(lambda _: typers[arity])
+        lower_builtin(name, *[types.Any] * arity)(lower)
+        return name
+
+    return define
+
+
+@operation(vector)
+def full(builder: Any, value: Any) -> Any:
+    """A scalar in every lane."""
+    return value
+
+
+@operation(vector)
+def where(builder: Any, condition: Any, a: Any, b: Any) -> Any:
+    """``a`` in the lanes where ``condition`` holds, else ``b``."""
+    return builder.select(condition, a, b)
+
+
+@operation(vector)
+def sqrt(builder: Any, a: Any) -> Any:
+    """Square root."""
+    return _call(builder, f"llvm.sqrt.v{LANES}f64", DOUBLES, a)
+
+
+@operation(types.float64)
+def total(builder: Any, a: Any) -> Any:
+    """Sum of the lanes."""
+    name = f"llvm.vector.reduce.fadd.v{LANES}f64"
+    return _call(builder, name, F64, F64(-0.0), a, fastmath=("reassoc",))
+
+
+def _first(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", ir.Constant(LONGS, list(range(LANES))), splat(builder, count))
+
+
+def _slot(builder: Any, address: Any, offset: Any, kind: Any) -> tuple[Any, Any, str]:
+    """A vector's address, its LLVM type and that type's name in an intrinsic."""
+    lanes = ir.VectorType(F64 if kind.dtype.bitwidth == 64 else ir.FloatType(), LANES)
+    slot = builder.bitcast(builder.gep(address, [offset]), lanes.as_pointer())
+    return slot, lanes, f"v{LANES}f{kind.dtype.bitwidth}.p0"
+
+
+def _intrinsic(function: Callable[..., Any]) -> Any:
+    return intrinsic(function)
+
+
+@_intrinsic
+def pointer(typing: Any, array: Any, offset: Any) -> Any:
+    """Address of an element of a C-order array (which the caller keeps alive), or of a pointer."""
+    is_array = isinstance(array, types.Array)
+    if is_array and array.layout != "C":
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        base = context.make_array(array)(context, builder, args[0]).data if is_array else args[0]
+        return builder.gep(base, [args[1]])
+
+    return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+def scratch_space(size: int) -> Any:
+    """A function that gives a kernel ``size`` aligned float64 values on its stack."""
+
+    @_intrinsic
+    def scratch(typing: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            with builder.goto_entry_block():
+                slot = builder.alloca(F64, size)
+                slot.align = 64
+            return slot
+
+        return types.CPointer(types.float64)(), emit
+
+    return scratch
+
+
+@_intrinsic
+def load(typing: Any, address: Any, offset: Any, count: Any) -> Any:
+    """The next ``count`` values, at most ``LANES``, as float64; other lanes hold zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        slot, lanes, name = _slot(builder, args[0], args[1], address)
+        zeros, used = ir.Constant(lanes, None), _first(builder, args[2])
+        # LLVM makes this a plain load where ``count`` is the constant LANES.
+        value = _call(builder, f"llvm.masked.load.{name}", lanes, slot, I32(4), used, zeros)
+        return value if lanes == DOUBLES else builder.fpext(value, DOUBLES)
+
+    return vector(address, types.int64, types.int64), emit
+
+
+@_intrinsic
+def store(typing: Any, address: Any, offset: Any, count: Any, value: Any) -> Any:
+    """Write the first ``count`` lanes, at most ``LANES``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        slot, lanes, name = _slot(builder, args[0], args[1], address)
+        data = args[3] if lanes == DOUBLES else builder.fptrunc(args[3], lanes)
+        used = _first(builder, args[2])
+        _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), data, slot, I32(4), used)
+        return context.get_dummy_value()
+
+    return types.none(address, types.int64, types.int64, vector), emit
+
+
+@_intrinsic
+def prefetch(typing: Any, address: Any, offset: Any) -> Any:
+    """Ask for a cache line; an address past the data's end is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        slot = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), slot, I32(0), I32(2), I32(1))
+        return context.get_dummy_value()
+
+    return types.none(address, types.int64), emit

@@ -1,0 +1,74 @@
+"""Weighted column statistics in one pass.
+
+Sums are taken about a value from the column itself, so a large mean costs no accuracy. A NaN or an
+infinity spoils its column's sums, which is how it is found.
+"""
+
+from fastapprox._types import Array
+from fastapprox.kernels.jit import kernel
+from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, where
+
+# What is kept for each column. VARIED is 1 once it has shown three different values.
+ORIGIN, FIRST, SECOND, LOW, HIGH, VARIED, NONZERO = range(7)
+FIELDS = 8  # padded to a cache line
+
+
+@kernel
+def dense_statistics(X: Array, weights: Array, out: Array) -> None:
+    """Update ``out`` (FIELDS, d), whose ORIGIN, LOW and HIGH start at a row of positive weight."""
+    n, d = X.shape
+    run = max(8, 2048 // max(d, 1))
+    for start in range(0, n, run):
+        stop = min(start + run, n)
+        ahead = stop * d
+        for j in range(0, d, LANES):
+            left, at = d - j, pointer(out, j)
+            origin, nonzero = load(at, ORIGIN * d, left), load(at, NONZERO * d, left)
+            first, second = load(at, FIRST * d, left), load(at, SECOND * d, left)
+            low, high = load(at, LOW * d, left), load(at, HIGH * d, left)
+            varied = load(at, VARIED * d, left)
+            for i in range(start, stop):
+                prefetch(pointer(X, 0), ahead)
+                ahead += min(left, LANES)
+                weight = weights[i] if weights.size else 1.0
+                x = load(pointer(X, 0), i * d + j, left)
+                weighted = weight * (x - origin)
+                first += weighted
+                second += weighted * (x - origin)
+                if weight > 0:
+                    varied = where((x != low) & (x != high) & (low != high), 1.0, varied)
+                    low, high = where(x < low, x, low), where(x > high, x, high)
+                    nonzero += where(x != 0.0, weight, 0.0)
+            store(at, FIRST * d, left, first)
+            store(at, SECOND * d, left, second)
+            store(at, LOW * d, left, low)
+            store(at, HIGH * d, left, high)
+            store(at, VARIED * d, left, varied)
+            store(at, NONZERO * d, left, nonzero)
+
+
+@kernel
+def sparse_statistics(
+    starts: Array, columns: Array, values: Array, weights: Array, out: Array
+) -> None:
+    """Update ``out`` (d, FIELDS), which starts at zero, with the non-zero entries alone.
+
+    Its last field counts them.
+    """
+    for i in range(starts.size - 1):
+        weight = weights[i] if weights.size else 1.0
+        for entry in range(starts[i], starts[i + 1]):
+            x, at = values[entry], pointer(out, columns[entry] * FIELDS)
+            if weight == 0 or x == 0:
+                at[FIRST] += 0 * x
+                continue
+            if at[NONZERO] == 0:
+                at[ORIGIN] = at[LOW] = at[HIGH] = x
+            elif x != at[LOW] and x != at[HIGH]:
+                if at[LOW] != at[HIGH]:
+                    at[VARIED] = 1.0
+                at[LOW], at[HIGH] = min(x, at[LOW]), max(x, at[HIGH])
+            at[FIRST] += weight * (x - at[ORIGIN])
+            at[SECOND] += weight * (x - at[ORIGIN]) ** 2
+            at[NONZERO] += weight
+            at[FIELDS - 1] += 1
