@@ -21,27 +21,31 @@ def tiles(size: int, start: int = 0, step: int = TILE) -> list[slice]:
     return [slice(i, min(i + step, size)) for i in range(start, size, step)]
 
 
-def _invert_tile(matrix: Array) -> Array:
+def _invert_tile(matrix: Array, keep: Array | None) -> Array:
     # LAPACK sees the transpose, so its upper triangle is our lower one.
     factor, failed = lapack.dpotrf(matrix.T, lower=0, overwrite_a=1, clean=1)
     if failed or not np.isfinite(factor[-1, -1]):
         raise np.linalg.LinAlgError("the matrix is not positive definite")
+    if keep is not None:
+        keep[:] = factor.T
     return lapack.dtrtri(factor, lower=0, overwrite_c=1)[0].T
 
 
-def inverse_cholesky(A: Array) -> Array:
-    """Overwrite ``A`` = L Lᵀ with the inverse of its lower Cholesky factor L."""
+def inverse_cholesky(A: Array, factor: Array | None = None) -> Array:
+    """Return L⁻¹, overwriting ``A`` = L Lᵀ. ``factor``, if given as zeros, receives L."""
     size = len(A)
     if size <= TILE:
-        return _invert_tile(A)
+        return _invert_tile(A, factor)
 
     def update(k: slice, i: slice) -> None:
         A[i, k] -= A[i, : k.start] @ A[k, : k.start].T
         if i == k:
-            A[k, k] = _invert_tile(A[k, k].copy())
+            A[k, k] = _invert_tile(A[k, k].copy(), None if factor is None else factor[k, k])
 
     def divide(k: slice, i: slice) -> None:
         A[i, k] = A[i, k] @ A[k, k].T
+        if factor is not None:
+            factor[i, k] = A[i, k]
 
     def invert(i: slice, row: Array, j: slice) -> None:
         A[i, j] = -(A[i, i] @ (row[:, j.start :] @ A[j.start : i.start, j]))

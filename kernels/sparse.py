@@ -127,4 +127,4 @@ def quadratic_forms(
             line = pointer(matrix, (j + skip) * stride + skip)
             across = edge[j + 1] + _dot(index, data, starts[i], entry, line)
             summed += data[entry] * (2 * across + data[entry] * line[j])
-        out[i] = max(edge[0] + summed, 0.0)
+        out[i] = edge[0] + summed

@@ -136,7 +136,7 @@ class Categorical:
         if alike is not None:
             warn(
                 f"{table.argument} has the level {alike!r} in {self.name!r}. It counts as new, "
-                f"though only case, spacing or form sets it apart from {self._spellings[_fold(alike)]!r}."
+                f"though it looks like {self._spellings[_fold(alike)]!r}."
             )
         return _dummies(found[codes], len(self.levels)), found[codes] < 0
 

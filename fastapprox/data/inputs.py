@@ -1,0 +1,100 @@
+"""From what users pass as ``X``, ``y``, ``weights`` and ``offset`` to rows and per-row vectors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastapprox._errors import require
+from fastapprox._types import PerRow
+from fastapprox.data import frames
+from fastapprox.data.blocks import read_block
+from fastapprox.data.checks import FILL_OR_DROP, as_real, is_dask, is_sparse, refuse_where
+from fastapprox.data.encoding import Encoded, Encoding
+from fastapprox.data.labels import as_labels
+from fastapprox.data.local import LocalRows
+from fastapprox.data.rows import Rows
+
+
+def read_design(X: Any, encoding: Encoding | None) -> Encoded:
+    """``X`` in memory as a 2-D array or sparse matrix; a frame is matched to ``encoding``."""
+    if type(X) is not np.ndarray and frames.is_frame(X):
+        # With no names to match, a frame's columns count by position.
+        return (encoding or frames.learn_encoding(X, True)).transform(X)
+    if encoding is not None and encoding.needs_frame:
+        raise TypeError(
+            "X must be a data frame, since this model was built from named columns with "
+            f"categories or a formula; got {type(X).__name__}."
+        )
+    matrix = X if is_sparse(X) or isinstance(X, np.memmap) else as_real(X, "X")
+    if matrix.ndim == 1:
+        matrix = matrix.reshape(-1, 1)
+    if matrix.ndim != 2:
+        raise ValueError(f"X has shape {matrix.shape}, but must be a table of rows and columns.")
+    return Encoded(matrix, {})
+
+
+def read_matrix(X: Any, encoding: Encoding | None = None) -> tuple[Any, Encoding | None]:
+    """Like `read_design`, but learns a frame's encoding if none is given."""
+    if encoding is None and frames.is_frame(X):
+        encoding = frames.learn_encoding(X, True)
+    return read_design(X, encoding).matrix, encoding
+
+
+def as_rows(matrix: Any) -> Rows:
+    """The row source for this storage."""
+    if is_dask(matrix):
+        require("dask.array", "dask")
+        from fastapprox.data.dask_rows import DaskRows
+
+        return DaskRows.read(matrix)
+    return LocalRows(read_block(matrix))
+
+
+def check_indexes(**arguments: Any) -> None:
+    """Refuse pandas objects of one length whose indexes differ: rows are paired by position."""
+    indexed = [
+        (name, value.index)
+        for name, value in arguments.items()
+        if hasattr(getattr(value, "index", None), "equals")
+    ]
+    for name, index in indexed[1:]:
+        first, reference = indexed[0]
+        if len(index) == len(reference) and not index.equals(reference):
+            raise ValueError(
+                f"The indexes of {first} and {name} differ, so their rows may not correspond. "
+                f"Align them, as in {name}.loc[{first}.index], or pass {name}.to_numpy()."
+            )
+
+
+def per_row(value: Any, name: str, rows: Rows) -> PerRow:
+    """One value of any kind for each row; a single column counts as a vector."""
+    vector = rows.adopt(value) if is_dask(value) else as_labels(value, name)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(f"{name} has shape {vector.shape}, but must have one value for each row.")
+    if len(vector) != rows.n:
+        raise ValueError(f"X has {rows.n} rows but {name} has {len(vector)}. Their lengths differ.")
+    return vector
+
+
+def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> PerRow:
+    """A finite float64 for each row, not negative unless ``signed``. A scalar serves all rows."""
+    if np.isscalar(value) and name != "y":
+        value = np.full(rows.n, value)
+    vector = per_row(value, name, rows)
+    vector = (vector if is_dask(vector) else as_real(vector, name)).astype(np.float64)
+    refuse_where(~np.isfinite(vector), vector, name, FILL_OR_DROP)
+    if not signed:
+        refuse_where(vector < 0, vector, name, "It must not be negative.")
+    return vector
+
+
+def refuse_non_finite(rows: Rows, names: Sequence[str] | None) -> None:
+    """Raise for the first NaN or infinity in ``X``, if there is one."""
+    if found := rows.first_non_finite():
+        row, column, value = found
+        label = f"{column}" if names is None else repr(names[column])
+        shown = "NaN" if np.isnan(value) else value
+        raise ValueError(f"X is {shown} at row {row}, column {label}. {FILL_OR_DROP}")

@@ -1,0 +1,190 @@
+"""The matrix-free form: P = prior + Zᵀ W Z is applied, never stored."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._errors import ConvergenceWarning, warn
+from fastapprox._types import Array, PerRow
+from fastapprox.data import variances
+from fastapprox.data.curvature import Curvature
+from fastapprox.data.rows import Rows
+from fastapprox.gaussian import krylov
+from fastapprox.gaussian.forms import Form, Precision
+from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.threads import run
+
+BATCH = 8  # right-hand sides that fill one cache line for each coefficient
+_DRAW_ERROR = 0.02  # bound on a draw's squared error in all directions together, in sds
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """P, with solves and draws by conjugate gradients."""
+
+    prior: Precision
+    curvature: Curvature
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        product = self.curvature.times(V)
+        product += self.prior.times(V)
+        return product
+
+    @cached_property
+    def diagonal(self) -> Array:
+        """The diagonal of P."""
+        return np.maximum(self.prior.precision_diagonal() + self.curvature.diagonal(), 1e-300)
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        noise = self.curvature.noise(rng, k)
+        noise += self.prior.noise(rng, k)
+        return noise
+
+    def solve(self, B: Array, absolute: float = 0, relative: float = 0) -> krylov.Solution:
+        """Solve to a squared error in sds of ``absolute``, or ``relative`` times bᵀ Σ b."""
+        return krylov.conjugate_gradients(
+            self.times,
+            self.diagonal,
+            self.prior.variances(),
+            B,
+            absolute,
+            relative,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """What a fixed set of posterior draws tells.
+
+    Attributes
+    ----------
+    factor : ndarray of shape (dim, draws)
+        The draws over the square root of their number, so that Σ ≈ factor factorᵀ.
+    """
+
+    factor: Array
+    variances: Array
+    sd_se: Array
+    log_det: float
+    log_det_se: float
+    solved: bool
+
+
+def draw_count(rows: Rows, predictors: int) -> int:
+    """As many draws as a few seconds buy, within limits."""
+    affordable = 4e8 / (predictors * (rows.work + 8 * rows.p))
+    return BATCH * int(np.clip(affordable // (2 * BATCH) * 2, 2, 64))
+
+
+def estimate(operator: Operator, seed: int) -> Estimates:
+    """Draw x = P⁻¹ b with b ~ N(0, P), and read the variances and log det P off the solves."""
+    diagonal, curvature = operator.diagonal, operator.curvature
+    dim, count = len(diagonal), draw_count(curvature.rows, curvature.predictors)
+    factor = np.empty((dim, count))
+
+    def solve(part: slice) -> tuple[bool, Array, list[tuple[Array, Array]]]:
+        noise = operator.noise(np.random.default_rng([seed, part.start]), BATCH)
+        solution = operator.solve(noise, absolute=_DRAW_ERROR)
+        np.divide(solution.x, np.sqrt(count), out=factor[:, part])
+        # A coefficient's variance is 1 / Pᵢᵢ plus that of its mean given the others.
+        noise /= diagonal[:, None]
+        noise -= solution.x
+        spread = np.einsum("ij,ij->i", noise, noise)
+        return solution.solved, spread, [krylov.spectrum(solution, j) for j in range(BATCH)]
+
+    solved, spreads, spectra = zip(*run(solve, tiles(count, step=BATCH)), strict=True)
+    moments = [pair for batch in spectra for pair in batch]
+    spread = np.sum(spreads, axis=0) / count
+    variance = 1 / diagonal + spread
+    log_det, log_det_se = _log_det(moments)
+    return Estimates(
+        factor,
+        variance,
+        spread / np.sqrt(2 * count * variance),
+        float(np.log(diagonal).sum() + log_det),
+        log_det_se,
+        all(solved),
+    )
+
+
+def _log_det(spectra: list[tuple[Array, Array]]) -> tuple[float, float]:
+    """log det A and its standard error, for A with a unit diagonal and probes b ~ N(0, A).
+
+    E[bᵀ A⁻¹ f(A) b] = tr f(A). As tr(A - I) = 0, any multiple of it can be taken from log A; the
+    best one is chosen over the pooled spectrum, which also gives a steadier standard error than
+    the spread of a few probes would.
+    """
+    nodes, weights = map(np.concatenate, zip(*spectra, strict=True))
+    density, excess = weights / nodes / len(spectra), nodes - 1
+    slope = density @ (np.log(nodes) * excess) / max(density @ excess**2, 1e-300)
+    rest = np.log(nodes) - slope * excess
+    return float(density @ rest), float(np.sqrt(2 * (density @ rest**2) / len(spectra)))
+
+
+@dataclass(frozen=True, eq=False)
+class Implicit(Form):
+    """Solves are exact; sds, row variances and the determinant come from ``estimates``."""
+
+    operator: Operator
+    estimates: Estimates
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self.operator.prior.dim
+
+    @property
+    def log_det(self) -> float:
+        """An estimate of log det P."""
+        return self.estimates.log_det
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return self.operator.times(V)
+
+    def variances(self) -> Array:
+        """An estimate of the diagonal of Σ."""
+        return self.estimates.variances
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self.operator.diagonal
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return self.operator.noise(rng, k)
+
+    def _solve(self, B: Array, absolute: float, relative: float) -> Array:
+        columns = B.reshape(self.dim, -1)
+        out = np.empty(columns.shape)
+
+        def solve(part: slice) -> bool:
+            solution = self.operator.solve(columns[:, part], absolute, relative)
+            out[:, part] = solution.x
+            return solution.solved
+
+        if not all(run(solve, tiles(columns.shape[1], step=BATCH))):
+            warn(
+                "A matrix-free solve did not converge, so variances may be too small. Use a "
+                'narrower prior, or covariance="full".',
+                ConvergenceWarning,
+            )
+        return out.reshape(B.shape)
+
+    def solve(self, V: Array) -> Array:
+        """Σ V."""
+        return self._solve(V, 0, 1e-8)
+
+    def draw(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero, as columns."""
+        noise = np.empty((self.dim, k))
+        for part in tiles(k, step=4 * BATCH):
+            noise[:, part] = self.noise(rng, part.stop - part.start)
+        return self._solve(noise, 1e-4, 0)
+
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """An estimate of zᵀ Σ z for each row, with no solve."""
+        return variances.from_factor(rows, self.estimates.factor, predictors)

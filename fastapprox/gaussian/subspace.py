@@ -1,0 +1,201 @@
+"""The n x n form: a posterior that differs from its prior only in the span of the rows.
+
+With prior sds S, let X S² Xᵀ = L Lᵀ. Then Q = S Xᵀ L⁻ᵀ has orthonormal columns, and the data see
+the slopes only through u = Qᵀ S⁻¹ w, whose design is L and whose prior is N(0, I). So any method
+fits the small problem, and the rest of the space keeps its prior. A few *kept* coefficients (the
+intercept, and columns on a far larger scale) join the small problem as they are.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.data import variances, wide
+from fastapprox.data.curvature import Curvature
+from fastapprox.data.local import LocalRows
+from fastapprox.data.rows import Rows
+from fastapprox.gaussian.forms import Form, Full, coupling, mixed, scaled, units
+from fastapprox.kernels import linalg
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The map between one predictor's p coefficients and the small problem's.
+
+    Attributes
+    ----------
+    rows : LocalRows
+    sd : ndarray of shape (p,)
+        S, with zeros for the kept coefficients.
+    kept : ndarray of int
+    inverse : ndarray of shape (n, n)
+        L⁻¹.
+    """
+
+    rows: LocalRows
+    sd: Array
+    kept: Array
+    inverse: Array
+
+    @property
+    def size(self) -> int:
+        """The small problem's coefficients, kept ones first."""
+        return len(self.kept) + self.rows.n
+
+    def project(self, V: Array, scale: Array, predictors: int) -> Array:
+        """The kept entries of V, then L⁻¹ X diag(scale) V, for each predictor."""
+        parts = []
+        for block in V.reshape(predictors, len(self.sd), -1):
+            products = self.rows.times(scaled(scale, block))
+            parts += [block[self.kept], linalg.triangular_times(self.inverse, True, products)]
+        return np.concatenate(parts)
+
+    def lift(self, U: Array, scale: Array, predictors: int) -> Array:
+        """The transpose of `project`."""
+        parts, count = [], len(self.kept)
+        for block in U.reshape(predictors, self.size, -1):
+            factors = linalg.triangular_times(self.inverse.T, False, block[count:])
+            parts.append(scaled(scale, self.rows.transposed_times(factors)))
+            parts[-1][self.kept] = block[:count]
+        return np.concatenate(parts)
+
+
+def kept_columns(rows: LocalRows, kept: Array) -> Array:
+    """These columns of the design, of shape (n, len(kept))."""
+    columns = [rows.times(units(rows.p, kept[part])) for part in linalg.tiles(len(kept), step=16)]
+    return np.hstack([np.empty((rows.n, 0)), *columns])
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace(Form):
+    """``inner`` is the small problem's covariance."""
+
+    basis: Basis
+    inner: Full
+
+    @property
+    def _predictors(self) -> int:
+        return self.inner.dim // self.basis.size
+
+    @cached_property
+    def _free(self) -> Array:
+        """1 for the small problem's coefficients whose prior is N(0, 1), and 0 for kept ones."""
+        return np.tile(np.arange(self.basis.size) >= len(self.basis.kept), self._predictors) * 1.0
+
+    @cached_property
+    def _inverse_sd(self) -> Array:
+        sd = self.basis.sd
+        return np.divide(1, sd, out=np.zeros(len(sd)), where=sd > 0)
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self._predictors * len(self.basis.sd)
+
+    @cached_property
+    def log_det(self) -> float:
+        """log det P."""
+        sd, m = self.basis.sd, self._predictors
+        untouched = (len(sd) - self.basis.size) * np.linalg.slogdet(coupling(m))[1]
+        return self.inner.log_det - float(2 * m * np.log(sd[sd > 0]).sum() + untouched)
+
+    def _apply(
+        self, V: Array, left: Array, right: Array, mix: Array, inner: Callable[[Array], Array]
+    ) -> Array:
+        """left (mix ⊗ I + Q (inner - mix ⊗ I) Qᵀ) right V: the shape of Σ, P and the root."""
+        m, basis = self._predictors, self.basis
+        small = basis.project(V, basis.sd * right, m)
+        change = inner(small) - mixed(mix, scaled(self._free, small))
+        outside = mixed(mix, scaled(np.tile(left * right, m), V))
+        return outside + basis.lift(change, basis.sd * left, m).reshape(V.shape)
+
+    def solve(self, V: Array) -> Array:
+        """Σ V."""
+        sd = self.basis.sd
+        return self._apply(V, sd, sd, coupling(self._predictors), self.inner.solve)
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        mix = np.linalg.inv(coupling(self._predictors))
+        return self._apply(V, self._inverse_sd, self._inverse_sd, mix, self.inner.times)
+
+    def draw(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero, as columns."""
+        # Where rows repeat, Q has short columns; a root shaped like the inner one cancels there.
+        mix = Full.from_precision(np.linalg.inv(coupling(self._predictors))).root
+        mix = np.linalg.cholesky(coupling(self._predictors)) if self.inner.lower else mix
+        noise, sd = rng.standard_normal((k, self.dim)).T, self.basis.sd
+        return self._apply(noise, sd, np.ones(len(sd)), mix, self.inner.color)
+
+    def _diagonal(self, small: Array, outside: float, scale: Array) -> Array:
+        """The diagonal of Σ or P, from the small problem's lower triangle."""
+        basis, count, parts = self.basis, len(self.basis.kept), []
+        for k in range(self._predictors):
+            own = slice(k * basis.size, (k + 1) * basis.size)
+            block = linalg.mirror(small[own, own].copy())
+            change = block[count:, count:] - outside * np.eye(basis.rows.n)
+            for _ in range(2):
+                change = linalg.triangular_times(basis.inverse.T, False, change.T)
+            forms = np.zeros(len(scale))
+            forms[basis.rows.intercept :] = wide.column_forms(basis.rows, change)
+            parts.append(scale**2 * (outside + basis.sd**2 * forms))
+            parts[-1][basis.kept] = block.diagonal()[:count]
+        return np.concatenate(parts)
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        small = linalg.triangular_square(self.inner.root, self.inner.lower)
+        return self._diagonal(small, 1.0, self.basis.sd)
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        small = np.zeros((self.inner.dim, self.inner.dim))
+        self.inner.add_precision(small)
+        outside = np.linalg.inv(coupling(self._predictors))[0, 0]
+        return self._diagonal(small, outside, self._inverse_sd)
+
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """zᵀ Σ z for each row: the prior's, with the part in the span replaced."""
+        assert isinstance(rows, LocalRows)
+        basis, weights, m = self.basis, self.basis.sd**2, predictors
+        outside = variances.from_diagonal(rows, weights, 1)
+        out = np.empty((rows.n, m, m))
+        width = basis.size * m * m + (0 if rows.sparse and basis.rows.sparse else rows.d)
+        for part in linalg.tiles(rows.n, step=max(1, 2**23 // width)):
+            piece = LocalRows(rows.block.ready(part), rows.intercept, rows.shift)
+            products = wide.cross_products(basis.rows, piece, weights[rows.intercept :])
+            spanned = linalg.triangular_times(basis.inverse, True, products)
+            small = np.vstack([kept_columns(piece, basis.kept).T, spanned]).T
+            roots = np.stack([small @ root for root in np.split(self.inner.root, m)], axis=1)
+            rest = np.maximum(outside[part] - np.einsum("ij,ij->j", spanned, spanned), 0)
+            out[part] = np.einsum("iak,ibk->iab", roots, roots) + rest[:, None, None] * coupling(m)
+        return out.ravel() if m == 1 else out
+
+
+def choose_kept(rows: LocalRows, sd: Array) -> Array:
+    """The intercept, and columns whose prior effect would drown the others' in X S² Xᵀ."""
+    effect = (sd * sd)[rows.intercept :] * Curvature(rows, np.ones(rows.n)).diagonal()[
+        rows.intercept :
+    ]
+    most = min(rows.n, rows.d - rows.n)
+    ordinary = np.partition(effect, rows.d - most - 1)[rows.d - most - 1]
+    heavy = np.flatnonzero(effect > 1e4 * max(ordinary, rows.n))
+    return np.concatenate([np.arange(int(rows.intercept)), heavy + rows.intercept])
+
+
+def span(rows: LocalRows, sd: Array, kept: Array) -> tuple[Basis, Array]:
+    """The basis for these rows and prior sds, and the small problem's design."""
+    sd = sd.copy()
+    sd[kept] = 0
+    products = wide.row_products(rows, sd[rows.intercept :] ** 2)
+    design = np.zeros((rows.n, len(kept) + rows.n))
+    design[:, : len(kept)] = kept_columns(rows, kept)
+    # Centred or repeated rows make the matrix singular. A ridge at the level of its rounding error
+    # amounts to that much noise in each linear predictor.
+    ridge = 1e-13 * rows.n * (products.diagonal() + products.diagonal().mean()) + 1e-200
+    products.flat[:: rows.n + 1] += ridge
+    inverse = linalg.inverse_cholesky(products, design[:, len(kept) :])
+    return Basis(rows, sd, kept, inverse), design

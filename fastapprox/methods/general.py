@@ -1,0 +1,106 @@
+"""Laplace's method and VI for models other than regressions."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastapprox._errors import FitError
+from fastapprox._types import Array
+from fastapprox.data.checks import check_square_size
+from fastapprox.gaussian.forms import Diagonal, Form, Full
+from fastapprox.methods.fit import Fit, Settings
+from fastapprox.methods.gauss_newton import gauss_newton_laplace, laplace_evidence
+from fastapprox.methods.minibatch import minibatch_vi
+from fastapprox.methods.mode import ModeSearch
+from fastapprox.methods.monte_carlo import monte_carlo_vi
+from fastapprox.models.base import Objective
+from fastapprox.models.protocols import Layered, Opaque
+
+# The largest dim for which "auto" means a full covariance.
+_AUTO_FULL = 10_000
+_AUTO_FULL_LAYERED = 4_000
+# The largest dim at which a diagonal fit may still form the Hessian to find its mode.
+_NEWTON_FOR_DIAGONAL = 500
+
+
+def laplace(objective: Objective, settings: Settings) -> Fit:
+    """The Gaussian at the mode, with the curvature there."""
+    if isinstance(objective, Layered):
+        settings = _resolve(settings, objective.dim, _AUTO_FULL_LAYERED)
+        return gauss_newton_laplace(objective, settings)
+    assert isinstance(objective, Opaque)
+    settings = _resolve(settings, objective.dim, _AUTO_FULL)
+    start = objective.start() if settings.start is None else settings.start
+    search = ModeSearch(
+        objective, start, settings.tol, settings.max_iter, lambda _, step: settings.report(step)
+    )
+    return laplace_from(search, settings.covariance)
+
+
+def laplace_from(search: ModeSearch, covariance: str) -> Fit:
+    """Run a search, and fit the Gaussian where it ends."""
+    form: Form
+    if covariance == "full":
+        hessian, converged = search.run()
+        form = Full.from_precision(hessian)
+    elif search.objective.dim <= _NEWTON_FOR_DIAGONAL:
+        hessian, converged = search.run()
+        form = Diagonal(hessian.diagonal() ** -0.5)
+    else:
+        diagonal, converged = search.run_diagonal()
+        form = Diagonal(diagonal**-0.5)
+    notes = ()
+    if search.left_saddle:
+        notes = ("The search passed a saddle point, so there may be other modes: vary start.",)
+    point = search.point
+    return Fit(point.x, form, laplace_evidence(point.loss, form), converged, notes=notes)
+
+
+def vi(objective: Objective, settings: Settings) -> Fit:
+    """The Gaussian with the highest ELBO."""
+    if isinstance(objective, Layered):
+        return minibatch_vi(objective, _resolve(settings, objective.dim, 0))
+    assert isinstance(objective, Opaque)
+    settings = _resolve(settings, objective.dim, _AUTO_FULL)
+    return monte_carlo_vi(objective, *_first_gaussian(objective, settings), settings)
+
+
+def _resolve(settings: Settings, dim: int, largest_full: int) -> Settings:
+    if settings.covariance == "auto":
+        return replace(settings, covariance="full" if dim <= largest_full else "diagonal")
+    if settings.covariance == "full":
+        check_square_size(dim, 'covariance="full"', 'Use covariance="diagonal".')
+    return settings
+
+
+def _first_gaussian(objective: Opaque, settings: Settings) -> tuple[Array, Form]:
+    """Where VI begins: Laplace's Gaussian, unless there is none or a plain guess does better."""
+    start = objective.start() if settings.start is None else settings.start
+    full = settings.covariance == "full"
+
+    def guess(mean: Array) -> tuple[Array, Full | Diagonal]:
+        scales = objective.scales(mean)
+        return mean, Full(np.diag(scales), True) if full else Diagonal(scales)
+
+    candidates = [guess(start)]
+    search = ModeSearch(objective, start, 1e-2, 1000, lambda point, step: None)
+    try:
+        if full or objective.dim <= _NEWTON_FOR_DIAGONAL:
+            fit = laplace_from(search, settings.covariance)
+            assert isinstance(fit.form, Full | Diagonal)
+            candidates.insert(0, (fit.mean, fit.form))
+        elif search.approach(1e-2):
+            candidates.insert(0, guess(search.point.x))
+    except FitError:  # A funnel or a kink has no Laplace approximation, but has a best Gaussian.
+        candidates.append(guess(search.point.x))
+
+    white = settings.rng.standard_normal((objective.dim, 8))
+    white = np.hstack([white, -white])
+
+    def rough_elbo(candidate: tuple[Array, Full | Diagonal]) -> float:
+        mean, form = candidate
+        losses = objective.at_draws(mean + form.color(white).T, False)[0]
+        # The median forgives a Gaussian that is well placed but, in one tail, too wide.
+        return -float(np.median(losses)) - 0.5 * form.log_det
+
+    return max(candidates, key=rough_elbo)

@@ -1,0 +1,132 @@
+"""VI on minibatches, for objectives that are sums over rows.
+
+Adam moves the means and log sds of independent Gaussians. The learned sds have closed-form optima,
+and follow. After each window of steps the window's average is scored on all rows, always with the
+same random numbers, so that small gains are not lost in noise. A window that gains less than
+``tol`` nats a parameter lowers the learning rate, and at the lowest rate ends the fit.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.forms import Diagonal, Full
+from fastapprox.methods.fit import Fit, Settings
+from fastapprox.methods.gauss_newton import descend_weights
+from fastapprox.methods.monte_carlo import monte_carlo_vi
+from fastapprox.models.protocols import Layered
+
+_BATCH = 128
+_WINDOW = 200
+_MAX_WINDOWS = 500
+_RATES = (0.03, 0.01, 0.003, 0.001)
+_SCORED_ROWS = 4096
+
+
+def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
+    """Maximise the ELBO. A full covariance is refined from the diagonal fit, with its sds."""
+    rng, n = settings.rng, objective.n_rows
+    state = _first_state(objective, settings)
+    adam = _Adam(state)
+    batch = _BATCH * (settings.draws or 1)
+    batches = _batches(n, _BATCH, settings.draws or 1, rng)
+    window = max(_WINDOW, min(2 * n // batch, 10 * _WINDOW))
+    seed, passes = int(rng.integers(2**63)), -(-_SCORED_ROWS // n)
+    rates, best = list(_RATES), -np.inf
+    for _ in range(settings.max_iter or _MAX_WINDOWS):
+        average, squared_error = np.zeros_like(state), 0.0
+        for step in range(1, window + 1):
+            mean, variance = state[0], np.exp(2 * state[1])
+            rows = next(batches)
+            estimate, weight = objective.expectation(mean, variance, rows, rng), n / len(rows)
+            prior = objective.prior
+            by_mean = weight * estimate.by_mean + prior.times(mean - prior.mean)
+            by_log_sd = (2 * weight * estimate.by_variance + prior.diagonal) * variance - 1
+            state -= rates[0] * adam.direction(np.array([by_mean, by_log_sd]))
+            average += state
+            squared_error += estimate.squared_error / len(rows)
+            if step % 10 == 0:
+                objective = _learn(objective, state, np.sqrt(squared_error / 10))
+                squared_error = 0.0
+        average /= window
+        values, noise = _elbo(objective, average, passes, np.random.default_rng(seed))
+        scored = _learn(objective, average, noise)
+        gain, best = (values.mean() - best) / objective.dim, max(best, values.mean())
+        settings.report(float(np.sqrt(min(abs(gain), 1.0))))
+        if gain < settings.tol:
+            rates.pop(0)
+            if not rates:
+                break
+
+    mean, sd = average[0], np.exp(average[1])
+    prior_used, predictor, notes = scored.outcome(linearised=False)
+    if settings.covariance == "full":
+        fit = monte_carlo_vi(scored, mean, Full(np.diag(sd), True), settings)
+    else:
+        values = _elbo(scored, average, max(4 * passes, 8), rng)[0]
+        se = float(values.std(ddof=1) / np.sqrt(len(values)))
+        fit = Fit(mean, Diagonal(sd), float(values.mean()), True, se)
+    return replace(
+        fit,
+        converged=fit.converged and not rates,
+        notes=notes + fit.notes,
+        prior=prior_used,
+        predictor=predictor,
+    )
+
+
+class _Adam:
+    def __init__(self, like: Array) -> None:
+        self.first, self.second, self.count = np.zeros_like(like), np.zeros_like(like), 0
+
+    def direction(self, gradient: Array) -> Array:
+        self.count += 1
+        self.first += 0.1 * (gradient - self.first)
+        self.second += 0.01 * (gradient * gradient - self.second)
+        unbias = (1 - 0.99**self.count) ** 0.5 / (1 - 0.9**self.count)
+        return unbias * self.first / np.sqrt(self.second + 1e-16)
+
+
+def _first_state(objective: Layered, settings: Settings) -> Array:
+    """Means and log sds. Noise from the outset would drown the units before they found a use."""
+    mean = settings.start
+    if mean is None:
+        mean = objective.random_start(settings.rng)
+        if objective.n_rows <= _SCORED_ROWS:
+            precondition = partial(np.multiply, 1 / objective.n_rows)
+            mean = descend_weights(objective, mean, precondition, 1e-2, 50).x
+    precision = objective.gauss_newton(mean, diagonal=True) + objective.prior.diagonal
+    return np.array([mean, np.log(0.3) - 0.5 * np.log(precision)])
+
+
+def _batches(n: int, size: int, draws: int, rng: np.random.Generator) -> Iterator[Array]:
+    """Shuffled rows, in batches of nearly equal size, each row ``draws`` times."""
+    while True:
+        for rows in np.array_split(rng.permutation(n), -(-n // size)):
+            yield np.repeat(rows, draws)
+
+
+def _learn(objective: Layered, state: Array, noise: float) -> Layered:
+    """The objective whose learned sds maximise the ELBO of ``state``."""
+    squares = state[0] ** 2 + np.exp(2 * state[1])
+    return objective.with_sds([np.sqrt(squares[span].mean()) for span in objective.learned], noise)
+
+
+def _elbo(
+    objective: Layered, state: Array, passes: int, rng: np.random.Generator
+) -> tuple[Array, float]:
+    """An unbiased ELBO from each pass over the rows, and the root mean squared error."""
+    mean, variance, n = state[0], np.exp(2 * state[1]), objective.n_rows
+    losses, squared_error = np.zeros(passes), 0.0
+    for i in range(passes):
+        for rows in np.array_split(np.arange(n), -(-n // 512)):
+            estimate = objective.expectation(mean, variance, rows, rng)
+            losses[i] += estimate.loss
+            squared_error += estimate.squared_error
+    prior = objective.prior
+    cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.diagonal @ variance
+    entropy = state[1].sum() + 0.5 * objective.dim * np.log(2 * np.pi * np.e)
+    return entropy - cross_entropy - losses, float(np.sqrt(squared_error / (passes * n)))

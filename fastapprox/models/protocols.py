@@ -1,0 +1,130 @@
+"""What the general methods need of an objective, beyond what every objective offers."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.models.base import Objective, Predictor
+
+
+class Opaque(Objective):
+    """An objective known only by its values, at a scale that has to be found.
+
+    Attributes
+    ----------
+    names : sequence of str
+        For error messages.
+    epsilon : float
+        Relative rounding error of the loss.
+    """
+
+    names: Sequence[str]
+    epsilon: float
+
+    @abstractmethod
+    def scales(self, theta: Array) -> Array:
+        """For each parameter, roughly the distance over which the loss bends by one nat."""
+
+    @abstractmethod
+    def hessian_diagonal(self, theta: Array) -> Array:
+        """The Hessian's diagonal, in linear memory."""
+
+
+@dataclass(frozen=True)
+class WeightPrior:
+    """A Gaussian prior, whose ``precision`` is a matrix or the vector on its diagonal."""
+
+    mean: Array
+    precision: Array
+    log_det: float
+
+    @classmethod
+    def independent(cls, mean: Array, precision: Array) -> "WeightPrior":
+        """The prior with these precisions and no correlation."""
+        return cls(mean, precision, float(np.log(precision).sum()))
+
+    @property
+    def diagonal(self) -> Array:
+        """The precision's diagonal."""
+        return self.precision if self.precision.ndim == 1 else self.precision.diagonal()
+
+    def times(self, rows: Array) -> Array:
+        """The precision times each row."""
+        return rows * self.precision if self.precision.ndim == 1 else rows @ self.precision
+
+    def loss_and_gradient(self, theta: Array) -> tuple[Array, Array]:
+        """Minus the log density at each row of ``theta``, and its gradient."""
+        offset = theta - self.mean
+        gradient = self.times(offset)
+        constant = len(self.mean) * np.log(2 * np.pi) - self.log_det
+        return 0.5 * ((offset * gradient).sum(axis=-1) + constant), gradient
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Unbiased estimates, under independent Gaussian weights, of sums over some rows.
+
+    Attributes
+    ----------
+    loss : float
+        Minus the log likelihood.
+    squared_error : float
+        Of the outputs, for a regression.
+    by_mean, by_variance : ndarray
+        Gradients of ``loss`` with respect to the weights' means and variances.
+    """
+
+    loss: float
+    squared_error: float
+    by_mean: Array
+    by_variance: Array
+
+
+class Layered(Objective):
+    """A sum over rows plus a Gaussian prior, some of whose sds the method is to learn.
+
+    Attributes
+    ----------
+    n_rows : int
+    prior : WeightPrior
+    learned : tuple of slice
+        Each is a set of parameters with mean 0 and one sd to learn.
+    noise : float
+        The sd of the observations; 1 where they have none.
+    learns_noise : bool
+    """
+
+    n_rows: int
+    prior: WeightPrior
+    learned: tuple[slice, ...]
+    noise: float
+    learns_noise: bool
+
+    @abstractmethod
+    def with_sds(self, sds: Sequence[float] | Array, noise: float) -> "Layered":
+        """A copy with these learned sds, raised to their floors. A known noise stays as it is."""
+
+    @abstractmethod
+    def random_start(self, rng: np.random.Generator) -> Array:
+        """Weights that break the symmetry between units."""
+
+    @abstractmethod
+    def gauss_newton(self, theta: Array, diagonal: bool) -> Array:
+        """The likelihood's Gauss-Newton matrix, or its diagonal."""
+
+    @abstractmethod
+    def squared_error(self, theta: Array) -> float:
+        """The sum of a regression's squared residuals."""
+
+    @abstractmethod
+    def expectation(
+        self, mean: Array, variance: Array, rows: Array, rng: np.random.Generator
+    ) -> Expectation:
+        """Estimates for ``rows``, with fresh weights for each."""
+
+    @abstractmethod
+    def outcome(self, linearised: bool) -> tuple[object, Predictor, tuple[str, ...]]:
+        """The prior as used, the predictor, and notes on what was learned."""
