@@ -9,12 +9,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from fastapprox._types import Array
+from fastapprox.data.checks import listing
 from fastapprox.data.expressions import Column, Expression
 from fastapprox.data.factors import Block, Categorical, Factor, Numeric, numbers
-from fastapprox.data.table import Table, listing
+from fastapprox.data.table import Table
 
 # A design is sparse once it is this wide, and at most this share of its entries is stored.
 _SPARSE_WIDTH = 64
@@ -180,7 +180,9 @@ def _dense(blocks: Sequence[Block], rows: int, width: int) -> Array:
     return matrix
 
 
-def _sparse(blocks: Sequence[Block], rows: int, width: int) -> sparse.csr_array:
+def _sparse(blocks: Sequence[Block], rows: int, width: int) -> Any:
+    from scipy.sparse import csr_array
+
     starts = np.cumsum([0, *(block.width for block in blocks[:-1])])
     values = np.hstack([block.values for block in blocks])
     index = np.int32 if max(values.size, width) < 2**31 else np.int64
@@ -189,6 +191,6 @@ def _sparse(blocks: Sequence[Block], rows: int, width: int) -> sparse.csr_array:
         dtype=index,
     )
     offsets = np.arange(rows + 1, dtype=index) * values.shape[1]
-    matrix = sparse.csr_array((values.ravel(), indices.ravel(), offsets), shape=(rows, width))
+    matrix = csr_array((values.ravel(), indices.ravel(), offsets), shape=(rows, width))
     matrix.eliminate_zeros()
     return matrix

@@ -11,8 +11,9 @@ import numpy as np
 
 from fastapprox._errors import warn
 from fastapprox._types import Array
+from fastapprox.data.checks import listing
 from fastapprox.data.expressions import Column, Expression
-from fastapprox.data.table import Table, listing, pandas, tidy
+from fastapprox.data.table import Table, pandas, tidy
 
 Level: TypeAlias = str | int | float
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastapprox._errors import require, warn
 from fastapprox._types import Array
+from fastapprox.data.checks import listing
 from fastapprox.data.encoding import Encoding, TermEncoding
 from fastapprox.data.expressions import Column, Expression, Python
 from fastapprox.data.factors import (
@@ -24,7 +25,7 @@ from fastapprox.data.factors import (
     warn_if_uninformative,
 )
 from fastapprox.data.parsing import Parsed, caller_scope, parse_factor
-from fastapprox.data.table import Table, listing, pandas, tidy
+from fastapprox.data.table import Table, pandas, tidy
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastapprox._errors import require
 from fastapprox._types import Array
+from fastapprox.data.checks import listing
 
 _FRAME_CLASSES = (
     ("pandas", "DataFrame"),
@@ -34,13 +35,6 @@ def is_frame(X: object) -> bool:
 def pandas() -> ModuleType:
     """The pandas module, whose hashing and tests for missing values serve every kind of frame."""
     return require("pandas", "frames")
-
-
-def listing(values: Iterable[object], limit: int = 8) -> str:
-    """The first few values, for a message."""
-    shown = [repr(value) for value in values]
-    more = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + more
 
 
 def tidy(values: Any) -> Array:
