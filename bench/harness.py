@@ -1,0 +1,151 @@
+"""Timing that treats every contestant alike, and the search for a peer's best setting."""
+
+import multiprocessing
+import signal
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+ACCURACY = 0.01  # in posterior sds, for the worst coefficient
+TOLERANCES = tuple(10 ** (-k / 2) for k in range(-4, 17))  # 100 to 1e-8
+
+
+@dataclass
+class Timing:
+    seconds: float
+    result: Any = None
+    name: str = "fastapprox"
+    error: float | None = None
+    details: dict = field(default_factory=dict)
+
+
+@dataclass
+class Solver:
+    name: str
+    run: Callable[[Any], Any]  # takes one of `settings`
+    settings: Sequence = TOLERANCES  # from the cheapest to the most accurate
+
+
+def settle():
+    """Wait out the idle BLAS and OpenMP threads of the last call, which spin for about 65 ms."""
+    time.sleep(0.1)
+
+
+def schedule(seconds):
+    """How many rounds to time a call of about this length, and what to do before each."""
+    if seconds < 0.02:
+        return 100, None  # back to back: after a pause, these would mostly time the CPU waking
+    return (5 if seconds < 0.5 else 3 if seconds < 5 else 1), settle
+
+
+def time_once(call, before=settle):
+    if before:
+        before()
+    start = time.perf_counter()
+    result = call()
+    return Timing(time.perf_counter() - start, result)
+
+
+def measure(call, seconds=None):
+    """The median time of `call`, after a warm-up unless its rough `seconds` are known."""
+    rounds, before = schedule(seconds or time_once(call).seconds)
+    runs = [time_once(call, before) for _ in range(rounds)]
+    return Timing(statistics.median(run.seconds for run in runs), runs[-1].result)
+
+
+class _TooSlow(BaseException):  # not an Exception, which a solver might catch
+    pass
+
+
+@contextmanager
+def _deadline(seconds):
+    def stop(*_):
+        raise _TooSlow
+
+    previous = signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def _cheapest(solver, error_of, accuracy, patience):
+    """Bisect for the cheapest setting that is accurate enough. None if none is, in time."""
+    found, low, high = None, 0, len(solver.settings)
+    while low < high:
+        middle = (low + high) // 2
+        setting = solver.settings[middle]
+        settle()
+        try:
+            with _deadline(patience):
+                run = time_once(lambda setting=setting: solver.run(setting), before=None)
+        except _TooSlow:
+            high = middle  # a cheaper setting may still be good enough
+            continue
+        error = error_of(run.result)
+        if error <= accuracy:
+            found = Timing(run.seconds, run.result, solver.name, error, {"setting": setting})
+            high = middle
+        else:
+            low = middle + 1
+    return found
+
+
+def fastest(solvers, error_of, *, accuracy=ACCURACY, then=None, patience=60.0):
+    """Time the solver that is first to bring ``error_of(result)`` within `accuracy`.
+
+    A run is abandoned once it is clearly slower than the best so far, so list likely winners
+    first. ``then(result)`` is further work that the winner's time includes.
+    """
+    best, winner, tried = None, None, {}
+    with warnings.catch_warnings(action="ignore"):  # loose tolerances draw complaints
+        for solver in solvers:
+            limit = 1.15 * best.seconds + 0.1 if best else patience
+            found = _cheapest(solver, error_of, accuracy, limit)
+            if found is None:
+                tried[solver.name] = f"not accurate enough within {limit:.2g} s"
+                continue
+            setting = found.details["setting"]
+            if found.seconds < 0.1:  # one short run is too noisy to rank by
+                found.seconds = measure(lambda s=solver, at=setting: s.run(at)).seconds
+            tried[solver.name] = {"seconds": found.seconds, "error": found.error, "at": setting}
+            if best is None or found.seconds < best.seconds:
+                best, winner = found, solver
+        if best is None:
+            raise RuntimeError(f"No peer came within {accuracy}: {tried}")
+
+        def whole():
+            result = winner.run(best.details["setting"])
+            return then(result) if then else result
+
+        final = measure(whole, best.seconds)
+        with threadpool_limits(1):  # on small or sparse problems, threads can cost a peer time
+            if time_once(whole).seconds < final.seconds + 0.01:
+                final = min(final, measure(whole, final.seconds), key=lambda run: run.seconds)
+    return Timing(final.seconds, final.result, best.name, best.error, tried)
+
+
+def in_new_process(function, *args):
+    """Call a module-level function where no earlier allocation can hide its memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def memory(name):
+    """One of this process's counters in bytes, such as VmRSS, or its peak VmHWM. Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+
+
+def reset_peak_memory():
+    Path("/proc/self/clear_refs").write_text("5")
