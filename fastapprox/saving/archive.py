@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping
@@ -20,13 +21,21 @@ _HEADER = "header"
 
 def write(path: str, content: Any, arrays: Mapping[str, Array]) -> None:
     """Write the whole file, or leave whatever was at ``path`` as it was."""
-    header = json.dumps({"format": FORMAT, "version": VERSION, "posterior": content}, allow_nan=False)
-    members: dict[str, Any] = {_HEADER: np.frombuffer(header.encode(), np.uint8), **arrays}
+    header = {"format": FORMAT, "version": VERSION, "posterior": content}
+    text = json.dumps(header, allow_nan=False).encode()
+    members: dict[str, Any] = {_HEADER: np.frombuffer(text, np.uint8), **arrays}
     target = os.path.realpath(path)  # write through a link, not over it
-    draft = f"{target}.{uuid.uuid4().hex[:8]}.tmp"
-    file = open(draft, "xb")  # noqa: SIM115 (the draft is ours to remove only once this succeeds)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"path is {path!r}, which is not a regular file. Name a file to write.")
+    draft = os.path.join(os.path.dirname(target), f".fastapprox-{uuid.uuid4().hex}.tmp")
+    try:
+        file = open(draft, "xb")  # noqa: SIM115 (the draft is ours to remove only if this succeeds)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
     try:
         with file:
+            if os.path.exists(target):  # it may hold training rows, and be private for that reason
+                shutil.copymode(target, draft)
             np.savez(file, **members)
             file.flush()
             os.fsync(file.fileno())
@@ -75,6 +84,9 @@ def _header(archive: zipfile.ZipFile, info: zipfile.ZipInfo | None, size: int) -
     """The JSON header, or nothing if another program made the archive."""
     if info is None:
         return {}
+    with archive.open(info) as member:
+        if b"'|u1'" not in member.read(128):  # the type of its entries, in the .npy preamble
+            return {}
     text = _array(archive, info, size).tobytes()
     return json.loads(text) if text.startswith(b"{") else {}
 

@@ -1,0 +1,62 @@
+"""Saving a posterior as data, and loading it."""
+
+import os
+
+from fastapprox.data.expressions import Python
+from fastapprox.posterior import Posterior
+from fastapprox.saving import archive
+from fastapprox.saving.fields import Store, Unsavable
+from fastapprox.saving.schema import POSTERIOR, RECORDS
+
+__all__ = ["load", "save"]
+
+
+def save(post: Posterior, path: str | os.PathLike[str]) -> None:
+    """Write ``post`` to exactly this path, whole or not at all."""
+    path, store = _as_path(path), Store(RECORDS)
+    try:
+        content = POSTERIOR.write(post, store)
+    except Unsavable as error:
+        part = error.args[0]
+        if isinstance(part, Python):
+            raise ValueError(
+                f"Cannot save the formula's {part.source!r}: it is Python code, and a saved file "
+                "holds only data. Compute it as a column and fit again, or use pickle."
+            ) from None
+        raise ValueError(
+            f"Cannot save {part!r:.80}, of type {type(part).__name__}. A saved label must be text, "
+            "a number or a date: convert the labels and fit again, or use pickle."
+        ) from None
+    archive.write(path, content, store.arrays)
+
+
+def load(path: str | os.PathLike[str]) -> Posterior:
+    """Read a posterior that `Posterior.save` wrote, in this release or any earlier one.
+
+    Nothing in the file is unpickled or evaluated.
+
+    Parameters
+    ----------
+    path : str or path-like
+
+    Returns
+    -------
+    Posterior
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated or damaged, is not one of fastapprox's, or has a newer format.
+    """
+    path = _as_path(path)
+    content, arrays = archive.read(path)
+    try:
+        return POSTERIOR.read(content, Store(RECORDS, arrays))
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise archive.damaged(path, error) from error
+
+
+def _as_path(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a pathlib.Path, not {type(path).__name__}.")
+    return os.fsdecode(path)

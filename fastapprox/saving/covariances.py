@@ -1,0 +1,159 @@
+"""Records for a Gaussian's coordinates and covariance, with the rows and priors that those hold."""
+
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.data.blocks import DenseBlock, SparseBlock, read_block
+from fastapprox.data.curvature import Curvature
+from fastapprox.data.local import LocalRows
+from fastapprox.gaussian.forms import Coupled, Diagonal, Full, Precision, Sheared
+from fastapprox.gaussian.frame import Frame
+from fastapprox.gaussian.implicit import Estimates, Implicit, Operator
+from fastapprox.gaussian.subspace import Basis, Subspace
+from fastapprox.kernels.jit import frozen
+from fastapprox.saving.fields import (
+    FLAG,
+    INTEGER,
+    MATRIX,
+    REAL,
+    VECTOR,
+    Maybe,
+    Numbers,
+    OneOf,
+    Record,
+)
+
+FORM = OneOf("diagonal", "full", "subspace", "implicit")
+FRAME = OneOf("centring")
+_PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred")
+_ROWS = OneOf("rows")
+
+
+def frame_fits(frame: Frame, dim: int) -> bool:
+    """Whether ``dim`` coefficients divide into this frame's blocks."""
+    return frame.centre is None or dim % (len(frame.centre) + 1) == 0
+
+
+def _sparse(starts: Array, columns: Array, values: Array, width: int) -> Any:
+    from scipy.sparse import csr_array
+
+    return read_block(csr_array((values, columns, starts), shape=(len(starts) - 1, width)))
+
+
+def _sparse_parts(block: SparseBlock) -> dict[str, Any]:
+    matrix = block.matrix()
+    return {"starts": matrix.indptr, "columns": matrix.indices, "values": matrix.data}
+
+
+def _subspace(rows: LocalRows, sd: Array, kept: Array, inverse: Array, inner: Full) -> Subspace:
+    return Subspace(Basis(rows, sd, kept, inverse), inner)
+
+
+def _subspace_is_sound(form: Subspace) -> bool:
+    basis, rows = form.basis, form.basis.rows
+    return (
+        (len(basis.sd), *basis.inverse.shape) == (rows.p, rows.n, rows.n)
+        and bool(np.all((basis.kept >= 0) & (basis.kept < rows.p)))
+        and form.inner.dim % basis.size == 0
+    )
+
+
+def _implicit(prior: Precision, rows: LocalRows, tau: Array, **estimates: Any) -> Implicit:
+    curvature = Curvature(rows, frozen(np.ascontiguousarray(tau)))
+    return Implicit(Operator(prior, curvature), Estimates(**estimates))
+
+
+def _implicit_parts(form: Implicit) -> dict[str, Any]:
+    prior, curvature = form.operator.prior, form.operator.curvature
+    return {"prior": prior, "rows": curvature.rows, "tau": curvature.tau, **vars(form.estimates)}
+
+
+def _implicit_is_sound(form: Implicit) -> bool:
+    curvature, found = form.operator.curvature, form.estimates
+    dims = {form.dim, len(found.factor), len(found.variances), len(found.sd_se)}
+    rows = curvature.rows
+    return dims == {rows.p * curvature.predictors} and len(curvature.tau) == rows.n
+
+
+RECORDS = {
+    "centring": Record(
+        Frame,
+        {"centre": Maybe(VECTOR), "far": Maybe(Numbers((1,), np.bool_))},
+        sound=lambda frame: frame.far is None or len(frame.far) == len(frame.centre),
+    ),
+    "diagonal": Record(Diagonal, {"sd": VECTOR}),
+    "full": Record(
+        Full,
+        {"root": MATRIX, "lower": FLAG},
+        sound=lambda form: form.root.shape == (form.dim, form.dim),
+    ),
+    "subspace": Record(
+        Subspace,
+        {
+            "rows": _ROWS,
+            "sd": VECTOR,
+            "kept": Numbers((1,), np.int64),
+            "inverse": MATRIX,
+            "inner": OneOf("full"),
+        },
+        _subspace,
+        lambda form: vars(form.basis),
+        _subspace_is_sound,
+    ),
+    "implicit": Record(
+        Implicit,
+        {
+            "prior": _PRECISION,
+            "rows": _ROWS,
+            "tau": Numbers((1, 2)),
+            "factor": MATRIX,
+            "variances": VECTOR,
+            "sd_se": VECTOR,
+            "log_det": REAL,
+            "log_det_se": REAL,
+            "solved": FLAG,
+        },
+        _implicit,
+        _implicit_parts,
+        _implicit_is_sound,
+    ),
+    "exchangeable": Record(
+        Coupled,
+        {"sd": VECTOR, "predictors": INTEGER},
+        sound=lambda prior: prior.predictors > 0,
+    ),
+    "recentred": Record(
+        Sheared,
+        {"form": FORM, "centring": FRAME},
+        lambda form, centring: Sheared(form, centring),
+        lambda prior: {"centring": prior.frame},
+        lambda prior: frame_fits(prior.frame, prior.dim),
+    ),
+    "rows": Record(
+        LocalRows,
+        {"matrix": OneOf("dense", "sparse"), "intercept": FLAG, "shift": Maybe(VECTOR)},
+        lambda matrix, intercept, shift: LocalRows(matrix, intercept, shift),
+        lambda rows: {"matrix": rows.block},
+        lambda rows: rows.shift is None or len(rows.shift) == rows.d,
+    ),
+    "dense": Record(
+        DenseBlock,
+        {"values": Numbers((2,), None), "centre": VECTOR},
+        lambda values, centre: DenseBlock(values, frozen(centre)),
+        lambda block: {"values": block.X},
+        lambda block: len(block.centre) == block.shape[1],
+    ),
+    "sparse": Record(
+        SparseBlock,
+        {
+            "starts": Numbers((1,), np.int64),
+            "columns": Numbers((1,), np.int32),
+            "values": VECTOR,
+            "width": INTEGER,
+        },
+        _sparse,
+        _sparse_parts,
+    ),
+}

@@ -1,0 +1,200 @@
+"""Version 1 of the format: every record that a file may hold.
+
+Tags and field names are a promise to users, and docs/saving.md lists them. When a class changes,
+adapt its record's ``join`` and ``parts``, never its ``fields``. Anything that an earlier release
+could not read needs a new ``archive.VERSION``, and a reader for this one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.forms import Form
+from fastapprox.gaussian.frame import Frame
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.kernels.jit import frozen
+from fastapprox.models.bounds import Bounds
+from fastapprox.models.names import Names
+from fastapprox.models.network_predictor import NetworkPredictor
+from fastapprox.models.priors import Flat, Normal
+from fastapprox.models.regression_predictor import RegressionPredictor
+from fastapprox.posterior import Posterior
+from fastapprox.saving import covariances, encodings
+from fastapprox.saving.covariances import FORM, FRAME, frame_fits
+from fastapprox.saving.encodings import ENCODING, LITERAL
+from fastapprox.saving.fields import (
+    FLAG,
+    INTEGER,
+    REAL,
+    TEXT,
+    TEXTS,
+    VECTOR,
+    Keyed,
+    Many,
+    Maybe,
+    Numbers,
+    OneOf,
+    Plain,
+    Record,
+)
+
+POSTERIOR = OneOf("posterior")
+_GAUSSIAN = {"mean": VECTOR, "form": FORM, "centring": FRAME}
+_PER_COLUMN = Numbers((1, 0))
+
+
+def _gaussian(mean: Array, form: Form, centring: Frame) -> Gaussian:
+    return Gaussian._of(mean, form, centring)
+
+
+def _gaussian_parts(q: Gaussian) -> dict[str, Any]:
+    return {"mean": q._theta, "form": q._form, "centring": q._frame}
+
+
+def _gaussian_is_sound(q: Gaussian) -> bool:
+    return q._form.dim == q.dim > 0 and frame_fits(q._frame, q.dim)
+
+
+def _posterior(
+    mean: Array,
+    form: Form,
+    centring: Frame,
+    names: Sequence[str],
+    predictor: Any,
+    classes: tuple[Any, ...] | None,
+    history: Array,
+    notes: tuple[str, ...],
+    **public: Any,
+) -> Posterior:
+    mixed = len(set(map(type, classes or ()))) > 1
+    return Posterior._build(
+        **vars(_gaussian(mean, form, centring)),
+        _names=names,
+        _predictor=predictor,
+        _history=history,
+        _notes=notes,
+        classes=None if classes is None else frozen(np.array(classes, object if mixed else None)),
+        **public,
+    )
+
+
+def _posterior_parts(post: Posterior) -> dict[str, Any]:
+    return {
+        **_gaussian_parts(post),
+        "names": post._names,
+        "predictor": post._predictor,
+        "history": post._history,
+        "notes": post._notes,
+    }
+
+
+def _posterior_is_sound(post: Posterior) -> bool:
+    predictor: Any = post._predictor
+    centre = post._frame.centre
+    if isinstance(predictor, RegressionPredictor):
+        dim = predictor.predictors * (predictor.width + predictor.intercept)
+        fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
+        if isinstance(post.prior, Normal):
+            fits = fits and np.size(post.prior.sd) in (1, predictor.width)
+    else:
+        dim = len(predictor.names) if isinstance(predictor, Bounds) else predictor.net.dim
+        fits = centre is None
+    return fits and _gaussian_is_sound(post) and post.dim == dim == len(post._names)
+
+
+def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
+    if np.ndim(mean) and np.ndim(sd) and len(mean) != len(sd):
+        raise ValueError("its prior's mean and sd differ in length")
+    normal = object.__new__(Normal)  # whose checks would refuse flat slopes beside learned ones
+    mean, sd = (frozen(value) if value.ndim else value.item() for value in (mean, sd))
+    vars(normal).update(mean=mean, sd=sd, autoscale=autoscale)
+    return normal
+
+
+def _regression(unseen: dict[str, tuple[float, ...]], **rest: Any) -> RegressionPredictor:
+    return RegressionPredictor(unseen={key: [m, v] for key, (m, v) in unseen.items()}, **rest)
+
+
+def _reads(encoding: Any, width: int) -> bool:
+    return encoding is None or len(encoding.names) == width
+
+
+def _network_is_sound(network: NetworkPredictor) -> bool:
+    width = network.sizes[0]
+    return len(network.x_center) == len(network.x_scale) == width and _reads(
+        network.encoding, width
+    )
+
+
+RECORDS = {
+    "posterior": Record(
+        Posterior,
+        {
+            **_GAUSSIAN,
+            "names": OneOf("names", "column_names"),
+            "predictor": OneOf("regression", "network", "density"),
+            "classes": Maybe(Many(LITERAL)),
+            "prior": Maybe(OneOf("normal", "flat", "gaussian")),
+            "method": Plain(str, ("laplace", "vi", "ep")),
+            "covariance": Plain(str, ("full", "diagonal", "implicit")),
+            "log_evidence": REAL,
+            "log_evidence_se": REAL,
+            "converged": FLAG,
+            "n_iter": INTEGER,
+            "n_obs": Maybe(INTEGER),
+            "history": VECTOR,
+            "notes": TEXTS,
+        },
+        _posterior,
+        _posterior_parts,
+        _posterior_is_sound,
+    ),
+    "names": Record(tuple, {"items": TEXTS}, lambda items: items, lambda names: {"items": names}),
+    "column_names": Record(
+        Names,
+        {"columns": Maybe(TEXTS), "width": INTEGER, "intercept": FLAG, "blocks": TEXTS},
+        sound=lambda names: names.columns is None or len(names.columns) == names.width,
+    ),
+    "normal": Record(Normal, {"mean": _PER_COLUMN, "sd": _PER_COLUMN, "autoscale": FLAG}, _normal),
+    "flat": Record(Flat, {}),
+    "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),
+    "regression": Record(
+        RegressionPredictor,
+        {
+            "family": Plain(str, ("Logistic", "Probit", "Poisson", "Softmax")),
+            "width": INTEGER,
+            "intercept": FLAG,
+            "predictors": INTEGER,
+            "encoding": ENCODING,
+            "offset": Maybe(TEXT),
+            "unseen": Keyed(Many(REAL)),
+        },
+        _regression,
+        sound=lambda predictor: _reads(predictor.encoding, predictor.width),
+    ),
+    "network": Record(
+        NetworkPredictor,
+        {
+            "sizes": Many(INTEGER),
+            "regression": FLAG,
+            "encoding": ENCODING,
+            "x_center": VECTOR,
+            "x_scale": VECTOR,
+            "y_center": REAL,
+            "y_scale": REAL,
+            "linearised": FLAG,
+            "weight_sds": Maybe(VECTOR),
+            "noise": Maybe(REAL),
+        },
+        sound=_network_is_sound,
+    ),
+    "density": Record(
+        Bounds,
+        {"low": VECTOR, "high": VECTOR, "names": TEXTS},
+        sound=lambda bounds: len(bounds.low) == len(bounds.high) == len(bounds.names),
+    ),
+    **covariances.RECORDS,
+    **encodings.RECORDS,
+}
