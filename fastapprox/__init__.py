@@ -1,1 +1,36 @@
 """Fast Laplace, variational and EP inference on CPU."""
+
+from fastapprox._errors import ConvergenceWarning, FitError
+from fastapprox.assess.divergences import cross_entropy, entropy, kl_divergence
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.methods.api import ep, laplace, vi
+from fastapprox.models.density import Density
+from fastapprox.models.network import Network
+from fastapprox.models.priors import Flat, LearnedNormal, Normal
+from fastapprox.models.regression import Logistic, Poisson, Probit, Softmax
+from fastapprox.posterior import Posterior
+from fastapprox.scipy_method import scipy_laplace
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConvergenceWarning",
+    "Density",
+    "FitError",
+    "Flat",
+    "Gaussian",
+    "LearnedNormal",
+    "Logistic",
+    "Network",
+    "Normal",
+    "Poisson",
+    "Posterior",
+    "Probit",
+    "Softmax",
+    "cross_entropy",
+    "entropy",
+    "ep",
+    "kl_divergence",
+    "laplace",
+    "scipy_laplace",
+    "vi",
+]

@@ -27,7 +27,7 @@ def _own(tau: Array) -> Array:
     return tau[:, 1:] * (_shares(tau) @ (1 - np.eye(tau.shape[1]))[:, 1:])
 
 
-def _weigh(tau: Array, products: Array) -> Array:
+def weigh(tau: Array, products: Array) -> Array:
     """Each row's W times its products (n, predictors × k), which may be overwritten."""
     if tau.ndim == 1:
         products *= tau[:, None]
@@ -108,7 +108,7 @@ class Curvature:
         shape = self.rows.d + 1, len(bias)
 
         def step(total: Array, block: Block, tau: Array) -> None:
-            block.add_transposed(_weigh(tau, block.times(bias, slopes)), total)
+            block.add_transposed(weigh(tau, block.times(bias, slopes)), total)
 
         work = Pass(
             step,

@@ -1,7 +1,7 @@
 """From what users pass as ``X``, ``y``, ``weights`` and ``offset`` to rows and per-row vectors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from fastapprox._errors import require
 from fastapprox._types import PerRow
 from fastapprox.data import frames
 from fastapprox.data.blocks import read_block
-from fastapprox.data.checks import FILL_OR_DROP, as_real, is_dask, is_sparse, refuse_where
-from fastapprox.data.encoding import Encoded, Encoding
+from fastapprox.data.checks import FILL_OR_DROP, as_real, is_dask, is_sparse, listing, refuse_where
+from fastapprox.data.encoding import ColumnEncoding, Encoded, Encoding
 from fastapprox.data.labels import as_labels
 from fastapprox.data.local import LocalRows
 from fastapprox.data.rows import Rows
@@ -51,12 +51,73 @@ def as_rows(matrix: Any) -> Rows:
     return LocalRows(read_block(matrix))
 
 
+def dask_columns(X: Any, encoding: Encoding | None) -> Any:
+    """A Dask data frame's columns in the order of ``encoding``; an array as it is."""
+    if encoding is not None and encoding.needs_frame:
+        raise TypeError(
+            "This model encodes categories or a formula, which a Dask X cannot supply. Use "
+            "X.map_partitions on pandas partitions, or encode the columns first."
+        )
+    if encoding is None or not hasattr(X, "columns"):
+        return X
+    labels = {str(label): label for label in X.columns}
+    if lacking := [name for name in encoding.names if name not in labels]:
+        raise ValueError(f"X lacks the columns {listing(lacking)}. Add them.")
+    return X[[labels[name] for name in encoding.names]]
+
+
+class Design(NamedTuple):
+    """Training rows, with ``vectors`` that named a column replaced by its values."""
+
+    rows: Rows
+    encoding: Encoding | None
+    vectors: dict[str, Any]
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The columns' names, if they have any."""
+        return None if self.encoding is None else self.encoding.names
+
+
+def read_training(
+    X: Any, y: Any, vectors: dict[str, Any], encoding: Encoding | None, intercept: bool
+) -> Design:
+    """Read ``X`` through ``encoding``, or learn one if it is a frame."""
+    check_indexes(X=X, y=y, **vectors)
+    named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
+    if is_dask(X) and hasattr(X, "columns"):
+        labels = [label for label in X.columns if label not in named.values()]
+        for argument, name in named.items():
+            vectors = {**vectors, argument: dask_columns(X, ColumnEncoding((name,)))}
+        encoding = encoding or ColumnEncoding(tuple(map(str, labels)))
+    elif type(X) is not np.ndarray and frames.is_frame(X):
+        vectors = {**vectors, **{key: frames.column(X, name, key) for key, name in named.items()}}
+        if encoding is None:
+            predictors = frames.without(X, named.values()) if named else X
+            encoding = frames.learn_encoding(predictors, intercept)
+    elif named:
+        raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
+    matrix, unseen = (dask_columns(X, encoding), {}) if is_dask(X) else read_design(X, encoding)
+    for name, new in unseen.items():
+        if new.any():
+            raise ValueError(
+                f"X has a level of {name!r} at row {new.argmax()} that prior has no coefficient "
+                "for. Drop such rows, or fit all the data at once."
+            )
+    rows = as_rows(matrix)
+    if not rows.n:
+        raise ValueError("X has no rows. A model needs at least one.")
+    if encoding is not None and rows.d != len(encoding.names):
+        raise ValueError(f"X has {rows.d} columns, but prior was fitted to {len(encoding.names)}.")
+    return Design(rows, encoding, vectors)
+
+
 def check_indexes(**arguments: Any) -> None:
     """Refuse pandas objects of one length whose indexes differ: rows are paired by position."""
     indexed = [
         (name, value.index)
         for name, value in arguments.items()
-        if hasattr(getattr(value, "index", None), "equals")
+        if not is_dask(value) and hasattr(getattr(value, "index", None), "equals")
     ]
     for name, index in indexed[1:]:
         first, reference = indexed[0]
@@ -91,10 +152,10 @@ def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> 
     return vector
 
 
-def refuse_non_finite(rows: Rows, names: Sequence[str] | None) -> None:
+def refuse_non_finite(rows: Rows, names: Sequence[str] | None, first_row: int = 0) -> None:
     """Raise for the first NaN or infinity in ``X``, if there is one."""
     if found := rows.first_non_finite():
         row, column, value = found
         label = f"{column}" if names is None else repr(names[column])
         shown = "NaN" if np.isnan(value) else value
-        raise ValueError(f"X is {shown} at row {row}, column {label}. {FILL_OR_DROP}")
+        raise ValueError(f"X is {shown} at row {first_row + row}, column {label}. {FILL_OR_DROP}")

@@ -173,6 +173,14 @@ class Rows(ABC):
 
         return self.scan(Pass(step, lambda: Sums([0.0]), reads=False), *vectors)[0][0]
 
+    def max(self, compute: Callable[..., Array], *vectors: Any) -> Array:
+        """The largest of per-row values ``compute(*vectors)`` (last axis), without reading ``X``."""
+
+        def step(total: Sums, _: None, *parts: Array) -> None:
+            total[0].append(compute(*parts).max(axis=-1))
+
+        return np.max(self.scan(Pass(step, lambda: Sums([[]]), reads=False), *vectors)[0][0], 0)
+
     def times(self, V: Array, predictors: int = 1) -> PerRow:
         """Z times coefficients, of shape (n, predictors × k)."""
         bias, slopes = self.inward(V, predictors)

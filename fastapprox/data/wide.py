@@ -42,6 +42,25 @@ def _by_column(block: SparseBlock) -> Any:
     return read_block(block.matrix().T.tocsr())
 
 
+def _centred(rows: LocalRows) -> Array:
+    """The rows' centred columns, as an array after a column of ones."""
+    design = rows.block.ready(slice(0, rows.n)).design()
+    if rows.shift is not None:
+        design[:, 1:] -= rows.shift
+    return design
+
+
+def stacked(first: LocalRows, second: LocalRows) -> LocalRows:
+    """Two sets of rows with one centre, one after the other."""
+    if first.sparse and second.sparse:
+        from scipy.sparse import vstack
+
+        matrix = vstack([first.block.matrix(), second.block.matrix()])
+        return LocalRows(read_block(matrix), first.intercept, first.shift)
+    matrix = np.vstack([_centred(first)[:, 1:], _centred(second)[:, 1:]])
+    return LocalRows(read_block(matrix), first.intercept)
+
+
 def row_products(rows: LocalRows, weights: Array) -> Array:
     """The lower triangle of X diag(weights) Xᵀ, for centred X."""
     if isinstance(rows.block, DenseBlock):
@@ -66,9 +85,7 @@ def row_products(rows: LocalRows, weights: Array) -> Array:
 def cross_products(rows: LocalRows, others: LocalRows, weights: Array) -> Array:
     """X diag(weights) Yᵀ, for two sets of rows with one centre and any storage."""
     if not (rows.sparse and others.sparse):
-        design = others.block.ready(slice(0, others.n)).design()
-        if others.shift is not None:
-            design[:, 1:] -= others.shift
+        design = _centred(others)
         design *= np.concatenate([[0], weights])
         return rows.times(design[:, not rows.intercept :].T)
     products = (rows.block.matrix() @ (others.block.matrix() * weights).T).toarray()

@@ -83,6 +83,10 @@ class Form(Precision):
         """``k`` draws of mean zero whose covariance is P."""
         return self.times(self.draw(rng, k))
 
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors, if independent."""
+        return self.variances().reshape(predictors, -1).sum(0)
+
     def root_of(self, V: Array) -> Array:
         """A matrix B with Bᵀ B = Vᵀ Σ V, and at least as many rows as ``V`` has columns."""
         product = V.T @ self.solve(V)
@@ -213,6 +217,10 @@ class Full(Rooted):
     def variances(self) -> Array:
         """The diagonal of Σ."""
         return np.einsum("ij,ij->i", self.root, self.root)
+
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors."""
+        return np.square(self.root.reshape(predictors, -1, self.dim).sum(0)).sum(1)
 
     @cached_property
     def _precision(self) -> Array:

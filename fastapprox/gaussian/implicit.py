@@ -43,16 +43,17 @@ class Operator:
         noise += self.prior.noise(rng, k)
         return noise
 
-    def solve(self, B: Array, absolute: float = 0, relative: float = 0) -> krylov.Solution:
-        """Solve to a squared error in sds of ``absolute``, or ``relative`` times bᵀ Σ b."""
-        return krylov.conjugate_gradients(
-            self.times,
-            self.diagonal,
-            self.prior.variances(),
-            B,
-            absolute,
-            relative,
-        )
+    def solve(
+        self,
+        B: Array,
+        absolute: float = 0,
+        relative: float = 0,
+        rough: float = 0,
+        most: float = np.inf,
+    ) -> krylov.Solution:
+        """P⁻¹ B; `krylov.conjugate_gradients` explains the limits."""
+        problem = self.times, self.diagonal, self.prior.variances(), B
+        return krylov.conjugate_gradients(*problem, absolute, relative, rough, most)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +149,12 @@ class Implicit(Form):
     def variances(self) -> Array:
         """An estimate of the diagonal of Σ."""
         return self.estimates.variances
+
+    def summed_variances(self, predictors: int) -> Array:
+        """An estimate of the variance of each coefficient's sum over the linear predictors."""
+        draws = self.estimates.factor.reshape(predictors, self.dim // predictors, -1)
+        crossed = np.square(draws.sum(0)).sum(1) - np.einsum("aij,aij->i", draws, draws)
+        return super().summed_variances(predictors) + crossed
 
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""

@@ -9,7 +9,7 @@ from fastapprox._types import Array
 from fastapprox.kernels import krylov
 from fastapprox.kernels.threads import checkpoint
 
-MOST_STEPS = 5000
+_MOST_STEPS = 5000
 
 
 class Solution(NamedTuple):
@@ -29,12 +29,15 @@ def conjugate_gradients(
     B: Array,
     absolute: float,
     relative: float,
+    rough: float = 0,
+    most: float = np.inf,
 ) -> Solution:
     """Solve P X = B, where ``diagonal`` is P's and ``ceiling`` holds the prior's variances.
 
     As P is at least the prior's precision, Σ ceiling × r² bounds the error in P's norm. A relative
     residual would not: it can be tiny while a weakly determined direction is still missing. It
-    stops when that bound is at most ``absolute``, or ``relative`` times bᵀx.
+    stops when that bound is at most ``absolute``, or ``relative`` times bᵀx. It stops unsolved
+    after ``most`` steps, or once the squared residual has shrunk to a fraction ``rough``.
     """
     r, k = np.array(B, order="C"), B.shape[1]
     x, direction = np.zeros(r.shape), np.zeros(r.shape)
@@ -45,7 +48,7 @@ def conjugate_gradients(
     history = [norms[0].copy()]
     while True:
         solved = bool(np.all(norms[1] <= np.maximum(absolute, relative * energy)))
-        if solved or len(steps) == MOST_STEPS:
+        if solved or len(steps) >= min(most, _MOST_STEPS) or (norms[0] < rough * history[0]).all():
             break
         checkpoint()
         krylov.turn(ratio, r, scales[0], direction)

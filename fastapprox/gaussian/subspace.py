@@ -133,7 +133,7 @@ class Subspace(Form):
     def _diagonal(self, small: Array, outside: float, scale: Array) -> Array:
         """The diagonal of Σ or P, from the small problem's lower triangle."""
         basis, count, parts = self.basis, len(self.basis.kept), []
-        for k in range(self._predictors):
+        for k in range(len(small) // basis.size):
             own = slice(k * basis.size, (k + 1) * basis.size)
             block = linalg.mirror(small[own, own].copy())
             change = block[count:, count:] - outside * np.eye(basis.rows.n)
@@ -145,10 +145,19 @@ class Subspace(Form):
             parts[-1][basis.kept] = block.diagonal()[:count]
         return np.concatenate(parts)
 
-    def variances(self) -> Array:
-        """The diagonal of Σ."""
+    @cached_property
+    def _variances(self) -> Array:
         small = linalg.triangular_square(self.inner.root, self.inner.lower)
         return self._diagonal(small, 1.0, self.basis.sd)
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self._variances
+
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors."""
+        root = self.inner.root.reshape(predictors, self.basis.size, -1).sum(0)
+        return self._diagonal(root @ root.T, coupling(predictors).sum(), self.basis.sd)
 
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""

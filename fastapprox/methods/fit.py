@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.forms import Form
+from fastapprox.gaussian.frame import Frame
 from fastapprox.models.base import Predictor
 
 
@@ -56,6 +58,10 @@ class Fit:
         The prior as used, if the fit learned it.
     predictor : Predictor or None
         Replaces the model's, if the fit learned part of it.
+    frame : Frame or None
+        Replaces the objective's, if the fit ran in other coordinates.
+    sites : object
+        A regression's per-row state, from which a fit under a nearby prior can start.
     """
 
     mean: Array
@@ -66,3 +72,5 @@ class Fit:
     notes: tuple[str, ...] = ()
     prior: object = None
     predictor: Predictor | None = None
+    frame: Frame | None = None
+    sites: Any = None

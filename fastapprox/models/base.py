@@ -74,6 +74,10 @@ class Predictor:
         """Credible interval of the response's mean."""
         raise self._no_rows()
 
+    def under(self, prior: object) -> "Predictor":
+        """This predictor, knowing the prior that a fit used."""
+        return self
+
     def constrain(self, draws: Array) -> Array:
         """Map parameters (last axis) from the Gaussian's scale to the model's own."""
         return draws
@@ -105,6 +109,17 @@ class Model(ABC):
     _predictor: Predictor
     _n_obs: int | None = None
     _classes: Array | None = None
+    _prior: object = None
+    _notes: tuple[str, ...] = ()
+    # The covariance forms that each method offers.
+    _served: ClassVar[dict[str, tuple[str, ...]]] = {
+        "laplace": ("full", "diagonal"),
+        "vi": ("full", "diagonal"),
+    }
+
+    @property
+    def _lazy_names(self) -> Sequence[str]:
+        return tuple(self.names)
 
     def _fixed_objective(self) -> Objective:
         """The objective, for uses that cannot learn a prior."""
@@ -160,3 +175,13 @@ class Model(ABC):
         with using_threads():
             product = objective.hessian_times(self._point(w), self._point(v, "v"))
         return objective.frame.gradient_to_user(product)
+
+
+def as_model(model: object) -> Model:
+    """Refuse anything but a model."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            "model must be a model, such as fa.Logistic(X, y) or fa.Density(log_density, start), "
+            f"not a {type(model).__name__}."
+        )
+    return model

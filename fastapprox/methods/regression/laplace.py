@@ -1,0 +1,50 @@
+"""Laplace's method for a regression."""
+
+from typing import NamedTuple
+
+from fastapprox._types import PerRow
+from fastapprox.gaussian.forms import Form
+from fastapprox.methods.fit import Fit, Settings
+from fastapprox.methods.regression.factor import Factor
+from fastapprox.methods.regression.solver import Solver, evidence, evidence_error, is_solved
+from fastapprox.methods.regression.steps import MOST_STEPS, Mode, Search
+from fastapprox.models.regression_objective import Regression
+
+
+class Sites(NamedTuple):
+    """A fit's per-row state and its steering, from which one under a nearby prior can start."""
+
+    state: PerRow
+    factor: Factor | None
+
+
+def first_mode(objective: Regression, solver: Solver, settings: Settings) -> Mode:
+    """The mode, roughly and unreported, as the start of another method."""
+    start = objective.start() if settings.start is None else settings.start
+    return solver.mode(objective, start, Search(0.02), warm=False, keep_tau=True)
+
+
+def form_at(objective: Regression, solver: Solver, mode: Mode, tol: float) -> Form:
+    """The solver's form for the curvature at a mode."""
+    if solver.covariance == "full":
+        assert mode.factor is not None
+        return mode.factor.form
+    form = solver.form(objective, mode.tau, mode.factor, tol)[0]
+    assert form is not None
+    return form
+
+
+def laplace(objective: Regression, solver: Solver, settings: Settings, warm: Sites | None) -> Fit:
+    """The Gaussian at the mode, with the curvature there."""
+    search = Search(settings.tol, settings.max_iter or MOST_STEPS, settings.report)
+    start = objective.start() if settings.start is None else settings.start
+    mode = solver.mode(objective, start, search, warm is not None, objective.learning is not None)
+    form = form_at(objective, solver, mode, settings.tol)
+    return Fit(
+        mode.theta,
+        form,
+        evidence(objective, mode.loss, form),
+        mode.converged and is_solved(form),
+        evidence_error(form),
+        sites=Sites(mode.tau, mode.factor),
+    )

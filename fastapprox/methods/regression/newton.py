@@ -1,0 +1,171 @@
+"""The mode by quasi-Newton steps, steered by a factored Hessian that is seldom renewed.
+
+A Hessian costs many gradient passes, so one from a sample of rows steers, and the exact one is
+built once, in the pass that is expected to be the last.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastapprox._errors import FitError
+from fastapprox._types import Array
+from fastapprox.methods.regression import failures
+from fastapprox.methods.regression.factor import Factor, factorise, gram_type, refresh_cost
+from fastapprox.methods.regression.steps import (
+    Mode,
+    Search,
+    check_separation,
+    first_point,
+    line_search,
+)
+from fastapprox.models.likelihood import Likelihood
+from fastapprox.models.regression_objective import Point, Regression
+
+_MEMORY = 12
+_STEERING_TOL = 0.05  # how wrong a factor that only steers may be
+_SAMPLE_ENTRIES = 2**23
+
+
+class _Steering:
+    """A factor, and the L-BFGS corrections to it that later steps have shown."""
+
+    def __init__(self, factor: Factor) -> None:
+        self.factor, self.age, self.scale = factor, 0, 1.0
+        self.pairs: list[tuple[Array, Array, float]] = []
+
+    def learn(self, old: Point, new: Point) -> None:
+        moved, turned = new.theta - old.theta, new.gradient - old.gradient
+        curvature, self.age = float(moved @ turned), self.age + 1
+        white = self.factor.form.color_transpose(turned)
+        if curvature > 1e-300 and (size := float(white @ white)) > 0:
+            self.pairs = [*self.pairs[1 - _MEMORY :], (moved, turned, curvature)]
+            self.scale = curvature / size
+
+    def step(self, gradient: Array) -> Array:
+        shares = []
+        for moved, turned, curvature in reversed(self.pairs):
+            shares.append(moved @ gradient / curvature)
+            gradient = gradient - shares[-1] * turned
+        step = self.scale * self.factor.form.solve(gradient)
+        for moved, turned, curvature in self.pairs:
+            step += (shares.pop() - turned @ step / curvature) * moved
+        return -step
+
+
+def _factor_at(
+    objective: Regression, point: Point, dtype: Any, tol: float, step: Array | None
+) -> Factor:
+    def again() -> Any:
+        return objective.evaluate(point.theta, dtype=np.float64).hessian
+
+    assert point.hessian is not None
+    factor = factorise(objective, point.hessian, dtype, tol, again, point.mass)
+    if factor is None or not (factor.sound or objective.proper):
+        raise failures.singular(objective, point.theta, step)
+    return factor
+
+
+def _likely_drift(objective: Regression, step: Array, length: float, factor: Factor) -> float:
+    """About how far a step moves the linear predictors, and so the sds, without a pass."""
+    rare = float(np.max(np.abs(step) * objective.reach))
+    return max(3 * length / math.sqrt(max(factor.mass, 1e-300)), rare)
+
+
+def _hessian_holds(
+    objective: Regression, step: Array, drift: float, limit: float, new: Factor, old: Factor | None
+) -> bool:
+    """Whether the Hessian at this step's end is within ``limit`` of the one at its start."""
+    if np.abs(step) @ objective.reach <= limit:
+        return True
+    if drift > limit:
+        return False
+    # The estimate misses a direction that few rows inform; so would the earlier factor have.
+    if old is not None and np.abs(np.log(new.variances / old.variances)).max() < 0.5:
+        return True
+    return objective.rows.largest_product(step, objective.predictors) <= limit
+
+
+def find_mode(
+    objective: Regression,
+    theta: Array,
+    guide: Factor | None,
+    search: Search,
+    keep_tau: bool = False,
+    exact: bool = True,
+) -> Mode:
+    """Minimise from ``theta``. If ``exact``, the result's factor is of the Hessian there."""
+    cost, tol = refresh_cost(objective), search.tol
+    dtype = None if guide else np.float64
+    point = first_point(objective, theta, keep_tau, dtype)
+    steering: Any = guide and _Steering(guide)
+    step, last, count, converged = None, math.inf, 0, False
+    while True:
+        fresh, old = point.hessian is not None, steering and steering.factor
+        if fresh:
+            steering = _Steering(_factor_at(objective, point, dtype, tol, step))
+        step, factor = steering.step(point.gradient), steering.factor
+        length = math.sqrt(max(-float(step @ point.gradient), 0))
+        drift = _likely_drift(objective, step, length, factor) if exact else length
+        search.report(length)
+        count += 1
+        if not exact:
+            converged = length <= tol
+        elif fresh:
+            check_separation(objective, step, length)
+            converged = _hessian_holds(objective, step, drift, tol / max(length, 1), factor, old)
+        # Rounding can leave a step that never shrinks, in a direction that changes nothing.
+        if fresh and not converged and last / 2 < length < max(tol, 1e-6) and old:
+            converged = np.abs(np.log(factor.variances / old.variances)).max() < max(tol, 1e-8)
+        if converged or count >= search.most:
+            break
+
+        rate = min(length / last, 0.99) if last < math.inf and not fresh else 0.25
+        needed = math.log(max(drift / tol, 1)) / -math.log(max(rate, 1e-3))
+        final = exact and drift * min(1.5 * rate, 1) <= tol
+        stale = steering.age >= max(1, min(cost / 2, 20)) and needed > cost + 2
+        dtype = None
+        if final or stale or (fresh and cost < 2):
+            dtype = gram_type(objective, factor, tol)
+        moved = line_search(objective, point, step, keep_tau, dtype)
+        if moved is None:
+            if fresh:
+                break
+            moved, dtype = point, np.float64
+        if dtype and moved.hessian is None and (moved is point or cost < 2 or stale):
+            moved = objective.evaluate(moved.theta, keep_tau, dtype)
+        if moved.hessian is None:
+            steering.learn(point, moved)
+        point, last = moved, length
+
+    if exact and not fresh:
+        point = objective.evaluate(point.theta, keep_tau, np.float64)
+        factor = _factor_at(objective, point, np.float64, tol, step)
+    if exact and converged and not factor.sound:
+        raise failures.singular(objective, point.theta, step)
+    if not converged:
+        return Mode(point.theta, point.loss, point.tau, factor, False, count)
+    return Mode(point.theta + step, point.loss - length**2 / 2, point.tau, factor, True, count)
+
+
+def sample_start(objective: Regression, theta: Array) -> tuple[Array, Factor | None]:
+    """The mode and Hessian for a sample of the rows, where that is much cheaper than all."""
+    rows = objective.rows
+    wanted = max(min(rows.n / 16, _SAMPLE_ENTRIES * rows.n / rows.work), 12 * objective.dim, 1000)
+    stride = int(rows.n // wanted)
+    if stride < 4 or rows.work < 3e5:
+        return theta, None
+    # Not the objective itself, whose rows must not travel to a Dask worker.
+    parts = objective.prior, objective.reach, objective.names, objective.frame
+
+    def solve(likelihood: Likelihood) -> tuple[Array, Factor | None]:
+        sample = Regression(likelihood, *parts)
+        try:
+            search = Search(_STEERING_TOL * 4, 30)
+            mode = find_mode(sample, *sample_start(sample, theta), search)
+        except FitError:  # a sample can be separated or collinear where the whole is not
+            return theta, None
+        return (mode.theta, mode.factor) if mode.converged else (theta, None)
+
+    return objective.likelihood.on_sample(stride, solve)

@@ -1,0 +1,102 @@
+"""With more columns than rows: fit the n x n problem, and lift its answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.data import wide
+from fastapprox.data.blocks import read_block
+from fastapprox.data.local import LocalRows
+from fastapprox.gaussian.forms import Diagonal, Full, coupling
+from fastapprox.gaussian.frame import Frame
+from fastapprox.gaussian.subspace import Basis, Subspace, choose_kept, span
+from fastapprox.kernels import linalg
+from fastapprox.methods.fit import Fit, Settings
+from fastapprox.models.regression_objective import Regression
+from fastapprox.models.regression_prior import Prior
+
+
+def rows_spanned(objective: Regression) -> int | None:
+    """How many rows the n x n form would hold; None if the prior or storage rules it out."""
+    source, rows = objective.prior.source, objective.rows
+    if not rows.in_memory:
+        return None
+    if source is None or (isinstance(source._form, Diagonal) and objective.predictors == 1):
+        return rows.n
+    return rows.n + source._form.basis.rows.n if isinstance(source._form, Subspace) else None
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    basis: Basis
+    design: Array
+    mean: Array  # the prior's
+    frame: Frame
+    prior: Callable[[Array], Prior]  # the small problem's, given its mean
+
+
+def _enlarged(earlier: Subspace, size: int, predictors: int) -> Full:
+    """An earlier small problem's covariance, with the prior's for the rows that follow."""
+    old, new = earlier.basis.size, size - earlier.basis.size
+    factor = np.zeros((predictors, size, predictors * size))
+    factor[:, :old, : predictors * old] = earlier.inner.root.reshape(predictors, old, -1)
+    fresh = np.kron(np.linalg.cholesky(coupling(predictors)), np.eye(new))
+    factor[:, old:, predictors * old :] = fresh.reshape(predictors, new, -1)
+    return Full.from_factor(factor.reshape(predictors * size, -1))
+
+
+def _reduce(objective: Regression) -> _Reduction:
+    prior, rows, m = objective.prior, objective.rows, objective.predictors
+    assert isinstance(rows, LocalRows)
+    mean, frame, sd, form = prior.mean, objective.frame, prior.sd, None
+    if prior.source is not None:  # It is diagonal, or nearly, only in its own coordinates.
+        mean, frame, form = prior.source._theta, prior.source._frame, prior.source._form
+        rows = rows.centred(rows.intercept, frame.centre, frame.far)
+    if isinstance(form, Subspace):
+        old = form.basis
+        basis, design = span(wide.stacked(old.rows, rows), old.sd, old.kept)
+        small = _enlarged(form, basis.size, m)
+        return _Reduction(basis, design[old.rows.n :], mean, frame, lambda at: Prior(at, small))
+    sd = form.sd if isinstance(form, Diagonal) else sd
+    assert sd is not None
+    basis, design = span(rows, sd, choose_kept(rows, sd))
+    sds = np.concatenate([sd[basis.kept], np.ones(rows.n)])
+    return _Reduction(basis, design, mean, frame, lambda at: Prior.independent(at, sds))
+
+
+def fit_wide(
+    objective: Regression, settings: Settings, fit_small: Callable[[Regression, Settings], Fit]
+) -> Fit:
+    """Run ``fit_small`` on the equivalent problem that has a coefficient for each row."""
+    reduction, m = _reduce(objective), objective.predictors
+    basis, design = reduction.basis, reduction.design
+
+    def shrink(theta: Array) -> Array:
+        """The small coefficients that give the same linear predictors."""
+        if not theta.any():
+            return np.zeros(m * basis.size)
+        return basis.project(theta, 1.0 * (basis.sd > 0), m)[:, 0]
+
+    centre = shrink(reduction.mean)
+    rows = LocalRows(read_block(design))
+    if objective.rows.intercept:  # which the kept coefficients begin with
+        rows = LocalRows(read_block(np.ascontiguousarray(design[:, 1:])), True)
+    own = [objective.names[j] for j in basis.kept] + ["the other columns"] * basis.rows.n
+    reach = np.max([np.abs(design[part]).max(0) for part in linalg.tiles(len(design))], 0)
+    small = Regression(
+        replace(objective.likelihood, rows=rows),
+        reduction.prior(centre),
+        np.tile(reach, m),
+        own * m,
+        Frame(),
+        objective.learning,
+    )
+    start = settings.start
+    if start is not None:
+        start = shrink(reduction.frame.seen_from(objective.frame).from_user(start))
+    fit = fit_small(small, replace(settings, start=start))
+    assert isinstance(fit.form, Full)
+    mean = reduction.mean + basis.lift(fit.mean - centre, basis.sd**2, m)[:, 0]
+    return replace(fit, mean=mean, form=Subspace(basis, fit.form), frame=reduction.frame)
