@@ -1,5 +1,7 @@
 """The suite's options, and the `trial` fixture through which a case times and reports."""
 
+import sys
+
 import pytest
 
 from bench import harness, report
@@ -19,9 +21,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.stash[ROWS] = []
     config.addinivalue_line("markers", "full: left out by --quick")
+    config.addinivalue_line("markers", "linux: reads Linux's memory counters")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("reads Linux's memory counters")
     if item.get_closest_marker("full") and item.config.getoption("quick"):
         pytest.skip("left out by --quick")
 

@@ -135,17 +135,32 @@ def fastest(solvers, error_of, *, accuracy=ACCURACY, then=None, patience=60.0):
     return Timing(final.seconds, final.result, best.name, best.error, tried)
 
 
-def in_new_process(function, *args):
-    """Call a module-level function where no earlier allocation can hide its memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def memory(name):
     """One of this process's counters in bytes, such as VmRSS, or its peak VmHWM. Linux only."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
 
-def reset_peak_memory():
-    Path("/proc/self/clear_refs").write_text("5")
+@contextmanager
+def new_process(prepare, *args):
+    """Run ``work = prepare(*args)`` where no earlier allocation can hide the memory it uses.
+
+    Yields a function that calls `work` there and returns its result, the process's resident bytes
+    before it, and their peak.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(_prepare, prepare, *args).result()
+        yield lambda: pool.submit(_work).result()
+
+
+_prepared = []
+
+
+def _prepare(prepare, *args):
+    _prepared.append(prepare(*args))
+
+
+def _work():
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the count of the peak
+    before = memory("VmRSS")
+    return _prepared[0](), before, memory("VmHWM")

@@ -1,41 +1,44 @@
 """The two Gaussian families that Monte Carlo VI searches, and what differs between them.
 
 A member is ``mean + root @ e`` with standard normal ``e``; "whitened" means in the coordinates of
-``e``. Draws are rows. At the optimum the expected whitened Hessian of the loss is the identity for
-the full family, and has a unit diagonal for the diagonal family.
+``e``. Draws are rows. Members near a given one are named by a *move*: a whitened shift of the mean,
+then the entries of a factor that multiplies the root, with its diagonal on a log scale. Moves are
+scaled so that on a Gaussian target the ELBO has unit curvature in them.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from fastapprox._types import Array
 from fastapprox.gaussian.forms import Diagonal, Form, Full
 
-# No step changes the precision, in any direction, by more than this fraction.
-_LARGEST_CHANGE = 0.6
+_ROOT_HALF = 0.5**0.5
 # The diagonal family's model of the Hessian holds at most this many directions and numbers.
 _MAX_RANK = 600
 _MAX_BASIS_SIZE = 2**24
 
 
 class Family(ABC):
-    """Operations on a root: a triangular matrix, or a vector of sds.
+    """Operations on a root: a lower-triangular matrix, or a vector of sds.
 
-    Each family keeps a model of the expected whitened Hessian, with a unit diagonal. It is the
-    control variate of every estimate and the preconditioner of the mean's step.
+    Each family keeps a model of the expected whitened Hessian of the loss, which has a unit
+    diagonal. It serves as a control variate and as the preconditioner of the mean.
 
     Attributes
     ----------
+    dim, size : int
+        Lengths of the mean and of a move.
     least_pairs : int
-        Antithetic pairs that a useful step needs.
+        Antithetic pairs that it takes to determine a member.
     spread : ndarray or float
         The posterior's marginal sds in units of the member's, by that model.
     """
 
-    least_pairs: int = 16
+    dim: int
+    size: int
+    least_pairs: int = 32
     spread: Array | float = 1.0
 
     @abstractmethod
@@ -51,40 +54,41 @@ class Family(ABC):
         """Gradients with respect to the whitened coordinates."""
 
     @abstractmethod
-    def moment(self, residuals: Array, white: Array) -> Array:
-        """The sum of the rows' outer products, as far as the family can use it."""
+    def stretched(self, root: Array, stretch: Array) -> Array:
+        """The root after the second part of a move."""
 
     @abstractmethod
-    def safe_rate(self, excess: Array, rng: np.random.Generator) -> float:
-        """The largest rate that `rescale` should be given."""
+    def moment(self, gradients: Array, white: Array) -> Array:
+        """The sum of the rows' outer products, shaped like a root."""
 
     @abstractmethod
-    def rescale(self, root: Array, change: Array) -> Array:
-        """The root whose whitened precision is the identity plus ``change``."""
+    def penalty(self, stretch: Array, white: Array) -> tuple[float, Array]:
+        """Minus the entropy gained by ``stretch``, less any control variate; and its gradient."""
+
+    @abstractmethod
+    def by_stretch(self, root: Array, stretch: Array, by_root: Array) -> Array:
+        """A gradient in ``stretch``, from one in the `stretched` root."""
 
     def hessian_times(self, white: Array) -> Array:
         """The modelled Hessian times each row."""
         return white
 
-    def hessian_solve(self, gradient: Array) -> Array:
-        """The modelled Hessian's inverse times a vector."""
+    def precondition(self, gradient: Array) -> Array:
+        """The move that would cancel this gradient, if the model were exact."""
         return gradient
-
-    def restrain(self, step: Array) -> Array:
-        """A whitened step of the mean, with no one coordinate far outside the draws."""
-        return np.clip(step, -3 * self.spread, 3 * self.spread)
 
 
 class FullFamily(Family):
-    """Gaussians with a triangular root."""
+    """Gaussians with a lower-triangular root."""
 
-    def __init__(self, dim: int, lower: bool) -> None:
-        self.lower = lower
-        self.least_pairs = max(16, dim // 4)
+    def __init__(self, dim: int) -> None:
+        self.dim, self.size = dim, dim + dim * (dim + 1) // 2
+        self.least_pairs = max(self.least_pairs, dim)
+        self._below = np.tri(dim, k=-1, dtype=bool)
 
     def form(self, root: Array) -> Form:
         """The covariance that ``root`` stands for."""
-        return Full(root, self.lower)
+        return Full(root, True)
 
     def color(self, root: Array, white: Array) -> Array:
         """Whitened displacements in the objective's coordinates."""
@@ -94,30 +98,29 @@ class FullFamily(Family):
         """Gradients with respect to the whitened coordinates."""
         return gradients @ root
 
-    def moment(self, residuals: Array, white: Array) -> Array:
-        """The symmetric part of the sum of the rows' outer products."""
-        product = residuals.T @ white
-        return 0.5 * (product + product.T)
+    def stretched(self, root: Array, stretch: Array) -> Array:
+        """The root after the second part of a move."""
+        if not stretch.any():
+            return root
+        factor = np.diag(np.exp(_ROOT_HALF * stretch[: self.dim]))
+        factor[self._below] = stretch[self.dim :]
+        return root @ factor
 
-    def safe_rate(self, excess: Array, rng: np.random.Generator) -> float:
-        """The rate at which the extreme eigenvalue of ``excess`` makes the largest change."""
-        if len(excess) <= 64:
-            norm = np.abs(np.linalg.eigvalsh(excess)).max()
-        else:  # The margin below 1 in _LARGEST_CHANGE covers what power iteration misses.
-            vector = rng.standard_normal(len(excess))
-            for _ in range(20):
-                vector = excess @ (vector / max(float(np.linalg.norm(vector)), 1e-300))
-            norm = np.linalg.norm(vector)
-        return _LARGEST_CHANGE / max(float(norm), 1e-300)
+    def moment(self, gradients: Array, white: Array) -> Array:
+        """The sum of the rows' outer products."""
+        return gradients.T @ white
 
-    def rescale(self, root: Array, change: Array) -> Array:
-        """The root whose whitened precision is the identity plus ``change``."""
-        precision = change + np.eye(len(root))
-        if self.lower:  # Factoring in reverse order keeps the product lower triangular.
-            factor = np.linalg.cholesky(precision[::-1, ::-1])[::-1, ::-1]
-        else:
-            factor = np.linalg.cholesky(precision)
-        return solve_triangular(factor, root.T, lower=not self.lower, check_finite=False).T
+    def penalty(self, stretch: Array, white: Array) -> tuple[float, Array]:
+        """Minus the entropy gained. Draws with exact second moments need no control variate."""
+        gradient = np.zeros_like(stretch)
+        gradient[: self.dim] = -_ROOT_HALF
+        return -_ROOT_HALF * float(stretch[: self.dim].sum()), gradient
+
+    def by_stretch(self, root: Array, stretch: Array, by_root: Array) -> Array:
+        """A gradient in ``stretch``, from one in the `stretched` root."""
+        by_factor = root.T @ by_root
+        slopes = _ROOT_HALF * np.exp(_ROOT_HALF * stretch[: self.dim])
+        return np.concatenate([slopes * by_factor.diagonal(), by_factor[self._below]])
 
 
 class DiagonalFamily(Family):
@@ -128,9 +131,10 @@ class DiagonalFamily(Family):
     """
 
     def __init__(self, dim: int) -> None:
-        self.rank = min(dim, _MAX_RANK, max(4, _MAX_BASIS_SIZE // dim))
-        if self.rank < dim:  # The bulk is out of reach, and the extremes need few directions.
-            self.rank = min(self.rank, 100)
+        self.dim, self.size = dim, 2 * dim
+        self.rank = dim
+        if dim > _MAX_RANK:  # The bulk is out of reach, and the extremes need few directions.
+            self.rank = int(np.clip(_MAX_BASIS_SIZE // dim, 4, 100))
         self._basis = np.zeros((0, dim))
         self._values = np.ones(0)
         self._norms = np.ones(dim)
@@ -147,25 +151,32 @@ class DiagonalFamily(Family):
         """Gradients with respect to the whitened coordinates."""
         return gradients * root
 
-    def moment(self, residuals: Array, white: Array) -> Array:
+    def stretched(self, root: Array, stretch: Array) -> Array:
+        """The root after the second part of a move."""
+        return root * np.exp(_ROOT_HALF * stretch)
+
+    def moment(self, gradients: Array, white: Array) -> Array:
         """The diagonal of the sum of the rows' outer products."""
-        return np.einsum("ki,ki->i", residuals, white)
+        return np.einsum("ki,ki->i", gradients, white)
 
-    def safe_rate(self, excess: Array, rng: np.random.Generator) -> float:
-        """A limit for the typical coordinate; `rescale` holds back the exceptions one by one."""
-        return _LARGEST_CHANGE / max(float(np.sqrt(np.mean(excess**2))), 1e-300)
+    def penalty(self, stretch: Array, white: Array) -> tuple[float, Array]:
+        """Minus the entropy gained, less what chance correlations of the draws add to the loss."""
+        moved = white * np.exp(_ROOT_HALF * stretch)
+        chance = self.moment(self.hessian_times(moved) - moved, moved) / len(white)
+        return -float(_ROOT_HALF * stretch.sum() + chance.sum() / 2), -_ROOT_HALF * (1 + chance)
 
-    def rescale(self, root: Array, change: Array) -> Array:
-        """The root whose whitened precision is the identity plus ``change``."""
-        return root / np.sqrt(1 + np.clip(change, -_LARGEST_CHANGE, 3.0))
+    def by_stretch(self, root: Array, stretch: Array, by_root: Array) -> Array:
+        """A gradient in ``stretch``, from one in the `stretched` root."""
+        return _ROOT_HALF * self.stretched(root, stretch) * by_root
 
     def hessian_times(self, white: Array) -> Array:
         """The modelled Hessian times each row."""
         return self._power(white / self._norms, 1) / self._norms
 
-    def hessian_solve(self, gradient: Array) -> Array:
-        """The modelled Hessian's inverse times a vector."""
-        return self._power(gradient * self._norms, -1) * self._norms
+    def precondition(self, gradient: Array) -> Array:
+        """The move that would cancel this gradient, if the model were exact."""
+        shift = self._power(gradient[: self.dim] * self._norms, -1) * self._norms
+        return np.concatenate([shift, gradient[self.dim :]])
 
     def learn(self, product: Callable[[Array], Array], rng: np.random.Generator) -> None:
         """Model the Hessian from its products with vectors, by Rayleigh-Ritz on a Krylov space."""

@@ -1,62 +1,49 @@
-"""Laplace's method with Gauss-Newton curvature, and sds learned by MacKay's updates.
+"""Laplace's method with Gauss-Newton curvature, and the sds that maximise its evidence.
 
 A network's exact Hessian is indefinite away from a mode and nearly singular at one. The
 Gauss-Newton matrix is the Hessian of the network linearised in its weights, and is neither.
+
+The weight sds are found by comparing evidences. MacKay's fixed point would be cheaper, but it holds
+the network's features still, and so widens the prior until the network fits the noise.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.forms import Diagonal, Form, Full
-from fastapprox.methods.descent import Point, descend
+from fastapprox.gaussian.forms import LOG_2PI, Diagonal, Form, Full
+from fastapprox.methods.descent import InverseHessian, Point, descend
 from fastapprox.methods.fit import Fit, Settings
 from fastapprox.models.protocols import Layered
 
-_MAX_ROUNDS = 200
-_STEPS_A_ROUND = 100
-# Learned sds are final once an update moves them by less than this many of their standard errors.
-_SETTLED = 0.1
+_MAX_ROUNDS = 300
+_STEPS_A_ROUND = 200
+# Trials of an sd: how near they come to their mode, in sds, and the least gain that counts, in nats.
+_TRIAL_TOL = 0.02
+_LEAST_GAIN = 0.1
 
 
 def laplace_evidence(loss: float, form: Form) -> float:
     """The log integral of the Gaussian that has this loss at its peak."""
-    return float(0.5 * (form.dim * np.log(2 * np.pi) - form.log_det) - loss)
+    return float(0.5 * (form.dim * LOG_2PI - form.log_det) - loss)
 
 
 def gauss_newton_laplace(objective: Layered, settings: Settings) -> Fit:
-    """Alternate descent on the weights with updates of the curvature and of the learned sds."""
-    theta = objective.random_start(settings.rng) if settings.start is None else settings.start
-    diagonal = settings.covariance == "diagonal"
-    learning = bool(objective.learned) or objective.learns_noise
-    precondition: Callable[[Array], Array] = partial(np.multiply, 1 / objective.n_rows)
-    rounds = settings.max_iter or _MAX_ROUNDS
-    damping, last_change = 1.0, np.zeros(len(objective.learned) + 1)
-    for remaining in reversed(range(rounds)):
-        aim = 0.02 if learning else settings.tol / 10
-        point = descend_weights(objective, theta, precondition, aim, _STEPS_A_ROUND)
-        theta, form = point.x, _curvature(objective, point.x, diagonal)
-        precondition = form.solve
-        distance = float(np.sqrt(point.gradient @ form.solve(point.gradient)))
-        if learning:
-            sds, change, errors = _mackay(objective, theta, form)
-            moved = float(np.abs(change / errors).max())
-            learning = moved > _SETTLED
-            distance = max(distance, moved * learning)
-        settings.report(distance)
-        if distance < settings.tol or not remaining:
-            break
-        if learning:
-            # Units that switch on and off in turn would make the updates cycle.
-            damping = damping / 2 if change @ last_change < 0 else min(1.5 * damping, 1.0)
-            sds, last_change = sds * np.exp(damping * change), change
-            objective = objective.with_sds(sds[:-1], sds[-1])
-    prior, predictor, notes = objective.outcome(linearised=True)
-    evidence = laplace_evidence(point.loss, form)
-    return Fit(theta, form, evidence, distance < settings.tol, 0.0, notes, prior, predictor)
+    """Learn the sds, then alternate descent on the weights with updates of the curvature."""
+    search = _Search(objective, settings)
+    search.learn_noise()
+    search.learn_sds()
+    finished = not search.exhausted or not (objective.learned or objective.learns_noise)
+    while search.best.distance >= settings.tol and not search.exhausted:
+        search.polish()
+    best = search.best
+    prior, predictor, notes = best.objective.outcome(linearised=True)
+    converged = finished and best.distance < settings.tol
+    return Fit(best.theta, best.form, best.evidence, converged, 0.0, notes, prior, predictor)
 
 
 def descend_weights(
@@ -64,46 +51,125 @@ def descend_weights(
 ) -> Point:
     """Take quasi-Newton steps until one is shorter than ``aim`` sds."""
     point = Point.at(objective.loss_and_gradient, theta)
-    for new, length in islice(descend(objective.loss_and_gradient, point, precondition), steps):
+    inverse = InverseHessian(precondition, objective.dim)
+    for new, length in islice(descend(objective.loss_and_gradient, point, inverse), steps):
         point = new
         if length < aim:
             break
     return point
 
 
+@dataclass(frozen=True)
+class _Round:
+    """The Gaussian at the end of a descent, which is ``distance`` sds from the mode."""
+
+    objective: Layered
+    theta: Array
+    form: Form
+    evidence: float
+    distance: float
+
+
+class _Search:
+    """The round with the highest evidence so far, and the ways to better it."""
+
+    def __init__(self, objective: Layered, settings: Settings) -> None:
+        self.settings, self.rounds = settings, 0
+        self.first = objective.random_start(settings.rng)
+        theta = self.first if settings.start is None else settings.start
+        self.best = self._round(objective, theta, partial(np.multiply, 1 / objective.n_rows))
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the limit on rounds is reached."""
+        return self.rounds >= (self.settings.max_iter or _MAX_ROUNDS)
+
+    def polish(self) -> None:
+        """Descend further, with the latest curvature."""
+        best = self.best
+        self.best = self._round(best.objective, best.theta, best.form.solve, self.settings.tol / 10)
+
+    def learn_sds(self) -> None:
+        """Double or halve one layer's sd at a time while that pays, then interpolate."""
+        layers = len(self.best.objective.learned)
+        steps, fine = np.full(layers, np.log(2)), np.zeros(layers)
+        layer = settled = 0
+        while settled < layers:
+            axis, gains = np.arange(layers) == layer, []
+            for sign in (1, -1):
+                before = self.best
+                while (gain := self._try_sds(sign * steps * axis)) > _LEAST_GAIN:
+                    self.learn_noise()
+                gains.append(gain)
+                if self.best is not before:
+                    steps[layer] *= sign
+                    break
+            settled = settled + 1 if self.best is before else 1
+            if self.best is before and -np.inf < sum(gains) < 0:  # The vertex of the parabola.
+                fine[layer] = steps[layer] * np.clip((gains[1] - gains[0]) / sum(gains), -1, 1) / 2
+            else:
+                fine[layer] = 0
+            layer = (layer + 1) % layers
+        if self._try_sds(fine) > _LEAST_GAIN:
+            self.learn_noise()
+
+    def learn_noise(self) -> None:
+        """Set the noise variance to the squared error over its degrees of freedom, if that pays."""
+        while self.best.objective.learns_noise:
+            best = self.best
+            objective, n = best.objective, best.objective.n_rows
+            # A diagonal counts correlated weights many times over, and so can exceed the rows.
+            freedom = max(n - _determined(best), 1.0 if isinstance(best.form, Full) else n / 2)
+            ratio = np.sqrt(objective.squared_error(best.theta) / freedom) / objective.noise
+            if freedom * np.log(max(ratio, 1e-3)) ** 2 < _LEAST_GAIN:
+                return
+            noise = objective.noise * np.clip(ratio, 0.5, 2)
+            if self._try(objective.with_sds(objective.sds, noise)) <= _LEAST_GAIN:
+                return
+
+    def _try_sds(self, log_factors: Array) -> float:
+        objective = self.best.objective
+        return self._try(objective.with_sds(objective.sds * np.exp(log_factors), objective.noise))
+
+    def _try(self, objective: Layered) -> float:
+        """The gain in evidence with these sds, which are kept if it counts."""
+        best = self.best
+        old = np.append(best.objective.sds, best.objective.noise)
+        if self.exhausted or np.allclose(np.append(objective.sds, objective.noise), old, 0.01, 0):
+            return -np.inf
+        # A unit that a narrower prior switched off has no gradient, until it is nudged.
+        trial = self._round(objective, best.theta + 0.05 * self.first, best.form.solve)
+        gain = trial.evidence - best.evidence
+        if gain > _LEAST_GAIN:
+            self.best = trial
+        return gain
+
+    def _round(
+        self,
+        objective: Layered,
+        theta: Array,
+        precondition: Callable[[Array], Array],
+        aim: float = _TRIAL_TOL,
+    ) -> _Round:
+        point = descend_weights(objective, theta, precondition, aim, _STEPS_A_ROUND)
+        form = _curvature(objective, point.x, self.settings.covariance == "diagonal")
+        distance = float(np.sqrt(point.gradient @ form.solve(point.gradient)))
+        self.rounds += 1
+        self.settings.report(distance)
+        return _Round(objective, point.x, form, laplace_evidence(point.loss, form), distance)
+
+
 def _curvature(objective: Layered, theta: Array, diagonal: bool) -> Form:
-    precision, prior = objective.gauss_newton(theta, diagonal), objective.prior
+    precision, prior = objective.gauss_newton(theta, diagonal), objective.prior.form
     if diagonal:
-        return Diagonal((precision + prior.diagonal) ** -0.5)
-    if prior.precision.ndim == 2:
-        precision += prior.precision
-    else:
-        precision[np.diag_indices(objective.dim)] += prior.precision
+        return Diagonal((precision + prior.precision_diagonal()) ** -0.5)
+    prior.add_precision(precision)
     return Full.from_precision(precision)
 
 
-def _sds(objective: Layered) -> Array:
-    precisions = objective.prior.diagonal[[span.start for span in objective.learned]]
-    return np.append(precisions**-0.5, objective.noise)
-
-
-def _mackay(objective: Layered, theta: Array, form: Form) -> tuple[Array, Array, Array]:
-    """The sds (the noise last), the change in their logs, and the standard errors of those.
-
-    The evidence is stationary where each variance is a sum of squares over its degrees of freedom.
-    """
-    prior = objective.prior
-    if prior.precision.ndim == 2 and isinstance(form, Full):
-        determined = 1 - form.solve(prior.precision).diagonal()
-    else:
-        determined = 1 - form.variances() * prior.diagonal
-    squares = [theta[span] @ theta[span] for span in objective.learned]
-    squares.append(objective.squared_error(theta) if objective.learns_noise else 0.0)
-    counts = [determined[span].sum() for span in objective.learned]
-    # A diagonal counts correlated weights many times over, and so can exceed the rows.
-    spare = 1.0 if isinstance(form, Full) else objective.n_rows / 2
-    freedom = np.maximum([*counts, max(objective.n_rows - determined.sum(), spare)], 1e-8)
-    old = _sds(objective)
-    new = np.clip(np.sqrt(squares / freedom), old / 2, old * 2)
-    change = np.log(_sds(objective.with_sds(new[:-1], new[-1])) / old)
-    return old, change, (2 * np.maximum(freedom, 1)) ** -0.5
+def _determined(found: _Round) -> float:
+    """How many directions the data fix, as against the prior."""
+    prior, form = found.objective.prior.form, found.form
+    if isinstance(prior, Full) and isinstance(form, Full):
+        return form.dim - float(np.vdot(form.root, prior.times(form.root)))
+    return form.dim - float(form.variances() @ prior.precision_diagonal())

@@ -24,6 +24,9 @@ _WINDOW = 200
 _MAX_WINDOWS = 500
 _RATES = (0.03, 0.01, 0.003, 0.001)
 _SCORED_ROWS = 4096
+# Each idle unit costs the ELBO the log of the last layer's sd, and most units are idle. Left free,
+# that sd shrinks until the rest are idle too: a straight line through two moons.
+_LAST_SD_FLOOR = 1.0
 
 
 def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
@@ -43,8 +46,8 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
             rows = next(batches)
             estimate, weight = objective.expectation(mean, variance, rows, rng), n / len(rows)
             prior = objective.prior
-            by_mean = weight * estimate.by_mean + prior.times(mean - prior.mean)
-            by_log_sd = (2 * weight * estimate.by_variance + prior.diagonal) * variance - 1
+            by_mean = weight * estimate.by_mean + prior.form.times(mean - prior.mean)
+            by_log_sd = (2 * weight * estimate.by_variance + prior.form.precision_diagonal()) * variance - 1
             state -= rates[0] * adam.direction(np.array([by_mean, by_log_sd]))
             average += state
             squared_error += estimate.squared_error / len(rows)
@@ -98,7 +101,7 @@ def _first_state(objective: Layered, settings: Settings) -> Array:
         if objective.n_rows <= _SCORED_ROWS:
             precondition = partial(np.multiply, 1 / objective.n_rows)
             mean = descend_weights(objective, mean, precondition, 1e-2, 50).x
-    precision = objective.gauss_newton(mean, diagonal=True) + objective.prior.diagonal
+    precision = objective.gauss_newton(mean, diagonal=True) + objective.prior.form.precision_diagonal()
     return np.array([mean, np.log(0.3) - 0.5 * np.log(precision)])
 
 
@@ -112,7 +115,8 @@ def _batches(n: int, size: int, draws: int, rng: np.random.Generator) -> Iterato
 def _learn(objective: Layered, state: Array, noise: float) -> Layered:
     """The objective whose learned sds maximise the ELBO of ``state``."""
     squares = state[0] ** 2 + np.exp(2 * state[1])
-    return objective.with_sds([np.sqrt(squares[span].mean()) for span in objective.learned], noise)
+    sds = [np.sqrt(squares[span].mean()) for span in objective.learned]
+    return objective.with_sds([*sds[:-1], *np.maximum(sds[-1:], _LAST_SD_FLOOR)], noise)
 
 
 def _elbo(
@@ -127,6 +131,6 @@ def _elbo(
             losses[i] += estimate.loss
             squared_error += estimate.squared_error
     prior = objective.prior
-    cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.diagonal @ variance
+    cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.form.precision_diagonal() @ variance
     entropy = state[1].sum() + 0.5 * objective.dim * np.log(2 * np.pi * np.e)
     return entropy - cross_entropy - losses, float(np.sqrt(squared_error / (passes * n)))

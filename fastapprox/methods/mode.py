@@ -13,7 +13,7 @@ import numpy as np
 
 from fastapprox._errors import FitError
 from fastapprox._types import Array
-from fastapprox.methods.descent import Box, Point, descend, line_search
+from fastapprox.methods.descent import Box, InverseHessian, Point, descend, line_search
 from fastapprox.models.protocols import Opaque
 
 _MAX_NEWTON_STEPS = 25
@@ -67,7 +67,8 @@ class ModeSearch:
         function = self.objective.loss_and_gradient
         while not self.exhausted:
             precondition = partial(np.multiply, self.objective.scales(self.point.x) ** 2)
-            path = descend(function, self.point, precondition, self.box)
+            inverse = InverseHessian(precondition, self.objective.dim)
+            path = descend(function, self.point, inverse, self.box)
             for count, (point, length) in enumerate(path, 1):
                 self._accept(point, length)
                 if length < tol:

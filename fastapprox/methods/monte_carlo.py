@@ -1,170 +1,148 @@
 """Monte Carlo variational inference, for any objective that has gradients.
 
-Each step is a natural-gradient step on the ELBO, estimated from antithetic pairs of draws. The
-even part of a pair's gradients moves the mean and the odd part, by Stein's identity, the
-precision. What a Gaussian target would give is subtracted from both ("sticking the landing"), so
-the noise is only as large as the target's departure from a Gaussian.
+With its draws held fixed, the reparameterised ELBO is an ordinary smooth function, which L-BFGS
+maximises with no learning rate. That matters on funnels and ridges, where the ELBO is so flat in
+one direction that stochastic gradient steps seem to have settled long before they have.
 
-Steps are grouped in stages, whose iterates are averaged. A stage that moved further than its noise
-explains is followed by a longer one, and any other by one with more draws.
+Many draws are needed for accuracy, but few for the shape of the function. So each *stage* measures
+the gradient once, on many fresh draws, and then maximises the ELBO of a few draws plus the linear
+term that gives it that gradient. Draws come in antithetic pairs with exact second moments, so the
+noise is only as large as the target's departure from a Gaussian.
 
 Monte Carlo error falls only as the root of the work, so ``tol`` is read more loosely here: a fit
 has converged when the standard error of every mean (in sds) and of every sd (as a fraction) is
-below ``20 * tol``, the last two stages agree as well as such errors allow, and no drift remains.
-While it has used few draws, it goes on to half that error.
+below ``20 * tol``, and the last two stages agree as well as such errors allow. While it has used
+few draws it aims lower, since few draws may also have missed a rare region.
 """
 
-from collections.abc import Iterator
+
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from fastapprox._errors import FitError
 from fastapprox._types import Array
-from fastapprox.gaussian.forms import Diagonal, Form, Full
+from fastapprox.gaussian.forms import LOG_2PI, Diagonal, Form, Full
+from fastapprox.kernels import linalg
+from fastapprox.methods.descent import InverseHessian, Point, descend
 from fastapprox.methods.families import DiagonalFamily, Family, FullFamily
 from fastapprox.methods.fit import Fit, Settings
 from fastapprox.models.base import Objective
 
 _ERROR_PER_TOL = 20.0
-_FEW_PAIRS = 8000
-_MAX_ITER = 10_000
-_MAX_RATE = 0.7
+_MANY_PAIRS = 40_000
+_MAX_ITER = 5000
 # A fit gives up after this many times the pairs that unit noise would need.
-_BUDGET = 1000
-# Draws are evaluated in chunks of at most this many numbers, which keeps memory linear.
+_BUDGET = 2000
+# A stage's gradient has this many times the draws that give the shape, in as many batches.
+_BATCHES = 16
+_STEPS_A_STAGE = 60
+# A stage ends once a move reaches this far: beyond, its coordinates and draws say little.
+_REACH = 2.0
+# Numbers in the draws that are evaluated together, and that are standardised together.
 _CHUNK_SIZE = 2**20
-_MAX_RETREATS = 60
+_BLOCK_SIZE = 2**21
 
 
+@np.errstate(all="ignore")
 def monte_carlo_vi(objective: Objective, mean: Array, form: Form, settings: Settings) -> Fit:
     """Maximise the ELBO over Gaussians of the same kind as ``form``, starting from it.
 
-    ``settings.draws`` is the size of the first steps; later steps pool as many draws as the
-    tolerance needs.
+    ``settings.draws`` is the least number of draws in a step; more are added as ``tol`` requires.
     """
-    search = _Search(objective, mean, form, settings)
-    family, target = search.family, _ERROR_PER_TOL * settings.tol
-    pairs = family.least_pairs if settings.draws is None else (settings.draws + 1) // 2
-    least_pairs, horizon = pairs, 3.0
-    last = _Stage(search.mean, search.root, np.zeros(1), complete=True)
-    last_change = np.zeros(2 * len(mean))
-    search.learn_hessian()
-    while True:
-        stage = search.run_stage(pairs, horizon)
-        change = _change(family, last, stage)
-        moved, last_moved, noise = _rms(change), _rms(last_change), _rms(stage.se)
-        largest = float(np.abs(change).max())
-        # Two stages differ by about two standard errors of the later, the worst of many by more.
-        error = max(stage.se.max(), moved / 2, largest / np.sqrt(8 * np.log(2 * change.size)))
-        unexplained = moved > max(2 * np.hypot(noise, _rms(last.se)), target / 20)
-        # A slow mode moves little in a stage, but always the same way and at the same pace.
-        drifting = unexplained and np.mean(change * last_change) > 0.7 * moved * last_moved > 0
-        settled = not (drifting and moved > 0.7 * last_moved)
-        converged = bool(stage.complete and settled and error <= target)
-        aim = target / 2 if search.pairs_spent < _FEW_PAIRS else target
-        if (converged and error <= aim) or search.exhausted():
+    search, target = _Search(objective, mean, form, settings), _ERROR_PER_TOL * settings.tol
+    search.travel()
+    pairs, error = 4 * search.least_pairs, np.inf
+    while not search.exhausted():
+        aim = target * np.clip(np.sqrt(search.pairs_spent / _MANY_PAIRS), 0.2, 1)
+        if error <= aim:
             break
-        if unexplained and noise < 0.1:
-            horizon *= 2 if last_moved else 1  # The first stage is expected to move.
-            if drifting and stage.se.max() < aim:
-                pairs = max(pairs // 2, least_pairs)
-        else:
-            pairs = int(np.ceil(pairs * np.clip(1.2 * (error / aim) ** 2, 1.5, 4)))
-        if moved > 0.1 or largest > 0.5:
-            search.learn_hessian()
-        last, last_change = stage, change
+        if error < np.inf:
+            pairs = int(pairs * np.clip(1.3 * (error / aim) ** 2, 2, 6))
+        error = search.refine(pairs, target)
 
-    log_evidence, se = search.elbo(stage, target / 4)
-    note = f"Monte Carlo error of the means and sds: up to about {error:.1g} sd."
+    log_evidence, se = search.elbo(target / 4)
+    converged = bool(error <= target)
+    note = f"Monte Carlo error of the means and sds: about {max(error, 1e-6):.1g} sd."
     if not converged:
-        note = f"The Monte Carlo search had not settled to {target:.1g} sd ({_ERROR_PER_TOL:g} tol)."
-    return Fit(stage.mean, family.form(stage.root), log_evidence, converged, se, (note,))
+        note = f"The Monte Carlo error was still above {target:.1g} sd ({_ERROR_PER_TOL:g} tol)."
+    form = search.family.form(search.root)
+    return Fit(search.mean, form, log_evidence, converged, se, (note,))
 
 
 @dataclass(frozen=True)
-class _Stage:
-    """An average of iterates, with the standard errors of its means and log sds."""
+class _Outcome:
+    """How a descent ended: its move, the move that it had yet to make, and if it went too far."""
 
-    mean: Array
-    root: Array
-    se: Array
-    complete: bool
-
-
-@dataclass(frozen=True)
-class _Estimate:
-    """The loss's expected whitened gradient, and its expected Hessian less the identity."""
-
-    gradient: Array
-    excess: Array
-    variance: Array  # Of the steps in the whitened means and log sds.
+    move: Array
+    remaining: Array
+    cut_short: bool
 
 
 class _Search:
-    """The current member of the family, and the steps that improve it."""
+    """The current member of the family, and the stages that improve it."""
 
     def __init__(self, objective: Objective, mean: Array, form: Form, settings: Settings) -> None:
         self.objective, self.settings, self.rng = objective, settings, settings.rng
         self.mean, self.dim = mean, len(mean)
         self.family: Family
         if isinstance(form, Full):
-            self.family, self.root = FullFamily(self.dim, form.lower), form.root
+            self.family = FullFamily(self.dim)
+            self.root = form.root if form.lower else Full.from_factor(form.root).root
         else:
             assert isinstance(form, Diagonal)
-            self.family, self.root = DiagonalFamily(self.dim), np.sqrt(form.variances())
-        self.rate, self.widest = 0.5, 1e20 * np.abs(self.root).max()
-        self.steps = self.pairs_spent = self.retreats = 0
-        self.direction: Array | None = None
+            self.family, self.root = DiagonalFamily(self.dim), form.sd
+        self.least_pairs = max(self.family.least_pairs, ((settings.draws or 0) + 1) // 2)
+        self.inverse = InverseHessian(self.family.precondition, self.family.size)
+        self.stay, self.widest = np.zeros(self.family.size), 1e20 * np.abs(self.root).max()
+        self.steps = self.pairs_spent = 0
 
     def exhausted(self) -> bool:
         """Whether the limit on steps or on draws is reached."""
         budget = _BUDGET / min(_ERROR_PER_TOL * self.settings.tol, 0.05) ** 2
         return self.steps >= (self.settings.max_iter or _MAX_ITER) or self.pairs_spent > budget
 
-    def run_stage(self, pairs: int, horizon: float) -> _Stage:
-        """Step until the rates add up to ``horizon``: that many e-folds on a Gaussian target."""
-        mean, root = np.zeros_like(self.mean), np.zeros_like(self.root)
-        variance = np.zeros(2 * self.dim)
-        elapsed, steps = 0.0, 0
-        while True:
-            estimate = self._estimate(pairs)
-            rate = self._step(estimate)
-            elapsed, steps = elapsed + rate, steps + 1
-            mean += rate * self.mean
-            root += rate * self.root
-            variance += rate**2 * estimate.variance
-            # Steps that noise keeps short are better cured by more draws than waited out.
-            stalled = steps >= 30 * horizon and _rms(np.sqrt(variance)) > 0.1 * elapsed
-            if elapsed >= horizon or stalled or self.exhausted():
-                se = np.sqrt(variance) / elapsed
-                return _Stage(mean / elapsed, root / elapsed, se, elapsed >= horizon)
+    def travel(self) -> None:
+        """Get near the answer, on one small sample."""
+        white = self._standardised(self.least_pairs)
+        self._narrow(white)
+        self._learn_hessian()
+        while not self.exhausted():
+            outcome = self._descend(white, None, 1e-3, 10 * len(white))
+            self._take(outcome.move)
+            if not outcome.cut_short:
+                return
 
-    def learn_hessian(self) -> None:
-        """Refresh the diagonal family's model, from differences of gradients at fixed draws."""
-        if not isinstance(self.family, DiagonalFamily) or self.dim == 1:
-            return
-        pairs = int(np.clip(512 // self.dim, 1, 32))
-        offsets = self.root * self.rng.standard_normal((pairs, self.dim))
-        step = 1e-3
+    def refine(self, pairs: int, target: float) -> float:
+        """Run a stage, and return the error that it leaves."""
+        # Batches grow as well as multiply, since standardising a small one biases it.
+        count = int(np.clip(2 * np.sqrt(pairs / self.least_pairs), 4, _BATCHES))
+        gradients = np.array([self._fresh_gradient(pairs // count) for _ in range(count)])
+        gradient = gradients.mean(axis=0)
+        white = self._standardised(max(pairs // _BATCHES, self.least_pairs))
+        outcome = self._descend(white, gradient, target / 100, pairs)
 
-        def gradient(shift: Array | float) -> Array:
-            gradients = self._at_pairs(self.mean + shift, offsets, True)[1]
-            return self.root * gradients.mean(axis=0)
+        shares = (gradients - gradient) / np.sqrt(count * (count - 1))
+        se = np.sqrt(sum(self._change(self.inverse.times(share)) ** 2 for share in shares))
+        moved, left = (np.abs(self._change(m)).max() for m in (outcome.move, outcome.remaining))
+        self._take(outcome.move)
+        # The largest of many estimates overstates them. The last stage's error, which the move
+        # undid, was about twice this one's.
+        log_count = np.log(2 * self.dim)
+        noise = max(se.max() / (1 + log_count / (count - 1)), np.sqrt(np.mean(se**2)))
+        return float(max(noise, moved / np.sqrt(8 * log_count), left, outcome.cut_short))
 
-        with np.errstate(all="ignore"):
-            base = gradient(0.0)
-            self.family.learn(lambda v: (gradient(step * self.root * v) - base) / step, self.rng)
-        self.direction = None
-
-    def elbo(self, stage: _Stage, aim: float) -> tuple[float, float]:
-        """The ELBO and its standard error, from fresh draws."""
-        family = self.family
-        values = np.empty(0)
-        pairs, most = 64, max(256, self.pairs_spent // 2)
+    def elbo(self, aim: float) -> tuple[float, float]:
+        """An unbiased estimate of the ELBO and its standard error, from fresh draws."""
+        if not self.objective.proper:
+            return np.nan, np.nan
+        family, values = self.family, np.empty(0)
+        pairs, most = 64, max(256, self.pairs_spent // 3)
         while pairs > 0:
-            for white in self._chunks(pairs):
-                losses = self._at_pairs(stage.mean, family.color(stage.root, white), False)[0]
+            for part in self._chunks(pairs):
+                white = self.rng.standard_normal((part.stop - part.start, self.dim))
+                losses = self._at_pairs(self.mean, family.color(self.root, white), False)[0]
                 if not np.isfinite(losses).all():
                     raise _not_finite()
                 # The modelled quadratic has expectation dim / 2, as has the entropy's own.
@@ -172,98 +150,141 @@ class _Search:
                 values = np.append(values, quadratic - losses.reshape(2, -1).mean(axis=0))
             se = float(values.std(ddof=1) / np.sqrt(len(values)))
             pairs = min(3 * len(values), most - len(values)) if se > aim else 0
-        constant = 0.5 * (self.dim * np.log(2 * np.pi) - family.form(stage.root).log_det)
-        if not self.objective.proper:
-            return np.nan, np.nan
+        constant = 0.5 * (self.dim * LOG_2PI - family.form(self.root).log_det)
         return float(values.mean() + constant), se
 
-    def _chunks(self, pairs: int) -> Iterator[Array]:
-        size = int(np.clip(_CHUNK_SIZE // (2 * self.dim), 1, 1024))
-        for done in range(0, pairs, size):
-            yield self.rng.standard_normal((min(size, pairs - done), self.dim))
+    def _descend(self, white: Array, gradient: Array | None, tol: float, budget: int) -> _Outcome:
+        """Minimise these draws' loss, tilted to begin with ``gradient`` if there is one.
+
+        The aim is ``tol``, which finds flat directions. Once ``budget`` pairs are spent, a
+        rougher answer will do.
+        """
+        point, tilt = Point.at(partial(self._loss, white), self.stay), self.stay
+        if not np.isfinite(point.loss):
+            raise _not_finite()
+        if gradient is not None:
+            tilt, point = gradient - point.gradient, Point(point.x, point.loss, gradient)
+
+        def reach(move: Array) -> float:
+            shift = 0 if gradient is None else np.abs(move[: self.dim] / self.family.spread).max()
+            return float(max(shift, np.abs(move[self.dim :]).max())) / _REACH
+
+        def tilted(move: Array) -> tuple[float, Array]:
+            if not reach(move) < 2:
+                return np.inf, move
+            loss, slope = self._loss(white, move)
+            return loss + float(tilt @ move), slope + tilt
+
+        budget = self.pairs_spent + max(budget, 1000)
+        path, cut_short = descend(tilted, point, self.inverse), False
+        for step in range(_STEPS_A_STAGE + 1):
+            remaining = self.inverse.times(point.gradient)
+            distance = float(np.abs(remaining).max())
+            if step or gradient is not None:
+                self.steps += 1
+                self.settings.report(distance)
+            if distance < (tol if self.pairs_spent < budget else 25 * tol):
+                break
+            cut_short = reach(point.x) > 1 or step == _STEPS_A_STAGE or self.exhausted()
+            if cut_short or (found := next(path, None)) is None:
+                break
+            point = found[0]
+        return _Outcome(point.x, remaining, cut_short)
+
+    def _loss(self, white: Array, move: Array) -> tuple[float, Array]:
+        """Minus the ELBO after ``move``, up to a constant, and its gradient, on these draws."""
+        family, stretch = self.family, move[self.dim :]
+        mean, root = self._after(move)
+        total, by_mean, by_root = 0.0, np.zeros(self.dim), np.zeros_like(root)
+        for part in self._chunks(len(white)):
+            losses, gradients = self._at_pairs(mean, family.color(root, white[part]), True)
+            plus, minus = gradients.reshape(2, -1, self.dim)
+            total += float(losses.sum())
+            by_mean += gradients.sum(axis=0)
+            by_root += family.moment(plus - minus, white[part])
+        self.pairs_spent += len(white)
+        count = 2 * len(white)
+        penalty, by_stretch = family.penalty(stretch, white)
+        by_stretch += family.by_stretch(self.root, stretch, by_root / count)
+        gradient = np.concatenate([family.whiten(self.root, by_mean / count), by_stretch])
+        finite = np.isfinite(total) and np.abs(gradient).max() < 1e100
+        return total / count + penalty if finite else np.inf, gradient
+
+    def _fresh_gradient(self, pairs: int) -> Array:
+        blocks = max(1, pairs // max(self.family.least_pairs, _BLOCK_SIZE // self.dim))
+        total = np.zeros_like(self.stay)
+        for _ in range(blocks):
+            loss, gradient = self._loss(self._standardised(pairs // blocks), self.stay)
+            if loss == np.inf:
+                raise _not_finite()
+            total += gradient
+        return total / blocks
+
+    def _standardised(self, pairs: int) -> Array:
+        """Draws with unit second moments, and if there are enough, with no correlation."""
+        pairs = min(pairs, 2 * max(self.family.least_pairs, _BLOCK_SIZE // self.dim))
+        white = self.rng.standard_normal((pairs, self.dim))
+        if pairs < self.dim:
+            return white / np.sqrt(np.einsum("ki,ki->i", white, white) / pairs)
+        if pairs < 2 * self.dim:  # The Gram matrix may be too ill-conditioned to factor.
+            basis, triangle = np.linalg.qr(white)
+            return basis * np.copysign(np.sqrt(pairs), triangle.diagonal())
+        return white @ linalg.inverse_cholesky(white.T @ white / pairs).T
+
+    def _narrow(self, white: Array) -> None:
+        """Shrink a start that is so wide that its draws overflow, or nearly so."""
+        for _ in range(100):
+            loss, gradient = self._loss(white, self.stay)
+            if loss < np.inf and gradient[self.dim : 2 * self.dim].mean() < 10:
+                return
+            self.root = self.root / 2
+        raise _not_finite()
+
+    def _after(self, move: Array) -> tuple[Array, Array]:
+        shift, stretch = move[: self.dim], move[self.dim :]
+        mean = self.mean + self.family.color(self.root, shift)
+        return mean, self.family.stretched(self.root, stretch)
+
+    def _change(self, move: Array) -> Array:
+        """How far ``move`` takes the means, in posterior sds, and then the log sds."""
+        family = self.family
+        roots = self.root, family.stretched(self.root, move[self.dim :])
+        old, new = (np.sqrt(family.form(root).variances()) for root in roots)
+        shift = family.color(self.root, move[: self.dim]) / (old * family.spread)
+        return np.concatenate([shift, np.log(new / old)])
+
+    def _take(self, move: Array) -> None:
+        far = np.abs(self._change(move)).max() > 0.5
+        self.mean, self.root = self._after(move)
+        if not np.abs(self.root).max() < self.widest:
+            raise FitError(
+                "The Gaussian widens without limit, so the density has no finite integral. "
+                "Give every parameter a proper prior."
+            )
+        if far:
+            self.inverse.forget()
+            self._learn_hessian()
+
+    def _learn_hessian(self) -> None:
+        """Refresh the diagonal family's model, from differences of gradients at fixed draws."""
+        if not isinstance(self.family, DiagonalFamily) or self.dim == 1:
+            return
+        pairs, step = int(np.clip(512 // self.dim, 1, 32)), 1e-3
+        offsets = self.root * self.rng.standard_normal((pairs, self.dim))
+
+        def gradient(shift: Array | float) -> Array:
+            return self.root * self._at_pairs(self.mean + shift, offsets, True)[1].mean(axis=0)
+
+        base = gradient(0.0)
+        self.family.learn(lambda v: (gradient(step * self.root * v) - base) / step, self.rng)
+
+    def _chunks(self, pairs: int) -> list[slice]:
+        return linalg.tiles(pairs, step=int(np.clip(_CHUNK_SIZE // (2 * self.dim), 1, 1024)))
 
     def _at_pairs(self, mean: Array, offsets: Array, gradient: bool) -> tuple[Array, Array]:
         draws = np.concatenate([mean + offsets, mean - offsets])
         losses, gradients = self.objective.at_draws(draws, gradient)
         return losses, losses[:0] if gradients is None else gradients
-
-    def _estimate(self, pairs: int) -> _Estimate:
-        """Estimate a step, narrowing the Gaussian for as long as its draws overflow."""
-        while True:
-            with np.errstate(all="ignore"):
-                estimate = self._try_estimate(pairs)
-            if estimate is not None:
-                return estimate
-            self.retreats += 1
-            if self.retreats > _MAX_RETREATS:
-                raise _not_finite()
-            self.root = self.root / 2
-
-    def _try_estimate(self, pairs: int) -> _Estimate | None:
-        family, root = self.family, self.root
-        total, squares = np.zeros((2, self.dim)), np.zeros((2, self.dim))
-        excess = np.zeros_like(root)
-        for white in self._chunks(pairs):
-            losses, gradients = self._at_pairs(self.mean, family.color(root, white), True)
-            plus, minus = family.whiten(root, gradients).reshape(2, -1, self.dim)
-            residuals = 0.5 * (plus - minus) - family.hessian_times(white)
-            excess += family.moment(residuals, white)
-            for i, part in enumerate((0.5 * (plus + minus), 0.5 * residuals * white)):
-                total[i] += part.sum(axis=0)
-                squares[i] += np.einsum("ki,ki->i", part, part)
-            if not (np.isfinite(losses).all() and squares.max() < 1e200):
-                return None
-        self.pairs_spent += pairs
-        if pairs > 1:  # One pair cannot tell noise from signal, and counts it all as noise.
-            squares = np.maximum(squares - total**2 / pairs, 0) * pairs / (pairs - 1)
-        return _Estimate(total[0] / pairs, excess / pairs, squares.ravel() / pairs**2)
-
-    def _step(self, estimate: _Estimate) -> float:
-        """Move, and return the rate used."""
-        family, gradient, excess = self.family, estimate.gradient, estimate.excess
-        newton = family.hessian_solve(gradient)
-        length = np.sqrt(max(float(newton @ gradient), 1e-300))
-        rate = min(self.rate, family.safe_rate(excess, self.rng))
-        while True:
-            try:
-                root = family.rescale(self.root, rate * excess)
-                break
-            except np.linalg.LinAlgError:
-                rate /= 2
-        # The mean stays among the draws, since they say nothing of the loss beyond them.
-        rate = min(rate, np.sqrt(self.dim) / length)
-        self.mean = self.mean - family.color(self.root, family.restrain(rate * newton))
-        self.root = root
-        if not np.abs(root).max() < self.widest:
-            raise FitError(
-                "The Gaussian widens without limit, so the density has no finite integral. "
-                "Give every parameter a proper prior."
-            )
-
-        # Successive directions have a cosine near minus half the rate times the curvature. The
-        # new rate waits for the next step, since one that depended on this step's draws would
-        # bias it.
-        weight = np.sqrt(0.5 * self.dim / excess.size)
-        direction = np.concatenate([gradient, weight * excess.ravel()])
-        direction /= np.linalg.norm(direction) or 1.0
-        if self.direction is not None:
-            cosine = float(direction @ self.direction)
-            self.rate = min(self.rate * np.exp(0.5 * (cosine + 0.35)), _MAX_RATE)
-        self.direction = direction
-        self.steps += 1
-        self.settings.report(max(length / np.sqrt(self.dim), 0.5 * _rms(excess)))
-        return float(rate)
-
-
-def _change(family: Family, old: _Stage, new: _Stage) -> Array:
-    """How far the means moved, in posterior sds, and then the log sds."""
-    old_sd, new_sd = (np.sqrt(family.form(stage.root).variances()) for stage in (old, new))
-    shift = (new.mean - old.mean) / (new_sd * family.spread)
-    return np.concatenate([shift, np.log(new_sd / old_sd)])
-
-
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
 
 
 def _not_finite() -> FitError:

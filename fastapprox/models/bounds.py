@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from fastapprox._types import Array
 from fastapprox.models.base import Predictor
@@ -40,7 +39,13 @@ def read_bounds(bounds: Any, dim: int) -> tuple[Array, Array]:
     return low, high
 
 
-@dataclass(frozen=True)
+def sigmoid(z: Array) -> Array:
+    """1 / (1 + exp(-z)), with all its digits in both tails."""
+    tail = np.exp(-np.abs(z))
+    return np.where(z < 0, tail, 1.0) / (1 + tail)
+
+
+@dataclass(frozen=True, eq=False)
 class Bounds(Predictor):
     """The map from free parameters ``z`` to bounded ones ``w``, along the last axis.
 
@@ -60,7 +65,7 @@ class Bounds(Predictor):
             w[..., one] = edge + sign * np.exp(w[..., one])
         if two.size:
             z, low, high = w[..., two], self.low[two], self.high[two]
-            gap = (high - low) * expit(-np.abs(z))  # From the nearer limit, which keeps its digits.
+            gap = (high - low) * sigmoid(-np.abs(z))  # From the nearer limit, to keep digits.
             w[..., two] = np.where(z < 0, low + gap, high - gap)
         return w
 
@@ -108,7 +113,7 @@ class Bounds(Predictor):
         one, two = self._kinds()
         slope[..., one], first[..., one] = self._edge(one)[1] * np.exp(z[..., one]), 1.0
         if two.size:
-            up, down = expit(z[..., two]), expit(-z[..., two])
+            up, down = sigmoid(z[..., two]), sigmoid(-z[..., two])
             slope[..., two] = (self.high[two] - self.low[two]) * up * down
             first[..., two], second[..., two] = down - up, -2 * up * down
         return slope, first, second

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.data.checks import as_count, as_vector
+from fastapprox.data.checks import as_count
+from fastapprox.data.inputs import as_rows, check_indexes, per_row, per_row_numbers
 from fastapprox.data.labels import encode_labels
+from fastapprox.data.rows import Rows
+from fastapprox.gaussian.forms import Diagonal
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.models.base import Model, Objective
 from fastapprox.models.network_objective import NetworkObjective
@@ -64,13 +67,12 @@ class Network(Model):
         units = [as_count(size, "hidden") for size in np.atleast_1d(hidden).tolist()]
         earlier = getattr(prior, "_predictor", None)
         earlier = earlier if isinstance(earlier, NetworkPredictor) else None
-        rows, encoding = dense_rows(X, earlier and earlier.encoding)
+        rows, encoding = dense_rows(X, None if earlier is None else earlier.encoding)
         if not rows.size:
             raise ValueError(f"X has shape {rows.shape}, but needs at least one row and column.")
-        targets, self._classes = _read_targets(y, regression, getattr(prior, "classes", None))
-        if len(targets) != len(rows):
-            raise ValueError(f"X has {len(rows)} rows, but y has {len(targets)}. They must match.")
-        check_same_index(X, y)
+        check_indexes(X=X, y=y)
+        classes = getattr(prior, "classes", None)
+        targets, self._classes = _read_targets(y, as_rows(rows), regression, classes)
 
         sizes = (rows.shape[1], *units, targets.shape[1])
         if earlier is None:
@@ -129,13 +131,16 @@ def _is_regression(task: str, noise_sd: Any) -> bool:
     return task == "regression"
 
 
-def _read_targets(y: Any, regression: bool, classes: Any) -> tuple[Array, Array | None]:
+def _read_targets(y: Any, rows: Rows, regression: bool, classes: Any) -> tuple[Array, Array | None]:
     """A column for each output, and the classes."""
     if regression:
-        return as_vector(np.ravel(y) if np.shape(y)[1:] == (1,) else y, "y")[:, None], None
-    values = np.asarray(y)
-    if values.dtype.kind == "f" and len(np.unique(values[np.isfinite(values)] % 1)) > 2:
-        raise ValueError('y holds fractions, which look like no labels. Use task="regression".')
+        return per_row_numbers(y, "y", rows, signed=True)[:, None], None
+    y = per_row(y, "y", rows)
+    if classes is None and y.dtype.kind == "f" and (fractions := y[np.isfinite(y)] % 1).any():
+        raise ValueError(
+            f"y has fractions, such as {y[np.isfinite(y)][fractions.argmax()]:g}. To predict a "
+            'number, pass task="regression". If these are labels, convert them to text.'
+        )
     codes, classes = encode_labels(y, classes, False)
     columns = np.arange(1, 2) if len(classes) == 2 else np.arange(len(classes))
     return (np.asarray(codes)[:, None] == columns).astype(np.float64), classes
@@ -150,19 +155,16 @@ def _read_prior(prior: Any, net: Perceptron) -> tuple[WeightPrior, object]:
     if isinstance(prior, Gaussian):
         if len(prior.mean) != net.dim:
             raise ValueError(f"prior has {len(prior.mean)} parameters, and the network {net.dim}.")
-        scale = prior.scale
-        if scale.ndim == 1:
-            used = Gaussian(prior.mean, scale=scale)
-            return WeightPrior.independent(prior.mean, scale**-2.0), used
-        inverse = np.linalg.inv(scale)
-        log_det = -2 * float(np.log(np.abs(scale.diagonal())).sum())
-        used = Gaussian(prior.mean, scale=scale)
-        return WeightPrior(prior.mean, inverse.T @ inverse, log_det), used
+        # Only the Gaussian is kept, without the frame or rows that a posterior may carry.
+        used = Gaussian(prior.mean, scale=prior.scale)
+        return WeightPrior(used.mean, used._form), used
 
-    # Learned sds begin at 1, which is wide: from a narrow start they can collapse to zero.
     mean, sd = np.zeros(net.dim), np.ones(net.dim)
     if prior is None or (isinstance(prior, LearnedNormal) and prior.groups is None):
-        return WeightPrior.independent(mean, sd), None
+        # Learned sds begin wide: from a narrow start, units switch off for good.
+        for span, inputs in zip(net.weight_spans()[:-1], net.sizes, strict=False):
+            sd[span] = 2 / np.sqrt(inputs)
+        return WeightPrior(mean, Diagonal(sd)), None
     if not isinstance(prior, Normal):
         raise TypeError(
             "prior must be None, fa.LearnedNormal() without groups, fa.Normal or a Gaussian: a "
@@ -175,4 +177,4 @@ def _read_prior(prior: Any, net: Perceptron) -> tuple[WeightPrior, object]:
             "(biases are left out)."
         )
     mean[weights], sd[weights] = prior.mean, prior.sd
-    return WeightPrior.independent(mean, sd**-2), Normal(mean[weights], sd[weights])
+    return WeightPrior(mean, Diagonal(sd)), Normal(mean[weights], sd[weights])

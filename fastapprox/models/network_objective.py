@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.gaussian.forms import Diagonal
 from fastapprox.models.base import Predictor
 from fastapprox.models.network_predictor import NetworkPredictor
 from fastapprox.models.priors import Normal
@@ -50,16 +51,17 @@ class NetworkObjective(Layered):
             block[:] = len(block) ** -0.5
         if self.prior.mean.any():
             sd *= 1e-3  # An informative prior knows better.
-        return self.prior.mean + np.minimum(sd, self.prior.diagonal**-0.5) * rng.normal(size=self.dim)
+        sd = np.minimum(sd, self.prior.form.precision_diagonal() ** -0.5)
+        return self.prior.mean + sd * rng.standard_normal(self.dim)
 
     def with_sds(self, sds: Sequence[float] | Array, noise: float) -> "NetworkObjective":
         """A copy with these learned sds, raised to their floors. A known noise stays as it is."""
         new = copy.copy(self)
         if self.learned:
-            precision = self.prior.precision.copy()
+            every = np.ones(self.dim)
             for span, sd, inputs in zip(self.learned, sds, self._net.sizes, strict=False):
-                precision[span] = np.clip(sd, _SD_FLOOR / np.sqrt(inputs), _SD_CAP) ** -2
-            new.prior = WeightPrior.independent(self.prior.mean, precision)
+                every[span] = min(max(sd, _SD_FLOOR / inputs**0.5), _SD_CAP)
+            new.prior = WeightPrior(self.prior.mean, Diagonal(every))
         if self.learns_noise:
             new.noise = max(noise, _NOISE_FLOOR)
         return new
@@ -84,7 +86,7 @@ class NetworkObjective(Layered):
         return self._hessian_times_rows(theta, vector[None])[0]
 
     def gauss_newton(self, theta: Array, diagonal: bool) -> Array:
-        """The likelihood's Gauss-Newton matrix, or its diagonal."""
+        """The lower triangle of the likelihood's Gauss-Newton matrix, or its diagonal."""
         gram = np.zeros(self.dim if diagonal else (self.dim, self.dim))
         size = max(64, _JACOBIAN_SIZE // self.dim)
         for start in range(0, self.n_rows, size):
@@ -109,15 +111,14 @@ class NetworkObjective(Layered):
 
     def outcome(self, linearised: bool) -> tuple[object, Predictor, tuple[str, ...]]:
         """The prior as used, the predictor, and notes on what was learned."""
-        prior, notes = self._given_prior, []
-        sds = [float(self.prior.diagonal[span.start] ** -0.5) for span in self.learned]
+        prior, notes, sds = self._given_prior, [], self.sds
         if self.learned:
             prior = Normal(0.0, np.repeat(sds, [span.stop - span.start for span in self.learned]))
             notes.append(f"Learned weight sds, by layer: {', '.join(f'{s:.3g}' for s in sds)}.")
         if self.learns_noise:
             notes.append(f"Learned noise_sd: {self.noise * self._predictor.y_scale:.4g}.")
         predictor = replace(
-            self._predictor, linearised=linearised, weight_sds=np.array(sds), noise=self.noise
+            self._predictor, linearised=linearised, weight_sds=sds, noise=self.noise
         )
         return prior, predictor, tuple(notes)
 
@@ -141,7 +142,7 @@ class NetworkObjective(Layered):
         """By the complex step: nothing is subtracted, so a tiny step is exact to rounding."""
         step = 1e-20 / (np.abs(vectors).max() or 1.0)
         draws = theta + 1j * step * vectors
-        products = self.prior.times(vectors)
+        products = self.prior.form.times(vectors.T).T
         for some, inputs, output, y in self._passes(draws):
             slope = self._likelihood.slope(output, y) / self.noise**2
             products[some] += self._net.backward(draws[some], inputs, slope).imag / step

@@ -6,9 +6,9 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
-from scipy.special import expit
 
 from fastapprox._types import Array
+from fastapprox.models.bounds import sigmoid
 
 
 class Likelihood(ABC):
@@ -52,7 +52,7 @@ class Binary(Likelihood):
 
     def mean(self, output: Array) -> Array:
         """The probability of the second class."""
-        return expit(output)
+        return sigmoid(output)
 
     def slope(self, output: Array, y: Array) -> Array:
         """The gradient of the loss."""
@@ -65,7 +65,7 @@ class Binary(Likelihood):
 
     def curvature_root(self, output: Array) -> Array:
         """The sd of the label."""
-        return np.sqrt(expit(output) * expit(-output))[None]
+        return np.sqrt(sigmoid(output) * sigmoid(-output))[None]
 
 
 class Multiclass(Likelihood):

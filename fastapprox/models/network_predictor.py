@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy.special import ndtri
 
 from fastapprox._types import Array
-from fastapprox.data.inputs import read_matrix
-from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.data.checks import as_real, check_size, is_sparse
+from fastapprox.data.encoding import Encoding
+from fastapprox.data.inputs import as_rows, read_matrix, refuse_non_finite
+from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
 from fastapprox.kernels.families.logistic import LogisticFamily
 from fastapprox.models.base import Predictor
 from fastapprox.models.network_outputs import Likelihood, likelihood_for
@@ -20,26 +21,26 @@ _DRAWS = 1000
 _BLOCK_SIZE = 2**21
 
 
-def dense_rows(X: Any, encoding: Any = None) -> tuple[Array, Any]:
+def dense_rows(X: Any, encoding: Encoding | None) -> tuple[Array, Encoding | None]:
     """``X`` as a finite float64 matrix, and how its columns were read."""
     matrix, encoding = read_matrix(X, encoding)
-    rows = np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix, dtype=np.float64)
-    for row, column in np.argwhere(~np.isfinite(rows))[:1]:
-        raise ValueError(
-            f"X holds {rows[row, column]} in row {row}, column {column}. Drop the row or fill in "
-            "the value."
-        )
+    check_size(matrix.shape, "A Network, which keeps X dense,", "Give it fewer rows or columns.")
+    if is_sparse(matrix):
+        matrix = as_real(matrix.toarray(), "X")
+    rows = np.ascontiguousarray(matrix, np.float64)
+    if not np.isfinite(rows).all():
+        refuse_non_finite(as_rows(rows), None if encoding is None else encoding.names)
     return rows, encoding
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NetworkPredictor(Predictor):
     """The shape and scaling of a network, and what a fit learned of it.
 
     Attributes
     ----------
     linearised : bool
-        Whether outputs are linearised in the weights, as Gauss-Newton curvature assumes, or sampled.
+        Whether outputs are linearised in the weights, as Gauss-Newton assumes, or sampled.
     weight_sds, noise
         The learned sds; the noise is in units of ``y_scale``.
     """
@@ -48,7 +49,7 @@ class NetworkPredictor(Predictor):
 
     sizes: tuple[int, ...]
     regression: bool
-    encoding: Any
+    encoding: Encoding | None
     x_center: Array
     x_scale: Array
     y_center: float = 0.0
@@ -106,10 +107,10 @@ class NetworkPredictor(Predictor):
 
     def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
         """Credible interval of the response's mean."""
-        tails = np.array([1 - level, 1 + level]) / 2
+        reach, tails = normal_quantile(level), np.array([1 - level, 1 + level]) / 2
         if self.linearised and self.sizes[-1] == 1:
             mean, sd = self.linear_predictor(q, X, offset)
-            return self.likelihood.mean(mean[:, None] + sd[:, None] * ndtri(tails))
+            return self.likelihood.mean(mean[:, None] + sd[:, None] * [-reach, reach])
         inputs = self._inputs(X, offset)
         result = np.empty((len(inputs), self.sizes[-1], 2))
         for rows, outputs in self._outputs(q, inputs):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.gaussian.forms import LOG_2PI, Form
 from fastapprox.models.base import Objective, Predictor
 
 
@@ -33,33 +34,18 @@ class Opaque(Objective):
         """The Hessian's diagonal, in linear memory."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WeightPrior:
-    """A Gaussian prior, whose ``precision`` is a matrix or the vector on its diagonal."""
+    """A Gaussian prior on a network's parameters."""
 
     mean: Array
-    precision: Array
-    log_det: float
-
-    @classmethod
-    def independent(cls, mean: Array, precision: Array) -> "WeightPrior":
-        """The prior with these precisions and no correlation."""
-        return cls(mean, precision, float(np.log(precision).sum()))
-
-    @property
-    def diagonal(self) -> Array:
-        """The precision's diagonal."""
-        return self.precision if self.precision.ndim == 1 else self.precision.diagonal()
-
-    def times(self, rows: Array) -> Array:
-        """The precision times each row."""
-        return rows * self.precision if self.precision.ndim == 1 else rows @ self.precision
+    form: Form
 
     def loss_and_gradient(self, theta: Array) -> tuple[Array, Array]:
         """Minus the log density at each row of ``theta``, and its gradient."""
         offset = theta - self.mean
-        gradient = self.times(offset)
-        constant = len(self.mean) * np.log(2 * np.pi) - self.log_det
+        gradient = self.form.times(offset.T).T
+        constant = len(self.mean) * LOG_2PI - self.form.log_det
         return 0.5 * ((offset * gradient).sum(axis=-1) + constant), gradient
 
 
@@ -103,6 +89,11 @@ class Layered(Objective):
     noise: float
     learns_noise: bool
 
+    @property
+    def sds(self) -> Array:
+        """The present value of each learned sd."""
+        return self.prior.form.precision_diagonal()[[span.start for span in self.learned]] ** -0.5
+
     @abstractmethod
     def with_sds(self, sds: Sequence[float] | Array, noise: float) -> "Layered":
         """A copy with these learned sds, raised to their floors. A known noise stays as it is."""
@@ -113,7 +104,7 @@ class Layered(Objective):
 
     @abstractmethod
     def gauss_newton(self, theta: Array, diagonal: bool) -> Array:
-        """The likelihood's Gauss-Newton matrix, or its diagonal."""
+        """The lower triangle of the likelihood's Gauss-Newton matrix, or its diagonal."""
 
     @abstractmethod
     def squared_error(self, theta: Array) -> float:

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.datasets import load_breast_cancer, load_iris
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+
+import fastapprox as fa
+from fastapprox.sklearn import BayesianLogisticRegression
+
+
+def simulate(classes, n=600):
+    rng = np.random.default_rng(classes)
+    X = rng.normal(size=(n, 3)) * (rng.random((n, 3)) < 0.7)
+    scores = X @ rng.normal(0, 0.7, (3, classes)) + np.arange(classes) / 2
+    return X, np.array(list("abcd"))[(scores + rng.gumbel(size=scores.shape)).argmax(axis=1)]
+
+
+# The checks' data have constant columns, which rightly draw a warning.
+@pytest.mark.filterwarnings("ignore:.*constant:UserWarning")
+@parametrize_with_checks([BayesianLogisticRegression(method) for method in ("vi", "laplace", "ep")])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_column_names_reach_the_posterior():
+    check_dataframe_column_names_consistency("it", BayesianLogisticRegression("laplace"))
+    X, y = load_breast_cancer(return_X_y=True, as_frame=True)
+    fitted = BayesianLogisticRegression().fit(X, y)
+    assert list(fitted.posterior_.names[1:]) == list(X)
+    assert_allclose(fitted.predict_proba(X)[:, 1], fa.vi(fa.Logistic(X, y)).predict(X), atol=1e-12)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_flat_prior_gives_scikit_learns_coefficients(classes, intercept):
+    X, y = simulate(classes)
+    ours = BayesianLogisticRegression("laplace", fa.Flat(), intercept, tol=1e-6).fit(X, y)
+    theirs = LogisticRegression(C=np.inf, fit_intercept=intercept, tol=1e-10).fit(X, y)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-5)
+    assert_allclose(ours.intercept_, theirs.intercept_, atol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_sparse_rows_and_weights(classes):
+    X, y = simulate(classes, 200)
+    counts = np.arange(200) % 4
+    repeated = BayesianLogisticRegression().fit(X.repeat(counts, axis=0), y.repeat(counts))
+    weighted = BayesianLogisticRegression().fit(sparse.csc_array(X), y, counts)
+    assert_allclose(
+        weighted.predict_proba(sparse.coo_array(X)), repeated.predict_proba(X), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {"a": 3.0}])
+def test_class_weights_are_sample_weights(class_weight):
+    X, y = simulate(3)
+    first = BayesianLogisticRegression("laplace", class_weight=class_weight).fit(X, y)
+    second = BayesianLogisticRegression("laplace").fit(X, y, compute_sample_weight(class_weight, y))
+    assert_allclose(first.posterior_.mean, second.posterior_.mean)
+    assert_allclose(first.posterior_.sd, second.posterior_.sd)
+
+
+@pytest.mark.parametrize(("classes", "method"), [(2, "vi"), (2, "ep"), (3, "laplace")])
+def test_batches_add_up_to_one_fit(classes, method):
+    X, y = simulate(classes, 4000)
+    whole = BayesianLogisticRegression(method).fit(X, y).posterior_
+    online = BayesianLogisticRegression(method)
+    for rows in np.split(np.arange(4000), 4):
+        online.partial_fit(X[rows], y[rows], classes=np.unique(y))
+    assert_allclose((online.posterior_.mean - whole.mean) / whole.sd, 0, atol=0.25)
+    assert_allclose(online.posterior_.sd, whole.sd, rtol=0.05)
+
+
+def test_a_batch_may_lack_a_class_but_not_bring_a_new_one():
+    X, y = simulate(2)
+    online = BayesianLogisticRegression()
+    with pytest.raises(ValueError, match="first call"):
+        online.partial_fit(X, y)
+    online.partial_fit(X[y == "a"], y[y == "a"], classes=["b", "a"])
+    assert (online.predict(X) == "a").all()
+    with pytest.raises(ValueError, match="not among the classes"):
+        online.partial_fit(X[:1], ["z"])
+    with pytest.raises(ValueError, match="earlier calls had 'a', 'b'"):
+        online.partial_fit(X, y, classes=["a", "z"])
+    with pytest.raises(ValueError, match="pass a dict"):
+        BayesianLogisticRegression(class_weight="balanced").partial_fit(X, y, ["a", "b"])
+
+
+def test_fit_forgets_and_a_failed_fit_leaves_nothing_to_predict_with():
+    X, y = simulate(2)
+    fitted = BayesianLogisticRegression().fit(X, y)
+    assert_array_equal(fitted.posterior_.sd, fitted.fit(X, y).posterior_.sd)
+    with pytest.raises(ValueError, match="method must be one of"):
+        fitted.set_params(method="nuts").fit(X, y)
+    with pytest.raises(NotFittedError):
+        fitted.predict(X)
+
+
+def test_log_odds_stay_finite_and_keep_their_digits():
+    X, y = simulate(2)
+    far = np.r_[X[:5] * 60, X[:5] * 1e6]
+    odds = BayesianLogisticRegression().fit(X, y).decision_function(far)
+    flipped = BayesianLogisticRegression().fit(X, y == "a").decision_function(far)
+    assert np.isfinite(odds).all()
+    assert_allclose(odds, -flipped, rtol=1e-3)
+
+
+def test_a_pipeline_in_a_parallel_search():
+    X, y = load_iris(return_X_y=True, as_frame=True)
+    pipeline = make_pipeline(StandardScaler(), BayesianLogisticRegression("laplace"))
+    grid = {"bayesianlogisticregression__prior": [fa.Normal(0, 0.01), fa.Normal(0, 3)]}
+    options = {"scoring": "neg_log_loss", "cv": 3, "error_score": "raise"}
+    parallel = GridSearchCV(pipeline, grid, n_jobs=2, **options).fit(X, y)
+    serial = GridSearchCV(pipeline, grid, **options).fit(X, y)
+    assert parallel.best_index_ == 1 and parallel.best_score_ > -0.25
+    assert_allclose(parallel.cv_results_["mean_test_score"], serial.cv_results_["mean_test_score"])
