@@ -9,6 +9,7 @@ from fastapprox.models.network import Network
 from fastapprox.models.priors import Flat, LearnedNormal, Normal
 from fastapprox.models.regression import Logistic, Poisson, Probit, Softmax
 from fastapprox.posterior import Posterior
+from fastapprox.saving import load
 from fastapprox.scipy_method import scipy_laplace
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "ep",
     "kl_divergence",
     "laplace",
+    "load",
     "scipy_laplace",
     "vi",
 ]

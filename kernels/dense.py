@@ -38,7 +38,7 @@ def _dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, 
 
 @helper
 def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any) -> None:
-    """out += Σ factors[i] (row i - centre), while the second half of the next rows is fetched."""
+    """Out += Σ factors[i] (row i - centre), while the second half of the next rows is fetched."""
     ahead, whole = count * d + count * d // 2, count - count % 4
     for i in range(0, whole, 4):
         r = pointer(rows, i * d)

@@ -86,7 +86,10 @@ class Oracle:
 
     def _mode(self):
         theta = optimize.minimize(
-            lambda t: self.derivatives(t)[:2], np.zeros(len(self.prior)), jac=True, method="L-BFGS-B"
+            lambda t: self.derivatives(t)[:2],
+            np.zeros(len(self.prior)),
+            jac=True,
+            method="L-BFGS-B",
         ).x
         for _ in range(8):
             _, gradient, hessian = self.derivatives(theta)

@@ -27,7 +27,9 @@ def _over_panels(block: DenseBlock, use: Callable[..., None], zero: Callable[[],
         total = zero()
         for columns in panels[index::lanes]:
             checkpoint()
-            use(total, columns, np.subtract(block.X[:, columns], block.centre[columns], dtype=float))
+            use(
+                total, columns, np.subtract(block.X[:, columns], block.centre[columns], dtype=float)
+            )
         return total
 
     return run(lane, range(lanes))

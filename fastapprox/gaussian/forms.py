@@ -40,7 +40,7 @@ class Precision(ABC):
     @property
     @abstractmethod
     def log_det(self) -> float:
-        """log det P, over the coefficients that are not flat."""
+        """Log det P, over the coefficients that are not flat."""
 
     @abstractmethod
     def times(self, V: Array) -> Array:
@@ -132,7 +132,7 @@ class Diagonal(Rooted):
 
     @cached_property
     def log_det(self) -> float:
-        """log det P, over the coefficients that are not flat."""
+        """Log det P, over the coefficients that are not flat."""
         return -2 * float(np.log(self.sd[self.sd < np.inf]).sum())
 
     @cached_property
@@ -195,7 +195,7 @@ class Full(Rooted):
 
     @cached_property
     def log_det(self) -> float:
-        """log det P."""
+        """Log det P."""
         with np.errstate(divide="ignore"):
             return -2 * float(np.log(np.abs(self.root.diagonal())).sum())
 
@@ -251,7 +251,9 @@ class Full(Rooted):
         if rows.intercept:
             bias[0], bias[1:] = 1, 0 if rows.shift is None else -rows.shift
         column = self.solve(bias)
-        return variances.from_matrix(rows, self._covariance, column[rows.intercept :], bias @ column)
+        return variances.from_matrix(
+            rows, self._covariance, column[rows.intercept :], bias @ column
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {"root": self.root, "lower": self.lower}
@@ -289,7 +291,7 @@ class Coupled(Precision):
 
     @cached_property
     def log_det(self) -> float:
-        """log det P, over the coefficients that are not flat."""
+        """Log det P, over the coefficients that are not flat."""
         proper = int(np.count_nonzero(self.sd < np.inf))
         return self._apart.log_det + proper * float(np.linalg.slogdet(self._inverse)[1])
 
@@ -324,7 +326,7 @@ class Sheared(Precision):
 
     @property
     def log_det(self) -> float:
-        """log det P, which a shear does not change."""
+        """Log det P, which a shear does not change."""
         return self.form.log_det
 
     def times(self, V: Array) -> Array:

@@ -112,7 +112,7 @@ def estimate(operator: Operator, seed: int) -> Estimates:
 
 
 def _log_det(spectra: list[tuple[Array, Array]]) -> tuple[float, float]:
-    """log det A and its standard error, for A with a unit diagonal and probes b ~ N(0, A).
+    """Log det A and its standard error, for A with a unit diagonal and probes b ~ N(0, A).
 
     E[bᵀ A⁻¹ f(A) b] = tr f(A). As tr(A - I) = 0, any multiple of it can be taken from log A; the
     best one is chosen over the pooled spectrum, which also gives a steadier standard error than

@@ -97,7 +97,7 @@ class Subspace(Form):
 
     @cached_property
     def log_det(self) -> float:
-        """log det P."""
+        """Log det P."""
         sd, m = self.basis.sd, self._predictors
         untouched = (len(sd) - self.basis.size) * np.linalg.slogdet(coupling(m))[1]
         return self.inner.log_det - float(2 * m * np.log(sd[sd > 0]).sum() + untouched)
@@ -105,7 +105,7 @@ class Subspace(Form):
     def _apply(
         self, V: Array, left: Array, right: Array, mix: Array, inner: Callable[[Array], Array]
     ) -> Array:
-        """left (mix ⊗ I + Q (inner - mix ⊗ I) Qᵀ) right V: the shape of Σ, P and the root."""
+        """Left (mix ⊗ I + Q (inner - mix ⊗ I) Qᵀ) right V: the shape of Σ, P and the root."""
         m, basis = self._predictors, self.basis
         small = basis.project(V, basis.sd * right, m)
         change = inner(small) - mixed(mix, scaled(self._free, small))

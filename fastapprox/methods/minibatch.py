@@ -47,7 +47,9 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
             estimate, weight = objective.expectation(mean, variance, rows, rng), n / len(rows)
             prior = objective.prior
             by_mean = weight * estimate.by_mean + prior.form.times(mean - prior.mean)
-            by_log_sd = (2 * weight * estimate.by_variance + prior.form.precision_diagonal()) * variance - 1
+            by_log_sd = (
+                2 * weight * estimate.by_variance + prior.form.precision_diagonal()
+            ) * variance - 1
             state -= rates[0] * adam.direction(np.array([by_mean, by_log_sd]))
             average += state
             squared_error += estimate.squared_error / len(rows)
@@ -101,7 +103,9 @@ def _first_state(objective: Layered, settings: Settings) -> Array:
         if objective.n_rows <= _SCORED_ROWS:
             precondition = partial(np.multiply, 1 / objective.n_rows)
             mean = descend_weights(objective, mean, precondition, 1e-2, 50).x
-    precision = objective.gauss_newton(mean, diagonal=True) + objective.prior.form.precision_diagonal()
+    precision = (
+        objective.gauss_newton(mean, diagonal=True) + objective.prior.form.precision_diagonal()
+    )
     return np.array([mean, np.log(0.3) - 0.5 * np.log(precision)])
 
 
@@ -131,6 +135,8 @@ def _elbo(
             losses[i] += estimate.loss
             squared_error += estimate.squared_error
     prior = objective.prior
-    cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.form.precision_diagonal() @ variance
+    cross_entropy = (
+        prior.loss_and_gradient(mean)[0] + 0.5 * prior.form.precision_diagonal() @ variance
+    )
     entropy = state[1].sum() + 0.5 * objective.dim * np.log(2 * np.pi * np.e)
     return entropy - cross_entropy - losses, float(np.sqrt(squared_error / (passes * n)))

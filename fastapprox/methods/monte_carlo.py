@@ -15,7 +15,6 @@ below ``20 * tol``, and the last two stages agree as well as such errors allow. 
 few draws it aims lower, since few draws may also have missed a rare region.
 """
 
-
 from dataclasses import dataclass
 from functools import partial
 

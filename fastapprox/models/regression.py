@@ -127,7 +127,7 @@ class _RegressionModel(Model):
             if weights is not None and outcome.trials is not None:
                 mass = rows.place(weights * outcome.trials)
             data = Responses(outcome.y, mass, _numbers(given, "offset", rows, signed=True))
-            columns = _columns(design, mass, intercept)
+            columns = _columns(design, mass, intercept, isinstance(prior, Gaussian))
             frame = Frame()
             if intercept and rows.d:
                 frame = Frame(columns.mean, np.abs(columns.mean) > _FAR * columns.sd)
@@ -206,7 +206,7 @@ def _numbers(given: dict[str, Any], name: str, rows: Rows, signed: bool = False)
     return None if value is None else rows.place(per_row_numbers(value, name, rows, signed))
 
 
-def _columns(design: Design, mass: PerRow | None, intercept: bool) -> Columns:
+def _columns(design: Design, mass: PerRow | None, intercept: bool, update: bool) -> Columns:
     """The column statistics, once the columns have passed their checks."""
     rows, names = design.rows, Names(design.names, design.rows.d, intercept)
     if not rows.d and not intercept:
@@ -222,7 +222,8 @@ def _columns(design: Design, mass: PerRow | None, intercept: bool) -> Columns:
         refuse_non_finite(rows, design.names)
         name = names.column(int(usable.argmin()))
         raise ValueError(f"X's column {name!r} is too large or too small to square. Rescale it.")
-    if intercept and (constant := (span == 0) & (columns.mean != 0)).any():
+    # In one batch of an update, a column may well be constant.
+    if intercept and not update and (constant := (span == 0) & (columns.mean != 0)).any():
         which = listing([names.column(j) for j in np.flatnonzero(constant)])
         warn(f"X has constant columns beside the intercept: {which}. Drop them, or the intercept.")
     return columns

@@ -191,4 +191,6 @@ def independent_prior(
         first = _intercept(intercept_prior, prior)
         mean, sd = np.concatenate([first[:1], mean]), np.concatenate([first[1:], sd])
     whole = Prior.independent(mean if predictors == 1 else np.tile(mean, predictors), sd)
-    return (whole, None) if learning is None else (learning.apply(whole, learning.neutral), learning)
+    return (
+        (whole, None) if learning is None else (learning.apply(whole, learning.neutral), learning)
+    )

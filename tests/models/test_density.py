@@ -146,7 +146,9 @@ def test_max_iter_warns():
 @pytest.mark.parametrize("dim", [3, 600])
 def test_diagonal_laplace(dim):
     a = np.linspace(2, 50, dim)
-    model = fa.Density(lambda w: a @ w - np.exp(w).sum(), np.zeros(dim), grad=lambda w: a - np.exp(w))
+    model = fa.Density(
+        lambda w: a @ w - np.exp(w).sum(), np.zeros(dim), grad=lambda w: a - np.exp(w)
+    )
     post = fa.laplace(model, covariance="diagonal")
     np.testing.assert_allclose(post.mean, np.log(a), atol=1e-4)
     np.testing.assert_allclose(post.sd, a**-0.5, rtol=1e-4)
@@ -165,7 +167,7 @@ def bounded(**derivatives):
         lambda w: -0.5 * w @ w + np.sin(w.sum()),
         np.full(6, 0.5),
         bounds=BOUNDS,
-        names="a b c d e f".split(),
+        names=["a", "b", "c", "d", "e", "f"],
         **derivatives,
     )
 

@@ -51,7 +51,7 @@ def gram_type(objective: Regression, earlier: Factor | None, tol: float) -> Any:
     if earlier is None or rows.sparse or rows.entries * rows.d < 2e7 or rows.d < 12:
         return np.float64
     reach = objective.reach[objective.reach > 0]
-    in_range = 1e-6 < reach.min(initial=1) and reach.max(initial=1) < 1e10
+    in_range = reach.min(initial=1) > 1e-6 and reach.max(initial=1) < 1e10
     in_range &= 1e-6 < objective.likelihood.total / rows.n < 1e10
     return np.float32 if in_range and 2 * _SINGLE_ERROR * earlier.inflation < tol else np.float64
 

@@ -64,7 +64,9 @@ def _owned(form: Form) -> Form:
     if isinstance(form, Implicit):
         rows, tau = form.operator.curvature.rows, form.operator.curvature.tau
         assert isinstance(rows, LocalRows)
-        return replace(form, operator=replace(form.operator, curvature=Curvature(rows.owned(), tau)))
+        return replace(
+            form, operator=replace(form.operator, curvature=Curvature(rows.owned(), tau))
+        )
     return form
 
 
@@ -73,7 +75,9 @@ def fit(objective: Regression, method: str, settings: Settings) -> Fit:
     covariance, wide = _choose(objective, method, settings)
     if objective.rows.work * objective.dim > 1e6:
         limit_blas()
-    solver = Solver(covariance, int(settings.rng.integers(2**62)) if covariance == "implicit" else 0)
+    solver = Solver(
+        covariance, int(settings.rng.integers(2**62)) if covariance == "implicit" else 0
+    )
     if settings.start is not None:  # From a poor start, Newton's method crawls.
         given, usual = (objective.evaluate(at).loss for at in (settings.start, objective.start()))
         settings = settings if given <= usual else replace(settings, start=None)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from fastapprox._types import Array, PerRow
 from fastapprox.methods.regression import failures
 from fastapprox.methods.regression.factor import Factor
@@ -73,7 +71,11 @@ def line_search(
             continue
         rise, end_slope = trial.loss - point.loss, float(step @ trial.gradient)
         # The loss is convex, so where rounding hides its fall the slope still tells.
-        if rise <= 1e-4 * size * slope or end_slope <= 0 or (rise <= rounding and end_slope < -slope):
+        if (
+            rise <= 1e-4 * size * slope
+            or end_slope <= 0
+            or (rise <= rounding and end_slope < -slope)
+        ):
             return trial
         fraction = -size * slope / (2 * max(rise - size * slope, 1e-300))
         size, dtype = size * min(max(fraction, 0.1), 0.5), None

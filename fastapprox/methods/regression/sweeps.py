@@ -134,7 +134,7 @@ def iterate(
     residual, _, _, widest = _measure(rows, current, current)
     # With no history, only narrow rows give a bound on the gain.
     distance = residual * (1 + 2 * math.sqrt(len(current.mean) * widest) + 100 * widest)
-    shares, size = np.ones(1), math.inf
+    shares = np.ones(1)
     for count in range(settings.max_iter or _MOST_SWEEPS, 0, -1):
         settings.report(distance)
         if (distance <= settings.tol and current.settled) or count == 1:
@@ -149,7 +149,7 @@ def iterate(
                 slack = evidence_error(trial.form) + 1e-9 * (abs(trial.log_evidence) + 100)
                 accepted = trial.log_evidence >= current.log_evidence - slack
             else:
-                accepted = products[-1, -1] <= 4 * min(size, products[-2, -2]) / damping**2
+                accepted = products[-1, -1] <= 4 * products[-2, -2] / damping**2
         if trial is None or not accepted:
             damping /= 2 if len(history) == 1 else 1
             history, shares = history[-1:], np.ones(1)
