@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from fastapprox._errors import FitError, warn
 from fastapprox._types import Array
 from fastapprox.data.checks import as_count, as_vector
+from fastapprox.methods.api import build_posterior
 from fastapprox.methods.descent import Box, Point
 from fastapprox.methods.general import laplace_from
 from fastapprox.methods.mode import ModeSearch
@@ -136,7 +137,7 @@ def scipy_laplace(
     except _Stopped:
         status, message = 99, "`callback` raised `StopIteration`."
     else:
-        posterior = build_posterior(model, fit, trace)
+        posterior = build_posterior(model, "laplace", fit, trace)
         if fit.converged:
             status, message = 0, "Optimization terminated successfully."
         elif search.exhausted:

@@ -13,7 +13,7 @@ from fastapprox.gaussian.forms import Diagonal
 from fastapprox.gaussian.implicit import Implicit
 from fastapprox.kernels.threads import using_threads
 from fastapprox.methods import general, regression
-from fastapprox.methods.fit import Settings
+from fastapprox.methods.fit import Fit, Settings
 from fastapprox.methods.progress import Progress
 from fastapprox.models.base import Model, as_model
 from fastapprox.models.regression_objective import Regression
@@ -175,7 +175,12 @@ def _fit(
         advice = "Raise max_iter or tol, or use a narrower prior."
         stopped = f"fa.{method} stopped after {len(progress.history)} iterations, not converged."
         warn(" ".join([stopped, *fit.notes, advice]), ConvergenceWarning)
-    prior = fit.prior or model._prior
+    return build_posterior(model, method, fit, progress.history)
+
+
+def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -> Posterior:
+    """A fit as users see it; ``history`` has each iteration's distance to the answer."""
+    objective, prior = model._objective, fit.prior or model._prior
     forms = {Diagonal: "diagonal", Implicit: "implicit"}
     return Posterior._build(
         _theta=fit.mean,
@@ -186,12 +191,12 @@ def _fit(
         log_evidence=float(fit.log_evidence) if objective.proper else math.nan,
         log_evidence_se=float(fit.log_evidence_se) if objective.proper else math.nan,
         converged=bool(fit.converged),
-        n_iter=len(progress.history),
+        n_iter=len(history),
         n_obs=model._n_obs,
         classes=model._classes,
         prior=prior,
         _names=model._lazy_names,
         _predictor=fit.predictor or model._predictor.under(prior),
-        _history=np.array(progress.history),
+        _history=np.array(history),
         _notes=(*model._notes, *fit.notes),
     )
