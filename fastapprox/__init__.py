@@ -1,7 +1,11 @@
 """Fast Laplace, variational and EP inference on CPU."""
 
 from fastapprox._errors import ConvergenceWarning, FitError
+from fastapprox.assess.check import check
+from fastapprox.assess.compare import compare
 from fastapprox.assess.divergences import cross_entropy, entropy, kl_divergence
+from fastapprox.assess.elbo import elbo
+from fastapprox.assess.loo import loo
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.methods.api import ep, laplace, vi
 from fastapprox.models.density import Density
@@ -27,12 +31,16 @@ __all__ = [
     "Posterior",
     "Probit",
     "Softmax",
+    "check",
+    "compare",
     "cross_entropy",
+    "elbo",
     "entropy",
     "ep",
     "kl_divergence",
     "laplace",
     "load",
+    "loo",
     "scipy_laplace",
     "vi",
 ]

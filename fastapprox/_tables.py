@@ -37,7 +37,7 @@ class Layout:
         cells += [_flush([title, *_at_points(values)], ">") for title, *values in columns]
         lines = iter("  ".join(row).rstrip() for row in zip(*cells, strict=True))
         table = [next(lines), *(next(lines) if len(r) > 1 else _plain(r[0]) for r in self.rows)]
-        parts = _wrapped(self.above), "\n".join(table), _wrapped(self.below)
+        parts = paragraphs(self.above), "\n".join(table), paragraphs(self.below)
         return "\n\n".join(filter(None, parts))
 
     def html(self) -> str:
@@ -92,8 +92,9 @@ def _flush(cells: Sequence[str], side: str) -> list[str]:
     return [f"{cell:{side}{width}}" for cell in cells]
 
 
-def _wrapped(paragraphs: Sequence[str]) -> str:
-    return "\n".join(textwrap.fill(_plain(p), _LINE, break_on_hyphens=False) for p in paragraphs)
+def paragraphs(texts: Sequence[str]) -> str:
+    """Each text wrapped, starting on a line of its own."""
+    return "\n".join(textwrap.fill(_plain(p), _LINE, break_on_hyphens=False) for p in texts)
 
 
 def _tag(name: str, text: str, attributes: str = "") -> str:

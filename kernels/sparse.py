@@ -117,7 +117,7 @@ def add_gram(starts: Array, columns: Array, values: Array, tau: Array, out: Arra
 def quadratic_forms(
     starts: Array, columns: Array, values: Array, edge: Array, matrix: Array, out: Array
 ) -> None:
-    """Fill ``out`` with zᵀ A z: A's first row is ``edge``, the rest ends ``matrix``'s lower part."""
+    """Fill ``out`` with zᵀ A z: A's first row is ``edge``; the rest ends ``matrix`` (lower)."""
     index, data, stride = pointer(columns, 0), pointer(values, 0), matrix.shape[1]
     skip = stride + 1 - edge.size
     for i in range(starts.size - 1):

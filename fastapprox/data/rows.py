@@ -134,7 +134,7 @@ class Rows(ABC):
         return 1 + self.entries / max(self.n, 1) / (3 if self.sparse else 40)
 
     def inward(self, V: Array, predictors: int = 1) -> tuple[Array, Array]:
-        """A block's bias and slopes for coefficients (predictors × p, k), predictor by predictor."""
+        """A block's bias and slopes for coefficients (predictors × p, k), by predictor."""
         if predictors > 1:
             V = V.reshape(predictors, self.p, -1).transpose(1, 0, 2)
         V = np.ascontiguousarray(V).reshape(self.p, -1)
@@ -174,7 +174,7 @@ class Rows(ABC):
         return self.scan(Pass(step, lambda: Sums([0.0]), reads=False), *vectors)[0][0]
 
     def max(self, compute: Callable[..., Array], *vectors: Any) -> Array:
-        """The largest of per-row values ``compute(*vectors)`` (last axis), without reading ``X``."""
+        """The largest of ``compute(*vectors)`` over rows (last axis), without reading ``X``."""
 
         def step(total: Sums, _: None, *parts: Array) -> None:
             total[0].append(compute(*parts).max(axis=-1))

@@ -67,6 +67,11 @@ class Precision(ABC):
 class Form(Precision):
     """What a Gaussian needs of its covariance."""
 
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return 0.0
+
     @abstractmethod
     def solve(self, V: Array) -> Array:
         """Σ V."""

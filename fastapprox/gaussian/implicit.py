@@ -142,6 +142,11 @@ class Implicit(Form):
         """An estimate of log det P."""
         return self.estimates.log_det
 
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return self.estimates.log_det_se
+
     def times(self, V: Array) -> Array:
         """P V."""
         return self.operator.times(V)

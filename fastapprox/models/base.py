@@ -75,7 +75,7 @@ class Predictor:
         raise self._no_rows()
 
     def under(self, prior: object) -> "Predictor":
-        """This predictor, knowing the prior that a fit used."""
+        """A predictor that knows the prior that a fit used."""
         return self
 
     def constrain(self, draws: Array) -> Array:

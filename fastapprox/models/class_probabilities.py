@@ -50,15 +50,24 @@ def _at_points(
         return np.concatenate(run(compute, tiles(len(mean), step=step)))
 
 
-def expected(mean: Array, covariance: Array) -> Array:
-    """Each class's expected probability, of shape (n, K), from contrasts with the first."""
-    m = mean.shape[1]
-    out, narrow = np.empty((len(mean), m + 1)), np.trace(covariance, 0, 1, 2) <= _NARROW**2
+def _average(mean: Array, covariance: Array, reduce: Callable[..., Array], axes: int) -> Array:
+    m, narrow = mean.shape[1], np.trace(covariance, 0, 1, 2) <= _NARROW**2
+    out = np.empty((len(mean), *[m + 1] * axes))
     for rows in filter(np.any, (narrow, ~narrow)):
         few = rows is narrow
         points = np.sqrt(m) * np.hstack([np.eye(m), -np.eye(m)]) if few else _many_points(m)
-        out[rows] = _at_points(mean[rows], covariance[rows], points, lambda p: p.mean(-1))
+        out[rows] = _at_points(mean[rows], covariance[rows], points, reduce)
     return out
+
+
+def expected(mean: Array, covariance: Array) -> Array:
+    """Each class's expected probability, of shape (n, K), from contrasts with the first."""
+    return _average(mean, covariance, lambda p: p.mean(-1), 1)
+
+
+def products(mean: Array, covariance: Array) -> Array:
+    """The expected product of each two classes' probabilities, of shape (n, K, K)."""
+    return _average(mean, covariance, lambda p: p @ p.mT / p.shape[-1], 2)
 
 
 def band(mean: Array, covariance: Array, level: float) -> Array:

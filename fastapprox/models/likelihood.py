@@ -233,7 +233,7 @@ class Likelihood:
         if isinstance(self.terms, Multinomial):
             logs = np.log(self.share + 0.5 / self.total)
             return logs[1:] - logs[0]
-        family, (y, mass, offset) = self.family, self.data
+        family, (_, mass, offset) = self.family, self.data
         level = family.predictor_for(float(self.share[0]), self.total)
         if offset is None:
             return np.array([level])

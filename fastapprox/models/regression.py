@@ -287,7 +287,7 @@ class Logistic(_Binary):
         Two labels; or with ``trials``, counts of successes.
     prior : Normal, Flat, LearnedNormal or Gaussian, optional
         On the slopes; a Gaussian, so any posterior, covers the intercept too. By default,
-        ``Normal(0, min(2.5, 10 / r), autoscale=True)``, where r² sums the scaled columns' variances.
+        ``Normal(0, min(2.5, 10 / r), autoscale=True)``, where r² sums the scaled variances.
     intercept : bool
     intercept_prior : Normal or Flat, optional
         On the linear predictor at the column means. By default ``Normal(0, 10)``, or flat if

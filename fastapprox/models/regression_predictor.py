@@ -73,7 +73,7 @@ class RegressionPredictor(Predictor):
         return self.family
 
     def under(self, prior: object) -> "RegressionPredictor":
-        """This predictor, with the prior of each random factor's new levels."""
+        """A copy with the prior of each random factor's new levels."""
         groups = self.encoding and self.encoding.groups
         if not groups or not isinstance(prior, Normal):
             return self

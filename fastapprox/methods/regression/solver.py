@@ -76,7 +76,7 @@ def evidence(objective: Regression, loss: float, form: Form) -> float:
 
 def evidence_error(form: Form) -> float:
     """The standard error of `evidence`."""
-    return form.estimates.log_det_se / 2 if isinstance(form, Implicit) else 0.0
+    return form.log_det_se / 2
 
 
 def is_solved(form: Form) -> bool:

@@ -1,0 +1,111 @@
+"""A table of models of the same responses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._errors import require
+from fastapprox._tables import Layout
+from fastapprox._types import PerRow
+from fastapprox.assess.loo import loo, regression_of, total_and_error
+from fastapprox.data.checks import listing
+from fastapprox.models.base import Model
+from fastapprox.models.likelihood import Likelihood
+from fastapprox.posterior import Posterior
+
+
+class _Line(NamedTuple):
+    log_evidence: float
+    evidence_diff: float
+    elpd: float
+    se: float
+    elpd_diff: float
+    se_diff: float
+    p_loo: float
+    reliable: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """The result of `compare`: it prints as a table, and shows as HTML in a notebook."""
+
+    _lines: dict[Any, _Line]
+
+    def _layout(self) -> Layout:
+        rows = [
+            [str(name), *(f"{value:.1f}" for value in line[:-1]), "yes" if line.reliable else "no"]
+            for name, line in self._lines.items()
+        ]
+        below = [
+            "Higher is better. A gap in elpd of under twice its se_diff shows little. The evidence "
+            "depends on the priors far more than elpd does, and is nan under a flat one."
+        ]
+        return Layout(["model", *_Line._fields], rows, below=below)
+
+    def __repr__(self) -> str:
+        return self._layout().text()
+
+    def _repr_html_(self) -> str:
+        return self._layout().html()
+
+    def to_pandas(self) -> Any:
+        """The table, unrounded, with the best elpd first.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Indexed by name. ``evidence_diff`` and ``elpd_diff`` are from the best model's, and
+            ``se_diff`` is the standard error of ``elpd_diff``, paired by row.
+        """
+        pandas = require("pandas", "frames")
+        return pandas.DataFrame(list(self._lines.values()), index=list(self._lines))
+
+
+def _same_responses(first: Likelihood, second: Likelihood) -> bool:
+    def vectors(of: Likelihood) -> list[PerRow]:
+        return [1.0 if v is None else v for v in (of.data.y, of.frequencies, of.trials)]
+
+    pairs = zip(vectors(first), vectors(second), strict=True)
+    return first.rows.n == second.rows.n and all(np.all(a == b) for a, b in pairs)
+
+
+def compare(models: Mapping[Any, tuple[Model, Posterior]]) -> Comparison:
+    """Rank regressions by evidence and by leave-one-out cross-validation.
+
+    Parameters
+    ----------
+    models : dict
+        From a name to ``(model, posterior)``. All must share their responses and their method.
+
+    Returns
+    -------
+    Comparison
+        A printable table, with ``to_pandas()``.
+    """
+    pairs = models.values() if isinstance(models, Mapping) else ()
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise TypeError('models must be a dict such as {"name": (model, posterior), ...}.')
+    data = {name: regression_of(*pair).likelihood for name, pair in models.items()}
+    first = next(iter(data))
+    if other := [name for name in data if not _same_responses(data[first], data[name])]:
+        raise ValueError(
+            f"{listing(other)} and {first!r} have different y, weights or trials, so they cannot "
+            "be compared. Fit all to the same rows, in the same order."
+        )
+    if len(methods := {post.method for _, post in pairs}) > 1:
+        raise ValueError(
+            f"The fits mix the methods {listing(sorted(methods))}, whose errors differ. Use one."
+        )
+    results = {name: loo(*pair) for name, pair in models.items()}
+    ranked = sorted(results, key=lambda name: -results[name].elpd)
+    most = np.fmax.reduce([post.log_evidence for _, post in pairs])
+    lines = {}
+    for name in ranked:
+        result, evidence, rows = results[name], models[name][1].log_evidence, data[name].rows
+        gaps = rows.place(result.pointwise - results[ranked[0]].pointwise)
+        paired = total_and_error(rows, gaps, data[name].frequencies)
+        figures = evidence, evidence - most, result.elpd, result.se, *paired, result.p_loo
+        lines[name] = _Line(*figures, result.reliable)
+    return Comparison(lines)

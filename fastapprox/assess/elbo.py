@@ -1,0 +1,82 @@
+"""The Monte Carlo evidence lower bound of any Gaussian."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from fastapprox._types import Array, Seed
+from fastapprox.assess.draws import target_of, weighed_draws
+from fastapprox.data.checks import as_count, as_flag, as_rng
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.kernels.threads import using_threads
+from fastapprox.models.base import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Elbo:
+    """The result of `elbo`.
+
+    Attributes
+    ----------
+    value, se : float
+        The estimate and its standard error. NaN under a flat prior.
+    grad_mean, grad_scale : ndarray or None
+        The ELBO's gradient, shaped like ``q.mean`` and ``q.scale``.
+    """
+
+    value: float
+    se: float
+    grad_mean: Array | None = field(default=None, repr=False)
+    grad_scale: Array | None = field(default=None, repr=False)
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def elbo(
+    model: Model, q: Gaussian, *, draws: int = 1000, seed: Seed = 0, gradient: bool = False
+) -> Elbo:
+    """An unbiased Monte Carlo estimate of E[log p(y, w) - log q(w)], for w drawn from ``q``.
+
+    Parameters
+    ----------
+    model : any model
+    q : Gaussian or Posterior
+    draws : int
+        At least 2.
+    seed : int or numpy.random.Generator
+    gradient : bool
+        Also estimate the gradient with respect to ``q.mean`` and ``q.scale``, without bias.
+
+    Returns
+    -------
+    Elbo
+        With ``value``, ``se``, ``grad_mean`` and ``grad_scale``.
+    """
+    objective, draws = target_of(model, q, "q"), as_count(draws, "draws", 2)
+    scale = q.scale if as_flag(gradient, "gradient") else None
+    values, by_mean, moment = [], np.zeros(q.dim), np.zeros(np.shape(scale))
+    with using_threads():
+        for offsets, log_weights, pulls in weighed_draws(
+            objective, q, draws, as_rng(seed), gradient
+        ):
+            values.append(log_weights)
+            if pulls is not None:
+                by_mean -= pulls.sum(1) / draws
+                moment -= (
+                    offsets @ pulls.T if moment.ndim == 2 else (offsets * pulls).sum(1)
+                ) / draws
+    logs = np.concatenate(values)
+    value = float(logs.mean()) if objective.proper else math.nan
+    se = abs(value)
+    if math.isfinite(value):
+        se = math.hypot(logs.std(ddof=1) / math.sqrt(draws), q._form.log_det_se / 2)
+    if scale is None:
+        return Elbo(value, se)
+    # An offset is scale times standard noise; the entropy adds 1 / scale on the diagonal.
+    if scale.ndim == 1:
+        return Elbo(value, se, by_mean, (moment + 1) / scale)
+    by_scale = np.tril(solve_triangular(scale, moment, lower=True).T)
+    return Elbo(value, se, by_mean, by_scale + np.diag(1 / scale.diagonal()))

@@ -1,0 +1,164 @@
+"""Leave-one-out cross-validation of a regression, without refits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastapprox._tables import paragraphs
+from fastapprox._types import Array, PerRow
+from fastapprox.assess import left_out
+from fastapprox.assess.draws import target_of
+from fastapprox.data.blocks import Block
+from fastapprox.data.rows import Pass, Rows, Sums
+from fastapprox.kernels.threads import using_threads
+from fastapprox.models.base import Model, as_model
+from fastapprox.models.likelihood import predictor, weighted
+from fastapprox.models.regression_objective import Regression
+from fastapprox.posterior import Posterior
+
+_MOST_LEVERAGE = 0.9  # beyond this, dividing a site out magnifies the approximation's error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loo:
+    """The result of `loo`.
+
+    Attributes
+    ----------
+    elpd, se : float
+        Expected log predictive density, summed over the observations, and its standard error.
+    p_loo : float
+        Effective number of parameters.
+    pointwise : ndarray of shape (n,)
+        Each row's term, for one copy of it: ``elpd`` is their sum times the weights. Lazy if
+        ``X`` is a Dask array.
+    reliable : bool
+        False if the fit did not converge, or a row all but decides its own prediction.
+    """
+
+    elpd: float
+    se: float
+    p_loo: float
+    pointwise: PerRow
+    reliable: bool
+    _doubts: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        head = f"Leave-one-out: elpd {self.elpd:.1f} ± {self.se:.1f}, p_loo {self.p_loo:.1f}."
+        return paragraphs([head, *self._doubts])
+
+
+def total_and_error(rows: Rows, values: PerRow, frequencies: PerRow | None) -> tuple[float, float]:
+    """The sum of per-row values over the observations, and its standard error."""
+
+    def powers(values: Array, frequencies: Array | None) -> Array:
+        return weighted(np.stack([np.ones(len(values)), values, values**2]), frequencies).sum(1)
+
+    count, total, squares = rows.sum(powers, values, frequencies).tolist()
+    return total, math.sqrt(max(squares - total**2 / count, 0))
+
+
+def regression_of(model: Model, post: Posterior) -> Regression:
+    """The objective that ``post`` was fitted to, if leave-one-out serves the two."""
+    if not isinstance(as_model(model)._objective, Regression):
+        raise TypeError(
+            f"loo serves the regression models, not a {type(model).__name__}. Use log_evidence, "
+            "or predict held-out data."
+        )
+    if not isinstance(post, Posterior):
+        raise TypeError("post must be the result of fa.laplace, fa.vi or fa.ep on this model.")
+    objective = target_of(model, post, "post")
+    assert isinstance(objective, Regression)
+    if post.covariance == "diagonal":
+        raise ValueError(
+            "loo needs each row's variance, which a diagonal posterior gets wrong. Refit with "
+            'covariance="full" or "implicit".'
+        )
+    if (post.n_obs, post._predictor.model_name) != (model._n_obs, model._predictor.model_name):
+        raise _other_model()
+    return objective
+
+
+def _other_model() -> ValueError:
+    return ValueError("post was fitted to other data or another model. Pass its own, or refit.")
+
+
+def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, float]:
+    """Pointwise terms, in-sample density, rows of high leverage, and the mean's misfit in sds."""
+    likelihood, m, frame, method = (
+        objective.likelihood,
+        objective.predictors,
+        post._frame,
+        post.method,
+    )
+    rows = objective.rows
+    if frame is not objective.frame:
+        rows = rows.centred(rows.intercept, frame.centre, frame.far)
+    bias, slopes = rows.inward(post._theta, m)
+    family, constants = likelihood.family if m == 1 else None, likelihood.constants
+
+    def step(total: Sums, block: Block, v: Array, y: Array, offset: Any, *counts: Any) -> Array:
+        copies, trials = (np.ones(len(y)) if count is None else count for count in counts)
+        part = np.minimum(copies, 1)
+        with np.errstate(all="ignore"):  # a row of no weight may overflow
+            if family is None:
+                terms = left_out.many_classes(method, block.times(bias, slopes), v, y, part)
+            else:
+                eta = predictor(block, bias, slopes, offset)
+                terms = left_out.one_predictor(family, method, eta, v, y, trials, part)
+        constant = constants(y, trials) if constants else 0.0
+        total[0] += float(weighted(terms.within - constant, copies).sum())
+        total[1] += int(np.count_nonzero(terms.leverage > _MOST_LEVERAGE))
+        block.add_transposed(terms.slope * np.maximum(copies, 1)[:, None], total[2])
+        return terms.without - constant
+
+    shape, (y, _, offset) = (rows.d + 1, m), likelihood.data
+    work = Pass(step, lambda: Sums([0.0, 0, np.zeros(shape)]), (), cost=4, extra=20 * m * m)
+    vectors = (
+        post._form.row_variances(rows, m),
+        y,
+        offset,
+        likelihood.frequencies,
+        likelihood.trials,
+    )
+    (within, decisive, sums), pointwise = rows.scan(work, *vectors)
+    # In the model that was fitted, the sites balance the prior at the mean.
+    between, prior = objective.frame.seen_from(frame), objective.prior
+    pull = between.gradient_to_user(
+        prior.precision.times(between.from_user(post._theta) - prior.mean)
+    )
+    pull = pull + rows.outward(sums, m)[:, 0]
+    return pointwise, within, decisive, math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
+
+
+def loo(model: Model, post: Posterior) -> Loo:
+    """Leave-one-out cross-validation, from one fit and in linear memory.
+
+    A weighted row loses one copy; a row with ``trials`` goes whole. A learned prior stays as it is.
+
+    Parameters
+    ----------
+    model : Logistic, Probit, Poisson or Softmax
+    post : Posterior
+        A fit to ``model`` with a full or implicit covariance.
+
+    Returns
+    -------
+    Loo
+        With ``elpd``, ``se``, ``p_loo``, ``pointwise`` and ``reliable``.
+    """
+    objective = regression_of(model, post)
+    with using_threads():
+        pointwise, within, decisive, misfit = _scan(objective, post)
+        elpd, se = total_and_error(objective.rows, pointwise, objective.likelihood.frequencies)
+    if post.converged and not decisive and misfit > 0.5:
+        raise _other_model()
+    doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
+    if decisive or not math.isfinite(elpd):
+        doubts.append(
+            f"Unreliable: {decisive:,} rows all but decide their own prediction. Use a narrower "
+            "prior, or cross-validate by refitting."
+        )
+    return Loo(elpd, se, within - elpd, pointwise, not doubts, tuple(doubts))
