@@ -101,8 +101,9 @@ class Posterior(Gaussian):
     def _position(self, name: str) -> int:
         if name in self._index:
             return self._index[name]
-        if within := [known for known in self._spelled if known.endswith(f"[{name}]")]:
-            if len(within) == 1:  # a level alone, as in "UA" for "carrier[UA]"
+        endings = f"[{name}]", f"[T.{name}]"  # a level alone, as in "UA" for "carrier[T.UA]"
+        if within := [known for known in self._spelled if known.endswith(endings)]:
+            if len(within) == 1:
                 return self._index[within[0]]
             raise ValueError(f"{name!r} could mean {listing(within)}. Give the whole name.")
         close = get_close_matches(name, self._spelled[:10_000])

@@ -161,6 +161,17 @@ def test_an_unseen_random_level_comes_from_its_prior(data, convert):
         post.predict(convert(new.assign(site="z")))
 
 
+def test_a_contrast_may_name_levels_alone(data):
+    post = fa.laplace(fa.Logistic.from_formula("y ~ x + site", data, random=["shop"]))
+    short = post.contrast([{"b": 1, "c": -1}, {"s3": 1}])
+    whole = post.contrast([{"site[T.b]": 1, "site[T.c]": -1}, {"shop[s3]": 1}])
+    assert_allclose([short.mean, short.sd], [whole.mean, whole.sd])
+    with pytest.raises(ValueError, match="reference level has none"):
+        post.contrast({"a": 1, "b": -1})
+    with pytest.raises(ValueError, match=r"could mean 'site\[T.b\]', 'x:site\[T.b\]'"):
+        fa.laplace(fa.Logistic.from_formula("y ~ x * site", data)).contrast({"b": 1})
+
+
 def test_dropping_rows_equals_leaving_them_out(data, convert):
     gaps = data.assign(x=data.x.mask(data.index < 9), site=data.site.mask(data.index == 20))
     with pytest.warns(UserWarning, match="Dropped 10 of 500"):
