@@ -14,7 +14,8 @@ FILL_OR_DROP = "Drop the row or fill in the value."
 
 def is_dask(value: Any) -> bool:
     """Whether this is a Dask collection, without importing Dask."""
-    return hasattr(value, "__dask_graph__") and not isinstance(value, type)
+    # Not by its `__dask_graph__`, which xarray's objects have even when they are in memory.
+    return type(value).__module__.startswith("dask.")
 
 
 def is_sparse(value: Any) -> bool:

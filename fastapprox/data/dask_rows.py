@@ -1,86 +1,65 @@
-"""Rows in a Dask array. A pass is one serial task for each block, and a tree of sums."""
+"""Rows in a Dask array. A pass is one serial task for each block, and a tree of sums.
+
+Each pass is written as one layer of tasks: through `dask.delayed`, building the graph would take
+longer than the kernels do.
+"""
 
 import copy
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from fastapprox._types import Array, PerRow
+from fastapprox.data import dask_arrays
 from fastapprox.data.blocks import Block, read_block
-from fastapprox.data.checks import check_real, is_sparse
+from fastapprox.data.dask_arrays import new_name
 from fastapprox.data.local import LocalRows, first_non_finite
-from fastapprox.data.rows import Pass, Rows
+from fastapprox.data.rows import Pass, Rows, Sums
 from fastapprox.kernels.jit import frozen
 
 _FAN_IN = 8
+_WITNESSES = 16  # rows of each block that show whether it has changed since the first pass
 
 
-def as_dask_array(value: Any) -> Any:
-    """A Dask array, frame or series as an array whose chunk sizes are known."""
-    if not isinstance(value, da.Array):
-        return value.to_dask_array(lengths=True)
-    # On a copy, since this method changes its array.
-    return value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
+@dataclass(frozen=True)
+class _Job:
+    """What the tasks of a pass share. The graph holds it once, so it goes to a worker once."""
+
+    run: Callable[..., Any]  # takes the block, its first row, its length and its vectors
+    width: int
+    centre: Array | None
+    far: Array | None
 
 
-def as_dask_matrix(X: Any) -> Any:
-    """``X`` as a 2-D array of numbers, in chunks of whole rows."""
-    if hasattr(X, "dtypes") and X.ndim == 2:
-        for name, dtype in X.dtypes.items():
-            if dtype.kind not in "biuf":
-                raise TypeError(
-                    f"X's column {name!r} has type {dtype}, but a Dask data frame must be numeric. "
-                    "Encode it first, as with dask.dataframe.get_dummies."
-                )
-        X = X if {str(dtype) for dtype in X.dtypes} == {"float32"} else X.astype("float64")
-    X = as_dask_array(X)
-    X = X[:, None] if X.ndim == 1 else X
-    if X.ndim != 2:
-        raise ValueError(f"X has shape {X.shape}, but must be a table of rows and columns.")
-    check_real(X.dtype, "X")
-    if len(X.chunks[1]) == 1:
-        return X
-    return da.blockwise(_join, "ik", X, "ij", new_axes={"k": X.shape[1]}, meta=X._meta)
-
-
-def _join(pieces: list[Any], axis: int = 1) -> Any:
-    if not any(map(is_sparse, pieces)):
-        return np.concatenate(pieces, axis)
-    from scipy import sparse
-
-    stack = sparse.hstack if axis else sparse.vstack
-    return stack([sparse.csr_array(piece) for piece in pieces], format="csr")
-
-
-def _read(chunk: Any) -> Block:
-    if np.ma.isMaskedArray(chunk):
-        chunk = chunk.astype(float).filled(np.nan)
-    # Chunks of the `sparse` package convert themselves.
-    return read_block(chunk.tocsr() if hasattr(chunk, "tocsr") else chunk)
-
-
-class _Centring:
-    """What each task subtracts. Dense and sparse blocks must leave the same remainder."""
-
-    def __init__(self, centre: Array | None = None, far: Array | None = None) -> None:
-        self.centre, self.far = centre, far
-
-    def block(self, chunk: Any) -> Block:
-        block = _read(chunk)
-        if self.centre is None or self.far is None:
-            return block
-        return block.centred(self.centre, self.far)[0]
-
-
-def _scan_block(job: tuple[Pass, _Centring], size: int, chunk: Any, *vectors: Any) -> Any:
-    work, centring = job
-    out = None if work.per_row is None else np.empty((size, *work.per_row))
-    block = centring.block(chunk) if work.reads else None
+def _run(job: _Job, start: int, size: int, chunks: Sequence[Any], *vectors: Any) -> Any:
+    block = dask_arrays.read_chunks(chunks, start, (size, job.width)) if chunks else None
+    if block and job.centre is not None and job.far is not None:
+        block = block.centred(job.centre, job.far)[0]
     parts = [v if v is None else frozen(np.ascontiguousarray(v)) for v in vectors]
-    return work.over(block, 0, size, parts, out), out
+    return job.run(block, start, size, *parts)
+
+
+def _witness(block: Block, start: int, size: int) -> Array:
+    """A random mixture of a few rows, and the size of its terms."""
+    rng = np.random.default_rng(start)
+    rows, shares = block.matrix()[rng.integers(size, size=_WITNESSES)], rng.random(_WITNESSES)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.array([shares @ rows, shares @ abs(rows)])
+
+
+def _scan(work: Pass, block: Any, start: int, size: int, *vectors: Any) -> tuple[Sums, Any]:
+    out = None if work.per_row is None else np.empty((size, *work.per_row))
+    total = work.over(block, 0, size, vectors, out)
+    return Sums([total, _witness(block, start, size) if block else 0.0]), out
 
 
 def _add(first: Any, *others: Any) -> Any:
@@ -90,27 +69,42 @@ def _add(first: Any, *others: Any) -> Any:
     return total
 
 
-def _pick_block(pick: Callable[..., Any], chunk: Any, *vectors: Any) -> tuple[Any, ...]:
-    chosen, factors = pick(*vectors)
-    rows = _read(chunk).ready(chosen).matrix()
-    return rows, factors, *[v if v is None else v[chosen] for v in vectors]
+class _Layer:
+    """The tasks of one pass, on top of the collections that they read."""
 
+    def __init__(self, sources: Sequence[Any]) -> None:
+        self.tasks: dict[Any, Any] = {}
+        self._name, self._sources = new_name("pass"), sources
 
-def _use_sample(job: tuple[Any, ...], *samples: tuple[Any, ...]) -> Any:
-    use, centring, intercept, shift = job
-    matrices, *vectors = zip(*samples, strict=True)
-    rows = LocalRows(centring.block(_join(list(matrices), 0)), intercept, shift)
-    return use(rows, *[v[0] if v[0] is None else frozen(np.concatenate(v)) for v in vectors])
+    def add(self, what: str, function: Callable[..., Any], calls: Any) -> list[TaskRef]:
+        """A task for each tuple of arguments in ``calls``."""
+        name = new_name(what)
+        new = {(name, i): Task((name, i), function, *call) for i, call in enumerate(calls)}
+        self.tasks.update(new)
+        return [TaskRef(key) for key in new]
 
+    def item(self, results: list[TaskRef], index: int) -> list[TaskRef]:
+        """One item of each result."""
+        return self.add("item", operator.getitem, [(result, index) for result in results])
 
-def _once(value: Any) -> Any:
-    """One copy in the graph for all tasks, which Dask neither searches nor hashes."""
-    return dask.delayed(_Opaque(value), pure=False, traverse=False).value
+    def sum(self, terms: list[TaskRef]) -> TaskRef:
+        """Their total, in an order that no scheduling changes."""
+        while len(terms) > 1:
+            groups = [terms[i : i + _FAN_IN] for i in range(0, len(terms), _FAN_IN)]
+            terms = self.add("sum", _add, groups)
+        return terms[0]
 
+    def array(self, pieces: list[TaskRef], sizes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+        """The array that has these chunks, and ``shape`` for each row."""
+        name, rest = new_name("rows"), (0,) * len(shape)
+        layer = {(name, i, *rest): Alias((name, i, *rest), at.key) for i, at in enumerate(pieces)}
+        graph = HighLevelGraph.from_collections(name, layer, [self.value(pieces[0])])
+        return da.Array(graph, name, (sizes, *zip(shape)), meta=np.empty((0, *rest)))
 
-class _Opaque:
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def value(self, result: TaskRef) -> Delayed:
+        """One task's result."""
+        graph = HighLevelGraph.from_collections(self._name, self.tasks, self._sources)
+        return Delayed(result.key, graph, layer=self._name)
 
 
 class DaskRows(Rows):
@@ -119,103 +113,128 @@ class DaskRows(Rows):
     in_memory = False
 
     def __init__(self, X: Any) -> None:
-        self._chunks = list(X.to_delayed().ravel())
-        self._sizes = X.chunks[0]
-        self._centring = _Centring()
-        self.n, self.d = X.shape
+        (self._X,) = dask.optimize(X)  # once, and not in every pass
+        sizes = X.chunks[0]
+        self._blocks = [i for i, size in enumerate(sizes) if size]
+        self._sizes = tuple(int(sizes[i]) for i in self._blocks)
+        self._centring: tuple[Array | None, Array | None] = None, None
+        self._first_witness: Array | None = None
+        self.n, self.d = map(int, X.shape)
         # The first pass corrects these two: an array's metadata may not tell its blocks' type.
         self.entries, self.sparse = self.n * self.d, False
 
     @classmethod
     def read(cls, X: Any) -> "DaskRows":
         """Rows over a Dask array or numeric Dask data frame."""
-        return cls(as_dask_matrix(X))
+        return cls(dask_arrays.as_dask_matrix(X))
 
-    def _pieces(self, vectors: Any) -> list[tuple[Any, ...]]:
-        columns = [
-            [None] * len(self._sizes) if v is None else v.to_delayed(optimize_graph=False).ravel()
-            for v in vectors
+    def _each_block(
+        self, run: Callable[..., Any], vectors: Sequence[Any], reads: bool = True
+    ) -> tuple[_Layer, list[TaskRef]]:
+        """Tasks that call ``run(block, first_row, size, *vectors)``."""
+        X, job = self._X, new_name("job")
+        layer = _Layer([v for v in (X if reads else None, *vectors) if v is not None])
+        layer.tasks[job] = DataNode(job, _Job(run, self.d, *self._centring))
+        columns, starts = range(X.numblocks[1] * reads), dask_arrays.starts_of(self._sizes)
+        calls = [
+            (
+                TaskRef(job),
+                starts[i],
+                self._sizes[i],
+                List(*[TaskRef((X.name, block, j)) for j in columns]),
+                *[v if v is None else TaskRef((v.name, i, *[0] * (v.ndim - 1))) for v in vectors],
+            )
+            for i, block in enumerate(self._blocks)
         ]
-        return [tuple(column[i] for column in columns) for i in range(len(self._sizes))]
+        return layer, layer.add("block", _run, calls)
 
     def scan(self, work: Pass, *vectors: PerRow | None) -> tuple[Any, PerRow]:
         """Make one pass. Only the total comes back; per-row values stay on the workers."""
-        job, task = _once((work, self._centring)), dask.delayed(_scan_block, pure=False)
-        results = [
-            task(job, size, chunk if work.reads else None, *parts)
-            for size, chunk, parts in zip(
-                self._sizes, self._chunks, self._pieces(vectors), strict=True
-            )
-        ]
-        totals, add = [result[0] for result in results], dask.delayed(_add, pure=False)
-        while len(totals) > 1:
-            totals = [add(*totals[i : i + _FAN_IN]) for i in range(0, len(totals), _FAN_IN)]
+        layer, results = self._each_block(functools.partial(_scan, work), vectors, work.reads)
+        summed, kept = layer.sum(layer.item(results, 0)), None
         if work.per_row is None:
-            return totals[0].compute(), None
-        pieces = [
-            da.from_delayed(result[1], (size, *work.per_row), float)
-            for result, size in zip(results, self._sizes, strict=True)
-        ]
-        total, *kept = dask.persist(totals[0], *pieces, optimize_graph=False)
-        return total.compute(), _stack(kept)
+            lazy = layer.value(summed)
+        else:
+            kept = layer.array(layer.item(results, 1), self._sizes, work.per_row)
+            lazy, kept = dask.persist(layer.value(summed), kept, optimize_graph=False)
+        total, witness = lazy.compute(optimize_graph=False)
+        if work.reads:
+            self._check_unchanged(witness)
+        return total, kept
+
+    def _check_unchanged(self, witness: Array) -> None:
+        """Rows are paired with ``y`` by position, so a block that is made anew must not differ."""
+        first = self._first_witness = (
+            witness if self._first_witness is None else self._first_witness
+        )
+        with np.errstate(invalid="ignore"):
+            if (abs(witness[0] - first[0]) > 1e-6 * first[1]).any():
+                raise ValueError(
+                    "X's rows differ from one pass to the next, as they may after a shuffle, merge "
+                    "or set_index, so they no longer match y. Persist the whole table, or write it "
+                    "to Parquet, and take X and y from that."
+                )
 
     def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "DaskRows":
         """The design with or without an intercept; ``far`` marks means that dwarf the spread."""
         rows = copy.copy(self)
-        rows.intercept, rows.shift, rows._centring = intercept, None, _Centring(centre, far)
+        rows.intercept, rows.shift, rows._centring = intercept, None, (centre, far)
         if self.sparse and centre is not None and far is not None:
+            # Dense blocks among sparse ones must leave the same remainder as those do.
             rows.shift = np.where(far, 0.0, centre)
-            rows._centring = _Centring(centre - rows.shift, far)
+            rows._centring = centre - rows.shift, far
+            if far.any():  # whose stored values now differ
+                rows._first_witness = None
         return rows
 
     def adopt(self, value: Any) -> PerRow:
         """A Dask collection as an array, persisted, since checks read it several times."""
-        return as_dask_array(value.persist())
+        return dask_arrays.as_dask_vector(value)
+
+    def filled(self, value: Any) -> PerRow:
+        """A scalar for every row, which no one machine need hold."""
+        return da.full(self.n, value, chunks=(self._sizes or (0,),))
 
     def place(self, vector: PerRow) -> PerRow:
         """A vector as float64, persisted in the chunks of ``X``."""
-        if not isinstance(vector, da.Array):
-            vector = da.from_array(vector, (self._sizes,), name=False)
-        return vector.rechunk((self._sizes,)).astype(np.float64).persist()
+        return dask_arrays.in_chunks(vector, self._sizes).persist()
 
     def on_sample(self, pick: Callable[..., Any], use: Callable[..., Any], *vectors: Any) -> Any:
         """Gather the rows that ``pick`` chooses on one worker, and run ``use`` there."""
-        chooser, task = _once(pick), dask.delayed(_pick_block, pure=False)
-        samples = [
-            task(chooser, chunk, *parts)
-            for chunk, parts in zip(self._chunks, self._pieces(vectors), strict=True)
-        ]
-        job = _once((use, self._centring, self.intercept, self.shift))
-        return dask.delayed(_use_sample, pure=False)(job, *samples).compute()
+        (centre, far), intercept, shift = self._centring, self.intercept, self.shift
+
+        def choose(block: Block, start: int, _: int, *parts: Any) -> tuple[Any, ...]:
+            chosen, factors = pick(start, *parts)
+            picked = [part if part is None else part[chosen] for part in parts]
+            return block.ready(chosen).matrix(), factors, *picked
+
+        def gather(*samples: tuple[Any, ...]) -> Any:
+            matrices, *parts = zip(*samples, strict=True)
+            block = read_block(dask_arrays.joined(matrices, 0))
+            if centre is not None and far is not None:
+                block = block.centred(centre, far)[0]
+            whole = [v[0] if v[0] is None else frozen(np.concatenate(v)) for v in parts]
+            return use(LocalRows(block, intercept, shift), *whole)
+
+        layer, samples = self.centred(False, None, None)._each_block(choose, vectors)
+        return layer.value(*layer.add("sample", gather, [samples])).compute(optimize_graph=False)
 
     def first_non_finite(self) -> tuple[int, int, float] | None:
         """Row in the whole data, column and value of the first NaN or infinity."""
-        search = dask.delayed(lambda chunk, row: first_non_finite(_read(chunk), row), pure=False)
-        starts = np.cumsum((0, *self._sizes)).tolist()
-        return next(filter(None, dask.compute(*map(search, self._chunks, starts))), None)
-
-
-def _stack(pieces: list[Any]) -> Any:
-    """Join one-chunk arrays, keeping empty ones (`da.concatenate` drops them)."""
-    name = "rows-" + dask.base.tokenize([piece.name for piece in pieces])
-    rest = (0,) * (pieces[0].ndim - 1)
-    layer = {(name, i, *rest): (piece.name, 0, *rest) for i, piece in enumerate(pieces)}
-    graph = dask.highlevelgraph.HighLevelGraph.from_collections(name, layer, pieces)
-    chunks = (tuple(len(piece) for piece in pieces), *pieces[0].chunks[1:])
-    return da.Array(graph, name, chunks, dtype=float)
+        layer, found = self.centred(False, None, None)._each_block(
+            lambda block, start, _: first_non_finite(block, start), ()
+        )
+        (first,) = layer.add("first", lambda *places: next(filter(None, places), None), [found])
+        return layer.value(first).compute(optimize_graph=False)
 
 
 def map_rows(compute: Callable[..., Array], shape: tuple[int, ...], X: Any, offset: Any) -> Any:
     """The lazy array of ``compute(block, offset, first_row)``, with ``shape`` for each row."""
-    rows, job = DaskRows(X), _once(compute)
-    offset = None if offset is None else da.asarray(offset).rechunk((rows._sizes,))
-    starts = np.cumsum((0, *rows._sizes)).tolist()
-    task = dask.delayed(lambda run, chunk, *rest: run(_read(chunk).matrix(), *rest), pure=False)
-    return _stack(
-        [
-            da.from_delayed(task(job, chunk, part, start), (size, *shape), float)
-            for chunk, (part,), start, size in zip(
-                rows._chunks, rows._pieces([offset]), starts, rows._sizes, strict=False
-            )
-        ]
+    rows = DaskRows(X)
+    # Empty blocks too, so that the result lines up with X's partitions.
+    rows._blocks, rows._sizes = list(range(X.numblocks[0])), X.chunks[0]
+    offset = None if offset is None else dask_arrays.in_chunks(offset, rows._sizes)
+    layer, results = rows._each_block(
+        lambda block, start, _, part: compute(block.matrix(), part, start), [offset]
     )
+    return layer.array(results, rows._sizes, shape)

@@ -1,7 +1,8 @@
 """From what users pass as ``X``, ``y``, ``weights`` and ``offset`` to rows and per-row vectors."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -9,7 +10,15 @@ from fastapprox._errors import require
 from fastapprox._types import PerRow
 from fastapprox.data import frames
 from fastapprox.data.blocks import read_block
-from fastapprox.data.checks import FILL_OR_DROP, as_real, is_dask, is_sparse, listing, refuse_where
+from fastapprox.data.checks import (
+    FILL_OR_DROP,
+    as_real,
+    check_real,
+    is_dask,
+    is_sparse,
+    listing,
+    refuse_where,
+)
 from fastapprox.data.encoding import ColumnEncoding, Encoded, Encoding
 from fastapprox.data.labels import as_labels
 from fastapprox.data.local import LocalRows
@@ -18,6 +27,11 @@ from fastapprox.data.rows import Rows
 
 def read_design(X: Any, encoding: Encoding | None) -> Encoded:
     """``X`` in memory as a 2-D array or sparse matrix; a frame is matched to ``encoding``."""
+    if is_dask(X):
+        raise TypeError(
+            "X is a Dask collection, which only the regression models fit and predict from. Pass "
+            "X.compute(), or a sample of its rows."
+        )
     if type(X) is not np.ndarray and frames.is_frame(X):
         # With no names to match, a frame's columns count by position.
         return (encoding or frames.learn_encoding(X, True)).transform(X)
@@ -51,6 +65,10 @@ def as_rows(matrix: Any) -> Rows:
     return LocalRows(read_block(matrix))
 
 
+def _is_dask_frame(X: Any) -> bool:
+    return is_dask(X) and hasattr(type(X), "to_dask_array") and X.ndim == 2
+
+
 def dask_columns(X: Any, encoding: Encoding | None) -> Any:
     """A Dask data frame's columns in the order of ``encoding``; an array as it is."""
     if encoding is not None and encoding.needs_frame:
@@ -58,9 +76,14 @@ def dask_columns(X: Any, encoding: Encoding | None) -> Any:
             "This model encodes categories or a formula, which a Dask X cannot supply. Use "
             "X.map_partitions on pandas partitions, or encode the columns first."
         )
-    if encoding is None or not hasattr(X, "columns"):
+    if encoding is None or not _is_dask_frame(X):
         return X
     labels = {str(label): label for label in X.columns}
+    if len(labels) < len(X.columns):
+        repeated = [name for name, count in Counter(map(str, X.columns)).items() if count > 1]
+        raise ValueError(
+            f"X has more than one column named {listing(repeated)}. Rename or drop the copies."
+        )
     if lacking := [name for name in encoding.names if name not in labels]:
         raise ValueError(f"X lacks the columns {listing(lacking)}. Add them.")
     return X[[labels[name] for name in encoding.names]]
@@ -85,7 +108,7 @@ def read_training(
     """Read ``X`` through ``encoding``, or learn one if it is a frame."""
     check_indexes(X=X, y=y, **vectors)
     named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
-    if is_dask(X) and hasattr(X, "columns"):
+    if _is_dask_frame(X):
         labels = [label for label in X.columns if label not in named.values()]
         for argument, name in named.items():
             vectors = {**vectors, argument: dask_columns(X, ColumnEncoding((name,)))}
@@ -130,7 +153,7 @@ def check_indexes(**arguments: Any) -> None:
 
 def per_row(value: Any, name: str, rows: Rows) -> PerRow:
     """One value of any kind for each row; a single column counts as a vector."""
-    vector = rows.adopt(value) if is_dask(value) else as_labels(value, name)
+    vector = as_labels(rows.adopt(value) if is_dask(value) else value, name)
     if vector.ndim == 2 and vector.shape[1] == 1:
         vector = vector[:, 0]
     if vector.ndim != 1:
@@ -143,8 +166,10 @@ def per_row(value: Any, name: str, rows: Rows) -> PerRow:
 def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> PerRow:
     """A finite float64 for each row, not negative unless ``signed``. A scalar serves all rows."""
     if np.isscalar(value) and name != "y":
-        value = np.full(rows.n, value)
+        value = np.full(rows.n, value) if rows.in_memory else cast(Any, rows).filled(value)
     vector = per_row(value, name, rows)
+    if is_dask(vector):
+        check_real(vector.dtype, name)
     vector = (vector if is_dask(vector) else as_real(vector, name)).astype(np.float64)
     refuse_where(~np.isfinite(vector), vector, name, FILL_OR_DROP)
     if not signed:

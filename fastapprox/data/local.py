@@ -60,7 +60,7 @@ class LocalRows(Rows):
 
     def adopt(self, value: Any) -> PerRow:
         """A Dask collection of per-row values, computed."""
-        return np.asarray(value.compute())
+        return value.compute()
 
     def place(self, vector: PerRow) -> PerRow:
         """A vector as read-only float64."""
@@ -68,7 +68,7 @@ class LocalRows(Rows):
 
     def on_sample(self, pick: Callable[..., Any], use: Callable[..., Any], *vectors: Any) -> Any:
         """Return ``use(rows, factors, *vectors)`` on the rows that ``pick`` chooses."""
-        chosen, factors = pick(*vectors)
+        chosen, factors = pick(0, *vectors)
         sample = LocalRows(self.block.ready(chosen), self.intercept, self.shift)
         return use(sample, factors, *[v if v is None else frozen(v[chosen]) for v in vectors])
 

@@ -111,7 +111,7 @@ class Rows(ABC):
     def on_sample(self, pick: Callable[..., Any], use: Callable[..., Any], *vectors: Any) -> Any:
         """Return ``use(rows, factors, *vectors)`` on a sample of rows, run where they are.
 
-        ``pick(*vectors)`` gives a block's chosen rows and how many each stands for.
+        ``pick(first_row, *vectors)`` gives a block's chosen rows and how many each stands for.
         """
 
     @abstractmethod

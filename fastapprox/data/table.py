@@ -11,7 +11,7 @@ import numpy as np
 
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.data.checks import listing
+from fastapprox.data.checks import is_dask, listing
 
 _FRAME_CLASSES = (
     ("pandas", "DataFrame"),
@@ -71,6 +71,11 @@ class Table:
     """
 
     def __init__(self, frame: Any, argument: str, rows: Array | None = None) -> None:
+        if is_dask(frame):
+            raise TypeError(
+                f"{argument} is a Dask collection, which formulas cannot read. Encode its columns, "
+                "as with dask.dataframe.get_dummies, and pass them to the model as X."
+            )
         if not is_frame(frame):
             raise TypeError(
                 f"{argument} must be a pandas, polars or Arrow data frame, since its columns are "

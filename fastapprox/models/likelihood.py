@@ -256,9 +256,10 @@ class Likelihood:
         usual = round(share[0]) if len(share) == 1 else -1
         rarity = abs(share[0] - usual) if usual in (0, 1) else 1.0
 
-        def pick(y: Array, *_: Any) -> tuple[Array, Array]:
+        def pick(first: int, y: Array, *_: Any) -> tuple[Array, Array]:
             starts = np.arange(0, len(y), _RUN * stride)
-            starts += _RUN * np.random.default_rng(len(y)).integers(stride, size=len(starts))
+            rng = np.random.default_rng(first + len(y))  # or short blocks might all give no row
+            starts += _RUN * rng.integers(stride, size=len(starts))
             chosen = (starts[:, None] + np.arange(_RUN)).ravel()
             chosen = chosen[chosen < len(y)]
             if rarity > 0.05 or len(rare := np.flatnonzero(y != usual)) > len(y) / 10:

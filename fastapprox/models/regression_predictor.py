@@ -170,7 +170,8 @@ class RegressionPredictor(Predictor):
         self, q: Gaussian, X: Any, offset: Any, finish: Callable[..., Array], shape: tuple[int, ...]
     ) -> Any:
         require("dask.array", "dask")
-        from fastapprox.data.dask_rows import DaskRows, as_dask_matrix, map_rows
+        from fastapprox.data.dask_arrays import as_dask_matrix
+        from fastapprox.data.dask_rows import DaskRows, map_rows
 
         matrix = as_dask_matrix(dask_columns(X, self.encoding))
         self._check_width(matrix.shape, X.ndim)
