@@ -17,13 +17,17 @@ class ConvergenceWarning(UserWarning):
     """A fit stopped before it met its tolerance."""
 
 
+def caller() -> tuple[FrameType, int]:
+    """The nearest frame outside the library, and how many calls up it is."""
+    frame, level = sys._getframe(), 0
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the caller's line, however deep in the library the cause was found."""
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(message, category, stacklevel=caller()[1])
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -28,6 +28,12 @@ def _place(index: Any) -> str:
     return ", ".join(f"{axis} {i}" for axis, i in axes) or "its only entry"
 
 
+def decoded(value: Any) -> Any:
+    """Undo Arrow's dictionary encoding, whose conversion puts a real value where there is a null."""
+    kind = getattr(value, "type", None)
+    return value.cast(kind.value_type) if hasattr(kind, "index_type") else value
+
+
 def as_array(value: Any, name: str) -> Array:
     """Any array-like as an array, refusing masked entries and ragged lists."""
     if type(value) is np.ndarray:
@@ -36,7 +42,7 @@ def as_array(value: Any, name: str) -> Array:
         place = _place(np.argwhere(np.ma.getmaskarray(value))[0])
         raise ValueError(f"{name} has a masked value at {place}. {FILL_OR_DROP}")
     try:
-        return np.asarray(value)
+        return np.asarray(decoded(value))
     except ValueError as error:
         raise ValueError(f"{name} is ragged. Give every row the same length.") from error
 

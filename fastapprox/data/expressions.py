@@ -112,12 +112,19 @@ class Call(Expression):
         values = [argument.evaluate(table) for argument in self.arguments]
         if self.function in STATEFUL:
             return self._transform(_floats(values[0]), values[1:])
+        function = getattr(np, self.function)
+        if len(values) > getattr(function, "nin", 3):  # NumPy would write into the next one
+            raise TypeError(f"{self.function} was given too many arguments")
+        if self.function.startswith("logical_") and not all(
+            np.isin(v, (0, 1)).all() for v in values
+        ):
+            raise TypeError("&, | and ~ join conditions, each in its own brackets")
         if self.function in ARITHMETIC:
             # In floats, since small integers overflow and booleans add up to True.
             values = [None if value is None else _floats(value) for value in values]
         elif self.function in COMPARISONS and len({_is_text(value) for value in values}) > 1:
             raise TypeError("it compares text with numbers or dates")
-        return getattr(np, self.function)(*values)
+        return function(*values)
 
     def _transform(self, x: Any, arguments: list[Any]) -> Any:
         transform = require("formulaic.transforms", "formula").TRANSFORMS[self.function]
@@ -170,9 +177,12 @@ class Python(Expression):
         return dict(result.items()) if isinstance(result, pandas().DataFrame) else result
 
     def categories(self, table: Table) -> list[Any] | None:
-        """Those of a categorical result, such as ``pandas.cut`` gives."""
-        categories = getattr(getattr(self._run(table), "dtype", None), "categories", None)
-        return None if categories is None else list(categories)
+        """Those of a categorical result, such as ``pandas.cut`` or formulaic's ``hashed`` gives."""
+        result = self._run(table)
+        if hasattr(getattr(result, "dtype", None), "categories"):
+            return list(result.dtype.categories)
+        metadata = getattr(result, "__formulaic_metadata__", None)
+        return [] if metadata and metadata.kind.value == "categorical" else None
 
     def _run(self, table: Table) -> Any:
         names = {

@@ -1,8 +1,7 @@
 """The variables of a design: how each is learned from training rows, and read from any rows."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +12,7 @@ from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.data.checks import listing
 from fastapprox.data.expressions import Column, Expression
+from fastapprox.data.labels import fold
 from fastapprox.data.table import Table, pandas, tidy
 
 Level: TypeAlias = str | int | float
@@ -102,7 +102,7 @@ class Categorical:
 
     @cached_property
     def _spellings(self) -> dict[str, Level]:
-        return {_fold(level): level for level in self.levels}
+        return {fold(level): level for level in self.levels}
 
     def read(self, table: Table) -> Block:
         """Its columns; a level that training did not see raises."""
@@ -133,11 +133,11 @@ class Categorical:
                 f"{table.argument} has labels such as {new[0]!r} in {self.name!r}, but the model "
                 f"was fitted to labels such as {self.levels[0]!r}. Convert the column."
             )
-        alike = next((label for label in new if _fold(label) in self._spellings), None)
+        alike = next((label for label in new if fold(label) in self._spellings), None)
         if alike is not None:
             warn(
                 f"{table.argument} has the level {alike!r} in {self.name!r}. It counts as new, "
-                f"though it looks like {self._spellings[_fold(alike)]!r}."
+                f"though it looks like {self._spellings[fold(alike)]!r}."
             )
         return _dummies(found[codes], len(self.levels)), found[codes] < 0
 
@@ -246,6 +246,12 @@ def warn_if_uninformative(factor: Factor, table: Table) -> None:
         )
 
 
+def warn_of_saved_index(columns: Iterable[str], table: Table) -> None:
+    """Warn of the row numbers that pandas leaves in CSV, Parquet and Arrow data."""
+    for name in sorted({"Unnamed: 0", "__index_level_0__"}.intersection(columns)):
+        warn(f"{_place(name, table)} looks like a saved index, yet gets a coefficient. Drop it.")
+
+
 def as_level(label: Any) -> Level:
     """A label as a JSON value that is the same for every kind of frame."""
     if isinstance(label, np.datetime64):
@@ -257,12 +263,6 @@ def as_level(label: Any) -> Level:
 
 def _place(name: str, table: Table) -> str:
     return f"Column {name!r} of {table.argument}"
-
-
-def _fold(level: Level) -> str:
-    """A label less what a reader overlooks: case, spaces, Unicode form and a final full stop."""
-    text = " ".join(unicodedata.normalize("NFKC", str(level)).split())
-    return "".join(filter(str.isprintable, text)).rstrip(".").casefold()
 
 
 def _first_unreadable(values: Array) -> int:
@@ -315,7 +315,7 @@ def _check_spelling(name: str, levels: Sequence[Level], table: Table, declared: 
     """Labels that differ only by case or spaces are typing slips, or genotypes: ask which."""
     seen: dict[str, Level] = {}
     for level in levels:
-        first = seen.setdefault(_fold(level), level)
+        first = seen.setdefault(fold(level), level)
         if first is not level:
             found = (
                 f"{_place(name, table)} has the labels {first!r} and {level!r}, which differ only "

@@ -23,6 +23,7 @@ from fastapprox.data.factors import (
     learn_factor,
     refuse_missing,
     warn_if_uninformative,
+    warn_of_saved_index,
 )
 from fastapprox.data.parsing import Parsed, caller_scope, parse_factor
 from fastapprox.data.table import Table, pandas, tidy
@@ -74,7 +75,9 @@ def read_formula(
 
     left, terms, intercept = _parse(formula, [n for n in table.names if n not in groups + named])
     scope = caller_scope()
-    response = parse_factor(left, table, scope).source
+    response, _, *coding = parse_factor(left, table, scope)
+    if any(part is not None for part in coding):
+        raise ValueError(f"The response {left.expr!r} cannot order its labels. Pass classes=.")
     labels = tuple(":".join(factor.expr for factor in term) for term in terms)
     if encoding is None:
         parsed = {f.expr: parse_factor(f, table, scope) for term in terms for f in term}
@@ -82,6 +85,10 @@ def read_formula(
     else:
         _check_same_model(encoding, labels, groups)
         sources = list(encoding.sources)
+
+    if isinstance(response, Column) and response in sources:
+        raise ValueError(f"{response.name!r} is both the response and a predictor. Keep one.")
+    warn_of_saved_index((name for source in sources for name in source.columns), table)
 
     keep = _complete_rows(table, [response, *sources], named, per_row, missing)
     dropped = len(table) - len(keep)

@@ -7,10 +7,16 @@ from typing import Any
 from fastapprox._types import Array
 from fastapprox.data.encoding import ColumnEncoding, Encoding, TermEncoding
 from fastapprox.data.expressions import Column
-from fastapprox.data.factors import Categorical, Numeric, learn_factor, warn_if_uninformative
-from fastapprox.data.table import Table, is_frame
+from fastapprox.data.factors import (
+    Categorical,
+    Numeric,
+    learn_factor,
+    warn_if_uninformative,
+    warn_of_saved_index,
+)
+from fastapprox.data.table import Table, framed, is_frame
 
-__all__ = ["column", "is_frame", "learn_encoding", "without"]
+__all__ = ["by_position", "column", "framed", "is_frame", "learn_encoding", "without"]
 
 
 def learn_encoding(frame: Any, intercept: bool) -> Encoding:
@@ -21,6 +27,7 @@ def learn_encoding(frame: Any, intercept: bool) -> Encoding:
     table = Table(frame, "X")
     if not len(table):
         raise ValueError("X has no rows. A model needs at least one.")
+    warn_of_saved_index(table.names, table)
     if table.is_numeric(table.names):
         return ColumnEncoding(table.names)
     factors = [learn_factor(name, Column(name), table) for name in table.names]
@@ -33,6 +40,11 @@ def learn_encoding(frame: Any, intercept: bool) -> Encoding:
             factor, spanned = replace(factor, reference=0 if spanned else None), True
         terms.append((factor,))
     return TermEncoding(tuple(terms), (), table.names)
+
+
+def by_position(X: Any) -> Encoding | None:
+    """How a model fitted to an array reads a frame: it knows no names, and no levels."""
+    return ColumnEncoding(Table(X, "X").names) if is_frame(X) else None
 
 
 def column(frame: Any, name: str, argument: str) -> Array:

@@ -32,10 +32,13 @@ def read_design(X: Any, encoding: Encoding | None) -> Encoded:
             "X is a Dask collection, which only the regression models fit and predict from. Pass "
             "X.compute(), or a sample of its rows."
         )
+    needs_frame = encoding is not None and encoding.needs_frame
+    X = frames.framed(X) if needs_frame else X
     if type(X) is not np.ndarray and frames.is_frame(X):
-        # With no names to match, a frame's columns count by position.
-        return (encoding or frames.learn_encoding(X, True)).transform(X)
-    if encoding is not None and encoding.needs_frame:
+        encoding = encoding or frames.by_position(X)
+        assert encoding is not None
+        return encoding.transform(X)
+    if needs_frame:
         raise TypeError(
             "X must be a data frame, since this model was built from named columns with "
             f"categories or a formula; got {type(X).__name__}."
@@ -50,7 +53,7 @@ def read_design(X: Any, encoding: Encoding | None) -> Encoded:
 
 def read_matrix(X: Any, encoding: Encoding | None = None) -> tuple[Any, Encoding | None]:
     """Like `read_design`, but learns a frame's encoding if none is given."""
-    if encoding is None and frames.is_frame(X):
+    if encoding is None and frames.is_frame(X := frames.framed(X)):
         encoding = frames.learn_encoding(X, True)
     return read_design(X, encoding).matrix, encoding
 
@@ -107,6 +110,7 @@ def read_training(
 ) -> Design:
     """Read ``X`` through ``encoding``, or learn one if it is a frame."""
     check_indexes(X=X, y=y, **vectors)
+    X = X if encoding else frames.framed(X)
     named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
     if _is_dask_frame(X):
         labels = [label for label in X.columns if label not in named.values()]

@@ -1,5 +1,6 @@
 """Class labels, as users hold them, to integer codes."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,12 @@ def as_labels(y: Any, name: str = "y") -> PerRow:
     if isinstance(y, list | tuple) and array.dtype.kind == "U":
         return np.array(y, dtype=object)
     return array
+
+
+def fold(label: Any) -> str:
+    """A label less what a reader overlooks: case, spaces, Unicode form and a final full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split())
+    return "".join(filter(str.isprintable, text)).rstrip(".").casefold()
 
 
 def _missing(y: Array) -> Array:
@@ -65,7 +72,7 @@ def _default_classes(found: list[Any], binary: bool) -> list[Any]:
             f"y has fractions: {listing(classes)}. For proportions, pass the counts of successes "
             "as y, with trials=. If these are labels, list them in classes=."
         )
-    spellings = [label.strip().casefold() for label in classes if isinstance(label, str)]
+    spellings = [fold(label) for label in classes if isinstance(label, str)]
     if len(set(spellings)) < len(spellings) or "" in spellings:
         raise ValueError(
             f"y has labels that are blank or differ only in case or spaces: {listing(classes)}. "

@@ -2,17 +2,15 @@
 
 import ast
 import builtins
-import os
 import re
-import sys
 from collections import ChainMap
 from collections.abc import Mapping
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._errors import require
+from fastapprox._errors import caller, require
 from fastapprox.data.expressions import (
     FUNCTIONS,
     STATEFUL,
@@ -25,7 +23,6 @@ from fastapprox.data.expressions import (
 )
 from fastapprox.data.table import Table
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
     ast.Sub: "subtract",
@@ -64,9 +61,7 @@ class _NotData(Exception):
 
 def caller_scope() -> Mapping[str, Any]:
     """The variables at the user's call, where a formula's own functions and constants live."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
+    frame = caller()[0]
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 

@@ -11,25 +11,32 @@ import numpy as np
 
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.data.checks import is_dask, listing
+from fastapprox.data.checks import decoded, is_dask, listing
 
-_FRAME_CLASSES = (
-    ("pandas", "DataFrame"),
-    ("polars", "DataFrame"),
-    ("polars", "LazyFrame"),
-    ("pyarrow", "Table"),
-)
 # What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 
 
+def _is(X: object, library: str, *classes: str) -> bool:
+    """A library that is not loaded cannot have made ``X``."""
+    module = sys.modules.get(library)
+    return any(isinstance(X, getattr(module, name, ())) for name in classes)
+
+
 def is_frame(X: object) -> bool:
-    """Whether ``X`` is a data frame. A library that is not loaded cannot have made it."""
-    return any(
-        isinstance(X, getattr(sys.modules[library], name, ()))
-        for library, name in _FRAME_CLASSES
-        if library in sys.modules
+    """Whether ``X`` is a data frame."""
+    return (
+        _is(X, "pandas", "DataFrame")
+        or _is(X, "polars", "DataFrame", "LazyFrame")
+        or _is(X, "pyarrow", "Table", "RecordBatch")
     )
+
+
+def framed(X: Any) -> Any:
+    """A Series as a frame of one column, which keeps its name and its categories."""
+    if _is(X, "pandas", "Series") or _is(X, "polars", "Series"):
+        return X.to_frame(name="x0" if X.name in (None, "") else X.name)
+    return X
 
 
 def pandas() -> ModuleType:
@@ -39,7 +46,7 @@ def pandas() -> ModuleType:
 
 def tidy(values: Any) -> Array:
     """An array in which numbers have a numeric dtype, and a missing value is NaN, NaT or None."""
-    array = np.asarray(values)
+    array = np.asarray(decoded(values))
     if array.dtype.kind not in "OUST":
         return array
     pd = pandas()
@@ -82,10 +89,12 @@ class Table:
                 f"matched by name, but it is of type {type(frame).__name__}."
             )
         self._nw = nw = require("narwhals.stable.v2", "frames")
-        self._is_pandas = nw.dependencies.is_pandas_dataframe(frame)
-        if nw.dependencies.is_polars_lazyframe(frame):
+        self._is_pandas = _is(frame, "pandas", "DataFrame")
+        if _is(frame, "polars", "LazyFrame"):
             raise TypeError(f"{argument} is a LazyFrame. Pass {argument}.collect().")
-        labels = frame.column_names if nw.dependencies.is_pyarrow_table(frame) else frame.columns
+        if _is(frame, "pyarrow", "RecordBatch"):
+            frame = sys.modules["pyarrow"].Table.from_batches([frame])
+        labels = frame.column_names if _is(frame, "pyarrow", "Table") else frame.columns
         self.names = tuple(str(label) for label in labels)
         self._positions = {name: position for position, name in enumerate(self.names)}
         if len(self._positions) < len(self.names):
@@ -131,11 +140,8 @@ class Table:
         """A column, as `tidy` leaves it."""
         if name not in self._read:
             series = self._series(name)
-            values = series.to_numpy()
-            if not self._is_pandas and series.dtype == self._nw.Categorical:
-                # Arrow's conversion puts a real label where a dictionary column is null.
-                values = np.where(series.is_null().to_numpy(), np.array(None), values)
-            self._read[name] = tidy(values)
+            is_arrow = _is(self.native, "pyarrow", "Table")
+            self._read[name] = tidy(series.to_native() if is_arrow else series.to_numpy())
         return self._read[name]
 
     def categories(self, name: str) -> list[Any] | None:

@@ -1,5 +1,8 @@
 """Frames and formulas, from a model's constructor to its predictions."""
 
+import io
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -63,8 +66,44 @@ def test_a_mixed_frame_equals_dummies_made_by_hand(data, convert, method):
 def test_doubtful_columns_are_named(data, convert):
     with pytest.raises(TypeError, match="'x' of X holds numbers as text"):
         fa.Logistic(convert(data[MIXED].astype({"x": str})), data.y.to_numpy())
-    with pytest.warns(UserWarning, match="'id' of X has 500 levels in 500 rows"):
+    with pytest.warns(UserWarning, match="'id' of X has 500 levels in 500 rows") as caught:
         fa.Logistic(convert(data[MIXED].assign(id=[f"r{i}" for i in range(N)])), data.y.to_numpy())
+    assert caught[0].filename == __file__
+
+
+def test_a_saved_index_draws_a_warning(data):
+    shuffled = data[["y", "x"]].sample(frac=1, random_state=0)
+    with pytest.warns(UserWarning, match="'__index_level_0__' of X looks like a saved index"):
+        fa.Logistic(pa.Table.from_pandas(shuffled[["x"]]), shuffled.y)
+    with pytest.warns(UserWarning, match="'Unnamed: 0' of data looks like a saved index"):
+        fa.Logistic.from_formula("y ~ .", pd.read_csv(io.StringIO(shuffled.to_csv())))
+
+
+@pytest.mark.parametrize("series", [pd.Series, pl.from_pandas])
+@pytest.mark.parametrize("name", ["x", "site", "size"])
+def test_a_series_is_a_frame_of_one_column(data, series, name):
+    post = fa.laplace(fa.Logistic(series(data[name]), data.y))
+    expected = fa.laplace(fa.Logistic(data[[name]], data.y))
+    assert post.names == expected.names
+    assert_allclose(post.predict(series(data[name])), expected.predict(data))
+
+
+def test_a_record_batch_is_a_frame(data):
+    batch = pa.RecordBatch.from_pandas(data[MIXED])
+    post = fa.laplace(fa.Logistic(batch, data.y))
+    assert_allclose(post.predict(batch.select(MIXED[::-1])), post.predict(data))
+
+
+@pytest.mark.parametrize(("argument", "values"), [("y", ["a", "b"]), ("weights", [1.0, 2.0])])
+def test_a_null_in_an_arrow_dictionary_is_missing(argument, values):
+    column = pa.chunked_array([pa.array([*values, None]).dictionary_encode()])
+    with pytest.raises(ValueError, match=f"{argument} is (None|nan) at row 2"):
+        fa.Logistic([1, 2, 3], **{"y": [0, 1, 0], argument: column})
+
+
+def test_classes_that_look_alike_are_refused():
+    with pytest.raises(ValueError, match=r"'Oslo', 'Oslo\.', 'Rome'"):
+        fa.Softmax([1, 2, 3], ["Oslo", "Oslo.", "Rome"])
 
 
 TERMS = "x * site + np.log(exposure) + I(x ** 2) + C(count, Treatment(3))"
@@ -148,6 +187,16 @@ def test_a_numeric_frames_fit_also_predicts_from_arrays(data):
         post.predict(np.ones((2, 3)))
     with pytest.raises(TypeError, match="must be a data frame"):
         fa.vi(fa.Logistic(data[MIXED], data.y)).predict(by_hand(data))
+
+
+@pytest.mark.parametrize("model", [fa.Logistic, partial(fa.Network, hidden=(2,))])
+def test_an_arrays_fit_reads_a_frame_by_position_and_invents_no_dummies(data, convert, model):
+    X = data[["x", "count"]]
+    post = fa.laplace(model(X.to_numpy(), data.y))
+    assert_allclose(post.predict(convert(X)), post.predict(X.to_numpy()))
+    assert post.predict(convert(X[:0])).shape == (0,)
+    with pytest.raises(TypeError, match="'size' of X must hold numbers"):
+        post.predict(convert(data[["x", "size"]]))
 
 
 def test_an_unseen_random_level_comes_from_its_prior(data, convert):

@@ -83,6 +83,12 @@ def test_designs_equal_those_of_formulaic(data, terms):
             assert_allclose(dense(encoding, frame), expected[rows], atol=1e-12)
 
 
+def test_hashed_labels_stay_labels(data):
+    encoding = read("y ~ 0 + hashed(k, levels=1000)", data).encoding
+    matrix = dense(encoding, data)
+    assert_array_equal(matrix @ matrix.T, np.equal.outer(*[data.k.to_numpy()] * 2))
+
+
 def test_a_dot_leaves_out_columns_with_other_uses(data):
     result = read("y ~ . - `body mass`", data, random="a", weights="k")
     assert result.encoding.names == ("x", "z", "b[T.v]", "a[p]", "a[q]", "a[r]")
@@ -160,6 +166,11 @@ def test_an_earlier_encoding_is_kept_for_the_same_formula_only(data):
         ("y ~ log(zz)", {}, "no column 'zz'"),
         ("y ~ x + offset(z)", {}, "Pass offset="),
         ("y ~ I(k^2)", {}, r"write \*\*"),
+        ("y ~ I(k & 1)", {}, "join conditions"),
+        ("y ~ np.log(z, x)", {}, "too many arguments"),
+        ("C(b, levels=['v', 'u']) ~ x", {}, "Pass classes="),
+        ("y ~ x + y", {}, "both the response and a predictor"),
+        ("y ~ x", {"random": "y"}, "both the response and a predictor"),
         ("y ~ log(a)", {}, r"'log\(a\)'.*needs numbers"),
         ("y ~ I(k == '1')", {}, "compares text with numbers"),
         ("y ~ I(x - x.mean())", {}, "depends on the other rows"),
