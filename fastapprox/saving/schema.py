@@ -100,7 +100,7 @@ def _posterior_is_sound(post: Posterior) -> bool:
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)
     else:
         dim = len(predictor.names) if isinstance(predictor, Bounds) else predictor.net.dim
-        fits = centre is None
+        fits = centre is None and np.size(getattr(post.prior, "sd", 0)) <= dim
     return fits and _gaussian_is_sound(post) and post.dim == dim == len(post._names)
 
 
