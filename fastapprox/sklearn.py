@@ -25,6 +25,7 @@ __all__ = ["BayesianLogisticRegression"]
 
 _METHODS: dict[str, Any] = {"laplace": laplace, "vi": vi, "ep": ep}
 _TINY = np.finfo(np.float64).tiny
+_FEW_ROWS = 1000  # sorted in about a millisecond
 
 
 class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
@@ -178,8 +179,8 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
                 f'Only binary classification is supported by method="ep", and y has {len(classes)} '
                 'classes. Use "vi" or "laplace".'
             )
-        weights = self._weights(y, classes, sample_weight)
-        if len(classes) > 2 and self.method == "vi":
+        weights, n_obs = self._weights(y, classes, sample_weight), len(y)
+        if n_obs <= _FEW_ROWS or (len(classes) > 2 and self.method == "vi"):
             X, y, weights = _distinct_rows(X, y, weights)
         model = (Logistic if len(classes) == 2 else Softmax)(
             self._named(X),
@@ -190,15 +191,16 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
             weights=weights,
             classes=classes,
         )
+        model._n_obs = n_obs  # as given, however many were merged
         seed = self.random_state
+        if not isinstance(seed, Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
         post = _METHODS[self.method](
             model,
             covariance=self.covariance,
             tol=self.tol,
             max_iter=self.max_iter,
-            seed=seed
-            if isinstance(seed, Integral)
-            else check_random_state(seed).randint(2**31 - 1),
+            seed=seed,
             threads=self.threads,
             progress=False,
         )
@@ -271,8 +273,8 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
 def _distinct_rows(X: Any, y: Array, weights: Array | None) -> tuple[Any, Array, Array]:
     """Each distinct labelled row once, in a fixed order, with its total weight.
 
-    A Monte Carlo fit then has the same noise however the rows were ordered, repeated or weighted,
-    as scikit-learn asks. Sorting costs little beside such a fit.
+    Ordering, repeating or weighting rows changes a fit by up to ``tol``, or its Monte Carlo error,
+    and scikit-learn asks for seven equal digits. This gives them wherever sorting costs little.
     """
     weights = np.ones(len(y)) if weights is None else weights
     if is_sparse(X):

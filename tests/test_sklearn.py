@@ -32,6 +32,13 @@ def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
+def test_merged_rows_still_count():
+    X, y = simulate(2, 50)
+    assert (
+        BayesianLogisticRegression().fit(np.tile(X, (2, 1)), np.tile(y, 2)).posterior_.n_obs == 100
+    )
+
+
 def test_column_names_reach_the_posterior():
     check_dataframe_column_names_consistency("it", BayesianLogisticRegression("laplace"))
     X, y = load_breast_cancer(return_X_y=True, as_frame=True)
