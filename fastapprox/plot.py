@@ -82,8 +82,8 @@ def coefficients(
         _ratio_axis(ax)
     quantity = exp_label(next(iter(posts.values()))) if exp else "mean"
     ax.set_xlabel(f"{quantity}, with {100 * level:g}% interval")
-    if len(posts) > 1:
-        _legend(ax)
+    if len(posts) > 1:  # beside the axes, where its dots cannot pass for coefficients
+        _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 
@@ -105,10 +105,11 @@ def _ratio_axis(ax: Any) -> None:
     ticker = require("matplotlib.ticker", "plot")
     ax.set_xscale("log")
     decades = np.ptp(np.log10(ax.get_xlim()))
-    if decades < 1:
+    if decades < 0.5:
         ax.xaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
     elif decades < 3:
-        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        steps = (1, 1.5, 2, 3, 5, 7) if decades < 1.2 else (1, 2, 5)
+        ax.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_locator(ticker.NullLocator())
 
@@ -276,7 +277,7 @@ def density(
             (line,) = ax.plot(*inner, label=label)
             ax.plot(*outer, color=line.get_color(), linewidth=1)
         ax.set_ylabel(model.names[1], parse_math=False)
-    _legend(ax, None if model.dim == 1 else "50% and 95% regions")
+    _legend(ax, title=None if model.dim == 1 else "50% and 95% regions")
     return ax
 
 
@@ -334,6 +335,6 @@ def _axes(ax: Any, height: float = 4.0) -> Any:
     return ax
 
 
-def _legend(ax: Any, title: str | None = None) -> None:
-    for text in ax.legend(title=title, frameon=False).get_texts():
+def _legend(ax: Any, **options: Any) -> None:
+    for text in ax.legend(frameon=False, **options).get_texts():
         text.set_parse_math(False)
