@@ -160,3 +160,24 @@ def assert_close(post, expected, tol=1e-3, evidence=5e-3):
     assert np.max(np.abs(post.sd / expected.sd - 1)) <= tol
     if evidence is not None:
         np.testing.assert_allclose(post.log_evidence, expected.log_evidence, rtol=0, atol=evidence)
+
+
+def by_quadrature(oracle, points=301):
+    """The exact posterior of a one-column model, on a grid around Laplace's answer."""
+    mode = oracle._mode()
+    root = np.linalg.cholesky(np.linalg.inv(oracle.derivatives(mode)[2]))
+    axis = np.linspace(-12, 12, points)
+    grid = mode + np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2) @ root.T
+    loss = terms(oracle.family, grid @ oracle.Z.T + oracle.offset, oracle.y)[0].sum(1)
+    loss += np.einsum("ij,jk,ik->i", grid, oracle.prior, grid) / 2 + oracle.prior_loss(0 * mode)
+    weights, cell = special.softmax(-loss), np.linalg.det(root) * (axis[1] - axis[0]) ** 2
+    cov = np.cov(grid.T, aweights=weights, ddof=0)
+    exact = oracle._answer(weights @ grid, cov, special.logsumexp(-loss) + np.log(cell))
+    exact.points, exact.weights, exact.cell = grid @ oracle.shear.T, weights, cell
+    return exact
+
+
+def assert_same(post, other, tol=2e-3):
+    """Two fits agree, each being within half of ``tol`` of the exact answer."""
+    assert post.converged
+    assert_close(post, other, tol, 1e-2)

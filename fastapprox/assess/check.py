@@ -167,7 +167,9 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
 
     verdict = [
         f"{'Reliable' if reliable else 'Unreliable'}: k-hat is {khat:.2f}, and {ess:,.0f} of "
-        f"{draws:,} draws are effective.",
+        f"{draws:,} draws are effective."
+        + " The weights are nearly equal, so k-hat says little."
+        * (reliable and not light_tail),
         *_reading(model, post, reliable, mean, sd),
     ]
     if objective.proper:

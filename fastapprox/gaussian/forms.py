@@ -42,6 +42,11 @@ class Precision(ABC):
     def log_det(self) -> float:
         """Log det P, over the coefficients that are not flat."""
 
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return 0.0
+
     @abstractmethod
     def times(self, V: Array) -> Array:
         """P V."""
@@ -66,11 +71,6 @@ class Precision(ABC):
 
 class Form(Precision):
     """What a Gaussian needs of its covariance."""
-
-    @property
-    def log_det_se(self) -> float:
-        """The standard error of `log_det`."""
-        return 0.0
 
     @abstractmethod
     def solve(self, V: Array) -> Array:
@@ -333,6 +333,11 @@ class Sheared(Precision):
     def log_det(self) -> float:
         """Log det P, which a shear does not change."""
         return self.form.log_det
+
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return self.form.log_det_se
 
     def times(self, V: Array) -> Array:
         """P V."""

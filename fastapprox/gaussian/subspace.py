@@ -184,19 +184,17 @@ class Subspace(Form):
         return out.ravel() if m == 1 else out
 
 
-def choose_kept(rows: LocalRows, sd: Array) -> Array:
+def choose_kept(rows: LocalRows, sd: Array, present: Array) -> Array:
     """The intercept, and columns whose prior effect would drown the others' in X S² Xᵀ."""
-    effect = (sd * sd)[rows.intercept :] * Curvature(rows, np.ones(rows.n)).diagonal()[
-        rows.intercept :
-    ]
+    effect = (sd * sd * Curvature(rows, present).diagonal())[rows.intercept :]
     most = min(rows.n, rows.d - rows.n)
     ordinary = np.partition(effect, rows.d - most - 1)[rows.d - most - 1]
     heavy = np.flatnonzero(effect > 1e4 * max(ordinary, rows.n))
     return np.concatenate([np.arange(int(rows.intercept)), heavy + rows.intercept])
 
 
-def span(rows: LocalRows, sd: Array, kept: Array) -> tuple[Basis, Array]:
-    """The basis for these rows and prior sds, and the small problem's design."""
+def span(rows: LocalRows, sd: Array, kept: Array) -> tuple[Basis, Array, Array]:
+    """The basis for these rows and prior sds, the small problem's design, and the ridge in it."""
     sd = sd.copy()
     sd[kept] = 0
     products = wide.row_products(rows, sd[rows.intercept :] ** 2)
@@ -204,7 +202,7 @@ def span(rows: LocalRows, sd: Array, kept: Array) -> tuple[Basis, Array]:
     design[:, : len(kept)] = kept_columns(rows, kept)
     # Centred or repeated rows make the matrix singular. A ridge at the level of its rounding error
     # amounts to that much noise in each linear predictor.
-    ridge = 1e-13 * rows.n * (products.diagonal() + products.diagonal().mean()) + 1e-200
+    ridge = 1e-13 * rows.n * (products.diagonal() + np.median(products.diagonal())) + 1e-200
     products.flat[:: rows.n + 1] += ridge
     inverse = linalg.inverse_cholesky(products, design[:, len(kept) :])
-    return Basis(rows, sd, kept, inverse), design
+    return Basis(rows, sd, kept, inverse), design, ridge

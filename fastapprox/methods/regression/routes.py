@@ -1,5 +1,6 @@
 """From a regression and a method to a fit: the choice of form, and what each form refuses."""
 
+import math
 from dataclasses import replace
 
 from fastapprox._errors import FitError
@@ -92,4 +93,5 @@ def fit(objective: Regression, method: str, settings: Settings) -> Fit:
         result = once(objective, settings, None)
     else:
         result = learn(objective, settings, once, method == "laplace")
-    return replace(result, form=_owned(result.form), sites=None)
+    error = math.hypot(result.log_evidence_se, objective.prior.precision.log_det_se / 2)
+    return replace(result, form=_owned(result.form), log_evidence_se=error, sites=None)

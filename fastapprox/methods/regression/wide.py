@@ -32,6 +32,7 @@ def rows_spanned(objective: Regression) -> int | None:
 class _Reduction:
     basis: Basis
     design: Array
+    ridge: Array
     mean: Array  # the prior's
     frame: Frame
     prior: Callable[[Array], Prior]  # the small problem's, given its mean
@@ -56,14 +57,30 @@ def _reduce(objective: Regression) -> _Reduction:
         rows = rows.centred(rows.intercept, frame.centre, frame.far)
     if isinstance(form, Subspace):
         old = form.basis
-        basis, design = span(wide.stacked(old.rows, rows), old.sd, old.kept)
+        basis, design, ridge = span(wide.stacked(old.rows, rows), old.sd, old.kept)
         small = _enlarged(form, basis.size, m)
-        return _Reduction(basis, design[old.rows.n :], mean, frame, lambda at: Prior(at, small))
+        return _Reduction(
+            basis, design[old.rows.n :], ridge, mean, frame, lambda at: Prior(at, small)
+        )
     sd = form.sd if isinstance(form, Diagonal) else sd
     assert sd is not None
-    basis, design = span(rows, sd, choose_kept(rows, sd))
+    mass = objective.likelihood.data.mass
+    present = np.ones(rows.n) if mass is None else 1.0 * (mass > 0)
+    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, present))
     sds = np.concatenate([sd[basis.kept], np.ones(rows.n)])
-    return _Reduction(basis, design, mean, frame, lambda at: Prior.independent(at, sds))
+    return _Reduction(basis, design, ridge, mean, frame, lambda at: Prior.independent(at, sds))
+
+
+def _blur(reduction: _Reduction, small: Regression, fit: Fit) -> float:
+    """The ridge's relative effect: it counts where it rivals what the data leave of a variance."""
+    tau = small.evaluate(fit.mean, keep_tau=True).tau
+    if (bound := float(reduction.ridge.max() * np.max(tau))) < 1e-5:
+        return bound
+    assert isinstance(fit.form, Full)
+    basis = reduction.basis
+    spread = fit.form.root[len(basis.kept) : basis.size].T @ basis.inverse
+    informed = np.square(basis.inverse).sum(0) - np.square(spread).sum(0)
+    return float(np.max(reduction.ridge * informed))
 
 
 def fit_wide(
@@ -98,5 +115,11 @@ def fit_wide(
         start = shrink(reduction.frame.seen_from(objective.frame).from_user(start))
     fit = fit_small(small, replace(settings, start=start))
     assert isinstance(fit.form, Full)
+    if _blur(reduction, small, fit) > settings.tol:
+        note = (
+            "Rounding in the n x n form exceeds tol, since some rows are vastly larger or heavier "
+            'than others. Correct any outliers, or use covariance="implicit".'
+        )
+        fit = replace(fit, converged=False, notes=(*fit.notes, note))
     mean = reduction.mean + basis.lift(fit.mean - centre, basis.sd**2, m)[:, 0]
     return replace(fit, mean=mean, form=Subspace(basis, fit.form), frame=reduction.frame)

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+import fastapprox as fa
+from tests.oracles import assert_same, simulate
+
+CELLS = [
+    (family, method, covariance)
+    for family in ("Logistic", "Probit", "Poisson", "Softmax")
+    for method in (fa.laplace, fa.vi, fa.ep)
+    for covariance in ("full", "diagonal")
+    if not (method is fa.ep and covariance == "diagonal")
+    and (family != "Softmax" or method is fa.laplace)
+]
+
+
+@pytest.mark.parametrize("shape", [(300, 12), (50, 120)])
+@pytest.mark.parametrize(("family", "method", "covariance"), CELLS)
+def test_the_sd_maximises_the_methods_own_evidence(family, method, covariance, shape):
+    X, y = simulate(family, *shape, correlation=0.1, signal=2.5)
+
+    def fit(prior):
+        return method(getattr(fa, family)(X, y, prior=prior), covariance=covariance)
+
+    post = fit(fa.LearnedNormal())
+    assert post.converged and post.prior.sd.shape == (shape[1],)
+    assert_same(post, fit(post.prior))
+    for factor in 0.93, 1.07:
+        assert fit(fa.Normal(0, factor * post.prior.sd)).log_evidence < post.log_evidence + 1e-3
+
+
+@pytest.mark.parametrize(
+    ("method", "covariance"),
+    [
+        (fa.laplace, "full"),
+        (fa.vi, "full"),
+        (fa.ep, "full"),
+        (fa.vi, "implicit"),
+        (fa.laplace, "implicit"),
+    ],
+)
+def test_two_groups_are_recovered(method, covariance):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((12_000, 161), density=0.1, rng=rng, data_sampler=rng.standard_normal)
+    truth = np.r_[rng.normal(0, 0.5, 80), rng.normal(0, 0.1, 80), 1.0]
+    y = X @ truth + rng.logistic(size=12_000) > 0
+    prior = fa.LearnedNormal(groups=["wide"] * 80 + ["narrow"] * 80 + [None])
+    sd = method(fa.Logistic(X, y, prior=prior), covariance=covariance).prior.sd
+    assert sd[0] == pytest.approx(0.5, rel=0.2) and sd[80] == pytest.approx(0.1, rel=0.25)
+    assert sd[-1] == fa.laplace(fa.Logistic(X, y)).prior.sd[-1]
+
+
+@pytest.mark.parametrize("family", ["Logistic", "Softmax"])
+def test_monte_carlo_vi_learns_too(family):
+    model = getattr(fa, family)(*simulate(family, 400, 6, signal=2), prior=fa.LearnedNormal())
+    post = fa.vi(model, draws=32)
+    assert post.converged
+    assert post.prior.sd[0] == pytest.approx(fa.laplace(model).prior.sd[0], rel=0.1)
+
+
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi, fa.ep])
+def test_pure_noise_ends_at_the_floor_with_a_note(method):
+    X = simulate("Logistic", 200, 10)[0]
+    model = fa.Logistic(np.vstack([X, X]), np.repeat([0, 1], 200), prior=fa.LearnedNormal())
+    post = method(model)
+    assert post.converged and post.prior.sd.max() < 1e-3 and "floor" in str(post)
+
+
+def test_loss_waits_for_a_fixed_prior_but_assessment_does_not():
+    X, y = simulate("Logistic", 200, 5, signal=2)
+    model = fa.Logistic(X, y, prior=fa.LearnedNormal())
+    with pytest.raises(ValueError, match=r"prior=post\.prior"):
+        model.loss(np.zeros(6))
+    post = fa.vi(model)
+    fixed = fa.Logistic(X, y, prior=post.prior)
+    assert fa.elbo(model, post).value == pytest.approx(fa.elbo(fixed, post).value)
+    assert fa.loo(model, post).elpd == pytest.approx(fa.loo(fixed, post).elpd)
+
+
+def test_autoscale_ignores_a_columns_units():
+    X, y = simulate("Logistic", 200, 5, signal=2)
+    prior = fa.LearnedNormal(autoscale=True)
+    plain, scaled = (fa.laplace(fa.Logistic(X * s, y, prior=prior)) for s in (1, [1e6, 1, 1, 1, 1]))
+    assert plain.log_evidence == pytest.approx(scaled.log_evidence, abs=1e-4)

@@ -1,0 +1,84 @@
+"""A Gaussian, and so any posterior, as the prior."""
+
+import pickle
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import fastapprox as fa
+from tests.oracles import assert_close, assert_same, simulate
+
+METHODS = [fa.laplace, fa.vi, fa.ep]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ten_updates_are_near_one_fit_and_do_not_grow(method):
+    X, y = simulate("Logistic", 40_000, 10)
+    post, sizes, evidence = fa.Normal(), [], 0
+    for rows in np.split(np.arange(40_000), 10):
+        post = method(fa.Logistic(X[rows], y[rows], prior=post))
+        sizes.append(len(pickle.dumps(post)))
+        evidence += post.log_evidence
+    whole = method(fa.Logistic(X, y, prior=fa.Normal()))
+    assert_close(post, whole, 0.15, None)
+    assert evidence == pytest.approx(whole.log_evidence, abs=0.5)
+    assert sizes[-1] < sizes[1] + 200
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("second", ["full", "diagonal", "implicit"])
+@pytest.mark.parametrize("first", ["full", "diagonal", "implicit"])
+@pytest.mark.parametrize("shape", [(200, 5), (24, 70)])
+@pytest.mark.parametrize("family", ["Logistic", "Softmax"])
+def test_every_form_as_the_prior_of_every_form(family, shape, first, second, storage):
+    X, y = simulate(family, *shape)
+    old, new, build = slice(0, None, 2), slice(1, None, 2), getattr(fa, family)
+    prior = fa.laplace(build(storage(X[old]), y[old], classes=np.unique(y)), covariance=first)
+    model = build(storage(X[new]), y[new], prior=prior)
+    post, exact = fa.laplace(model, covariance=second), prior.marginal(slice(None))
+
+    flat = build(X[new], y[new], prior=fa.Flat(), classes=np.unique(y))
+    precision = np.linalg.inv(exact.cov)
+    cov = np.linalg.inv(flat.loss_hessian(post.mean) + precision)
+    gradient = flat.loss_gradient(post.mean) + precision @ (post.mean - prior.mean)
+    assert post.converged and np.abs(cov @ gradient / post.sd).max() < 1e-3
+    if second != "diagonal":
+        np.testing.assert_allclose(post.marginal(slice(None)).sd ** 2, cov.diagonal(), rtol=2e-3)
+        loss = flat.loss(post.mean) - exact.logpdf(post.mean)
+        evidence = np.linalg.slogdet(2 * np.pi * cov)[1] / 2 - loss
+        assert abs(post.log_evidence - evidence) < 0.005 + 4 * post.log_evidence_se
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("form", ["full", "diagonal"])
+def test_wide_updates_equal_those_from_a_plain_gaussian(method, form):
+    X, y = simulate("Logistic", 30, 100)
+    post = fa.laplace(fa.Logistic(X[:10], y[:10]), covariance=form)
+    for rows in slice(10, 20), slice(20, 30):
+        plain = fa.Logistic(X[rows], y[rows], prior=fa.Gaussian(post.mean, cov=post.cov))
+        model = fa.Logistic(X[rows], y[rows], prior=post)
+        post, expected = method(model), method(plain)
+        assert_same(post, expected)
+        assert fa.loo(model, post).elpd == pytest.approx(fa.loo(plain, expected).elpd, abs=0.02)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("labels", [[0, 1], ["no", "yes"], [-1, 1], [1, 2]])
+def test_a_batch_of_one_class_is_never_flipped(method, labels):
+    X, y = simulate("Logistic", 200, 2)
+    first = method(fa.Logistic(X, np.array(labels)[y]))
+    for label, sign in zip(labels, (-1, 1), strict=True):
+        post = method(fa.Logistic(X[:50], [label] * 50, prior=first))
+        assert sign * (post.predict(X) - first.predict(X)).mean() > 0.03
+
+
+def test_refusals():
+    X, y = simulate("Logistic", 50, 2)
+    post = fa.laplace(fa.Logistic(X, y))
+    with pytest.raises(ValueError, match="intercept_prior"):
+        fa.Logistic(X, y, prior=post, intercept_prior=fa.Normal())
+    with pytest.raises(ValueError, match="3 coefficients"):
+        fa.Logistic(X[:, :1], y, prior=post)
+    with pytest.raises(ValueError, match="classes"):
+        fa.Logistic(X, y, prior=post, classes=[1, 0])
