@@ -4,12 +4,13 @@ A network's exact Hessian is indefinite away from a mode and nearly singular at 
 Gauss-Newton matrix is the Hessian of the network linearised in its weights, and is neither.
 
 The weight sds are found by comparing evidences. MacKay's fixed point would be cheaper, but it holds
-the network's features still, and so widens the prior until the network fits the noise.
+the network's features still, and so widens the prior until the network fits the noise. Where the
+classes separate the evidence itself favours ever wider priors, under which the Gaussian spills far
+over the decision boundaries. So a gain in evidence counts only if it also pays for any such spill.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -22,6 +23,8 @@ from fastapprox.models.protocols import Layered
 
 _MAX_ROUNDS = 300
 _STEPS_A_ROUND = 200
+# Past this size a solve with the full curvature costs many gradients, unless rows are many.
+_STEERING_DIM = 500
 # Trials of an sd: how near they come to their mode, in sds, and the least gain that counts, in nats.
 _TRIAL_TOL = 0.02
 _LEAST_GAIN = 0.1
@@ -47,9 +50,14 @@ def gauss_newton_laplace(objective: Layered, settings: Settings) -> Fit:
 
 
 def descend_weights(
-    objective: Layered, theta: Array, precondition: Callable[[Array], Array], aim: float, steps: int
+    objective: Layered, theta: Array, steering: Form | None, aim: float, steps: int
 ) -> Point:
-    """Take quasi-Newton steps until one is shorter than ``aim`` sds."""
+    """Take quasi-Newton steps until one is shorter than ``aim`` sds.
+
+    They are preconditioned by ``steering``, or else by the prior, which alone holds most weights.
+    """
+    variances = 1 / (objective.n_rows * objective.prior.form.precision_diagonal())
+    precondition = partial(np.multiply, variances) if steering is None else steering.solve
     point = Point.at(objective.loss_and_gradient, theta)
     inverse = InverseHessian(precondition, objective.dim)
     for new, length in islice(descend(objective.loss_and_gradient, point, inverse), steps):
@@ -69,6 +77,18 @@ class _Round:
     evidence: float
     distance: float
 
+    @cached_property
+    def spill(self) -> float:
+        """How much worse the Gaussian predicts the training rows than its mean does, in nats."""
+        return self.objective.spill(self.theta, self.form)
+
+    @property
+    def steering(self) -> Form | None:
+        """The curvature, if it is worth its cost as a preconditioner."""
+        dim = self.objective.dim
+        cheap = dim <= max(_STEERING_DIM, self.objective.n_rows / 10)
+        return self.form if cheap and isinstance(self.form, Full) else None
+
 
 class _Search:
     """The round with the highest evidence so far, and the ways to better it."""
@@ -77,7 +97,7 @@ class _Search:
         self.settings, self.rounds = settings, 0
         self.first = objective.random_start(settings.rng)
         theta = self.first if settings.start is None else settings.start
-        self.best = self._round(objective, theta, partial(np.multiply, 1 / objective.n_rows))
+        self.best = self._round(objective, theta, None)
 
     @property
     def exhausted(self) -> bool:
@@ -87,7 +107,7 @@ class _Search:
     def polish(self) -> None:
         """Descend further, with the latest curvature."""
         best = self.best
-        self.best = self._round(best.objective, best.theta, best.form.solve, self.settings.tol / 10)
+        self.best = self._round(best.objective, best.theta, best.steering, self.settings.tol / 10)
 
     def learn_sds(self) -> None:
         """Double or halve one layer's sd at a time while that pays, then interpolate."""
@@ -138,20 +158,19 @@ class _Search:
         if self.exhausted or np.allclose(np.append(objective.sds, objective.noise), old, 0.01, 0):
             return -np.inf
         # A unit that a narrower prior switched off has no gradient, until it is nudged.
-        trial = self._round(objective, best.theta + 0.05 * self.first, best.form.solve)
+        trial = self._round(objective, best.theta + 0.05 * self.first, best.steering)
         gain = trial.evidence - best.evidence
+        if gain > _LEAST_GAIN:
+            gain -= max(trial.spill - best.spill, 0.0)
         if gain > _LEAST_GAIN:
             self.best = trial
         return gain
 
     def _round(
-        self,
-        objective: Layered,
-        theta: Array,
-        precondition: Callable[[Array], Array],
-        aim: float = _TRIAL_TOL,
+        self, objective: Layered, theta: Array, steering: Form | None, aim: float = _TRIAL_TOL
     ) -> _Round:
-        point = descend_weights(objective, theta, precondition, aim, _STEPS_A_ROUND)
+        steps = _STEPS_A_ROUND * (3 if steering is None else 1)
+        point = descend_weights(objective, theta, steering, aim, steps)
         form = _curvature(objective, point.x, self.settings.covariance == "diagonal")
         distance = float(np.sqrt(point.gradient @ form.solve(point.gradient)))
         self.rounds += 1

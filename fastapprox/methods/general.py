@@ -8,6 +8,7 @@ from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.data.checks import check_square_size
 from fastapprox.gaussian.forms import Diagonal, Form, Full
+from fastapprox.kernels.threads import limit_blas
 from fastapprox.methods.fit import Fit, Settings
 from fastapprox.methods.gauss_newton import gauss_newton_laplace, laplace_evidence
 from fastapprox.methods.minibatch import minibatch_vi
@@ -26,6 +27,7 @@ _NEWTON_FOR_DIAGONAL = 500
 def laplace(objective: Objective, settings: Settings) -> Fit:
     """The Gaussian at the mode, with the curvature there."""
     if isinstance(objective, Layered):
+        limit_blas()
         settings = _resolve(settings, objective.dim, _AUTO_FULL_LAYERED)
         return gauss_newton_laplace(objective, settings)
     assert isinstance(objective, Opaque)
@@ -59,6 +61,7 @@ def laplace_from(search: ModeSearch, covariance: str) -> Fit:
 def vi(objective: Objective, settings: Settings) -> Fit:
     """The Gaussian with the highest ELBO."""
     if isinstance(objective, Layered):
+        limit_blas()
         return minibatch_vi(objective, _resolve(settings, objective.dim, 0))
     assert isinstance(objective, Opaque)
     settings = _resolve(settings, objective.dim, _AUTO_FULL)
@@ -92,7 +95,8 @@ def _first_gaussian(objective: Opaque, settings: Settings) -> tuple[Array, Form]
         elif search.approach(1e-2):
             candidates.insert(0, guess(search.point.x))
     except FitError:  # A funnel or a kink has no Laplace approximation, but has a best Gaussian.
-        candidates.append(guess(search.point.x))
+        if not search.ran_away:
+            candidates.append(guess(search.point.x))
 
     white = settings.rng.standard_normal((objective.dim, 8))
     white = np.hstack([white, -white])

@@ -8,7 +8,6 @@ same random numbers, so that small gains are not lost in noise. A window that ga
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -101,8 +100,7 @@ def _first_state(objective: Layered, settings: Settings) -> Array:
     if mean is None:
         mean = objective.random_start(settings.rng)
         if objective.n_rows <= _SCORED_ROWS:
-            precondition = partial(np.multiply, 1 / objective.n_rows)
-            mean = descend_weights(objective, mean, precondition, 1e-2, 50).x
+            mean = descend_weights(objective, mean, None, 1e-2, 50).x
     precision = (
         objective.gauss_newton(mean, diagonal=True) + objective.prior.form.precision_diagonal()
     )

@@ -46,9 +46,12 @@ class ModeSearch:
     gtol: float = np.inf
     steps: int = 0
     left_saddle: bool = False
+    ran_away: bool = False
     point: Point = field(init=False)
 
     def __post_init__(self) -> None:
+        # Further out, a curved ridge cannot be told from a flat one.
+        self.tol = min(self.tol, 0.01)
         self.point = Point.at(self.objective.loss_and_gradient, self.start)
         if not np.isfinite(self.point.loss) or not np.isfinite(self.point.gradient).all():
             raise ValueError(
@@ -125,6 +128,7 @@ class ModeSearch:
     def _accept(self, point: Point, length: float) -> None:
         travelled = (point.x - self.start) / self._first_scales
         if point.loss < -1e150 or np.abs(travelled).max() > 1e40:
+            self.ran_away = True
             saddle = " from a saddle point, where the Hessian is not positive definite,"
             raise FitError(
                 f"The log density is unbounded above: it keeps rising{saddle * self.left_saddle} "

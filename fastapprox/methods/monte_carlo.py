@@ -255,10 +255,12 @@ class _Search:
     def _take(self, move: Array) -> None:
         far = np.abs(self._change(move)).max() > 0.5
         self.mean, self.root = self._after(move)
-        if not np.abs(self.root).max() < self.widest:
+        sd = np.sqrt(self.family.form(self.root).variances())
+        lost = far and (np.spacing(np.abs(self.mean)) > 0.1 * sd).any()
+        if lost or not np.abs(self.root).max() < self.widest:
             raise FitError(
-                "The Gaussian widens without limit, so the density has no finite integral. "
-                "Give every parameter a proper prior."
+                "The Gaussian widens or moves without limit, so the density has no finite "
+                "integral. Check its sign, and give every parameter a proper prior."
             )
         if far:
             self.inverse.forget()

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.forms import Diagonal
+from fastapprox.gaussian.forms import Diagonal, Form
 from fastapprox.models.base import Predictor
 from fastapprox.models.network_predictor import NetworkPredictor
 from fastapprox.models.priors import Normal
@@ -16,6 +16,8 @@ from fastapprox.models.protocols import Expectation, Layered, WeightPrior
 # Activations are computed this many at a time, to stay in cache.
 _BLOCK_SIZE = 2**15
 _JACOBIAN_SIZE = 2**22
+# Outputs, over all rows, from which `spill` is estimated.
+_SPILL_SIZE = 1024
 _SD_FLOOR, _SD_CAP = 1.0, 5.0
 _NOISE_FLOOR = 1e-3
 
@@ -94,6 +96,18 @@ class NetworkObjective(Layered):
             slopes = self._likelihood.curvature_root(output) / self.noise
             self._net.add_gram(gram, theta, inputs, slopes)
         return gram
+
+    def spill(self, theta: Array, form: Form) -> float:
+        """The training log loss of the linearised predictions, less that of ``theta`` alone."""
+        if self._predictor.regression:  # Its linearised posterior is exactly Gaussian.
+            return 0.0
+        rows = np.random.default_rng(0).permutation(self.n_rows)
+        rows = rows[: max(32, _SPILL_SIZE // self._y.shape[1])]
+        X, y = self._X[rows], self._y[rows]
+        p = replace(self._predictor, linearised=True).averaged(theta, form, X)
+        right = (p * y).sum(axis=1) if y.shape[1] > 1 else np.where(y, p, 1 - p)
+        alone = self._likelihood.loss(self._net.forward(theta, X)[1], y)
+        return float(-np.log(np.maximum(right, 1e-6)).sum() - alone) * self.n_rows / len(rows)
 
     def squared_error(self, theta: Array) -> float:
         """The sum of a regression's squared residuals."""

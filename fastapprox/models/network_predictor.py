@@ -9,7 +9,9 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.data.checks import as_real, check_size, is_sparse
 from fastapprox.data.encoding import Encoding
+from fastapprox.data.frames import by_position
 from fastapprox.data.inputs import as_rows, read_matrix, refuse_non_finite
+from fastapprox.gaussian.forms import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
 from fastapprox.kernels.families.logistic import LogisticFamily
 from fastapprox.models.base import Predictor
@@ -84,26 +86,30 @@ class NetworkPredictor(Predictor):
         inputs = self._inputs(X, offset)
         mean, sd = np.empty((2, len(inputs), self.sizes[-1]))
         if self.linearised:
-            for rows, output, cov in self._moments(q, inputs):
+            for rows, output, cov in self._moments(q.mean, q._form, inputs):
                 mean[rows], sd[rows] = output, np.sqrt(np.einsum("nkk->nk", cov))
         else:
-            for rows, outputs in self._outputs(q, inputs):
+            for rows, outputs in self._outputs(q.mean, q._form, inputs):
                 mean[rows], sd[rows] = outputs.mean(axis=0), outputs.std(axis=0)
         return self._shaped(self.y_center + self.y_scale * mean), self._shaped(self.y_scale * sd)
 
     def predict(self, q: Gaussian, X: Any, offset: Any) -> Array:
         """Posterior predictive mean."""
-        if self.regression and self.linearised:
-            output = self.net.forward(q.mean, self._inputs(X, offset))[1]
-            return self.y_center + self.y_scale * output[:, 0]
-        if self.linearised and self.sizes[-1] == 1:
-            mean, sd = self.linear_predictor(q, X, offset)
-            return LogisticFamily().predictive(mean, sd**2)
-        inputs = self._inputs(X, offset)
-        result = np.empty((len(inputs), self.sizes[-1]))
-        for rows, outputs in self._outputs(q, inputs):
-            result[rows] = self.likelihood.mean(outputs).mean(axis=0)
+        result = self.averaged(q.mean, q._form, self._inputs(X, offset))
         return self._shaped(self.y_center + self.y_scale * result)
+
+    def averaged(self, theta: Array, form: Form, inputs: Array) -> Array:
+        """The expected standardised targets, for weights with this mean and covariance."""
+        if self.regression and self.linearised:
+            return self.net.forward(theta, inputs)[1]
+        result = np.empty((len(inputs), self.sizes[-1]))
+        if self.linearised and self.sizes[-1] == 1:
+            for rows, output, cov in self._moments(theta, form, inputs):
+                result[rows, 0] = LogisticFamily().predictive(output.ravel(), cov.ravel())
+        else:
+            for rows, outputs in self._outputs(theta, form, inputs):
+                result[rows] = self.likelihood.mean(outputs).mean(axis=0)
+        return result
 
     def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
         """Credible interval of the response's mean."""
@@ -113,7 +119,7 @@ class NetworkPredictor(Predictor):
             return self.likelihood.mean(mean[:, None] + sd[:, None] * [-reach, reach])
         inputs = self._inputs(X, offset)
         result = np.empty((len(inputs), self.sizes[-1], 2))
-        for rows, outputs in self._outputs(q, inputs):
+        for rows, outputs in self._outputs(q.mean, q._form, inputs):
             quantiles = np.quantile(self.likelihood.mean(outputs), tails, axis=0)
             result[rows] = np.moveaxis(quantiles, 0, -1)
         return self._shaped(self.y_center + self.y_scale * result)
@@ -124,31 +130,33 @@ class NetworkPredictor(Predictor):
     def _inputs(self, X: Any, offset: Any) -> Array:
         if offset is not None:
             raise ValueError("offset does not apply to a Network. Leave it out.")
-        return self.standardise(dense_rows(X, self.encoding)[0])
+        return self.standardise(dense_rows(X, self.encoding or by_position(X))[0])
 
-    def _moments(self, q: Gaussian, inputs: Array) -> Iterator[tuple[slice, Array, Array]]:
+    def _moments(self, theta: Array, form: Form, inputs: Array) -> Iterator[tuple[slice, Array, Array]]:
         """Blocks of rows, with the mean and covariance of the linearised outputs."""
         net, k = self.net, self.sizes[-1]
         for rows in _blocks(len(inputs), k * net.dim):
-            layers, output = net.forward(q.mean, inputs[rows])
+            layers, output = net.forward(theta, inputs[rows])
             slopes = np.broadcast_to(np.eye(k)[:, None], (k, *output.shape))
-            jacobian = net.jacobian(q.mean, layers, slopes)
-            solved = q._form.solve(jacobian.reshape(-1, net.dim).T).T.reshape(jacobian.shape)
-            yield rows, output, jacobian.transpose(1, 0, 2) @ solved.transpose(1, 2, 0)
+            jacobian = net.jacobian(theta, layers, slopes)
+            assert isinstance(form, Rooted)
+            half = form.color_transpose(jacobian.reshape(-1, net.dim).T).T.reshape(jacobian.shape)
+            half = np.ascontiguousarray(half.transpose(1, 0, 2))
+            yield rows, output, half @ half.mT
 
-    def _outputs(self, q: Gaussian, inputs: Array) -> Iterator[tuple[slice, Array]]:
+    def _outputs(self, theta: Array, form: Form, inputs: Array) -> Iterator[tuple[slice, Array]]:
         """Blocks of rows, with antithetic draws of the outputs: shape (draws, rows, outputs)."""
         rng, net = np.random.default_rng(0), self.net
         if self.linearised:
             white = rng.standard_normal((self.sizes[-1], _DRAWS // 2))
             white = np.hstack([white, -white])
-            for rows, output, cov in self._moments(q, inputs):
+            for rows, output, cov in self._moments(theta, form, inputs):
                 values, vectors = np.linalg.eigh(cov)
                 root = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT
                 yield rows, output + (root @ white).transpose(2, 0, 1)
             return
-        offsets = np.ascontiguousarray(q._form.draw(rng, _DRAWS // 2).T)
-        groups = np.array_split(q.mean + np.vstack([offsets, -offsets]), _DRAWS // 10)
+        offsets = np.ascontiguousarray(form.draw(rng, _DRAWS // 2).T)
+        groups = np.array_split(theta + np.vstack([offsets, -offsets]), _DRAWS // 10)
         for rows in _blocks(len(inputs), _DRAWS * max(self.sizes[-1], 10)):
             yield rows, np.concatenate([net.forward(draws, inputs[rows])[1] for draws in groups])
 

@@ -6,11 +6,14 @@ match. Parameters may have a leading axis of draws.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels import linalg
+from fastapprox.kernels.threads import run
 
 
 class Perceptron:
@@ -67,10 +70,10 @@ class Perceptron:
         return jacobian
 
     def add_gram(self, gram: Array, theta: Array, inputs: list[Array], slopes: Array) -> None:
-        """Add ``J.T @ J``, or its diagonal if ``gram`` is a vector, for that `jacobian`."""
+        """Add the lower triangle of ``J.T @ J``, or its diagonal if ``gram`` is a vector."""
         if gram.ndim == 2 and len(slopes) < 4:
             jacobian = self.jacobian(theta, inputs, slopes).reshape(-1, self.dim)
-            gram += np.dot(jacobian.T, jacobian)
+            linalg.add_square(jacobian, gram)
             return
         layers = list(zip(self.spans, inputs, self._slopes(theta, inputs, slopes), strict=True))
         for i, (span, a, delta) in enumerate(layers):
@@ -80,13 +83,9 @@ class Perceptron:
             # A row adds a Kronecker product to each block, so the sum over the k slopes can be
             # taken first, in the small factor.
             for other, b, gamma in layers[: i + 1]:
-                left = (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
                 right = (delta.transpose(1, 2, 0) @ gamma.transpose(1, 0, 2)).reshape(len(a), -1)
-                block = (left.T @ right).reshape(a.shape[1], b.shape[1], delta.shape[2], -1)
-                block = block.transpose(0, 2, 1, 3).reshape(span.stop - span.start, -1)
-                gram[span, other] += block
-                if other != span:
-                    gram[other, span] += block.T
+                block = gram[span, other].reshape(a.shape[1], delta.shape[2], b.shape[1], -1)
+                run(partial(_add_products, block, a, b, right), range(a.shape[1]))
 
     def noisy_forward(
         self, mean: Array, variance: Array, X: Array, rng: np.random.Generator
@@ -128,6 +127,13 @@ class Perceptron:
         for block, a in zip(self.blocks(theta)[:0:-1], inputs[:0:-1], strict=True):
             slopes.append(((slopes[-1] @ block.mT) * (1 - a * a))[..., 1:])
         return slopes[::-1]
+
+
+def _add_products(block: Array, a: Array, b: Array, right: Array, i: int) -> None:
+    """Add input ``i``'s part of the rows' Kronecker products; on the diagonal, the lower part."""
+    used = i + 1 if a is b else b.shape[1]
+    sums = (a[:, i, None] * b[:, :used]).T @ right
+    block[i, :, :used] += sums.reshape(used, block.shape[1], -1).transpose(1, 0, 2)
 
 
 def _activate(total: Array) -> Array:

@@ -107,6 +107,10 @@ class Layered(Objective):
         """The lower triangle of the likelihood's Gauss-Newton matrix, or its diagonal."""
 
     @abstractmethod
+    def spill(self, theta: Array, form: Form) -> float:
+        """The training log loss of the linearised predictions, less that of ``theta`` alone."""
+
+    @abstractmethod
     def squared_error(self, theta: Array) -> float:
         """The sum of a regression's squared residuals."""
 
