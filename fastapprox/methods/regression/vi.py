@@ -12,6 +12,7 @@ import numpy as np
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.forms import Form
+from fastapprox.gaussian.implicit import Implicit
 from fastapprox.methods.fit import Fit, Settings
 from fastapprox.methods.monte_carlo import monte_carlo_vi
 from fastapprox.methods.regression import failures
@@ -76,6 +77,20 @@ def _first_sweep(
     return sweep
 
 
+def _debiased(objective: Regression, fit: Fit) -> Fit:
+    """The expected loss is curved in a row's variance, so noise in the latter biases the ELBO."""
+    assert isinstance(fit.form, Implicit)
+    variances = fit.form.row_variances(objective.rows)
+    noise = math.sqrt(2 / fit.form.estimates.factor.shape[1])
+    below, middle, above = (
+        objective.likelihood.smoothed(variances * (1 + side)).evaluate(fit.mean).loss
+        for side in (-noise, 0, noise)
+    )
+    bias = (below + above) / 2 - middle
+    error = math.hypot(fit.log_evidence_se, bias / 2)
+    return replace(fit, log_evidence=fit.log_evidence - bias, log_evidence_se=error)
+
+
 def vi(objective: Regression, solver: Solver, settings: Settings, warm: Sites | None) -> Fit:
     """The Gaussian with the highest ELBO."""
     if settings.draws is not None or objective.predictors > 1:
@@ -89,6 +104,6 @@ def vi(objective: Regression, solver: Solver, settings: Settings, warm: Sites | 
         made = solver.form(objective, tau, last.factor, settings.tol)
         return _sweep(objective, solver, tau, last.mean, made, settings.tol)
 
-    return iterate(
-        objective.rows, sweep, _first_sweep(objective, solver, settings, warm), settings, True
-    )
+    first = _first_sweep(objective, solver, settings, warm)
+    fit = iterate(objective.rows, sweep, first, settings, True)
+    return _debiased(objective, fit) if solver.covariance == "implicit" else fit
