@@ -47,7 +47,7 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
     tol : float
         In posterior sds.
     max_iter : int, optional
-    random_state : int, numpy.random.RandomState or None
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None
         Seeds Monte Carlo and matrix-free fits.
     threads : int, optional
         The most threads that one fit uses.
@@ -191,9 +191,16 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
             weights=weights,
             classes=classes,
         )
+        read = getattr(model._predictor, "encoding", None)
+        given = getattr(self, "feature_names_in_", None)
+        if read and given is not None and read.names != tuple(given):
+            raise ValueError(
+                f"X has the columns {listing(given)}, but prior was fitted to "
+                f"{listing(read.names)}. Pass the same, in that order."
+            )
         model._n_obs = n_obs  # as given, however many were merged
         seed = self.random_state
-        if not isinstance(seed, Integral):
+        if not isinstance(seed, Integral | np.random.Generator):
             seed = check_random_state(seed).randint(2**31 - 1)
         post = _METHODS[self.method](
             model,

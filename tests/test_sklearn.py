@@ -32,6 +32,15 @@ def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
+def test_a_prior_with_columns_in_another_order_is_refused():
+    X, y = load_iris(return_X_y=True, as_frame=True)
+    prior = fa.laplace(fa.Logistic(X, y == 1))
+    estimator = BayesianLogisticRegression(prior=prior, random_state=np.random.default_rng(0))
+    assert (estimator.fit(X, y == 1).posterior_.sd < prior.sd).all()
+    with pytest.raises(ValueError, match="in that order"):
+        estimator.fit(X[X.columns[::-1]], y == 1)
+
+
 def test_merged_rows_still_count():
     X, y = simulate(2, 50)
     assert (
