@@ -11,7 +11,7 @@ from fastapprox.data.encoding import Encoding, TermEncoding
 from fastapprox.data.expressions import Column
 from fastapprox.data.factors import Categorical, as_level, numbers
 from fastapprox.data.inputs import read_design
-from fastapprox.data.table import Table, is_frame, pandas
+from fastapprox.data.table import Table, framed, is_frame, pandas
 
 if TYPE_CHECKING:
     from fastapprox.posterior import Posterior
@@ -35,8 +35,10 @@ class Sweep(NamedTuple):
 def sweep(post: "Posterior", X: Any, along: Any) -> Sweep:
     """Vary the column ``along``, or if that is None the only one that varies in ``X``."""
     encoding = getattr(post._predictor, "encoding", None)
+    X = framed(X) if encoding and encoding.needs_frame else X
     if is_frame(X):
-        return _of_frame(Table(X, "X"), encoding, along)
+        offset = getattr(post._predictor, "offset", None)
+        return _of_frame(Table(X, "X"), encoding, along, offset)
     matrix = read_design(X, encoding).matrix
     _check_rows(matrix.shape[0])
     if is_sparse(matrix):
@@ -66,11 +68,12 @@ def sweep(post: "Posterior", X: Any, along: Any) -> Sweep:
     return Sweep(names[j], rows, grid, observed)
 
 
-def _of_frame(table: Table, encoding: Encoding | None, along: Any) -> Sweep:
+def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str | None) -> Sweep:
     pd = pandas()
     _check_rows(len(table))
     used = [name for s in encoding.sources for name in s.columns] if encoding else table.names
     table.require(used)
+    used = [*used, offset] if offset and offset in table else used
     present = {name: table.values(name)[pd.notna(table.values(name))] for name in used}
     for name in (name for name, values in present.items() if not len(values)):
         raise ValueError(f"Column {name!r} of X has only missing values. Give it a value.")

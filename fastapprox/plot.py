@@ -139,7 +139,7 @@ def predictive(
     level : float
         The probability inside the band, which is for the mean response and not for new data.
     offset : float, optional
-        One offset for the whole curve.
+        One offset for the whole curve. By default a model's offset column is held at its median.
     ax : matplotlib.axes.Axes, optional
 
     Returns

@@ -102,6 +102,18 @@ def test_a_curve_for_each_class(data, convert):
     assert_allclose(np.transpose([line.get_ydata() for line in ax.lines[:3]]), expected, atol=1e-9)
 
 
+def test_a_series_of_labels_is_swept_by_level(data):
+    ax = plot.predictive(fa.laplace(fa.Logistic(data.band, data.y)), data.band)
+    assert labels(ax.get_xticklabels()) == ["$1^^2$", "high", "low"]
+
+
+def test_an_offset_column_is_held_like_the_others(data):
+    post = fa.laplace(fa.Poisson.from_formula("shop ~ x", data, offset="z"))
+    for offset, held in [(None, data.z.median()), (0.0, 0.0)]:
+        x, curve = plot.predictive(post, data, along="x", offset=offset).lines[0].get_data()
+        assert_allclose(curve, post.predict(x, offset=held))
+
+
 def test_convergence_has_a_point_for_each_iteration(data):
     model = fa.Logistic(data.x, data.y)
     posts = [fa.laplace(model), fa.vi(model), fa.vi(model, tol=1e-6)]
