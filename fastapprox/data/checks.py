@@ -30,7 +30,7 @@ def _place(index: Any) -> str:
 
 def decoded(value: Any) -> Any:
     """Undo Arrow's dictionary encoding, whose conversion puts a real value in a null's place."""
-    kind = getattr(value, "type", None)
+    kind: Any = getattr(value, "type", None)
     return value.cast(kind.value_type) if hasattr(kind, "index_type") else value
 
 

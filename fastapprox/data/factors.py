@@ -203,7 +203,7 @@ def numbers(name: str, values: Array, table: Table) -> Array:
     floats = (values[:, None] if values.ndim == 1 else values).astype(np.float64, copy=False)
     if not np.isfinite(floats).all():
         if name in table:
-            refuse_missing(name, np.isnan(floats).any(axis=1), table)
+            refuse_missing(name, np.isnan(floats[:, 0]), table)
         row, part = np.argwhere(~np.isfinite(floats))[0]
         raise ValueError(
             f"{table.argument} has a value that is not finite ({floats[row, part]}) in "
