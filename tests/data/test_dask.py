@@ -160,6 +160,46 @@ def test_a_sample_of_short_blocks_stands_for_all_rows():
     assert 2500 < likelihood.on_sample(10, lambda sample: sample.data.mass.sum()) < 5500
 
 
+def test_monte_carlo_vi():
+    X, y = simulate("Logistic", N, 3)
+    agree(fa.vi(fa.Logistic(blocks(X), y), draws=64), fa.vi(fa.Logistic(X, y), draws=64))
+
+
+def assert_same_assessment(lazy, local, post):
+    elbos = [fa.elbo(model, post, draws=50, gradient=True) for model in (lazy, local)]
+    checks = [fa.check(model, post, draws=500) for model in (lazy, local)]
+    loos = [fa.loo(model, post) for model in (lazy, local)]
+    assert isinstance(loos[0].pointwise, da.Array)
+    for (found, expected), fields in (
+        (elbos, ["value", "se", "grad_mean", "grad_scale"]),
+        (checks, ["khat", "ess", "log_evidence", "mean", "sd"]),
+        (loos, ["elpd", "se", "p_loo", "pointwise"]),
+    ):
+        for field in fields:
+            np.testing.assert_allclose(getattr(found, field), getattr(expected, field), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), list(zip(FAMILIES, ["ep", "laplace", "vi", "laplace"], strict=True))
+)
+def test_elbo_check_and_loo(family, method):
+    (X, y), build, weights = simulate(family, N, 3), getattr(fa, family), np.arange(N) % 3
+    lazy = build(blocks(X, convert=alternating()), y, weights=weights)
+    assert_same_assessment(lazy, build(X, y, weights=weights), getattr(fa, method)(lazy))
+
+
+def test_compare_pairs_rows_across_chunks_and_storage():
+    X, y = simulate("Logistic", N, 3)
+
+    def compared(*stores):
+        models = [fa.Logistic(store(X[:, k:]), y) for k, store in enumerate(stores)]
+        return fa.compare({k: (m, fa.laplace(m)) for k, m in enumerate(models)}).to_pandas()
+
+    expected, split = compared(*[np.asarray] * 3), lambda X: da.from_array(X, 77)
+    for stores in ([blocks, split, np.asarray], [np.asarray, blocks, split]):
+        pd.testing.assert_frame_equal(compared(*stores), expected, atol=1e-2)
+
+
 def test_loss_and_its_derivatives():
     (X, y), w = simulate("Softmax", N, 2), np.linspace(-1, 1, 6)
     lazy, local = fa.Softmax(blocks(X), y), fa.Softmax(X, y)
@@ -183,7 +223,7 @@ def test_labels(dtype):
     assert repr(post.classes) == repr(expected.classes)
     if dtype not in ("U", "O"):
         labels[431] = None
-        with pytest.raises(ValueError, match="at row 431. A label is missing"):
+        with pytest.raises(ValueError, match=r"at row 431\. A label is missing"):
             fa.Logistic(blocks(X), dd.from_pandas(labels, 4))
 
 
@@ -308,7 +348,7 @@ def test_bad_input_names_the_cause_and_the_remedy():
 def test_rows_that_come_in_another_order_each_time_are_refused(convert):
     (X, y), rng = simulate("Logistic", N, 3), np.random.default_rng(0)
     shuffled = blocks(X).map_blocks(lambda block: convert(rng.permutation(block)), meta=X[:0])
-    with pytest.raises(ValueError, match="differ from one pass to the next.*Persist"):
+    with pytest.raises(ValueError, match=r"differ from one pass to the next.*Persist"):
         fa.laplace(fa.Logistic(shuffled, y))
 
 
@@ -330,8 +370,9 @@ def test_the_scheduler_changes_no_bit_and_a_posterior_keeps_no_rows():
 @pytest.fixture(scope="module")
 def cluster():
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
-        yield cluster
+    quick = {"distributed.worker.profile.enabled": False}
+    with dask.config.set(quick), LocalCluster(n_workers=2, threads_per_worker=1, **options) as made:
+        yield made
 
 
 @pytest.fixture
@@ -367,6 +408,12 @@ def test_a_frame_on_a_cluster(client, tmp_path):
     agree(post, expected)
     with pytest.raises(ValueError, match="X is NaN at row 431, column 'o'"):
         fa.Logistic(lazy[["a", "o"]], lazy.y)
+
+
+def test_assessment_on_a_cluster(client):
+    X, y = simulate("Logistic", N, 3)
+    local = fa.Logistic(X, y)
+    assert_same_assessment(fa.Logistic(blocks(X), y), local, fa.vi(local))
 
 
 def test_a_worker_killed_in_the_middle_of_a_fit_changes_no_bit(client, tmp_path):
