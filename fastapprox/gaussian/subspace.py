@@ -65,8 +65,9 @@ class Basis:
 
 def kept_columns(rows: LocalRows, kept: Array) -> Array:
     """These columns of the design, of shape (n, len(kept))."""
-    columns = [rows.times(units(rows.p, kept[part])) for part in linalg.tiles(len(kept), step=16)]
-    return np.hstack([np.empty((rows.n, 0)), *columns])
+    parts = linalg.tiles(len(kept), rows.intercept, 16)  # an intercept is always kept, and first
+    columns = [rows.times(units(rows.p, kept[part])) for part in parts]
+    return np.hstack([np.ones((rows.n, int(rows.intercept))), *columns])
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,8 +185,10 @@ class Subspace(Form):
         return out.ravel() if m == 1 else out
 
 
-def choose_kept(rows: LocalRows, sd: Array, present: Array) -> Array:
+def choose_kept(rows: LocalRows, sd: Array, reach: Array, present: Array) -> Array:
     """The intercept, and columns whose prior effect would drown the others' in X S² Xᵀ."""
+    if (sd * reach)[rows.intercept :].max() <= 100:
+        return np.arange(int(rows.intercept))
     effect = (sd * sd * Curvature(rows, present).diagonal())[rows.intercept :]
     most = min(rows.n, rows.d - rows.n)
     ordinary = np.partition(effect, rows.d - most - 1)[rows.d - most - 1]

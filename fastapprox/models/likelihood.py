@@ -17,8 +17,6 @@ from fastapprox.kernels.families.softmax import softmax_terms
 from fastapprox.kernels.jit import frozen
 from fastapprox.kernels.link import NOTHING, NOWHERE
 
-_RUN = 8  # a sample takes rows in runs, which share cache lines and pages
-
 
 class Responses(NamedTuple):
     """Per-row values. ``y`` is a class, a count or a share of trials, and ``mass`` its weight."""
@@ -246,30 +244,3 @@ class Likelihood:
 
         with np.errstate(over="ignore", invalid="ignore"):
             return levels[[np.nan_to_num(self.rows.sum(losses, *self.data), nan=np.inf).argmin()]]
-
-    def on_sample(self, stride: int, use: Callable[["Likelihood"], Any]) -> Any:
-        """Return ``use`` of a likelihood on about one row in ``stride``, reweighted to the whole.
-
-        The sample is spread evenly, since files come sorted, and favours a rare outcome.
-        """
-        terms, total, share = self.terms, self.total, self.share
-        usual = round(share[0]) if len(share) == 1 else -1
-        rarity = abs(share[0] - usual) if usual in (0, 1) else 1.0
-
-        def pick(first: int, y: Array, *_: Any) -> tuple[Array, Array]:
-            starts = np.arange(0, len(y), _RUN * stride)
-            rng = np.random.default_rng(first + len(y))  # or short blocks might all give no row
-            starts += _RUN * rng.integers(stride, size=len(starts))
-            chosen = (starts[:, None] + np.arange(_RUN)).ravel()
-            chosen = chosen[chosen < len(y)]
-            if rarity > 0.05 or len(rare := np.flatnonzero(y != usual)) > len(y) / 10:
-                return chosen, np.full(len(chosen), float(stride))
-            step = 1 + 2 * stride * len(rare) // len(y) if len(rare) else 1
-            groups = chosen[y[chosen] == usual], rare[::step]
-            return np.concatenate(groups), np.repeat([stride, step * 1.0], [*map(len, groups)])
-
-        def build(rows: Rows, factors: Array, y: Array, mass: Any, offset: Any) -> Any:
-            data = Responses(y, frozen(weighted(factors, mass)), offset)
-            return use(Likelihood(rows, terms, data, total, share))
-
-        return self.rows.on_sample(pick, build, *self.data)

@@ -147,7 +147,8 @@ class _RegressionModel(Model):
         reach = np.maximum(-columns.low, columns.high)
         reach = np.concatenate([[1.0], columns.reach]) if intercept else reach
         reach = np.tile(reach, m) if m > 1 else reach
-        self._objective = Regression(likelihood, gaussian, reach, names, frame, learning)
+        density = columns.nonzero / columns.mass
+        self._objective = Regression(likelihood, gaussian, reach, names, frame, learning, density)
         self.dim, self._n_obs, self._prior = len(reach), rows.n, as_used(gaussian, rows.d)
         offset = vectors["offset"] if isinstance(vectors.get("offset"), str) else None
         unseen = earlier.unseen if earlier else {}

@@ -43,6 +43,8 @@ class Regression(Objective):
         For error messages.
     learning : Learning or None
         Set if the prior's sds are only first guesses.
+    density : ndarray of shape (d,) or None
+        The share of rows in which each column of X is not zero.
     """
 
     likelihood: Likelihood
@@ -51,6 +53,7 @@ class Regression(Objective):
     names: Sequence[str]
     frame: Frame
     learning: Learning | None = None
+    density: Array | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(dim=len(self.reach), proper=not self.prior.flat.any())

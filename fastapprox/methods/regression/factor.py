@@ -38,22 +38,29 @@ class Factor:
     mass: float = 0.0
 
 
+def factor_cost(objective: Regression) -> float:
+    """What factoring a Hessian costs, in gradient passes."""
+    work = objective.predictors * objective.rows.work + _OVERHEAD
+    return (objective.dim**3 / 45 + _OVERHEAD) / work
+
+
 def refresh_cost(objective: Regression) -> float:
     """What a new Hessian and its factor cost, in gradient passes."""
     rows, m = objective.rows, objective.predictors
     gram = rows.work * (rows.gram_cost - 1) * m * (m + 1) / 2
-    return (gram + objective.dim**3 / 45 + _OVERHEAD) / (m * rows.work + _OVERHEAD)
+    return gram / (m * rows.work + _OVERHEAD) + factor_cost(objective)
 
 
 def gram_type(objective: Regression, earlier: Factor | None, tol: float) -> Any:
-    """float32 where it is worth having, and an earlier factor shows that it will do."""
+    """float32 where it is worth having, and ``tol`` or an earlier factor shows that it will do."""
     rows = objective.rows
-    if earlier is None or rows.sparse or rows.entries * rows.d < 2e7 or rows.d < 12:
+    inflation = 1e6 if earlier is None else earlier.inflation
+    if rows.sparse or rows.entries * rows.d < 2e7 or rows.d < 12:
         return np.float64
     reach = objective.reach[objective.reach > 0]
     in_range = reach.min(initial=1) > 1e-6 and reach.max(initial=1) < 1e10
     in_range &= 1e-6 < objective.likelihood.total / rows.n < 1e10
-    return np.float32 if in_range and 2 * _SINGLE_ERROR * earlier.inflation < tol else np.float64
+    return np.float32 if in_range and 2 * _SINGLE_ERROR * inflation < tol else np.float64
 
 
 def _attempt(objective: Regression, hessian: Array, mass: float) -> Factor | None:

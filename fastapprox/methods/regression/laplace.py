@@ -21,7 +21,7 @@ class Sites(NamedTuple):
 def first_mode(objective: Regression, solver: Solver, settings: Settings) -> Mode:
     """The mode, roughly and unreported, as the start of another method."""
     start = objective.start() if settings.start is None else settings.start
-    return solver.mode(objective, start, Search(0.02), warm=False, keep_tau=True)
+    return solver.mode(objective, start, Search(0.02), near=None, keep_tau=True)
 
 
 def form_at(objective: Regression, solver: Solver, mode: Mode, tol: float) -> Form:
@@ -38,7 +38,9 @@ def laplace(objective: Regression, solver: Solver, settings: Settings, warm: Sit
     """The Gaussian at the mode, with the curvature there."""
     search = Search(settings.tol, settings.max_iter or MOST_STEPS, settings.report)
     start = objective.start() if settings.start is None else settings.start
-    mode = solver.mode(objective, start, search, warm is not None, objective.learning is not None)
+    mode = solver.mode(
+        objective, start, search, warm and warm.factor, objective.learning is not None
+    )
     form = form_at(objective, solver, mode, settings.tol)
     return Fit(
         mode.theta,

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.methods.regression import failures
 from fastapprox.methods.regression.factor import Factor, factorise, gram_type, refresh_cost
+from fastapprox.methods.regression.steering import Steering
 from fastapprox.methods.regression.steps import (
     Mode,
     Search,
@@ -20,38 +20,7 @@ from fastapprox.methods.regression.steps import (
     first_point,
     line_search,
 )
-from fastapprox.models.likelihood import Likelihood
 from fastapprox.models.regression_objective import Point, Regression
-
-_MEMORY = 12
-_STEERING_TOL = 0.05  # how wrong a factor that only steers may be
-_SAMPLE_ENTRIES = 2**23
-
-
-class _Steering:
-    """A factor, and the L-BFGS corrections to it that later steps have shown."""
-
-    def __init__(self, factor: Factor) -> None:
-        self.factor, self.age, self.scale = factor, 0, 1.0
-        self.pairs: list[tuple[Array, Array, float]] = []
-
-    def learn(self, old: Point, new: Point) -> None:
-        moved, turned = new.theta - old.theta, new.gradient - old.gradient
-        curvature, self.age = float(moved @ turned), self.age + 1
-        white = self.factor.form.color_transpose(turned)
-        if curvature > 1e-300 and (size := float(white @ white)) > 0:
-            self.pairs = [*self.pairs[1 - _MEMORY :], (moved, turned, curvature)]
-            self.scale = curvature / size
-
-    def step(self, gradient: Array) -> Array:
-        shares = []
-        for moved, turned, curvature in reversed(self.pairs):
-            shares.append(moved @ gradient / curvature)
-            gradient = gradient - shares[-1] * turned
-        step = self.scale * self.factor.form.solve(gradient)
-        for moved, turned, curvature in self.pairs:
-            step += (shares.pop() - turned @ step / curvature) * moved
-        return -step
 
 
 def _factor_at(
@@ -90,21 +59,21 @@ def _hessian_holds(
 def find_mode(
     objective: Regression,
     theta: Array,
-    guide: Factor | None,
+    guide: Steering | None,
     search: Search,
     keep_tau: bool = False,
     exact: bool = True,
 ) -> Mode:
     """Minimise from ``theta``. If ``exact``, the result's factor is of the Hessian there."""
     cost, tol = refresh_cost(objective), search.tol
-    dtype = None if guide else np.float64
+    dtype = None if guide else gram_type(objective, None, tol)
     point = first_point(objective, theta, keep_tau, dtype)
-    steering: Any = guide and _Steering(guide)
+    steering: Any = guide
     step, last, count, converged = None, math.inf, 0, False
     while True:
         fresh, old = point.hessian is not None, steering and steering.factor
         if fresh:
-            steering = _Steering(_factor_at(objective, point, dtype, tol, step))
+            steering = Steering(_factor_at(objective, point, dtype, tol, step))
         step, factor = steering.step(point.gradient), steering.factor
         length = math.sqrt(max(-float(step @ point.gradient), 0))
         drift = _likely_drift(objective, step, length, factor) if exact else length
@@ -146,26 +115,5 @@ def find_mode(
         raise failures.singular(objective, point.theta, step)
     if not converged:
         return Mode(point.theta, point.loss, point.tau, factor, False, count)
-    return Mode(point.theta + step, point.loss - length**2 / 2, point.tau, factor, True, count)
-
-
-def sample_start(objective: Regression, theta: Array) -> tuple[Array, Factor | None]:
-    """The mode and Hessian for a sample of the rows, where that is much cheaper than all."""
-    rows = objective.rows
-    wanted = max(min(rows.n / 16, _SAMPLE_ENTRIES * rows.n / rows.work), 12 * objective.dim, 1000)
-    stride = int(rows.n // wanted)
-    if stride < 4 or rows.work < 3e5:
-        return theta, None
-    # Not the objective itself, whose rows must not travel to a Dask worker.
-    parts = objective.prior, objective.reach, objective.names, objective.frame
-
-    def solve(likelihood: Likelihood) -> tuple[Array, Factor | None]:
-        sample = Regression(likelihood, *parts)
-        try:
-            search = Search(_STEERING_TOL * 4, 30)
-            mode = find_mode(sample, *sample_start(sample, theta), search)
-        except FitError:  # a sample can be separated or collinear where the whole is not
-            return theta, None
-        return (mode.theta, mode.factor) if mode.converged else (theta, None)
-
-    return objective.likelihood.on_sample(stride, solve)
+    loss = point.loss - length**2 / 2
+    return Mode(point.theta + step, loss, point.tau, factor, True, count, steering)

@@ -9,6 +9,8 @@ from fastapprox.gaussian.forms import LOG_2PI, Diagonal, Form
 from fastapprox.gaussian.implicit import Implicit, estimate
 from fastapprox.methods.regression import newton, newton_cg
 from fastapprox.methods.regression.factor import Factor, factor_of, refresh_cost
+from fastapprox.methods.regression.sample import sample_start
+from fastapprox.methods.regression.steering import Steering
 from fastapprox.methods.regression.steps import Mode, Search
 from fastapprox.models.regression_objective import Regression
 
@@ -32,18 +34,27 @@ class Solver:
         return replace(search, tol=search.tol / 100) if self.covariance == "diagonal" else search
 
     def mode(
-        self, objective: Regression, theta: Array, search: Search, warm: bool, keep_tau: bool
+        self,
+        objective: Regression,
+        theta: Array,
+        search: Search,
+        near: Factor | None,
+        keep_tau: bool,
     ) -> Mode:
-        """The mode, with the curvature there: as a factor, or if asked or needed row by row."""
+        """The mode, with the curvature there: as a factor, or if asked or needed row by row.
+
+        ``near`` is the factor of a similar problem whose mode is ``theta``.
+        """
         if not self._factors(objective):
             return newton_cg.find_mode(objective, theta, self._tightened(search))
-        cost, guide = refresh_cost(objective), None
+        cost, guide = refresh_cost(objective), near and Steering(near)
         if cost > _PRODUCTS_FIRST and search.most > 1:
             first = replace(search, tol=10 * search.tol, most=search.most - 1)
             start = newton_cg.find_mode(objective, theta, first, 2 * cost)
             theta, search = start.theta, replace(search, most=search.most - start.steps)
-        elif not warm:
-            theta, guide = newton.sample_start(objective, theta)
+            guide = None
+        elif near is None:
+            theta, guide = sample_start(objective, theta)
         if objective.rows.work < 1e5 and cost < 2:
             search = replace(search, tol=search.tol / 10)  # a step more costs next to nothing
         keep_tau |= self.covariance != "full"
@@ -54,7 +65,9 @@ class Solver:
         search = self._tightened(Search(tol, 100))
         if guide is None:
             return newton_cg.find_mode(objective, theta, search)
-        return newton.find_mode(objective, theta, guide, search, keep_tau=True, exact=False)
+        return newton.find_mode(
+            objective, theta, Steering(guide), search, keep_tau=True, exact=False
+        )
 
     def form(
         self, objective: Regression, tau: PerRow, earlier: Factor | None, tol: float

@@ -7,6 +7,7 @@ from typing import Any
 from fastapprox._types import Array, PerRow
 from fastapprox.methods.regression import failures
 from fastapprox.methods.regression.factor import Factor
+from fastapprox.methods.regression.steering import Steering
 from fastapprox.models.regression_objective import Point, Regression
 
 MOST_STEPS = 500
@@ -41,6 +42,7 @@ class Mode:
     factor: Factor | None
     converged: bool
     steps: int
+    steering: Steering | None = None
 
 
 def is_finite(point: Point) -> bool:

@@ -64,9 +64,11 @@ def _reduce(objective: Regression) -> _Reduction:
         )
     sd = form.sd if isinstance(form, Diagonal) else sd
     assert sd is not None
-    mass = objective.likelihood.data.mass
+    mass, reach = objective.likelihood.data.mass, objective.reach[: rows.p].copy()
+    if (shift := objective.frame.seen_from(frame).centre) is not None:
+        reach[1:] += np.abs(shift)
     present = np.ones(rows.n) if mass is None else 1.0 * (mass > 0)
-    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, present))
+    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, reach, present))
     sds = np.concatenate([sd[basis.kept], np.ones(rows.n)])
     return _Reduction(basis, design, ridge, mean, frame, lambda at: Prior.independent(at, sds))
 
