@@ -56,7 +56,7 @@ def descend_weights(
 
     They are preconditioned by ``steering``, or else by the prior, which alone holds most weights.
     """
-    variances = 1 / (objective.n_rows * objective.prior.form.precision_diagonal())
+    variances = 1 / (objective.n_rows * objective.prior.precisions)
     precondition = partial(np.multiply, variances) if steering is None else steering.solve
     point = Point.at(objective.loss_and_gradient, theta)
     inverse = InverseHessian(precondition, objective.dim)

@@ -8,7 +8,7 @@ from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.data.checks import check_square_size
 from fastapprox.gaussian.forms import Diagonal, Form, Full
-from fastapprox.kernels.threads import limit_blas
+from fastapprox.kernels.threads import limit_blas, thread_count
 from fastapprox.methods.fit import Fit, Settings
 from fastapprox.methods.gauss_newton import gauss_newton_laplace, laplace_evidence
 from fastapprox.methods.minibatch import minibatch_vi
@@ -69,6 +69,8 @@ def vi(objective: Objective, settings: Settings) -> Fit:
 
 
 def _resolve(settings: Settings, dim: int, largest_full: int) -> Settings:
+    if thread_count() == 1:  # Otherwise the user's function may have a use for BLAS's threads.
+        limit_blas()
     if settings.covariance == "auto":
         return replace(settings, covariance="full" if dim <= largest_full else "diagonal")
     if settings.covariance == "full":

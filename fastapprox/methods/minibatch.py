@@ -6,6 +6,7 @@ same random numbers, so that small gains are not lost in noise. A window that ga
 ``tol`` nats a parameter lowers the learning rate, and at the lowest rate ends the fit.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,11 +19,12 @@ from fastapprox.methods.gauss_newton import descend_weights
 from fastapprox.methods.monte_carlo import monte_carlo_vi
 from fastapprox.models.protocols import Layered
 
-_BATCH = 128
-_WINDOW = 200
+_BATCH = 256
+_WINDOW = 150
 _MAX_WINDOWS = 500
-_RATES = (0.03, 0.01, 0.003, 0.001)
+_RATES = (0.06, 0.02, 0.006, 0.002)
 _SCORED_ROWS = 4096
+_POOL_USES = 200
 # Each idle unit costs the ELBO the log of the last layer's sd, and most units are idle. Left free,
 # that sd shrinks until the rest are idle too: a straight line through two moons.
 _LAST_SD_FLOOR = 1.0
@@ -32,27 +34,26 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
     """Maximise the ELBO. A full covariance is refined from the diagonal fit, with its sds."""
     rng, n = settings.rng, objective.n_rows
     state = _first_state(objective, settings)
-    adam = _Adam(state)
-    batch = _BATCH * (settings.draws or 1)
-    batches = _batches(n, _BATCH, settings.draws or 1, rng)
-    window = max(_WINDOW, min(2 * n // batch, 10 * _WINDOW))
+    adam, gradient, pool = _Adam(state), np.empty_like(state), _Pool(rng)
+    learns = objective.learned or objective.learns_noise
+    draws = max(settings.draws or 1, _BATCH // n)
+    batches = _batches(n, _BATCH, draws, rng)
+    window = max(_WINDOW, min(2 * n // (_BATCH * draws), 10 * _WINDOW))
     seed, passes = int(rng.integers(2**63)), -(-_SCORED_ROWS // n)
     rates, best = list(_RATES), -np.inf
     for _ in range(settings.max_iter or _MAX_WINDOWS):
         average, squared_error = np.zeros_like(state), 0.0
         for step in range(1, window + 1):
             mean, variance = state[0], np.exp(2 * state[1])
-            rows = next(batches)
-            estimate, weight = objective.expectation(mean, variance, rows, rng), n / len(rows)
-            prior = objective.prior
-            by_mean = weight * estimate.by_mean + prior.form.times(mean - prior.mean)
-            by_log_sd = (
-                2 * weight * estimate.by_variance + prior.form.precision_diagonal()
-            ) * variance - 1
-            state -= rates[0] * adam.direction(np.array([by_mean, by_log_sd]))
+            rows, prior = next(batches), objective.prior
+            by_mean, by_variance, error = objective.expected_gradients(mean, variance, rows, pool)
+            weight = n / len(rows)
+            gradient[0] = weight * by_mean + prior.form.times(mean - prior.mean)
+            gradient[1] = (2 * weight * by_variance + prior.precisions) * variance - 1
+            state -= adam.step(gradient, rates[0])
             average += state
-            squared_error += estimate.squared_error / len(rows)
-            if step % 10 == 0:
+            squared_error += error / len(rows)
+            if learns and step % 10 == 0:
                 objective = _learn(objective, state, np.sqrt(squared_error / 10))
                 squared_error = 0.0
         average /= window
@@ -86,12 +87,27 @@ class _Adam:
     def __init__(self, like: Array) -> None:
         self.first, self.second, self.count = np.zeros_like(like), np.zeros_like(like), 0
 
-    def direction(self, gradient: Array) -> Array:
+    def step(self, gradient: Array, rate: float) -> Array:
         self.count += 1
         self.first += 0.1 * (gradient - self.first)
         self.second += 0.01 * (gradient * gradient - self.second)
         unbias = (1 - 0.99**self.count) ** 0.5 / (1 - 0.9**self.count)
-        return unbias * self.first / np.sqrt(self.second + 1e-16)
+        return rate * unbias * self.first / np.sqrt(self.second + 1e-16)
+
+
+class _Pool:
+    """Normal numbers for steps, cut from a stock: drawing each anew would double a step's cost."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng, self.stock, self.uses = rng, np.empty(0, np.float32), 0
+
+    def __call__(self, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape)
+        self.uses += 1
+        if len(self.stock) < 8 * size or self.uses % _POOL_USES == 0:
+            self.stock = self.rng.standard_normal(max(8 * size, len(self.stock)), np.float32)
+        start = int(self.rng.random() * (len(self.stock) - size))
+        return self.stock[start : start + size].reshape(shape)
 
 
 def _first_state(objective: Layered, settings: Settings) -> Array:
@@ -101,17 +117,16 @@ def _first_state(objective: Layered, settings: Settings) -> Array:
         mean = objective.random_start(settings.rng)
         if objective.n_rows <= _SCORED_ROWS:
             mean = descend_weights(objective, mean, None, 1e-2, 50).x
-    precision = (
-        objective.gauss_newton(mean, diagonal=True) + objective.prior.form.precision_diagonal()
-    )
+    precision = objective.gauss_newton(mean, diagonal=True) + objective.prior.precisions
     return np.array([mean, np.log(0.3) - 0.5 * np.log(precision)])
 
 
 def _batches(n: int, size: int, draws: int, rng: np.random.Generator) -> Iterator[Array]:
     """Shuffled rows, in batches of nearly equal size, each row ``draws`` times."""
     while True:
-        for rows in np.array_split(rng.permutation(n), -(-n // size)):
-            yield np.repeat(rows, draws)
+        order, count = rng.permutation(n), -(-n // size)
+        for first in range(count):
+            yield order[first::count].repeat(draws)
 
 
 def _learn(objective: Layered, state: Array, noise: float) -> Layered:
@@ -129,12 +144,10 @@ def _elbo(
     losses, squared_error = np.zeros(passes), 0.0
     for i in range(passes):
         for rows in np.array_split(np.arange(n), -(-n // 512)):
-            estimate = objective.expectation(mean, variance, rows, rng)
-            losses[i] += estimate.loss
-            squared_error += estimate.squared_error
+            loss, error = objective.expected_loss(mean, variance, rows, rng.standard_normal)
+            losses[i] += loss
+            squared_error += error
     prior = objective.prior
-    cross_entropy = (
-        prior.loss_and_gradient(mean)[0] + 0.5 * prior.form.precision_diagonal() @ variance
-    )
+    cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.precisions @ variance
     entropy = state[1].sum() + 0.5 * objective.dim * np.log(2 * np.pi * np.e)
     return entropy - cross_entropy - losses, float(np.sqrt(squared_error / (passes * n)))

@@ -4,10 +4,10 @@ With its draws held fixed, the reparameterised ELBO is an ordinary smooth functi
 maximises with no learning rate. That matters on funnels and ridges, where the ELBO is so flat in
 one direction that stochastic gradient steps seem to have settled long before they have.
 
-Many draws are needed for accuracy, but few for the shape of the function. So each *stage* measures
-the gradient once, on many fresh draws, and then maximises the ELBO of a few draws plus the linear
-term that gives it that gradient. Draws come in antithetic pairs with exact second moments, so the
-noise is only as large as the target's departure from a Gaussian.
+Each *stage* maximises the ELBO of a fresh and larger sample, from where the last one ended and with
+its curvature. Every step uses the whole sample: where classes separate, rare draws give the ELBO
+its shape, and a model of it from fewer draws sends steps far astray. Draws come in antithetic pairs
+with exact second moments, so the noise is only as large as the target's departure from a Gaussian.
 
 Monte Carlo error falls only as the root of the work, so ``tol`` is read more loosely here: a fit
 has converged when the standard error of every mean (in sds) and of every sd (as a fraction) is
@@ -15,8 +15,9 @@ below ``20 * tol``, and the last two stages agree as well as such errors allow. 
 few draws it aims lower, since few draws may also have missed a rare region.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 
 import numpy as np
 
@@ -34,7 +35,7 @@ _MANY_PAIRS = 40_000
 _MAX_ITER = 5000
 # A fit gives up after this many times the pairs that unit noise would need.
 _BUDGET = 2000
-# A stage's gradient has this many times the draws that give the shape, in as many batches.
+# A stage's draws come in at most this many batches, whose spread gives the error.
 _BATCHES = 16
 _STEPS_A_STAGE = 60
 # A stage ends once a move reaches this far: beyond, its coordinates and draws say little.
@@ -42,6 +43,8 @@ _REACH = 2.0
 # Numbers in the draws that are evaluated together, and that are standardised together.
 _CHUNK_SIZE = 2**20
 _BLOCK_SIZE = 2**21
+# A stage with more numbers than this draws them again at each step.
+_KEPT_SIZE = 2**23
 
 
 @np.errstate(all="ignore")
@@ -72,11 +75,15 @@ def monte_carlo_vi(objective: Objective, mean: Array, form: Form, settings: Sett
 
 @dataclass(frozen=True)
 class _Outcome:
-    """How a descent ended: its move, the move that it had yet to make, and if it went too far."""
+    """How a descent ended: its move, the move that it had yet to make, and if it went too far.
+
+    ``gradients`` has a row for each batch, at the last point evaluated.
+    """
 
     move: Array
     remaining: Array
     cut_short: bool
+    gradients: Array
 
 
 class _Search:
@@ -104,11 +111,11 @@ class _Search:
 
     def travel(self) -> None:
         """Get near the answer, on one small sample."""
-        white = self._standardised(self.least_pairs)
+        white = self._standardised(self.least_pairs, self.rng)
         self._narrow(white)
         self._learn_hessian()
         while not self.exhausted():
-            outcome = self._descend(white, None, 1e-3, 10 * len(white))
+            outcome = self._descend(lambda _: white, 1, 1e-3, 10 * len(white))
             self._take(outcome.move)
             if not outcome.cut_short:
                 return
@@ -117,12 +124,16 @@ class _Search:
         """Run a stage, and return the error that it leaves."""
         # Batches grow as well as multiply, since standardising a small one biases it.
         count = int(np.clip(2 * np.sqrt(pairs / self.least_pairs), 4, _BATCHES))
-        gradients = np.array([self._fresh_gradient(pairs // count) for _ in range(count)])
-        gradient = gradients.mean(axis=0)
-        white = self._standardised(max(pairs // _BATCHES, self.least_pairs))
-        outcome = self._descend(white, gradient, target / 100, pairs)
+        count = max(count, pairs // max(self.least_pairs, _BLOCK_SIZE // self.dim))
+        seed = int(self.rng.integers(2**63))
 
-        shares = (gradients - gradient) / np.sqrt(count * (count - 1))
+        def batch(index: int) -> Array:
+            return self._standardised(pairs // count, np.random.default_rng([seed, index]))
+
+        kept = pairs * self.dim <= _KEPT_SIZE
+        outcome = self._descend(cache(batch) if kept else batch, count, target / 100, 0)
+        gradients, count = outcome.gradients, len(outcome.gradients)
+        shares = (gradients - gradients.mean(axis=0)) / np.sqrt(count * (count - 1))
         se = np.sqrt(sum(self._change(self.inverse.times(share)) ** 2 for share in shares))
         moved, left = (np.abs(self._change(m)).max() for m in (outcome.move, outcome.remaining))
         self._take(outcome.move)
@@ -152,34 +163,43 @@ class _Search:
         constant = 0.5 * (self.dim * LOG_2PI - family.form(self.root).log_det)
         return float(values.mean() + constant), se
 
-    def _descend(self, white: Array, gradient: Array | None, tol: float, budget: int) -> _Outcome:
-        """Minimise these draws' loss, tilted to begin with ``gradient`` if there is one.
+    def _descend(
+        self, batch: Callable[[int], Array], count: int, tol: float, budget: int
+    ) -> _Outcome:
+        """Minimise the loss of ``count`` batches of draws. One batch alone may move any distance.
 
         The aim is ``tol``, which finds flat directions. Once ``budget`` pairs are spent, a
         rougher answer will do.
         """
-        point, tilt = Point.at(partial(self._loss, white), self.stay), self.stay
-        if not np.isfinite(point.loss):
-            raise _not_finite()
-        if gradient is not None:
-            tilt, point = gradient - point.gradient, Point(point.x, point.loss, gradient)
+        groups = min(count, _BATCHES)
+        gradients = np.empty((groups, self.family.size))
 
         def reach(move: Array) -> float:
-            shift = 0 if gradient is None else np.abs(move[: self.dim] / self.family.spread).max()
+            shift = 0 if count == 1 else np.abs(move[: self.dim] / self.family.spread).max()
             return float(max(shift, np.abs(move[self.dim :]).max())) / _REACH
 
-        def tilted(move: Array) -> tuple[float, Array]:
+        def loss(move: Array) -> tuple[float, Array]:
             if not reach(move) < 2:
                 return np.inf, move
-            loss, slope = self._loss(white, move)
-            return loss + float(tilt @ move), slope + tilt
+            total, sums, member = 0.0, np.zeros_like(gradients), self._after(move)
+            for index in range(count):
+                value, gradient = self._loss(batch(index), move, *member)
+                if value == np.inf:
+                    return value, gradient
+                total += value
+                sums[index % groups] += gradient
+            gradients[:] = sums / np.bincount(np.arange(count) % groups)[:, None]
+            return total / count, sums.sum(axis=0) / count
 
         budget = self.pairs_spent + max(budget, 1000)
-        path, cut_short = descend(tilted, point, self.inverse), False
+        point = Point.at(loss, self.stay)
+        if not np.isfinite(point.loss):
+            raise _not_finite()
+        path, cut_short = descend(loss, point, self.inverse), False
         for step in range(_STEPS_A_STAGE + 1):
             remaining = self.inverse.times(point.gradient)
             distance = float(np.abs(remaining).max())
-            if step or gradient is not None:
+            if step or count > 1:
                 self.steps += 1
                 self.settings.report(distance)
             if distance < (tol if self.pairs_spent < budget else 25 * tol):
@@ -188,12 +208,11 @@ class _Search:
             if cut_short or (found := next(path, None)) is None:
                 break
             point = found[0]
-        return _Outcome(point.x, remaining, cut_short)
+        return _Outcome(point.x, remaining, cut_short, gradients)
 
-    def _loss(self, white: Array, move: Array) -> tuple[float, Array]:
+    def _loss(self, white: Array, move: Array, mean: Array, root: Array) -> tuple[float, Array]:
         """Minus the ELBO after ``move``, up to a constant, and its gradient, on these draws."""
         family, stretch = self.family, move[self.dim :]
-        mean, root = self._after(move)
         total, by_mean, by_root = 0.0, np.zeros(self.dim), np.zeros_like(root)
         for part in self._chunks(len(white)):
             losses, gradients = self._at_pairs(mean, family.color(root, white[part]), True)
@@ -209,20 +228,9 @@ class _Search:
         finite = np.isfinite(total) and np.abs(gradient).max() < 1e100
         return total / count + penalty if finite else np.inf, gradient
 
-    def _fresh_gradient(self, pairs: int) -> Array:
-        blocks = max(1, pairs // max(self.family.least_pairs, _BLOCK_SIZE // self.dim))
-        total = np.zeros_like(self.stay)
-        for _ in range(blocks):
-            loss, gradient = self._loss(self._standardised(pairs // blocks), self.stay)
-            if loss == np.inf:
-                raise _not_finite()
-            total += gradient
-        return total / blocks
-
-    def _standardised(self, pairs: int) -> Array:
+    def _standardised(self, pairs: int, rng: np.random.Generator) -> Array:
         """Draws with unit second moments, and if there are enough, with no correlation."""
-        pairs = min(pairs, 2 * max(self.family.least_pairs, _BLOCK_SIZE // self.dim))
-        white = self.rng.standard_normal((pairs, self.dim))
+        white = rng.standard_normal((pairs, self.dim))
         if pairs < self.dim:
             return white / np.sqrt(np.einsum("ki,ki->i", white, white) / pairs)
         if pairs < 2 * self.dim:  # The Gram matrix may be too ill-conditioned to factor.
@@ -233,7 +241,7 @@ class _Search:
     def _narrow(self, white: Array) -> None:
         """Shrink a start that is so wide that its draws overflow, or nearly so."""
         for _ in range(100):
-            loss, gradient = self._loss(white, self.stay)
+            loss, gradient = self._loss(white, self.stay, self.mean, self.root)
             if loss < np.inf and gradient[self.dim : 2 * self.dim].mean() < 10:
                 return
             self.root = self.root / 2

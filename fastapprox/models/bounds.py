@@ -1,6 +1,7 @@
 """Log and logit transforms that free bounded parameters."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,7 @@ class Bounds(Predictor):
     def constrain(self, draws: Array) -> Array:
         """``w`` for each ``z``, in a new array."""
         w = np.array(draws, dtype=np.float64, order="C")
-        one, two = self._kinds()
+        one, two = self._kinds
         if one.size:
             edge, sign = self._edge(one)
             w[..., one] = edge + sign * np.exp(w[..., one])
@@ -71,12 +72,12 @@ class Bounds(Predictor):
 
     def constrained_names(self) -> dict[int, str]:
         """Position and plain name of each bounded parameter."""
-        return {int(i): self.names[i] for i in np.sort(np.concatenate(self._kinds()))}
+        return {int(i): self.names[i] for i in np.sort(np.concatenate(self._kinds))}
 
     def free(self, w: Array) -> Array:
         """``z`` for one ``w`` strictly inside the bounds."""
         z = w.copy()
-        one, two = self._kinds()
+        one, two = self._kinds
         z[one] = np.log(np.abs(w[one] - self._edge(one)[0]))
         z[two] = np.log(w[two] - self.low[two]) - np.log(self.high[two] - w[two])
         return z
@@ -99,7 +100,7 @@ class Bounds(Predictor):
 
     def log_jacobian(self, z: Array) -> Array:
         """The log of the absolute determinant of ``dw/dz``."""
-        one, two = self._kinds()
+        one, two = self._kinds
         total = z[..., one].sum(axis=-1)
         if two.size:
             size = np.abs(z[..., two])
@@ -107,17 +108,33 @@ class Bounds(Predictor):
             total += (np.log(width) - size - 2 * np.log1p(np.exp(-size))).sum(axis=-1)
         return total
 
+    def pull_back(self, z: Array, gradient: Array) -> Array:
+        """Turn a log density's gradient in ``w`` into that in ``z``, in place."""
+        one, two = self._kinds
+        gradient = self._stretch(z, gradient)
+        gradient[..., one] += 1
+        if two.size:
+            gradient[..., two] -= np.tanh(z[..., two] / 2)
+        return gradient
+
     def derivatives(self, z: Array) -> tuple[Array, Array, Array]:
         """``dw/dz``, and the first and second derivatives of the log of its size."""
-        slope, first, second = np.ones_like(z), np.zeros_like(z), np.zeros_like(z)
-        one, two = self._kinds()
-        slope[..., one], first[..., one] = self._edge(one)[1] * np.exp(z[..., one]), 1.0
-        if two.size:
-            up, down = sigmoid(z[..., two]), sigmoid(-z[..., two])
-            slope[..., two] = (self.high[two] - self.low[two]) * up * down
-            first[..., two], second[..., two] = down - up, -2 * up * down
-        return slope, first, second
+        first, two = self.pull_back(z, np.zeros_like(z)), self._kinds[1]
+        second = np.zeros_like(z)
+        second[two] = -2 * sigmoid(z[two]) * sigmoid(-z[two])
+        return self._stretch(z, np.ones_like(z)), first, second
 
+    def _stretch(self, z: Array, values: Array) -> Array:
+        """Multiply by ``dw/dz``, in place."""
+        one, two = self._kinds
+        if one.size:
+            values[..., one] *= self._edge(one)[1] * np.exp(z[..., one])
+        if two.size:
+            width = self.high[two] - self.low[two]
+            values[..., two] *= width * sigmoid(z[..., two]) * sigmoid(-z[..., two])
+        return values
+
+    @cached_property
     def _kinds(self) -> tuple[Array, Array]:
         """Positions with one limit, and with two."""
         below, above = np.isfinite(self.low), np.isfinite(self.high)

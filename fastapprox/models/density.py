@@ -216,8 +216,7 @@ class DensityObjective(Opaque):
         assert self._grad is not None
         if not self._bounded:
             return -self._grad(draws.copy())
-        slope, first, _ = self._bounds.derivatives(draws)
-        return -self._grad(self._bounds.constrain(draws)) * slope - first
+        return -self._bounds.pull_back(draws, self._grad(self._bounds.constrain(draws)))
 
     def _gradient_slope(self, theta: Array, vector: Array) -> Array:
         """The Hessian times a vector, as a difference of gradients."""

@@ -10,8 +10,9 @@ from fastapprox._types import Array
 from fastapprox.gaussian.forms import Diagonal, Form
 from fastapprox.models.base import Predictor
 from fastapprox.models.network_predictor import NetworkPredictor
+from fastapprox.models.perceptron import Normals
 from fastapprox.models.priors import Normal
-from fastapprox.models.protocols import Expectation, Layered, WeightPrior
+from fastapprox.models.protocols import Layered, WeightPrior
 
 # Activations are computed this many at a time, to stay in cache.
 _BLOCK_SIZE = 2**15
@@ -53,7 +54,7 @@ class NetworkObjective(Layered):
             block[:] = len(block) ** -0.5
         if self.prior.mean.any():
             sd *= 1e-3  # An informative prior knows better.
-        sd = np.minimum(sd, self.prior.form.precision_diagonal() ** -0.5)
+        sd = np.minimum(sd, self.prior.precisions**-0.5)
         return self.prior.mean + sd * rng.standard_normal(self.dim)
 
     def with_sds(self, sds: Sequence[float] | Array, noise: float) -> "NetworkObjective":
@@ -113,15 +114,22 @@ class NetworkObjective(Layered):
         """The sum of a regression's squared residuals."""
         return sum(float(np.square(out - y).sum()) for _, _, out, y in self._passes(theta[None]))
 
-    def expectation(
-        self, mean: Array, variance: Array, rows: Array, rng: np.random.Generator
-    ) -> Expectation:
-        """Estimates for ``rows``, with fresh weights for each."""
-        y = self._y[rows]
-        output, backward = self._net.noisy_forward(mean, variance, self._X[rows], rng)
-        loss = float(self._likelihood.loss(output, y))
-        gradients = backward(self._likelihood.slope(output, y) / self.noise**2)
-        return Expectation(loss / self.noise**2 + self._constant(len(y)), 2 * loss, *gradients)
+    def expected_loss(
+        self, mean: Array, variance: Array, rows: Array, normal: Normals
+    ) -> tuple[float, float]:
+        """Unbiased estimates of minus the log likelihood of ``rows``, and their squared error."""
+        output = self._net.noisy_forward(mean, variance, self._X[rows], normal)[0]
+        loss = float(self._likelihood.loss(output, self._y[rows]))
+        return loss / self.noise**2 + self._constant(len(rows)), 2 * loss
+
+    def expected_gradients(
+        self, mean: Array, variance: Array, rows: Array, normal: Normals
+    ) -> tuple[Array, Array, float]:
+        """That loss's gradients in ``mean`` and ``variance``, and the squared error, in float32."""
+        X, y = (part.take(rows, axis=0).astype(np.float32) for part in (self._X, self._y))
+        output, backward = self._net.noisy_forward(mean, variance, X, normal)
+        slope = self._likelihood.slope(output, y)
+        return *backward(slope * np.float32(self.noise**-2)), float(np.vdot(slope, slope))
 
     def outcome(self, linearised: bool) -> tuple[object, Predictor, tuple[str, ...]]:
         """The prior as used, the predictor, and notes on what was learned."""

@@ -132,7 +132,9 @@ class NetworkPredictor(Predictor):
             raise ValueError("offset does not apply to a Network. Leave it out.")
         return self.standardise(dense_rows(X, self.encoding or by_position(X))[0])
 
-    def _moments(self, theta: Array, form: Form, inputs: Array) -> Iterator[tuple[slice, Array, Array]]:
+    def _moments(
+        self, theta: Array, form: Form, inputs: Array
+    ) -> Iterator[tuple[slice, Array, Array]]:
         """Blocks of rows, with the mean and covariance of the linearised outputs."""
         net, k = self.net, self.sizes[-1]
         for rows in _blocks(len(inputs), k * net.dim):

@@ -15,6 +15,9 @@ from fastapprox._types import Array
 from fastapprox.kernels import linalg
 from fastapprox.kernels.threads import run
 
+# Gives standard normal numbers in the shape asked for.
+Normals = Callable[[tuple[int, ...]], Array]
+
 
 class Perceptron:
     """A network with these numbers of inputs, hidden units and outputs."""
@@ -88,38 +91,44 @@ class Perceptron:
                 run(partial(_add_products, block, a, b, right), range(a.shape[1]))
 
     def noisy_forward(
-        self, mean: Array, variance: Array, X: Array, rng: np.random.Generator
+        self, mean: Array, variance: Array, X: Array, normal: Normals
     ) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
         """Outputs under independent Gaussian weights that are drawn afresh for each row.
 
         Drawing each unit's input in place of its weights costs one number a unit (the local
         reparameterisation of Kingma, Salimans and Welling). The function returned takes a slope in
-        the output to gradients in ``mean`` and ``variance``.
+        the output to gradients in ``mean`` and ``variance``. Arithmetic is in ``X``'s precision.
         """
-        means, variances = self.blocks(mean), self.blocks(variance)
+        means, variances = (self.blocks(part.astype(X.dtype)) for part in (mean, variance))
         tape: list[tuple[Array, Array, Array]] = []
-        output = X
+        output = X.T  # With rows along the last axis, dropping the ones leaves no gaps in memory.
         for m, v in zip(means, variances, strict=True):
-            a = _activate(output) if tape else X
+            a = output
+            if tape:
+                a = np.empty((len(m), len(X)), X.dtype)
+                a[0] = 1
+                np.tanh(output, out=a[1:])
             square = a * a
-            sd = np.sqrt(square @ v)
-            noise = rng.standard_normal(sd.shape)
-            output = a @ m + sd * noise
-            tape.append((a, square, noise / sd))
+            sd = np.sqrt(v.T @ square)
+            noise = normal(sd.shape)
+            output = m.T @ a
+            output += sd * noise
+            tape.append((a, square, np.divide(noise, sd, out=sd)))
 
         def backward(slope: Array) -> tuple[Array, Array]:
-            by_mean, by_variance = [], []
+            gradients, slope = np.empty((2, self.dim)), slope.T
             for layer in reversed(range(len(tape))):
                 a, square, ratio = tape[layer]
                 spread = slope * ratio  # Twice the slope in the unit's variance.
-                by_mean.append((a.T @ slope).ravel())
-                by_variance.append((square.T @ spread).ravel())
+                gradients[0, self.spans[layer]] = np.dot(a, slope.T).ravel()
+                gradients[1, self.spans[layer]] = np.dot(square, spread.T).ravel()
                 if layer:
-                    total = slope @ means[layer].T + a * (spread @ variances[layer].T)
-                    slope = (total * (1 - square))[:, 1:]
-            return np.concatenate(by_mean[::-1]), 0.5 * np.concatenate(by_variance[::-1])
+                    slope = np.dot(means[layer][1:], slope)
+                    slope += a[1:] * np.dot(variances[layer][1:], spread)
+                    slope *= 1 - square[1:]
+            return gradients[0], 0.5 * gradients[1]
 
-        return output, backward
+        return output.T, backward
 
     def _slopes(self, theta: Array, inputs: list[Array], slope: Array) -> list[Array]:
         """The slope in each layer's output, from that in the last."""

@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.forms import LOG_2PI, Form
 from fastapprox.models.base import Objective, Predictor
+from fastapprox.models.perceptron import Normals
 
 
 class Opaque(Objective):
@@ -41,32 +43,17 @@ class WeightPrior:
     mean: Array
     form: Form
 
+    @cached_property
+    def precisions(self) -> Array:
+        """The diagonal of the precision."""
+        return self.form.precision_diagonal()
+
     def loss_and_gradient(self, theta: Array) -> tuple[Array, Array]:
         """Minus the log density at each row of ``theta``, and its gradient."""
         offset = theta - self.mean
         gradient = self.form.times(offset.T).T
         constant = len(self.mean) * LOG_2PI - self.form.log_det
         return 0.5 * ((offset * gradient).sum(axis=-1) + constant), gradient
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """Unbiased estimates, under independent Gaussian weights, of sums over some rows.
-
-    Attributes
-    ----------
-    loss : float
-        Minus the log likelihood.
-    squared_error : float
-        Of the outputs, for a regression.
-    by_mean, by_variance : ndarray
-        Gradients of ``loss`` with respect to the weights' means and variances.
-    """
-
-    loss: float
-    squared_error: float
-    by_mean: Array
-    by_variance: Array
 
 
 class Layered(Objective):
@@ -92,7 +79,7 @@ class Layered(Objective):
     @property
     def sds(self) -> Array:
         """The present value of each learned sd."""
-        return self.prior.form.precision_diagonal()[[span.start for span in self.learned]] ** -0.5
+        return self.prior.precisions[[span.start for span in self.learned]] ** -0.5
 
     @abstractmethod
     def with_sds(self, sds: Sequence[float] | Array, noise: float) -> "Layered":
@@ -115,10 +102,19 @@ class Layered(Objective):
         """The sum of a regression's squared residuals."""
 
     @abstractmethod
-    def expectation(
-        self, mean: Array, variance: Array, rows: Array, rng: np.random.Generator
-    ) -> Expectation:
-        """Estimates for ``rows``, with fresh weights for each."""
+    def expected_loss(
+        self, mean: Array, variance: Array, rows: Array, normal: Normals
+    ) -> tuple[float, float]:
+        """Unbiased estimates of minus the log likelihood of ``rows``, and their squared error.
+
+        The weights are independent Gaussians, drawn afresh for each row.
+        """
+
+    @abstractmethod
+    def expected_gradients(
+        self, mean: Array, variance: Array, rows: Array, normal: Normals
+    ) -> tuple[Array, Array, float]:
+        """That loss's gradients in ``mean`` and ``variance``, and the squared error, in float32."""
 
     @abstractmethod
     def outcome(self, linearised: bool) -> tuple[object, Predictor, tuple[str, ...]]:

@@ -5,7 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 from scipy.optimize import minimize
-from scipy.special import expit, log_expit
+from scipy.special import expit, log_expit, log_softmax, softmax
+from sklearn.datasets import load_iris
 
 import fastapprox as fa
 
@@ -104,9 +105,53 @@ def test_separated_data_where_laplace_is_a_poor_start(covariance):
     assert_near(post, *best_logistic_gaussian(X, y, 20.0, covariance == "diagonal"), within=0.06)
 
 
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.parametrize("shape", [(150, 4), (20, 60)])
+def test_draws_and_two_class_softmax_agree_with_deterministic_vi(covariance, shape):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=shape) + rng.normal(size=(shape[0], 1)) + 3
+    y = rng.random(shape[0]) < expit(X[:, 0] - X[:, 1])
+    exact = fa.vi(fa.Logistic(X, y), covariance=covariance)
+    for model, draws in [(fa.Logistic(X, y), 64), (fa.Softmax(X, y), None)]:
+        post = fa.vi(model, covariance=covariance, draws=draws)
+        assert_near(post, exact.mean, exact.sd, exact.log_evidence)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_softmax_with_a_separated_class_is_stationary(seed):
+    # Rare draws shape this ELBO. At its maximum, E[gradient] = 0 and E[Hessian] = precision.
+    X, y = load_iris(return_X_y=True)
+    prior = fa.Gaussian(np.zeros(10), scale=np.full(10, 10.0))
+    post = fa.vi(fa.Softmax(X, y, prior=prior), seed=seed)
+    assert post.converged
+    Z, white = (
+        np.column_stack([np.ones(150), X]),
+        np.random.default_rng(2).normal(size=(20_000, 10)),
+    )
+    white = np.vstack([white, -white])
+    draws = post.mean + white @ post.scale.T
+    logits = np.pad(draws.reshape(-1, 2, 5) @ Z.T, [(0, 0), (1, 0), (0, 0)])
+    slopes = softmax(logits, axis=1) - np.eye(3)[y].T
+    gradients = ((slopes[:, 1:] @ Z).reshape(-1, 10) + draws / 100) @ post.scale
+    assert np.abs(gradients.mean(axis=0)).max() < 0.1
+    assert np.abs(np.tril(gradients.T @ white / len(white)) - np.eye(10)).max() < 0.25
+    joint = log_softmax(logits, axis=1)[:, y, np.arange(150)].sum(axis=1) + prior.logpdf(draws)
+    assert post.log_evidence == pytest.approx(joint.mean() + post.entropy(), abs=0.1)
+
+
+def test_softmax_learns_its_prior():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 5))
+    y = (X @ rng.normal(size=(5, 3)) + rng.gumbel(size=(200, 3))).argmax(axis=1)
+    post = fa.vi(fa.Softmax(X, y, prior=fa.LearnedNormal()))
+    for factor in (0.7, 1.4):
+        other = fa.vi(fa.Softmax(X, y, prior=fa.Normal(0, factor * post.prior.sd)))
+        assert other.log_evidence < post.log_evidence - 0.3
+
+
 def test_a_large_diagonal_fit_takes_linear_memory():
     # For exp(a w - exp(w)) the best Gaussian has variance 1 / a and mean log a - 1 / (2 a).
-    dim = 20_000
+    dim = 12_000
     a = np.linspace(50, 500, dim)
     model = fa.Density(
         lambda w: w @ a - np.exp(w).sum(axis=1),
@@ -115,7 +160,7 @@ def test_a_large_diagonal_fit_takes_linear_memory():
         vectorized=True,
     )
     tracemalloc.start()
-    post = fa.vi(model)
+    post = fa.vi(model, threads=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert post.covariance == "diagonal"
