@@ -66,6 +66,7 @@ def read_formula(
     """Read ``data`` as ``formula`` says, with an earlier fit's ``encoding`` if one is given."""
     if missing not in ("raise", "drop"):
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}.')
+    require("formulaic", "formula")  # first, since this extra brings the others
     table = Table(pandas().DataFrame(data) if isinstance(data, dict) else data, "data")
     random = () if random is None else random
     groups = list(dict.fromkeys([random] if isinstance(random, str) else random))
