@@ -25,7 +25,7 @@ _MAX_ROUNDS = 300
 _STEPS_A_ROUND = 200
 # Past this size a solve with the full curvature costs many gradients, unless rows are many.
 _STEERING_DIM = 500
-# Trials of an sd: how near they come to their mode, in sds, and the least gain that counts, in nats.
+# Trials of an sd: how near to their mode they come, in sds, and the least gain to count, in nats.
 _TRIAL_TOL = 0.02
 _LEAST_GAIN = 0.1
 

@@ -57,6 +57,7 @@ class ModeSearch:
             raise ValueError(
                 "The log density or its gradient is not finite at start. Choose another start."
             )
+        self._abyss = -1e15 * max(abs(self.point.loss), 1.0)
         self._first_scales = self.objective.scales(self.start)
 
     @property
@@ -127,7 +128,7 @@ class ModeSearch:
 
     def _accept(self, point: Point, length: float) -> None:
         travelled = (point.x - self.start) / self._first_scales
-        if point.loss < -1e150 or np.abs(travelled).max() > 1e40:
+        if point.loss < self._abyss or np.abs(travelled).max() > 1e40:
             self.ran_away = True
             saddle = " from a saddle point, where the Hessian is not positive definite,"
             raise FitError(
@@ -181,11 +182,15 @@ class ModeSearch:
         hessian = self.objective.hessian(self.point.x)
         broken = ~np.isfinite(hessian.diagonal())
         broken = broken if broken.any() else ~np.isfinite(hessian).all(axis=0)
+        advice = "Give fa.Density bounds for it, to work on the log or logit scale."
         for i in np.flatnonzero(self.point.blocked(self.box) | broken):
-            advice = "Give fa.Density bounds for it, to work on the log or logit scale."
+            where = f"a bound of {self.objective.names[i]}, near {self.point.x[i]:.6g}"
+            if self.point.blocked(self.box)[i]:
+                raise FitError(f"The density is highest at {where}, so no Gaussian fits. {advice}")
             raise FitError(
-                f"The density is highest at a bound of {self.objective.names[i]}, near "
-                f"{self.point.x[i]:.6g}, or is unbounded there, so no Gaussian fits. {advice}"
+                "The log density has no finite curvature where the search ended, along "
+                f"{self._name(self.point.x - self.start)} from start. It may be highest at {where}. "
+                f"{advice} Or it has no upper limit, as in the neck of a funnel: then use fa.vi."
             )
         return _Curvature(hessian, self._first_scales)
 

@@ -136,6 +136,8 @@ class _Search:
         shares = (gradients - gradients.mean(axis=0)) / np.sqrt(count * (count - 1))
         se = np.sqrt(sum(self._change(self.inverse.times(share)) ** 2 for share in shares))
         moved, left = (np.abs(self._change(m)).max() for m in (outcome.move, outcome.remaining))
+        if moved > 0.5 and self._levels_off(outcome.move):
+            raise _improper()
         self._take(outcome.move)
         # The largest of many estimates overstates them. The last stage's error, which the move
         # undid, was about twice this one's.
@@ -266,13 +268,18 @@ class _Search:
         sd = np.sqrt(self.family.form(self.root).variances())
         lost = far and (np.spacing(np.abs(self.mean)) > 0.1 * sd).any()
         if lost or not np.abs(self.root).max() < self.widest:
-            raise FitError(
-                "The Gaussian widens or moves without limit, so the density has no finite "
-                "integral. Check its sign, and give every parameter a proper prior."
-            )
+            raise _improper()
         if far:
             self.inverse.forget()
             self._learn_hessian()
+
+    def _levels_off(self, move: Array) -> bool:
+        """Whether the Gaussian would lose nothing by going on for ever the way ``move`` goes."""
+        change = np.abs(self._change(move)[: self.dim])
+        shift = self.family.color(self.root, move[: self.dim]) * (change > 0.3)
+        offsets = self.family.color(self.root, self.rng.standard_normal((8, self.dim)))
+        here, there = (self._at_pairs(self.mean + k * shift, offsets, False)[0] for k in (0, 1e15))
+        return bool(shift.any() and there.mean() < here.mean() + 1)
 
     def _learn_hessian(self) -> None:
         """Refresh the diagonal family's model, from differences of gradients at fixed draws."""
@@ -296,9 +303,17 @@ class _Search:
         return losses, losses[:0] if gradients is None else gradients
 
 
+def _improper() -> FitError:
+    return FitError(
+        "The Gaussian widens or moves without limit, so the density has no finite integral. "
+        "Check its sign, and give every parameter a proper prior."
+    )
+
+
 def _not_finite() -> FitError:
     return FitError(
         "The log density or its gradient is not finite at some draws, and a Gaussian has mass "
         "everywhere. Give `bounds` for parameters with a limited range, and compute the density "
-        "on the log scale so that it cannot overflow."
+        "on the log scale so that it cannot overflow. If it is unbounded above, check its sign "
+        "and give every parameter a proper prior."
     )

@@ -218,7 +218,7 @@ def test_a_limited_range_without_bounds_raises():
         fa.vi(fa.Density(lambda w: np.log(w[0]) - w[0], 1.0))
 
 
-@pytest.mark.parametrize("log_density", [lambda w: -(w[0] ** 2), lambda w: w[1] - w[0] ** 2])
-def test_an_improper_density_raises(log_density):
+@pytest.mark.parametrize("rest", [lambda b: 0, lambda b: b, np.square, np.exp, log_expit])
+def test_an_improper_density_raises(rest):
     with pytest.raises(fa.FitError, match="proper prior"):
-        fa.vi(fa.Density(log_density, [1.0, 1.0]))
+        fa.vi(fa.Density(lambda w: rest(w[1]) - w[0] ** 2, [1.0, 1.0]))

@@ -49,7 +49,12 @@ def test_eight_schools():
     # posteriordb's reference draws have mu 4.41 ± 3.31 and log tau 0.81 ± 1.17.
     assert np.abs((vi.mean[:2] - [4.41, 0.81]) / [3.31, 1.17]).max() < 0.1
     assert vi.log_evidence == pytest.approx(-31.53, abs=0.04)
-    assert not fa.check(model, laplace).reliable
+    verdict = fa.check(model, laplace)
+    assert not verdict.reliable
+    assert "fa.vi" in str(verdict)
+    assert fa.check(model, vi).log_evidence == pytest.approx(-31.31, abs=0.08)
+    found = fa.elbo(model, vi)
+    assert found.value == pytest.approx(-31.53, abs=4 * found.se)
 
 
 @pytest.mark.parametrize("given", ["nothing", "grad", "hess", "both"])
@@ -132,6 +137,11 @@ def test_a_start_midway_finds_a_mode_and_says_there_may_be_others():
 def test_no_gaussian_approximation(log_density, start, message):
     with pytest.raises(fa.FitError, match=message):
         fa.laplace(fa.Density(log_density, start, names=["a", "b"]))
+
+
+def test_a_straight_line_is_unbounded():
+    with pytest.raises(fa.FitError, match="unbounded above"):
+        fa.laplace(fa.Density(lambda w: w[0], 1.0))
 
 
 def test_max_iter_warns():
