@@ -7,6 +7,8 @@ The weight sds are found by comparing evidences. MacKay's fixed point would be c
 the network's features still, and so widens the prior until the network fits the noise. Where the
 classes separate the evidence itself favours ever wider priors, under which the Gaussian spills far
 over the decision boundaries. So a gain in evidence counts only if it also pays for any such spill.
+A diagonal's evidence errs the other way, by charging for correlated weights many times over, so
+there an sd may not move at the cost of the fit to the training rows.
 """
 
 from dataclasses import dataclass
@@ -81,6 +83,13 @@ class _Round:
     def spill(self) -> float:
         """How much worse the Gaussian predicts the training rows than its mean does, in nats."""
         return self.objective.spill(self.theta, self.form)
+
+    @property
+    def misfit(self) -> float:
+        """Minus the log likelihood of its predictions for the training rows."""
+        objective = self.objective
+        loss = objective.at_draws(self.theta[None], False)[0][0]
+        return float(loss - objective.prior.loss_and_gradient(self.theta)[0] + self.spill)
 
     @property
     def steering(self) -> Form | None:
@@ -162,6 +171,8 @@ class _Search:
         gain = trial.evidence - best.evidence
         if gain > _LEAST_GAIN:
             gain -= max(trial.spill - best.spill, 0.0)
+            if isinstance(trial.form, Diagonal) and trial.misfit > best.misfit + 1:
+                gain = -np.inf
         if gain > _LEAST_GAIN:
             self.best = trial
         return gain

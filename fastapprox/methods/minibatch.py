@@ -25,6 +25,8 @@ _MAX_WINDOWS = 500
 _RATES = (0.06, 0.02, 0.006, 0.002)
 _SCORED_ROWS = 4096
 _POOL_USES = 200
+# No single weight matters, and placing each to the usual error would take minutes.
+_FULL_TOL_FACTOR = 5
 # Each idle unit costs the ELBO the log of the last layer's sd, and most units are idle. Left free,
 # that sd shrinks until the rest are idle too: a straight line through two moons.
 _LAST_SD_FLOOR = 1.0
@@ -69,7 +71,8 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
     mean, sd = average[0], np.exp(average[1])
     prior_used, predictor, notes = scored.outcome(linearised=False)
     if settings.covariance == "full":
-        fit = monte_carlo_vi(scored, mean, Full(np.diag(sd), True), settings)
+        rough = replace(settings, tol=_FULL_TOL_FACTOR * settings.tol)
+        fit = monte_carlo_vi(scored, mean, Full(np.diag(sd), True), rough)
     else:
         values = _elbo(scored, average, max(4 * passes, 8), rng)[0]
         se = float(values.std(ddof=1) / np.sqrt(len(values)))

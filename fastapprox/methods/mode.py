@@ -189,8 +189,9 @@ class ModeSearch:
                 raise FitError(f"The density is highest at {where}, so no Gaussian fits. {advice}")
             raise FitError(
                 "The log density has no finite curvature where the search ended, along "
-                f"{self._name(self.point.x - self.start)} from start. It may be highest at {where}. "
-                f"{advice} Or it has no upper limit, as in the neck of a funnel: then use fa.vi."
+                f"{self._name(self.point.x - self.start)} from start. If it has no upper limit, "
+                "as in the neck of a funnel, use fa.vi. Or it may be highest at "
+                f"{where}. {advice}"
             )
         return _Curvature(hessian, self._first_scales)
 

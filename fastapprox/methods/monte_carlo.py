@@ -68,7 +68,7 @@ def monte_carlo_vi(objective: Objective, mean: Array, form: Form, settings: Sett
     converged = bool(error <= target)
     note = f"Monte Carlo error of the means and sds: about {max(error, 1e-6):.1g} sd."
     if not converged:
-        note = f"The Monte Carlo error was still above {target:.1g} sd ({_ERROR_PER_TOL:g} tol)."
+        note = f"The Monte Carlo error was still above {target:.1g} sd."
     form = search.family.form(search.root)
     return Fit(search.mean, form, log_evidence, converged, se, (note,))
 

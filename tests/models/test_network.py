@@ -145,6 +145,16 @@ def test_curved_classes_are_learned_as_well_as_by_a_tuned_mlp(make):
         )
 
 
+def test_diagonal_laplace_does_not_shrink_to_a_straight_line():
+    X, y = make_moons(1300, noise=0.2, random_state=0)
+    post = fa.laplace(fa.Network(X[:300], y[:300]), covariance="diagonal")
+    assert np.mean((post.predict(X[300:]) > 0.5) == y[300:]) > 0.94
+    x = np.linspace(-2, 2, 80)
+    y = np.sin(2 * x) + 0.1 * np.random.default_rng(0).normal(size=80)
+    post = fa.laplace(fa.Network(x, y, task="regression"), covariance="diagonal")
+    assert np.std(post.predict(x) - np.sin(2 * x)) < 0.06
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_digits(method):
     X, X_new, y, y_new = train_test_split(*load_digits(return_X_y=True), random_state=0)
