@@ -106,7 +106,7 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     """An integer of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < least:  # type: ignore[operator]
+    if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
 

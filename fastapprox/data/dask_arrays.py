@@ -75,7 +75,7 @@ def _plain_series(series: Any) -> Any:
 def _unmasked(chunk: Any) -> Any:
     if not np.ma.isMaskedArray(chunk):
         return chunk
-    return chunk.astype(np.float64 if chunk.dtype.kind in "biuf" else object).filled(np.nan)
+    return np.ma.filled(chunk.astype(np.float64 if chunk.dtype.kind in "biuf" else object), np.nan)
 
 
 def as_dask_vector(value: Any) -> Any:
@@ -100,7 +100,8 @@ def _floats(parts: Sequence[slice], *chunks: Array) -> Array:
 
 def in_chunks(vector: Any, sizes: tuple[int, ...]) -> Any:
     """A NumPy or Dask vector as float64 chunks of these sizes, some of which may be 0."""
-    name, lazy, layer = new_name("vector"), isinstance(vector, da.Array), {}
+    name, lazy = new_name("vector"), isinstance(vector, da.Array)
+    layer: dict[Any, Any] = {}
     edges = np.cumsum((0, *vector.chunks[0])) if lazy else None
     for i, (start, size) in enumerate(zip(starts_of(sizes), sizes, strict=True)):
         key, stop = (name, i), start + size

@@ -16,7 +16,7 @@ import dask.array as da
 import numpy as np
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from dask.task_spec import DataNode, List, Task, TaskRef
 
 from fastapprox._types import Array, PerRow
 from fastapprox.data import dask_arrays
@@ -56,10 +56,11 @@ def _witness(block: Block, start: int, size: int) -> Array:
         return np.array([shares @ rows, shares @ abs(rows)])
 
 
-def _scan(work: Pass, block: Any, start: int, size: int, *vectors: Any) -> tuple[Sums, Any]:
+def _scan(work: Pass, block: Any, start: int, size: int, *vectors: Any) -> Any:
     out = None if work.per_row is None else np.empty((size, *work.per_row))
     total = work.over(block, 0, size, vectors, out)
-    return Sums([total, _witness(block, start, size) if block else 0.0]), out
+    sums = Sums([total, _witness(block, start, size) if block else 0.0])
+    return sums if out is None else (sums, out)
 
 
 def _add(first: Any, *others: Any) -> Any:
@@ -83,10 +84,6 @@ class _Layer:
         self.tasks.update(new)
         return [TaskRef(key) for key in new]
 
-    def item(self, results: list[TaskRef], index: int) -> list[TaskRef]:
-        """One item of each result."""
-        return self.add("item", operator.getitem, [(result, index) for result in results])
-
     def sum(self, terms: list[TaskRef]) -> TaskRef:
         """Their total, in an order that no scheduling changes."""
         while len(terms) > 1:
@@ -94,14 +91,17 @@ class _Layer:
             terms = self.add("sum", _add, groups)
         return terms[0]
 
-    def array(self, pieces: list[TaskRef], sizes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
-        """The array that has these chunks, and ``shape`` for each row."""
+    def array(self, results: list[TaskRef], sizes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+        """The array whose chunks are these results' last items, with ``shape`` for each row."""
         name, rest = new_name("rows"), (0,) * len(shape)
-        layer = {(name, i, *rest): Alias((name, i, *rest), at.key) for i, at in enumerate(pieces)}
-        graph = HighLevelGraph.from_collections(name, layer, [self.value(pieces[0])])
+        layer: dict[Any, Task] = {
+            (name, i, *rest): Task((name, i, *rest), operator.getitem, result, -1)
+            for i, result in enumerate(results)
+        }
+        graph = HighLevelGraph.from_collections(name, layer, [self.value(results[0])])
         return da.Array(graph, name, (sizes, *zip(shape)), meta=np.empty((0, *rest)))
 
-    def value(self, result: TaskRef) -> Delayed:
+    def value(self, result: TaskRef) -> Any:
         """One task's result."""
         graph = HighLevelGraph.from_collections(self._name, self.tasks, self._sources)
         return Delayed(result.key, graph, layer=self._name)
@@ -151,11 +151,11 @@ class DaskRows(Rows):
     def scan(self, work: Pass, *vectors: PerRow | None) -> tuple[Any, PerRow]:
         """Make one pass. Only the total comes back; per-row values stay on the workers."""
         layer, results = self._each_block(functools.partial(_scan, work), vectors, work.reads)
-        summed, kept = layer.sum(layer.item(results, 0)), None
         if work.per_row is None:
-            lazy = layer.value(summed)
+            lazy, kept = layer.value(layer.sum(results)), None
         else:
-            kept = layer.array(layer.item(results, 1), self._sizes, work.per_row)
+            summed = layer.sum(layer.add("total", operator.getitem, [(r, 0) for r in results]))
+            kept = layer.array(results, self._sizes, work.per_row)
             lazy, kept = dask.persist(layer.value(summed), kept, optimize_graph=False)
         total, witness = lazy.compute(optimize_graph=False)
         if work.reads:
@@ -235,6 +235,6 @@ def map_rows(compute: Callable[..., Array], shape: tuple[int, ...], X: Any, offs
     rows._blocks, rows._sizes = list(range(X.numblocks[0])), X.chunks[0]
     offset = None if offset is None else dask_arrays.in_chunks(offset, rows._sizes)
     layer, results = rows._each_block(
-        lambda block, start, _, part: compute(block.matrix(), part, start), [offset]
+        lambda block, start, _, part: [compute(block.matrix(), part, start)], [offset]
     )
     return layer.array(results, rows._sizes, shape)

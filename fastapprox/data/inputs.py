@@ -77,7 +77,7 @@ def dask_columns(X: Any, encoding: Encoding | None) -> Any:
     if encoding is not None and encoding.needs_frame:
         raise TypeError(
             "This model encodes categories or a formula, which a Dask X cannot supply. Use "
-            "X.map_partitions on pandas partitions, or encode the columns first."
+            "X.map_partitions(post.predict, meta=np.empty(0)), or encode the columns first."
         )
     if encoding is None or not _is_dask_frame(X):
         return X
@@ -169,6 +169,8 @@ def per_row(value: Any, name: str, rows: Rows) -> PerRow:
 
 def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> PerRow:
     """A finite float64 for each row, not negative unless ``signed``. A scalar serves all rows."""
+    if is_dask(value) and np.ndim(getattr(value, "_meta", ())) == 0:
+        value = np.asarray(value.compute())[()]  # such as a column's mean
     if np.isscalar(value) and name != "y":
         value = np.full(rows.n, value) if rows.in_memory else cast(Any, rows).filled(value)
     vector = per_row(value, name, rows)

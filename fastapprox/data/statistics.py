@@ -96,8 +96,8 @@ class _Tally:
             sums, self.sums = self.sums, None
             if self.sparse:
                 sums = np.ascontiguousarray(sums)
-                zeros = np.where(sums[-1] < self.rows, self.mass - sums[NONZERO], 0.0)
-                zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(zeros, 0))
+                unstored = np.where(sums[-1] < self.rows, self.mass - sums[NONZERO], 0.0)
+                zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(unstored, 0))
                 merged = _from_sums(sums, sums[NONZERO]).merged(zeros)
                 self.done = Columns(**{**vars(merged), "mass": self.mass})
             else:

@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.methods.regression.sample import sample_start
 from tests.oracles import Oracle, assert_close, simulate
 
 N = 600
@@ -119,6 +120,8 @@ def test_scalars_serve_all_rows_and_rows_in_memory_take_a_dask_y():
     expected = fa.laplace(fa.Logistic(X, y, **options))
     agree(fa.laplace(fa.Logistic(blocks(X), y, **options)), expected)
     agree(fa.laplace(fa.Logistic(X, blocks(y), **options)), expected)
+    options |= {"weights": da.ones(2).sum(), "offset": dd.from_dict({"o": [0, -1]}, 1).o.mean()}
+    agree(fa.laplace(fa.Logistic(blocks(X), y, **options)), expected)
 
 
 @pytest.mark.parametrize(
@@ -146,18 +149,21 @@ def test_more_columns_than_rows(covariance):
 
 
 @pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
-def test_sorted_rows_with_a_rare_outcome_start_from_a_sample(convert):
+def test_sorted_rows_with_a_rare_outcome_and_feature_start_from_a_sample(convert):
     X, y = simulate("Logistic", 40_000, 4)
     y = np.sort(y * (np.arange(len(y)) % 40 == 0))
     X[:, 0] += 1.7e9 + y
+    X[:, 1] = np.arange(len(y)) % 900 == 0  # and a rare feature
     lazy = fa.Logistic(blocks(X, (15_000, 3, 24_997), convert), y)
     agree(fa.laplace(lazy), fa.laplace(fa.Logistic(X, y)))
 
 
 def test_a_sample_of_short_blocks_stands_for_all_rows():
-    X, y = simulate("Logistic", 4000, 1)
-    likelihood = fa.Logistic(da.from_array(X, (16, -1)), y)._objective.likelihood
-    assert 2500 < likelihood.on_sample(10, lambda sample: sample.data.mass.sum()) < 5500
+    X, y = simulate("Logistic", 20_000, 4)
+    objective = fa.Logistic(da.from_array(X, (64, -1)), y)._objective
+    steering = sample_start(objective, objective.start())[1]
+    expected = fa.laplace(fa.Logistic(X, y)).sd ** 2
+    np.testing.assert_allclose(steering.factor.variances[1:], expected[1:], 0.3)
 
 
 def test_monte_carlo_vi():
@@ -385,9 +391,8 @@ def client(cluster):
 @pytest.mark.parametrize(
     ("family", "method", "covariance", "convert"),
     [
-        ("Logistic", "laplace", "full", np.asarray),
+        ("Probit", "laplace", "full", np.asarray),
         ("Poisson", "vi", "diagonal", sparse.csr_array),
-        ("Probit", "ep", "full", np.asarray),
         ("Softmax", "laplace", "full", sparse.csr_array),
     ],
 )
@@ -404,7 +409,9 @@ def test_a_frame_on_a_cluster(client, tmp_path):
     whole.loc[431, "o"] = np.nan
     dd.from_pandas(whole, 4).to_parquet(tmp_path)
     lazy = dd.read_parquet(tmp_path)
-    post, expected = (fa.vi(fa.Logistic(frame[["a", "c"]], frame.y)) for frame in (lazy, whole))
+    post, expected = (
+        fa.laplace(fa.Logistic(frame[["a", "c"]], frame.y)) for frame in (lazy, whole)
+    )
     agree(post, expected)
     with pytest.raises(ValueError, match="X is NaN at row 431, column 'o'"):
         fa.Logistic(lazy[["a", "o"]], lazy.y)
@@ -417,7 +424,7 @@ def test_assessment_on_a_cluster(client):
 
 
 def test_a_worker_killed_in_the_middle_of_a_fit_changes_no_bit(client, tmp_path):
-    X, y = simulate("Logistic", N, 3, signal=3)
+    X, y = simulate("Logistic", N, 3)
     reads, fuse = tmp_path / "reads", tmp_path / "fuse"
     reads.mkdir()
 
@@ -432,7 +439,7 @@ def test_a_worker_killed_in_the_middle_of_a_fit_changes_no_bit(client, tmp_path)
             pass
         return block
 
-    model = fa.Logistic(da.from_array(X, (150, -1)).map_blocks(read, meta=X[:0]), y)
+    model = fa.Logistic(da.from_array(X, (200, -1)).map_blocks(read, meta=X[:0]), y)
     before, expected = len(os.listdir(reads)), fa.ep(model)
     after, workers = len(os.listdir(reads)), set(client.run(os.getpid).values())
     fuse.write_text(str(after + 3 * (after - before) // 4))  # when the workers hold EP's sites
