@@ -78,7 +78,7 @@ def race(trial, work, fit, elbo, nats, *peer_arguments):
     work, peer = f"{work}, to within {nats:g} nats", None
     if trial.peers:
         solver, compiling = numpyro_svi.solver(*peer_arguments)
-        peer = harness.fastest([solver], lambda q: reached - elbo(*q), accuracy=nats, patience=8)
+        peer = harness.fastest([solver], lambda q: reached - elbo(*q), accuracy=nats, patience=20)
         peer.error = max(peer.error, 0.0)
     trial.versus(work, ours, peer, 1, table="any-model")
     if peer:  # These fits of ours compile nothing.
@@ -123,8 +123,8 @@ def robust_case():
     return fit, elbo, 0.1, numpyro_svi.robust_regression, (X, y), {"w": np.zeros(31)}, True
 
 
-def network_case(X, y, outputs, first_sd, last_sd, draws, batch=None):
-    """The prior is fixed, so that both sides maximise one function."""
+def network_case(X, y, outputs, first_sd, last_sd, *, draws, nats, batch):
+    """The prior is fixed, so that both sides maximise one function. `nats` is 1% of the ELBO."""
     sizes = X.shape[1], 32, outputs
     counts = [32, 32 * sizes[0], outputs, 32 * outputs]
     sds = np.repeat([1, first_sd, 1, last_sd], counts)
@@ -134,7 +134,15 @@ def network_case(X, y, outputs, first_sd, last_sd, draws, batch=None):
     start = {"w": spread * np.random.default_rng(0).normal(size=len(sds))}
     elbo = scorer(lambda w: network_density(w, standard, y, sizes, sds), len(sds), draws)
     model = numpyro_svi.network(sizes, sds, batch)
-    return lambda: fa.vi(fa.Network(X, y, prior=prior)), elbo, 2, model, (standard, y), start, False
+    return (
+        lambda: fa.vi(fa.Network(X, y, prior=prior)),
+        elbo,
+        nats,
+        model,
+        (standard, y),
+        start,
+        False,
+    )
 
 
 def test_eight_schools(trial):
@@ -153,11 +161,13 @@ def test_robust_regression(trial):
 
 @pytest.mark.full
 def test_network_on_moons(trial):
-    case = network_case(*make_moons(1000, noise=0.2, random_state=0), 1, 2.0, 2.0, 2000, 128)
+    case = network_case(
+        *make_moons(1000, noise=0.2, random_state=0), 1, 2.0, 2.0, draws=2000, nats=2, batch=128
+    )
     race(trial, "Network, diagonal VI: two moons, 1,000 x 2", *case, Tuning(1, 0.1))
 
 
 @pytest.mark.full
 def test_network_on_digits(trial):
-    case = network_case(*load_digits(return_X_y=True), 10, 0.5, 1.0, 500, 256)
-    race(trial, "Network, diagonal VI: digits, 1,797 x 64", *case, Tuning(1, 0.1))
+    case = network_case(*load_digits(return_X_y=True), 10, 0.5, 1.0, draws=500, nats=10, batch=256)
+    race(trial, "Network, diagonal VI: digits, 1,797 x 64", *case, Tuning(1, 0.15))

@@ -95,9 +95,9 @@ def scipy_laplace(
         )
     if unknown_options:
         warn(f"Unknown solver options: {', '.join(unknown_options)}", OptimizeWarning)
-    for name, value in (("tol", tol), ("gtol", gtol)):
-        if value is not None and not value >= 0:
-            raise ValueError(f"{name} must not be negative, but it is {value}.")
+    for name, limit in (("tol", tol), ("gtol", gtol)):
+        if limit is not None and not limit >= 0:
+            raise ValueError(f"{name} must not be negative, but it is {limit}.")
     start = as_vector(np.atleast_1d(x0), "x0")
     dim = len(start)
     box = None if bounds is None else read_bounds(bounds, dim)

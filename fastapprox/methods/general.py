@@ -51,7 +51,7 @@ def laplace_from(search: ModeSearch, covariance: str) -> Fit:
     else:
         diagonal, converged = search.run_diagonal()
         form = Diagonal(diagonal**-0.5)
-    notes = ()
+    notes: tuple[str, ...] = ()
     if search.left_saddle:
         notes = ("The search passed a saddle point, so there may be other modes: vary start.",)
     point = search.point

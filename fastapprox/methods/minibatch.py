@@ -20,11 +20,12 @@ from fastapprox.methods.monte_carlo import monte_carlo_vi
 from fastapprox.models.protocols import Layered
 
 _BATCH = 256
-_WINDOW = 150
+_WINDOW = 100
 _MAX_WINDOWS = 500
-_RATES = (0.06, 0.02, 0.006, 0.002)
+_RATES = (0.1, 0.03, 0.01, 0.003)
 _SCORED_ROWS = 4096
 _POOL_USES = 200
+_MOST_REACH = 2.0
 # No single weight matters, and placing each to the usual error would take minutes.
 _FULL_TOL_FACTOR = 5
 # Each idle unit costs the ELBO the log of the last layer's sd, and most units are idle. Left free,
@@ -45,6 +46,8 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
     rates, best = list(_RATES), -np.inf
     for _ in range(settings.max_iter or _MAX_WINDOWS):
         average, squared_error = np.zeros_like(state), 0.0
+        # Adam's steps have no units, so the prior lends the means its own.
+        reach = np.minimum(objective.prior.precisions**-0.5, _MOST_REACH)
         for step in range(1, window + 1):
             mean, variance = state[0], np.exp(2 * state[1])
             rows, prior = next(batches), objective.prior
@@ -52,7 +55,9 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
             weight = n / len(rows)
             gradient[0] = weight * by_mean + prior.form.times(mean - prior.mean)
             gradient[1] = (2 * weight * by_variance + prior.precisions) * variance - 1
-            state -= adam.step(gradient, rates[0])
+            move = adam.step(gradient, rates[0])
+            move[0] *= reach
+            state -= move
             average += state
             squared_error += error / len(rows)
             if learns and step % 10 == 0:

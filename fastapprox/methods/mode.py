@@ -181,9 +181,10 @@ class ModeSearch:
     def _curvature(self) -> "_Curvature":
         hessian = self.objective.hessian(self.point.x)
         broken = ~np.isfinite(hessian.diagonal())
-        broken = broken if broken.any() else ~np.isfinite(hessian).all(axis=0)
+        if not broken.any():
+            broken |= ~np.isfinite(hessian).all(axis=0)
         advice = "Give fa.Density bounds for it, to work on the log or logit scale."
-        for i in np.flatnonzero(self.point.blocked(self.box) | broken):
+        for i in np.flatnonzero(self.point.blocked(self.box) | broken).tolist():
             where = f"a bound of {self.objective.names[i]}, near {self.point.x[i]:.6g}"
             if self.point.blocked(self.box)[i]:
                 raise FitError(f"The density is highest at {where}, so no Gaussian fits. {advice}")

@@ -271,7 +271,7 @@ def _compare(
 ) -> None:
     """Raise if a derivative is further from its estimate than a rougher estimate is."""
     allowed = slack * (np.abs(found) + 0.1 / scales) + 4 * np.abs(found - rough)
-    for i in np.flatnonzero((np.abs(given - found) > allowed) | ~np.isfinite(given)):
+    for i in np.flatnonzero((np.abs(given - found) > allowed) | ~np.isfinite(given)).tolist():
         flipped = np.allclose(given, -found, rtol=0.01)
         raise ValueError(
             f"{argument} does not match the function near start: it makes the log density's "
