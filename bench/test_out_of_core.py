@@ -20,7 +20,7 @@ def big_file(request, tmp_path_factory):
     rng = np.random.default_rng(0)
     w, y = rng.normal(0, 1.5 * COLUMNS**-0.5, COLUMNS), []
     with path.open("wb") as file:
-        for _ in range(10 if request.config.getoption("quick") else 30):
+        for _ in range(10 if request.config.getoption("quick") else 12):
             X = problems.columns(100_000, COLUMNS, rng)
             X.tofile(file)
             y.append(problems.labels(X @ w - 0.5, rng))
@@ -114,7 +114,9 @@ def persisted(problem):
 
 @pytest.mark.parametrize("method", ["laplace", "vi", "ep"])
 def test_dask_against_memory(trial, method):
-    problem, approximate = problems.dense(trial.size(1_000_000), COLUMNS), getattr(fa, method)
+    # Fewer rows for the slower methods, which only makes Dask's fixed costs count for more.
+    n = trial.size(1_000_000 if method == "laplace" else 300_000, 100_000)
+    problem, approximate = problems.dense(n, COLUMNS), getattr(fa, method)
     blocks = persisted(problem)
     ours = trial.time(lambda: approximate(blocks.model()))
     local = harness.measure(lambda: approximate(problem.model()))

@@ -159,7 +159,7 @@ def test_sorted_rows_with_a_rare_outcome_and_feature_start_from_a_sample(convert
 
 
 def test_a_sample_of_short_blocks_stands_for_all_rows():
-    X, y = simulate("Logistic", 20_000, 4)
+    X, y = simulate("Logistic", 20_000, 12)
     objective = fa.Logistic(da.from_array(X, (64, -1)), y)._objective
     steering = sample_start(objective, objective.start())[1]
     expected = fa.laplace(fa.Logistic(X, y)).sd ** 2
