@@ -1,7 +1,7 @@
 """VI for a `Density` and a `Network` against NumPyro, as time to the same ELBO.
 
 Both sides' Gaussians are scored here by plain Monte Carlo, on the same draws. NumPyro is given the
-fewest steps that bring it near our ELBO, and the best of a grid over its particles and rate. The
+fewest steps that bring it near our ELBO, and particles and a rate tuned on a coarse grid. The
 peer's error is how far it is still behind, in nats.
 """
 

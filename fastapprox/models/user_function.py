@@ -45,11 +45,11 @@ class UserFunction:
             array = np.asarray(None)
         if array.dtype.kind not in "fiu":
             raise TypeError(f"{name} must return real numbers, but at start it gave {result!r}.")
-        expected = (*rows, *shape)
+        expected: tuple[int, ...] = (*rows, *shape)
         if array.squeeze().shape != tuple(n for n in expected if n != 1):
             advice = "" if shape else " Sum over the observations."
             if vectorized:
-                advice = f" With vectorized=True it got {rows[0]} points, as rows."
+                advice = f" With vectorized=True it got {expected[0]} points, as rows."
             raise ValueError(
                 f"{name} must return {f'shape {expected}' if expected else 'one number'}, but at "
                 f"start it gave shape {array.shape}.{advice}"
