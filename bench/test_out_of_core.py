@@ -20,7 +20,7 @@ def big_file(request, tmp_path_factory):
     rng = np.random.default_rng(0)
     w, y = rng.normal(0, 1.5 * COLUMNS**-0.5, COLUMNS), []
     with path.open("wb") as file:
-        for _ in range(10 if request.config.getoption("quick") else 12):
+        for _ in range(10 if request.config.getoption("quick") else 15):
             X = problems.columns(100_000, COLUMNS, rng)
             X.tofile(file)
             y.append(problems.labels(X @ w - 0.5, rng))
