@@ -137,18 +137,20 @@ def _tilted_mode(
         loss, slope, curvature = _at_point(link, eta, y, space)
         height = power * loss + 0.5 * (eta - mean) ** 2 / variance
         width = 1 / math.sqrt(power * curvature + 1 / variance)
+        # The loss's slope only rises, so the mode lies between eta and this point.
+        beyond = mean - power * slope * variance
         slope = power * slope + (eta - mean) / variance
         step = -slope * width * width
         if abs(step) < 1e-3 * min(width, 1.0):
             break
-        # The curvature is at least 1 / variance, which bounds the mode's distance.
         if slope > 0:
-            low, high = max(low, eta - slope * variance), eta
+            low, high = max(low, beyond), eta
         else:
-            low, high = eta, min(high, eta - slope * variance)
-        if not (low <= eta + step <= high and abs(step) <= 0.5 * last):
-            step = math.sinh(0.5 * (math.asinh(low) + math.asinh(high))) - eta
-        eta, last = eta + step, abs(step)
+            low, high = eta, min(high, beyond)
+        target = eta + step
+        if not (low <= target <= high and abs(step) <= 0.5 * last):
+            target = math.sinh(0.5 * (math.asinh(low) + math.asinh(high)))
+        eta, last = target, abs(target - eta)
     return eta, height, width
 
 
@@ -171,6 +173,8 @@ def _tilt_wide(
             reach *= 1.4
         low, high = high, math.asinh(edge / knee)
     step = min(0.3 / knee, 0.6 * width / math.hypot(knee, abs(mode) + 3 * width))
+    if not high - low < 1e5 * step:  # only a wild cavity, which the caller takes back
+        return math.nan, math.nan, math.nan
     nodes = int((high - low) / step) + 2
     mass = first = second = full(0.0)
     for done in range(0, nodes, RUN):

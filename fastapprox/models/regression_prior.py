@@ -133,14 +133,14 @@ def _labels(prior: Any, random: Sequence[str | None] | None, d: int, fixed: int)
     return [*labels, *(random or ())[len(labels) :]]
 
 
-def _learning(labels: list[Any], units: Array, columns: Columns) -> Learning | None:
+def _learning(labels: list[Any], units: Array, typical: Array) -> Learning | None:
     found = tuple(label for label in dict.fromkeys(labels) if not is_missing(label))
     if not found:
         return None
     codes = {label: code for code, label in enumerate(found)}
     groups = np.array([codes.get(label, -1) for label in labels])
     learning = Learning(groups, found, units, np.ones(len(found)))
-    spread = learning.total((units * np.where(columns.sd > 0, columns.sd, columns.reach)) ** 2)
+    spread = learning.total((units * typical) ** 2)
     return replace(learning, neutral=np.where(spread > 0, spread, 1.0) ** -0.5)
 
 
@@ -186,7 +186,8 @@ def independent_prior(
     # A Normal with an sd for every column, as a fit reports it, leaves nothing to learn.
     if isinstance(prior, LearnedNormal) or (random and np.shape(getattr(prior, "sd", 0)) != (d,)):
         mean[fixed:], units[fixed:] = 0, 1
-        learning = _learning(_labels(prior, random, d, fixed), units, columns)
+        typical = columns.sd if intercept else np.hypot(columns.sd, columns.mean)
+        learning = _learning(_labels(prior, random, d, fixed), units, typical)
     if intercept:
         first = _intercept(intercept_prior, prior)
         mean, sd = np.concatenate([first[:1], mean]), np.concatenate([first[1:], sd])

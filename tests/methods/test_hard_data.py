@@ -237,3 +237,14 @@ def test_a_vast_row_in_wide_data_is_right_or_flagged(size):
         assert_close(post, exact, 1e-3, None)
     else:
         assert size > 1e2 and "outliers" in str(caught[0].message)
+
+
+def test_ep_copes_with_cavities_far_up_an_exponential():
+    X, y = simulate("Poisson", 7, 33, signal=0)
+    y[::2] = 0
+    assert is_sound(fa.ep(fa.Poisson(X * np.logspace(-3, 2, 33), y, prior=fa.Normal())))
+
+
+def test_separated_classes_are_found_although_rounding_stalls_the_search():
+    with pytest.raises(fa.FitError, match="separation"):
+        fa.laplace(fa.Softmax(*simulate("Softmax", 200, 60, signal=3), prior=fa.Flat()))

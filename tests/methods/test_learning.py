@@ -83,3 +83,27 @@ def test_autoscale_ignores_a_columns_units():
     prior = fa.LearnedNormal(autoscale=True)
     plain, scaled = (fa.laplace(fa.Logistic(X * s, y, prior=prior)) for s in (1, [1e6, 1, 1, 1, 1]))
     assert plain.log_evidence == pytest.approx(scaled.log_evidence, abs=1e-4)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi])
+@pytest.mark.parametrize(
+    ("n", "correlation", "signal", "groups"),
+    [(1000, 0.9999, 0.3, 1), (200, 0.9999, 5, 3), (300, 0.5, 1, 9), (50_000, 0, 0.02, 1)],
+    ids=["overshoots", "collinear groups", "some at the floor", "starts far too wide"],
+)
+def test_awkward_searches_end_where_a_tight_one_does(
+    n, correlation, signal, groups, method, covariance
+):
+    X, y = simulate("Logistic", n, 9, correlation=correlation, signal=signal)
+    prior = fa.LearnedNormal(groups=np.arange(9) % groups)
+    model = fa.Logistic(X, y, prior=prior, weights=np.full(n, 100 if n > 1000 else 1))
+    assert_same(
+        method(model, covariance=covariance), method(model, covariance=covariance, tol=1e-5)
+    )
+
+
+def test_ep_learns_on_wide_data_whose_largest_columns_come_and_go():
+    X, y = simulate("Probit", 8, 30, signal=20)
+    X[:, :3] *= 50
+    assert fa.ep(fa.Probit(X, y, prior=fa.LearnedNormal(groups=[0] * 3 + [1] * 27))).converged

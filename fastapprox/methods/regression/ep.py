@@ -77,9 +77,9 @@ def ep(objective: Regression, solver: Solver, settings: Settings, warm: Sites | 
         return factor and _sweep(objective, reference, state, factor)
 
     first = None
-    if warm is not None:
-        reference, state = warm.state
-        first = sweep(state, warm.factor)
+    if warm is not None and settings.start is not None:
+        reference = settings.start
+        first = sweep(warm.state, warm.factor)
     if first is None or not np.isfinite(first.log_evidence):
         mode = first_mode(objective, solver, settings)
         assert mode.factor is not None
@@ -89,4 +89,9 @@ def ep(objective: Regression, solver: Solver, settings: Settings, warm: Sites | 
     if not np.isfinite(first.log_evidence):
         raise failures.overflow()
     fit = iterate(objective.rows, lambda s, last: sweep(s, last.factor), first, settings, False)
-    return replace(fit, sites=Sites((reference, fit.sites.state), fit.sites.factor))
+    if objective.learning is None:
+        return fit
+    # The next fit will take this one's mean for its reference.
+    shift = objective.rows.times(fit.mean - reference)
+    state = objective.rows.map(lambda s, d: s + s[:, :1] * d * [0, 1], (2,), fit.sites.state, shift)
+    return replace(fit, sites=Sites(state, fit.sites.factor))

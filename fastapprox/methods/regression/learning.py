@@ -1,8 +1,9 @@
 """Prior sds that maximise a method's own evidence.
 
-Each round fits once, reads the evidence's gradient off the posterior, and moves each sd to where
-that gradient would vanish if all of its group's directions were equally well informed. Secant
-(Broyden) corrections make up for the rest, and a round that lowers the evidence is taken back.
+The evidence is level where a group's squared means, in prior sds, sum to the number of directions
+that the data inform (MacKay's condition). Each round fits once and measures the imbalance. The
+first step would cancel it if all those directions were equally well informed. Secants make up for
+the rest, and a round that lowers the evidence is taken back.
 """
 
 from collections.abc import Callable
@@ -58,12 +59,14 @@ class _Round:
     log_sds: Array
     objective: Regression
     fit: Fit
-    step: Array  # in the log sds
+    imbalance: Array
+    gain: Array  # the step in a log sd for each unit of imbalance
+    informed: Array  # directions
     leverage: Array  # how far the posterior moves, in its sds, for each unit of step
 
 
-def _assess(objective: Regression, fit: Fit, at_mode: bool) -> tuple[Array, Array]:
-    """Each group's step and leverage."""
+def _assess(objective: Regression, fit: Fit, at_mode: bool) -> tuple[Array, ...]:
+    """Each group's imbalance, gain, informed directions and leverage."""
     learning, rows, m = objective.learning, objective.rows, objective.predictors
     assert learning is not None and objective.prior.sd is not None
     slopes, sd = slice(rows.intercept, None), objective.prior.sd[rows.intercept :]
@@ -78,13 +81,33 @@ def _assess(objective: Regression, fit: Fit, at_mode: bool) -> tuple[Array, Arra
     count = np.maximum(learning.total(informed), 1e-300)
     # No more directions can be informed than there are rows.
     share = np.maximum(learning.total(informed**2) / count, count / rows.n)
-    ratio = 1 + (learning.total(signal) / (m * count) - 1) / np.maximum(share, 1e-100)
-    step = np.log(np.clip(ratio, np.exp(-4 * _LONGEST), np.exp(4 * _LONGEST))) / 2
+    ratio = np.where(count > 1e-12, learning.total(signal) / (m * count), 1.0)
+    imbalance = np.log(np.maximum(ratio, 1e-3)) / 2
+    step = np.log(np.maximum(1 + (ratio - 1) / np.maximum(share, 1e-100), 1e-3)) / 2
+    gain = np.divide(step, imbalance, out=np.ones(len(step)), where=imbalance != 0)
     means = np.abs(fit.mean).reshape(m, -1)[:, slopes]
     effects = (np.maximum(2 * means * np.sqrt(variances), variances) / sd**2).max(0)
     leverage = np.zeros(len(step) + 1)
     np.maximum.at(leverage, learning.groups, effects)
-    return np.where(count > 1e-12, step, 0.0), leverage[:-1]
+    return imbalance, gain, count, leverage[:-1]
+
+
+def _step(best: _Round, most_gain: Array, secants: list[tuple[Array, Array]]) -> Array:
+    """The step in the log sds that would cancel the imbalance, by the latest secants."""
+    gain = np.minimum(best.gain, most_gain)
+    plain = gain * best.imbalance
+    # A group that is at a bound, or making for one, has no root for secants to find.
+    near = (plain != 0) & (np.abs(plain) < _LONGEST)
+    if not secants or not near.any():
+        return plain
+    moves, turns = np.transpose(secants[-min(near.sum(), 5) :], (1, 2, 0))[:, near]
+    shares = np.linalg.lstsq(turns, best.imbalance[near], rcond=1e-6)[0]
+    step = plain.copy()
+    step[near] -= (moves + gain[near, None] * turns) @ shares
+    if step[near] @ (best.imbalance * best.informed)[near] > 0:
+        return step
+    # The evidence is not concave here, so only the direction can be trusted.
+    return plain + secants[-1][0] * (plain * secants[-1][0] > 0)
 
 
 def _notes(labels: Any, log_sds: Array, low: Array, high: Array) -> tuple[str, ...]:
@@ -110,38 +133,47 @@ def learn(
     assert learning is not None
     low, high = np.log(learning.neutral * _FLOOR), np.log(learning.neutral * _CEILING)
 
-    def run(log_sds: Array, last: _Round | None) -> _Round:
+    def run(log_sds: Array, last: _Round | None, tol: float) -> _Round:
         problem = replace(objective, prior=learning.apply(objective.prior, np.exp(log_sds)))
         start, sites = (last.fit.mean, last.fit.sites) if last else (settings.start, None)
-        quiet = replace(settings, start=start, max_iter=None, report=lambda distance: None)
+        quiet = replace(settings, start=start, tol=tol, max_iter=None, report=lambda distance: None)
         fit = once(problem, quiet, sites)
-        step, leverage = _assess(problem, fit, at_mode)
-        return _Round(log_sds, problem, fit, np.clip(step, low - log_sds, high - log_sds), leverage)
+        imbalance, *rest = _assess(problem, fit, at_mode)
+        held = np.where(imbalance < 0, log_sds <= low, log_sds >= high)
+        return _Round(log_sds, problem, fit, imbalance * ~held, *rest)
 
-    best, secants, reach = run(np.log(learning.neutral), None), [], _LONGEST
+    best, reach = run(np.log(learning.neutral), None, settings.tol), _LONGEST
+    secants: list[tuple[Array, Array]] = []
+    most_gain, seen = np.full(len(low), np.inf), 0.0
     noisy = best.fit.log_evidence_se > 0 or isinstance(best.fit.form, Implicit)
     tol = settings.tol * (20 if noisy else 1)
     for count in range(settings.max_iter or _MOST_ROUNDS, 0, -1):
-        step = best.step
-        if secants:
-            moves, turns = np.transpose(secants[-min(len(step), 5) :], (1, 2, 0))
-            step = step - (moves + turns) @ np.linalg.lstsq(turns, step, rcond=1e-6)[0]
-            if step @ best.step <= 0:
-                step, secants = best.step, []
-        step = np.clip(step, low - best.log_sds, high - best.log_sds)
-        distance = float(np.max(np.maximum(np.abs(step), np.abs(best.step)) * best.leverage))
+        step = np.clip(_step(best, most_gain, secants), low - best.log_sds, high - best.log_sds)
+        # Leverage is a local rate, which says nothing of a long step.
+        leverage = np.maximum(best.leverage.clip(seen), np.abs(step))
+        distance = 2 * float(np.max(np.abs(step) * leverage))
         settings.report(distance)
         if distance <= tol or count == 1:
             break
-        trial = run(np.clip(best.log_sds + np.clip(step, -reach, reach), low, high), best)
+        # Where the evidence is nearly level, a fit's own error is magnified in the sd.
+        magnified = 1 if noisy else np.abs(step).max() / np.abs(best.imbalance).max() / 3
+        target = np.clip(best.log_sds + np.clip(step, -reach, reach), low, high)
+        trial = run(target, best, settings.tol / np.clip(magnified, 1, 100))
+        move, turn = trial.log_sds - best.log_sds, trial.imbalance - best.imbalance
+        secants.append((move, turn))
+        if isinstance(trial.fit.form, Diagonal) and not noisy:  # whose sds understate the leverage
+            seen = (
+                np.abs((trial.fit.mean - best.fit.mean) / trial.fit.form.sd).max() / abs(move).max()
+            )
+        # Correlated columns make the gain too high, which shows when a step overshoots.
+        overshot = trial.imbalance * best.imbalance < 0
+        most_gain *= 2
+        most_gain[overshot] = np.maximum(np.abs(move[overshot] / turn[overshot]), 0.5)
         slack = 3 * trial.fit.log_evidence_se + 30 * settings.tol
         if trial.fit.log_evidence < best.fit.log_evidence - slack:
             reach, secants = min(reach, float(np.abs(step).max())) / 2, []
-            continue
-        # A step at its limit says only which way to go.
-        smooth = max(np.abs(trial.step).max(), np.abs(best.step).max()) < 2 * _LONGEST
-        secants = [*secants, (trial.log_sds - best.log_sds, trial.step - best.step)] * int(smooth)
-        best, reach = trial, min(2 * reach, 2 * _LONGEST)
+        else:
+            best, reach = trial, min(2 * reach, 2 * _LONGEST)
     notes = _notes(learning.labels, best.log_sds, low + 1e-9, high - 1e-9)
     return replace(
         best.fit,

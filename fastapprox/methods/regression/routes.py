@@ -84,6 +84,9 @@ def fit(objective: Regression, method: str, settings: Settings) -> Fit:
         settings = settings if given <= usual else replace(settings, start=None)
 
     def once(objective: Regression, settings: Settings, warm: Sites | None) -> Fit:
+        if warm and wide:  # the small problem's coordinates change with the prior
+            warm = warm._replace(factor=None)
+
         def direct(problem: Regression, settings: Settings) -> Fit:
             return _METHODS[method](problem, solver, settings, warm)
 

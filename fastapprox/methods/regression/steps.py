@@ -86,7 +86,7 @@ def line_search(
 
 def check_separation(objective: Regression, step: Array, length: float) -> None:
     """Under a flat prior, a step that is tiny in sds yet moves predictions means separation."""
-    if objective.proper or length > 1e-8:
+    if objective.proper or length > 1e-6:
         return
     if objective.rows.largest_product(step, objective.predictors) > 0.02:
         raise failures.separation(objective, step)
