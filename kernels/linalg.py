@@ -24,7 +24,7 @@ def tiles(size: int, start: int = 0, step: int = TILE) -> list[slice]:
 def _invert_tile(matrix: Array, keep: Array | None) -> Array:
     # LAPACK sees the transpose, so its upper triangle is our lower one.
     factor, failed = lapack.dpotrf(matrix.T, lower=0, overwrite_a=1, clean=1)
-    if failed or not np.isfinite(factor[-1, -1]):
+    if failed or not np.isfinite(factor.diagonal()).all():
         raise np.linalg.LinAlgError("the matrix is not positive definite")
     if keep is not None:
         keep[:] = factor.T

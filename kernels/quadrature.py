@@ -2,7 +2,8 @@
 
 Narrow rows take a Gauss-Hermite rule, with fewer nodes the narrower they are. A wide row would
 step over the likelihood's bend, so it takes the trapezoid rule in t, where η = knee × sinh(t): fine
-steps at the bend and long ones in the tails. Both converge exponentially; errors are near 1e-9.
+steps at the bend and long ones in the tails. Both converge exponentially; errors are below 1e-6,
+or 1e-4 for a probit row of very many trials.
 """
 
 import functools
@@ -172,7 +173,8 @@ def _tilt_wide(
                 break
             reach *= 1.4
         low, high = high, math.asinh(edge / knee)
-    step = min(0.3 / knee, 0.6 * width / math.hypot(knee, abs(mode) + 3 * width))
+    longest = 0.3 / (1 + math.log(max(power, 1.0)) / 10)  # many trials sharpen the bend
+    step = min(longest / knee, 0.6 * width / math.hypot(knee, abs(mode) + 3 * width))
     if not high - low < 1e5 * step:  # only a wild cavity, which the caller takes back
         return math.nan, math.nan, math.nan
     nodes = int((high - low) / step) + 2

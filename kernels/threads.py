@@ -24,6 +24,14 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+def _briefly() -> Any:
+    """A ``with`` block of limits on no library, which lets another thread do the restoring.
+
+    Since threadpoolctl 3.8, a thread that sets a limit shuts out all others until it leaves one.
+    """
+    return _blas().select(user_api=[]).limit()
+
+
 class _BlasLimit:
     """One BLAS thread while any call holds this; overlapping limits would never restore."""
 
@@ -35,13 +43,15 @@ class _BlasLimit:
     def hold(self, holder: object) -> None:
         with self._lock:
             if not self._holders:
-                self._limit = _blas().limit(limits=1)
+                with _briefly():
+                    self._limit = _blas().limit(limits=1)
             self._holders.add(holder)
 
     def release(self, holder: object) -> None:
         with self._lock:
             if self._holders == {holder}:
-                self._limit.restore_original_limits()
+                with _briefly():
+                    self._limit.restore_original_limits()
             self._holders.discard(holder)
 
     def forget(self) -> None:

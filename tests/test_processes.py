@@ -168,7 +168,6 @@ print(json.dumps(results))
     assert run(FIT + code, tmp_path) == [[True, answer, True, 1]] * 4
 
 
-@pytest.mark.xfail(reason="threadpoolctl 3.8 ignores all threads but the first to set a limit")
 def test_blas_settings_when_the_first_fit_to_start_is_not_the_last_to_end(tmp_path):
     code = """
 from concurrent.futures import ThreadPoolExecutor

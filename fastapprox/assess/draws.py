@@ -54,7 +54,10 @@ def weighed_draws(
         points = between.from_user(offsets + q._theta[:, None])
         with np.errstate(over="ignore", invalid="ignore"):
             losses, gradients = objective.at_draws(np.ascontiguousarray(points.T), gradient)
-        if not (losses > -np.inf).all() or (gradient and not np.isfinite(gradients).all()):
+        if (
+            not (losses > -np.inf).all()
+            or not np.isfinite(0 if gradients is None else gradients).all()
+        ):
             raise ValueError(
                 "The log density or its gradient is undefined at some draws. Give `bounds` for "
                 "parameters with a limited range, or pass a narrower Gaussian."

@@ -57,7 +57,7 @@ def elbo(
     """
     objective, draws = target_of(model, q, "q"), as_count(draws, "draws", 2)
     scale = q.scale if as_flag(gradient, "gradient") else None
-    values, by_mean, moment = [], np.zeros(q.dim), np.zeros(np.shape(scale))
+    values, by_mean, moment = [], np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
     with using_threads():
         for offsets, log_weights, pulls in weighed_draws(
             objective, q, draws, as_rng(seed), gradient

@@ -20,7 +20,7 @@ ROW_COST = 12  # what a row costs beyond its entries, in entries
 class Sums(list[Any]):
     """Running sums, which add item by item."""
 
-    def __iadd__(self, other: Any) -> Self:  # type: ignore[override, misc]
+    def __iadd__(self, other: Any) -> Self:  # type: ignore[misc]
         for i, item in enumerate(other):
             self[i] += item
         return self

@@ -168,7 +168,9 @@ class Diagonal(Rooted):
         """R E."""
         return scaled(self.sd, E)
 
-    color_transpose = color
+    def color_transpose(self, V: Array) -> Array:
+        """Rᵀ V."""
+        return self.color(V)
 
     def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
         """zᵀ Σ z for each row."""
@@ -257,7 +259,7 @@ class Full(Rooted):
             bias[0], bias[1:] = 1, 0 if rows.shift is None else -rows.shift
         column = self.solve(bias)
         return variances.from_matrix(
-            rows, self._covariance, column[rows.intercept :], bias @ column
+            rows, self._covariance, column[rows.intercept :], float(bias @ column)
         )
 
     def __getstate__(self) -> dict[str, object]:

@@ -81,7 +81,9 @@ class _RegressionModel(Model):
         """
         from fastapprox.data.formula import read_formula
 
-        given = {key: options[key] for key in ("weights", "offset", "trials") if key in options}
+        given: dict[str, Any] = {
+            key: options[key] for key in ("weights", "offset", "trials") if key in options
+        }
         earlier = _earlier(options.get("prior"))
         encoding = earlier.encoding if earlier else None
         read = read_formula(
@@ -225,7 +227,7 @@ def _columns(design: Design, mass: PerRow | None, intercept: bool, update: bool)
         raise ValueError(f"X's column {name!r} is too large or too small to square. Rescale it.")
     # In one batch of an update, a column may well be constant.
     if intercept and not update and (constant := (span == 0) & (columns.mean != 0)).any():
-        which = listing([names.column(j) for j in np.flatnonzero(constant)])
+        which = listing([names.column(j) for j in np.flatnonzero(constant).tolist()])
         warn(f"X has constant columns beside the intercept: {which}. Drop them, or the intercept.")
     return columns
 

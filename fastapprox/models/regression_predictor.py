@@ -201,7 +201,7 @@ class RegressionPredictor(Predictor):
         with using_threads():
             mean = rows.times(q._theta, m)
             if not np.isfinite(mean).all():
-                refuse_non_finite(rows, self.encoding and self.encoding.names, first)
+                refuse_non_finite(rows, getattr(self.encoding, "names", None), first)
                 raise ValueError(f"X has values so large that predictions overflow. {FILL_OR_DROP}")
             variance = form.row_variances(rows, m)
         if offset is not None:

@@ -73,7 +73,6 @@ def test_recentre(d):
     assert_filled(out, np.tril(Z.T @ Z))
 
 
-@pytest.mark.xfail(reason="only a tile's last pivot is checked")
 def test_an_infinite_precision_raises():
     with pytest.raises(np.linalg.LinAlgError):
         linalg.inverse_cholesky(np.diag([1, np.inf, 1]))

@@ -93,7 +93,7 @@ def test_a_small_predictive_mean_keeps_its_relative_accuracy(family):
         *[(family, 1, 0.05) for family in FAMILIES],
         *[(family, 0.3, 1000) for family in ("logistic", "probit")],
         ("logistic", 0, 1000),
-        pytest.param("probit", 0, 1000, marks=pytest.mark.xfail(reason="steps too long: 4e-5 off")),
+        ("probit", 0, 1000),
         ("poisson", 7, 1),
         ("poisson", 5000, 1),
     ],

@@ -74,7 +74,7 @@ def ep(objective: Regression, solver: Solver, settings: Settings, warm: Sites | 
 
     def sweep(state: PerRow, earlier: Factor | None) -> Sweep | None:
         factor = solver.form(objective, state[:, 0], earlier, settings.tol)[1]
-        return factor and _sweep(objective, reference, state, factor)
+        return _sweep(objective, reference, state, factor) if factor else None
 
     first = None
     if warm is not None and settings.start is not None:

@@ -47,7 +47,7 @@ class Solver:
         """
         if not self._factors(objective):
             return newton_cg.find_mode(objective, theta, self._tightened(search))
-        cost, guide = refresh_cost(objective), near and Steering(near)
+        cost, guide = refresh_cost(objective), Steering(near) if near else None
         if cost > _PRODUCTS_FIRST and search.most > 1:
             first = replace(search, tol=10 * search.tol, most=search.most - 1)
             start = newton_cg.find_mode(objective, theta, first, 2 * cost)
@@ -75,7 +75,7 @@ class Solver:
         """The form for these curvatures (None if singular), and a factor to steer by."""
         if self.covariance == "full":
             factor = factor_of(objective, tau, earlier, tol)
-            return factor and factor.form, factor
+            return factor.form if factor else None, factor
         operator = objective.operator(tau)
         if self.covariance == "diagonal":
             return Diagonal(operator.diagonal**-0.5), earlier

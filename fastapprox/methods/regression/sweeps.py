@@ -8,6 +8,7 @@ slow, so it is scaled by how far the posterior has been seen to move for each un
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -106,7 +107,7 @@ def _mix(rows: Rows, history: list[tuple[PerRow, PerRow]], shares: Array, dampin
     weights = np.outer(shares, [1 - damping, damping]).ravel()
 
     def mix(*states: Array) -> Array:
-        mixed = sum(weight * state for weight, state in zip(weights, states, strict=True))
+        mixed: Any = sum(weight * state for weight, state in zip(weights, states, strict=True))
         least = np.minimum(_tau(states[-2]), _tau(states[-1])) / 10
         np.maximum(_tau(mixed), least, out=_tau(mixed))
         return mixed
@@ -130,7 +131,8 @@ def iterate(
     ascending: bool,
 ) -> Fit:
     """Sweep until the sites settle. If ``ascending``, the evidence must not fall."""
-    history, damping, gains = [(current.state, current.proposal)], 1.0, []
+    history, damping = [(current.state, current.proposal)], 1.0
+    gains: list[float] = []
     residual, _, _, widest = _measure(rows, current, current)
     # With no history, only narrow rows give a bound on the gain.
     distance = residual * (1 + 2 * math.sqrt(len(current.mean) * widest) + 100 * widest)

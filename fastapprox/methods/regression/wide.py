@@ -76,6 +76,7 @@ def _reduce(objective: Regression) -> _Reduction:
 def _blur(reduction: _Reduction, small: Regression, fit: Fit) -> float:
     """The ridge's relative effect: it counts where it rivals what the data leave of a variance."""
     tau = small.evaluate(fit.mean, keep_tau=True).tau
+    assert tau is not None
     if (bound := float(reduction.ridge.max() * np.max(tau))) < 1e-5:
         return bound
     assert isinstance(fit.form, Full)
@@ -116,7 +117,7 @@ def fit_wide(
     if start is not None:
         start = shrink(reduction.frame.seen_from(objective.frame).from_user(start))
     fit = fit_small(small, replace(settings, start=start))
-    assert isinstance(fit.form, Full)
+    assert isinstance(inner := fit.form, Full)
     if _blur(reduction, small, fit) > settings.tol:
         note = (
             "Rounding in the n x n form exceeds tol, since some rows are vastly larger or heavier "
@@ -124,4 +125,4 @@ def fit_wide(
         )
         fit = replace(fit, converged=False, notes=(*fit.notes, note))
     mean = reduction.mean + basis.lift(fit.mean - centre, basis.sd**2, m)[:, 0]
-    return replace(fit, mean=mean, form=Subspace(basis, fit.form), frame=reduction.frame)
+    return replace(fit, mean=mean, form=Subspace(basis, inner), frame=reduction.frame)
