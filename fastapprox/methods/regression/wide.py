@@ -117,7 +117,8 @@ def fit_wide(
     if start is not None:
         start = shrink(reduction.frame.seen_from(objective.frame).from_user(start))
     fit = fit_small(small, replace(settings, start=start))
-    assert isinstance(inner := fit.form, Full)
+    inner = fit.form
+    assert isinstance(inner, Full)
     if _blur(reduction, small, fit) > settings.tol:
         note = (
             "Rounding in the n x n form exceeds tol, since some rows are vastly larger or heavier "
