@@ -1,87 +1,40 @@
-"""The weighted Gram matrix of dense rows, accumulated in registers.
+"""The weighted Gram matrix of dense rows, and their variances, accumulated in registers.
 
-A few hundred rows at a time are centred, weighted and packed into a buffer that stays in cache.
-The buffer may be float32, which doubles the speed; sums over buffers are always float64.
+A few hundred rows at a time are centred and packed into a buffer that stays in cache. For the Gram
+matrix it may be float32, which doubles the speed; sums over buffers are always float64.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from fastapprox._types import Array
 from fastapprox.kernels.jit import frozen, kernel
 from fastapprox.kernels.simd import (
-    F64,
-    I64,
     LANES,
-    REGISTERS,
+    full,
     load,
     pointer,
     prefetch,
-    splat,
+    scratch_space,
     store,
+    total,
 )
+from fastapprox.kernels.tiles import TALL, WIDE, add_products, add_squares, aligned_zeros, padded
 
-_TALL = REGISTERS // 4  # rows of a tile
-_WIDE = 3  # most vectors across a tile
-
-
-def _emit_tile(builder: Any, args: Any, lanes: int, wide: int) -> None:
-    """out[row : row + _TALL, column : column + wide × lanes] += that tile of packedᵀ packed."""
-    packed, count, stride, row, column, out = args[:6]
-    kind = ir.VectorType(packed.type.pointee, lanes)
-    sums = [
-        [cgutils.alloca_once_value(builder, ir.Constant(kind, None)) for _ in range(wide)]
-        for _ in range(_TALL)
-    ]
-
-    def at(base: Any, first: Any, second: Any, extra: int) -> Any:
-        offset = builder.add(builder.mul(first, stride), second)
-        return builder.gep(base, [builder.add(offset, I64(extra))])
-
-    with cgutils.for_range(builder, count) as loop:
-        slots = [at(packed, loop.index, column, v * lanes) for v in range(wide)]
-        right = [builder.load(builder.bitcast(s, kind.as_pointer()), align=4) for s in slots]
-        for r, line in enumerate(sums):
-            left = splat(builder, builder.load(at(packed, loop.index, row, r)), lanes)
-            for slot, value in zip(line, right, strict=True):
-                product = builder.fmul(left, value, flags=("contract",))
-                builder.store(builder.fadd(builder.load(slot), product, flags=("contract",)), slot)
-    doubles = ir.VectorType(F64, lanes)
-    for r, line in enumerate(sums):
-        for v, slot in enumerate(line):
-            target = at(out, builder.add(row, I64(r)), column, v * lanes)
-            target, value = builder.bitcast(target, doubles.as_pointer()), builder.load(slot)
-            value = value if kind == doubles else builder.fpext(value, doubles)
-            builder.store(builder.fadd(builder.load(target, align=8), value), target, align=8)
-
-
-@intrinsic
-def _tile(
-    typing: Any, packed: Any, count: Any, stride: Any, row: Any, column: Any, out: Any, wide: Any
-) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        for width in range(1, _WIDE + 1):
-            with builder.if_then(builder.icmp_signed("==", args[-1], I64(width))):
-                _emit_tile(builder, args, LANES * 64 // packed.dtype.bitwidth, width)
-        return context.get_dummy_value()
-
-    return types.none(packed, *[types.int64] * 4, out, types.int64), emit
-
-
-tile: Any = _tile
+_RUN = 128
+_squares_space = scratch_space(_RUN * LANES)
 
 
 @kernel
-def _accumulate(
+def accumulate(
     X: Array, centre: Array, tau: Array, packed: Array, products: Array, out: Array
 ) -> None:
+    """`add_gram`, given its `buffers`."""
     n, d = X.shape
     run, stride = packed.shape
+    products.fill(0)
     lanes, middle = LANES * 8 // packed.itemsize, pointer(centre, 0)
     # The intercept's products have the spare last row, so that d = 16 fills whole vectors.
     sums, mass = pointer(products, (products.shape[0] - 1) * stride), 0.0
@@ -98,10 +51,13 @@ def _accumulate(
                 value = load(row, j, d - j) - load(middle, j, d - j)
                 store(target, j, LANES, root * value)
                 store(sums, j, LANES, load(sums, j, LANES) + weight * value)
-        for column in range(0, d, _WIDE * lanes):
-            for top in range(column, d, _TALL):
-                wide = min(_WIDE, (min(top + _TALL, d) - column + lanes - 1) // lanes)
-                tile(pointer(packed, 0), count, stride, top, column, pointer(products, 0), wide)
+        for column in range(0, d, WIDE * lanes):
+            for top in range(column, d, TALL):
+                wide = min(WIDE, (min(top + TALL, d) - column + lanes - 1) // lanes)
+                tile = pointer(products, top * stride + column)
+                add_products(
+                    pointer(packed, top), pointer(packed, column), tile, count, stride, wide
+                )
     out[0, 0] += mass
     for j in range(d):
         out[j + 1, 0] += sums[j]
@@ -109,18 +65,56 @@ def _accumulate(
             out[j + 1, k + 1] += products[j, k]
 
 
-def _aligned(rows: int, stride: int, dtype: Any) -> Array:
-    size = rows * stride * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    skip = -raw.__array_interface__["data"][0] % 64
-    return raw[skip : skip + size].view(dtype).reshape(rows, stride)
+def buffers(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+    """Working space for `accumulate` on rows of this shape."""
+    stride = padded(shape[1], dtype)
+    packed = aligned_zeros((min(max(shape[0], 1), _RUN), stride), dtype)
+    return packed, aligned_zeros((shape[1] + TALL + 1, stride))
 
 
 def add_gram(X: Array, centre: Array, tau: Array, out: Array, dtype: Any) -> None:
     """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, where Z = [1, X - centre] and τ ≥ 0."""
-    d = X.shape[1]
-    # An odd number of cache lines in a row spreads a tile's reads over the cache's sets.
-    line = 64 // np.dtype(dtype).itemsize
-    stride = (-(-d // line) | 1) * line
-    packed = _aligned(min(max(len(X), 1), 128), stride, dtype)
-    _accumulate(X, centre, frozen(tau), packed, _aligned(d + _TALL + 1, stride, np.float64), out)
+    accumulate(X, centre, frozen(tau), *buffers(X.shape, dtype), out)
+
+
+@kernel
+def _variances(
+    X: Array, centre: Array, root: Array, lower: bool, packed: Array, out: Array
+) -> None:
+    n, d = X.shape
+    (run, stride), squares = packed.shape, _squares_space()
+    for start in range(0, n, run):
+        count = min(run, n - start)
+        for i in range(count):
+            row, target = pointer(X, (start + i) * d), pointer(packed, i * stride + 1)
+            packed[i, 0] = 1.0
+            store(squares, i * LANES, LANES, full(0.0))
+            for j in range(0, d, LANES):
+                store(target, j, d - j, load(row, j, d - j) - load(pointer(centre, 0), j, d - j))
+        ahead = (start + count) * d
+        for column in range(0, d + 1, WIDE * LANES):
+            wide = min(WIDE, (d - column) // LANES + 1)
+            first, last = (column, d + 1) if lower else (0, min(d + 1, column + wide * LANES))
+            right = pointer(root, first * stride + column)
+            for top in range(0, count, TALL):
+                for _ in range(TALL * wide * LANES // 8):
+                    prefetch(pointer(X, 0), ahead)
+                    ahead += 8
+                left, sums = pointer(packed, top * stride + first), pointer(squares, top * LANES)
+                add_squares(left, right, sums, last - first, stride, wide)
+        for i in range(count):
+            out[start + i] = total(load(squares, i * LANES, LANES))
+
+
+def padded_root(root: Array, d: int) -> Array:
+    """A triangular root laid out for `variances`; one without an intercept gets zeros for it."""
+    out = aligned_zeros((d + 1, padded(d + 1)))
+    out[d + 1 - len(root) :, d + 1 - len(root) : d + 1] = root
+    return frozen(out)
+
+
+def variances(X: Array, centre: Array, root: Array, lower: bool) -> Array:
+    """The squared length of each row of [1, X - centre] times a `padded_root`."""
+    out = np.empty(len(X))
+    _variances(X, centre, root, lower, aligned_zeros((_RUN // 2, root.shape[1])), out)
+    return out

@@ -59,9 +59,9 @@ def inverse_cholesky(A: Array, factor: Array | None = None) -> Array:
     return A
 
 
-def triangular_times(T: Array, lower: bool, V: Array) -> Array:
+def triangular_times(T: Array, lower: bool, V: Array, step: int = TILE) -> Array:
     """T @ V, skipping the tiles of T that are zero."""
-    if len(T) <= TILE:
+    if len(T) <= step:
         return T @ V
     out = np.empty((len(T), *V.shape[1:]))
 
@@ -70,7 +70,7 @@ def triangular_times(T: Array, lower: bool, V: Array) -> Array:
         used = slice(0, i.stop) if lower else slice(i.start, None)
         np.matmul(T[i, used], V[used], out=out[i])
 
-    run(fill, tiles(len(T)))
+    run(fill, tiles(len(T), step=step))
     return out
 
 

@@ -10,6 +10,7 @@ from fastapprox.kernels.jit import helper, kernel
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store
 
+_CACHED = 2**17  # values
 _AHEAD = 24  # entries between asking for a column's cache line and using it
 
 
@@ -28,6 +29,15 @@ def _dot(columns: Any, values: Any, first: int, last: int, slopes: Any) -> float
 def _add_row(columns: Any, values: Any, first: int, last: int, factor: float, out: Any) -> None:
     for entry in range(first, last):
         out[columns[entry]] += factor * values[entry]
+
+
+@helper
+def _fetch(columns: Array, first: int, last: int, vector: Array) -> None:
+    """Ask for what later rows will need of a vector that is too long for the cache."""
+    if vector.size > _CACHED:
+        index = pointer(columns, 0)
+        for entry in range(first + 2 * _AHEAD, min(last + 2 * _AHEAD, columns.size)):
+            prefetch(pointer(vector, 0), index[entry])
 
 
 @kernel
@@ -50,11 +60,13 @@ def loss_gradient(
     for start in range(0, n, RUN):
         count, edges = min(RUN, n - start), pointer(starts, start)
         for i in range(count):
+            _fetch(columns, edges[i], edges[i + 1], slopes)
             space[i] = bias + _dot(index, data, edges[i], edges[i + 1], w)
         part, slope = weighted_terms(link, start, count, y, weights, offset, space)
         loss += part
         gradient[0] += slope
         for i in range(count):
+            _fetch(columns, edges[i], edges[i + 1], gradient)
             _add_row(index, data, edges[i], edges[i + 1], space[SLOPE + i], pointer(gradient, 1))
         if curvature.size:
             copy(pointer(space, CURVATURE), pointer(curvature, start), count)
@@ -70,6 +82,7 @@ def times(
     index, data, w = pointer(columns, 0), pointer(values, 0), pointer(slopes, 0)
     for i in range(starts.size - 1):
         if k == 1:
+            _fetch(columns, starts[i], starts[i + 1], slopes)
             out[i, 0] = bias[0] + _dot(index, data, starts[i], starts[i + 1], w)
             continue
         for j in range(0, k, LANES):
@@ -90,6 +103,7 @@ def transpose_times(
     for i in range(starts.size - 1):
         if k == 1:
             out[0, 0] += factors[i, 0]
+            _fetch(columns, starts[i], starts[i + 1], out)
             _add_row(index, data, starts[i], starts[i + 1], factors[i, 0], sums)
             continue
         for j in range(0, k, LANES):

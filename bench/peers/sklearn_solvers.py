@@ -31,6 +31,7 @@ def solvers(problem):
     if problem.family != "Poisson":
         found.append(solver("newton-cg"))
     if problem.hessian_fits:
-        # It is the likely winner with few columns, and slow with many.
-        found.insert(0 if problem.X.shape[1] <= 200 else len(found), solver("newton-cholesky"))
+        # It is the likely winner with few entries in a row, and slow with many.
+        few = problem.X.size <= 200 * len(problem.y)
+        found.insert(0 if few else len(found), solver("newton-cholesky"))
     return found

@@ -14,6 +14,7 @@ from fastapprox.data.checks import check_real, is_sparse
 from fastapprox.kernels import dense, gram, linalg, sparse
 from fastapprox.kernels.jit import frozen
 from fastapprox.kernels.link import NOTHING
+from fastapprox.kernels.threads import run
 
 TILED_COLUMNS = 400  # beyond this, BLAS builds a Gram matrix faster than our kernel
 _STAGED = 2**17  # entries converted at a time, so that they are still in cache when used
@@ -48,7 +49,8 @@ class DenseBlock:
 
     def ready(self, rows: slice | Array) -> "DenseBlock":
         """These rows in C order, as float32 or float64."""
-        X = self.X[rows]
+        fast = not isinstance(rows, slice) and self.X.flags.c_contiguous
+        X = self.X.take(rows, 0) if fast else self.X[rows]
         dtype = X.dtype if X.dtype in _NATIVE else np.float64
         if X.dtype == dtype and not X.flags.c_contiguous and X.strides[0] == X.itemsize:
             columns, X = frozen(X), np.empty(X.shape, dtype)
@@ -61,7 +63,11 @@ class DenseBlock:
 
     def owned(self) -> "DenseBlock":
         """A block that later changes to the user's array cannot reach. Files are not copied."""
-        return self if isinstance(self.X, np.memmap) else DenseBlock(self.X.copy(), self.centre)
+        if isinstance(self.X, np.memmap):
+            return self
+        X, step = np.empty(self.X.shape, self.X.dtype), 1 + 2**20 // max(self.X.shape[1], 1)
+        run(lambda part: np.copyto(X[part], self.X[part]), linalg.tiles(len(X), step=step))
+        return DenseBlock(X, self.centre)
 
     def matrix(self) -> Array:
         """The rows as they were given."""

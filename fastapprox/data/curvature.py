@@ -13,6 +13,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.data.blocks import TILED_COLUMNS, Block
 from fastapprox.data.rows import CACHED, Pass, Rows
 from fastapprox.kernels import linalg
+from fastapprox.kernels.tiles import aligned_zeros
 
 
 def _shares(tau: Array) -> Array:
@@ -112,7 +113,7 @@ class Curvature:
 
         work = Pass(
             step,
-            lambda: np.zeros(shape),
+            lambda: aligned_zeros(shape),
             cost=1 + shape[1] / 4,
             total_size=shape[0] * shape[1],
             entries=CACHED * (4 if self.rows.sparse else 1),

@@ -6,9 +6,9 @@ With several linear predictors the result is a matrix for each row, of shape (n,
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.data.blocks import Block, SparseBlock, read_block
-from fastapprox.data.rows import Pass, Rows
-from fastapprox.kernels import linalg, sparse
+from fastapprox.data.blocks import TILED_COLUMNS, Block, DenseBlock, SparseBlock, read_block
+from fastapprox.data.rows import CACHED, Pass, Rows
+from fastapprox.kernels import gram, linalg, sparse
 from fastapprox.kernels.jit import frozen
 
 
@@ -35,6 +35,14 @@ def from_factor(rows: Rows, factor: Array, predictors: int) -> PerRow:
 def from_triangle(rows: Rows, root: Array, lower: bool) -> PerRow:
     """For Σ = root rootᵀ with a triangular root, and one predictor."""
     skip, shift = int(not rows.intercept), rows.shift
+
+    if not rows.sparse and shift is None and rows.d <= TILED_COLUMNS:
+        laid_out = gram.padded_root(root, rows.d)
+
+        def fused(_: None, block: DenseBlock) -> Array:
+            return gram.variances(block.X, block.centre, laid_out, lower)
+
+        return rows.scan(Pass(fused, per_row=(), cost=1 + rows.d / 20, entries=8 * CACHED))[1]
 
     def step(_: None, block: Block) -> Array:
         design = block.design()

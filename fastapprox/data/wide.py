@@ -17,10 +17,12 @@ from fastapprox.kernels.jit import frozen
 from fastapprox.kernels.threads import checkpoint, run, thread_count
 
 
-def _over_panels(block: DenseBlock, use: Callable[..., None], zero: Callable[[], Any]) -> list[Any]:
+def _over_panels(
+    block: DenseBlock, use: Callable[..., None], zero: Callable[[], Any], least: int
+) -> list[Any]:
     """Call ``use(total, columns, centred panel)`` for runs of columns; a total for each thread."""
     n, d = block.shape
-    panels = linalg.tiles(d, step=max(512, 2**17 // max(n, 1)))
+    panels = linalg.tiles(d, step=max(least, 2**17 // max(n, 1)))
     lanes = min(thread_count(), len(panels), 2 + 2**27 // (n * n + 1))
 
     def lane(index: int) -> Any:
@@ -72,7 +74,7 @@ def row_products(rows: LocalRows, weights: Array) -> Array:
             panel *= roots[columns]
             linalg.add_square(panel.T, total)
 
-        total, *others = _over_panels(rows.block, add, lambda: np.zeros((rows.n, rows.n)))
+        total, *others = _over_panels(rows.block, add, lambda: np.zeros((rows.n, rows.n)), 2048)
         for other in others:
             total += other
         return total
@@ -106,10 +108,10 @@ def column_forms(rows: LocalRows, matrix: Array) -> Array:
         half[np.diag_indices(rows.n)] /= 2
 
         def fill(_: None, columns: slice, panel: Array) -> None:
-            products = linalg.triangular_times(half, True, panel)
+            products = linalg.triangular_times(half, True, panel, 64 if rows.n < 2048 else 256)
             out[columns] = 2 * np.einsum("ij,ij->j", panel, products)
 
-        _over_panels(rows.block, fill, lambda: None)
+        _over_panels(rows.block, fill, lambda: None, 512)
         return out
     columns = _by_column(rows.block)
     for part in linalg.tiles(rows.d, step=max(1, rows.d * 2**12 // (rows.entries + 1))):

@@ -8,6 +8,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels import krylov
 from fastapprox.kernels.threads import checkpoint
+from fastapprox.kernels.tiles import aligned_zeros
 
 _MOST_STEPS = 5000
 
@@ -40,7 +41,7 @@ def conjugate_gradients(
     after ``most`` steps, or once the squared residual has shrunk to a fraction ``rough``.
     """
     r, k = np.array(B, order="C"), B.shape[1]
-    x, direction = np.zeros(r.shape), np.zeros(r.shape)
+    x, direction = np.zeros(r.shape), aligned_zeros(r.shape)
     scales = np.stack([1 / diagonal, np.minimum(ceiling, 1e10 / diagonal)])
     norms, curvature, energy, ratio = np.empty((2, k)), np.empty(k), np.zeros(k), np.zeros(k)
     krylov.advance(ratio, direction, direction, x, r, scales, norms)

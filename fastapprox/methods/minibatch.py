@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.forms import Diagonal, Full
+from fastapprox.gaussian.forms import LOG_2PI, Diagonal, Full
 from fastapprox.methods.fit import Fit, Settings
 from fastapprox.methods.gauss_newton import descend_weights
 from fastapprox.methods.monte_carlo import monte_carlo_vi
@@ -157,5 +157,5 @@ def _elbo(
             squared_error += error
     prior = objective.prior
     cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.precisions @ variance
-    entropy = state[1].sum() + 0.5 * objective.dim * np.log(2 * np.pi * np.e)
+    entropy = state[1].sum() + 0.5 * objective.dim * (1 + LOG_2PI)
     return entropy - cross_entropy - losses, float(np.sqrt(squared_error / (passes * n)))

@@ -21,7 +21,9 @@ class Sites(NamedTuple):
 def first_mode(objective: Regression, solver: Solver, settings: Settings) -> Mode:
     """The mode, roughly and unreported, as the start of another method."""
     start = objective.start() if settings.start is None else settings.start
-    return solver.mode(objective, start, Search(0.02), near=None, keep_tau=True)
+    # With a factor to steer by, a few cheap steps more can save a whole sweep.
+    search = Search(0.005 if solver.covariance == "full" else 0.02)
+    return solver.mode(objective, start, search, near=None, keep_tau=True)
 
 
 def form_at(objective: Regression, solver: Solver, mode: Mode, tol: float) -> Form:

@@ -66,6 +66,7 @@ def find_mode(
 ) -> Mode:
     """Minimise from ``theta``. If ``exact``, the result's factor is of the Hessian there."""
     cost, tol = refresh_cost(objective), search.tol
+    limit = 1.5 * tol  # on a linear predictor's drift, which moves an sd by at most half as much
     dtype = None if guide else gram_type(objective, None, tol)
     point = first_point(objective, theta, keep_tau, dtype)
     steering: Any = guide
@@ -83,7 +84,7 @@ def find_mode(
             converged = length <= tol
         elif fresh:
             check_separation(objective, step, length)
-            converged = _hessian_holds(objective, step, drift, tol / max(length, 1), factor, old)
+            converged = _hessian_holds(objective, step, drift, limit / max(length, 1), factor, old)
         # Rounding can leave a step that never shrinks, in a direction that changes nothing.
         if fresh and not converged and last / 2 < length < max(tol, 1e-6) and old:
             converged = np.abs(np.log(factor.variances / old.variances)).max() < max(tol, 1e-8)
@@ -92,7 +93,7 @@ def find_mode(
 
         rate = min(length / last, 0.99) if last < math.inf and not fresh else 0.25
         needed = math.log(max(drift / tol, 1)) / -math.log(max(rate, 1e-3))
-        final = exact and drift * min(1.5 * rate, 1) <= tol
+        final = exact and drift * min(1.5 * rate, 1) <= limit
         stale = steering.age >= max(1, min(cost / 2, 20)) and needed > cost + 2
         dtype = None
         if final or stale or (fresh and cost < 2):

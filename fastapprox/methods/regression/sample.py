@@ -14,6 +14,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.data.rows import Rows
 from fastapprox.kernels.jit import frozen
 from fastapprox.methods.regression.factor import factor_cost, factor_of, refresh_cost
+from fastapprox.methods.regression.head_start import head_start
 from fastapprox.methods.regression.newton import find_mode
 from fastapprox.methods.regression.steering import Steering
 from fastapprox.methods.regression.steps import Search
@@ -39,13 +40,15 @@ def _rare_features(objective: Regression, stride: int) -> PerRow | None:
     return rows.times(probe)[:, 0]
 
 
-def sample_start(objective: Regression, theta: Array) -> tuple[Array, Steering | None]:
+def sample_start(
+    objective: Regression, theta: Array, search: Search
+) -> tuple[Array, Steering | None]:
     """The mode and Hessian for a sample of the rows, where that is much cheaper than all."""
     rows, likelihood, cost = objective.rows, objective.likelihood, refresh_cost(objective)
     wanted = max(min(rows.n / 16, _MOST_ENTRIES * rows.n / rows.work), 12 * objective.dim, 1000)
     stride = int(rows.n // wanted)
     if stride < 4 or rows.work < 3e5 or factor_cost(objective) > cost / 2:
-        return theta, None
+        return head_start(objective, theta, search), None
     # Not the objective itself, whose rows must not travel to a Dask worker.
     parts = objective.prior, objective.reach, objective.names, objective.frame
     terms, total, share = likelihood.terms, likelihood.total, likelihood.share
@@ -75,9 +78,9 @@ def sample_start(objective: Regression, theta: Array) -> tuple[Array, Steering |
         sample = Regression(Likelihood(rows, terms, data, total, share), *parts)
         renew = cost < 2 * stride  # whether a second Hessian costs less than the passes it saves
         try:
-            start, guide = sample_start(sample, theta) if rare is None else (theta, None)
-            search = Search(0.2 * noise if rare is None else 0.2, 30)
-            mode = find_mode(sample, start, guide, search, keep_tau=renew, exact=False)
+            rough = Search(0.1 * noise if rare is None else 0.2, 30)
+            start, guide = sample_start(sample, theta, rough) if rare is None else (theta, None)
+            mode = find_mode(sample, start, guide, rough, keep_tau=renew, exact=False)
         except FitError:  # a sample can be separated or collinear where the whole is not
             return theta, None
         if not mode.converged or mode.steering is None:

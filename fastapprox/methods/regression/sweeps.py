@@ -129,13 +129,23 @@ def iterate(
     current: Sweep,
     settings: Settings,
     ascending: bool,
+    finish: Callable[[Sweep], Sweep | None] | None = None,
 ) -> Fit:
-    """Sweep until the sites settle. If ``ascending``, the evidence must not fall."""
+    """Sweep until the sites settle. If ``ascending``, the evidence must not fall.
+
+    ``finish`` renews the covariance alone, which on easy data is all that a second sweep would do.
+    """
     history, damping = [(current.state, current.proposal)], 1.0
     gains: list[float] = []
     residual, _, _, widest = _measure(rows, current, current)
     # With no history, only narrow rows give a bound on the gain.
-    distance = residual * (1 + 2 * math.sqrt(len(current.mean) * widest) + 100 * widest)
+    dim = len(current.mean)
+    echo = residual * (2 * math.sqrt(dim * widest) + 100 * widest)
+    distance = residual + echo
+    easy = max(echo, dim * residual**2) <= settings.tol < distance and settings.max_iter != 1
+    if easy and finish and (last := finish(current)):
+        settings.report(distance)
+        current, distance = last, echo
     shares = np.ones(1)
     for count in range(settings.max_iter or _MOST_SWEEPS, 0, -1):
         settings.report(distance)

@@ -104,6 +104,17 @@ def vi(objective: Regression, solver: Solver, settings: Settings, warm: Sites | 
         made = solver.form(objective, tau, last.factor, settings.tol)
         return _sweep(objective, solver, tau, last.mean, made, settings.tol)
 
+    def finish(last: Sweep) -> Sweep | None:
+        form, factor = solver.form(objective, last.proposal, last.factor, settings.tol)
+        return replace(last, state=last.proposal, form=form, factor=factor) if form else None
+
     first = _first_sweep(objective, solver, settings, warm)
-    fit = iterate(objective.rows, sweep, first, settings, True)
+    fit = iterate(
+        objective.rows,
+        sweep,
+        first,
+        settings,
+        True,
+        finish if solver.covariance == "full" else None,
+    )
     return _debiased(objective, fit) if solver.covariance == "implicit" else fit

@@ -1,0 +1,97 @@
+"""Small matrix products that stay in registers, and the aligned buffers that feed them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from fastapprox._types import Array
+from fastapprox.kernels.simd import DOUBLES, F64, I64, LANES, REGISTERS, splat
+
+TALL = REGISTERS // 4  # rows of a tile
+WIDE = 3  # most vectors across a tile
+_FUSE = {"flags": ("contract",)}
+
+
+def aligned_zeros(shape: tuple[int, int], dtype: Any = np.float64) -> Array:
+    """Zeros that start on a cache line; NumPy's own would split every vector between two."""
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+
+
+def padded(width: int, dtype: Any = np.float64) -> int:
+    """A row length of an odd number of cache lines, which spreads reads over the cache's sets."""
+    line = 64 // np.dtype(dtype).itemsize
+    return (-(-width // line) | 1) * line
+
+
+def _slot(builder: Any, base: Any, stride: Any, row: Any, column: Any, kind: Any = None) -> Any:
+    row, column = (I64(index) if isinstance(index, int) else index for index in (row, column))
+    address = builder.gep(base, [builder.add(builder.mul(row, stride), column)])
+    return address if kind is None else builder.bitcast(address, kind.as_pointer())
+
+
+def _add_to(builder: Any, slot: Any, value: Any) -> None:
+    builder.store(builder.fadd(builder.load(slot, align=8), value, **_FUSE), slot, align=8)
+
+
+def _tile(transposed: bool, finish: Callable[..., None]) -> Any:
+    """A function ``(left, right, out, count, stride, wide)`` on pointers into rows of ``stride``.
+
+    It sums ``count`` outer products of TALL values of ``left`` and ``wide`` vectors of ``right``.
+    """
+
+    def emit_one(builder: Any, args: Any, lanes: int, wide: int) -> None:
+        left, right, out, count, stride = args[:5]
+        kind = ir.VectorType(left.type.pointee, lanes)
+        zero = ir.Constant(kind, None)
+        sums = [
+            [cgutils.alloca_once_value(builder, zero) for _ in range(wide)] for _ in range(TALL)
+        ]
+        with cgutils.for_range(builder, count) as loop:
+            slots = [
+                _slot(builder, right, stride, loop.index, v * lanes, kind) for v in range(wide)
+            ]
+            vectors = [builder.load(slot, align=4) for slot in slots]
+            for r, line in enumerate(sums):
+                place = (loop.index, r) if transposed else (r, loop.index)
+                factor = splat(builder, builder.load(_slot(builder, left, stride, *place)), lanes)
+                for slot, vector in zip(line, vectors, strict=True):
+                    _add_to(builder, slot, builder.fmul(factor, vector, **_FUSE))
+        for r, line in enumerate(sums):
+            for v, slot in enumerate(line):
+                finish(builder, out, stride, r, v, builder.load(slot))
+
+    def typer(
+        typing: Any, left: Any, right: Any, out: Any, count: Any, stride: Any, wide: Any
+    ) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            for width in range(1, WIDE + 1):
+                with builder.if_then(builder.icmp_signed("==", args[-1], I64(width))):
+                    emit_one(builder, args, LANES * 64 // left.dtype.bitwidth, width)
+            return context.get_dummy_value()
+
+        return types.none(left, right, out, *[types.int64] * 3), emit
+
+    return intrinsic(typer)
+
+
+def _accumulate(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
+    doubles = ir.VectorType(F64, value.type.count)
+    value = value if value.type == doubles else builder.fpext(value, doubles)
+    _add_to(builder, _slot(builder, out, stride, r, v * doubles.count, doubles), value)
+
+
+def _square(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
+    slot = _slot(builder, out, I64(LANES), r, 0, DOUBLES)
+    _add_to(builder, slot, builder.fmul(value, value, **_FUSE))
+
+
+# out += leftᵀ right, in float64 whatever the factors' type.
+add_products = _tile(True, _accumulate)
+# For each row of left right, add its squares to one vector of out.
+add_squares = _tile(False, _square)
