@@ -50,7 +50,7 @@ class DenseBlock:
     def ready(self, rows: slice | Array) -> "DenseBlock":
         """These rows in C order, as float32 or float64."""
         fast = not isinstance(rows, slice) and self.X.flags.c_contiguous
-        X = self.X.take(rows, 0) if fast else self.X[rows]
+        X = self.X.take(np.asarray(rows), 0) if fast else self.X[rows]
         dtype = X.dtype if X.dtype in _NATIVE else np.float64
         if X.dtype == dtype and not X.flags.c_contiguous and X.strides[0] == X.itemsize:
             columns, X = frozen(X), np.empty(X.shape, dtype)

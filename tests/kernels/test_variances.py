@@ -1,3 +1,10 @@
+import numpy as np
+import pytest
+
+from fastapprox.kernels import gram
+from fastapprox.kernels.jit import frozen
+
+
 @pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("d", [1, 7, 8, 23, 24, 50])
