@@ -38,3 +38,9 @@ def test_a_sample_takes_every_row_with_a_rare_feature(store):
     start, steering = sample_start(objective, objective.start(), Search(1e-3))
     assert abs(start[3] - post.mean[3]) < 0.2 * post.sd[3]
     assert steering.factor.variances[3] == pytest.approx(post.sd[3] ** 2, rel=0.1)
+
+
+def test_compiled_steps_count_towards_max_iter():
+    model = fa.Logistic([-2, -1, 1, 2], [0, 0, 1, 1], prior=fa.Normal(0, 1e8))
+    with pytest.warns(fa.ConvergenceWarning):
+        assert fa.laplace(model, max_iter=20).n_iter == 20

@@ -54,7 +54,11 @@ class Solver:
             theta, search = start.theta, replace(search, most=search.most - start.steps)
             guide = None
         elif near is None:
-            theta, guide = sample_start(objective, theta, search)
+            lengths: list[float] = []
+            theta, guide = sample_start(objective, theta, replace(search, report=lengths.append))
+            for length in lengths:
+                search.report(length)
+            search = replace(search, most=search.most - len(lengths))
         if objective.rows.work < 1e5 and cost < 2:
             search = replace(search, tol=search.tol / 10)  # a step more costs next to nothing
         keep_tau |= self.covariance != "full"
