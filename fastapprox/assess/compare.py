@@ -91,8 +91,8 @@ def compare(models: Mapping[Any, tuple[Model, Posterior]]) -> Comparison:
     first = next(iter(data))
     if other := [name for name in data if not _same_responses(data[first], data[name])]:
         raise ValueError(
-            f"{listing(other)} and {first!r} have different y, weights or trials, so they cannot "
-            "be compared. Fit all to the same rows, in the same order."
+            f"{listing(other)} and {first!r} have different y, classes, weights or trials, so they "
+            "cannot be compared. Fit all to the same rows, in the same order."
         )
     if len(methods := {post.method for _, post in pairs}) > 1:
         raise ValueError(

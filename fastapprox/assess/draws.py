@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.data.checks import listing
 from fastapprox.gaussian.forms import LOG_2PI
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.kernels.linalg import tiles
@@ -40,6 +41,13 @@ def target_of(model: Model, q: Gaussian, name: str) -> Objective:
             f"{name} has {q.dim:,} entries, but the model has {model.dim:,} parameters. Pass the "
             "model that it was fitted to."
         )
+    names = model._lazy_names, getattr(q, "_names", None)
+    ours, theirs = (getattr(each, "columns", None) for each in names)
+    if ours and theirs and ours != theirs:
+        raise ValueError(
+            f"{name} has the columns {listing(theirs)}, but the model has {listing(ours)}. Pass "
+            "the model that it was fitted to."
+        )
     q._check_density()
     return model._objective_of(q)
 
@@ -59,8 +67,8 @@ def weighed_draws(
             or not np.isfinite(0 if gradients is None else gradients).all()
         ):
             raise ValueError(
-                "The log density or its gradient is undefined at some draws. Give `bounds` for "
-                "parameters with a limited range, or pass a narrower Gaussian."
+                "The log density or its gradient is undefined at some draws. Pass a narrower "
+                "Gaussian, or give a Density `bounds` for parameters with a limited range."
             )
         squares = np.einsum("ij,ij->j", offsets, form.times(offsets))
         log_q = (form.log_det - q.dim * LOG_2PI - squares) / 2

@@ -164,7 +164,9 @@ class Table:
             return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
         schema = self._frame.schema
         dtypes = {schema[name] for name in names}
-        return bool(names) and all(d.is_float() or d.is_integer() or d.is_boolean() for d in dtypes)
+        return bool(names) and all(
+            d.is_float() or d.is_integer() or d == self._nw.Boolean for d in dtypes
+        )
 
     def block(self, names: Sequence[str]) -> Array:
         """Columns that are `is_numeric` as one array of floats, a view if possible."""

@@ -39,7 +39,8 @@ def laplace(
     ----------
     model : Logistic, Probit, Poisson, Softmax, Density or Network
     covariance : {"auto", "full", "diagonal", "implicit"}
-        "auto" is full while rows or coefficients number at most 10,000, and else implicit.
+        For a regression, "auto" is full while rows or coefficients number at most 10,000, and
+        else implicit. For other models it is full or diagonal, by their size.
     tol : float
         On return each mean is within ``tol`` posterior sds, and each sd within a fraction ``tol``,
         of the method's exact answer.
@@ -173,7 +174,7 @@ def _fit(
         progress.close()
     if not fit.converged:
         advice = "Raise max_iter or tol, or use a narrower prior."
-        stopped = f"fa.{method} stopped after {len(progress.history)} iterations, not converged."
+        stopped = f"fa.{method} stopped at iteration {len(progress.history)}, not converged."
         warn(" ".join([stopped, *fit.notes, advice]), ConvergenceWarning)
     return build_posterior(model, method, fit, progress.history)
 

@@ -11,6 +11,8 @@ from fastapprox.gaussian.forms import Form
 from fastapprox.gaussian.frame import Frame
 from fastapprox.models.base import Predictor
 
+AUTO_FULL = 10_000  # the largest dimension at which "auto" means a full covariance
+
 
 @dataclass(frozen=True)
 class Settings:

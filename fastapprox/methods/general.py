@@ -9,7 +9,7 @@ from fastapprox._types import Array
 from fastapprox.data.checks import check_square_size
 from fastapprox.gaussian.forms import Diagonal, Form, Full
 from fastapprox.kernels.threads import limit_blas, thread_count
-from fastapprox.methods.fit import Fit, Settings
+from fastapprox.methods.fit import AUTO_FULL, Fit, Settings
 from fastapprox.methods.gauss_newton import gauss_newton_laplace, laplace_evidence
 from fastapprox.methods.minibatch import minibatch_vi
 from fastapprox.methods.mode import ModeSearch
@@ -17,9 +17,7 @@ from fastapprox.methods.monte_carlo import monte_carlo_vi
 from fastapprox.models.base import Objective
 from fastapprox.models.protocols import Layered, Opaque
 
-# The largest dim for which "auto" means a full covariance.
-_AUTO_FULL = 10_000
-_AUTO_FULL_LAYERED = 4_000
+_AUTO_FULL_LAYERED = 4_000  # lower, since a network's curvature is factored many times
 # The largest dim at which a diagonal fit may still form the Hessian to find its mode.
 _NEWTON_FOR_DIAGONAL = 500
 
@@ -31,7 +29,7 @@ def laplace(objective: Objective, settings: Settings) -> Fit:
         settings = _resolve(settings, objective.dim, _AUTO_FULL_LAYERED)
         return gauss_newton_laplace(objective, settings)
     assert isinstance(objective, Opaque)
-    settings = _resolve(settings, objective.dim, _AUTO_FULL)
+    settings = _resolve(settings, objective.dim, AUTO_FULL)
     start = objective.start() if settings.start is None else settings.start
     search = ModeSearch(
         objective, start, settings.tol, settings.max_iter, lambda _, step: settings.report(step)
@@ -64,7 +62,7 @@ def vi(objective: Objective, settings: Settings) -> Fit:
         limit_blas()
         return minibatch_vi(objective, _resolve(settings, objective.dim, 0))
     assert isinstance(objective, Opaque)
-    settings = _resolve(settings, objective.dim, _AUTO_FULL)
+    settings = _resolve(settings, objective.dim, AUTO_FULL)
     return monte_carlo_vi(objective, *_first_gaussian(objective, settings), settings)
 
 

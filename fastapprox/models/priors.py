@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastapprox._types import Array
 from fastapprox.data.checks import as_flag, as_vector
 from fastapprox.kernels.jit import frozen
 
@@ -45,6 +46,14 @@ class Normal:
                 f"{bad.argmax()}. For no prior at all, use fa.Flat()."
             )
         vars(self).update(mean=mean, sd=sd, autoscale=as_flag(autoscale, "autoscale"))
+
+    @classmethod
+    def _unchecked(cls, mean: Array, sd: Array, autoscale: bool = False) -> "Normal":
+        """As a fit reports it: the checks would refuse flat slopes beside learned ones."""
+        normal = object.__new__(cls)
+        mean, sd = (frozen(value) if value.ndim else value.item() for value in (mean, sd))
+        vars(normal).update(mean=mean, sd=sd, autoscale=autoscale)
+        return normal
 
     def __repr__(self) -> str:
         with np.printoptions(precision=4, threshold=8):

@@ -13,7 +13,6 @@ from fastapprox.data.statistics import Columns
 from fastapprox.gaussian.forms import LOG_2PI, Coupled, Diagonal, Precision, Sheared
 from fastapprox.gaussian.frame import Frame
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.kernels.jit import frozen
 from fastapprox.models.priors import Flat, LearnedNormal, Normal
 
 
@@ -103,10 +102,7 @@ def as_used(prior: Prior, d: int) -> object:
     slopes = slice(len(prior.sd) - d, len(prior.sd))
     if d and np.isinf(prior.sd[slopes]).all():
         return Flat()
-    normal = object.__new__(Normal)  # whose checks would refuse flat slopes beside learned ones
-    mean, sd = frozen(prior.mean[slopes]), frozen(prior.sd[slopes])
-    vars(normal).update(mean=mean, sd=sd, autoscale=False)
-    return normal
+    return Normal._unchecked(prior.mean[slopes], prior.sd[slopes])
 
 
 def _per_column(value: Any, name: str, d: int, fixed: int, fill: float) -> Array:
@@ -180,7 +176,7 @@ def independent_prior(
         mean = _per_column(prior.mean, "mean", d, fixed, 0.0) * units
         sd = _per_column(prior.sd, "sd", d, fixed, 1.0) * units
     elif not isinstance(prior, Flat):
-        spread = float(np.linalg.norm(columns.sd / columns.scale))
+        spread = float(np.linalg.norm((columns.sd / columns.scale)[:fixed]))
         sd = min(caps[0], caps[1] / max(spread, 1e-300)) / columns.scale
     learning = None
     # A Normal with an sd for every column, as a fit reports it, leaves nothing to learn.

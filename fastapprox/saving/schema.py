@@ -19,7 +19,7 @@ from fastapprox.models.bounds import Bounds
 from fastapprox.models.names import Names
 from fastapprox.models.network_predictor import NetworkPredictor
 from fastapprox.models.priors import Flat, Normal
-from fastapprox.models.regression_predictor import RegressionPredictor
+from fastapprox.models.regression_predictor import FAMILIES, RegressionPredictor
 from fastapprox.posterior import Posterior
 from fastapprox.saving import covariances, encodings
 from fastapprox.saving.covariances import FORM, FRAME, frame_fits
@@ -107,10 +107,7 @@ def _posterior_is_sound(post: Posterior) -> bool:
 def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
     if np.ndim(mean) and np.ndim(sd) and len(mean) != len(sd):
         raise ValueError("its prior's mean and sd differ in length")
-    normal = object.__new__(Normal)  # whose checks would refuse flat slopes beside learned ones
-    mean, sd = (frozen(value) if value.ndim else value.item() for value in (mean, sd))
-    vars(normal).update(mean=mean, sd=sd, autoscale=autoscale)
-    return normal
+    return Normal._unchecked(mean, sd, autoscale)
 
 
 def _regression(unseen: dict[str, tuple[float, ...]], **rest: Any) -> RegressionPredictor:
@@ -163,7 +160,7 @@ RECORDS = {
     "regression": Record(
         RegressionPredictor,
         {
-            "family": Plain(str, ("Logistic", "Probit", "Poisson", "Softmax")),
+            "family": Plain(str, tuple(FAMILIES)),
             "width": INTEGER,
             "intercept": FLAG,
             "predictors": INTEGER,

@@ -9,7 +9,7 @@ from tests.oracles import Oracle, assert_close, by_quadrature, simulate
 
 
 @pytest.mark.parametrize("spread", [0.1, 1, 3, 20])
-@pytest.mark.parametrize("draws", [100, 4000])
+@pytest.mark.parametrize("draws", [100, 3600])  # squares: ArviZ 0.x and 1.x round 3√n differently
 def test_smoothing_matches_arviz(spread, draws):
     logs = spread * np.random.default_rng(draws).standard_normal(draws) - 1000
     ours, khat = smooth(logs)

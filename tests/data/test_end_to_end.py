@@ -238,3 +238,27 @@ def test_a_later_batch_may_lack_levels(data, convert):
     expected = fa.vi(fa.Logistic(np.c_[x, 0 * x, 0 * x + 1], later.y, prior=plain))
     assert list(post.names) == list(first.names)
     assert_allclose((post.mean - expected.mean) / post.sd, 0, atol=2e-3)
+
+
+def test_random_factors_leave_the_default_prior_of_other_columns_alone(data):
+    plain, mixed = (
+        fa.laplace(fa.Poisson.from_formula("visits ~ x + site", data, random=random)).prior.sd[:3]
+        for random in ([], ["shop"])
+    )
+    assert_allclose(mixed, plain)
+
+
+def test_an_update_does_not_silently_lose_a_named_offset(data):
+    data = data.assign(exposure=np.linspace(0, 1, N))
+    first = fa.vi(fa.Poisson.from_formula("visits ~ x", data[:400], offset="exposure"))
+    update = partial(fa.Poisson.from_formula, "visits ~ x", data[400:], prior=first)
+    with pytest.raises(ValueError, match="fitted with offset='exposure'"):
+        update()
+    assert fa.vi(update(offset="exposure")).mean[0] < fa.vi(update(offset=0)).mean[0]
+
+
+@pytest.mark.parametrize("assess", [fa.elbo, fa.check, fa.loo])
+def test_assessing_a_posterior_of_other_columns_is_refused(data, assess):
+    X = data[["x"]].assign(square=data.x**2)
+    with pytest.raises(ValueError, match="has the columns 'x', 'square'"):
+        assess(fa.Logistic(X[["square", "x"]], data.y), fa.vi(fa.Logistic(X, data.y)))

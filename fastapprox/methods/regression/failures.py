@@ -35,7 +35,8 @@ def separation(objective: Regression, direction: Array) -> FitError:
     slopes = sizes.copy()
     slopes[:: objective.rows.p] *= not objective.rows.intercept
     if slopes.max() > 1e-3 * sizes.max():
-        cause = f"{_named(objective, slopes, 0.05)} predict some outcomes perfectly. Drop those"
+        named = _named(objective, slopes, 0.05)
+        cause = f"{named} can predict some outcomes perfectly. Drop such columns"
     else:
         cause = f"an outcome never occurs, so {_named(objective, sizes, 0.5)} grows. Add data"
     return FitError(f"There is no finite fit, because of separation: {cause}, {_REMEDY}.")

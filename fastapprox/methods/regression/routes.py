@@ -11,7 +11,7 @@ from fastapprox.gaussian.forms import Form
 from fastapprox.gaussian.implicit import Implicit
 from fastapprox.gaussian.subspace import Subspace
 from fastapprox.kernels.threads import limit_blas
-from fastapprox.methods.fit import Fit, Settings
+from fastapprox.methods.fit import AUTO_FULL, Fit, Settings
 from fastapprox.methods.regression.ep import ep
 from fastapprox.methods.regression.laplace import Sites, laplace
 from fastapprox.methods.regression.learning import learn
@@ -20,7 +20,6 @@ from fastapprox.methods.regression.vi import vi
 from fastapprox.methods.regression.wide import fit_wide, rows_spanned
 from fastapprox.models.regression_objective import Regression
 
-_AUTO_FULL = 10_000
 _METHODS = {"laplace": laplace, "vi": vi, "ep": ep}
 
 
@@ -36,12 +35,12 @@ def _choose(objective: Regression, method: str, settings: Settings) -> tuple[str
     flat_slopes = flat > rows.intercept
     spanned = None if flat_slopes else rows_spanned(objective)
     # With only a few more columns than rows, the direct way is the cheaper.
-    wide = spanned is not None and rows.d > spanned * (1.5 if dim <= _AUTO_FULL else 1)
+    wide = spanned is not None and rows.d > spanned * (1.5 if dim <= AUTO_FULL else 1)
     size = m * spanned if wide and spanned else dim
     sampled = method == "vi" and (m > 1 or settings.draws is not None)
     covariance = settings.covariance
     if covariance == "auto":
-        covariance = "full" if size <= _AUTO_FULL else "implicit"
+        covariance = "full" if size <= AUTO_FULL else "implicit"
     instead = 'covariance="diagonal"' + ("" if method != "ep" else " with fa.vi")
     if covariance == "implicit" and (method == "ep" or sampled or not rows.in_memory):
         who = "fa.ep" if method == "ep" else "Monte Carlo VI" if sampled else "A Dask X"
