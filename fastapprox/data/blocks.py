@@ -108,8 +108,7 @@ class DenseBlock:
         if len(bias) == 1:
             return _through(self, bias, slopes, change, out)
         design = self.design()
-        products = slopes.T @ design[:, 1:].T
-        products += bias[:, None]
+        products = np.vstack([bias, slopes]).T @ design.T
         result = change(products)
         if out is not None:
             out += (products @ design).T

@@ -81,7 +81,7 @@ class Pointwise(Terms):
 class Smoothed(Pointwise):
     """The expected loss when each row's predictor has a variance, given after its responses."""
 
-    entries = CACHED
+    entries = 2 * CACHED
 
     def at_point(
         self, block: Block, bias: Array, slopes: Array, gradient: Array, tau: bool, *data: Any
@@ -219,7 +219,7 @@ class Likelihood:
             lambda: Sums([np.zeros(count), np.zeros(shape) if gradient else 0.0]),
             cost=1 + len(bias) / 4,
             total_size=gradient * shape[0] * shape[1],
-            entries=CACHED // 2,
+            entries=2 * CACHED,  # smaller blocks lose more to the GIL than they gain from the cache
             least_rows=128,
             extra=len(bias),
         )
