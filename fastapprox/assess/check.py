@@ -103,16 +103,25 @@ def _next_step(model: Model, q: Gaussian) -> str:
     )
 
 
-def _reading(model: Model, q: Gaussian, reliable: bool, mean: Array, sd: Array) -> list[str]:
+def _reading(
+    model: Model, q: Gaussian, reliable: bool, enough: bool, mean: Array, sd: Array
+) -> list[str]:
     """What the weights show, and what to do about it."""
     if not reliable:
         many = (
             "In this many dimensions small errors add up, so single means and sds may still be "
             "good. Where two methods agree, they probably are."
         )
+        cause = (
+            "The weights have a heavy tail, so the posterior may reach further than the Gaussian, "
+            "and the corrected figures are in doubt too. A k-hat near 0.7 varies with the seed, "
+            "and more draws settle it."
+            if enough
+            else "A few draws carry the weight, so the Gaussian is far from the joint posterior, "
+            "and the corrected figures are not to be trusted either."
+        )
         return [
-            "A few draws carry the weight, so the Gaussian is far from the joint posterior, and "
-            "the corrected figures are not to be trusted either.",
+            cause,
             _next_step(model, q),
             *[many] * (q.dim >= _MANY),
         ]
@@ -158,7 +167,8 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     weights /= weights.sum()
     ess = float(1 / (weights @ weights))
     light_tail = khat <= min(1 - 1 / math.log10(draws), 0.7)
-    reliable = bool((light_tail and ess >= 0.1 * draws) or ess >= 0.8 * draws)
+    enough = ess >= 0.1 * draws
+    reliable = bool((light_tail and enough) or ess >= 0.8 * draws)
     shift = points @ weights
     points -= shift[:, None]
     mean, sd = post.mean + shift, np.sqrt(np.einsum("ij,ij,j->i", points, points, weights))
@@ -170,7 +180,7 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
         f"{draws:,} draws are effective."
         + " The weights are nearly equal, so k-hat says little."
         * (reliable and not light_tail),
-        *_reading(model, post, reliable, mean, sd),
+        *_reading(model, post, reliable, enough, mean, sd),
     ]
     if objective.proper:
         evidence = log_mean

@@ -41,6 +41,16 @@ def test_laplace_with_many_columns_and_a_wide_prior_is_unreliable():
     result = fa.check(model, fa.laplace(model))
     assert not result.reliable
     assert "Unreliable" in str(result) and "fa.vi" in str(result)
+    assert "A few draws" in str(result)
+
+
+def test_a_heavy_tail_is_not_blamed_on_few_draws():
+    cauchy = fa.Density(lambda w: -np.log1p(w[:, 0] ** 2), 0.0, vectorized=True)
+    q = fa.Gaussian([0.0], scale=[[1.5]])
+    results = [fa.check(cauchy, q, seed=seed) for seed in range(10)]
+    tailed = [str(result) for result in results if not result.reliable and result.ess > 400]
+    assert tailed
+    assert all("heavy tail" in text and "A few draws" not in text for text in tailed)
 
 
 def test_correction_reaches_the_exact_posterior():
