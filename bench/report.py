@@ -110,7 +110,7 @@ def draw(rows, path):
     axes.xaxis.set_minor_formatter("")
     axes.set_yticks(places, [row["cells"]["Work"] for row in rows])
     axes.secondary_yaxis("right").set_yticks(places, [f"{number(ratio)}×" for ratio in ratios])
-    axes.legend(loc="upper right", frameon=False)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "fastapprox", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
 

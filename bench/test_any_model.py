@@ -17,6 +17,8 @@ from bench import harness
 from bench.peers import numpyro_svi
 from bench.peers.numpyro_svi import Tuning
 
+pytestmark = pytest.mark.full  # NumPyro takes ten seconds to compile each
+
 SCHOOLS = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
 
 
@@ -149,7 +151,6 @@ def test_eight_schools(trial):
     race(trial, "Density, full VI: eight schools", *schools_case(), Tuning(64, 0.2))
 
 
-@pytest.mark.full
 def test_robust_regression(trial):
     race(
         trial,
@@ -159,7 +160,6 @@ def test_robust_regression(trial):
     )
 
 
-@pytest.mark.full
 def test_network_on_moons(trial):
     case = network_case(
         *make_moons(1000, noise=0.2, random_state=0), 1, 2.0, 2.0, draws=2000, nats=2, batch=128
@@ -167,7 +167,6 @@ def test_network_on_moons(trial):
     race(trial, "Network, diagonal VI: two moons, 1,000 x 2", *case, Tuning(1, 0.1))
 
 
-@pytest.mark.full
 def test_network_on_digits(trial):
     case = network_case(*load_digits(return_X_y=True), 10, 0.5, 1.0, draws=500, nats=10, batch=256)
     race(trial, "Network, diagonal VI: digits, 1,797 x 64", *case, Tuning(1, 0.15))

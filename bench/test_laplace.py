@@ -27,7 +27,7 @@ poisson = partial(problems.dense, family="Poisson")
 softmax = partial(problems.dense, family="Softmax")
 CASES = [
     case("tiny", "", problems.dense, (1_000, 10), (1_000, 10), 2),
-    case("narrow", "", problems.dense, (2_000_000, 16), (200_000, 16), 10),
+    case("narrow", "", problems.dense, (2_000_000, 16), None, 10),
     case("tall", "", problems.dense, (1_000_000, 100), (50_000, 100), 10),
     case("broad", "", problems.dense, (50_000, 1_000), None, 3),
     case("wide", "", problems.dense, (500, 50_000), (100, 12_000), 3),
@@ -36,7 +36,7 @@ CASES = [
     case("medium", "", problems.dense, (20_000, 30), None),
     case("unscaled", "unscaled columns", problems.unscaled, (300_000, 40), None),
     case("rare", "rare events", problems.rare, (500_000, 25), None),
-    case("poisson", "Poisson", poisson, (500_000, 50), (50_000, 50), 5),
+    case("poisson", "Poisson", poisson, (500_000, 50), None, 5),
     case("softmax", "Softmax of 4 classes", softmax, (200_000, 30), None, 5),
 ]
 

@@ -35,7 +35,8 @@ def test_growth_in_threads(trial):
     trial.ratio(f"Laplace on {problem.shape}: one thread over two", one, two, at_least=1.5)
 
 
-@pytest.mark.parametrize("cache", ["warm", pytest.param("cold", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("cache", ["warm", "cold"])
 def test_start_up(trial, cache, tmp_path):
     def process(script, **variables):
         command = [sys.executable, "-c", script]

@@ -14,13 +14,13 @@ COLUMNS = 100
 
 
 @pytest.fixture(scope="module")
-def big_file(request, tmp_path_factory):
+def big_file(tmp_path_factory):
     """Raw float64 rows on disk, and their labels."""
     path = tmp_path_factory.mktemp("bench") / "X.bin"
     rng = np.random.default_rng(0)
     w, y = rng.normal(0, 1.5 * COLUMNS**-0.5, COLUMNS), []
     with path.open("wb") as file:
-        for _ in range(10 if request.config.getoption("quick") else 15):
+        for _ in range(15):
             X = problems.columns(100_000, COLUMNS, rng)
             X.tofile(file)
             y.append(problems.labels(X @ w - 0.5, rng))
@@ -61,7 +61,8 @@ def prepare_file_fit(path, y, storage, allowance):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("storage", ["memmap", pytest.param("Dask", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("storage", ["memmap", "Dask"])
 def test_larger_than_memory(trial, big_file, storage):
     path, y, truth = big_file
     size = path.stat().st_size
@@ -125,10 +126,11 @@ def test_dask_against_memory(trial, method):
     trial.ratio(what, ours, local, at_most=2, table="dask")
 
 
+@pytest.mark.full
 def test_dask_glm(trial):
     from bench.peers import dask_glm_solvers  # here, to keep it out of the memory measured above
 
-    problem = problems.dense(trial.size(1_000_000), 50)
+    problem = problems.dense(1_000_000, 50)
     blocks = persisted(problem)
     ours = trial.time(lambda: fa.laplace(blocks.model()))
     exact = reference.laplace(problem, ours.result.mean)
