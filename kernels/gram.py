@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels.dense import pack
 from fastapprox.kernels.jit import frozen, kernel
 from fastapprox.kernels.simd import (
     LANES,
@@ -85,12 +86,9 @@ def _variances(
     (run, stride), squares = packed.shape, _squares_space()
     for start in range(0, n, run):
         count = min(run, n - start)
+        pack(X, centre, start, count, packed)
         for i in range(count):
-            row, target = pointer(X, (start + i) * d), pointer(packed, i * stride + 1)
-            packed[i, 0] = 1.0
             store(squares, i * LANES, LANES, full(0.0))
-            for j in range(0, d, LANES):
-                store(target, j, d - j, load(row, j, d - j) - load(pointer(centre, 0), j, d - j))
         ahead = (start + count) * d
         for column in range(0, d + 1, WIDE * LANES):
             wide = min(WIDE, (d - column) // LANES + 1)

@@ -86,6 +86,10 @@ def _accumulate(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any)
     _add_to(builder, _slot(builder, out, stride, r, v * doubles.count, doubles), value)
 
 
+def _assign(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
+    builder.store(value, _slot(builder, out, stride, r, v * LANES, DOUBLES), align=8)
+
+
 def _square(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
     slot = _slot(builder, out, I64(LANES), r, 0, DOUBLES)
     _add_to(builder, slot, builder.fmul(value, value, **_FUSE))
@@ -93,5 +97,7 @@ def _square(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> 
 
 # out += leftᵀ right, in float64 whatever the factors' type.
 add_products = _tile(True, _accumulate)
+# out = left right.
+set_products = _tile(False, _assign)
 # For each row of left right, add its squares to one vector of out.
 add_squares = _tile(False, _square)

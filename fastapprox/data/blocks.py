@@ -16,7 +16,7 @@ from fastapprox.kernels.jit import frozen
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.threads import run
 
-TILED_COLUMNS = 400  # beyond this, BLAS builds a Gram matrix faster than our kernel
+TILED_COLUMNS = 400  # beyond this, BLAS multiplies faster than our kernels
 _STAGED = 2**17  # entries converted at a time, so that they are still in cache when used
 _NATIVE = (np.dtype(np.float64), np.dtype(np.float32))
 

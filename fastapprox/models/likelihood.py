@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.data.blocks import Block
+from fastapprox.data.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.data.curvature import Gram
 from fastapprox.data.rows import CACHED, Pass, Rows, Sums
 from fastapprox.kernels import link
+from fastapprox.kernels.draws import FEWEST, add_losses
 from fastapprox.kernels.families.base import Family
 from fastapprox.kernels.families.softmax import softmax_terms
 from fastapprox.kernels.jit import frozen
@@ -209,17 +210,24 @@ class Likelihood:
         rows, terms, count = self.rows, self.terms, len(draws)
         bias, slopes = rows.inward(draws.reshape(-1, rows.p).T)
         shape = rows.d + 1, len(bias)
+        tiled = count >= FEWEST and rows.d <= TILED_COLUMNS and not rows.sparse
+        family = self.family if tiled and isinstance(terms, Pointwise) else None
 
         def step(total: Sums, block: Block, *data: Any) -> None:
-            responses, out = Responses(*data), total[1] if gradient else None
-            block.through(bias, slopes, lambda eta: terms.at_draws(eta, total[0], responses), out)
+            part, out = Responses(*data), total[1] if gradient else None
+            if family and isinstance(block, DenseBlock):
+                given = family.link.address, part.y, _given(part.mass), _given(part.offset)
+                add_losses(block.X, block.centre, bias, slopes, given, total[0], out)
+            else:
+                block.through(bias, slopes, lambda eta: terms.at_draws(eta, total[0], part), out)
 
         work = Pass(
             step,
             lambda: Sums([np.zeros(count), np.zeros(shape) if gradient else 0.0]),
             cost=1 + len(bias) / 4,
             total_size=gradient * shape[0] * shape[1],
-            entries=2 * CACHED,  # smaller blocks lose more to the GIL than they gain from the cache
+            # Smaller blocks lose more to the GIL than they gain from the cache.
+            entries=terms.entries if family else 2 * CACHED,
             least_rows=128,
             extra=len(bias),
         )
