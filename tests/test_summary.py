@@ -141,7 +141,7 @@ def test_bounded_parameters_show_on_both_scales():
 
 
 def test_a_long_table_is_short_and_builds_no_names():
-    X = sparse.random_array((50, 200_000), density=1e-4, rng=0, format="csr")
+    X = sparse.random_array((50, 200_000), density=1e-4, random_state=0, format="csr")
     post = fa.laplace(fa.Logistic(X, np.arange(50) % 2), covariance="diagonal")
     assert len(post.sd) == len(post.mean)
     tracemalloc.start()

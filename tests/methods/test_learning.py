@@ -42,7 +42,9 @@ def test_the_sd_maximises_the_methods_own_evidence(family, method, covariance, s
 )
 def test_two_groups_are_recovered(method, covariance):
     rng = np.random.default_rng(0)
-    X = sparse.random_array((12_000, 161), density=0.1, rng=rng, data_sampler=rng.standard_normal)
+    X = sparse.random_array(
+        (12_000, 161), density=0.1, random_state=rng, data_sampler=rng.standard_normal
+    )
     truth = np.r_[rng.normal(0, 0.5, 80), rng.normal(0, 0.1, 80), 1.0]
     y = X @ truth + rng.logistic(size=12_000) > 0
     prior = fa.LearnedNormal(groups=["wide"] * 80 + ["narrow"] * 80 + [None])
