@@ -57,18 +57,6 @@ def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any)
 
 
 @helper
-def pack(X: Array, centre: Array, start: int, count: int, out: Array) -> None:
-    """Put the design of ``count`` rows in the corner of ``out``."""
-    d = X.shape[1]
-    for i in range(count):
-        row, target = pointer(X, (start + i) * d), pointer(out, i * out.shape[1] + 1)
-        out[i, 0] = 1.0
-        for j in range(0, d, LANES):
-            prefetch(row, j + _CACHED // 4)
-            store(target, j, d - j, load(row, j, d - j) - load(pointer(centre, 0), j, d - j))
-
-
-@helper
 def _run_length(d: int) -> int:
     return max(8, min(RUN, _CACHED // max(d, 1) // 8 * 8))
 
@@ -128,11 +116,11 @@ def transpose_times(X: Array, centre: Array, factors: Array, out: Array) -> None
 
 @kernel
 def design(X: Array, centre: Array, factors: Array, out: Array) -> None:
-    """Fill ``out`` with the design, each row times its factor unless ``factors`` is empty."""
+    """Put the design in the corner of ``out``, each row times its factor if there are any."""
     n, d = X.shape
     for i in range(n):
         factor = factors[i] if factors.size else 1.0
-        row, target = pointer(X, i * d), pointer(out, i * (d + 1) + 1)
+        row, target = pointer(X, i * d), pointer(out, i * out.shape[1] + 1)
         out[i, 0] = factor
         for j in range(0, d, LANES):
             prefetch(row, j + _CACHED // 4)

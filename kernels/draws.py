@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.dense import pack
+from fastapprox.kernels.dense import design
 from fastapprox.kernels.jit import helper, kernel
-from fastapprox.kernels.link import LOSS, SLOPE, call_link, link_space
+from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.link import LOSS, NOTHING, SLOPE, call_link, link_space
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store
 from fastapprox.kernels.tiles import TALL, WIDE, add_products, aligned_zeros, padded, set_products
 
@@ -57,7 +58,7 @@ def _accumulate(
     stride = packed.shape[1]
     for start in range(0, n, _RUN):
         rows = min(_RUN, n - start)
-        pack(X, centre, start, rows, packed)
+        design(X[start : start + rows], centre, NOTHING, packed)
         for group in range(len(points)):
             count, first = min(_GROUP, draws - group * _GROUP), group * points[0].size
             for column in range(0, count, WIDE * LANES):
@@ -91,7 +92,7 @@ def add_losses(
     """Add to ``loss`` (k,) and ``gradient`` (d + 1, k); ``terms`` is link, y, weights, offset."""
     d, draws = slopes.shape
     stride = padded(max(d + 1, min(draws, _GROUP)))
-    groups = [slice(i, min(i + _GROUP, draws)) for i in range(0, draws, _GROUP)]
+    groups = tiles(draws, step=_GROUP)
     height = d + TALL - d % TALL
     points, sums = (
         aligned_zeros((count * height, stride)).reshape(count, height, stride)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.dense import pack
+from fastapprox.kernels.dense import design
 from fastapprox.kernels.jit import frozen, kernel
+from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.simd import (
     LANES,
     full,
@@ -86,7 +87,7 @@ def _variances(
     (run, stride), squares = packed.shape, _squares_space()
     for start in range(0, n, run):
         count = min(run, n - start)
-        pack(X, centre, start, count, packed)
+        design(X[start : start + count], centre, NOTHING, packed)
         for i in range(count):
             store(squares, i * LANES, LANES, full(0.0))
         ahead = (start + count) * d
