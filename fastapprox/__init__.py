@@ -6,13 +6,13 @@ from fastapprox.assess.compare import compare
 from fastapprox.assess.divergences import cross_entropy, entropy, kl_divergence
 from fastapprox.assess.elbo import elbo
 from fastapprox.assess.loo import loo
+from fastapprox.density.model import Density
+from fastapprox.families.models import Logistic, Poisson, Probit, Softmax
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.methods.api import ep, laplace, vi
-from fastapprox.models.density import Density
-from fastapprox.models.network import Network
-from fastapprox.models.priors import Flat, LearnedNormal, Normal
-from fastapprox.models.regression import Logistic, Poisson, Probit, Softmax
-from fastapprox.posterior import Posterior
+from fastapprox.methods import ep, laplace, vi
+from fastapprox.network.model import Network
+from fastapprox.priors.stated import Flat, LearnedNormal, Normal
+from fastapprox.results.posterior import Posterior
 from fastapprox.saving import load
 from fastapprox.scipy_method import scipy_laplace
 

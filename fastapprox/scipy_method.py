@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastapprox._arguments import as_count, as_vector
 from fastapprox._errors import FitError, warn
 from fastapprox._types import Array
-from fastapprox.data.checks import as_count, as_vector
-from fastapprox.methods.api import build_posterior
-from fastapprox.methods.descent import Box, Point
-from fastapprox.methods.general import laplace_from
-from fastapprox.methods.mode import ModeSearch
-from fastapprox.models.bounds import read_bounds
-from fastapprox.models.density import Density
-from fastapprox.models.protocols import Opaque
+from fastapprox.density.approximations import laplace_from
+from fastapprox.density.bounds import read_bounds
+from fastapprox.density.mode import ModeSearch
+from fastapprox.density.model import Density
+from fastapprox.density.objective import Opaque
+from fastapprox.methods import build_posterior
+from fastapprox.optimize.line_search import Box, Point
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult

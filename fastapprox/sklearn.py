@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastapprox._arguments import as_flag, as_vector, is_sparse, listing, refuse_where
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.data.checks import as_flag, as_vector, is_sparse, listing, refuse_where
+from fastapprox.families.models import Logistic, Softmax
 from fastapprox.kernels.families.logistic import LogisticFamily
-from fastapprox.methods.api import ep, laplace, vi
-from fastapprox.models.regression import Logistic, Softmax
-from fastapprox.posterior import Posterior
+from fastapprox.methods import ep, laplace, vi
+from fastapprox.results.posterior import Posterior
 
 require("sklearn", "sklearn")
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
-from fastapprox.kernels.jit import helper, kernel
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.link import LOSS, NOTHING, SLOPE, call_link, link_space
+from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store
 from fastapprox.kernels.tiles import TALL, WIDE, add_products, aligned_zeros, padded, set_products
 

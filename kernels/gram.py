@@ -11,8 +11,8 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
-from fastapprox.kernels.jit import frozen, kernel
 from fastapprox.kernels.link import NOTHING
+from fastapprox.kernels.runtime.jit import frozen, kernel
 from fastapprox.kernels.simd import (
     LANES,
     full,
@@ -39,7 +39,7 @@ def accumulate(
     products.fill(0)
     lanes, middle = LANES * 8 // packed.itemsize, pointer(centre, 0)
     # The intercept's products have the spare last row, so that d = 16 fills whole vectors.
-    sums, mass = pointer(products, (products.shape[0] - 1) * stride), 0.0
+    sums, weights = pointer(products, (products.shape[0] - 1) * stride), 0.0
     for start in range(0, n, run):
         count = min(run, n - start)
         for i in range(count):
@@ -47,7 +47,7 @@ def accumulate(
             # In float32 so small a factor would make slow subnormal numbers.
             root = 0.0 if packed.itemsize == 4 and weight < 1e-30 else math.sqrt(weight)
             row, target = pointer(X, (start + i) * d), pointer(packed, i * stride)
-            mass += weight
+            weights += weight
             for j in range(0, d, LANES):
                 prefetch(row, j + 512)
                 value = load(row, j, d - j) - load(middle, j, d - j)
@@ -60,7 +60,7 @@ def accumulate(
                 add_products(
                     pointer(packed, top), pointer(packed, column), tile, count, stride, wide
                 )
-    out[0, 0] += mass
+    out[0, 0] += weights
     for j in range(d):
         out[j + 1, 0] += sums[j]
         for k in range(j + 1):

@@ -1,7 +1,7 @@
 """The vector updates of preconditioned conjugate gradients, for k right-hand sides at once."""
 
 from fastapprox._types import Array
-from fastapprox.kernels.jit import kernel
+from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, store
 
 

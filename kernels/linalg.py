@@ -10,8 +10,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from fastapprox._types import Array
-from fastapprox.kernels.jit import kernel
-from fastapprox.kernels.threads import checkpoint, run
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.threads import checkpoint, run
 
 TILE = 256
 

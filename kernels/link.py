@@ -13,7 +13,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
-from fastapprox.kernels.jit import callback, frozen, helper, kernel
+from fastapprox.kernels.runtime.jit import callback, frozen, helper, kernel
 from fastapprox.kernels.simd import LANES, load, pointer, scratch_space, store, total, where
 
 RUN = 256  # most rows in one call of a link

@@ -14,8 +14,8 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp
-from fastapprox.kernels.jit import frozen, helper, kernel
 from fastapprox.kernels.link import CURVATURE, LOSS, RUN, SLOPE, call_link, copy, link_space
+from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store, total, where
 
 _ORDERS = (2, 3, 4, 6, 10, 16, 24, 40)
@@ -165,20 +165,20 @@ def _tilt_wide(
     knee = 16.0  # many trials, or a rare count, move the bend by up to about this much
     low = high = 0.0
     for side in (-1.0, 1.0):
-        reach = 7.5 * width
+        distance = 7.5 * width
         while True:
-            edge = mode + side * reach
+            edge = mode + side * distance
             loss = _at_point(link, edge, y, space)[0]
             if not power * loss + 0.5 * (edge - mean) ** 2 / variance < height + 26:
                 break
-            reach *= 1.4
+            distance *= 1.4
         low, high = high, math.asinh(edge / knee)
     longest = 0.3 / (1 + math.log(max(power, 1.0)) / 10)  # many trials sharpen the bend
     step = min(longest / knee, 0.6 * width / math.hypot(knee, abs(mode) + 3 * width))
     if not high - low < 1e5 * step:  # only a wild cavity, which the caller takes back
         return math.nan, math.nan, math.nan
     nodes = int((high - low) / step) + 2
-    mass = first = second = full(0.0)
+    integral = first = second = full(0.0)
     for done in range(0, nodes, RUN):
         count = min(RUN, nodes - done)
         _sinh_nodes(link, y, knee, low + done * step, step, count, space, widths)
@@ -188,13 +188,13 @@ def _tilt_wide(
                 0.5 / variance
             )
             weight = where(length > 0.0, exp(height - drop) * length, 0.0)
-            mass += weight
+            integral += weight
             first += weight * (eta - mode)
             second += weight * (eta - mode) * (eta - mode)
-    shift = total(first) / total(mass)
-    spread = total(second) / total(mass) - shift * shift
-    log_mass = math.log(total(mass) / math.sqrt(2 * math.pi * variance)) - height
-    return log_mass, (mean - mode - shift) / variance, spread / variance
+    shift = total(first) / total(integral)
+    spread = total(second) / total(integral) - shift * shift
+    log_integral = math.log(total(integral) / math.sqrt(2 * math.pi * variance)) - height
+    return log_integral, (mean - mode - shift) / variance, spread / variance
 
 
 @kernel
@@ -235,14 +235,14 @@ def _tilted(
                 # Derivatives of log Z, which unlike moments stay accurate as the width vanishes.
                 extra = sums[RUN + i] / sums[i]
                 bend = sums[2 * RUN + i] / sums[i] + extra * extra
-                log_mass, shrink = math.log(sums[i]) - power[row] * base[i], 1 - bend * variance
+                log_integral, shrink = math.log(sums[i]) - power[row] * base[i], 1 - bend * variance
                 pull = power[row] * centre[i] + extra
             else:
-                log_mass, pull, shrink = _tilt_wide(
+                log_integral, pull, shrink = _tilt_wide(
                     link, mean[row], variance, y[row], power[row], space, widths
                 )
                 bend = (1 - shrink) / variance
-            out[0, row], out[1, row], out[2, row] = log_mass, pull, max(bend / shrink, 0.0)
+            out[0, row], out[1, row], out[2, row] = log_integral, pull, max(bend / shrink, 0.0)
 
 
 def tilted(link: int, mean: Array, variance: Array, y: Array, power: Array) -> Array:

@@ -5,7 +5,7 @@ import math
 from fastapprox._types import Array
 from fastapprox.kernels.dense import loss_gradient
 from fastapprox.kernels.gram import accumulate
-from fastapprox.kernels.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import helper, kernel
 
 
 @helper

@@ -6,8 +6,8 @@ The design is ``[1, X]``; sums over it have the intercept's entry first. Centrin
 from typing import Any
 
 from fastapprox._types import Array
-from fastapprox.kernels.jit import helper, kernel
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
+from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store
 
 _CACHED = 2**17  # values

@@ -5,7 +5,7 @@ infinity spoils its column's sums, which is how it is found.
 """
 
 from fastapprox._types import Array
-from fastapprox.kernels.jit import kernel
+from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, where
 
 # What is kept for each column. VARIED is 1 once it has shown three different values.

@@ -12,7 +12,24 @@ from fastapprox import plot, sklearn
 from tests.oracles import simulate
 
 PINNED = Path(__file__).with_name("interface.txt")
-LAYERS = ["_", "kernels", "data", "gaussian", "models", "posterior", "methods", "assess"]
+LAYERS = [
+    "_",
+    "kernels",
+    "tabular",
+    "design",
+    "optimize",
+    "gaussian",
+    "priors",
+    "inference",
+    "glm",
+    "families",
+    "density",
+    "network",
+    "saving",
+    "results",
+    "methods",
+    "assess",
+]
 
 
 def signature(function):

@@ -135,7 +135,7 @@ print(json.dumps([results, fa.__file__, blas() == BLAS, threading.active_count()
 def test_forked_children_and_blas_settings(answer, tmp_path):
     code = """
 import multiprocessing
-from fastapprox.kernels.threads import limit_blas, using_threads
+from fastapprox.kernels.runtime.threads import limit_blas, using_threads
 
 def report(_=None):
     return [blas() == BLAS, fit(), blas() == BLAS, threading.active_count()]
@@ -171,7 +171,7 @@ print(json.dumps(results))
 def test_blas_settings_when_the_first_fit_to_start_is_not_the_last_to_end(tmp_path):
     code = """
 from concurrent.futures import ThreadPoolExecutor
-from fastapprox.kernels.threads import limit_blas, using_threads
+from fastapprox.kernels.runtime.threads import limit_blas, using_threads
 
 first, second, seen = using_threads(2), using_threads(2), []
 with ThreadPoolExecutor(1) as other:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastapprox._tables import paragraphs
+from fastapprox._arguments import as_count, as_fraction, as_rng, check_size
+from fastapprox._layout import paragraphs
 from fastapprox._types import Array, Seed
-from fastapprox.assess.draws import target_of, weighed_draws
+from fastapprox.assess.importance import target_of, weighed_draws
 from fastapprox.assess.pareto import smooth
-from fastapprox.data.checks import as_count, as_fraction, as_rng, check_size
-from fastapprox.gaussian.forms import Diagonal
+from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.kernels.threads import using_threads
-from fastapprox.models.base import Model
+from fastapprox.inference.model import Model
+from fastapprox.kernels.runtime.threads import using_threads
 
 _MANY = 100  # dimensions, in which small errors add up to very unequal weights
 

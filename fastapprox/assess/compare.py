@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastapprox._arguments import listing
 from fastapprox._errors import require
-from fastapprox._tables import Layout
+from fastapprox._layout import Layout
 from fastapprox._types import PerRow
 from fastapprox.assess.loo import loo, regression_of, total_and_error
-from fastapprox.data.checks import listing
-from fastapprox.models.base import Model
-from fastapprox.models.likelihood import Likelihood
-from fastapprox.posterior import Posterior
+from fastapprox.glm.likelihood import Likelihood
+from fastapprox.inference.model import Model
+from fastapprox.results.posterior import Posterior
 
 
 class _Line(NamedTuple):

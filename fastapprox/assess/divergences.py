@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastapprox._arguments import MOST_SQUARE, as_real
 from fastapprox._types import Array
-from fastapprox.data.checks import MOST_SQUARE, as_real
-from fastapprox.data.inputs import check_indexes
-from fastapprox.gaussian.forms import LOG_2PI, Diagonal, Form, Rooted, Sheared, units, variances_in
-from fastapprox.gaussian.frame import Frame
+from fastapprox.design.inputs import check_indexes
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.form import LOG_2PI, Form, Rooted, units
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.recentred import Recentred, variances_in
 from fastapprox.kernels.linalg import tiles
-from fastapprox.kernels.threads import using_threads
+from fastapprox.kernels.runtime.threads import using_threads
 
 # How far a sum of probabilities may be from 1: what single precision loses, but no typing error.
 _SUM_SLACK = 1e-5
@@ -99,15 +101,15 @@ def _expected_square(p: Gaussian, q: Gaussian) -> float:
     """The mean under ``p`` of the squared distance from ``q``'s mean, in ``q``'s sds."""
     _check_comparable(p, q)
     q._check_density()
-    shear = p._frame.seen_from(q._frame)
+    shear = p._centring.seen_from(q._centring)
     gap = shear.to_user(p._theta) - q._theta
     with using_threads():
         return float(gap @ q._form.times(gap)) + _trace(p._form, q._form, shear)
 
 
-def _trace(p: Form, q: Form, shear: Frame) -> float:
+def _trace(p: Form, q: Form, shear: Centring) -> float:
     """The trace of ``q``'s precision times ``p``'s covariance; ``shear`` takes p's axes to q's."""
-    seen = q if shear.centre is None else Sheared(q, shear)
+    seen = q if shear.centre is None else Recentred(q, shear)
     if isinstance(p, Diagonal):
         return float(p.variances() @ seen.precision_diagonal())
     if isinstance(q, Diagonal):
@@ -135,7 +137,7 @@ def _check_comparable(p: Gaussian, q: Gaussian) -> None:
             f"p has {p.dim} dimensions and q has {q.dim}. Compare the parameters that they share, "
             "as in p.marginal(indices)."
         )
-    if len({len(g._frame.centre) for g in (p, q) if g._frame.centre is not None}) > 1:
+    if len({len(g._centring.centre) for g in (p, q) if g._centring.centre is not None}) > 1:
         raise ValueError(
             "p and q are posteriors of models with different numbers of columns, so their "
             "coefficients do not correspond. Compare two fits to the same columns."

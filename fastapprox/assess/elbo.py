@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from fastapprox._arguments import as_count, as_flag, as_rng
 from fastapprox._types import Array, Seed
-from fastapprox.assess.draws import target_of, weighed_draws
-from fastapprox.data.checks import as_count, as_flag, as_rng
+from fastapprox.assess.importance import target_of, weighed_draws
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.kernels.threads import using_threads
-from fastapprox.models.base import Model
+from fastapprox.inference.model import Model
+from fastapprox.kernels.runtime.threads import using_threads
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.families import class_probabilities
+from fastapprox.glm.likelihood import weighted
+from fastapprox.glm.sites import cavity
 from fastapprox.kernels.families.base import Family
-from fastapprox.methods.regression.cavity import cavity
-from fastapprox.models import class_probabilities
-from fastapprox.models.likelihood import weighted
 
 _MOST_STEPS = 50
 

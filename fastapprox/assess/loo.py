@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox._tables import paragraphs
+from fastapprox._layout import paragraphs
 from fastapprox._types import Array, PerRow
 from fastapprox.assess import left_out
-from fastapprox.assess.draws import target_of
-from fastapprox.data.blocks import Block
-from fastapprox.data.rows import Pass, Rows, Sums
-from fastapprox.kernels.threads import using_threads
-from fastapprox.models.base import Model, as_model
-from fastapprox.models.likelihood import predictor, weighted
-from fastapprox.models.regression_objective import Regression
-from fastapprox.posterior import Posterior
+from fastapprox.assess.importance import target_of
+from fastapprox.design.blocks import Block
+from fastapprox.design.rows import Pass, Rows, Sums
+from fastapprox.glm.likelihood import predictor, weighted
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Model, as_model
+from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.results.posterior import Posterior
 
 _MOST_LEVERAGE = 0.9  # beyond this, dividing a site out magnifies the approximation's error
 
@@ -87,15 +87,15 @@ def _other_model() -> ValueError:
 
 def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, float]:
     """Pointwise terms, in-sample density, rows of high leverage, and the mean's misfit in sds."""
-    likelihood, m, frame, method = (
+    likelihood, m, centring, method = (
         objective.likelihood,
         objective.predictors,
-        post._frame,
+        post._centring,
         post.method,
     )
     rows = objective.rows
-    if frame is not objective.frame:
-        rows = rows.centred(rows.intercept, frame.centre, frame.far)
+    if centring is not objective.centring:
+        rows = rows.centred(rows.intercept, centring.centre, centring.far)
     bias, slopes = rows.inward(post._theta, m)
     family, constants = likelihood.family if m == 1 else None, likelihood.constants
 
@@ -125,7 +125,7 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
     )
     (within, decisive, sums), pointwise = rows.scan(work, *vectors)
     # In the model that was fitted, the sites balance the prior at the mean.
-    between, prior = objective.frame.seen_from(frame), objective.prior
+    between, prior = objective.centring.seen_from(centring), objective.prior
     pull = between.gradient_to_user(
         prior.precision.times(between.from_user(post._theta) - prior.mean)
     )

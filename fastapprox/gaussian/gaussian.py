@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastapprox._types import Array, Seed
-from fastapprox.data.checks import (
+from fastapprox._arguments import (
     as_count,
     as_fraction,
     as_real,
@@ -18,10 +17,14 @@ from fastapprox.data.checks import (
     check_square_size,
     is_sparse,
 )
-from fastapprox.gaussian.forms import LOG_2PI, Diagonal, Form, Full, units, variances_in
-from fastapprox.gaussian.frame import Frame
-from fastapprox.kernels.jit import frozen
-from fastapprox.kernels.threads import using_threads
+from fastapprox._types import Array, Seed
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.form import LOG_2PI, Form, units
+from fastapprox.gaussian.recentred import variances_in
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.runtime.threads import using_threads
 
 _INSTEAD = "Use sd, sample, or marginal and contrast for the coefficients that you need."
 
@@ -47,7 +50,7 @@ def _from_cov(cov: ArrayLike, dim: int) -> Form:
     if (np.abs(matrix - matrix.T) > 1e-6 * np.outer(scale, scale)).any():
         raise ValueError("cov is not symmetric. If it is a Cholesky factor, pass it as scale=.")
     try:
-        return Full(np.linalg.cholesky((matrix + matrix.T) / 2), True)
+        return Dense(np.linalg.cholesky((matrix + matrix.T) / 2), True)
     except np.linalg.LinAlgError:
         raise ValueError(
             "cov is not positive definite. Correct it, or pass a triangular factor as scale=."
@@ -63,7 +66,7 @@ def _from_scale(scale: ArrayLike, dim: int) -> Form:
         root = _square(scale, "scale", dim)
         if np.triu(root, 1).any():
             raise ValueError("scale must be lower-triangular. Pass a covariance matrix as cov=.")
-        form, diagonal = Full(root, True), root.diagonal()
+        form, diagonal = Dense(root, True), root.diagonal()
     if (diagonal <= 0).any():
         at = int(np.argmax(diagonal <= 0))
         raise ValueError(f"scale must be positive, but is {diagonal[at]} at position {at}.")
@@ -84,7 +87,7 @@ class Gaussian:
 
     _theta: Array
     _form: Form
-    _frame: Frame
+    _centring: Centring
 
     def __init__(
         self, mean: ArrayLike, *, cov: ArrayLike | None = None, scale: ArrayLike | None = None
@@ -98,12 +101,12 @@ class Gaussian:
             form = _from_scale(scale, len(theta))
         else:
             raise ValueError("Pass exactly one of cov and scale.")
-        vars(self).update(_theta=theta, _form=form, _frame=Frame())
+        vars(self).update(_theta=theta, _form=form, _centring=Centring())
 
     @staticmethod
-    def _of(theta: Array, form: Form, frame: Frame) -> "Gaussian":
+    def _of(theta: Array, form: Form, centring: Centring) -> "Gaussian":
         gaussian = object.__new__(Gaussian)
-        vars(gaussian).update(_theta=theta, _form=form, _frame=frame)
+        vars(gaussian).update(_theta=theta, _form=form, _centring=centring)
         return gaussian
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -128,20 +131,20 @@ class Gaussian:
     @cached_property
     def mean(self) -> Array:
         """The mean, of shape (dim,)."""
-        return frozen(self._frame.to_user(self._theta))
+        return frozen(self._centring.to_user(self._theta))
 
     @cached_property
     def sd(self) -> Array:
         """Each entry's standard deviation, of shape (dim,)."""
         with using_threads():
-            return frozen(np.sqrt(variances_in(self._form, self._frame)))
+            return frozen(np.sqrt(variances_in(self._form, self._centring)))
 
     def _factor(self, what: str) -> Array:
         check_square_size(self.dim, what, _INSTEAD)
-        if isinstance(self._form, Full):
-            return self._frame.to_user(self._form.root)
+        if isinstance(self._form, Dense):
+            return self._centring.to_user(self._form.root)
         with using_threads():
-            return self._frame.to_user(self._form.root_of(np.eye(self.dim)).T)
+            return self._centring.to_user(self._form.root_of(np.eye(self.dim)).T)
 
     @cached_property
     def cov(self) -> Array:
@@ -152,12 +155,12 @@ class Gaussian:
     @cached_property
     def scale(self) -> Array:
         """The sds if the entries are independent, else the lower Cholesky factor of `cov`."""
-        if self._frame.centre is None:
+        if self._centring.centre is None:
             if isinstance(self._form, Diagonal):
                 return frozen(self._form.sd)
-            if isinstance(self._form, Full) and self._form.lower:
+            if isinstance(self._form, Dense) and self._form.lower:
                 return frozen(self._form.root)
-        return frozen(Full.from_factor(self._factor("scale")).root)
+        return frozen(Dense.from_factor(self._factor("scale")).root)
 
     def interval(self, level: float = 0.95) -> Array:
         """Central intervals.
@@ -171,8 +174,8 @@ class Gaussian:
         -------
         ndarray of shape (dim, 2)
         """
-        reach = normal_quantile(level) * self.sd
-        return np.stack([self.mean - reach, self.mean + reach], axis=1)
+        half = normal_quantile(level) * self.sd
+        return np.stack([self.mean - half, self.mean + half], axis=1)
 
     def sample(self, size: int, seed: Seed = None) -> Array:
         """Independent draws.
@@ -193,7 +196,7 @@ class Gaussian:
         with using_threads():
             draws = self._form.draw(rng, size)
         draws += self._theta[:, None]
-        return np.ascontiguousarray(self._frame.to_user(draws).T)
+        return np.ascontiguousarray(self._centring.to_user(draws).T)
 
     def _check_density(self) -> None:
         if not np.isfinite(self._form.log_det):
@@ -218,7 +221,7 @@ class Gaussian:
             raise ValueError(f"w has shape {points.shape}, but its last axis must be {self.dim}.")
         as_vector(points.ravel(), "w")
         self._check_density()
-        gaps = self._frame.from_user(points.reshape(-1, self.dim).T) - self._theta[:, None]
+        gaps = self._centring.from_user(points.reshape(-1, self.dim).T) - self._theta[:, None]
         with using_threads():
             squares = np.einsum("ij,ij->j", gaps, self._form.times(gaps))
         values = (self._form.log_det - self.dim * LOG_2PI - squares) / 2
@@ -254,7 +257,7 @@ class Gaussian:
         """
         positions = self._positions(indices)
         if isinstance(self._form, Diagonal) and len(np.unique(positions)) == len(positions):
-            sheared = np.isin(positions, self._frame.intercepts(self.dim))
+            sheared = np.isin(positions, self._centring.intercepts(self.dim))
             if not sheared.any():
                 return Gaussian(self.mean[positions], scale=self._form.sd[positions])
         check_size((self.dim, len(positions)), "marginal", "Ask for fewer at a time, or use sd.")
@@ -291,12 +294,12 @@ class Gaussian:
     def _mapped(self, columns: Array) -> "Gaussian":
         k = columns.shape[1]
         check_square_size(k, "The joint distribution", "Ask for fewer at a time.")
-        columns = self._frame.gradient_from_user(columns)
+        columns = self._centring.gradient_from_user(columns)
         with using_threads():
             factor = self._form.root_of(columns).T
         factor = np.pad(factor, ((0, 0), (0, max(0, k - factor.shape[1]))))
-        form = Full.from_factor(factor)
+        form = Dense.from_factor(factor)
         # What rounding leaves of a dependent row is no density.
         dependent = form.root.diagonal() <= 1e-14 * np.sqrt(form.variances())
         form.root[np.diag_indices(k)] *= ~dependent
-        return Gaussian._of(self._theta @ columns, form, Frame())
+        return Gaussian._of(self._theta @ columns, form, Centring())

@@ -7,13 +7,13 @@ import numpy as np
 
 from fastapprox._errors import ConvergenceWarning, warn
 from fastapprox._types import Array, PerRow
-from fastapprox.data import variances
-from fastapprox.data.curvature import Curvature
-from fastapprox.data.rows import Rows
-from fastapprox.gaussian import krylov
-from fastapprox.gaussian.forms import Form, Precision
+from fastapprox.design import variances
+from fastapprox.design.curvature import Curvature
+from fastapprox.design.rows import Rows
+from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.linalg import tiles
-from fastapprox.kernels.threads import run
+from fastapprox.kernels.runtime.threads import run
+from fastapprox.optimize import conjugate_gradients as krylov
 
 BATCH = 8  # right-hand sides that fill one cache line for each coefficient
 _DRAW_ERROR = 0.02  # bound on a draw's squared error in all directions together, in sds

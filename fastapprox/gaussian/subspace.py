@@ -13,11 +13,13 @@ from functools import cached_property
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.data import variances, wide
-from fastapprox.data.curvature import Curvature
-from fastapprox.data.local import LocalRows
-from fastapprox.data.rows import Rows
-from fastapprox.gaussian.forms import Form, Full, coupling, mixed, scaled, units
+from fastapprox.design import variances, wide
+from fastapprox.design.curvature import Curvature
+from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import Rows
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.exchangeable import coupling, mixed
+from fastapprox.gaussian.form import Form, scaled, units
 from fastapprox.kernels import linalg
 
 
@@ -75,7 +77,7 @@ class Subspace(Form):
     """``inner`` is the small problem's covariance."""
 
     basis: Basis
-    inner: Full
+    inner: Dense
 
     @property
     def _predictors(self) -> int:
@@ -126,7 +128,7 @@ class Subspace(Form):
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero, as columns."""
         # Where rows repeat, Q has short columns; a root shaped like the inner one cancels there.
-        mix = Full.from_precision(np.linalg.inv(coupling(self._predictors))).root
+        mix = Dense.from_precision(np.linalg.inv(coupling(self._predictors))).root
         mix = np.linalg.cholesky(coupling(self._predictors)) if self.inner.lower else mix
         noise, sd = rng.standard_normal((k, self.dim)).T, self.basis.sd
         return self._apply(noise, sd, np.ones(len(sd)), mix, self.inner.color)
@@ -185,9 +187,9 @@ class Subspace(Form):
         return out.ravel() if m == 1 else out
 
 
-def choose_kept(rows: LocalRows, sd: Array, reach: Array, present: Array) -> Array:
+def choose_kept(rows: LocalRows, sd: Array, extent: Array, present: Array) -> Array:
     """The intercept, and columns whose prior effect would drown the others' in X S² Xᵀ."""
-    if (sd * reach)[rows.intercept :].max() <= 100:
+    if (sd * extent)[rows.intercept :].max() <= 100:
         return np.arange(int(rows.intercept))
     effect = (sd * sd * Curvature(rows, present).diagonal())[rows.intercept :]
     most = min(rows.n, rows.d - rows.n)

@@ -2,11 +2,11 @@
 
 import os
 
-from fastapprox.data.expressions import Python
-from fastapprox.posterior import Posterior
+from fastapprox.results.posterior import Posterior
 from fastapprox.saving import archive
 from fastapprox.saving.fields import Store, Unsavable
 from fastapprox.saving.schema import POSTERIOR, RECORDS
+from fastapprox.tabular.expressions import Python
 
 __all__ = ["load", "save"]
 

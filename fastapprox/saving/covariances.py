@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.data.blocks import DenseBlock, SparseBlock, read_block
-from fastapprox.data.curvature import Curvature
-from fastapprox.data.local import LocalRows
-from fastapprox.gaussian.forms import Coupled, Diagonal, Full, Precision, Sheared
-from fastapprox.gaussian.frame import Frame
+from fastapprox.design.blocks import DenseBlock, SparseBlock, read_block
+from fastapprox.design.curvature import Curvature
+from fastapprox.design.local import LocalRows
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator
+from fastapprox.gaussian.recentred import Recentred
 from fastapprox.gaussian.subspace import Basis, Subspace
-from fastapprox.kernels.jit import frozen
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.saving.fields import (
     FLAG,
     INTEGER,
@@ -26,14 +30,14 @@ from fastapprox.saving.fields import (
 )
 
 FORM = OneOf("diagonal", "full", "subspace", "implicit")
-FRAME = OneOf("centring")
+CENTRING = OneOf("centring")
 _PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred")
 _ROWS = OneOf("rows")
 
 
-def frame_fits(frame: Frame, dim: int) -> bool:
-    """Whether ``dim`` coefficients divide into this frame's blocks."""
-    return frame.centre is None or dim % (len(frame.centre) + 1) == 0
+def centring_fits(centring: Centring, dim: int) -> bool:
+    """Whether ``dim`` coefficients divide into this centring's blocks."""
+    return centring.centre is None or dim % (len(centring.centre) + 1) == 0
 
 
 def _sparse(starts: Array, columns: Array, values: Array, width: int) -> Any:
@@ -47,7 +51,7 @@ def _sparse_parts(block: SparseBlock) -> dict[str, Any]:
     return {"starts": matrix.indptr, "columns": matrix.indices, "values": matrix.data}
 
 
-def _subspace(rows: LocalRows, sd: Array, kept: Array, inverse: Array, inner: Full) -> Subspace:
+def _subspace(rows: LocalRows, sd: Array, kept: Array, inverse: Array, inner: Dense) -> Subspace:
     return Subspace(Basis(rows, sd, kept, inverse), inner)
 
 
@@ -79,13 +83,13 @@ def _implicit_is_sound(form: Implicit) -> bool:
 
 RECORDS = {
     "centring": Record(
-        Frame,
+        Centring,
         {"centre": Maybe(VECTOR), "far": Maybe(Numbers((1,), np.bool_))},
-        sound=lambda frame: frame.far is None or len(frame.far) == len(frame.centre),
+        sound=lambda centring: centring.far is None or len(centring.far) == len(centring.centre),
     ),
     "diagonal": Record(Diagonal, {"sd": VECTOR}),
     "full": Record(
-        Full,
+        Dense,
         {"root": MATRIX, "lower": FLAG},
         sound=lambda form: form.root.shape == (form.dim, form.dim),
     ),
@@ -120,16 +124,16 @@ RECORDS = {
         _implicit_is_sound,
     ),
     "exchangeable": Record(
-        Coupled,
+        Exchangeable,
         {"sd": VECTOR, "predictors": INTEGER},
         sound=lambda prior: prior.predictors > 0,
     ),
     "recentred": Record(
-        Sheared,
-        {"form": FORM, "centring": FRAME},
-        lambda form, centring: Sheared(form, centring),
-        lambda prior: {"centring": prior.frame},
-        lambda prior: frame_fits(prior.frame, prior.dim),
+        Recentred,
+        {"form": FORM, "centring": CENTRING},
+        lambda form, centring: Recentred(form, centring),
+        lambda prior: {"centring": prior.centring},
+        lambda prior: centring_fits(prior.centring, prior.dim),
     ),
     "rows": Record(
         LocalRows,

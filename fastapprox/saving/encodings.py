@@ -3,9 +3,6 @@
 import datetime
 from typing import Any
 
-from fastapprox.data.encoding import ColumnEncoding, TermEncoding
-from fastapprox.data.expressions import Call, Column, Constant
-from fastapprox.data.factors import Categorical, Numeric
 from fastapprox.saving.fields import (
     INTEGER,
     REAL,
@@ -18,6 +15,9 @@ from fastapprox.saving.fields import (
     OneOf,
     Record,
 )
+from fastapprox.tabular.encoding import ColumnEncoding, TermEncoding
+from fastapprox.tabular.expressions import Call, Column, Constant
+from fastapprox.tabular.factors import Categorical, Numeric
 
 ENCODING = Maybe(OneOf("columns", "terms"))
 LITERAL = Literal("number", "bytes", "datetime", "date")

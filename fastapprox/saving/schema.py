@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.forms import Form
-from fastapprox.gaussian.frame import Frame
+from fastapprox.density.bounds import Bounds
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.kernels.jit import frozen
-from fastapprox.models.bounds import Bounds
-from fastapprox.models.names import Names
-from fastapprox.models.network_predictor import NetworkPredictor
-from fastapprox.models.priors import Flat, Normal
-from fastapprox.models.regression_predictor import FAMILIES, RegressionPredictor
-from fastapprox.posterior import Posterior
+from fastapprox.glm.predictor import FAMILIES, RegressionPredictor
+from fastapprox.inference.names import Names
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.network.predictor import NetworkPredictor
+from fastapprox.priors.stated import Flat, Normal
+from fastapprox.results.posterior import Posterior
 from fastapprox.saving import covariances, encodings
-from fastapprox.saving.covariances import FORM, FRAME, frame_fits
+from fastapprox.saving.covariances import CENTRING, FORM, centring_fits
 from fastapprox.saving.encodings import ENCODING, LITERAL
 from fastapprox.saving.fields import (
     FLAG,
@@ -41,26 +41,26 @@ from fastapprox.saving.fields import (
 )
 
 POSTERIOR = OneOf("posterior")
-_GAUSSIAN = {"mean": VECTOR, "form": FORM, "centring": FRAME}
+_GAUSSIAN = {"mean": VECTOR, "form": FORM, "centring": CENTRING}
 _PER_COLUMN = Numbers((1, 0))
 
 
-def _gaussian(mean: Array, form: Form, centring: Frame) -> Gaussian:
+def _gaussian(mean: Array, form: Form, centring: Centring) -> Gaussian:
     return Gaussian._of(mean, form, centring)
 
 
 def _gaussian_parts(q: Gaussian) -> dict[str, Any]:
-    return {"mean": q._theta, "form": q._form, "centring": q._frame}
+    return {"mean": q._theta, "form": q._form, "centring": q._centring}
 
 
 def _gaussian_is_sound(q: Gaussian) -> bool:
-    return q._form.dim == q.dim > 0 and frame_fits(q._frame, q.dim)
+    return q._form.dim == q.dim > 0 and centring_fits(q._centring, q.dim)
 
 
 def _posterior(
     mean: Array,
     form: Form,
-    centring: Frame,
+    centring: Centring,
     names: Sequence[str],
     predictor: Any,
     classes: tuple[Any, ...] | None,
@@ -92,7 +92,7 @@ def _posterior_parts(post: Posterior) -> dict[str, Any]:
 
 def _posterior_is_sound(post: Posterior) -> bool:
     predictor: Any = post._predictor
-    centre = post._frame.centre
+    centre = post._centring.centre
     if isinstance(predictor, RegressionPredictor):
         dim = predictor.predictors * (predictor.width + predictor.intercept)
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)

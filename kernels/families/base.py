@@ -7,8 +7,8 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels import quadrature
-from fastapprox.kernels.jit import frozen
 from fastapprox.kernels.link import Link, pointwise
+from fastapprox.kernels.runtime.jit import frozen
 
 
 class Family(ABC):

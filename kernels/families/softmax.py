@@ -2,7 +2,7 @@
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp, log
-from fastapprox.kernels.jit import kernel
+from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
 
 

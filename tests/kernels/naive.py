@@ -6,7 +6,7 @@ from scipy import special
 from fastapprox.kernels.families.logistic import LogisticFamily
 from fastapprox.kernels.families.poisson import PoissonFamily
 from fastapprox.kernels.families.probit import ProbitFamily
-from fastapprox.kernels.jit import frozen
+from fastapprox.kernels.runtime.jit import frozen
 
 FAMILIES = {"logistic": LogisticFamily(), "probit": ProbitFamily(), "poisson": PoissonFamily()}
 # Around every vector width, and the lengths of the kernels' runs of rows.

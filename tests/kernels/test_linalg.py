@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastapprox.kernels import linalg
-from fastapprox.kernels.threads import using_threads
+from fastapprox.kernels.runtime.threads import using_threads
 from tests.kernels.naive import assert_filled, given, output
 
 SIZES = [1, 2, 9, linalg.TILE, linalg.TILE + 1, 2 * linalg.TILE + 7]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fastapprox.kernels import sparse
-from fastapprox.kernels.jit import frozen
 from fastapprox.kernels.link import NOTHING, NOWHERE
+from fastapprox.kernels.runtime.jit import frozen
 from tests.kernels.naive import FAMILIES, HEIGHTS, assert_filled, csr, given, output, terms
 
 

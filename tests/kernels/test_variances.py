@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fastapprox.kernels import gram
-from fastapprox.kernels.jit import frozen
+from fastapprox.kernels.runtime.jit import frozen
 
 
 @pytest.mark.parametrize("lower", [True, False])

@@ -15,11 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import fastapprox as fa
-from fastapprox.data.encoding import Encoding
-from fastapprox.data.expressions import Expression, Python
-from fastapprox.gaussian.forms import Precision
-from fastapprox.models.base import Predictor
+from fastapprox.gaussian.form import Precision
+from fastapprox.inference.model import Predictor
 from fastapprox.saving.schema import RECORDS
+from fastapprox.tabular.encoding import Encoding
+from fastapprox.tabular.expressions import Expression, Python
 
 SAMPLES = Path(__file__).with_name("version1")
 

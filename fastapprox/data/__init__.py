@@ -1,1 +1,0 @@
-"""Input checks, and one row source for each storage."""

@@ -1,0 +1,145 @@
+"""Log and logit transforms that free bounded parameters."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.inference.model import Predictor
+
+
+def read_bounds(bounds: Any, dim: int) -> tuple[Array, Array]:
+    """Lower and upper limits, infinite where open, from pairs or a `scipy.optimize.Bounds`."""
+    if bounds is None:
+        return np.full(dim, -np.inf), np.full(dim, np.inf)
+    try:
+        if hasattr(bounds, "lb"):
+            bounds = zip(*(np.broadcast_to(b, dim) for b in (bounds.lb, bounds.ub)), strict=True)
+        pairs = list(bounds)
+        if dim == 1 and len(pairs) == 2 and all(np.ndim(limit) == 0 for limit in pairs):
+            pairs = [pairs]
+        pairs = [(None, None) if pair is None else pair for pair in pairs]
+        low = np.array([-np.inf if limit is None else float(limit) for limit, _ in pairs])
+        high = np.array([np.inf if limit is None else float(limit) for _, limit in pairs])
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"bounds must hold a (low, high) pair for each of the {dim} parameters, with None for "
+            "an open end."
+        ) from error
+    if len(pairs) != dim:
+        raise ValueError(
+            f"bounds has {len(pairs)} pairs for {dim} parameters. Give (None, None) for a free one."
+        )
+    for i in np.flatnonzero(~(low < high)):
+        raise ValueError(
+            f"bounds[{i}] is ({low[i]:g}, {high[i]:g}), but low must be below high. To fix a "
+            "parameter, pass it through args."
+        )
+    return low, high
+
+
+def sigmoid(z: Array) -> Array:
+    """1 / (1 + exp(-z)), with all its digits in both tails."""
+    tail = np.exp(-np.abs(z))
+    return np.where(z < 0, tail, 1.0) / (1 + tail)
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds(Predictor):
+    """The map from free parameters ``z`` to bounded ones ``w``, along the last axis.
+
+    It is ``low + exp(z)`` or ``high - exp(z)`` for one limit, and a scaled sigmoid for two.
+    """
+
+    low: Array
+    high: Array
+    names: tuple[str, ...]
+
+    def constrain(self, draws: Array) -> Array:
+        """``w`` for each ``z``, in a new array."""
+        w = np.array(draws, dtype=np.float64, order="C")
+        one, two = self._kinds
+        if one.size:
+            edge, sign = self._edge(one)
+            w[..., one] = edge + sign * np.exp(w[..., one])
+        if two.size:
+            z, low, high = w[..., two], self.low[two], self.high[two]
+            gap = (high - low) * sigmoid(-np.abs(z))  # From the nearer limit, to keep digits.
+            w[..., two] = np.where(z < 0, low + gap, high - gap)
+        return w
+
+    def constrained_names(self) -> dict[int, str]:
+        """Position and plain name of each bounded parameter."""
+        return {int(i): self.names[i] for i in np.sort(np.concatenate(self._kinds))}
+
+    def free(self, w: Array) -> Array:
+        """``z`` for one ``w`` strictly inside the bounds."""
+        z = w.copy()
+        one, two = self._kinds
+        z[one] = np.log(np.abs(w[one] - self._edge(one)[0]))
+        z[two] = np.log(w[two] - self.low[two]) - np.log(self.high[two] - w[two])
+        return z
+
+    def free_names(self) -> list[str]:
+        """Names that say which transform was applied."""
+        names = list(self.names)
+        for i, name in self.constrained_names().items():
+            low, high = self.low[i], self.high[i]
+            above = name if low == 0 else f"{name} {'-' if low > 0 else '+'} {abs(low):g}"
+            if np.isinf(high):
+                names[i] = f"log({above})"
+            elif np.isinf(low):
+                names[i] = f"log(-{name})" if high == 0 else f"log({high:g} - {name})"
+            elif high - low == 1:
+                names[i] = f"logit({above})"
+            else:
+                names[i] = f"logit({above if low == 0 else f'({above})'} / {high - low:g})"
+        return names
+
+    def log_jacobian(self, z: Array) -> Array:
+        """The log of the absolute determinant of ``dw/dz``."""
+        one, two = self._kinds
+        total = z[..., one].sum(axis=-1)
+        if two.size:
+            size = np.abs(z[..., two])
+            width = self.high[two] - self.low[two]
+            total += (np.log(width) - size - 2 * np.log1p(np.exp(-size))).sum(axis=-1)
+        return total
+
+    def pull_back(self, z: Array, gradient: Array) -> Array:
+        """Turn a log density's gradient in ``w`` into that in ``z``, in place."""
+        one, two = self._kinds
+        gradient = self._stretch(z, gradient)
+        gradient[..., one] += 1
+        if two.size:
+            gradient[..., two] -= np.tanh(z[..., two] / 2)
+        return gradient
+
+    def derivatives(self, z: Array) -> tuple[Array, Array, Array]:
+        """``dw/dz``, and the first and second derivatives of the log of its size."""
+        first, two = self.pull_back(z, np.zeros_like(z)), self._kinds[1]
+        second = np.zeros_like(z)
+        second[two] = -2 * sigmoid(z[two]) * sigmoid(-z[two])
+        return self._stretch(z, np.ones_like(z)), first, second
+
+    def _stretch(self, z: Array, values: Array) -> Array:
+        """Multiply by ``dw/dz``, in place."""
+        one, two = self._kinds
+        if one.size:
+            values[..., one] *= self._edge(one)[1] * np.exp(z[..., one])
+        if two.size:
+            width = self.high[two] - self.low[two]
+            values[..., two] *= width * sigmoid(z[..., two]) * sigmoid(-z[..., two])
+        return values
+
+    @cached_property
+    def _kinds(self) -> tuple[Array, Array]:
+        """Positions with one limit, and with two."""
+        below, above = np.isfinite(self.low), np.isfinite(self.high)
+        return np.flatnonzero(below ^ above), np.flatnonzero(below & above)
+
+    def _edge(self, one: Array) -> tuple[Array, Array]:
+        below = np.isfinite(self.low[one])
+        return np.where(below, self.low[one], self.high[one]), np.where(below, 1.0, -1.0)

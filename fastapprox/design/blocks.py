@@ -1,0 +1,277 @@
+"""A run of rows in memory, dense or sparse, and the kernels that serve it.
+
+A block's design is ``[1, X - centre]``. Vectors go in as a bias and slopes, and sums come out with
+the intercept's entry first.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastapprox._arguments import check_real, is_sparse
+from fastapprox._types import Array
+from fastapprox.kernels import dense, gram, linalg, sparse
+from fastapprox.kernels.link import NOTHING
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.runtime.threads import run
+
+TILED_COLUMNS = 400  # beyond this, BLAS multiplies faster than our kernels
+_STAGED = 2**17  # entries converted at a time, so that they are still in cache when used
+_NATIVE = (np.dtype(np.float64), np.dtype(np.float32))
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    """Rows of any real dtype and layout. Only `ready` blocks may go to kernels."""
+
+    X: Array
+    centre: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Rows and columns."""
+        return self.X.shape
+
+    @property
+    def entries(self) -> int:
+        """Stored values."""
+        return self.X.size
+
+    @property
+    def most_entries(self) -> float:
+        """How many values `ready` should be asked for at once."""
+        return np.inf if self.X.flags.c_contiguous and self.X.dtype in _NATIVE else _STAGED
+
+    def split(self, parts: int) -> list[int]:
+        """Row numbers that bound parts of equal work."""
+        return [len(self.X) * i // parts for i in range(parts + 1)]
+
+    def ready(self, rows: slice | Array) -> "DenseBlock":
+        """These rows in C order, as float32 or float64."""
+        fast = not isinstance(rows, slice) and self.X.flags.c_contiguous
+        X = self.X.take(np.asarray(rows), 0) if fast else self.X[rows]
+        dtype = X.dtype if X.dtype in _NATIVE else np.float64
+        if X.dtype == dtype and not X.flags.c_contiguous and X.strides[0] == X.itemsize:
+            columns, X = frozen(X), np.empty(X.shape, dtype)
+            dense.transpose(columns, X)
+        return DenseBlock(frozen(np.ascontiguousarray(X, dtype)), self.centre)
+
+    def centred(self, centre: Array, far: Array) -> tuple["DenseBlock", Array | None]:
+        """The block that subtracts ``centre``, and what is left to subtract: nothing."""
+        return DenseBlock(self.X, frozen(centre)), None
+
+    def owned(self) -> "DenseBlock":
+        """A block that later changes to the user's array cannot reach. Files are not copied."""
+        if isinstance(self.X, np.memmap):
+            return self
+        X, step = np.empty(self.X.shape, self.X.dtype), 1 + 2**20 // max(self.X.shape[1], 1)
+        run(lambda part: np.copyto(X[part], self.X[part]), linalg.tiles(len(X), step=step))
+        return DenseBlock(X, self.centre)
+
+    def matrix(self) -> Array:
+        """The rows as they were given."""
+        return self.X
+
+    def first_non_finite(self) -> tuple[int, int, float] | None:
+        """Row, column and value."""
+        bad = np.argwhere(~np.isfinite(self.X))
+        return (int(bad[0, 0]), int(bad[0, 1]), float(self.X[tuple(bad[0])])) if len(bad) else None
+
+    def loss_gradient(self, *arguments: Any) -> float:
+        """See `dense.loss_gradient`."""
+        return dense.loss_gradient(self.X, self.centre, *arguments)
+
+    def design(self, factors: Array = NOTHING, dtype: Any = np.float64) -> Array:
+        """The design as an array, each row times its factor."""
+        out = np.empty((len(self.X), self.X.shape[1] + 1), dtype)
+        dense.design(self.X, self.centre, frozen(factors), out)
+        return out
+
+    def times(self, bias: Array, slopes: Array) -> Array:
+        """The design times k vectors, of shape (n, k)."""
+        if len(bias) > 1:
+            return self.design()[:, 1:] @ slopes + bias
+        out = np.empty(len(self.X))
+        dense.times(self.X, self.centre, bias[0], frozen(slopes[:, 0]), out)
+        return out[:, None]
+
+    def add_transposed(self, factors: Array, out: Array) -> None:
+        """Add the design's transpose times ``factors`` (n, k) to ``out`` (d + 1, k)."""
+        if out.shape[1] > 1:
+            out += self.design().T @ factors
+        else:
+            dense.transpose_times(self.X, self.centre, frozen(factors.ravel()), out[:, 0])
+
+    def through(self, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:
+        """Let ``change`` edit the (k, n) products in place, then add the transpose times them."""
+        if len(bias) == 1:
+            return _through(self, bias, slopes, change, out)
+        design = self.design()
+        products = np.vstack([bias, slopes]).T @ design.T
+        result = change(products)
+        if out is not None:
+            out += (products @ design).T
+        return result
+
+    def add_gram(self, tau: Array, out: Array, dtype: Any) -> None:
+        """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, multiplying in ``dtype``."""
+        if self.X.shape[1] <= TILED_COLUMNS:
+            gram.add_gram(self.X, self.centre, tau, out, dtype)
+        else:
+            # In float32 a tiny factor would make slow subnormal numbers.
+            roots = np.sqrt(tau if dtype == np.float64 else np.where(tau < 1e-30, 0.0, tau))
+            linalg.add_square(self.design(roots, dtype), out)
+
+    def squared(self) -> "DenseBlock":
+        """The block whose design has these entries squared."""
+        squares = self.X - self.centre
+        return DenseBlock(frozen(np.square(squares, out=squares)), frozen(0 * self.centre))
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """CSR rows with sorted, unique columns. Row starts index the whole arrays."""
+
+    starts: Array
+    columns: Array
+    values: Array
+    width: int
+    most_entries = np.inf
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Rows and columns."""
+        return len(self.starts) - 1, self.width
+
+    @property
+    def entries(self) -> int:
+        """Stored values."""
+        return int(self.starts[-1] - self.starts[0])
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        """A sparse kernel's first arguments."""
+        return self.starts, self.columns, self.values
+
+    def split(self, parts: int) -> list[int]:
+        """Row numbers that bound parts of equal work."""
+        marks = self.starts[0] + self.entries * np.arange(1, parts) // parts
+        return [0, *np.searchsorted(self.starts, marks).tolist(), self.shape[0]]
+
+    def ready(self, rows: slice | Array) -> "SparseBlock":
+        """These rows."""
+        if not isinstance(rows, slice):
+            return _sparse_block(self.matrix()[rows])
+        starts = self.starts[rows.start : rows.stop + 1]
+        return SparseBlock(starts, self.columns, self.values, self.width)
+
+    def centred(self, centre: Array, far: Array) -> tuple["SparseBlock", Array | None]:
+        """The block with its ``far`` columns centred, and what is left to subtract by algebra.
+
+        Algebra would cancel the digits of a column whose mean dwarfs its spread. Such a column is
+        all but full, so centring its stored values adds next to no entries.
+        """
+        if not far.any():
+            return self, centre if centre.any() else None
+        from scipy.sparse import csr_array
+
+        n, which = self.shape[0], np.flatnonzero(far)
+        pattern = np.tile(centre[which], n), np.tile(which, n), np.arange(n + 1) * len(which)
+        moved = self.matrix() - csr_array(pattern, shape=self.shape)
+        return _sparse_block(moved), np.where(far, 0.0, centre)
+
+    def owned(self) -> "SparseBlock":
+        """A block that later changes to the user's matrix cannot reach."""
+        return _sparse_block(self.matrix().copy())
+
+    def matrix(self) -> Any:
+        """The rows as a SciPy array."""
+        from scipy.sparse import csr_array
+
+        used = slice(self.starts[0], self.starts[-1])
+        starts = (self.starts - self.starts[0]).astype(np.int32 if self.entries < 2**31 else int)
+        parts = self.values[used], self.columns[used].view(np.int32), starts
+        return csr_array(parts, shape=self.shape)
+
+    def first_non_finite(self) -> tuple[int, int, float] | None:
+        """Row, column and value."""
+        bad = np.flatnonzero(~np.isfinite(self.values[self.starts[0] : self.starts[-1]]))
+        if not len(bad):
+            return None
+        at = bad[0] + self.starts[0]
+        row = int(np.searchsorted(self.starts, at, "right")) - 1
+        return row, int(self.columns[at]), float(self.values[at])
+
+    def loss_gradient(self, *arguments: Any) -> float:
+        """See `sparse.loss_gradient`."""
+        return sparse.loss_gradient(*self.arrays, *arguments)
+
+    def design(self) -> Array:
+        """The design as an array."""
+        return np.hstack([np.ones((self.shape[0], 1)), self.matrix().toarray()])
+
+    def times(self, bias: Array, slopes: Array) -> Array:
+        """The design times k vectors, of shape (n, k)."""
+        out = np.empty((self.shape[0], len(bias)))
+        sparse.times(*self.arrays, frozen(bias), frozen(slopes), out)
+        return out
+
+    def add_transposed(self, factors: Array, out: Array) -> None:
+        """Add the design's transpose times ``factors`` (n, k) to ``out`` (d + 1, k)."""
+        sparse.transpose_times(*self.arrays, frozen(np.ascontiguousarray(factors)), out)
+
+    def through(self, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:
+        """Let ``change`` edit the (k, n) products in place, then add the transpose times them."""
+        return _through(self, bias, slopes, change, out)
+
+    def add_gram(self, tau: Array, out: Array, dtype: Any) -> None:
+        """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, always in float64."""
+        sparse.add_gram(*self.arrays, frozen(tau), out)
+
+    def squared(self) -> "SparseBlock":
+        """The block whose design has these entries squared."""
+        used, starts = slice(self.starts[0], self.starts[-1]), self.starts - self.starts[0]
+        squares = frozen(self.values[used] ** 2)
+        return SparseBlock(frozen(starts), self.columns[used], squares, self.width)
+
+
+Block = DenseBlock | SparseBlock
+
+
+def _through(block: Block, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:
+    products = np.ascontiguousarray(block.times(bias, slopes).T)
+    result = change(products)
+    if out is not None:
+        block.add_transposed(products.T, out)
+    return result
+
+
+def _sparse_block(matrix: Any) -> SparseBlock:
+    from scipy.sparse import csr_array
+
+    # To float64 first: duplicates of a narrow integer type would overflow as they are summed.
+    csr = csr_array(matrix.astype(np.float64, copy=False))
+    width, used = csr.shape[1], csr.indices[: csr.indptr[-1]]
+    if width >= 2**31:
+        raise ValueError(f"X has {width:,} columns; the limit is 2**31 - 1. Hash them to fewer.")
+    if (len(used) and not 0 <= used.min() <= used.max() < width) or (np.diff(csr.indptr) < 0).any():
+        raise ValueError("X is a corrupt sparse matrix: its indices are out of range. Rebuild it.")
+    if not csr.has_canonical_format:
+        csr = csr.copy()
+        csr.sum_duplicates()
+    # Unsigned indices spare the kernels a test for negative ones.
+    columns = np.ascontiguousarray(csr.indices, np.int32).view(np.uint32)
+    starts, values = np.ascontiguousarray(csr.indptr, np.int64), np.ascontiguousarray(csr.data)
+    return SparseBlock(frozen(starts), frozen(columns), frozen(values), width)
+
+
+def read_block(matrix: Any) -> Block:
+    """A block over a 2-D array or SciPy sparse matrix, which is never modified."""
+    check_real(matrix.dtype, "X")
+    if is_sparse(matrix):
+        return _sparse_block(matrix)
+    if matrix.size <= _STAGED:
+        # Converting a small array once beats converting it in every pass, or compiling for it.
+        matrix = np.ascontiguousarray(matrix, np.float64)
+    return DenseBlock(matrix, frozen(np.zeros(matrix.shape[1])))

@@ -1,0 +1,151 @@
+"""The data's part of a precision matrix, Zᵀ W Z, as an operator.
+
+With one linear predictor, W is a number τ for each row. With K classes each row holds its weighted
+class probabilities c, and W = diag(c) - c cᵀ / Σc over the classes after the first.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import TILED_COLUMNS, Block
+from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.kernels import linalg
+from fastapprox.kernels.tiles import aligned_zeros
+
+
+def _shares(tau: Array) -> Array:
+    return tau / np.maximum(tau.sum(1, keepdims=True), 1e-300)
+
+
+def _own(tau: Array) -> Array:
+    """The diagonal of each row's W, of shape (n, predictors)."""
+    if tau.ndim == 1:
+        return tau[:, None]
+    # Summing the other classes, since 1 - p cancels where p is near 1.
+    return tau[:, 1:] * (_shares(tau) @ (1 - np.eye(tau.shape[1]))[:, 1:])
+
+
+def weigh(tau: Array, products: Array) -> Array:
+    """Each row's W times its products (n, predictors × k), which may be overwritten."""
+    if tau.ndim == 1:
+        products *= tau[:, None]
+        return products
+    stacked = products.reshape(len(tau), tau.shape[1] - 1, -1)
+    stacked -= np.einsum("ij,ijk->ik", _shares(tau)[:, 1:], stacked)[:, None]
+    stacked *= tau[:, 1:, None]
+    return stacked.reshape(products.shape)
+
+
+@dataclass(frozen=True)
+class Gram:
+    """How to sum Zᵀ W Z over blocks, so that another pass can carry the work along."""
+
+    d: int
+    predictors: int
+    dtype: Any = np.float64
+
+    @property
+    def _pairs(self) -> list[tuple[int, int]]:
+        return [(k, j) for k in range(self.predictors) for j in range(k + 1)]
+
+    def sizing(self, rows: Rows) -> dict[str, Any]:
+        """Arguments for a `Pass` that includes this work."""
+        pairs = len(self._pairs)
+        wide = self.d > TILED_COLUMNS and not rows.sparse
+        return {
+            "cost": 1 + pairs * rows.gram_cost,
+            "total_size": pairs * self.d**2,
+            "entries": 4 * CACHED,
+            "least_rows": 2048 if wide else 1,
+        }
+
+    def zero(self) -> Array:
+        """Empty sums."""
+        return np.zeros((len(self._pairs), self.d + 1, self.d + 1))
+
+    def add(self, sums: Array, block: Block, tau: Array) -> None:
+        """Add one block."""
+        if tau.ndim == 1:
+            return block.add_gram(tau, sums[0], self.dtype)
+        own, shares = _own(tau).T.copy(), _shares(tau).T.copy()
+        for out, (k, j) in zip(sums, self._pairs, strict=True):
+            block.add_gram(own[k] if k == j else tau[:, k + 1] * shares[j + 1], out, self.dtype)
+
+    def matrix(self, sums: Array, rows: Rows) -> Array:
+        """The lower triangle of Zᵀ W Z."""
+        if self.predictors == 1:
+            return rows.outward_gram(sums[0])
+        whole = np.zeros((self.predictors, rows.p, self.predictors, rows.p))
+        for part, (k, j) in zip(sums, self._pairs, strict=True):
+            part = rows.outward_gram(part)
+            whole[k, :, j] = part if k == j else -linalg.mirror(part)
+        return whole.reshape(self.predictors * rows.p, -1)
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """Zᵀ W Z for the per-row values ``tau``."""
+
+    rows: Rows
+    tau: PerRow
+
+    @property
+    def predictors(self) -> int:
+        """Linear predictors for each row."""
+        return 1 if self.tau.ndim == 1 else self.tau.shape[1] - 1
+
+    def matrix(self, dtype: Any = np.float64) -> Array:
+        """Its lower triangle."""
+        gram = Gram(self.rows.d, self.predictors, dtype)
+        sums = self.rows.scan(Pass(gram.add, gram.zero, **gram.sizing(self.rows)), self.tau)[0]
+        return gram.matrix(sums, self.rows)
+
+    def times(self, V: Array) -> Array:
+        """Its product with a vector or the columns of a matrix."""
+        bias, slopes = self.rows.inward(V, self.predictors)
+        shape = self.rows.d + 1, len(bias)
+
+        def step(total: Array, block: Block, tau: Array) -> None:
+            block.add_transposed(weigh(tau, block.times(bias, slopes)), total)
+
+        work = Pass(
+            step,
+            lambda: aligned_zeros(shape),
+            cost=1 + shape[1] / 4,
+            total_size=shape[0] * shape[1],
+            entries=CACHED * (4 if self.rows.sparse else 1),
+            least_rows=min(shape[1], 64),
+            extra=shape[1],
+        )
+        sums = self.rows.scan(work, self.tau)[0]
+        return self.rows.outward(sums, self.predictors).reshape(V.shape)
+
+    def diagonal(self) -> Array:
+        """Its diagonal."""
+        rows, shift = self.rows, self.rows.shift
+        shape = 2, rows.d + 1, self.predictors
+
+        def step(total: Array, block: Block, tau: Array) -> None:
+            own = _own(tau)
+            block.squared().add_transposed(own, total[0])
+            if shift is not None:
+                block.add_transposed(own, total[1])
+
+        work = Pass(step, lambda: np.zeros(shape), cost=3, total_size=2 * rows.d * shape[2])
+        squares, plain = rows.scan(work, self.tau)[0]
+        if shift is not None:
+            squares[1:] += shift[:, None] * (shift[:, None] * plain[0] - 2 * plain[1:])
+        return np.maximum(squares[not rows.intercept :].T.ravel(), 0)
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is Zᵀ W Z."""
+        if self.tau.ndim == 1:
+            factors = rng.standard_normal((self.rows.n, k))
+            factors *= np.sqrt(self.tau)[:, None]
+        else:
+            free = rng.standard_normal((*self.tau.shape, k)) * np.sqrt(self.tau)[..., None]
+            factors = (free - _shares(self.tau)[..., None] * free.sum(1, keepdims=True))[:, 1:]
+        return self.rows.transposed_times(factors.reshape(self.rows.n, -1), self.predictors)

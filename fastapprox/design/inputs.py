@@ -1,0 +1,192 @@
+"""From what users pass as ``X``, ``y``, ``weights`` and ``offset`` to rows and per-row vectors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from fastapprox._arguments import (
+    FILL_OR_DROP,
+    as_real,
+    check_real,
+    is_dask,
+    is_sparse,
+    listing,
+    refuse_where,
+)
+from fastapprox._errors import require
+from fastapprox._types import PerRow
+from fastapprox.design.blocks import read_block
+from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import Rows
+from fastapprox.tabular import columns as frames
+from fastapprox.tabular.encoding import ColumnEncoding, Encoded, Encoding
+from fastapprox.tabular.labels import as_labels
+
+
+def read_design(X: Any, encoding: Encoding | None) -> Encoded:
+    """``X`` in memory as a 2-D array or sparse matrix; a frame is matched to ``encoding``."""
+    if is_dask(X):
+        raise TypeError(
+            "X is a Dask collection, which only the regression models fit and predict from. Pass "
+            "X.compute(), or a sample of its rows."
+        )
+    needs_frame = encoding is not None and encoding.needs_frame
+    X = frames.framed(X) if needs_frame else X
+    if type(X) is not np.ndarray and frames.is_frame(X):
+        encoding = encoding or frames.by_position(X)
+        assert encoding is not None
+        return encoding.transform(X)
+    if needs_frame:
+        raise TypeError(
+            "X must be a data frame, since this model was built from named columns with "
+            f"categories or a formula; got {type(X).__name__}."
+        )
+    matrix = X if is_sparse(X) or isinstance(X, np.memmap) else as_real(X, "X")
+    if matrix.ndim == 1:
+        matrix = matrix.reshape(-1, 1)
+    if matrix.ndim != 2:
+        raise ValueError(f"X has shape {matrix.shape}, but must be a table of rows and columns.")
+    return Encoded(matrix, {})
+
+
+def read_matrix(X: Any, encoding: Encoding | None = None) -> tuple[Any, Encoding | None]:
+    """Like `read_design`, but learns a frame's encoding if none is given."""
+    if encoding is None and frames.is_frame(X := frames.framed(X)):
+        encoding = frames.learn_encoding(X, True)
+    return read_design(X, encoding).matrix, encoding
+
+
+def as_rows(matrix: Any) -> Rows:
+    """The row source for this storage."""
+    if is_dask(matrix):
+        require("dask.array", "dask")
+        from fastapprox.design.dask_rows import DaskRows
+
+        return DaskRows.read(matrix)
+    return LocalRows(read_block(matrix))
+
+
+def _is_dask_frame(X: Any) -> bool:
+    return is_dask(X) and hasattr(type(X), "to_dask_array") and X.ndim == 2
+
+
+def dask_columns(X: Any, encoding: Encoding | None) -> Any:
+    """A Dask data frame's columns in the order of ``encoding``; an array as it is."""
+    if encoding is not None and encoding.needs_frame:
+        raise TypeError(
+            "This model encodes categories or a formula, which a Dask X cannot supply. Use "
+            "X.map_partitions(post.predict, meta=np.empty(0)), or encode the columns first."
+        )
+    if encoding is None or not _is_dask_frame(X):
+        return X
+    labels = {str(label): label for label in X.columns}
+    if len(labels) < len(X.columns):
+        repeated = [name for name, count in Counter(map(str, X.columns)).items() if count > 1]
+        raise ValueError(
+            f"X has more than one column named {listing(repeated)}. Rename or drop the copies."
+        )
+    if lacking := [name for name in encoding.names if name not in labels]:
+        raise ValueError(f"X lacks the columns {listing(lacking)}. Add them.")
+    return X[[labels[name] for name in encoding.names]]
+
+
+class Design(NamedTuple):
+    """Training rows, with ``vectors`` that named a column replaced by its values."""
+
+    rows: Rows
+    encoding: Encoding | None
+    vectors: dict[str, Any]
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The columns' names, if they have any."""
+        return None if self.encoding is None else self.encoding.names
+
+
+def read_training(
+    X: Any, y: Any, vectors: dict[str, Any], encoding: Encoding | None, intercept: bool
+) -> Design:
+    """Read ``X`` through ``encoding``, or learn one if it is a frame."""
+    check_indexes(X=X, y=y, **vectors)
+    X = X if encoding else frames.framed(X)
+    named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
+    if _is_dask_frame(X):
+        labels = [label for label in X.columns if label not in named.values()]
+        for argument, name in named.items():
+            vectors = {**vectors, argument: dask_columns(X, ColumnEncoding((name,)))}
+        encoding = encoding or ColumnEncoding(tuple(map(str, labels)))
+    elif type(X) is not np.ndarray and frames.is_frame(X):
+        vectors = {**vectors, **{key: frames.column(X, name, key) for key, name in named.items()}}
+        if encoding is None:
+            predictors = frames.without(X, named.values()) if named else X
+            encoding = frames.learn_encoding(predictors, intercept)
+    elif named:
+        raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
+    matrix, unseen = (dask_columns(X, encoding), {}) if is_dask(X) else read_design(X, encoding)
+    for name, new in unseen.items():
+        if new.any():
+            raise ValueError(
+                f"X has a level of {name!r} at row {new.argmax()} that prior has no coefficient "
+                "for. Drop such rows, or fit all the data at once."
+            )
+    rows = as_rows(matrix)
+    if not rows.n:
+        raise ValueError("X has no rows. A model needs at least one.")
+    if encoding is not None and rows.d != len(encoding.names):
+        raise ValueError(f"X has {rows.d} columns, but prior was fitted to {len(encoding.names)}.")
+    return Design(rows, encoding, vectors)
+
+
+def check_indexes(**arguments: Any) -> None:
+    """Refuse pandas objects of one length whose indexes differ: rows are paired by position."""
+    indexed = [
+        (name, value.index)
+        for name, value in arguments.items()
+        if not is_dask(value) and hasattr(getattr(value, "index", None), "equals")
+    ]
+    for name, index in indexed[1:]:
+        first, reference = indexed[0]
+        if len(index) == len(reference) and not index.equals(reference):
+            raise ValueError(
+                f"The indexes of {first} and {name} differ, so their rows may not correspond. "
+                f"Align them, as in {name}.loc[{first}.index], or pass {name}.to_numpy()."
+            )
+
+
+def per_row(value: Any, name: str, rows: Rows) -> PerRow:
+    """One value of any kind for each row; a single column counts as a vector."""
+    vector = as_labels(rows.adopt(value) if is_dask(value) else value, name)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(f"{name} has shape {vector.shape}, but must have one value for each row.")
+    if len(vector) != rows.n:
+        raise ValueError(f"X has {rows.n} rows but {name} has {len(vector)}. Their lengths differ.")
+    return vector
+
+
+def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> PerRow:
+    """A finite float64 for each row, not negative unless ``signed``. A scalar serves all rows."""
+    if is_dask(value) and np.ndim(getattr(value, "_meta", ())) == 0:
+        value = np.asarray(value.compute())[()]  # such as a column's mean
+    if np.isscalar(value) and name != "y":
+        value = np.full(rows.n, value) if rows.in_memory else cast(Any, rows).filled(value)
+    vector = per_row(value, name, rows)
+    if is_dask(vector):
+        check_real(vector.dtype, name)
+    vector = (vector if is_dask(vector) else as_real(vector, name)).astype(np.float64)
+    refuse_where(~np.isfinite(vector), vector, name, FILL_OR_DROP)
+    if not signed:
+        refuse_where(vector < 0, vector, name, "It must not be negative.")
+    return vector
+
+
+def refuse_non_finite(rows: Rows, names: Sequence[str] | None, first_row: int = 0) -> None:
+    """Raise for the first NaN or infinity in ``X``, if there is one."""
+    if found := rows.first_non_finite():
+        row, column, value = found
+        label = f"{column}" if names is None else repr(names[column])
+        shown = "NaN" if np.isnan(value) else value
+        raise ValueError(f"X is {shown} at row {first_row + row}, column {label}. {FILL_OR_DROP}")

@@ -1,0 +1,89 @@
+"""Rows in this process's memory or in a memory map, scanned on threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, SparseBlock
+from fastapprox.design.rows import Pass, Rows, Sums
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.runtime.threads import run, thread_count
+
+_WORTH_A_THREAD = 150_000  # entries: about twice the cost of handing work over
+_SPARE_VALUES = 2**27  # in all threads' totals together, beyond two totals
+
+
+class LocalRows(Rows):
+    """Each thread sums one fixed range of rows, so scheduling changes no bit of the result."""
+
+    def __init__(
+        self,
+        block: Block,
+        intercept: bool = False,
+        shift: Array | None = None,
+        source: Block | None = None,
+    ) -> None:
+        self.block, self.intercept, self.shift = block, intercept, shift
+        self.source = source or block  # before any centring
+        self.n, self.d = block.shape
+        self.entries, self.sparse = block.entries, isinstance(block, SparseBlock)
+
+    def scan(self, work: Pass, *vectors: PerRow | None) -> tuple[Any, PerRow]:
+        """Make one pass; return the total and the per-row values."""
+        out = None if work.per_row is None else np.empty((self.n, *work.per_row))
+        effort = (self.work if work.reads else 4 * self.n) * work.cost
+        lanes = int(effort // max(_WORTH_A_THREAD, 2 * work.total_size))
+        if lanes > 1:
+            lanes = min(lanes, thread_count(), 2 + _SPARE_VALUES // (work.total_size + 1), self.n)
+        if lanes <= 1:
+            return work.over(self.block, 0, self.n, vectors, out), out
+        edges = self.block.split(lanes)
+        total, *others = run(
+            lambda i: work.over(self.block, edges[i], edges[i + 1], vectors, out), range(lanes)
+        )
+        for other in others:
+            total += other
+        return total, out
+
+    def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "LocalRows":
+        """The design with or without an intercept; ``far`` marks means that dwarf the spread."""
+        if centre is None or far is None:
+            return LocalRows(self.source, intercept)
+        block, shift = self.source.centred(centre, far)
+        return LocalRows(block, intercept, shift, self.source)
+
+    def owned(self) -> "LocalRows":
+        """The same design, safe from later changes to the user's data; not for recentring."""
+        return LocalRows(self.block.owned(), self.intercept, self.shift)
+
+    def adopt(self, value: Any) -> PerRow:
+        """A Dask collection of per-row values, computed."""
+        return value.compute()
+
+    def place(self, vector: PerRow) -> PerRow:
+        """A vector as read-only float64."""
+        return frozen(np.ascontiguousarray(vector, np.float64))
+
+    def on_sample(self, pick: Callable[..., Any], use: Callable[..., Any], *vectors: Any) -> Any:
+        """Return ``use(rows, factors, *vectors)`` on the rows that ``pick`` chooses."""
+        chosen, factors = pick(0, *vectors)
+        sample = LocalRows(self.block.ready(chosen), self.intercept, self.shift)
+        return use(sample, factors, *[v if v is None else frozen(v[chosen]) for v in vectors])
+
+    def first_non_finite(self) -> tuple[int, int, float] | None:
+        """Row, column and value of the first NaN or infinity."""
+        return first_non_finite(self.source, 0)
+
+
+def first_non_finite(block: Block, first_row: int) -> tuple[int, int, float] | None:
+    """Search a block whose rows are numbered from ``first_row``."""
+
+    def step(found: Sums, piece: Block, numbers: range) -> None:
+        if not found and (place := piece.first_non_finite()):
+            found.append((numbers[place[0]], *place[1:]))
+
+    n = block.shape[0]
+    found = Pass(step).over(block, 0, n, [range(first_row, first_row + n)], None)
+    return found[0] if found else None

@@ -1,0 +1,125 @@
+"""Weighted means, sds and scales of the columns, from one pass."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, DenseBlock
+from fastapprox.design.rows import Pass, Rows
+from fastapprox.kernels import statistics as kernels
+from fastapprox.kernels.link import NOTHING
+from fastapprox.kernels.statistics import FIRST, HIGH, LOW, NONZERO, ORIGIN, SECOND, VARIED
+
+
+@dataclass(frozen=True)
+class ColumnStatistics:
+    """Statistics over the rows of positive weight; ``squares`` are summed about the mean."""
+
+    weight: Any
+    mean: Array
+    squares: Array
+    low: Array
+    high: Array
+    varied: Array  # takes three or more values
+    nonzero: Array  # weight of the rows where it is not zero
+
+    def merged(self, other: "ColumnStatistics") -> "ColumnStatistics":
+        """The statistics of both sets of rows (Chan, Golub and LeVeque's update)."""
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        share = other.weight / np.where(weight > 0, weight, 1)
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        varied = self.varied | other.varied
+        for value in (self.low, self.high, other.low, other.high):
+            varied |= (low < value) & (value < high)
+        mean = np.where(share == 1, other.mean + 0 * gap, self.mean + share * gap)
+        squares = self.squares + other.squares + gap * (gap * share * self.weight)
+        return ColumnStatistics(
+            weight, mean, squares, low, high, varied, self.nonzero + other.nonzero
+        )
+
+    @property
+    def sd(self) -> Array:
+        """With ddof 0."""
+        return np.sqrt(self.squares / self.weight)
+
+    @property
+    def radius(self) -> Array:
+        """The furthest that a value lies from the mean."""
+        return np.maximum(self.high - self.mean, self.mean - self.low)
+
+    @property
+    def scale(self) -> Array:
+        """A typical step in each column, which for a rare feature is far above its sd."""
+        scale, rare = self.sd, self.nonzero < self.weight / 2
+        if rare.any():
+            power = (self.squares + self.weight * self.mean**2) / np.maximum(self.nonzero, 1e-300)
+            scale = np.where(rare, np.maximum(scale, np.sqrt(power) / 2), scale)
+        scale = np.where(self.varied, scale, (self.high - self.low) / 2)
+        return np.where(self.high > self.low, scale, 1.0)
+
+
+def _from_sums(sums: Array, weight: Any) -> ColumnStatistics:
+    offset = sums[FIRST] / np.where(weight > 0, weight, 1)
+    squares = np.maximum(sums[SECOND] - offset * sums[FIRST], 0)
+    low, high = np.where(weight > 0, sums[LOW], np.inf), np.where(weight > 0, sums[HIGH], -np.inf)
+    return ColumnStatistics(
+        weight, sums[ORIGIN] + offset, squares, low, high, sums[VARIED] > 0, sums[NONZERO]
+    )
+
+
+class _Tally:
+    """A run of blocks' raw sums, and the statistics of the runs merged into it."""
+
+    def __init__(self) -> None:
+        self.sums: Array | None = None
+        self.done: ColumnStatistics | None = None
+        self.weight, self.rows, self.entries, self.sparse = 0.0, 0, 0, False
+
+    def add(self, block: Block, weights: Array | None) -> None:
+        n, d = block.shape
+        given = NOTHING if weights is None else weights
+        self.entries += block.entries
+        if isinstance(block, DenseBlock):
+            if self.sums is None:
+                self.sums = np.zeros((kernels.FIELDS, d))
+            if not self.weight:
+                first = block.X[0 if weights is None else weights.argmax()]
+                self.sums[ORIGIN] = self.sums[LOW] = self.sums[HIGH] = first
+            kernels.dense_statistics(block.X, given, self.sums)
+        else:
+            if self.sums is None:
+                self.sums, self.sparse = np.zeros((d, kernels.FIELDS)).T, True
+            kernels.sparse_statistics(*block.arrays, given, self.sums.T)
+        self.weight += n if weights is None else float(weights.sum())
+        self.rows += n if weights is None else int(np.count_nonzero(weights))
+
+    def columns(self) -> ColumnStatistics | None:
+        if self.sums is not None:
+            sums, self.sums = self.sums, None
+            if self.sparse:
+                sums = np.ascontiguousarray(sums)
+                unstored = np.where(sums[-1] < self.rows, self.weight - sums[NONZERO], 0.0)
+                zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(unstored, 0))
+                merged = _from_sums(sums, sums[NONZERO]).merged(zeros)
+                self.done = ColumnStatistics(**{**vars(merged), "weight": self.weight})
+            else:
+                self.done = _from_sums(sums, self.weight)
+        return self.done
+
+    def __iadd__(self, other: Self) -> Self:
+        with np.errstate(invalid="ignore", over="ignore"):
+            mine, theirs = self.columns(), other.columns()
+            self.done = mine.merged(theirs) if mine and theirs else mine or theirs
+        self.entries, self.sparse = self.entries + other.entries, self.sparse or other.sparse
+        return self
+
+
+def column_statistics(rows: Rows, weights: PerRow | None) -> ColumnStatistics:
+    """One pass, which also records the storage that it met. Bad values give non-finite results."""
+    work = Pass(_Tally.add, _Tally, total_size=40 * rows.d, entries=2**22)
+    tally = rows.scan(work, weights)[0]
+    rows.entries, rows.sparse = tally.entries, tally.sparse
+    with np.errstate(invalid="ignore", over="ignore"):
+        return tally.columns()

@@ -1,0 +1,94 @@
+"""Each row's zᵀ Σ z, for the ways in which Σ can be held.
+
+With several linear predictors the result is a matrix for each row, of shape (n, m, m).
+"""
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock, SparseBlock, read_block
+from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.kernels import gram, linalg, sparse
+from fastapprox.kernels.runtime.jit import frozen
+
+
+def _shape(predictors: int) -> tuple[int, ...]:
+    return () if predictors == 1 else (predictors, predictors)
+
+
+def from_factor(rows: Rows, factor: Array, predictors: int) -> PerRow:
+    """For Σ = factor factorᵀ."""
+    bias, slopes = rows.inward(factor, predictors)
+
+    def step(_: None, block: Block) -> Array:
+        products = block.times(bias, slopes)
+        if predictors == 1:
+            return np.einsum("ij,ij->i", products, products)
+        stacked = products.reshape(len(products), predictors, -1)
+        return stacked @ stacked.transpose(0, 2, 1)
+
+    k = len(bias)
+    work = Pass(step, per_row=_shape(predictors), cost=1 + k / 8, least_rows=32, extra=k)
+    return rows.scan(work)[1]
+
+
+def from_triangle(rows: Rows, root: Array, lower: bool) -> PerRow:
+    """For Σ = root rootᵀ with a triangular root, and one predictor."""
+    skip, shift = int(not rows.intercept), rows.shift
+
+    if not rows.sparse and shift is None and rows.d <= TILED_COLUMNS:
+        laid_out = gram.padded_root(root, rows.d)
+
+        def fused(_: None, block: DenseBlock) -> Array:
+            return gram.variances(block.X, block.centre, laid_out, lower)
+
+        return rows.scan(Pass(fused, per_row=(), cost=1 + rows.d / 20, entries=8 * CACHED))[1]
+
+    def step(_: None, block: Block) -> Array:
+        design = block.design()
+        if shift is not None:
+            design[:, 1:] -= shift
+        products = linalg.triangular_times(root.T, not lower, design[:, skip:].T)
+        return np.einsum("ij,ij->j", products, products)
+
+    extra = rows.d * (2 if rows.sparse else 1)
+    work = Pass(step, per_row=(), cost=1 + rows.d / 20, least_rows=256, extra=extra)
+    return rows.scan(work)[1]
+
+
+def from_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) -> PerRow:
+    """For sparse rows, whose work then follows the pairs of non-zeros.
+
+    ``matrix`` is Σ's lower triangle. The blocks' own intercept has variance ``first`` and
+    covariance ``first_column`` with the slopes.
+    """
+    edge = np.concatenate([[first], first_column])
+
+    def step(_: None, block: Block) -> Array:
+        if not isinstance(block, SparseBlock):  # a dense block in a sparse Dask array
+            from scipy.sparse import csr_array
+
+            block = read_block(csr_array(block.design()[:, 1:]))
+        out = np.empty(block.shape[0])
+        sparse.quadratic_forms(*block.arrays, edge, frozen(matrix), out)  # type: ignore[union-attr]
+        return np.maximum(out, 0)
+
+    return rows.scan(Pass(step, per_row=(), cost=rows.gram_cost))[1]
+
+
+def from_diagonal(rows: Rows, variances: Array, predictors: int) -> PerRow:
+    """For a diagonal Σ."""
+    shift = rows.shift
+    columns = np.ascontiguousarray(variances.reshape(predictors, rows.p).T)
+    bias, slopes = (columns[0], columns[1:]) if rows.intercept else (np.zeros(predictors), columns)
+    if shift is not None:
+        crossed = -2 * shift[:, None] * slopes
+        constant = shift**2 @ slopes
+
+    def step(_: None, block: Block) -> Array:
+        out = block.squared().times(bias, slopes)
+        if shift is not None:
+            out = np.maximum(out + block.times(constant, crossed), 0)
+        return out[:, 0] if predictors == 1 else out[:, :, None] * np.eye(predictors)
+
+    return rows.scan(Pass(step, per_row=_shape(predictors), cost=3))[1]

@@ -1,0 +1,124 @@
+"""Sums over columns, for data with more columns than rows.
+
+Each takes a weight for each of X's columns, and leaves the intercept out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import DenseBlock, SparseBlock, read_block
+from fastapprox.design.curvature import Curvature
+from fastapprox.design.local import LocalRows
+from fastapprox.kernels import linalg, sparse
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.runtime.threads import checkpoint, run, thread_count
+
+
+def _over_panels(
+    block: DenseBlock, use: Callable[..., None], zero: Callable[[], Any], least: int
+) -> list[Any]:
+    """Call ``use(total, columns, centred panel)`` for runs of columns; a total for each thread."""
+    n, d = block.shape
+    panels = linalg.tiles(d, step=max(least, 2**17 // max(n, 1)))
+    lanes = min(thread_count(), len(panels), 2 + 2**27 // (n * n + 1))
+
+    def lane(index: int) -> Any:
+        total = zero()
+        for columns in panels[index::lanes]:
+            checkpoint()
+            use(
+                total, columns, np.subtract(block.X[:, columns], block.centre[columns], dtype=float)
+            )
+        return total
+
+    return run(lane, range(lanes))
+
+
+def _plain(rows: LocalRows, slopes: Array) -> Array:
+    """Sparse rows, with their shift not subtracted, times one vector."""
+    return rows.block.times(np.zeros(1), slopes[:, None])[:, 0]
+
+
+def _by_column(block: SparseBlock) -> Any:
+    return read_block(block.matrix().T.tocsr())
+
+
+def _centred(rows: LocalRows) -> Array:
+    """The rows' centred columns, as an array after a column of ones."""
+    design = rows.block.ready(slice(0, rows.n)).design()
+    if rows.shift is not None:
+        design[:, 1:] -= rows.shift
+    return design
+
+
+def stacked(first: LocalRows, second: LocalRows) -> LocalRows:
+    """Two sets of rows with one centre, one after the other."""
+    if first.sparse and second.sparse:
+        from scipy.sparse import vstack
+
+        matrix = vstack([first.block.matrix(), second.block.matrix()])
+        return LocalRows(read_block(matrix), first.intercept, first.shift)
+    matrix = np.vstack([_centred(first)[:, 1:], _centred(second)[:, 1:]])
+    return LocalRows(read_block(matrix), first.intercept)
+
+
+def row_products(rows: LocalRows, weights: Array) -> Array:
+    """The lower triangle of X diag(weights) Xᵀ, for centred X."""
+    if isinstance(rows.block, DenseBlock):
+        roots = np.sqrt(weights)
+
+        def add(total: Array, columns: slice, panel: Array) -> None:
+            panel *= roots[columns]
+            linalg.add_square(panel.T, total)
+
+        total, *others = _over_panels(rows.block, add, lambda: np.zeros((rows.n, rows.n)), 2048)
+        for other in others:
+            total += other
+        return total
+    products = Curvature(LocalRows(_by_column(rows.block)), weights).matrix()
+    if rows.shift is not None:
+        half = _plain(rows, weights * rows.shift) - weights @ rows.shift**2 / 2
+        products -= half
+        products -= half[:, None]
+    return products
+
+
+def cross_products(rows: LocalRows, others: LocalRows, weights: Array) -> Array:
+    """X diag(weights) Yᵀ, for two sets of rows with one centre and any storage."""
+    if not (rows.sparse and others.sparse):
+        design = _centred(others)
+        design *= np.concatenate([[0], weights])
+        return rows.times(design[:, not rows.intercept :].T)
+    products = (rows.block.matrix() @ (others.block.matrix() * weights).T).toarray()
+    if rows.shift is not None:
+        pulled = weights * rows.shift
+        products -= _plain(others, pulled)
+        products -= (_plain(rows, pulled) - pulled @ rows.shift)[:, None]
+    return products
+
+
+def column_forms(rows: LocalRows, matrix: Array) -> Array:
+    """xᵀ A x for each centred column x, for a symmetric n x n matrix A."""
+    out = np.empty(rows.d)
+    if isinstance(rows.block, DenseBlock):
+        half = np.tril(matrix)
+        half[np.diag_indices(rows.n)] /= 2
+
+        def fill(_: None, columns: slice, panel: Array) -> None:
+            products = linalg.triangular_times(half, True, panel, 64 if rows.n < 2048 else 256)
+            out[columns] = 2 * np.einsum("ij,ij->j", panel, products)
+
+        _over_panels(rows.block, fill, lambda: None, 512)
+        return out
+    columns = _by_column(rows.block)
+    for part in linalg.tiles(rows.d, step=max(1, rows.d * 2**12 // (rows.entries + 1))):
+        block = columns.ready(part)
+        sparse.quadratic_forms(*block.arrays, np.zeros(rows.n + 1), frozen(matrix), out[part])
+    if rows.shift is not None:
+        sums = matrix.sum(1)
+        crossed = columns.times(np.zeros(1), sums[:, None])[:, 0]
+        out += rows.shift * (rows.shift * sums.sum() - 2 * crossed)
+    return out

@@ -1,0 +1,1 @@
+"""The regression models, one likelihood in each file."""

@@ -1,0 +1,79 @@
+"""Softmax probabilities when the linear predictors are jointly Gaussian.
+
+There is no closed form, so these take fixed points. The points follow each row's principal axes
+among all K classes, so that the order of the classes does not matter.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.runtime.threads import run, using_threads
+
+_NARROW = 0.2  # up to this sd in all, two points an axis are right to about 1e-4
+
+
+@functools.cache
+def _many_points(axes: int) -> Array:
+    """2,048 quasi-random points whose first three moments are exact, as columns."""
+    from scipy.stats import norm, qmc
+
+    half = norm.ppf(qmc.Sobol(axes, seed=0).random(1024) + 2.0**-31).T
+    values, vectors = np.linalg.eigh(half @ half.T / 1024)
+    half = (vectors / np.sqrt(values)) @ vectors.T @ half
+    return np.hstack([half, -half])
+
+
+def _at_points(
+    mean: Array, covariance: Array, points: Array, reduce: Callable[..., Array]
+) -> Array:
+    """``reduce(probabilities (rows, K, points))``, for a tile of rows at a time."""
+    classes = mean.shape[1] + 1
+    centring = (np.eye(classes) - 1 / classes)[:, 1:]
+
+    def compute(rows: slice) -> Array:
+        logits = (mean[rows] @ centring.T)[:, :, None]
+        values, vectors = np.linalg.eigh(centring @ covariance[rows] @ centring.T)
+        axes = (vectors * np.sqrt(np.maximum(values, 0))[:, None])[:, :, :0:-1]
+        axes = axes * np.where((axes * logits).sum(1, keepdims=True) < 0, -1.0, 1.0)
+        shares = axes @ points + logits
+        shares -= shares.max(1, keepdims=True)
+        np.exp(shares, out=shares)
+        shares /= shares.sum(1, keepdims=True)
+        return reduce(shares)
+
+    step = max(1, 2**17 // (classes * points.shape[1]))
+    with using_threads():
+        return np.concatenate(run(compute, tiles(len(mean), step=step)))
+
+
+def _average(mean: Array, covariance: Array, reduce: Callable[..., Array], axes: int) -> Array:
+    m, narrow = mean.shape[1], np.trace(covariance, 0, 1, 2) <= _NARROW**2
+    out = np.empty((len(mean), *[m + 1] * axes))
+    for rows in filter(np.any, (narrow, ~narrow)):
+        few = rows is narrow
+        points = np.sqrt(m) * np.hstack([np.eye(m), -np.eye(m)]) if few else _many_points(m)
+        out[rows] = _at_points(mean[rows], covariance[rows], points, reduce)
+    return out
+
+
+def expected(mean: Array, covariance: Array) -> Array:
+    """Each class's expected probability, of shape (n, K), from contrasts with the first."""
+    return _average(mean, covariance, lambda p: p.mean(-1), 1)
+
+
+def products(mean: Array, covariance: Array) -> Array:
+    """The expected product of each two classes' probabilities, of shape (n, K, K)."""
+    return _average(mean, covariance, lambda p: p @ p.mT / p.shape[-1], 2)
+
+
+def band(mean: Array, covariance: Array, level: float) -> Array:
+    """A central interval for each class's probability, of shape (n, K, 2)."""
+
+    def ends(shares: Array) -> Array:
+        return np.moveaxis(np.quantile(shares, [0.5 - level / 2, 0.5 + level / 2], -1), 0, -1)
+
+    return _at_points(mean, covariance, _many_points(mean.shape[1]), ends)

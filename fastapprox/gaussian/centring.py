@@ -1,0 +1,68 @@
+"""Centred coordinates, in which the intercept is the linear predictor at the column means."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastapprox._types import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Centring:
+    """The shear between centred coordinates and the user's. Slopes are the same in both.
+
+    On the user's scale, a timestamp's slope and the intercept correlate beyond what float64 can
+    hold. Arrays here have the coefficients on their first axis, one block for each predictor.
+
+    Attributes
+    ----------
+    centre : ndarray or None
+        The column means; None if the two coordinates are the same.
+    far : ndarray or None
+        Marks the columns whose mean dwarfs their spread.
+    """
+
+    centre: Array | None = None
+    far: Array | None = None
+
+    def _blocks(self, V: Array) -> Array:
+        assert self.centre is not None
+        size = len(self.centre) + 1
+        return V.reshape(len(V) // size, size, V.size // max(len(V), 1))
+
+    def to_user(self, theta: Array, sign: float = 1.0) -> Array:
+        """Points or displacements, in the user's coordinates."""
+        if self.centre is None:
+            return theta
+        w = np.array(theta, order="C")
+        blocks = self._blocks(w)
+        blocks[:, 0] -= sign * (self.centre @ blocks[:, 1:])
+        return w
+
+    def from_user(self, w: Array) -> Array:
+        """The inverse of `to_user`."""
+        return self.to_user(w, -1.0)
+
+    def gradient_to_user(self, gradient: Array, sign: float = 1.0) -> Array:
+        """Gradients or contrasts, in the user's coordinates."""
+        if self.centre is None:
+            return gradient
+        moved = np.array(gradient, order="C")
+        blocks = self._blocks(moved)
+        blocks[:, 1:] += sign * self.centre[:, None] * blocks[:, :1]
+        return moved
+
+    def gradient_from_user(self, gradient: Array) -> Array:
+        """The inverse of `gradient_to_user`."""
+        return self.gradient_to_user(gradient, -1.0)
+
+    def intercepts(self, dim: int) -> Array:
+        """Positions of the coefficients that differ between the two coordinates."""
+        return np.arange(0) if self.centre is None else np.arange(0, dim, len(self.centre) + 1)
+
+    def seen_from(self, other: "Centring") -> "Centring":
+        """The map to ``other``'s coordinates, with no detour through the user's."""
+        if other.centre is None:
+            return self
+        gap = -other.centre if self.centre is None else self.centre - other.centre
+        return Centring(gap) if gap.any() else Centring()

@@ -1,0 +1,102 @@
+"""The dense form: a triangular root of the covariance."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design import variances
+from fastapprox.design.rows import Rows
+from fastapprox.gaussian.form import Rooted, units
+from fastapprox.kernels import linalg
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Rooted):
+    """Σ = root rootᵀ, with a triangular root."""
+
+    root: Array
+    lower: bool
+
+    @classmethod
+    def from_precision(cls, precision: Array) -> "Dense":
+        """Factor the lower triangle of ``precision``, overwriting it; may raise LinAlgError."""
+        return cls(linalg.inverse_cholesky(np.ascontiguousarray(precision)).T, False)
+
+    @classmethod
+    def from_factor(cls, factor: Array) -> "Dense":
+        """The form with a lower root and Σ = factor factorᵀ, for any factor at least as wide."""
+        upper = qr(factor.T, mode="r", check_finite=False)[0][: len(factor)]
+        return cls(upper.T * np.where(np.diag(upper) < 0, -1.0, 1.0), True)
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return len(self.root)
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log det P."""
+        with np.errstate(divide="ignore"):
+            return -2 * float(np.log(np.abs(self.root.diagonal())).sum())
+
+    def color(self, E: Array) -> Array:
+        """R E."""
+        return linalg.triangular_times(self.root, self.lower, E)
+
+    def color_transpose(self, V: Array) -> Array:
+        """Rᵀ V."""
+        return linalg.triangular_times(self.root.T, not self.lower, V)
+
+    def _divide(self, V: Array, transposed: bool = False) -> Array:
+        return solve_triangular(self.root, V, int(transposed), self.lower, check_finite=False)
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return self._divide(self._divide(V), True)
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return np.einsum("ij,ij->i", self.root, self.root)
+
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors."""
+        return np.square(self.root.reshape(predictors, -1, self.dim).sum(0)).sum(1)
+
+    @cached_property
+    def _precision(self) -> Array:
+        inverse = np.hstack(
+            [self._divide(units(self.dim, np.r_[part])) for part in linalg.tiles(self.dim)]
+        )
+        return linalg.triangular_square(inverse.T, not self.lower)
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self._precision.diagonal()
+
+    def add_precision(self, out: Array) -> None:
+        """Add P's lower triangle to ``out``."""
+        out += self._precision
+
+    @cached_property
+    def _covariance(self) -> Array:
+        return linalg.triangular_square(self.root, self.lower)
+
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """zᵀ Σ z for each row. Many sparse rows repay forming Σ."""
+        if predictors > 1:
+            return variances.from_factor(rows, self.root, predictors)
+        if not rows.sparse or (3 * rows.n < self.dim and "_covariance" not in vars(self)):
+            return variances.from_triangle(rows, self.root, self.lower)
+        bias = np.zeros(self.dim)
+        if rows.intercept:
+            bias[0], bias[1:] = 1, 0 if rows.shift is None else -rows.shift
+        column = self.solve(bias)
+        return variances.from_matrix(
+            rows, self._covariance, column[rows.intercept :], float(bias @ column)
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"root": self.root, "lower": self.lower}

@@ -1,0 +1,64 @@
+"""The diagonal form."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design import variances
+from fastapprox.design.rows import Rows
+from fastapprox.gaussian.form import Rooted, scaled
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Rooted):
+    """Independent coefficients. In a prior, an infinite sd means flat."""
+
+    sd: Array
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return len(self.sd)
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log det P, over the coefficients that are not flat."""
+        return -2 * float(np.log(self.sd[self.sd < np.inf]).sum())
+
+    @cached_property
+    def _precision(self) -> Array:
+        return 1 / self.sd**2
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return scaled(self._precision, V)
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self.sd**2
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self._precision
+
+    def add_precision(self, out: Array) -> None:
+        """Add P to ``out``."""
+        out.flat[:: self.dim + 1] += self._precision
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return rng.standard_normal((self.dim, k)) / self.sd[:, None]
+
+    def color(self, E: Array) -> Array:
+        """R E."""
+        return scaled(self.sd, E)
+
+    def color_transpose(self, V: Array) -> Array:
+        """Rᵀ V."""
+        return self.color(V)
+
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """zᵀ Σ z for each row."""
+        return variances.from_diagonal(rows, self.variances(), predictors)

@@ -1,0 +1,63 @@
+"""The covariance of contrasts with the first of several exchangeable classes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.form import Precision
+
+
+def coupling(predictors: int) -> Array:
+    """Covariance of contrasts with the first class, when classes are exchangeable."""
+    return (np.eye(predictors) + 1) / 2
+
+
+def mixed(matrix: Array, V: Array) -> Array:
+    """(matrix ⊗ I) V."""
+    return V if len(matrix) == 1 else (matrix @ V.reshape(len(matrix), -1)).reshape(V.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Exchangeable(Precision):
+    """The softmax prior, Σ = coupling ⊗ diag(sd²), under which class names do not matter."""
+
+    sd: Array
+    predictors: int
+
+    @cached_property
+    def _apart(self) -> Diagonal:
+        return Diagonal(np.tile(self.sd, self.predictors))
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return np.linalg.inv(coupling(self.predictors))
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self._apart.dim
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log det P, over the coefficients that are not flat."""
+        proper = int(np.count_nonzero(self.sd < np.inf))
+        return self._apart.log_det + proper * float(np.linalg.slogdet(self._inverse)[1])
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return mixed(self._inverse, self._apart.times(V))
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self._apart.variances()
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self._inverse[0, 0] * self._apart.precision_diagonal()
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return mixed(np.linalg.cholesky(self._inverse), self._apart.noise(rng, k))

@@ -1,0 +1,119 @@
+"""Ways to hold a covariance Σ, with precision P. Priors and posteriors both use them."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.rows import Rows
+from fastapprox.kernels import linalg
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def scaled(factors: Array, V: Array) -> Array:
+    """diag(factors) V, for a vector or a matrix."""
+    return factors * V if V.ndim == 1 else factors[:, None] * V
+
+
+def units(dim: int, positions: Array) -> Array:
+    """These columns of the identity."""
+    columns = np.zeros((dim, len(positions)))
+    columns[positions, np.arange(len(positions))] = 1
+    return columns
+
+
+class Precision(ABC):
+    """What a fit needs of a prior. Arguments ``V`` have shape (dim,) or (dim, k)."""
+
+    @property
+    @abstractmethod
+    def dim(self) -> int:
+        """Number of coefficients."""
+
+    @property
+    @abstractmethod
+    def log_det(self) -> float:
+        """Log det P, over the coefficients that are not flat."""
+
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return 0.0
+
+    @abstractmethod
+    def times(self, V: Array) -> Array:
+        """P V."""
+
+    @abstractmethod
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+
+    @abstractmethod
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+
+    @abstractmethod
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+
+    def add_precision(self, out: Array) -> None:
+        """Add P to ``out``, in its lower triangle at least."""
+        for part in linalg.tiles(self.dim):
+            out[:, part] += self.times(units(self.dim, np.arange(part.start, part.stop)))
+
+
+class Form(Precision):
+    """What a Gaussian needs of its covariance."""
+
+    @abstractmethod
+    def solve(self, V: Array) -> Array:
+        """Σ V."""
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero, as columns."""
+
+    @abstractmethod
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """zᵀ Σ z for each row."""
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return self.times(self.draw(rng, k))
+
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors, if independent."""
+        return self.variances().reshape(predictors, -1).sum(0)
+
+    def root_of(self, V: Array) -> Array:
+        """A matrix B with Bᵀ B = Vᵀ Σ V, and at least as many rows as ``V`` has columns."""
+        product = V.T @ self.solve(V)
+        scale = np.sqrt(np.maximum(np.diag(product), 1e-300))
+        values, vectors = np.linalg.eigh((product + product.T) / 2 / scale / scale[:, None])
+        return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale
+
+
+class Rooted(Form):
+    """A form with a square root R, such that Σ = R Rᵀ."""
+
+    @abstractmethod
+    def color(self, E: Array) -> Array:
+        """R E."""
+
+    @abstractmethod
+    def color_transpose(self, V: Array) -> Array:
+        """Rᵀ V."""
+
+    def solve(self, V: Array) -> Array:
+        """Σ V."""
+        return self.color(self.color_transpose(V))
+
+    def draw(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero, as columns."""
+        return self.color(rng.standard_normal((k, self.dim)).T)
+
+    def root_of(self, V: Array) -> Array:
+        """Rᵀ V, which keeps the digits that Vᵀ Σ V would lose."""
+        return self.color_transpose(V)

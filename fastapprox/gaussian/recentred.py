@@ -1,0 +1,78 @@
+"""A covariance as seen from other centred coordinates."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.form import Form, Precision, units
+from fastapprox.kernels import linalg
+
+
+@dataclass(frozen=True, eq=False)
+class Recentred(Precision):
+    """A prior that is held in other coordinates, which ``centring.to_user`` maps to."""
+
+    form: Form
+    centring: Centring
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self.form.dim
+
+    @property
+    def log_det(self) -> float:
+        """Log det P, which a shear does not change."""
+        return self.form.log_det
+
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return self.form.log_det_se
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return self.centring.gradient_from_user(self.form.times(self.centring.to_user(V)))
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return variances_in(self.form, Centring().seen_from(self.centring))
+
+    @cached_property
+    def _diagonal(self) -> Array:
+        assert self.centring.centre is not None
+        intercepts, shift = self.centring.intercepts(self.dim), self.centring.centre
+        columns = self.form.times(units(self.dim, intercepts))
+        diagonal = self.form.precision_diagonal().copy()
+        for column, first in zip(columns.T, intercepts, strict=True):
+            slopes = slice(first + 1, first + 1 + len(shift))
+            diagonal[slopes] += shift * (shift * column[first] - 2 * column[slopes])
+        return diagonal
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self._diagonal
+
+    def add_precision(self, out: Array) -> None:
+        """Add P to ``out``."""
+        own = np.zeros(out.shape)
+        self.form.add_precision(own)
+        out += self.centring.gradient_from_user(
+            self.centring.gradient_from_user(linalg.mirror(own)).T
+        )
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return self.centring.gradient_from_user(self.form.noise(rng, k))
+
+
+def variances_in(form: Form, centring: Centring) -> Array:
+    """The diagonal of Σ after ``centring.to_user``."""
+    diagonal, intercepts = form.variances().copy(), centring.intercepts(form.dim)
+    if len(intercepts):
+        root = form.root_of(centring.gradient_from_user(units(form.dim, intercepts)))
+        diagonal[intercepts] = np.einsum("ij,ij->j", root, root)
+    return diagonal

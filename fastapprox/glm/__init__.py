@@ -1,0 +1,1 @@
+"""Regression: its model, and its Laplace, VI and EP."""

@@ -1,0 +1,131 @@
+"""With more columns than rows: fit the n x n problem, and lift its answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design import wide
+from fastapprox.design.blocks import read_block
+from fastapprox.design.local import LocalRows
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.exchangeable import coupling
+from fastapprox.gaussian.subspace import Basis, Subspace, choose_kept, span
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.prior import Prior
+from fastapprox.inference.settings import Fit, Settings
+from fastapprox.kernels import linalg
+
+
+def rows_spanned(objective: Regression) -> int | None:
+    """How many rows the n x n form would hold; None if the prior or storage rules it out."""
+    source, rows = objective.prior.source, objective.rows
+    if not rows.in_memory:
+        return None
+    if source is None or (isinstance(source._form, Diagonal) and objective.predictors == 1):
+        return rows.n
+    return rows.n + source._form.basis.rows.n if isinstance(source._form, Subspace) else None
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    basis: Basis
+    design: Array
+    ridge: Array
+    mean: Array  # the prior's
+    centring: Centring
+    prior: Callable[[Array], Prior]  # the small problem's, given its mean
+
+
+def _enlarged(earlier: Subspace, size: int, predictors: int) -> Dense:
+    """An earlier small problem's covariance, with the prior's for the rows that follow."""
+    old, new = earlier.basis.size, size - earlier.basis.size
+    factor = np.zeros((predictors, size, predictors * size))
+    factor[:, :old, : predictors * old] = earlier.inner.root.reshape(predictors, old, -1)
+    fresh = np.kron(np.linalg.cholesky(coupling(predictors)), np.eye(new))
+    factor[:, old:, predictors * old :] = fresh.reshape(predictors, new, -1)
+    return Dense.from_factor(factor.reshape(predictors * size, -1))
+
+
+def _reduce(objective: Regression) -> _Reduction:
+    prior, rows, m = objective.prior, objective.rows, objective.predictors
+    assert isinstance(rows, LocalRows)
+    mean, centring, sd, form = prior.mean, objective.centring, prior.sd, None
+    if prior.source is not None:  # It is diagonal, or nearly, only in its own coordinates.
+        mean, centring, form = prior.source._theta, prior.source._centring, prior.source._form
+        rows = rows.centred(rows.intercept, centring.centre, centring.far)
+    if isinstance(form, Subspace):
+        old = form.basis
+        basis, design, ridge = span(wide.stacked(old.rows, rows), old.sd, old.kept)
+        small = _enlarged(form, basis.size, m)
+        return _Reduction(
+            basis, design[old.rows.n :], ridge, mean, centring, lambda at: Prior(at, small)
+        )
+    sd = form.sd if isinstance(form, Diagonal) else sd
+    assert sd is not None
+    mass, reach = objective.likelihood.data.mass, objective.reach[: rows.p].copy()
+    if (shift := objective.centring.seen_from(centring).centre) is not None:
+        reach[1:] += np.abs(shift)
+    present = np.ones(rows.n) if mass is None else 1.0 * (mass > 0)
+    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, reach, present))
+    sds = np.concatenate([sd[basis.kept], np.ones(rows.n)])
+    return _Reduction(basis, design, ridge, mean, centring, lambda at: Prior.independent(at, sds))
+
+
+def _blur(reduction: _Reduction, small: Regression, fit: Fit) -> float:
+    """The ridge's relative effect: it counts where it rivals what the data leave of a variance."""
+    tau = small.evaluate(fit.mean, keep_tau=True).tau
+    assert tau is not None
+    if (bound := float(reduction.ridge.max() * np.max(tau))) < 1e-5:
+        return bound
+    assert isinstance(fit.form, Dense)
+    basis = reduction.basis
+    spread = fit.form.root[len(basis.kept) : basis.size].T @ basis.inverse
+    informed = np.square(basis.inverse).sum(0) - np.square(spread).sum(0)
+    return float(np.max(reduction.ridge * informed))
+
+
+def fit_wide(
+    objective: Regression, settings: Settings, fit_small: Callable[[Regression, Settings], Fit]
+) -> Fit:
+    """Run ``fit_small`` on the equivalent problem that has a coefficient for each row."""
+    reduction, m = _reduce(objective), objective.predictors
+    basis, design = reduction.basis, reduction.design
+
+    def shrink(theta: Array) -> Array:
+        """The small coefficients that give the same linear predictors."""
+        if not theta.any():
+            return np.zeros(m * basis.size)
+        return basis.project(theta, 1.0 * (basis.sd > 0), m)[:, 0]
+
+    centre = shrink(reduction.mean)
+    rows = LocalRows(read_block(design))
+    if objective.rows.intercept:  # which the kept coefficients begin with
+        rows = LocalRows(read_block(np.ascontiguousarray(design[:, 1:])), True)
+    own = [objective.names[j] for j in basis.kept] + ["the other columns"] * basis.rows.n
+    reach = np.max([np.abs(design[part]).max(0) for part in linalg.tiles(len(design))], 0)
+    small = Regression(
+        replace(objective.likelihood, rows=rows),
+        reduction.prior(centre),
+        np.tile(reach, m),
+        own * m,
+        Centring(),
+        objective.learning,
+    )
+    start = settings.start
+    if start is not None:
+        start = shrink(reduction.centring.seen_from(objective.centring).from_user(start))
+    fit = fit_small(small, replace(settings, start=start))
+    inner = fit.form
+    assert isinstance(inner, Dense)
+    if _blur(reduction, small, fit) > settings.tol:
+        note = (
+            "Rounding in the n x n form exceeds tol, since some rows are vastly larger or heavier "
+            'than others. Correct any outliers, or use covariance="implicit".'
+        )
+        fit = replace(fit, converged=False, notes=(*fit.notes, note))
+    mean = reduction.mean + basis.lift(fit.mean - centre, basis.sd**2, m)[:, 0]
+    return replace(fit, mean=mean, form=Subspace(basis, inner), centring=reduction.centring)

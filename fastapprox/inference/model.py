@@ -1,0 +1,187 @@
+"""What every model offers: ``loss`` methods to users, an objective and a predictor to methods."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from numpy.typing import ArrayLike
+
+from fastapprox._arguments import as_vector, check_square_size
+from fastapprox._types import Array
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.kernels.runtime.threads import using_threads
+
+
+class Objective(ABC):
+    """Minus the log of likelihood times prior, in the coordinates of ``centring``.
+
+    Attributes
+    ----------
+    dim : int
+        Number of parameters.
+    centring : Centring
+        Maps these coordinates to the user's, with unit Jacobian.
+    proper : bool
+        False if part of the prior is flat, which makes every evidence NaN.
+    """
+
+    dim: int
+    centring: Centring = Centring()
+    proper: bool = True
+
+    @abstractmethod
+    def start(self) -> Array:
+        """Where a search begins by default."""
+
+    @abstractmethod
+    def at_draws(self, draws: Array, gradient: bool) -> tuple[Array, Array | None]:
+        """The loss at each row of ``draws``, and if asked its gradient, shaped like ``draws``."""
+
+    @abstractmethod
+    def hessian(self, theta: Array) -> Array:
+        """The exact Hessian."""
+
+    def loss_and_gradient(self, theta: Array) -> tuple[float, Array]:
+        """The loss and its gradient at one point."""
+        loss, gradient = self.at_draws(theta[None], True)
+        assert gradient is not None
+        return float(loss[0]), gradient[0]
+
+    def hessian_times(self, theta: Array, vector: Array) -> Array:
+        """The Hessian times a vector."""
+        return self.hessian(theta) @ vector
+
+
+class Predictor:
+    """The part of a model that its posterior keeps: no training data and no prior.
+
+    Subclasses are frozen dataclasses whose fields are arrays, JSON values or other such
+    dataclasses, so that they can be pickled and saved.
+    """
+
+    model_name: ClassVar[str] = "Density"
+
+    def linear_predictor(self, q: Gaussian, X: Any, offset: Any) -> tuple[Array, Array]:
+        """Mean and sd of the model's output before its link."""
+        raise self._no_rows()
+
+    def predict(self, q: Gaussian, X: Any, offset: Any) -> Array:
+        """Posterior predictive mean."""
+        raise self._no_rows()
+
+    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
+        """Credible interval of the response's mean."""
+        raise self._no_rows()
+
+    def under(self, prior: object) -> "Predictor":
+        """A predictor that knows the prior that a fit used."""
+        return self
+
+    def constrain(self, draws: Array) -> Array:
+        """Map parameters (last axis) from the Gaussian's scale to the model's own."""
+        return draws
+
+    def constrained_names(self) -> dict[int, str]:
+        """Position and plain name of each parameter that ``constrain`` changes."""
+        return {}
+
+    def _no_rows(self) -> TypeError:
+        return TypeError(
+            "A Density has no rows to predict. Push post.sample(size) through your own model."
+        )
+
+
+class Model(ABC):
+    """Data and a prior. Fitting never changes a model.
+
+    Attributes
+    ----------
+    dim : int
+        Number of parameters.
+    names : sequence of str
+        Their names.
+    """
+
+    dim: int
+    names: Sequence[str]
+    _objective: Objective
+    _predictor: Predictor
+    _n_obs: int | None = None
+    _classes: Array | None = None
+    _prior: object = None
+    _notes: tuple[str, ...] = ()
+    # The covariance forms that each method offers.
+    _served: ClassVar[dict[str, tuple[str, ...]]] = {
+        "laplace": ("full", "diagonal"),
+        "vi": ("full", "diagonal"),
+    }
+
+    @property
+    def _lazy_names(self) -> Sequence[str]:
+        return tuple(self.names)
+
+    def _fixed_objective(self) -> Objective:
+        """The objective, for uses that cannot learn a prior."""
+        return self._objective
+
+    def _objective_of(self, q: Gaussian) -> Objective:
+        """The objective that ``q`` approximates: a learned prior takes the values ``q`` found."""
+        return self._fixed_objective()
+
+    def _point(self, w: ArrayLike, name: str = "w") -> Array:
+        return self._objective.centring.from_user(as_vector(w, name, self.dim))
+
+    def loss_and_gradient(self, w: ArrayLike) -> tuple[float, Array]:
+        """Minus the log of likelihood times prior, constants included, and its gradient.
+
+        Parameters
+        ----------
+        w : array_like of shape (dim,)
+            The parameters.
+
+        Returns
+        -------
+        loss : float
+        gradient : ndarray of shape (dim,)
+        """
+        objective = self._fixed_objective()
+        with using_threads():
+            loss, gradient = objective.loss_and_gradient(self._point(w))
+        return loss, objective.centring.gradient_to_user(gradient)
+
+    def loss(self, w: ArrayLike) -> float:
+        """Minus the log of likelihood times prior at ``w``, constants included."""
+        objective = self._fixed_objective()
+        with using_threads():
+            return float(objective.at_draws(self._point(w)[None], False)[0][0])
+
+    def loss_gradient(self, w: ArrayLike) -> Array:
+        """Gradient of `loss` at ``w``, of shape (dim,)."""
+        return self.loss_and_gradient(w)[1]
+
+    def loss_hessian(self, w: ArrayLike) -> Array:
+        """Hessian of `loss` at ``w``, of shape (dim, dim)."""
+        check_square_size(self.dim, "loss_hessian", "Use loss_hessian_vector.")
+        objective = self._fixed_objective()
+        with using_threads():
+            hessian = objective.hessian(self._point(w))
+        to_user = objective.centring.gradient_to_user
+        return to_user(to_user(hessian).T)
+
+    def loss_hessian_vector(self, w: ArrayLike, v: ArrayLike) -> Array:
+        """Hessian of `loss` at ``w`` times ``v``, without forming the Hessian."""
+        objective = self._fixed_objective()
+        with using_threads():
+            product = objective.hessian_times(self._point(w), self._point(v, "v"))
+        return objective.centring.gradient_to_user(product)
+
+
+def as_model(model: object) -> Model:
+    """Refuse anything but a model."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            "model must be a model, such as fa.Logistic(X, y) or fa.Density(log_density, start), "
+            f"not a {type(model).__name__}."
+        )
+    return model

@@ -1,1 +1,0 @@
-"""Laplace, variational inference and expectation propagation."""

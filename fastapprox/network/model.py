@@ -1,0 +1,180 @@
+"""A Bayesian multilayer perceptron."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from fastapprox._arguments import as_count
+from fastapprox._types import Array
+from fastapprox.design.inputs import as_rows, check_indexes, per_row, per_row_numbers
+from fastapprox.design.rows import Rows
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.model import Model, Objective
+from fastapprox.network.objective import NetworkObjective
+from fastapprox.network.perceptron import Perceptron
+from fastapprox.network.predictor import NetworkPredictor, dense_rows
+from fastapprox.network.protocols import WeightPrior
+from fastapprox.priors.stated import LearnedNormal, Normal
+from fastapprox.tabular.labels import encode_labels
+
+
+class Network(Model):
+    """A tanh perceptron with a Gaussian prior, on standardised inputs and targets.
+
+    Parameters run layer by layer, biases first: ``b1[j]``, then ``W1[i,j]`` from input ``i`` to
+    unit ``j``. Two classes have one output, and more have one each.
+
+    Parameters
+    ----------
+    X : array_like, sparse matrix or data frame of shape (n, d)
+        A dense copy is kept.
+    y : array_like of shape (n,)
+        Labels, or for a regression numbers.
+    hidden : sequence of int
+        Units in each hidden layer.
+    task : {"classification", "regression"}
+    prior : Normal, LearnedNormal or Gaussian, optional
+        By default each layer's weight sd is learned. A `Normal` fixes the prior of the weights,
+        with scalars or one value a weight. Either way biases are N(0, 1). A `Gaussian` covers all
+        parameters; a network's posterior also supplies its classes and standardisation.
+    noise_sd : float, optional
+        The sd of a regression's noise, in the units of ``y``. By default it is learned.
+
+    Notes
+    -----
+    `laplace` uses Gauss-Newton curvature and predicts through the network linearised at the mode.
+    `vi` fits independent weights on minibatches, and predicts by sampling. Both find one of many
+    modes, which ``seed`` selects. ``loss`` raises while any sd is still to be learned.
+    """
+
+    _objective: NetworkObjective
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        hidden: Sequence[int] = (32,),
+        task: str = "classification",
+        prior: Normal | LearnedNormal | Gaussian | None = None,
+        noise_sd: float | None = None,
+    ) -> None:
+        regression = _is_regression(task, noise_sd)
+        units = [as_count(size, "hidden") for size in np.atleast_1d(hidden).tolist()]
+        earlier = getattr(prior, "_predictor", None)
+        earlier = earlier if isinstance(earlier, NetworkPredictor) else None
+        rows, encoding = dense_rows(X, None if earlier is None else earlier.encoding)
+        if not rows.size:
+            raise ValueError(f"X has shape {rows.shape}, but needs at least one row and column.")
+        check_indexes(X=X, y=y)
+        classes = getattr(prior, "classes", None)
+        targets, self._classes = _read_targets(y, as_rows(rows), regression, classes)
+
+        sizes = (rows.shape[1], *units, targets.shape[1])
+        if earlier is None:
+            predictor = NetworkPredictor(sizes, regression, encoding, *_center_and_scale(rows))
+            if regression:
+                center, scale = _center_and_scale(targets)
+                predictor = replace(predictor, y_center=center.item(), y_scale=scale.item())
+        elif (tuple(earlier.sizes), earlier.regression) == (sizes, regression):
+            predictor = earlier
+        else:
+            raise ValueError(
+                f"prior is the posterior of a network with layers {tuple(earlier.sizes)}, and "
+                f"this one has {sizes}. Give the same columns, hidden and task."
+            )
+
+        noise = 1.0 if not regression else noise_sd and noise_sd / predictor.y_scale
+        self._objective = NetworkObjective(
+            predictor,
+            predictor.standardise(rows),
+            (targets - predictor.y_center) / predictor.y_scale,
+            *_read_prior(prior, predictor.net),
+            noise,
+        )
+        self._predictor, self._n_obs = predictor, len(rows)
+        self.dim, self.names = predictor.net.dim, predictor.net.names()
+        self._sizes = sizes
+
+    def __repr__(self) -> str:
+        return f"Network({self._n_obs} rows, layers {self._sizes}, dim={self.dim})"
+
+    def _fixed_objective(self) -> Objective:
+        if self._objective.learned or self._objective.learns_noise:
+            raise ValueError(
+                "This network learns its sds, so it has no fixed loss. Fit it, then build it again "
+                "with prior=post.prior and, for a regression, the noise_sd that the summary gives."
+            )
+        return self._objective
+
+    def _objective_of(self, q: Gaussian) -> Objective:
+        found, objective = getattr(q, "_predictor", None), self._objective
+        if isinstance(found, NetworkPredictor) and found.weight_sds is not None:
+            assert found.noise is not None
+            if not objective.learned or len(found.weight_sds) == len(objective.learned):
+                return objective.with_sds(found.weight_sds, found.noise)
+        return self._fixed_objective()
+
+
+def _is_regression(task: str, noise_sd: Any) -> bool:
+    if task not in ("classification", "regression"):
+        raise ValueError(f'task must be "classification" or "regression", not {task!r}.')
+    if noise_sd is not None:
+        if task != "regression":
+            raise ValueError('noise_sd applies only to task="regression". Leave it out.')
+        if not (isinstance(noise_sd, Real) and 0 < float(noise_sd) < np.inf):
+            raise ValueError(f"noise_sd must be a positive number or None, not {noise_sd!r}.")
+    return task == "regression"
+
+
+def _read_targets(y: Any, rows: Rows, regression: bool, classes: Any) -> tuple[Array, Array | None]:
+    """A column for each output, and the classes."""
+    if regression:
+        return per_row_numbers(y, "y", rows, signed=True)[:, None], None
+    y = per_row(y, "y", rows)
+    if classes is None and y.dtype.kind == "f" and (fractions := y[np.isfinite(y)] % 1).any():
+        raise ValueError(
+            f"y has fractions, such as {y[np.isfinite(y)][fractions.argmax()]:g}. To predict a "
+            'number, pass task="regression". If these are labels, convert them to text.'
+        )
+    codes, classes = encode_labels(y, classes, False)
+    columns = np.arange(1, 2) if len(classes) == 2 else np.arange(len(classes))
+    return (np.asarray(codes)[:, None] == columns).astype(np.float64), classes
+
+
+def _center_and_scale(columns: Array) -> tuple[Array, Array]:
+    return columns.mean(axis=0), np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), 1.0)
+
+
+def _read_prior(prior: Any, net: Perceptron) -> tuple[WeightPrior, object]:
+    """The prior on all parameters, and what to report as used: None if it is to be learned."""
+    if isinstance(prior, Gaussian):
+        if len(prior.mean) != net.dim:
+            raise ValueError(f"prior has {len(prior.mean)} parameters, and the network {net.dim}.")
+        # Only the Gaussian is kept, without the frame or rows that a posterior may carry.
+        used = Gaussian(prior.mean, scale=prior.scale)
+        return WeightPrior(used.mean, used._form), used
+
+    mean, sd = np.zeros(net.dim), np.ones(net.dim)
+    if prior is None or (isinstance(prior, LearnedNormal) and prior.groups is None):
+        # Learned sds begin wide: from a narrow start, units switch off for good.
+        for span, inputs in zip(net.weight_spans()[:-1], net.sizes, strict=False):
+            sd[span] = 2 / np.sqrt(inputs)
+        return WeightPrior(mean, Diagonal(sd)), None
+    if not isinstance(prior, Normal):
+        raise TypeError(
+            "prior must be None, fa.LearnedNormal() without groups, fa.Normal or a Gaussian: a "
+            f"network needs a proper prior, and learns one sd a layer. It is {prior!r}."
+        )
+    weights = np.r_[net.weight_spans()]
+    if not {np.size(prior.mean), np.size(prior.sd)} <= {1, len(weights)}:
+        raise ValueError(
+            f"prior needs scalars, or one value for each of the network's {len(weights)} weights "
+            "(biases are left out)."
+        )
+    mean[weights], sd[weights] = prior.mean, prior.sd
+    return WeightPrior(mean, Diagonal(sd)), Normal(mean[weights], sd[weights])

@@ -1,0 +1,151 @@
+"""The arithmetic of a tanh perceptron, as matrix products.
+
+Layer ``l`` is a block of shape (1 + inputs, outputs) whose first row holds the biases, and the
+blocks lie end to end in the parameter vector. A layer's input carries a leading column of ones to
+match. Parameters may have a leading axis of draws.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels import linalg
+from fastapprox.kernels.runtime.threads import run
+
+# Gives standard normal numbers in the shape asked for.
+Normals = Callable[[tuple[int, ...]], Array]
+
+
+class Perceptron:
+    """A network with these numbers of inputs, hidden units and outputs."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = tuple(sizes)
+        self.shapes = [(1 + inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        ends = np.cumsum([0] + [rows * columns for rows, columns in self.shapes]).tolist()
+        self.spans = [slice(start, end) for start, end in pairwise(ends)]
+        self.dim: int = ends[-1]
+
+    def weight_spans(self) -> tuple[slice, ...]:
+        """Each layer's weights, without its biases."""
+        layers = zip(self.spans, self.sizes[1:], strict=True)
+        return tuple(slice(span.start + outputs, span.stop) for span, outputs in layers)
+
+    def names(self) -> list[str]:
+        """``b1[j]`` is a bias of the first layer, and ``W1[i,j]`` its weight from ``i``."""
+        return [
+            f"W{layer}[{i - 1},{j}]" if i else f"b{layer}[{j}]"
+            for layer, (rows, columns) in enumerate(self.shapes, 1)
+            for i in range(rows)
+            for j in range(columns)
+        ]
+
+    def blocks(self, theta: Array) -> list[Array]:
+        """Each layer's parameters, as views."""
+        layers = zip(self.spans, self.shapes, strict=True)
+        return [theta[..., span].reshape(*theta.shape[:-1], *shape) for span, shape in layers]
+
+    def forward(self, theta: Array, X: Array) -> tuple[list[Array], Array]:
+        """Each layer's input, and the network's output."""
+        *hidden, last = self.blocks(theta)
+        inputs = [X]
+        for block in hidden:
+            inputs.append(_activate(inputs[-1] @ block))
+        return inputs, inputs[-1] @ last
+
+    def backward(self, theta: Array, inputs: list[Array], slope: Array) -> Array:
+        """The gradient, summed over rows, of a loss with this slope in the output."""
+        gradient = np.empty_like(theta)
+        slopes = self._slopes(theta, inputs, slope)
+        for block, a, delta in zip(self.blocks(gradient), inputs, slopes, strict=True):
+            block[...] = a.mT @ delta
+        return gradient
+
+    def jacobian(self, theta: Array, inputs: list[Array], slopes: Array) -> Array:
+        """Gradients for each row, of shape (k, rows, dim), for ``k`` slopes in the output."""
+        jacobian = np.empty((*slopes.shape[:-1], self.dim))
+        deltas = self._slopes(theta, inputs, slopes)
+        for block, a, delta in zip(self.blocks(jacobian), inputs, deltas, strict=True):
+            np.multiply(a[:, :, None], delta[..., None, :], out=block)
+        return jacobian
+
+    def add_gram(self, gram: Array, theta: Array, inputs: list[Array], slopes: Array) -> None:
+        """Add the lower triangle of ``J.T @ J``, or its diagonal if ``gram`` is a vector."""
+        if gram.ndim == 2 and len(slopes) < 4:
+            jacobian = self.jacobian(theta, inputs, slopes).reshape(-1, self.dim)
+            linalg.add_square(jacobian, gram)
+            return
+        layers = list(zip(self.spans, inputs, self._slopes(theta, inputs, slopes), strict=True))
+        for i, (span, a, delta) in enumerate(layers):
+            if gram.ndim == 1:
+                gram[span] += ((a * a).T @ (delta * delta).sum(axis=0)).ravel()
+                continue
+            # A row adds a Kronecker product to each block, so the sum over the k slopes can be
+            # taken first, in the small factor.
+            for other, b, gamma in layers[: i + 1]:
+                right = (delta.transpose(1, 2, 0) @ gamma.transpose(1, 0, 2)).reshape(len(a), -1)
+                block = gram[span, other].reshape(a.shape[1], delta.shape[2], b.shape[1], -1)
+                run(partial(_add_products, block, a, b, right), range(a.shape[1]))
+
+    def noisy_forward(
+        self, mean: Array, variance: Array, X: Array, normal: Normals
+    ) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
+        """Outputs under independent Gaussian weights that are drawn afresh for each row.
+
+        Drawing each unit's input in place of its weights costs one number a unit (the local
+        reparameterisation of Kingma, Salimans and Welling). The function returned takes a slope in
+        the output to gradients in ``mean`` and ``variance``. Arithmetic is in ``X``'s precision.
+        """
+        means, variances = (self.blocks(part.astype(X.dtype)) for part in (mean, variance))
+        tape: list[tuple[Array, Array, Array]] = []
+        output = X.T  # With rows along the last axis, dropping the ones leaves no gaps in memory.
+        for m, v in zip(means, variances, strict=True):
+            a = output
+            if tape:
+                a = np.empty((len(m), len(X)), X.dtype)
+                a[0] = 1
+                np.tanh(output, out=a[1:])
+            square = a * a
+            sd = np.sqrt(v.T @ square)
+            noise = normal(sd.shape)
+            output = m.T @ a
+            output += sd * noise
+            tape.append((a, square, np.divide(noise, sd, out=sd)))
+
+        def backward(slope: Array) -> tuple[Array, Array]:
+            gradients, slope = np.empty((2, self.dim)), slope.T
+            for layer in reversed(range(len(tape))):
+                a, square, ratio = tape[layer]
+                spread = slope * ratio  # Twice the slope in the unit's variance.
+                gradients[0, self.spans[layer]] = np.dot(a, slope.T).ravel()
+                gradients[1, self.spans[layer]] = np.dot(square, spread.T).ravel()
+                if layer:
+                    slope = np.dot(means[layer][1:], slope)
+                    slope += a[1:] * np.dot(variances[layer][1:], spread)
+                    slope *= 1 - square[1:]
+            return gradients[0], 0.5 * gradients[1]
+
+        return output.T, backward
+
+    def _slopes(self, theta: Array, inputs: list[Array], slope: Array) -> list[Array]:
+        """The slope in each layer's output, from that in the last."""
+        slopes = [slope]
+        for block, a in zip(self.blocks(theta)[:0:-1], inputs[:0:-1], strict=True):
+            slopes.append(((slopes[-1] @ block.mT) * (1 - a * a))[..., 1:])
+        return slopes[::-1]
+
+
+def _add_products(block: Array, a: Array, b: Array, right: Array, i: int) -> None:
+    """Add input ``i``'s part of the rows' Kronecker products; on the diagonal, the lower part."""
+    used = i + 1 if a is b else b.shape[1]
+    sums = (a[:, i, None] * b[:, :used]).T @ right
+    block[i, :, :used] += sums.reshape(used, block.shape[1], -1).transpose(1, 0, 2)
+
+
+def _activate(total: Array) -> Array:
+    a = np.empty((*total.shape[:-1], 1 + total.shape[-1]), total.dtype)
+    a[..., 0], a[..., 1:] = 1, np.tanh(total)
+    return a

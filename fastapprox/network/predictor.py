@@ -1,0 +1,168 @@
+"""A network's predictions, averaged over a Gaussian on its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastapprox._arguments import as_real, check_size, is_sparse
+from fastapprox._types import Array
+from fastapprox.design.inputs import as_rows, read_matrix, refuse_non_finite
+from fastapprox.gaussian.form import Form, Rooted
+from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
+from fastapprox.inference.model import Predictor
+from fastapprox.kernels.families.logistic import LogisticFamily
+from fastapprox.network.outputs import Likelihood, likelihood_for
+from fastapprox.network.perceptron import Perceptron
+from fastapprox.tabular.columns import by_position
+from fastapprox.tabular.encoding import Encoding
+
+# The same draws serve every call and row, so a row's prediction does not depend on its company.
+_DRAWS = 1000
+_BLOCK_SIZE = 2**21
+
+
+def dense_rows(X: Any, encoding: Encoding | None) -> tuple[Array, Encoding | None]:
+    """``X`` as a finite float64 matrix, and how its columns were read."""
+    matrix, encoding = read_matrix(X, encoding)
+    check_size(matrix.shape, "A Network, which keeps X dense,", "Give it fewer rows or columns.")
+    if is_sparse(matrix):
+        matrix = as_real(matrix.toarray(), "X")
+    rows = np.ascontiguousarray(matrix, np.float64)
+    if not np.isfinite(rows).all():
+        refuse_non_finite(as_rows(rows), None if encoding is None else encoding.names)
+    return rows, encoding
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkPredictor(Predictor):
+    """The shape and scaling of a network, and what a fit learned of it.
+
+    Attributes
+    ----------
+    linearised : bool
+        Whether outputs are linearised in the weights, as Gauss-Newton assumes, or sampled.
+    weight_sds, noise
+        The learned sds; the noise is in units of ``y_scale``.
+    """
+
+    model_name: ClassVar[str] = "Network"
+
+    sizes: tuple[int, ...]
+    regression: bool
+    encoding: Encoding | None
+    x_center: Array
+    x_scale: Array
+    y_center: float = 0.0
+    y_scale: float = 1.0
+    linearised: bool = False
+    weight_sds: Array | None = None
+    noise: float | None = None
+
+    @property
+    def net(self) -> Perceptron:
+        """The network's arithmetic."""
+        return Perceptron(self.sizes)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The likelihood of its outputs."""
+        return likelihood_for(self.regression, self.sizes[-1])
+
+    def standardise(self, rows: Array) -> Array:
+        """The first layer's input."""
+        if rows.shape[1] != self.sizes[0]:
+            raise ValueError(
+                f"X has {rows.shape[1]} columns, but the network has {self.sizes[0]} inputs. "
+                "Give one row of X for each case."
+            )
+        inputs = np.ones((len(rows), 1 + rows.shape[1]))
+        inputs[:, 1:] = (rows - self.x_center) / self.x_scale
+        return inputs
+
+    def linear_predictor(self, q: Gaussian, X: Any, offset: Any) -> tuple[Array, Array]:
+        """Mean and sd of the outputs: the logits, or a regression's function."""
+        inputs = self._inputs(X, offset)
+        mean, sd = np.empty((2, len(inputs), self.sizes[-1]))
+        if self.linearised:
+            for rows, output, cov in self._moments(q.mean, q._form, inputs):
+                mean[rows], sd[rows] = output, np.sqrt(np.einsum("nkk->nk", cov))
+        else:
+            for rows, outputs in self._outputs(q.mean, q._form, inputs):
+                mean[rows], sd[rows] = outputs.mean(axis=0), outputs.std(axis=0)
+        return self._shaped(self.y_center + self.y_scale * mean), self._shaped(self.y_scale * sd)
+
+    def predict(self, q: Gaussian, X: Any, offset: Any) -> Array:
+        """Posterior predictive mean."""
+        result = self.averaged(q.mean, q._form, self._inputs(X, offset))
+        return self._shaped(self.y_center + self.y_scale * result)
+
+    def averaged(self, theta: Array, form: Form, inputs: Array) -> Array:
+        """The expected standardised targets, for weights with this mean and covariance."""
+        if self.regression and self.linearised:
+            return self.net.forward(theta, inputs)[1]
+        result = np.empty((len(inputs), self.sizes[-1]))
+        if self.linearised and self.sizes[-1] == 1:
+            for rows, output, cov in self._moments(theta, form, inputs):
+                result[rows, 0] = LogisticFamily().predictive(output.ravel(), cov.ravel())
+        else:
+            for rows, outputs in self._outputs(theta, form, inputs):
+                result[rows] = self.likelihood.mean(outputs).mean(axis=0)
+        return result
+
+    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
+        """Credible interval of the response's mean."""
+        reach, tails = normal_quantile(level), np.array([1 - level, 1 + level]) / 2
+        if self.linearised and self.sizes[-1] == 1:
+            mean, sd = self.linear_predictor(q, X, offset)
+            return self.likelihood.mean(mean[:, None] + sd[:, None] * [-reach, reach])
+        inputs = self._inputs(X, offset)
+        result = np.empty((len(inputs), self.sizes[-1], 2))
+        for rows, outputs in self._outputs(q.mean, q._form, inputs):
+            quantiles = np.quantile(self.likelihood.mean(outputs), tails, axis=0)
+            result[rows] = np.moveaxis(quantiles, 0, -1)
+        return self._shaped(self.y_center + self.y_scale * result)
+
+    def _shaped(self, values: Array) -> Array:
+        return values[:, 0] if self.sizes[-1] == 1 else values
+
+    def _inputs(self, X: Any, offset: Any) -> Array:
+        if offset is not None:
+            raise ValueError("offset does not apply to a Network. Leave it out.")
+        return self.standardise(dense_rows(X, self.encoding or by_position(X))[0])
+
+    def _moments(
+        self, theta: Array, form: Form, inputs: Array
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """Blocks of rows, with the mean and covariance of the linearised outputs."""
+        net, k = self.net, self.sizes[-1]
+        for rows in _blocks(len(inputs), k * net.dim):
+            layers, output = net.forward(theta, inputs[rows])
+            slopes = np.broadcast_to(np.eye(k)[:, None], (k, *output.shape))
+            jacobian = net.jacobian(theta, layers, slopes)
+            assert isinstance(form, Rooted)
+            half = form.color_transpose(jacobian.reshape(-1, net.dim).T).T.reshape(jacobian.shape)
+            half = np.ascontiguousarray(half.transpose(1, 0, 2))
+            yield rows, output, half @ half.mT
+
+    def _outputs(self, theta: Array, form: Form, inputs: Array) -> Iterator[tuple[slice, Array]]:
+        """Blocks of rows, with antithetic draws of the outputs: shape (draws, rows, outputs)."""
+        rng, net = np.random.default_rng(0), self.net
+        if self.linearised:
+            white = rng.standard_normal((self.sizes[-1], _DRAWS // 2))
+            white = np.hstack([white, -white])
+            for rows, output, cov in self._moments(theta, form, inputs):
+                values, vectors = np.linalg.eigh(cov)
+                root = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT
+                yield rows, output + (root @ white).transpose(2, 0, 1)
+            return
+        offsets = np.ascontiguousarray(form.draw(rng, _DRAWS // 2).T)
+        groups = np.array_split(theta + np.vstack([offsets, -offsets]), _DRAWS // 10)
+        for rows in _blocks(len(inputs), _DRAWS * max(self.sizes[-1], 10)):
+            yield rows, np.concatenate([net.forward(draws, inputs[rows])[1] for draws in groups])
+
+
+def _blocks(n: int, row_size: int) -> Iterator[slice]:
+    size = int(np.clip(_BLOCK_SIZE // row_size, 1, 1024))
+    return (slice(start, start + size) for start in range(0, n, size))

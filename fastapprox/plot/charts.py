@@ -1,0 +1,338 @@
+"""Pictures of a posterior, drawn with matplotlib."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastapprox._arguments import listing
+from fastapprox._errors import require
+from fastapprox._types import Array
+from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
+from fastapprox.inference.model import Model, as_model
+from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.plot.grid import sweep
+from fastapprox.results.posterior import Posterior
+from fastapprox.results.selection import exp_label, intercepts, random_levels, select
+from fastapprox.tabular.labels import as_labels
+
+_MOST_LABELS = 60
+_MOST_MARKS = 5000  # beyond this, marks only hide one another
+_METHODS = {"laplace": "Laplace", "vi": "VI", "ep": "EP"}
+_MASSES = (0.95, 0.5)
+
+
+def coefficients(
+    post: Posterior | Iterable[Posterior] | Mapping[str, Posterior],
+    *,
+    terms: str | Iterable[str] | None = None,
+    level: float = 0.95,
+    exp: bool = False,
+    sort: bool = False,
+    ax: Any = None,
+) -> Any:
+    """A forest plot: each coefficient's mean and interval.
+
+    Parameters
+    ----------
+    post : Posterior, or a list or dict of them
+        Several are drawn side by side, matched by name. A dict's keys label them.
+    terms : str or list of str, optional
+        Names, columns or factors, as in `Posterior.summary`. By default all but the intercept and
+        the levels of random factors.
+    level : float
+        The probability inside each interval.
+    exp : bool
+        Show odds ratios or rate ratios, on a log axis.
+    sort : bool
+        Order by the mean. More than 60 coefficients are always sorted, and go unlabelled.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    posts, reach = _labelled([post], Posterior, "post"), normal_quantile(level)
+    chosen = [_chosen(one, terms) for one in posts.values()]
+    means: dict[str, float] = {}
+    for one, positions in zip(posts.values(), chosen, strict=True):
+        means |= {one._spelled[i]: one.mean[i] for i in positions if one._spelled[i] not in means}
+    crowded = len(means) > _MOST_LABELS
+    names = sorted(means, key=means.__getitem__, reverse=True) if sort or crowded else list(means)
+    rows = {name: row for row, name in enumerate(names)}
+    ax = _axes(ax, height=4.8 if crowded else 1.1 + len(names) * (0.16 + 0.1 * len(posts)))
+    scale = np.exp if exp else np.asarray
+    for k, ((label, one), positions) in enumerate(zip(posts.items(), chosen, strict=True)):
+        y = np.array([rows[one._spelled[i]] for i in positions])
+        y = y + 0.7 * (k - (len(posts) - 1) / 2) / len(posts)
+        mean, half = one.mean[positions], reach * one.sd[positions]
+        (dots,) = ax.plot(scale(mean), y, "o", markersize=1.5 if crowded else 4.5, label=label)
+        lines = {"linewidth": 0.5, "alpha": 0.3} if crowded else {}
+        ax.hlines(y, scale(mean - half), scale(mean + half), dots.get_color(), zorder=1, **lines)
+    ax.axvline(scale(0.0), color="0.5", linewidth=0.8, zorder=0)
+    if crowded:
+        ax.set(yticks=[], ylabel=f"{len(names):,} coefficients, by mean")
+    else:
+        ax.set_yticks(range(len(names)), names, parse_math=False)
+    margin = 0.6 + crowded * len(names) / 100
+    ax.set_ylim(len(names) - 1 + margin, -margin)
+    if exp:
+        _ratio_axis(ax)
+    quantity = exp_label(next(iter(posts.values()))) if exp else "mean"
+    ax.set_xlabel(f"{quantity}, with {100 * level:g}% interval")
+    if len(posts) > 1:  # beside the axes, where its dots cannot pass for coefficients
+        _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def _chosen(post: Posterior, terms: Any) -> Array:
+    if terms is not None:
+        positions = select(post, terms)
+    else:
+        hidden = [intercepts(post), *random_levels(post).values()]
+        positions = np.setdiff1d(np.arange(post.dim), np.concatenate(hidden))
+        positions = positions if len(positions) else np.arange(post.dim)
+    if len(positions) > _MOST_MARKS:  # evenly by rank, with both extremes
+        ranks = np.linspace(0, len(positions) - 1, _MOST_MARKS).astype(int)
+        positions = positions[np.argsort(post.mean[positions])[ranks]]
+    return positions
+
+
+def _ratio_axis(ax: Any) -> None:
+    """A log axis labelled 0.5, 1, 2 and not in powers of ten."""
+    ticker = require("matplotlib.ticker", "plot")
+    ax.set_xscale("log")
+    decades = np.ptp(np.log10(ax.get_xlim()))
+    if decades < 0.5:
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+    elif decades < 3:
+        steps = (1, 1.5, 2, 3, 5, 7) if decades < 1.2 else (1, 2, 5)
+        ax.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_locator(ticker.NullLocator())
+
+
+def predictive(
+    post: Posterior,
+    X: Any,
+    y: Any = None,
+    *,
+    along: str | int | None = None,
+    level: float = 0.95,
+    offset: float | None = None,
+    ax: Any = None,
+) -> Any:
+    """The predictive mean and its credible band, as one column varies.
+
+    Parameters
+    ----------
+    post : Posterior
+    X : array_like, sparse matrix or data frame
+        Gives the range of that column. The others are held at their median, or their most common
+        label; set a column to a constant to hold it elsewhere.
+    y : array_like, optional
+        Responses to draw at the rows of ``X``.
+    along : str or int, optional
+        The column's name, or in an array its position. Needed if several columns vary.
+    level : float
+        The probability inside the band, which is for the mean response and not for new data.
+    offset : float, optional
+        One offset for the whole curve. By default a model's offset column is held at its median.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    (post,) = _labelled([[post]], Posterior, "post").values()
+    if offset is not None and np.ndim(offset):
+        raise ValueError("offset must be one number, which holds along the whole curve.")
+    path = sweep(post, X, along)
+    curves = post.predict(path.rows, offset=offset).reshape(len(path.grid), -1)
+    bands = post.predict_band(path.rows, level, offset=offset).reshape(len(path.grid), -1, 2)
+    classes = [] if post.classes is None else post.classes.tolist()
+    labels = classes[-curves.shape[1] :] or ["mean"]
+    ax, colors = _axes(ax), []
+    for k, label in enumerate(labels):
+        if path.levels is None:
+            (line,) = ax.plot(path.grid, curves[:, k], label=str(label))
+            ax.fill_between(path.grid, *bands[:, k].T, color=line.get_color(), alpha=0.25, lw=0)
+        else:
+            x = path.grid + 0.5 * (k - (len(labels) - 1) / 2) / len(labels)
+            (line,) = ax.plot(x, curves[:, k], "o", label=str(label))
+            ax.vlines(x, *bands[:, k].T, line.get_color())
+        colors.append(line.get_color())
+    if path.levels is not None:
+        turn = 90 if sum(map(len, path.levels)) > 60 else 0
+        ax.set_xticks(path.grid, path.levels, parse_math=False, rotation=turn)
+        ax.set_xlim(-0.5, len(path.grid) - 0.5)
+    if y is not None:
+        _responses(ax, path.observed, y, classes, colors)
+    quantity = f"P({labels[0]})" if len(labels) == 1 else "probability"
+    quantity = quantity if classes else "mean response"
+    ax.set_xlabel(path.name, parse_math=False)
+    ax.set_ylabel(f"{quantity}, with {100 * level:g}% band", parse_math=False)
+    if len(labels) > 1:
+        _legend(ax)
+    return ax
+
+
+def _responses(ax: Any, x: Array, y: Any, classes: list[Any], colors: list[Any]) -> None:
+    """Numbers as dots; two classes as ticks at 0 and 1, and more as a strip of ticks for each."""
+    y = np.ravel(as_labels(y))
+    if len(y) != len(x):
+        raise ValueError(f"X has {len(x)} rows but y has {len(y)}. Their lengths differ.")
+    shown = np.random.default_rng(0).permutation(len(y))[:_MOST_MARKS]
+    x, y = x[shown], y[shown]
+    style = {"linestyle": "", "alpha": float(np.clip(10 / np.sqrt(len(y)), 0.1, 0.6)), "zorder": 1}
+    if not classes:
+        ax.plot(x, y, marker=".", color="0.3", **style)
+        return
+    if unknown := [label for label in dict.fromkeys(y.tolist()) if label not in classes]:
+        raise ValueError(f"y has {listing(unknown)}, but the classes are {listing(classes)}.")
+    for k, label in enumerate(classes):
+        height, color = (k, "0.3") if len(colors) == 1 else (-0.04 * (k + 1), colors[k])
+        here = x[y == label]
+        ax.plot(here, np.full(len(here), height), marker="|", color=color, **style)
+
+
+def convergence(
+    post: Posterior | Iterable[Posterior] | Mapping[str, Posterior], *, ax: Any = None
+) -> Any:
+    """A fit's estimated distance from its answer at each iteration, in posterior sds.
+
+    Parameters
+    ----------
+    post : Posterior, or a list or dict of them
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    posts, ax = _labelled([post], Posterior, "post"), _axes(ax)
+    for label, one in posts.items():
+        distances = np.maximum(one._history, np.finfo(np.float64).eps)  # a log axis has no zero
+        label += "" if one.converged else " (did not converge)"
+        marker = "o" if len(distances) <= _MOST_LABELS else ""
+        ax.plot(np.arange(1, len(distances) + 1), distances, marker=marker, ms=4, label=label)
+    ax.set(yscale="log", xlabel="iteration", ylabel="estimated distance from the answer, in sds")
+    ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    _legend(ax)
+    return ax
+
+
+def density(
+    model: Model,
+    *posts: Gaussian | Iterable[Gaussian] | Mapping[str, Gaussian],
+    ax: Any = None,
+) -> Any:
+    """A model's exact posterior, normalised on a grid, beside Gaussian approximations.
+
+    With two parameters, each is drawn as the contours that hold 50% and 95% of its mass. The grid
+    grows from the approximations until the density has died away, so it can miss a distant mode.
+
+    Parameters
+    ----------
+    model : Density or any other model
+        With one or two parameters. Bounded ones are shown on their transformed scale.
+    *posts : Gaussian, or a list or dict of them
+        A dict's keys label them.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    if as_model(model).dim > 2:
+        raise ValueError(
+            f"density draws models with one or two parameters, and this one has {model.dim}. "
+            "For more, fa.check(model, post) measures the approximation."
+        )
+    gaussians = _labelled(posts, Gaussian, "posts")
+    for label, q in gaussians.items():
+        if q.dim != model.dim:
+            raise ValueError(f"{label!r} has {q.dim} parameters, but the model has {model.dim}.")
+    axes, exact = _on_grid(model, list(gaussians.values()))
+    ax = _axes(ax)
+    ax.set_xlabel(model.names[0], parse_math=False)
+    if model.dim == 1:
+        (x,) = axes
+        ax.fill_between(x, exact / np.trapezoid(exact, x), color="0.82", lw=0, label="exact")
+        for label, q in gaussians.items():
+            ax.plot(x, np.exp(q.logpdf(x[:, None])), label=label)
+        ax.set(ylabel="density", ylim=(0, None), xlim=(x[0], x[-1]))
+    else:
+        ordered = np.sort(exact, axis=None)[::-1]
+        heights = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), _MASSES)]
+        ax.contourf(*axes, exact.T, [*heights, 2], colors=["0.88", "0.72"])
+        ax.fill([], [], color="0.8", label="exact")
+        angles = np.linspace(0, 2 * np.pi, 200)
+        circle = np.stack([np.cos(angles), np.sin(angles)])
+        for label, q in gaussians.items():
+            ring = (np.diag(q.scale) if q.scale.ndim == 1 else q.scale) @ circle
+            outer, inner = (q.mean[:, None] + np.sqrt(-2 * np.log1p(-m)) * ring for m in _MASSES)
+            (line,) = ax.plot(*inner, label=label)
+            ax.plot(*outer, color=line.get_color(), linewidth=1)
+        ax.set_ylabel(model.names[1], parse_math=False)
+    _legend(ax, title=None if model.dim == 1 else "50% and 95% regions")
+    return ax
+
+
+def _on_grid(model: Model, gaussians: list[Gaussian]) -> tuple[list[Array], Array]:
+    """Each parameter's grid, and the density there relative to its peak."""
+    objective = model._objective_of(gaussians[0])
+    low = np.min([q.mean - 3.5 * q.sd for q in gaussians], axis=0)
+    high = np.max([q.mean + 3.5 * q.sd for q in gaussians], axis=0)
+    for _ in range(8):
+        axes = list(np.linspace(low, high, 801 if model.dim == 1 else 151).T)
+        points = np.stack(np.meshgrid(*axes, indexing="ij"))
+        theta = objective.centring.from_user(points.reshape(model.dim, -1))
+        with using_threads():
+            loss = objective.at_draws(np.ascontiguousarray(theta.T), False)[0]
+        if not np.isfinite(loss.min()):
+            raise ValueError("The model's density is zero wherever posts have mass. Pass its fits.")
+        exact = np.exp(loss.min() - loss).reshape(points.shape[1:])
+        edges = np.array([[exact.take(e, j).max() for j in range(model.dim)] for e in (0, -1)])
+        if (edges < 2e-3).all():
+            break
+        more = (edges >= 2e-3) * (high - low) / 4
+        low, high = low - more[0], high + more[1]
+    return axes, exact
+
+
+def _labelled(given: Iterable[Any], kind: type, argument: str) -> dict[str, Any]:
+    """Single results, lists and dicts as one dict, labelled by method where they have no key."""
+    pairs: list[tuple[Any, Any]] = []
+    for item in given:
+        if isinstance(item, Mapping):
+            pairs += item.items()
+        else:
+            pairs += [(None, one) for one in (item if isinstance(item, list | tuple) else [item])]
+    if not pairs:
+        raise ValueError(f"{argument} is empty. Pass a fit, such as fa.laplace(model).")
+    result: dict[str, Any] = {}
+    for key, one in pairs:
+        if not isinstance(one, kind):
+            raise TypeError(
+                f"{argument} must be a {kind.__name__}, such as fa.laplace(model) returns, not "
+                f"{type(one).__name__}."
+            )
+        label = _METHODS.get(getattr(one, "method", ""), "Gaussian") if key is None else str(key)
+        if key is None and getattr(one, "covariance", None) == "diagonal":
+            label += ", diagonal"
+        result[f"{label} ({len(result) + 1})" if label in result else label] = one
+    return result
+
+
+def _axes(ax: Any, height: float = 4.0) -> Any:
+    if ax is None:
+        pyplot = require("matplotlib.pyplot", "plot")
+        ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _legend(ax: Any, **options: Any) -> None:
+    for text in ax.legend(frameon=False, **options).get_texts():
+        text.set_parse_math(False)

@@ -1,0 +1,138 @@
+"""Rows in which one column runs over its range while the others stay at typical values."""
+
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._arguments import is_sparse, listing
+from fastapprox._types import Array
+from fastapprox.design.inputs import read_design
+from fastapprox.tabular.encoding import Encoding, TermEncoding
+from fastapprox.tabular.expressions import Column
+from fastapprox.tabular.factors import Categorical, as_level, numbers
+from fastapprox.tabular.table import Table, framed, is_frame, pandas
+
+if TYPE_CHECKING:
+    from fastapprox.results.posterior import Posterior
+
+_POINTS = 200
+
+
+class Sweep(NamedTuple):
+    """``grid`` places each of ``rows`` on an axis, and ``observed`` each of the user's rows.
+
+    ``levels`` labels the grid of a categorical column, and is None for numbers.
+    """
+
+    name: str
+    rows: Any
+    grid: Array
+    observed: Array
+    levels: list[str] | None = None
+
+
+def sweep(post: "Posterior", X: Any, along: Any) -> Sweep:
+    """Vary the column ``along``, or if that is None the only one that varies in ``X``."""
+    encoding = getattr(post._predictor, "encoding", None)
+    X = framed(X) if encoding and encoding.needs_frame else X
+    if is_frame(X):
+        offset = getattr(post._predictor, "offset", None)
+        return _of_frame(Table(X, "X"), encoding, along, offset)
+    matrix = read_design(X, encoding).matrix
+    _check_rows(matrix.shape[0])
+    if is_sparse(matrix):
+        matrix = matrix.tocsc()
+        # A column that is zero in most rows has the median zero.
+        busy = np.flatnonzero(2 * np.diff(matrix.indptr) >= matrix.shape[0])
+        typical = np.zeros(matrix.shape[1])
+        typical[busy] = _median(matrix[:, busy].toarray())
+        varies = np.ravel(matrix.max(axis=0).toarray() != matrix.min(axis=0).toarray())
+    else:
+        matrix = np.asarray(matrix, np.float64)
+        typical, varies = _median(matrix), np.nanmax(matrix, axis=0) != np.nanmin(matrix, axis=0)
+    names = encoding.names if encoding else [f"x{j}" for j in range(matrix.shape[1])]
+    if isinstance(along, Integral) and 0 <= int(along) < len(names):
+        along = names[int(along)]
+    j = names.index(_choose(along, dict(zip(names, varies, strict=False))))
+    observed = np.ravel(matrix[:, [j]].toarray() if is_sparse(matrix) else matrix[:, j])
+    grid = np.linspace(np.nanmin(observed), np.nanmax(observed), _POINTS)
+    if is_sparse(matrix):
+        from scipy.sparse import csr_array
+
+        typical[j] = 0
+        moving = csr_array((grid, ([*range(_POINTS)], [j] * _POINTS)), (_POINTS, len(typical)))
+        return Sweep(names[j], csr_array(typical[None])[[0] * _POINTS] + moving, grid, observed)
+    rows = np.tile(typical, (_POINTS, 1))
+    rows[:, j] = grid
+    return Sweep(names[j], rows, grid, observed)
+
+
+def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str | None) -> Sweep:
+    pd = pandas()
+    _check_rows(len(table))
+    used = [name for s in encoding.sources for name in s.columns] if encoding else table.names
+    table.require(used)
+    used = [*used, offset] if offset and offset in table else used
+    present = {name: table.values(name)[pd.notna(table.values(name))] for name in used}
+    for name in (name for name, values in present.items() if not len(values)):
+        raise ValueError(f"Column {name!r} of X has only missing values. Give it a value.")
+    varies = {name: bool((values != values[0]).any()) for name, values in present.items()}
+    name = _choose(along if along is None else str(along), varies)
+    orders = _orders(encoding)
+    labelled = {
+        key for key, values in present.items() if key in orders or values.dtype.kind in "Ob"
+    }
+    if name in labelled:
+        rank = {level: position for position, level in enumerate(orders.get(name, ()))}
+        values = np.sort(pd.unique(present[name]))
+        values = values[np.argsort([rank.get(as_level(v), 0) for v in values], kind="stable")]
+        grid, levels = np.arange(len(values), dtype=float), [str(as_level(v)) for v in values]
+        codes = pd.Index(values).get_indexer(table.values(name))
+        # Spread out, or all of a level's responses would fall on one spot.
+        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
+        observed = np.where(codes < 0, np.nan, codes + jitter)
+    else:
+        finite, observed, levels = numbers(name, present[name], table), table.values(name), None
+        values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
+    held = {key: _mode(v) if key in labelled else _median(v) for key, v in present.items()}
+    return Sweep(name, pd.DataFrame({**held, name: values}), grid, observed, levels)
+
+
+def _orders(encoding: Encoding | None) -> dict[str, tuple[Any, ...]]:
+    """The levels of each column that the model takes as labels."""
+    terms = (*encoding.terms, encoding.random) if isinstance(encoding, TermEncoding) else ()
+    return {
+        factor.source.name: factor.levels
+        for term in terms
+        for factor in term
+        if isinstance(factor, Categorical) and isinstance(factor.source, Column)
+    }
+
+
+def _choose(along: Any, varies: dict[str, bool]) -> str:
+    if along is None:
+        moving = [name for name, flag in varies.items() if flag]
+        if len(moving) != 1:
+            raise ValueError(
+                f"{len(moving)} columns of X vary. Pass along= with one of {listing(varies)}."
+            )
+        return moving[0]
+    if along not in varies:
+        raise ValueError(f"along is {along!r}, but the model's columns are {listing(varies)}.")
+    return along
+
+
+def _check_rows(count: int) -> None:
+    if not count:
+        raise ValueError("X has no rows. Pass some that span the range to draw.")
+
+
+def _median(values: Array) -> Any:
+    """The lower one, which is a value that occurs: a dummy stays 0 or 1."""
+    return np.nanquantile(values, 0.5, axis=0, method="lower") if values.size else np.empty(0)
+
+
+def _mode(values: Array) -> Any:
+    codes, labels = pandas().factorize(values)
+    return labels[np.bincount(codes).argmax()]

@@ -1,0 +1,1 @@
+"""Priors as users state them, as sums of terms, and their hyperparameters."""

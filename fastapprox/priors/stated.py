@@ -1,0 +1,101 @@
+"""Priors as users state them."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastapprox._arguments import as_flag, as_vector
+from fastapprox._types import Array
+from fastapprox.kernels.runtime.jit import frozen
+
+_WIDEST = 1e150  # whose square, and its inverse, float64 still holds
+
+
+def _scalar_or_vector(value: ArrayLike, name: str) -> Any:
+    vector = as_vector(value, name)
+    return frozen(vector) if np.ndim(value) else float(vector[0])
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Normal:
+    """Independent normal priors on the slopes.
+
+    Parameters
+    ----------
+    mean, sd : float or array_like
+        One value for all columns, or one for each.
+    autoscale : bool
+        Divide both by each column's scale, so that its units do not matter.
+    """
+
+    mean: Any
+    sd: Any
+    autoscale: bool
+
+    def __init__(
+        self, mean: ArrayLike = 0.0, sd: ArrayLike = 1.0, *, autoscale: bool = False
+    ) -> None:
+        mean, sd = _scalar_or_vector(mean, "mean"), _scalar_or_vector(sd, "sd")
+        sds = np.atleast_1d(sd)
+        if (bad := (sds < 1 / _WIDEST) | (sds > _WIDEST)).any():
+            raise ValueError(
+                f"sd must be positive, between 1e-150 and 1e150, but is {sds[bad][0]} at position "
+                f"{bad.argmax()}. For no prior at all, use fa.Flat()."
+            )
+        vars(self).update(mean=mean, sd=sd, autoscale=as_flag(autoscale, "autoscale"))
+
+    @classmethod
+    def _unchecked(cls, mean: Array, sd: Array, autoscale: bool = False) -> "Normal":
+        """As a fit reports it: the checks would refuse flat slopes beside learned ones."""
+        normal = object.__new__(cls)
+        mean, sd = (frozen(value) if value.ndim else value.item() for value in (mean, sd))
+        vars(normal).update(mean=mean, sd=sd, autoscale=autoscale)
+        return normal
+
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4, threshold=8):
+            return f"Normal(mean={self.mean}, sd={self.sd}{', autoscale=True' * self.autoscale})"
+
+
+@dataclass(frozen=True)
+class Flat:
+    """The improper uniform prior.
+
+    `laplace` then gives the maximum-likelihood fit and its standard errors. It adds nothing to
+    ``loss``, and makes every evidence NaN.
+    """
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class LearnedNormal:
+    """Zero-mean normal priors whose sds maximise the evidence of the method that fits them.
+
+    Parameters
+    ----------
+    groups : sequence, optional
+        A label for each column; columns with one label share an sd, and those labelled None keep
+        the default prior. By default all columns share one sd.
+    autoscale : bool
+        Divide the shared sd by each column's scale, so that its units do not matter.
+    """
+
+    groups: tuple[Hashable, ...] | None
+    autoscale: bool
+
+    def __init__(
+        self, *, groups: Iterable[Hashable] | None = None, autoscale: bool = False
+    ) -> None:
+        if groups is not None:
+            if isinstance(groups, str | dict | set) or not isinstance(groups, Iterable):
+                raise TypeError(f"groups must list one label for each column, not {groups!r:.80}.")
+            groups = tuple(groups.tolist() if isinstance(groups, np.ndarray) else groups)
+            if not all(isinstance(label, Hashable) for label in groups):
+                raise TypeError("groups must list one label for each column, not lists of columns.")
+        vars(self).update(groups=groups, autoscale=as_flag(autoscale, "autoscale"))
+
+    def __repr__(self) -> str:
+        groups = "None" if self.groups is None else f"{self.groups!r:.60}"
+        return f"LearnedNormal(groups={groups}, autoscale={self.autoscale})"

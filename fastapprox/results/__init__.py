@@ -1,0 +1,1 @@
+"""A fit as users see it."""

@@ -1,0 +1,314 @@
+"""The variables of a design: how each is learned from training rows, and read from any rows."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastapprox._arguments import listing
+from fastapprox._errors import warn
+from fastapprox._types import Array
+from fastapprox.tabular.expressions import Column, Expression
+from fastapprox.tabular.labels import fold
+from fastapprox.tabular.matrix import TermColumns
+from fastapprox.tabular.table import Table, pandas, tidy
+
+Level: TypeAlias = str | int | float
+
+# A number as people type one: 1,200.50  3,5  1 200  $12  (12)  12-  45%  1e-3  <5
+_NUMBER = re.compile(
+    r"[\s'(<>=+\-−$€£¥]*(\d[\d\s,.'’]*|[.,]\d+)(e[+\-]?\d+)?[\s)%$€£¥\-]*", re.IGNORECASE
+)
+_DATE = re.compile(
+    r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][a-z]{3,9}[- ,]+\d{2,4}"
+    r"|[a-z]{3,9}\.? \d{1,2},? \d{4})([T ].*)?",
+    re.IGNORECASE,
+)
+_AS_CATEGORIES = "give the column a categorical dtype, or write C(...) in a formula"
+_AS_TIME = (
+    "Turn them into numbers in the unit you mean, such as days since a start, or into categories "
+    "such as the month."
+)
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """Numbers: one column, or one for each of ``parts`` (a spline's basis, say)."""
+
+    name: str
+    source: Expression
+    parts: tuple[str, ...] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Its columns' names."""
+        return [self.name] if self.parts is None else [f"{self.name}[{p}]" for p in self.parts]
+
+    def read(self, table: Table) -> TermColumns:
+        """Its columns, all finite."""
+        values = numbers(self.name, evaluate(self.name, self.source, table)[0], table)
+        return TermColumns(values, None, values.shape[1])
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """Labels.
+
+    Attributes
+    ----------
+    name : str
+    source : Expression
+    levels : tuple
+    reference : int or None
+        The position of the level that has no column; None gives every level one.
+    contrasts : dict or None
+        In place of dummies: for each column's name, its value at each level.
+    """
+
+    name: str
+    source: Expression
+    levels: tuple[Level, ...]
+    reference: int | None = None
+    contrasts: dict[str, tuple[float, ...]] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Its columns' names, spelled as by formulaic and statsmodels."""
+        if self.contrasts is not None:
+            return list(self.contrasts)
+        if self.reference is None:
+            return [f"{self.name}[{level}]" for level in self.levels]
+        return [f"{self.name}[T.{v}]" for i, v in enumerate(self.levels) if i != self.reference]
+
+    @cached_property
+    def _positions(self) -> dict[Level, int]:
+        return {level: position for position, level in enumerate(self.levels)}
+
+    @cached_property
+    def _spellings(self) -> dict[str, Level]:
+        return {fold(level): level for level in self.levels}
+
+    def read(self, table: Table) -> TermColumns:
+        """Its columns; a level that training did not see raises."""
+        codes, labels = self._codes(table)
+        positions = self._look_up(labels)[codes]
+        if (positions < 0).any():
+            row = int(np.argmax(positions < 0))
+            raise ValueError(
+                f"{table.argument} has the level {labels[codes[row]]!r} in {table.row(row)} of "
+                f"{self.name!r}, but the model knows only {listing(self.levels)}. Correct or drop "
+                "such rows, or fit a formula with this column in random=, which allows new levels."
+            )
+        if self.contrasts is not None:
+            coding = np.array(list(self.contrasts.values())).T
+            return TermColumns(coding[positions], None, coding.shape[1])
+        if self.reference is None:
+            return _dummies(positions, len(self.levels))
+        shifted = positions - (positions > self.reference)
+        return _dummies(np.where(positions == self.reference, -1, shifted), len(self.levels) - 1)
+
+    def read_random(self, table: Table) -> tuple[TermColumns, Array]:
+        """A column for each level, and a mask of the rows whose level training did not see."""
+        codes, labels = self._codes(table)
+        found = self._look_up(labels)
+        new = [label for label, position in zip(labels, found, strict=True) if position < 0]
+        if new and isinstance(new[0], str) not in {isinstance(v, str) for v in self.levels}:
+            raise TypeError(
+                f"{table.argument} has labels such as {new[0]!r} in {self.name!r}, but the model "
+                f"was fitted to labels such as {self.levels[0]!r}. Convert the column."
+            )
+        alike = next((label for label in new if fold(label) in self._spellings), None)
+        if alike is not None:
+            warn(
+                f"{table.argument} has the level {alike!r} in {self.name!r}. It counts as new, "
+                f"though it looks like {self._spellings[fold(alike)]!r}."
+            )
+        return _dummies(found[codes], len(self.levels)), found[codes] < 0
+
+    def _codes(self, table: Table) -> tuple[Array, list[Level]]:
+        codes, labels = _factorize(self.name, evaluate(self.name, self.source, table)[0], table)
+        return codes, [as_level(label) for label in labels]
+
+    def _look_up(self, labels: Sequence[Level]) -> Array:
+        return np.array([self._positions.get(label, -1) for label in labels], dtype=np.intp)
+
+
+Factor: TypeAlias = Numeric | Categorical
+
+
+def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[str, ...] | None]:
+    """An expression's values, and the names of its columns if it has several."""
+    table.require(source.columns)
+    if isinstance(source, Column):
+        return table.values(source.name), None
+    for column in source.complete_columns:
+        refuse_missing(column, pandas().isna(table.values(column)), table)
+    try:
+        with np.errstate(all="ignore"):  # `numbers` reports what is not finite, with its row
+            result = source.evaluate(table)
+    except Exception as error:
+        raise ValueError(f"Cannot compute {name!r} from {table.argument}: {error}") from error
+    if isinstance(result, dict):
+        return np.column_stack(list(result.values())), tuple(str(key) for key in result)
+    values = tidy(result)
+    if values.ndim not in (1, 2) or len(values) != len(table):
+        raise ValueError(f"{name!r} must give one value for each row of {table.argument}.")
+    if values.ndim == 1:
+        return values, None
+    parts = getattr(getattr(result, "__formulaic_metadata__", None), "column_names", None)
+    return values, tuple(str(part) for part in parts or range(values.shape[1]))
+
+
+def refuse_missing(name: str, missing: Array, table: Table) -> None:
+    """Raise if any row is marked as missing."""
+    if missing.any():
+        count = int(missing.sum())
+        others = f", and in {count - 1:,} more" if count > 1 else ""
+        raise ValueError(
+            f"{table.argument} has a missing value (NaN) in {table.row(int(np.argmax(missing)))}, "
+            f"column {name!r}{others}. Fill or drop such rows; when fitting a formula, "
+            'missing="drop" drops them.'
+        )
+
+
+def numbers(name: str, values: Array, table: Table) -> Array:
+    """Finite floats of shape (rows, columns), or an error that says what is in the way."""
+    if values.dtype.kind in "mM":
+        raise TypeError(f"{_place(name, table)} holds dates or durations. {_AS_TIME}")
+    if values.dtype.kind == "c":
+        raise TypeError(f"{_place(name, table)} holds complex numbers. Pass real ones.")
+    if values.dtype.kind not in "biuf" and len(values):
+        refuse_missing(name, pandas().isna(values), table)
+        row = _first_unreadable(values)
+        raise TypeError(
+            f"{_place(name, table)} must hold numbers, but {table.row(row)} is {values[row]!r}. "
+            "Convert the column to a numeric dtype."
+        )
+    floats = (values[:, None] if values.ndim == 1 else values).astype(np.float64, copy=False)
+    if not np.isfinite(floats).all():
+        if name in table:
+            refuse_missing(name, np.isnan(floats[:, 0]), table)
+        row, part = np.argwhere(~np.isfinite(floats))[0]
+        raise ValueError(
+            f"{table.argument} has a value that is not finite ({floats[row, part]}) in "
+            f"{table.row(row)}, column {name!r}. Correct or drop that row."
+        )
+    return floats
+
+
+def learn_factor(name: str, source: Expression, table: Table, declared: bool = False) -> Factor:
+    """Numbers or labels, as the values say; labels if the user has ``declared`` them so."""
+    values, parts = evaluate(name, source, table)
+    order = source.categories(table)
+    declared = declared or order is not None
+    if not declared and values.dtype.kind != "O":
+        numbers(name, values, table)
+        return Numeric(name, source, parts)
+
+    codes, labels = _factorize(name, values, table)
+    if not declared:
+        _refuse_disguises(name, codes, labels, table)
+    # Only levels that occur: an unused category would be a column of zeros.
+    rank = {as_level(label): position for position, label in enumerate(order or ())}
+    labels.sort(key=lambda label: (rank.get(as_level(label), 0), isinstance(label, str), label))
+    levels = tuple(as_level(label) for label in labels)
+    _check_spelling(name, levels, table, declared)
+    return Categorical(name, source, levels)
+
+
+def warn_if_uninformative(factor: Factor, table: Table) -> None:
+    """Warn of a fixed factor with one level, or with about a level for each row."""
+    if isinstance(factor, Numeric):
+        return
+    count, place = len(factor.levels), _place(factor.name, table)
+    if count == 1:
+        warn(f"{place} has only the level {factor.levels[0]!r}, so its effect cannot be learned.")
+    elif count > max(5, 0.9 * len(table)):
+        warn(
+            f"{place} has {count:,} levels in {len(table):,} rows, like an id, and each gets a "
+            "coefficient. Drop the column, or name it in a formula's random=."
+        )
+
+
+def warn_of_saved_index(columns: Iterable[str], table: Table) -> None:
+    """Warn of the row numbers that pandas leaves in CSV, Parquet and Arrow data."""
+    for name in sorted({"Unnamed: 0", "__index_level_0__"}.intersection(columns)):
+        warn(f"{_place(name, table)} looks like a saved index, yet gets a coefficient. Drop it.")
+
+
+def as_level(label: Any) -> Level:
+    """A label as a JSON value that is the same for every kind of frame."""
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, unit="auto"))
+    if isinstance(label, np.generic) and not isinstance(label, np.timedelta64):
+        label = label.item()
+    return label if isinstance(label, str | int | float) else str(label)
+
+
+def _place(name: str, table: Table) -> str:
+    return f"Column {name!r} of {table.argument}"
+
+
+def _first_unreadable(values: Array) -> int:
+    """The row that kept a column from being read as numbers, or else the first."""
+    return int(np.argmax(pandas().isna(pandas().to_numeric(values, errors="coerce"))))
+
+
+def _dummies(positions: Array, width: int) -> TermColumns:
+    """A one at each row's position, and none where that is negative."""
+    present = (positions >= 0).astype(np.float64)[:, None]
+    keep = slice(0, min(width, 1))  # a lone reference level leaves no column to point at
+    return TermColumns(present[:, keep], np.maximum(positions, 0)[:, None][:, keep], width)
+
+
+def _factorize(name: str, values: Array, table: Table) -> tuple[Array, list[Any]]:
+    try:
+        codes, labels = pandas().factorize(values)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{_place(name, table)} holds nested values, such as lists. Give each its own column."
+        ) from error
+    refuse_missing(name, codes < 0, table)
+    return codes, list(labels)
+
+
+def _refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) -> None:
+    """Raise if text is mostly numbers or dates, which would silently become one dummy each."""
+    place = _place(name, table)
+    dates = [hasattr(v, "isoformat") or bool(_DATE.fullmatch(str(v))) for v in labels]
+    if np.mean(dates) > 0.5:
+        raise TypeError(
+            f"{place} holds dates, such as {str(labels[dates.index(True)])!r}. {_AS_TIME}"
+        )
+    if np.mean([bool(_NUMBER.fullmatch(str(label))) for label in labels]) > 0.5:
+        row = _first_unreadable(np.array(labels, dtype=object)[codes])
+        raise TypeError(
+            f"{place} holds numbers as text: {table.row(row)} is {labels[codes[row]]!r}. Convert "
+            "it to a numeric dtype (see the decimal, thousands and na_values options of "
+            f"pandas.read_csv). If the values are labels, {_AS_CATEGORIES}."
+        )
+    other = next((label for label in labels if not isinstance(label, str)), None)
+    if other is not None:
+        raise TypeError(
+            f"{place} holds {other!r}, which is not text, in a column that is not numeric. Give "
+            f"all its values one type. If they are labels, {_AS_CATEGORIES}."
+        )
+
+
+def _check_spelling(name: str, levels: Sequence[Level], table: Table, declared: bool) -> None:
+    """Labels that differ only by case or spaces are typing slips, or genotypes: ask which."""
+    seen: dict[str, Level] = {}
+    for level in levels:
+        first = seen.setdefault(fold(level), level)
+        if first is not level:
+            found = (
+                f"{_place(name, table)} has the labels {first!r} and {level!r}, which differ only "
+                "by case, spacing or form. If they mean the same, spell them alike."
+            )
+            if not declared:
+                raise ValueError(f"{found} If not, {_AS_CATEGORIES}.")
+            warn(f"{found} They count as separate levels.")
+            return

@@ -1,0 +1,123 @@
+"""Class labels, as users hold them, to integer codes."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from fastapprox._arguments import (
+    FILL_OR_DROP,
+    as_array,
+    check_real,
+    is_dask,
+    is_missing,
+    listing,
+    refuse_where,
+)
+from fastapprox._types import Array, PerRow
+
+
+def as_labels(y: Any, name: str = "y") -> PerRow:
+    """An array of labels. A list keeps its objects, or NaN beside text would become "nan"."""
+    if is_dask(y):
+        return y
+    array = as_array(y, name)
+    if isinstance(y, list | tuple) and array.dtype.kind == "U":
+        return np.array(y, dtype=object)
+    return array
+
+
+def fold(label: Any) -> str:
+    """A label less what a reader overlooks: case, spaces, Unicode form and a final full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split())
+    return "".join(filter(str.isprintable, text)).rstrip(".").casefold()
+
+
+def _missing(y: Array) -> Array:
+    if y.dtype.kind in "OT":
+        return np.fromiter(map(is_missing, y.tolist()), bool, len(y))
+    return ~np.isfinite(y) if y.dtype.kind in "fmM" else np.zeros(len(y), bool)
+
+
+def _distinct(y: Array) -> Array:
+    """The labels that occur, unsorted. Numbers with two values skip the sort."""
+    if y.dtype.kind in "OT":
+        return np.array(list(dict.fromkeys(y.tolist())), dtype=object)
+    if y.dtype.kind in "biuf" and len(y):
+        low, high = y.min(), y.max()
+        if np.count_nonzero(y == low) + np.count_nonzero(y == high) == len(y):
+            return np.array([low, high], dtype=y.dtype)
+    return np.unique(y)
+
+
+def _found(y: PerRow) -> list[Any]:
+    if y.dtype.kind == "c":
+        check_real(y.dtype, "y")
+    found = _distinct(y.map_blocks(_distinct, dtype=y.dtype).compute() if is_dask(y) else y)
+    if _missing(found).any():
+        bad = y.map_blocks(_missing, dtype=bool) if is_dask(y) else _missing(y)
+        refuse_where(bad, y, "y", f"A label is missing. {FILL_OR_DROP}")
+    return found.tolist()
+
+
+def _default_classes(found: list[Any], binary: bool) -> list[Any]:
+    try:
+        classes = sorted(found)
+    except TypeError:
+        raise TypeError(
+            f"y mixes kinds of label: {listing(found)}. Convert them all to one type."
+        ) from None
+    if any(isinstance(label, float) and not label.is_integer() for label in classes):
+        raise ValueError(
+            f"y has fractions: {listing(classes)}. For proportions, pass the counts of successes "
+            "as y, with trials=. If these are labels, list them in classes=."
+        )
+    spellings = [fold(label) for label in classes if isinstance(label, str)]
+    if len(set(spellings)) < len(spellings) or "" in spellings:
+        raise ValueError(
+            f"y has labels that are blank or differ only in case or spaces: {listing(classes)}. "
+            "Make the spelling uniform, or list them in classes= if they are meant."
+        )
+    if len(classes) == 1:
+        if not (binary and classes[0] in (0, 1)):
+            raise ValueError(
+                f"y has the single label {classes[0]!r}. Pass classes= to say what the labels "
+                "are, in order."
+            )
+        return [type(classes[0])(0), type(classes[0])(1)]
+    return classes
+
+
+def encode_labels(y: Any, classes: Any, binary: bool) -> tuple[PerRow, Array]:
+    """Each label's position in the classes, and the classes.
+
+    ``binary`` demands two classes, and lets a lone 0 or 1 stand for itself.
+    """
+    y = as_labels(y)
+    found = _found(y)
+    if classes is None:
+        order = _default_classes(found, binary)
+        if binary and len(order) > 2:
+            raise ValueError(
+                f"y has {len(order):,} labels: {listing(order)}. This model takes two: merge "
+                "them, use fa.Softmax for more, or pass trials= if y counts successes."
+            )
+    else:
+        given = as_labels(classes, "classes")
+        order = given.tolist() if given.ndim == 1 else []
+        if len(set(order)) != len(order) or len(order) < 2 or (binary and len(order) > 2):
+            wanted = "two" if binary else "two or more"
+            raise ValueError(f"classes must list {wanted} different labels, not {classes!r}.")
+        if unknown := [label for label in found if label not in order]:
+            raise ValueError(
+                f"y has labels that are not among the classes {listing(order)}: "
+                f"{listing(unknown)}. Correct them, or drop those rows."
+            )
+    mixed = len({type(label) for label in order}) > 1
+    named = np.array(order, dtype=object if mixed else None)
+    named.flags.writeable = False
+    if y.dtype.kind in "mM":
+        y = y.astype(object)  # as the labels found are
+    if len(order) == 2:
+        return (y == order[1]).view(np.int8), named
+    return sum(np.int32(code) * (y == label) for code, label in enumerate(order) if code), named

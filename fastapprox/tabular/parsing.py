@@ -1,0 +1,204 @@
+"""Turn the Python inside a formula into expressions. This runs at fitting only."""
+
+import ast
+import builtins
+import re
+from collections import ChainMap
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._errors import caller, require
+from fastapprox.tabular.expressions import (
+    FUNCTIONS,
+    STATEFUL,
+    Call,
+    Column,
+    Constant,
+    Expression,
+    Python,
+    as_json,
+)
+from fastapprox.tabular.table import Table
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "mod",
+    ast.Pow: "power",
+    ast.USub: "negative",
+    ast.BitAnd: "logical_and",
+    ast.BitOr: "logical_or",
+    ast.Invert: "logical_not",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+}
+_QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:'([^']+)'|"([^"]+)")\)""")
+_FILLS_GAPS = re.compile(r"\b(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
+
+
+class Parsed(NamedTuple):
+    """A factor's expression, and what ``C(...)`` around it said, if it was there."""
+
+    source: Expression
+    declared: bool = False
+    contrasts: Any = None
+    levels: Any = None
+
+
+class _NotData(Exception):
+    """The expression is beyond what the interpreter runs."""
+
+
+def caller_scope() -> Mapping[str, Any]:
+    """The variables at the user's call, where a formula's own functions and constants live."""
+    frame = caller()[0]
+    return ChainMap(dict(frame.f_locals), frame.f_globals)
+
+
+def parse_factor(factor: Any, table: Table, scope: Mapping[str, Any]) -> Parsed:
+    """Read one of formulaic's factors."""
+    if factor.eval_method.value == "lookup":
+        table.require([factor.expr], "the formula")
+        return Parsed(Column(factor.expr))
+    return _Parser(factor.expr, table, scope).parse()
+
+
+class _Parser:
+    def __init__(self, text: str, table: Table, scope: Mapping[str, Any]) -> None:
+        self.text, self.table, self.quoted = text, table, dict[str, str]()
+        self.transforms = require("formulaic.transforms", "formula").TRANSFORMS
+        self.tree = ast.parse(_QUOTED.sub(self._alias, text), mode="eval").body
+        self.called = {id(n.func) for n in ast.walk(self.tree) if isinstance(n, ast.Call)}
+        # A notebook's C = 1.0 or scale = 2 must not hide the formula's functions.
+        hidden = {name for name in self.transforms if not callable(scope.get(name))}
+        self.names = ChainMap[str, Any](
+            {name: self.transforms[name] for name in hidden},
+            dict(scope),
+            vars(builtins),
+            {name: getattr(np, name) for name in FUNCTIONS - STATEFUL},
+        )
+
+    def parse(self) -> Parsed:
+        self._check()
+        node = self.tree
+        if not (isinstance(node, ast.Call) and self._function(node) == "C" and node.args):
+            return Parsed(self._expression(node))
+        options = {keyword.arg: self._value(keyword.value) for keyword in node.keywords}
+        contrasts = self._value(node.args[1]) if node.args[1:] else options.pop("contrasts", None)
+        levels = options.pop("levels", None)
+        if options or node.args[2:]:
+            raise ValueError(f"In the formula's {self.text!r}, C takes only contrasts and levels.")
+        return Parsed(self._expression(node.args[0]), True, contrasts, levels)
+
+    def _alias(self, match: re.Match[str]) -> str:
+        alias = f"_column_{len(self.quoted)}"
+        self.quoted[alias] = match[match.lastindex or 0]
+        return alias
+
+    def _check(self) -> None:
+        self.table.require(self.quoted.values(), "the formula")
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.BitXor):
+                raise ValueError(f"In the formula's {self.text!r}, write ** for a power, not ^.")
+            if isinstance(node, ast.Name) and node.id not in self.names and not self._column(node):
+                if id(node) in self.called:
+                    hint = " Pass offset= with a column's name." if node.id == "offset" else ""
+                    raise ValueError(f"The formula calls {node.id}, which is not defined.{hint}")
+                self.table.require([node.id], "the formula")
+        if not self._variables(self.tree):
+            raise ValueError(
+                f"The formula's {self.text!r} uses no column of {self.table.argument}. "
+                "Add its values to the frame as a column."
+            )
+
+    def _column(self, node: ast.AST) -> str | None:
+        """The column that a node names. In ``scale(scale)`` only the inner name is one."""
+        if not isinstance(node, ast.Name) or id(node) in self.called:
+            return None
+        return self.quoted.get(node.id, node.id if node.id in self.table else None)
+
+    def _variables(self, tree: ast.AST) -> dict[str, str]:
+        names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+        return {node.id: column for node in names if (column := self._column(node))}
+
+    def _value(self, node: ast.expr) -> Any:
+        """Evaluate a part that reads no column."""
+        try:
+            return eval(compile(ast.Expression(node), "<formula>", "eval"), {}, self.names)
+        except Exception as error:
+            raise ValueError(f"Cannot compute the formula's {self.text!r}: {error}") from error
+
+    def _function(self, call: ast.Call) -> str | None:
+        """The listed name of the function called, known by identity, so ``numpy.log`` counts."""
+        if self._variables(call.func):
+            return None
+        function = self._value(call.func)
+        known = {name: self.transforms.get(name) or getattr(np, name) for name in FUNCTIONS}
+        known |= {name: self.transforms[name] for name in ("C", "I")}
+        if function is builtins.abs:
+            return "abs"
+        return next((name for name, listed in known.items() if listed is function), None)
+
+    def _expression(self, node: ast.expr) -> Expression:
+        try:
+            return self._data(node)
+        except _NotData:
+            variables, source = self._variables(node), ast.unparse(node)
+            used = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} - set(variables)
+            values = {n: self.names[n] for n in used if self.names[n] is not self.transforms.get(n)}
+            modules = {n: v.__name__ for n, v in values.items() if isinstance(v, ModuleType)}
+            scope = {name: value for name, value in values.items() if name not in modules}
+            return Python(source, variables, scope, modules, bool(_FILLS_GAPS.search(source)))
+
+    def _constant(self, node: ast.expr) -> Any:
+        if self._variables(node):
+            raise _NotData
+        try:
+            return as_json(self._value(node))
+        except TypeError as error:
+            raise _NotData from error
+
+    def _data(self, node: ast.expr) -> Expression:
+        if not self._variables(node):
+            return Constant(self._constant(node))
+        if column := self._column(node):
+            return Column(column)
+        match node:
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                type(op) in _OPERATORS
+            ):
+                return self._elementwise(_OPERATORS[type(op)], [left, right])
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return self._elementwise(_OPERATORS[type(op)], [operand])
+            case ast.Call(ast.Attribute(value, "isin"), [members], []):
+                return Call("isin", (self._data(value), Constant(self._constant(members))))
+            case ast.Call(_, arguments, keywords):
+                function = self._function(node)
+                if function in STATEFUL:
+                    options = {str(k.arg): self._constant(k.value) for k in keywords}
+                    return Call(function, tuple(map(self._data, arguments)), options)
+                if function == "I" and len(arguments) == 1:
+                    return self._data(arguments[0])
+                if function in FUNCTIONS and not keywords:
+                    return self._elementwise(function, arguments)
+        raise _NotData
+
+    def _elementwise(self, function: str, nodes: list[ast.expr]) -> Call:
+        arguments = tuple(self._data(node) for node in nodes)
+        for node, argument in zip(nodes, arguments, strict=True):
+            if function != "isin" and isinstance(argument, Constant) and np.ndim(argument.value):
+                raise ValueError(
+                    f"In the formula's {self.text!r}, {ast.unparse(node)} is an array from outside "
+                    f"{self.table.argument}. Add it to the frame, so that new rows can have it too."
+                )
+        return Call(function, arguments)

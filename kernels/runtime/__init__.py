@@ -1,0 +1,1 @@
+"""The compile cache and the thread pool."""
