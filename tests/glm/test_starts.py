@@ -19,7 +19,7 @@ def test_compiled_steps_reach_the_mode(family, intercept):
     options = {"weights": np.arange(300) % 3, "offset": X[:, 0] / 5, "intercept": intercept}
     model = getattr(fa, family)(X, y, prior=prior, **options)
     objective, post = model._objective, fa.laplace(model)
-    start = objective.frame.to_user(head_start(objective, objective.baseline(), Search(1e-3)))
+    start = objective.centring.to_user(head_start(objective, objective.baseline(), Search(1e-3)))
     assert np.abs((start - post.mean) / post.sd).max() < 1e-3
 
 
