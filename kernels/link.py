@@ -13,7 +13,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import callback, frozen, helper, kernel
+from fastapprox.kernels.runtime.jit import callback, frozen, helper, kernel, sources_digest
 from fastapprox.kernels.simd import LANES, load, pointer, scratch_space, store, total, where
 
 RUN = 256  # most rows in one call of a link
@@ -32,6 +32,7 @@ class Link:
 
     def __init__(self, terms: Callable[..., Any]) -> None:
         self._terms = terms
+        self._digest = sources_digest(__name__) + sources_digest(terms.__module__)
         self._compiled: list[Any] = []
 
     @property
@@ -53,7 +54,7 @@ class Link:
 
         # The name picks the cache file and the symbol, which families must not share.
         link.__qualname__ = link.__name__ = self._terms.__name__ + "_link"
-        return callback(link, _SIGNATURE)
+        return callback(link, _SIGNATURE, self._digest)
 
 
 @intrinsic

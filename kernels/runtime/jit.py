@@ -1,14 +1,16 @@
 """The decorators that compile kernels, and a disk cache that is safe to trust."""
 
+import ast
 import contextlib
 import functools
 import hashlib
 import os
 import pickle
+import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numba
 from numba.core import caching, ccallback
@@ -19,13 +21,32 @@ from fastapprox._types import Array
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
 
 
+def _imported_kernels(source: bytes) -> set[str]:
+    """The kernel modules that this source imports."""
+    names = set()
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}", *(f"{node.module}.{name.name}" for name in node.names)}
+        elif isinstance(node, ast.Import):
+            names |= {name.name for name in node.names}
+    return {name for name in names & sys.modules.keys() if name.startswith("fastapprox.kernels.")}
+
+
 @functools.cache
-def _sources_digest() -> bytes:
-    """Numba watches only a function's own file, and would miss a change in a callee."""
-    digest = hashlib.sha256(numba.__version__.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest()
+def sources_digest(module: str) -> bytes:
+    """A digest of a module and of the kernel modules under it. Take it while that is imported.
+
+    Numba watches only the date of a function's own file. It would miss a change in a callee, and
+    would file old code under the new date if the package were upgraded while a process ran.
+    """
+    try:
+        loaded: Any = sys.modules[module]
+        source = loaded.__loader__.get_data(loaded.__file__)  # from a zip too
+        imported = sorted(_imported_kernels(source) - {module})
+    except (AttributeError, OSError, SyntaxError, ValueError):  # no source: match no other process
+        return uuid.uuid4().bytes
+    parts = [numba.__version__.encode(), source, *map(sources_digest, imported)]
+    return hashlib.sha256(b"".join(parts)).digest()
 
 
 class _Files:
@@ -34,16 +55,15 @@ class _Files:
     Numba's own store numbers its files through a shared index, which two cold processes can mix up.
     """
 
-    def __init__(self, stem: str) -> None:
-        self._stem = stem
+    def __init__(self, stem: str, digest: bytes) -> None:
+        self._stem, self._digest = stem, digest
 
     def _path(self, key: tuple[Any, ...]) -> Path:
         variant = repr((key[:2], numba.config.BOUNDSCHECK)).encode()
         return Path(f"{self._stem}.{hashlib.sha256(variant).hexdigest()[:16]}.nbc")
 
-    @staticmethod
-    def _checksum(payload: bytes) -> bytes:
-        return hashlib.sha256(_sources_digest() + payload).digest()
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(self._digest + payload).digest()
 
     def load(self, key: tuple[Any, ...]) -> Any:
         try:
@@ -64,24 +84,36 @@ class _Files:
 
 
 class _Cache(caching.FunctionCache):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], digest: bytes) -> None:
         super().__init__(function)
-        self._cache_file: Any = _Files(os.path.join(self.cache_path, self._impl.filename_base))
+        stem = os.path.join(self.cache_path, self._impl.filename_base)
+        self._cache_file: Any = _Files(stem, digest)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):  # a full disk costs only a later compilation
             super().save_overload(sig, data)
 
 
-def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
-    with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
-        compiled._cache = _Cache(function)
+def _cached(compiled: Any, function: Callable[..., Any], digest: bytes) -> Any:
+    # If no folder is writable, or the source is gone, compile in each process.
+    with contextlib.suppress(RuntimeError, OSError):
+        compiled._cache = _Cache(function, digest)
     return compiled
+
+
+def _refuse_to_interpret(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "NUMBA_DISABLE_JIT is set, but fastapprox's kernels use vector instructions and run only "
+        "when compiled. Unset it; to step through a jitted function of your own, call its py_func."
+    )
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first call, release the GIL, and cache on disk."""
-    return _cached(numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function), function)
+    if numba.config.DISABLE_JIT:
+        return _refuse_to_interpret
+    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return _cached(compiled, function, sources_digest(function.__module__))
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -90,10 +122,12 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(**options, **_OPTIONS)(function)
 
 
-def callback(function: Callable[..., Any], signature: Any) -> Any:
+def callback(function: Callable[..., Any], signature: Any, digest: bytes) -> Any:
     """Compile a cached C function now; its ``address`` is valid while the result lives."""
+    if numba.config.DISABLE_JIT:
+        _refuse_to_interpret()
     sig = (signature.args, signature.return_type)
-    compiled = _cached(ccallback.CFunc(function, sig, {}, dict(_OPTIONS)), function)
+    compiled = _cached(ccallback.CFunc(function, sig, {}, dict(_OPTIONS)), function, digest)
     compiled.compile()
     return compiled
 
