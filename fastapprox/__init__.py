@@ -12,8 +12,8 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.methods import ep, laplace, vi
 from fastapprox.network.model import Network
 from fastapprox.priors.stated import Flat, LearnedNormal, Normal
+from fastapprox.results.loading import load
 from fastapprox.results.posterior import Posterior
-from fastapprox.saving import load
 from fastapprox.scipy_method import scipy_laplace
 
 __version__ = "0.1.0"

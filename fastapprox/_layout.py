@@ -3,7 +3,7 @@
 import html
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 GAP = "..."
@@ -68,6 +68,12 @@ def figure(value: float, spread: float, decimals: int = 3) -> str:
             return f"{value:.{min(max(first - last, 1), 15)}e}"
         decimals = max(decimals, -last) if spread < 100 else 0
     return f"{value:.{decimals}f}" if abs(value) < 1e9 else f"{value:.2e}"
+
+
+def estimate_cells(name: str, values: Iterable[float]) -> list[str]:
+    """A row that begins with a mean, an sd and an interval, to the digits that those warrant."""
+    _, sd, low, high, *_ = values = list(values)
+    return [name, *(figure(value, min(sd, (high - low) / 2)) for value in values)]
 
 
 def _plain(text: str) -> str:

@@ -10,12 +10,12 @@ from fastapprox._arguments import as_count, as_fraction, as_rng
 from fastapprox._errors import ConvergenceWarning, warn
 from fastapprox._types import Seed
 from fastapprox.density import approximations as general
-from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.implicit import Implicit
+from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm import engine as regression
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model
 from fastapprox.inference.progress import Progress
+from fastapprox.inference.record import FitRecord
 from fastapprox.inference.settings import Fit, Settings
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.posterior import Posterior
@@ -183,22 +183,21 @@ def _fit(
 def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -> Posterior:
     """A fit as users see it; ``history`` has each iteration's distance to the answer."""
     objective, prior = model._objective, fit.prior or model._prior
-    forms = {Diagonal: "diagonal", Implicit: "implicit"}
-    return Posterior._build(
-        _theta=fit.mean,
-        _form=fit.form,
-        _centring=fit.centring or objective.centring,
+    record = FitRecord(
+        distribution=Gaussian._of(fit.mean, fit.form, fit.centring or objective.centring),
+        names=model._lazy_names,
+        predictor=fit.predictor or model._predictor.under(prior),
+        hyper=fit.hyper,
+        prior=prior,
+        classes=model._classes,
+        n_obs=model._n_obs,
         method=method,
-        covariance=forms.get(type(fit.form), "full"),
+        covariance=fit.form.name,
         log_evidence=float(fit.log_evidence) if objective.proper else math.nan,
         log_evidence_se=float(fit.log_evidence_se) if objective.proper else math.nan,
         converged=bool(fit.converged),
         n_iter=len(history),
-        n_obs=model._n_obs,
-        classes=model._classes,
-        prior=prior,
-        _names=model._lazy_names,
-        _predictor=fit.predictor or model._predictor.under(prior),
-        _history=np.array(history),
-        _notes=(*model._notes, *fit.notes),
+        history=np.array(history),
+        notes=(*model._notes, *fit.notes),
     )
+    return Posterior._wrap(record)

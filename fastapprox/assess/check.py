@@ -10,7 +10,6 @@ from fastapprox._layout import paragraphs
 from fastapprox._types import Array, Seed
 from fastapprox.assess.importance import target_of, weighed_draws
 from fastapprox.assess.pareto import smooth
-from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Model
 from fastapprox.kernels.runtime.threads import using_threads
@@ -87,7 +86,7 @@ class Check:
 
 def _next_step(model: Model, q: Gaussian) -> str:
     method = getattr(q, "method", None)
-    if isinstance(q._form, Diagonal) and q.dim > 1:
+    if q._form.independent and q.dim > 1:
         return 'A diagonal covariance ignores correlations. Try fa.vi with covariance="full".'
     if method in ("laplace", None):
         ep = " or fa.ep" if "ep" in model._served else ""

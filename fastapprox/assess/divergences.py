@@ -9,8 +9,7 @@ from fastapprox._arguments import MOST_SQUARE, as_real
 from fastapprox._types import Array
 from fastapprox.design.inputs import check_indexes
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.form import LOG_2PI, Form, Rooted, units
+from fastapprox.gaussian.form import LOG_2PI, Form, units
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.recentred import Recentred, variances_in
 from fastapprox.kernels.linalg import tiles
@@ -40,8 +39,8 @@ def entropy(p: Gaussian | ArrayLike) -> Any:
     """
     if isinstance(p, Gaussian):
         return float(p.entropy())
-    mass = _probabilities(p, "p")
-    return _expectation(mass, -_log(mass))
+    chances = _probabilities(p, "p")
+    return _expectation(chances, -_log(chances))
 
 
 def cross_entropy(p: Gaussian | ArrayLike, q: Gaussian | ArrayLike) -> Any:
@@ -58,8 +57,8 @@ def cross_entropy(p: Gaussian | ArrayLike, q: Gaussian | ArrayLike) -> Any:
     """
     if isinstance(p, Gaussian) and isinstance(q, Gaussian):
         return float(_expected_square(p, q) + q.dim * LOG_2PI - q._form.log_det) / 2
-    mass, other = _discrete_pair(p, q)
-    return _expectation(mass, -_log(other))
+    chances, other = _discrete_pair(p, q)
+    return _expectation(chances, -_log(other))
 
 
 def kl_divergence(p: Gaussian | ArrayLike, q: Gaussian | ArrayLike) -> Any:
@@ -92,8 +91,8 @@ def kl_divergence(p: Gaussian | ArrayLike, q: Gaussian | ArrayLike) -> Any:
     if isinstance(p, Gaussian) and isinstance(q, Gaussian):
         excess = _expected_square(p, q) - p.dim
         return max(float(excess + (p._form.log_det - q._form.log_det)) / 2, 0.0)
-    mass, other = _discrete_pair(p, q)
-    divergence = _expectation(mass, _log(np.where(mass > 0, mass, 1.0)) - _log(other))
+    chances, other = _discrete_pair(p, q)
+    divergence = _expectation(chances, _log(np.where(chances > 0, chances, 1.0)) - _log(other))
     return max(divergence, 0.0) if isinstance(divergence, float) else np.maximum(divergence, 0.0)
 
 
@@ -109,10 +108,10 @@ def _expected_square(p: Gaussian, q: Gaussian) -> float:
 
 def _trace(p: Form, q: Form, shear: Centring) -> float:
     """The trace of ``q``'s precision times ``p``'s covariance; ``shear`` takes p's axes to q's."""
-    seen = q if shear.centre is None else Recentred(q, shear)
-    if isinstance(p, Diagonal):
+    if p.independent:
+        seen = q if shear.centre is None else Recentred(q, shear)
         return float(p.variances() @ seen.precision_diagonal())
-    if isinstance(q, Diagonal):
+    if q.independent:
         return float(variances_in(p, shear) @ q.precision_diagonal())
     if p.dim > MOST_SQUARE:
         raise ValueError(
@@ -122,12 +121,8 @@ def _trace(p: Form, q: Form, shear: Centring) -> float:
         )
     total = 0.0
     for part in tiles(p.dim):
-        axes = units(p.dim, np.r_[part])
-        if isinstance(p, Rooted):  # A sum of squares, which keeps the digits that Σ would lose.
-            root = shear.to_user(p.color(axes))
-            total += float(np.vdot(root, q.times(root)))
-        else:
-            total += float(np.vdot(p.solve(axes), seen.times(axes)))
+        left, right = map(shear.to_user, p.factors(units(p.dim, np.r_[part])))
+        total += float(np.vdot(left, q.times(right)))
     return total
 
 
@@ -142,10 +137,11 @@ def _check_comparable(p: Gaussian, q: Gaussian) -> None:
             "p and q are posteriors of models with different numbers of columns, so their "
             "coefficients do not correspond. Compare two fits to the same columns."
         )
-    first, second = (list(getattr(g, "names", ())) for g in (p, q))
+    first, second = (list(g._labels or ()) for g in (p, q))
     if first != second and set(first) == set(second):
         raise ValueError(
-            "p and q name the same parameters in different orders. Pass q.marginal(p.names)."
+            "p and q name the same parameters in different orders. Put them in one order, as "
+            "q.marginal(p.names) does."
         )
 
 
@@ -155,39 +151,39 @@ def _discrete_pair(p: Any, q: Any) -> tuple[Array, Array]:
             "p and q must be two Gaussians or two arrays of probabilities, not one of each."
         )
     check_indexes(p=p, q=q)
-    mass, other = _probabilities(p, "p"), _probabilities(q, "q")
-    sides = zip(mass.shape[-2::-1], other.shape[-2::-1], strict=False)
-    if mass.shape[-1] != other.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sides):
+    chances, other = _probabilities(p, "p"), _probabilities(q, "q")
+    sides = zip(chances.shape[-2::-1], other.shape[-2::-1], strict=False)
+    if chances.shape[-1] != other.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sides):
         raise ValueError(
-            f"p has shape {mass.shape} and q has shape {other.shape}. Give both the same outcomes, "
-            "along the last axis; the other axes must broadcast."
+            f"p has shape {chances.shape} and q has shape {other.shape}. Give both the same "
+            "outcomes, along the last axis; the other axes must broadcast."
         )
-    return mass, other
+    return chances, other
 
 
 def _probabilities(value: Any, name: str) -> Array:
-    mass = np.array(as_real(value, name), dtype=np.float64, ndmin=1)
-    for index in np.argwhere(~((mass >= 0) & (mass < np.inf)))[:1]:
+    chances = np.array(as_real(value, name), dtype=np.float64, ndmin=1)
+    for index in np.argwhere(~((chances >= 0) & (chances < np.inf)))[:1]:
         raise ValueError(
-            f"{name} is {mass[tuple(index)]} at position {', '.join(map(str, index))}. "
+            f"{name} is {chances[tuple(index)]} at position {', '.join(map(str, index))}. "
             "Probabilities must be finite and not negative."
         )
-    total = mass.sum(axis=-1, keepdims=True)
+    total = chances.sum(axis=-1, keepdims=True)
     for index in np.argwhere(np.abs(total - 1) > _SUM_SLACK)[:1]:
-        row = f"[{', '.join(map(str, index[:-1]))}]" if mass.ndim > 1 else ""
+        row = f"[{', '.join(map(str, index[:-1]))}]" if chances.ndim > 1 else ""
         advice = f"A joint table is one distribution: pass {name}.ravel()."
         if not np.isclose(total.sum(), 1):
             advice = "Give a probability for every outcome, and divide counts by their total."
         raise ValueError(f"{name}{row} sums to {total[tuple(index)]:.6g}, not 1. {advice}")
-    return mass / total
+    return chances / total
 
 
-def _log(mass: Array) -> Array:
+def _log(chances: Array) -> Array:
     with np.errstate(divide="ignore"):
-        return np.log(mass)
+        return np.log(chances)
 
 
-def _expectation(mass: Array, values: Array) -> Any:
+def _expectation(chances: Array, values: Array) -> Any:
     """An outcome of probability zero adds nothing, even if its value is infinite."""
-    total = (mass * np.where(mass > 0, values, 0.0)).sum(axis=-1) + 0.0  # never -0.0
+    total = (chances * np.where(chances > 0, values, 0.0)).sum(axis=-1) + 0.0  # never -0.0
     return total if total.ndim else float(total)

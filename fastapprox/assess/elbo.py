@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from fastapprox._arguments import as_count, as_flag, as_rng
+from fastapprox._arguments import as_count, as_flag, as_rng, check_size
 from fastapprox._types import Array, Seed
 from fastapprox.assess.importance import target_of, weighed_draws
 from fastapprox.gaussian.gaussian import Gaussian
@@ -56,6 +56,7 @@ def elbo(
         With ``value``, ``se``, ``grad_mean`` and ``grad_scale``.
     """
     objective, draws = target_of(model, q, "q"), as_count(draws, "draws", 2)
+    check_size((draws,), "elbo", "Use fewer draws: its error falls as their square root.")
     scale = q.scale if as_flag(gradient, "gradient") else None
     values, by_mean, moment = [], np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
     with using_threads():

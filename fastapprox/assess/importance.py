@@ -41,8 +41,9 @@ def target_of(model: Model, q: Gaussian, name: str) -> Objective:
             f"{name} has {q.dim:,} entries, but the model has {model.dim:,} parameters. Pass the "
             "model that it was fitted to."
         )
-    names = model._lazy_names, getattr(q, "_names", None)
-    ours, theirs = (getattr(each, "columns", None) for each in names)
+    ours, theirs = (getattr(each, "columns", None) for each in (model._lazy_names, q._labels))
+    if isinstance(q._labels, tuple) and set(q._labels) == set(model._lazy_names):
+        ours, theirs = tuple(model._lazy_names), q._labels
     if ours and theirs and ours != theirs:
         raise ValueError(
             f"{name} has the columns {listing(theirs)}, but the model has {listing(ours)}. Pass "

@@ -42,6 +42,15 @@ class Dense(Rooted):
         with np.errstate(divide="ignore"):
             return -2 * float(np.log(np.abs(self.root.diagonal())).sum())
 
+    @property
+    def scale(self) -> Array | None:
+        """The root, if it is the lower one."""
+        return self.root if self.lower else None
+
+    def square_root(self) -> Array:
+        """The root."""
+        return self.root
+
     def color(self, E: Array) -> Array:
         """R E."""
         return linalg.triangular_times(self.root, self.lower, E)

@@ -15,7 +15,19 @@ from fastapprox.gaussian.form import Rooted, scaled
 class Diagonal(Rooted):
     """Independent coefficients. In a prior, an infinite sd means flat."""
 
+    name = "diagonal"
+    remarks = (
+        'The sds are too small where columns or parameters correlate: covariance="diagonal" treats '
+        "them as independent.",
+    )
+    independent = True
+
     sd: Array
+
+    @property
+    def scale(self) -> Array:
+        """The sds."""
+        return self.sd
 
     @property
     def dim(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 
@@ -65,7 +66,38 @@ class Precision(ABC):
 
 
 class Form(Precision):
-    """What a Gaussian needs of its covariance."""
+    """What a Gaussian needs of its covariance.
+
+    Attributes
+    ----------
+    name : str
+        What ``post.covariance`` says.
+    remarks : tuple of str
+        What the reader of its sds should know.
+    independent : bool
+        Whether Σ is diagonal.
+    """
+
+    name: ClassVar[str] = "full"
+    remarks: ClassVar[tuple[str, ...]] = ()
+    independent: ClassVar[bool] = False
+
+    @property
+    def scale(self) -> Array | None:
+        """The sds of independent entries or Σ's lower Cholesky factor, if the form holds one."""
+        return None
+
+    def sd_se(self) -> Array:
+        """The standard error of each sd."""
+        return np.zeros(self.dim)
+
+    def square_root(self) -> Array:
+        """A square matrix R with Σ = R Rᵀ."""
+        return self.root_of(np.eye(self.dim)).T
+
+    def factors(self, V: Array) -> tuple[Array, Array]:
+        """A V and B V, for some A and B with Σ = A Bᵀ."""
+        return self.solve(V), V
 
     @abstractmethod
     def solve(self, V: Array) -> Array:
@@ -113,6 +145,10 @@ class Rooted(Form):
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero, as columns."""
         return self.color(rng.standard_normal((k, self.dim)).T)
+
+    def factors(self, V: Array) -> tuple[Array, Array]:
+        """R V twice: a sum of squares keeps the digits that Σ would lose."""
+        return (colored := self.color(V)), colored
 
     def root_of(self, V: Array) -> Array:
         """Rᵀ V, which keeps the digits that Vᵀ Σ V would lose."""

@@ -1,5 +1,6 @@
 """The public multivariate normal distribution."""
 
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from statistics import NormalDist
 from typing import Any
@@ -8,30 +9,39 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import (
-    as_count,
     as_fraction,
     as_real,
-    as_rng,
     as_vector,
     check_size,
     check_square_size,
-    is_sparse,
 )
-from fastapprox._types import Array, Seed
+from fastapprox._labelled import by_label, labels_of
+from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import LOG_2PI, Form, units
 from fastapprox.gaussian.recentred import variances_in
+from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import using_threads
 
-_INSTEAD = "Use sd, sample, or marginal and contrast for the coefficients that you need."
+_NODES = 4001
 
 
 def normal_quantile(level: float) -> float:
-    """How many sds a central interval of this probability reaches to each side."""
+    """How many sds a central interval of this probability extends to each side."""
     return -NormalDist().inv_cdf((1 - as_fraction(level, "level")) / 2)
+
+
+def _aligned(value: Any, labels: Sequence[Hashable] | None, name: str) -> Any:
+    """A vector or a matrix, with each labelled axis in the order of the mean's labels."""
+    if np.ndim(value) < 2 or not hasattr(value, "iloc"):
+        return by_label(value, labels, name)
+    labels = labels or labels_of(value)  # the rows must at least agree with the columns
+    rows = type(value)(by_label(value, labels, name), index=value.index).T
+    return by_label(rows, labels, name).T
 
 
 def _square(value: ArrayLike, name: str, dim: int) -> Array:
@@ -73,7 +83,7 @@ def _from_scale(scale: ArrayLike, dim: int) -> Form:
     return form
 
 
-class Gaussian:
+class Gaussian(Distribution):
     """An immutable multivariate normal distribution.
 
     Parameters
@@ -83,25 +93,28 @@ class Gaussian:
         The covariance matrix.
     scale : array_like of shape (dim,) or (dim, dim), optional
         In place of ``cov``: the sds of independent entries, or a lower-triangular factor.
+
+    Notes
+    -----
+    If ``mean`` is a Series, then a Series or a frame given as ``cov``, as ``scale`` or to a method
+    is matched with it by label.
     """
 
-    _theta: Array
     _form: Form
-    _centring: Centring
 
     def __init__(
         self, mean: ArrayLike, *, cov: ArrayLike | None = None, scale: ArrayLike | None = None
     ) -> None:
-        theta = as_vector(mean, "mean")
+        theta, labels = as_vector(mean, "mean"), labels_of(mean)
         if not len(theta):
             raise ValueError("mean is empty. Give at least one value.")
         if cov is not None and scale is None:
-            form = _from_cov(cov, len(theta))
+            form = _from_cov(_aligned(cov, labels, "cov"), len(theta))
         elif scale is not None and cov is None:
-            form = _from_scale(scale, len(theta))
+            form = _from_scale(_aligned(scale, labels, "scale"), len(theta))
         else:
             raise ValueError("Pass exactly one of cov and scale.")
-        vars(self).update(_theta=theta, _form=form, _centring=Centring())
+        vars(self).update(_theta=theta, _form=form, _centring=Centring(), _labels=labels)
 
     @staticmethod
     def _of(theta: Array, form: Form, centring: Centring) -> "Gaussian":
@@ -109,94 +122,46 @@ class Gaussian:
         vars(gaussian).update(_theta=theta, _form=form, _centring=centring)
         return gaussian
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"A {type(self).__name__} is immutable. Build a new fa.Gaussian.")
-
-    def __delattr__(self, name: str) -> None:
-        self.__setattr__(name, None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        derived = ("mean", "sd", "cov", "scale", "names")
-        return {key: value for key, value in vars(self).items() if key not in derived}
-
-    def __repr__(self) -> str:
-        with np.printoptions(precision=4, threshold=8):
-            return f"Gaussian(mean={self.mean}, sd={self.sd})"
-
-    @property
-    def dim(self) -> int:
-        """Number of entries."""
-        return len(self._theta)
-
-    @cached_property
-    def mean(self) -> Array:
-        """The mean, of shape (dim,)."""
-        return frozen(self._centring.to_user(self._theta))
-
-    @cached_property
-    def sd(self) -> Array:
-        """Each entry's standard deviation, of shape (dim,)."""
-        with using_threads():
-            return frozen(np.sqrt(variances_in(self._form, self._centring)))
-
-    def _factor(self, what: str) -> Array:
-        check_square_size(self.dim, what, _INSTEAD)
-        if isinstance(self._form, Dense):
-            return self._centring.to_user(self._form.root)
-        with using_threads():
-            return self._centring.to_user(self._form.root_of(np.eye(self.dim)).T)
-
-    @cached_property
-    def cov(self) -> Array:
-        """The covariance matrix. Refused above 20,000 entries a side."""
-        factor = self._factor("cov")
-        return frozen(factor @ factor.T)
-
     @cached_property
     def scale(self) -> Array:
         """The sds if the entries are independent, else the lower Cholesky factor of `cov`."""
-        if self._centring.centre is None:
-            if isinstance(self._form, Diagonal):
-                return frozen(self._form.sd)
-            if isinstance(self._form, Dense) and self._form.lower:
-                return frozen(self._form.root)
-        return frozen(Dense.from_factor(self._factor("scale")).root)
+        held = self._form.scale if self._centring.centre is None else None
+        return frozen(Dense.from_factor(self._factor("scale")).root if held is None else held)
 
-    def interval(self, level: float = 0.95) -> Array:
-        """Central intervals.
+    @property
+    def _remarks(self) -> tuple[str, ...]:
+        return self._form.remarks
 
-        Parameters
-        ----------
-        level : float
-            The probability inside each.
+    def _variances(self) -> Array:
+        return variances_in(self._form, self._centring)
 
-        Returns
-        -------
-        ndarray of shape (dim, 2)
-        """
-        half = normal_quantile(level) * self.sd
-        return np.stack([self.mean - half, self.mean + half], axis=1)
+    def _square_root(self) -> Array:
+        return self._form.square_root()
 
-    def sample(self, size: int, seed: Seed = None) -> Array:
-        """Independent draws.
+    def _intervals(self, positions: Array | slice, level: float) -> Array:
+        mean, half = self.mean[positions], normal_quantile(level) * self.sd[positions]
+        return np.stack([mean - half, mean + half], axis=1)
 
-        Parameters
-        ----------
-        size : int
-        seed : int or numpy.random.Generator, optional
-
-        Returns
-        -------
-        ndarray of shape (size, dim)
-        """
-        size, rng = as_count(size, "size", 0), as_rng(seed)
-        check_size((size, self.dim), "sample", "Draw fewer at a time, or sample a marginal.")
-        if not size:
-            return np.empty((0, self.dim))
-        with using_threads():
-            draws = self._form.draw(rng, size)
+    def _draw(self, rng: np.random.Generator, size: int) -> Array:
+        draws = self._form.draw(rng, size)
         draws += self._theta[:, None]
-        return np.ascontiguousarray(self._centring.to_user(draws).T)
+        return draws
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:
+        # The trapezoid rule, out to where exp(2 sd z) has lost to the normal density.
+        limit = np.minimum(2 * self.sd + 9, 37)
+        nodes, centre = np.linspace(-1, 1, _NODES)[:, None], function(self.mean)
+        sums = np.zeros((3, self.dim))
+        for part in tiles(_NODES, step=max(1, 2**20 // self.dim)):
+            z = nodes[part] * limit
+            root = np.exp(-(z**2) / 4)
+            gaps = root * (function(self.mean + self.sd * z) - centre)
+            sums += (root * root).sum(0), (root * gaps).sum(0), (gaps * gaps).sum(0)
+        shift, square = sums[1:] / sums[0]
+        sd = np.where(np.isfinite(square), np.sqrt(np.maximum(square - shift**2, 0)), np.inf)
+        ends = np.sort(function(self._intervals(slice(None), level).T), axis=0)
+        return np.column_stack([centre + shift, sd, *ends])
 
     def _check_density(self) -> None:
         if not np.isfinite(self._form.log_det):
@@ -216,7 +181,7 @@ class Gaussian:
         -------
         float or ndarray of shape (...)
         """
-        points = np.array(as_real(w, "w"), dtype=np.float64, ndmin=1)
+        points = np.array(by_label(w, self._labels, "w"), dtype=np.float64, ndmin=1)
         if points.shape[-1] != self.dim:
             raise ValueError(f"w has shape {points.shape}, but its last axis must be {self.dim}.")
         as_vector(points.ravel(), "w")
@@ -231,70 +196,17 @@ class Gaussian:
         """Differential entropy, in nats."""
         return (self.dim * (1 + LOG_2PI) - self._form.log_det) / 2
 
-    def _positions(self, indices: Any) -> Array:
-        if isinstance(indices, slice):
-            return np.arange(self.dim)[indices]
-        given = np.atleast_1d(indices)
-        if given.dtype == bool and given.shape == (self.dim,):
-            given = np.flatnonzero(given)
-        if given.ndim != 1 or not len(given) or given.dtype.kind not in "iu":
-            raise ValueError(f"indices must list one or more positions, not {indices!r:.80}.")
-        if not -self.dim <= given.min() <= given.max() < self.dim:
-            raise ValueError(f"indices must lie between 0 and {self.dim - 1}: got {given}.")
-        return given % self.dim
-
-    def marginal(self, indices: Any) -> "Gaussian":
-        """The exact joint distribution of some entries.
-
-        Parameters
-        ----------
-        indices : int, slice or sequence
-            Their positions; on a posterior, also their names.
-
-        Returns
-        -------
-        Gaussian
-        """
-        positions = self._positions(indices)
-        if isinstance(self._form, Diagonal) and len(np.unique(positions)) == len(positions):
-            sheared = np.isin(positions, self._centring.intercepts(self.dim))
-            if not sheared.any():
-                return Gaussian(self.mean[positions], scale=self._form.sd[positions])
+    def _marginal(self, positions: Array) -> "Gaussian":
+        distinct = len(np.unique(positions)) == len(positions)
+        sheared = np.isin(positions, self._centring.intercepts(self.dim)).any()
+        if self._form.independent and distinct and not sheared:
+            return Gaussian(self.mean[positions], scale=self.sd[positions])
         check_size((self.dim, len(positions)), "marginal", "Ask for fewer at a time, or use sd.")
-        return self._mapped(units(self.dim, positions))
-
-    def _weights(self, matrix: Any) -> Array:
-        dense = matrix.toarray() if is_sparse(matrix) else as_real(matrix, "matrix")
-        weights = np.array(dense, dtype=np.float64, ndmin=2)
-        if weights.ndim != 2 or weights.shape[1] != self.dim or not len(weights):
-            raise ValueError(
-                f"matrix has shape {np.shape(dense)}, but needs {self.dim} columns, one for each "
-                "coefficient (the intercept is first)."
-            )
-        as_vector(weights.ravel(), "matrix")
-        return weights
-
-    def contrast(self, matrix: Any) -> "Gaussian":
-        """The exact joint distribution of linear combinations.
-
-        Parameters
-        ----------
-        matrix : array_like of shape (dim,) or (k, dim)
-            One combination a row. On a posterior, also a dict from name to weight, or a list of
-            such dicts.
-
-        Returns
-        -------
-        Gaussian
-        """
-        if is_sparse(matrix):
-            check_size(matrix.shape, "contrast", "Ask for fewer rows at a time.")
-        return self._mapped(self._weights(matrix).T)
+        return self._mapped(self._centring.gradient_from_user(units(self.dim, positions)))
 
     def _mapped(self, columns: Array) -> "Gaussian":
         k = columns.shape[1]
         check_square_size(k, "The joint distribution", "Ask for fewer at a time.")
-        columns = self._centring.gradient_from_user(columns)
         with using_threads():
             factor = self._form.root_of(columns).T
         factor = np.pad(factor, ((0, 0), (0, max(0, k - factor.shape[1]))))

@@ -129,6 +129,11 @@ def _log_det(spectra: list[tuple[Array, Array]]) -> tuple[float, float]:
 class Implicit(Form):
     """Solves are exact; sds, row variances and the determinant come from ``estimates``."""
 
+    name = "implicit"
+    remarks = (
+        "The sds are estimates, with standard errors in sd_se; marginal and contrast are exact.",
+    )
+
     operator: Operator
     estimates: Estimates
 
@@ -154,6 +159,10 @@ class Implicit(Form):
     def variances(self) -> Array:
         """An estimate of the diagonal of Σ."""
         return self.estimates.variances
+
+    def sd_se(self) -> Array:
+        """The standard error of each sd."""
+        return self.estimates.sd_se.copy()
 
     def summed_variances(self, predictors: int) -> Array:
         """An estimate of the variance of each coefficient's sum over the linear predictors."""

@@ -21,6 +21,7 @@ from functools import cache
 
 import numpy as np
 
+from fastapprox._arguments import check_size
 from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
@@ -102,6 +103,7 @@ class _Search:
         else:
             assert isinstance(form, Diagonal)
             self.family, self.root = MeanField(self.dim), form.sd
+        check_size((settings.draws or 1, objective.dim), "A step of fa.vi", "Use fewer draws.")
         self.least_pairs = max(self.family.least_pairs, ((settings.draws or 0) + 1) // 2)
         self.inverse = InverseHessian(self.family.precondition, self.family.size)
         self.stay, self.widest = np.zeros(self.family.size), 1e20 * np.abs(self.root).max()

@@ -10,6 +10,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form
 from fastapprox.inference.model import Predictor
+from fastapprox.priors.hyper import Hyper
 
 AUTO_FULL = 10_000  # the largest dimension at which "auto" means a full covariance
 
@@ -64,6 +65,8 @@ class Fit:
         Replaces the objective's, if the fit ran in other coordinates.
     sites : object
         A regression's per-row state, from which a fit under a nearby prior can start.
+    hyper : Hyper
+        The posterior of what the fit learned besides the coefficients.
     """
 
     mean: Array
@@ -76,3 +79,4 @@ class Fit:
     predictor: Predictor | None = None
     centring: Centring | None = None
     sites: Any = None
+    hyper: Hyper = field(default_factory=Hyper)

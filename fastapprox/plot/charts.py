@@ -13,7 +13,7 @@ from fastapprox.inference.model import Model, as_model
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.plot.grid import sweep
 from fastapprox.results.posterior import Posterior
-from fastapprox.results.selection import exp_label, intercepts, random_levels, select
+from fastapprox.results.selection import intercepts, random_levels, select, words
 from fastapprox.tabular.labels import as_labels
 
 _MOST_LABELS = 60
@@ -56,14 +56,18 @@ def coefficients(
     chosen = [_chosen(one, terms) for one in posts.values()]
     means: dict[str, float] = {}
     for one, positions in zip(posts.values(), chosen, strict=True):
-        means |= {one._spelled[i]: one.mean[i] for i in positions if one._spelled[i] not in means}
+        means |= {
+            one._record.spelled[i]: one.mean[i]
+            for i in positions
+            if one._record.spelled[i] not in means
+        }
     crowded = len(means) > _MOST_LABELS
     names = sorted(means, key=means.__getitem__, reverse=True) if sort or crowded else list(means)
     rows = {name: row for row, name in enumerate(names)}
     ax = _axes(ax, height=4.8 if crowded else 1.1 + len(names) * (0.16 + 0.1 * len(posts)))
     scale = np.exp if exp else np.asarray
     for k, ((label, one), positions) in enumerate(zip(posts.items(), chosen, strict=True)):
-        y = np.array([rows[one._spelled[i]] for i in positions])
+        y = np.array([rows[one._record.spelled[i]] for i in positions])
         y = y + 0.7 * (k - (len(posts) - 1) / 2) / len(posts)
         mean, half = one.mean[positions], reach * one.sd[positions]
         (dots,) = ax.plot(scale(mean), y, "o", markersize=1.5 if crowded else 4.5, label=label)
@@ -78,7 +82,7 @@ def coefficients(
     ax.set_ylim(len(names) - 1 + margin, -margin)
     if exp:
         _ratio_axis(ax)
-    quantity = exp_label(next(iter(posts.values()))) if exp else "mean"
+    quantity = words(next(iter(posts.values()))._record).ratio_name if exp else "mean"
     ax.set_xlabel(f"{quantity}, with {100 * level:g}% interval")
     if len(posts) > 1:  # beside the axes, where its dots cannot pass for coefficients
         _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
@@ -87,9 +91,9 @@ def coefficients(
 
 def _chosen(post: Posterior, terms: Any) -> Array:
     if terms is not None:
-        positions = select(post, terms)
+        positions = select(post._record, terms)
     else:
-        hidden = [intercepts(post), *random_levels(post).values()]
+        hidden = [intercepts(post._record), *random_levels(post._record).values()]
         positions = np.setdiff1d(np.arange(post.dim), np.concatenate(hidden))
         positions = positions if len(positions) else np.arange(post.dim)
     if len(positions) > _MOST_MARKS:  # evenly by rank, with both extremes
@@ -212,7 +216,9 @@ def convergence(
     """
     posts, ax = _labelled([post], Posterior, "post"), _axes(ax)
     for label, one in posts.items():
-        distances = np.maximum(one._history, np.finfo(np.float64).eps)  # a log axis has no zero
+        distances = np.maximum(
+            one._record.history, np.finfo(np.float64).eps
+        )  # a log axis has no zero
         label += "" if one.converged else " (did not converge)"
         marker = "o" if len(distances) <= _MOST_LABELS else ""
         ax.plot(np.arange(1, len(distances) + 1), distances, marker=marker, ms=4, label=label)

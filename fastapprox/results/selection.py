@@ -3,69 +3,86 @@
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.inference.names import Names
+from fastapprox.inference.record import FitRecord
 from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.factors import Factor
-
-if TYPE_CHECKING:
-    from fastapprox.results.posterior import Posterior
 
 _RATIOS = {"Logistic": "odds ratio", "Softmax": "odds ratio", "Poisson": "rate ratio"}
 
 
-def exp_label(post: "Posterior") -> str:
-    """What the exponential of a coefficient is called."""
-    return _RATIOS.get(post._predictor.model_name, "exp(mean)")
+class Words(NamedTuple):
+    """How to speak of a model's coefficients."""
+
+    ratio_name: str
+    ratio_remarks: tuple[str, ...]
+    noun: str
+    against_first: bool
 
 
-def intercepts(post: "Posterior") -> Array:
+def words(record: FitRecord) -> Words:
+    """The predictor's words, or else those that go with its model's name."""
+    name = record.predictor.model_name
+    usual = Words(
+        _RATIOS.get(name, "exp(mean)"),
+        ("A probit model's exp(mean) is not an odds ratio.",) * (name == "Probit"),
+        "parameter" if name in ("Density", "Network") else "coefficient",
+        name == "Softmax",
+    )
+    return Words._make(getattr(record.predictor, *pair) for pair in usual._asdict().items())
+
+
+def intercepts(record: FitRecord) -> Array:
     """Their positions, one for each linear predictor."""
-    names = post._names
+    names = record.names
     if isinstance(names, Names) and names.intercept:
-        return np.arange(0, post.dim, names.width + 1)
+        return np.arange(0, record.distribution.dim, names.width + 1)
     return np.arange(0)
 
 
-def _terms(post: "Posterior") -> Iterator[tuple[Sequence[Factor], bool, Array]]:
+def _terms(record: FitRecord) -> Iterator[tuple[Sequence[Factor], bool, Array]]:
     """Each term's factors, whether it is random, and its positions."""
-    names, encoding = post._names, getattr(post._predictor, "encoding", None)
+    names, encoding = record.names, getattr(record.predictor, "encoding", None)
     if isinstance(names, Names) and isinstance(encoding, TermEncoding):
-        blocks, start = np.arange(post.dim).reshape(len(names.blocks), -1), int(names.intercept)
+        blocks, start = (
+            np.arange(record.distribution.dim).reshape(len(names.blocks), -1),
+            int(names.intercept),
+        )
         for i, term in enumerate((*encoding.terms, *zip(encoding.random))):
             width = prod(len(factor.names) for factor in term)
             yield term, i >= len(encoding.terms), blocks[:, start : start + width].ravel()
             start += width
 
 
-def random_levels(post: "Posterior") -> dict[str, Array]:
+def random_levels(record: FitRecord) -> dict[str, Array]:
     """The positions of each random factor's levels."""
-    return {term[0].name: positions for term, random, positions in _terms(post) if random}
+    return {term[0].name: positions for term, random, positions in _terms(record) if random}
 
 
-def select(post: "Posterior", terms: Any) -> Array:
+def select(record: FitRecord, terms: Any) -> Array:
     """The positions that ``terms`` asks for, in its order, each once."""
     wanted = list(terms) if isinstance(terms, Iterable) and not isinstance(terms, str) else [terms]
     if not wanted or not all(isinstance(term, str) and term for term in wanted):
         raise TypeError(f"terms must be a name or a list of names, not {terms!r:.80}.")
-    positions = np.concatenate([_match(post, term) for term in wanted])
+    positions = np.concatenate([_match(record, term) for term in wanted])
     return positions[np.sort(np.unique(positions, return_index=True)[1])]
 
 
-def _match(post: "Posterior", wanted: str) -> Any:
+def _match(record: FitRecord, wanted: str) -> Any:
     """The first reading of ``wanted`` that finds anything, from the strictest to the loosest."""
-    names = post._spelled
+    names = record.spelled
     # A softmax model has each column once for each class, behind that class's label.
-    heads = dict.fromkeys(["", *getattr(post._names, "blocks", ())])
+    heads = dict.fromkeys(["", *getattr(record.names, "blocks", ())])
     spellings = tuple(head + wanted for head in heads)
-    if found := [post._index[name] for name in spellings if name in post._index]:
+    if found := [record.index[name] for name in spellings if name in record.index]:
         return found
-    terms = [(factors, positions) for factors, _, positions in _terms(post)]
+    terms = [(factors, positions) for factors, _, positions in _terms(record)]
     if found := [i for factors, at in terms if wanted in _spellings(factors) for i in at]:
         return sorted(found)
     # Such as a network's "W1", or the "site" of dummies made beforehand; but "x1" is not "x10".

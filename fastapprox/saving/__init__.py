@@ -2,20 +2,20 @@
 
 import os
 
-from fastapprox.results.posterior import Posterior
+from fastapprox.inference.record import FitRecord
 from fastapprox.saving import archive
 from fastapprox.saving.fields import Store, Unsavable
 from fastapprox.saving.schema import POSTERIOR, RECORDS
 from fastapprox.tabular.expressions import Python
 
-__all__ = ["load", "save"]
+__all__ = ["read_record", "write_record"]
 
 
-def save(post: Posterior, path: str | os.PathLike[str]) -> None:
-    """Write ``post`` to exactly this path, whole or not at all."""
+def write_record(record: FitRecord, path: str | os.PathLike[str]) -> None:
+    """Write ``record`` to exactly this path, whole or not at all."""
     path, store = _as_path(path), Store(RECORDS)
     try:
-        content = POSTERIOR.write(post, store)
+        content = POSTERIOR.write(record, store)
     except Unsavable as error:
         part = error.args[0]
         if isinstance(part, Python):
@@ -30,24 +30,8 @@ def save(post: Posterior, path: str | os.PathLike[str]) -> None:
     archive.write(path, content, store.arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Posterior:
-    """Read a posterior that `Posterior.save` wrote, in this release or any earlier one.
-
-    Nothing in the file is unpickled or evaluated.
-
-    Parameters
-    ----------
-    path : str or path-like
-
-    Returns
-    -------
-    Posterior
-
-    Raises
-    ------
-    ValueError
-        If the file is truncated or damaged, is not one of fastapprox's, or has a newer format.
-    """
+def read_record(path: str | os.PathLike[str]) -> FitRecord:
+    """What `write_record` wrote, in this release or any earlier one."""
     path = _as_path(path)
     content, arrays = archive.read(path)
     try:

@@ -40,6 +40,10 @@ class Field(ABC):
     def read(self, node: Any, store: Store) -> Any:
         """The value for which ``node`` stands."""
 
+    def read_from(self, parent: dict[str, Any], key: str, store: Store) -> Any:
+        """The value of a record's field."""
+        return self.read(parent[key], store)
+
 
 def _expect(node: Any, *kinds: type) -> Any:
     if type(node) not in kinds:
@@ -116,6 +120,26 @@ class Maybe(Field):
 
 
 @dataclass(frozen=True)
+class Added(Field):
+    """A field that a record gained after version 1, and what its absence means."""
+
+    item: Field
+    default: Any = None
+
+    def write(self, value: Any, store: Store) -> Any:
+        """As the item does."""
+        return self.item.write(value, store)
+
+    def read(self, node: Any, store: Store) -> Any:
+        """As the item does."""
+        return self.item.read(node, store)
+
+    def read_from(self, parent: dict[str, Any], key: str, store: Store) -> Any:
+        """The default, if the file is older than the field."""
+        return self.read(parent[key], store) if key in parent else self.default
+
+
+@dataclass(frozen=True)
 class Many(Field):
     """A sequence of one kind."""
 
@@ -167,7 +191,9 @@ class OneOf(Field):
         """What the tag's record builds from the fields."""
         tag = Plain(str, self.tags).read(_expect(node, dict)["type"], store)
         record = store.records[tag]
-        value = record.build(**{k: kind.read(node[k], store) for k, kind in record.fields.items()})
+        value = record.build(
+            **{k: kind.read_from(node, k, store) for k, kind in record.fields.items()}
+        )
         if not record.sound(value):
             raise ValueError(f"the parts of its {tag!r} do not fit together")
         return value

@@ -5,7 +5,6 @@ adapt its record's ``join`` and ``parts``, never its ``fields``. Anything that a
 could not read needs a new ``archive.VERSION``, and a reader for this one.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,20 +16,23 @@ from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.predictor import FAMILIES, RegressionPredictor
 from fastapprox.inference.names import Names
+from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.network.predictor import NetworkPredictor
+from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.stated import Flat, Normal
-from fastapprox.results.posterior import Posterior
 from fastapprox.saving import covariances, encodings
 from fastapprox.saving.covariances import CENTRING, FORM, centring_fits
 from fastapprox.saving.encodings import ENCODING, LITERAL
 from fastapprox.saving.fields import (
     FLAG,
     INTEGER,
+    MATRIX,
     REAL,
     TEXT,
     TEXTS,
     VECTOR,
+    Added,
     Keyed,
     Many,
     Maybe,
@@ -58,41 +60,26 @@ def _gaussian_is_sound(q: Gaussian) -> bool:
 
 
 def _posterior(
-    mean: Array,
-    form: Form,
-    centring: Centring,
-    names: Sequence[str],
-    predictor: Any,
-    classes: tuple[Any, ...] | None,
-    history: Array,
-    notes: tuple[str, ...],
-    **public: Any,
-) -> Posterior:
+    mean: Array, form: Form, centring: Centring, classes: tuple[Any, ...] | None, **rest: Any
+) -> FitRecord:
     mixed = len(set(map(type, classes or ()))) > 1
-    return Posterior._build(
-        **vars(_gaussian(mean, form, centring)),
-        _names=names,
-        _predictor=predictor,
-        _history=history,
-        _notes=notes,
-        classes=None if classes is None else frozen(np.array(classes, object if mixed else None)),
-        **public,
-    )
+    labels = None if classes is None else frozen(np.array(classes, object if mixed else None))
+    return FitRecord(_gaussian(mean, form, centring), classes=labels, **rest)
 
 
-def _posterior_parts(post: Posterior) -> dict[str, Any]:
-    return {
-        **_gaussian_parts(post),
-        "names": post._names,
-        "predictor": post._predictor,
-        "history": post._history,
-        "notes": post._notes,
-    }
+def _posterior_parts(record: Any) -> dict[str, Any]:
+    return _gaussian_parts(record.distribution)
 
 
-def _posterior_is_sound(post: Posterior) -> bool:
-    predictor: Any = post._predictor
-    centre = post._centring.centre
+def _hyper(names: tuple[str, ...], mode: Array, draws: Array) -> Hyper:
+    if not len(draws) or not len(names) == len(mode) == draws.shape[1]:
+        raise ValueError("its hyperparameters' names and values differ in number")
+    return Hyper(names, mode, draws)
+
+
+def _posterior_is_sound(post: Any) -> bool:
+    predictor: Any = post.predictor
+    centre = post.distribution._centring.centre
     if isinstance(predictor, RegressionPredictor):
         dim = predictor.predictors * (predictor.width + predictor.intercept)
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
@@ -101,7 +88,8 @@ def _posterior_is_sound(post: Posterior) -> bool:
     else:
         dim = len(predictor.names) if isinstance(predictor, Bounds) else predictor.net.dim
         fits = centre is None and np.size(getattr(post.prior, "sd", 0)) <= dim
-    return fits and _gaussian_is_sound(post) and post.dim == dim == len(post._names)
+    q = post.distribution
+    return fits and _gaussian_is_sound(q) and q.dim == dim == len(post.names)
 
 
 def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
@@ -127,7 +115,7 @@ def _network_is_sound(network: NetworkPredictor) -> bool:
 
 RECORDS = {
     "posterior": Record(
-        Posterior,
+        FitRecord,
         {
             **_GAUSSIAN,
             "names": OneOf("names", "column_names"),
@@ -143,10 +131,17 @@ RECORDS = {
             "n_obs": Maybe(INTEGER),
             "history": VECTOR,
             "notes": TEXTS,
+            "hyper": Added(OneOf("hyper"), Hyper()),
         },
         _posterior,
         _posterior_parts,
         _posterior_is_sound,
+    ),
+    "hyper": Record(
+        Hyper,
+        {"names": TEXTS, "mode": VECTOR, "draws": MATRIX},
+        _hyper,
+        lambda hyper: {"draws": hyper._draws._points.T},
     ),
     "names": Record(tuple, {"items": TEXTS}, lambda items: items, lambda names: {"items": names}),
     "column_names": Record(

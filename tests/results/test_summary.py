@@ -61,7 +61,7 @@ def test_random_levels_do_not_drown_the_fixed_terms(post):
     text = str(post)
     levels = post.summary(terms="doctor").to_pandas()["mean"]
     assert all(name in text for name in post.names if name not in levels.index)
-    assert text.count("doctor[") == 4 and levels.idxmin() in text and levels.idxmax() in text
+    assert "doctor[" not in text and f"doctor, {len(levels)} levels" in text
     assert str(post.summary(terms="doctor")).count("doctor[") == len(levels)
 
 

@@ -132,7 +132,7 @@ def test_a_round_trip_changes_nothing(case, tmp_path):
     for copy in (reloaded(reloaded(post, tmp_path), tmp_path), pickle.loads(pickle.dumps(post))):
         assert_same(facts(copy, X), facts(post, X))
         assert_allclose(copy.sample(3, seed=1), post.sample(3, seed=1), atol=1e-12)
-        assert_array_equal(copy._history, post._history)
+        assert_array_equal(copy._record.history, post._record.history)
         assert_array_equal(copy.sd_se, post.sd_se)
         assert str(copy) == str(post)
         assert getattr(copy.classes, "dtype", None) == getattr(post.classes, "dtype", None)
@@ -154,7 +154,7 @@ def header(path):
 
 
 def test_every_record_has_a_sample_and_is_documented():
-    headers = "".join(map(header, SAMPLES.glob("*.npz")))
+    headers = "".join(map(header, SAMPLES.parent.glob("version*/*.npz")))
     assert set(re.findall(r'"type": "(\w+)"', headers)) == set(RECORDS)
     assert "fastapprox." not in headers.replace("fastapprox.posterior", "")
     page = (Path(__file__).parents[2] / "docs" / "saving.md").read_text().splitlines()

@@ -1,0 +1,57 @@
+"""A distribution known by equally weighted draws."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fastapprox._arguments import check_size
+from fastapprox._types import Array
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.distribution import Distribution
+
+
+def central(draws: Array, level: float) -> Array:
+    """The central interval of the draws along the last axis, which becomes one of 2."""
+    return np.moveaxis(np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=-1), 0, -1)
+
+
+class Draws(Distribution):
+    """Equally weighted draws: intervals are their quantiles, and `sample` picks among them."""
+
+    _points: Array  # of shape (dim, draws), in centred coordinates
+
+    def __init__(self, points: Array, centring: Centring | None = None) -> None:
+        vars(self).update(_points=points, _theta=points.mean(1), _centring=centring or Centring())
+
+    def _of_user(self, positions: Array | slice) -> Array:
+        """The draws of these entries, in the user's coordinates."""
+        chosen, intercepts = np.arange(self.dim)[positions], self._centring.intercepts(self.dim)
+        points, width = self._points[chosen], self.dim // max(len(intercepts), 1)
+        for row in np.flatnonzero(np.isin(chosen, intercepts)):
+            points[row] -= self._centring.centre @ self._points[chosen[row] :][1:width]
+        return points
+
+    def _variances(self) -> Array:
+        return self._of_user(slice(None)).var(1)
+
+    def _square_root(self) -> Array:
+        return (self._points - self._theta[:, None]) / np.sqrt(self._points.shape[1])
+
+    def _intervals(self, positions: Array | slice, level: float) -> Array:
+        points = self._of_user(positions)
+        return central(points, level) if len(points) else np.empty((0, 2))
+
+    def _draw(self, rng: np.random.Generator, size: int) -> Array:
+        count = self._points.shape[1]  # no draw comes again until all have come
+        return self._points[:, rng.permutation(np.resize(rng.permutation(count), size))]
+
+    def _marginal(self, positions: Array) -> "Draws":
+        return Draws(self._of_user(positions))
+
+    def _mapped(self, columns: Array) -> "Draws":
+        check_size((columns.shape[1], self._points.shape[1]), "contrast", "Ask for fewer.")
+        return Draws(columns.T @ self._points)
+
+    def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:
+        values = function(self._of_user(slice(None)).T).T
+        return np.column_stack([values.mean(1), values.std(1), central(values, level)])

@@ -1,0 +1,59 @@
+"""All that is kept of a finished fit: what a result wraps, a summary reads and a file holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from fastapprox._types import Array
+from fastapprox.gaussian.distribution import Distribution
+from fastapprox.inference.model import Predictor
+from fastapprox.priors.hyper import Hyper
+
+
+@dataclass(frozen=True, eq=False)
+class FitRecord:
+    """A posterior distribution, and where it came from.
+
+    Attributes
+    ----------
+    distribution : Distribution
+        Of the coefficients.
+    names : sequence of str
+    predictor : Predictor
+    history : ndarray
+        Each iteration's distance from the answer.
+    notes : tuple of str
+        Sentences for the summary.
+
+    The others are the result's attributes of the same names.
+    """
+
+    distribution: Distribution
+    names: Sequence[str]
+    predictor: Predictor
+    hyper: Hyper
+    prior: Any
+    classes: Array | None
+    n_obs: int | None
+    method: str
+    covariance: str
+    log_evidence: float
+    log_evidence_se: float
+    converged: bool
+    n_iter: int
+    history: Array
+    notes: tuple[str, ...]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def spelled(self) -> tuple[str, ...]:
+        """Every name, spelled out."""
+        return tuple(self.names)
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        """Each name's position."""
+        return {name: position for position, name in enumerate(self.spelled)}

@@ -1,0 +1,210 @@
+"""What every result answers, whether a Gaussian or draws stand behind it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastapprox._arguments import as_fraction, as_vector, check_size, listing
+from fastapprox._labelled import by_label
+from fastapprox._types import Array
+from fastapprox.gaussian.distribution import Distribution
+from fastapprox.inference.model import Predictor
+from fastapprox.inference.record import FitRecord
+from fastapprox.priors.hyper import Hyper
+from fastapprox.results.summary import Summary, summarise
+from fastapprox.saving import write_record
+
+_PUBLIC = (
+    "method",
+    "covariance",
+    "log_evidence",
+    "log_evidence_se",
+    "converged",
+    "n_iter",
+    "n_obs",
+    "classes",
+    "prior",
+    "hyper",
+)
+
+
+class Result(Distribution):
+    """A fit's record, with the methods that users call. Subclasses add the distribution's class."""
+
+    method: str
+    covariance: str
+    log_evidence: float
+    log_evidence_se: float
+    converged: bool
+    n_iter: int
+    n_obs: int | None
+    classes: Array | None
+    prior: Any
+    hyper: Hyper
+    _record: FitRecord
+    _held: Any  # the record's distribution
+    _names: Sequence[str]
+    _predictor: Predictor
+
+    @classmethod
+    def _wrap(cls, record: FitRecord) -> Self:
+        result = object.__new__(cls)
+        vars(result).update(
+            vars(record.distribution),
+            **{name: getattr(record, name) for name in _PUBLIC},
+            _record=record,
+            _held=record.distribution,
+            _names=record.names,
+            _labels=record.names,
+            _predictor=record.predictor,
+        )
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._wrap, (self._record,)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    @property
+    def names(self) -> list[str]:
+        """The coefficients' names."""
+        return list(self._record.spelled)
+
+    @cached_property
+    def sd(self) -> Array:
+        """Each coefficient's standard deviation, of shape (dim,)."""
+        return self._held.sd  # found once, for the summary too
+
+    def _position(self, name: str) -> int:
+        names, index = self._record.spelled, self._record.index
+        if name in index:
+            return index[name]
+        endings = f"[{name}]", f"[T.{name}]"  # a level alone, as in "UA" for "carrier[T.UA]"
+        if within := [known for known in names if known.endswith(endings)]:
+            if len(within) == 1:
+                return index[within[0]]
+            raise ValueError(f"{name!r} could mean {listing(within)}. Give the whole name.")
+        close = get_close_matches(name, names[:10_000])
+        raise ValueError(
+            f"No coefficient is named {name!r}; a factor's reference level has none, and counts as "
+            f"0. {'The closest' if close else 'The names'} are {listing(close or names)}."
+        )
+
+    def _positions(self, indices: Any) -> Array:
+        if isinstance(indices, str):
+            indices = [indices]
+        if np.iterable(indices):
+            indices = [self._position(i) if isinstance(i, str) else i for i in indices]
+        return super()._positions(indices)
+
+    def _weights(self, matrix: Any) -> Array:
+        rows = [matrix] if isinstance(matrix, Mapping) else matrix
+        if not (isinstance(rows, list | tuple) and all(isinstance(r, Mapping) for r in rows)):
+            return super()._weights(matrix)
+        check_size((len(rows), self.dim), "contrast", "Ask for fewer at a time.")
+        weights = np.zeros((len(rows), self.dim))
+        for line, row in zip(weights, rows, strict=True):
+            np.add.at(line, self._positions(list(row)), as_vector(list(row.values()), "weights"))
+        return super()._weights(weights)
+
+    def predict(self, X: Any, *, offset: Any = None) -> Array:
+        """The posterior predictive mean: for two classes, the probability of the last.
+
+        Parameters
+        ----------
+        X : array_like, sparse matrix, data frame or Dask array
+            Frames are matched by column name. Dask input gives a lazy array.
+        offset : array_like or float, optional
+            Added to the linear predictor. If the model's offset named a column, so does this.
+
+        Returns
+        -------
+        ndarray
+            Of shape (n,); for `Softmax`, or a `Network` with more than two classes, (n, K).
+        """
+        return self._predictor.predict(self._held, X, offset)
+
+    def predict_band(self, X: Any, level: float = 0.95, *, offset: Any = None) -> Array:
+        """A credible interval for the response's mean at each row.
+
+        Parameters
+        ----------
+        X, offset
+            As for `predict`.
+        level : float
+            The probability inside the interval.
+
+        Returns
+        -------
+        ndarray
+            `predict`'s shape, with a last axis of 2.
+        """
+        return self._predictor.predict_band(self._held, X, as_fraction(level, "level"), offset)
+
+    def linear_predictor(self, X: Any, *, offset: Any = None) -> tuple[Array, Array]:
+        """The posterior of each row's linear predictor.
+
+        Parameters
+        ----------
+        X, offset
+            As for `predict`.
+
+        Returns
+        -------
+        mean, sd : ndarray
+            Of shape (n,); for `Softmax`, (n, K - 1), as contrasts with the first class.
+        """
+        return self._predictor.linear_predictor(self._held, X, offset)
+
+    def constrain(self, draws: ArrayLike) -> Array:
+        """Map draws to the model's own scale, undoing the transforms that ``bounds`` implied.
+
+        Parameters
+        ----------
+        draws : array_like of shape (..., dim)
+
+        Returns
+        -------
+        ndarray of the same shape
+        """
+        points = np.array(by_label(draws, self._names, "draws"), dtype=np.float64, ndmin=1)
+        if points.shape[-1] != self.dim:
+            raise ValueError(f"draws has shape {points.shape}; its last axis must be {self.dim}.")
+        return self._predictor.constrain(points)
+
+    def summary(self, level: float = 0.95, *, terms: Any = None, exp: bool = False) -> Summary:
+        """A printable table of the coefficients, shortened when long.
+
+        Parameters
+        ----------
+        level : float
+            The probability inside each interval.
+        terms : str or sequence of str, optional
+            The coefficients to show, by name or by factor.
+        exp : bool
+            Show odds ratios or rate ratios.
+
+        Returns
+        -------
+        Summary
+            Prints as text or HTML, and has ``to_pandas()``.
+        """
+        return summarise(self._record, level, terms, exp)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a versioned ``.npz`` that `load` reads. A failed save leaves the old file whole.
+
+        Parameters
+        ----------
+        path : str or path-like
+        """
+        write_record(self._record, path)
