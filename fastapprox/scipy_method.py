@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +12,15 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_count, as_vector
 from fastapprox._errors import FitError, warn
 from fastapprox._types import Array
-from fastapprox.density.approximations import laplace_from
-from fastapprox.density.bounds import read_bounds
-from fastapprox.density.mode import ModeSearch
+from fastapprox.density.bounds import Bounds, read_pairs
+from fastapprox.density.mode import gaussian_at_mode
 from fastapprox.density.model import Density
-from fastapprox.density.objective import Opaque
+from fastapprox.density.user_function import as_dense
+from fastapprox.gaussian.dense import Dense
+from fastapprox.inference.settings import Fit
 from fastapprox.methods import build_posterior
 from fastapprox.optimize.line_search import Box, Point
+from fastapprox.optimize.minimum import Minimiser
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -37,7 +41,7 @@ def scipy_laplace(
     constraints: Any = (),
     callback: Callable[..., Any] | None = None,
     tol: float | None = None,
-    maxiter: int | None = None,
+    maxiter: float | None = None,
     gtol: float | None = None,
     disp: bool = False,
     **unknown_options: Any,
@@ -57,12 +61,13 @@ def scipy_laplace(
         Not used.
     bounds : sequence of (low, high) or scipy.optimize.Bounds, optional
         They only limit the search, and ``fun`` is never called outside them. A minimum on one has
-        no Gaussian approximation, and gives ``success=False``.
+        no Gaussian approximation, and gives ``success=False``. One pair serves for all parameters.
+        Equal limits hold a parameter, whose variance is then 0.
     constraints
         Refused.
     tol : float
         Distance to the minimum, in posterior sds; 1e-4 by default. Below 1e-6 it counts as 1e-6.
-    maxiter : int, optional
+    maxiter : int or float, optional
         The most steps to take.
     gtol : float, optional
         If given, success also needs every entry of the gradient to be this small.
@@ -100,44 +105,48 @@ def scipy_laplace(
             raise ValueError(f"{name} must not be negative, but it is {limit}.")
     start = as_vector(np.atleast_1d(x0), "x0")
     dim = len(start)
-    box = None if bounds is None else read_bounds(bounds, dim)
-    start = start if box is None else np.clip(start, *box)
+    low, high = _read_box(bounds, dim)
+    start = np.clip(start, low, high)
+    free = np.flatnonzero(low < high)
+    if not free.size:
+        raise ValueError("bounds hold every parameter, so there is nothing to fit. Free one.")
+    box, names = (low[free], high[free]), tuple(f"x{i}" for i in range(dim))
     value, gradient, hessian = (
-        _Negated(function, (dim,) * ndim, box) for ndim, function in enumerate((fun, jac, hess))
+        _Negated(function, ndim, start, free, box) for ndim, function in enumerate((fun, jac, hess))
     )
     model = _Minimised(
         value,
-        start,
+        start[free],
         grad=gradient if callable(jac) else None,
         hess=hessian if callable(hess) else None,
         args=args,
-        names=[f"x{i}" for i in range(dim)],
+        names=[names[i] for i in free],
     )
-    assert isinstance(model._objective, Opaque)
     notify, trace = _notifier(callback), []
 
     def on_step(point: Point, length: float) -> None:
         trace.append(length)
-        notify(point)
+        notify(_among(start, free, point.x), point.loss)
 
-    search = ModeSearch(
+    search = Minimiser(
         model._objective,
-        start,
+        start[free],
         1e-4 if tol is None else max(tol, _FINEST_TOL),
-        None if maxiter is None else as_count(maxiter, "maxiter"),
+        _read_maxiter(maxiter),
         on_step,
         box,
         np.inf if gtol is None else gtol,
     )
     posterior = None
     try:
-        fit = laplace_from(search, "full")
+        fit = gaussian_at_mode(model._objective, search, "full")
     except FitError as error:
         status, message = 3, str(error)
     except _Stopped:
         status, message = 99, "`callback` raised `StopIteration`."
     else:
-        posterior = build_posterior(model, "laplace", fit, trace)
+        model.names = names
+        posterior = build_posterior(model, "laplace", _with_held(fit, start, free, names), trace)
         if fit.converged:
             status, message = 0, "Optimization terminated successfully."
         elif search.exhausted:
@@ -148,9 +157,9 @@ def scipy_laplace(
     if disp:
         print(f"{message}\n  Function value: {point.loss:.6f}\n  Iterations: {search.steps}")
     return OptimizeResult(
-        x=point.x.copy(),
+        x=_among(start, free, point.x),
         fun=point.loss,
-        jac=point.gradient,
+        jac=_among(np.full(dim, np.nan), free, point.gradient),
         hess_inv=np.full((dim, dim), np.nan) if posterior is None else np.array(posterior.cov),
         success=status == 0,
         status=status,
@@ -163,46 +172,84 @@ def scipy_laplace(
     )
 
 
+def _read_box(bounds: Any, dim: int) -> Box:
+    low, high = read_pairs(bounds, dim)
+    if len(low) not in (1, dim):
+        raise ValueError(
+            f"bounds has {len(low)} pairs for {dim} parameters. Give one for each, or one for all."
+        )
+    return np.broadcast_to(low, dim), np.broadcast_to(high, dim)
+
+
+def _read_maxiter(maxiter: Any) -> int | None:
+    """SciPy only compares it with a count, so any number will do."""
+    if isinstance(maxiter, Real):
+        maxiter = int(np.ceil(min(float(maxiter), 2.0**62)))
+    return None if maxiter is None else as_count(maxiter, "maxiter", 0)
+
+
+def _among(whole: Array, free: Array, values: Array) -> Array:
+    """A copy of ``whole``, with these values at the free positions."""
+    result = whole.copy()
+    result[free] = values
+    return result
+
+
+def _with_held(fit: Fit, start: Array, free: Array, names: tuple[str, ...]) -> Fit:
+    """A fit of the free parameters as one of all, in which the others have no variance."""
+    assert isinstance(fit.form, Dense)
+    root = np.zeros((len(start), len(start)))
+    root[np.ix_(free, free)] = fit.form.root
+    return replace(
+        fit,
+        mean=_among(start, free, fit.mean),
+        form=Dense(root, fit.form.lower),
+        predictor=Bounds(*read_pairs(None, len(start)), names),
+    )
+
+
 class _Minimised(Density):
     _arguments = ("fun", "jac", "hess")
 
 
 class _Negated:
-    """Minus a function, counted, and undefined outside a box."""
+    """Minus a function or its derivative in the free parameters; counted, and NaN off the box."""
 
-    def __init__(self, function: Any, shape: tuple[int, ...], box: Box | None) -> None:
-        self.function, self.shape, self.box, self.calls = function, shape, box, 0
+    def __init__(self, function: Any, ndim: int, start: Array, free: Array, box: Box) -> None:
+        self.function, self.ndim, self.calls = function, ndim, 0
+        self.start, self.free, self.box = start, free, box
 
     def __call__(self, x: Array, *args: Any) -> Array:
-        if self.box is not None and not ((self.box[0] <= x) & (x <= self.box[1])).all():
-            return np.full(self.shape, np.nan)
+        if not ((self.box[0] <= x) & (x <= self.box[1])).all():
+            return np.full(x.shape * self.ndim, np.nan)
         self.calls += 1
-        result = self.function(x, *args)
-        result = -np.asarray(result.toarray() if hasattr(result, "toarray") else result)
-        return result.reshape(self.shape) if result.size == np.prod(self.shape) else result
+        result = -np.asarray(as_dense(self.function(_among(self.start, self.free, x), *args)))
+        if result.size != self.start.size**self.ndim:
+            return result  # For `Density` to refuse.
+        return result.reshape(self.start.shape * self.ndim)[np.ix_(*[self.free] * self.ndim)]
 
 
 class _Stopped(Exception):
     """The callback asked to stop."""
 
 
-def _notifier(callback: Callable[..., Any] | None) -> Callable[[Point], None]:
+def _notifier(callback: Callable[..., Any] | None) -> Callable[[Array, float], None]:
     """Call ``callback`` by whichever of SciPy's two conventions its signature asks for."""
     from scipy.optimize import OptimizeResult
 
     if callback is None:
-        return lambda point: None
+        return lambda x, loss: None
     try:
         wants_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
     except ValueError:  # Some built-ins have no signature.
         wants_result = False
 
-    def notify(point: Point) -> None:
+    def notify(x: Array, loss: float) -> None:
         try:
             if wants_result:
-                callback(intermediate_result=OptimizeResult(x=point.x.copy(), fun=point.loss))
+                callback(intermediate_result=OptimizeResult(x=x, fun=loss))
             else:
-                callback(point.x.copy())
+                callback(x)
         except StopIteration:
             raise _Stopped from None
 

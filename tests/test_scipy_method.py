@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.optimize import Bounds, OptimizeWarning, minimize, rosen, rosen_der, rosen_hess
+from scipy.sparse.linalg import LinearOperator
 
 import fastapprox as fa
 
@@ -43,6 +45,12 @@ def test_hess_inv_is_the_true_inverse_hessian(units, bounds):
         {"fun": lambda x: (rosen(x), rosen_der(x)), "jac": True},
         {"jac": rosen_der, "bounds": Bounds(-1.2, 2)},
         {"tol": 1e-14},
+        {"options": {"maxiter": 1e4}},
+        {"options": {"maxiter": np.inf}},
+        {"bounds": [(-2, 2)]},
+        {"bounds": [(np.array([-2.0]), None)] * 3},
+        {"jac": rosen_der, "hess": lambda x: sparse.csr_matrix(rosen_hess(x))},
+        {"jac": rosen_der, "hess": lambda x: LinearOperator((3, 3), rosen_hess(x).dot)},
     ],
 )
 def test_the_ways_to_call_minimize(options):
@@ -67,6 +75,39 @@ def test_a_minimum_on_a_bound_is_found_but_is_no_success(jac):
     np.testing.assert_allclose(result.x, [2, 0], atol=1e-4)
     assert result.posterior is None
     assert np.isnan(result.hess_inv).all()
+
+
+@pytest.mark.parametrize("derivatives", [{}, {"jac": rosen_der, "hess": rosen_hess}])
+def test_equal_bounds_hold_a_parameter(derivatives, tmp_path):
+    bounds, seen = [(0, None), (0.8, 0.8), (None, None)], []
+    peer = minimize(rosen, [1, 1, 1], jac=rosen_der, bounds=bounds, tol=1e-14)
+    result = minimize(
+        rosen,
+        [1, 1, 1],
+        bounds=bounds,
+        callback=seen.append,
+        method=fa.scipy_laplace,
+        **derivatives,
+    )
+    assert result.success and result.x[1] == seen[0][1] == 0.8
+    np.testing.assert_allclose(result.x, peer.x, atol=1e-6)
+    cov = np.zeros((3, 3))
+    cov[::2, ::2] = np.linalg.inv(rosen_hess(peer.x)[::2, ::2])
+    np.testing.assert_allclose(result.hess_inv, cov, atol=1e-8)
+    result.posterior.save(tmp_path / "held.npz")
+    post = fa.load(tmp_path / "held.npz")
+    assert (post.sample(5)[:, 1] == 0.8).all() and "x2" in str(post)
+
+
+@pytest.mark.parametrize("jac", [None, rosen_der])
+def test_a_loss_in_single_precision(jac):
+    def fun(x):
+        return float(np.float32(100) + rosen(x.astype(np.float32)))
+
+    result = minimize(fun, START, jac=jac, tol=None if jac else 0.01, method=fa.scipy_laplace)
+    sd = np.linalg.inv(rosen_hess(np.ones(3))).diagonal() ** 0.5
+    assert result.success
+    assert np.abs((result.x - 1) / sd).max() < 0.02
 
 
 def test_callbacks_of_both_kinds():

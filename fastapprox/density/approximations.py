@@ -7,8 +7,8 @@ import numpy as np
 from fastapprox._arguments import check_square_size
 from fastapprox._errors import FitError
 from fastapprox._types import Array
-from fastapprox.density.mode import ModeSearch
-from fastapprox.density.objective import Opaque
+from fastapprox.density.mode import NEWTON_FOR_DIAGONAL, gaussian_at_mode
+from fastapprox.density.objective import DensityObjective
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Form
@@ -16,13 +16,12 @@ from fastapprox.inference.model import Objective
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import AUTO_FULL, Fit, Settings
 from fastapprox.kernels.runtime.threads import limit_blas, thread_count
-from fastapprox.network.laplace import gauss_newton_laplace, laplace_evidence
+from fastapprox.network.laplace import gauss_newton_laplace
 from fastapprox.network.protocols import Layered
 from fastapprox.network.vi import minibatch_vi
+from fastapprox.optimize.minimum import Minimiser, Unbounded
 
 _AUTO_FULL_LAYERED = 4_000  # lower, since a network's curvature is factored many times
-# The largest dim at which a diagonal fit may still form the Hessian to find its mode.
-_NEWTON_FOR_DIAGONAL = 500
 
 
 def laplace(objective: Objective, settings: Settings) -> Fit:
@@ -31,32 +30,13 @@ def laplace(objective: Objective, settings: Settings) -> Fit:
         limit_blas()
         settings = _resolve(settings, objective.dim, _AUTO_FULL_LAYERED)
         return gauss_newton_laplace(objective, settings)
-    assert isinstance(objective, Opaque)
+    assert isinstance(objective, DensityObjective)
     settings = _resolve(settings, objective.dim, AUTO_FULL)
     start = objective.start() if settings.start is None else settings.start
-    search = ModeSearch(
+    search = Minimiser(
         objective, start, settings.tol, settings.max_iter, lambda _, step: settings.report(step)
     )
-    return laplace_from(search, settings.covariance)
-
-
-def laplace_from(search: ModeSearch, covariance: str) -> Fit:
-    """Run a search, and fit the Gaussian where it ends."""
-    form: Form
-    if covariance == "full":
-        hessian, converged = search.run()
-        form = Dense.from_precision(hessian)
-    elif search.objective.dim <= _NEWTON_FOR_DIAGONAL:
-        hessian, converged = search.run()
-        form = Diagonal(hessian.diagonal() ** -0.5)
-    else:
-        diagonal, converged = search.run_diagonal()
-        form = Diagonal(diagonal**-0.5)
-    notes: tuple[str, ...] = ()
-    if search.left_saddle:
-        notes = ("The search passed a saddle point, so there may be other modes: vary start.",)
-    point = search.point
-    return Fit(point.x, form, laplace_evidence(point.loss, form), converged, notes=notes)
+    return gaussian_at_mode(objective, search, settings.covariance)
 
 
 def vi(objective: Objective, settings: Settings) -> Fit:
@@ -64,7 +44,7 @@ def vi(objective: Objective, settings: Settings) -> Fit:
     if isinstance(objective, Layered):
         limit_blas()
         return minibatch_vi(objective, _resolve(settings, objective.dim, 0))
-    assert isinstance(objective, Opaque)
+    assert isinstance(objective, DensityObjective)
     settings = _resolve(settings, objective.dim, AUTO_FULL)
     return monte_carlo_vi(objective, *_first_gaussian(objective, settings), settings)
 
@@ -79,7 +59,7 @@ def _resolve(settings: Settings, dim: int, largest_full: int) -> Settings:
     return settings
 
 
-def _first_gaussian(objective: Opaque, settings: Settings) -> tuple[Array, Form]:
+def _first_gaussian(objective: DensityObjective, settings: Settings) -> tuple[Array, Form]:
     """Where VI begins: Laplace's Gaussian, unless there is none or a plain guess does better."""
     start = objective.start() if settings.start is None else settings.start
     full = settings.covariance == "full"
@@ -89,16 +69,17 @@ def _first_gaussian(objective: Opaque, settings: Settings) -> tuple[Array, Form]
         return mean, Dense(np.diag(scales), True) if full else Diagonal(scales)
 
     candidates = [guess(start)]
-    search = ModeSearch(objective, start, 1e-2, 1000, lambda point, step: None)
+    search = Minimiser(objective, start, 1e-2, 1000, lambda point, step: None)
     try:
-        if full or objective.dim <= _NEWTON_FOR_DIAGONAL:
-            fit = laplace_from(search, settings.covariance)
+        if full or objective.dim <= NEWTON_FOR_DIAGONAL:
+            fit = gaussian_at_mode(objective, search, settings.covariance)
             assert isinstance(fit.form, Dense | Diagonal)
             candidates.insert(0, (fit.mean, fit.form))
         elif search.approach(1e-2):
             candidates.insert(0, guess(search.point.x))
-    except FitError:  # A funnel or a kink has no Laplace approximation, but has a best Gaussian.
-        if not search.ran_away:
+    except (FitError, Unbounded) as error:
+        # A funnel or a kink has no Laplace approximation, but has a best Gaussian.
+        if not isinstance(error.__cause__ or error, Unbounded):
             candidates.append(guess(search.point.x))
 
     white = settings.rng.standard_normal((objective.dim, 8))

@@ -10,7 +10,7 @@ from fastapprox._types import Array
 from fastapprox.inference.model import Predictor
 
 
-def read_bounds(bounds: Any, dim: int) -> tuple[Array, Array]:
+def read_pairs(bounds: Any, dim: int) -> tuple[Array, Array]:
     """Lower and upper limits, infinite where open, from pairs or a `scipy.optimize.Bounds`."""
     if bounds is None:
         return np.full(dim, -np.inf), np.full(dim, np.inf)
@@ -21,21 +21,33 @@ def read_bounds(bounds: Any, dim: int) -> tuple[Array, Array]:
         if dim == 1 and len(pairs) == 2 and all(np.ndim(limit) == 0 for limit in pairs):
             pairs = [pairs]
         pairs = [(None, None) if pair is None else pair for pair in pairs]
-        low = np.array([-np.inf if limit is None else float(limit) for limit, _ in pairs])
-        high = np.array([np.inf if limit is None else float(limit) for _, limit in pairs])
+        low = np.array([_limit(limit, -np.inf) for limit, _ in pairs])
+        high = np.array([_limit(limit, np.inf) for _, limit in pairs])
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"bounds must hold a (low, high) pair for each of the {dim} parameters, with None for "
             "an open end."
         ) from error
-    if len(pairs) != dim:
+    for i in np.flatnonzero(~(low <= high)):
+        raise ValueError(f"bounds[{i}] is ({low[i]:g}, {high[i]:g}), but low must be below high.")
+    return low, high
+
+
+def _limit(value: Any, if_open: float) -> float:
+    return if_open if value is None else float(np.asarray(value).item())
+
+
+def read_bounds(bounds: Any, dim: int) -> tuple[Array, Array]:
+    """As `read_pairs`, with one pair for each parameter and room between its limits."""
+    low, high = read_pairs(bounds, dim)
+    if len(low) != dim:
         raise ValueError(
-            f"bounds has {len(pairs)} pairs for {dim} parameters. Give (None, None) for a free one."
+            f"bounds has {len(low)} pairs for {dim} parameters. Give (None, None) for a free one."
         )
-    for i in np.flatnonzero(~(low < high)):
+    for i in np.flatnonzero(low == high):
         raise ValueError(
             f"bounds[{i}] is ({low[i]:g}, {high[i]:g}), but low must be below high. To fix a "
-            "parameter, pass it through args."
+            "parameter, make it a constant of the function."
         )
     return low, high
 
@@ -66,8 +78,10 @@ class Bounds(Predictor):
             w[..., one] = edge + sign * np.exp(w[..., one])
         if two.size:
             z, low, high = w[..., two], self.low[two], self.high[two]
-            gap = (high - low) * sigmoid(-np.abs(z))  # From the nearer limit, to keep digits.
-            w[..., two] = np.where(z < 0, low + gap, high - gap)
+            # From the nearest of the limits and their middle, to keep digits.
+            gap = (high - low) * sigmoid(-np.abs(z))
+            middle = (low + high) / 2 + (high - low) / 2 * np.tanh(z / 2)
+            w[..., two] = np.where(np.abs(z) < 1, middle, np.where(z < 0, low + gap, high - gap))
         return w
 
     def constrained_names(self) -> dict[int, str]:
@@ -79,7 +93,9 @@ class Bounds(Predictor):
         z = w.copy()
         one, two = self._kinds
         z[one] = np.log(np.abs(w[one] - self._edge(one)[0]))
-        z[two] = np.log(w[two] - self.low[two]) - np.log(self.high[two] - w[two])
+        inner, low, high = w[two], self.low[two], self.high[two]
+        offset = 2 * inner - (low + high)
+        z[two] = np.sign(offset) * np.log1p(np.abs(offset) / np.minimum(inner - low, high - inner))
         return z
 
     def free_names(self) -> list[str]:
@@ -97,6 +113,14 @@ class Bounds(Predictor):
             else:
                 names[i] = f"logit({above if low == 0 else f'({above})'} / {high - low:g})"
         return names
+
+    def too_distant(self, i: int) -> ValueError:
+        """The error for limits whose transform has too few digits for a parameter's density."""
+        return ValueError(
+            f"The bounds of {self.names[i]}, ({self.low[i]:g}, {self.high[i]:g}), are so far off, "
+            "for the width of its density, that its log or logit has too few digits to describe "
+            "it. Leave a distant end open, with None."
+        )
 
     def log_jacobian(self, z: Array) -> Array:
         """The log of the absolute determinant of ``dw/dz``."""

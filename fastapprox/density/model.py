@@ -12,6 +12,9 @@ from fastapprox.density.objective import DensityObjective
 from fastapprox.density.user_function import UserFunction
 from fastapprox.inference.model import Model
 
+# From start to its nearer bound. Beyond this, the search for a scale would not reach far enough.
+_FARTHEST = 1e50
+
 
 class Density(Model):
     """Any log density, normalised or not.
@@ -47,6 +50,7 @@ class Density(Model):
     ('log(t)', 5.0)
     """
 
+    _objective: DensityObjective
     # What error messages call the function and its derivatives.
     _arguments = ("log_density", "grad", "hess")
 
@@ -72,6 +76,9 @@ class Density(Model):
                 f"start has {limits.names[i]} = {point[i]:g}, which is not strictly inside its "
                 f"bounds ({limits.low[i]:g}, {limits.high[i]:g}). Move it inside."
             )
+        room = np.minimum(point - limits.low, limits.high - point)
+        for i in np.flatnonzero(np.isfinite(room) & (room / _FARTHEST > 1 + np.abs(point))):
+            raise limits.too_distant(int(i))
         args = args if isinstance(args, tuple) else (args,)
 
         def wrap(function: Any, ndim: int) -> UserFunction:

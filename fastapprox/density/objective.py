@@ -1,6 +1,5 @@
 """Minus a user's log density, with its derivatives given or found numerically."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,33 +12,18 @@ from fastapprox.optimize.differences import Differences
 
 # Beyond this, a density with a gradient is probed along one direction instead of every axis.
 _MAX_PROBED_AXES = 2000
+# A bounded parameter needs this many floats to a scale, on the free scale, to be differenced.
+_LEAST_RESOLUTION = 3e4
 
 
-class Opaque(Objective):
-    """An objective known only by its values, at a scale that has to be found.
+class DensityObjective(Objective):
+    """Minus a user's log density on the free scale; infinite where it is undefined.
 
     Attributes
     ----------
     names : sequence of str
         For error messages.
-    epsilon : float
-        Relative rounding error of the loss.
     """
-
-    names: Sequence[str]
-    epsilon: float
-
-    @abstractmethod
-    def scales(self, theta: Array) -> Array:
-        """For each parameter, roughly the distance over which the loss bends by one nat."""
-
-    @abstractmethod
-    def hessian_diagonal(self, theta: Array) -> Array:
-        """The Hessian's diagonal, in linear memory."""
-
-
-class DensityObjective(Opaque):
-    """Minus a user's log density on the free scale; infinite where it is undefined."""
 
     def __init__(
         self,
@@ -52,7 +36,7 @@ class DensityObjective(Opaque):
         self._log_density, self._grad, self._hess = log_density, grad, hess
         self._bounds, self._start = bounds, start
         self._bounded = bool(bounds.constrained_names())
-        self.dim, self.names, self.epsilon = len(start), bounds.free_names(), log_density.epsilon
+        self.dim, self.names = len(start), bounds.free_names()
         value = log_density(bounds.constrain(start[None]))[0]
         if not np.isfinite(value):
             raise ValueError(
@@ -60,6 +44,10 @@ class DensityObjective(Opaque):
                 "start, and give bounds for parameters with a limited range."
             )
         self._guess = np.ones(self.dim)
+        self.differences = Differences(self._loss, None if grad is None else self._gradient)
+        direction = self.scales(start) * _pattern(self.dim) / np.sqrt(self.dim)
+        self.check_resolution(start)
+        self.differences = self.differences.measured(start, direction)
         self._guess = self.scales(start)
         self._check_derivatives()
 
@@ -76,7 +64,7 @@ class DensityObjective(Opaque):
         if self._grad is not None:
             return losses, self._gradient(draws)
         typical = int(np.argsort(losses)[(len(losses) - 1) // 2])
-        return losses, self._differences.at_draws(draws, losses, self.scales(draws[typical]))
+        return losses, self.differences.at_draws(draws, losses, self.scales(draws[typical]))
 
     @np.errstate(all="ignore")
     def loss_and_gradient(self, theta: Array) -> tuple[float, Array]:
@@ -86,14 +74,14 @@ class DensityObjective(Opaque):
             return loss, np.full(self.dim, np.nan)
         if self._grad is not None:
             return loss, self._gradient(theta[None])[0]
-        differences = self._differences
+        differences = self.differences
         return loss, differences.central(theta, loss, differences.scales(theta, loss, self._guess))
 
     @np.errstate(all="ignore")
     def hessian(self, theta: Array) -> Array:
         """The Hessian."""
         if self._hess is None:
-            return self._differences.hessian(theta, self._value(theta), self._guess)
+            return self.differences.hessian(theta, self._value(theta), self._guess)
         hessian = -self._hess(self._bounds.constrain(theta[None]))[0]
         if self._bounded:
             slope, first, second = self._bounds.derivatives(theta)
@@ -104,7 +92,7 @@ class DensityObjective(Opaque):
     @np.errstate(all="ignore")
     def hessian_diagonal(self, theta: Array) -> Array:
         """The Hessian's diagonal."""
-        differences, loss = self._differences, self._value(theta)
+        differences, loss = self.differences, self._value(theta)
         scales = differences.scales(theta, loss, self._guess)
         return differences.hessian_diagonal(theta, loss, scales)
 
@@ -121,14 +109,19 @@ class DensityObjective(Opaque):
         if not np.isfinite(loss):
             return self._guess
         if self._grad is None or self.dim <= _MAX_PROBED_AXES:
-            return self._differences.scales(theta, loss, self._guess)
+            return self.differences.scales(theta, loss, self._guess)
         direction = self._guess * _pattern(self.dim) / np.sqrt(self.dim)
-        line = self._differences.along(theta, direction[None])
+        line = self.differences.along(theta, direction[None])
         return self._guess * line.scales(np.zeros(1), loss, np.ones(1))
 
-    @property
-    def _differences(self) -> Differences:
-        return Differences(self._loss, None if self._grad is None else self._gradient, self.epsilon)
+    def check_resolution(self, theta: Array) -> None:
+        """Refuse bounds so far from the posterior that their transform rounds it away."""
+        if not self._bounded:
+            return
+        coarse = self.scales(theta) < _LEAST_RESOLUTION * np.spacing(np.abs(theta))
+        for i in self._bounds.constrained_names():
+            if coarse[i]:
+                raise self._bounds.too_distant(i)
 
     def _value(self, theta: Array) -> float:
         return float(self._loss(theta[None])[0])
@@ -149,7 +142,7 @@ class DensityObjective(Opaque):
 
     def _gradient_slope(self, theta: Array, vector: Array) -> Array:
         """The Hessian times a vector, as a difference of gradients."""
-        noise = self._differences.noise(self._value(theta))
+        noise = self.differences.noise(self._value(theta))
         size = noise ** (1 / 4 if self._grad is None else 1 / 3)
         step = size / np.abs(vector / self.scales(theta)).max()
         up, down = (self.loss_and_gradient(theta + h * vector)[1] for h in (step, -step))
@@ -164,7 +157,7 @@ class DensityObjective(Opaque):
         nearby = (self._start + size * direction for size in (0.1, -0.1, 1e-3, -1e-3, 0.0))
         theta = next(point for point in nearby if np.isfinite(self._value(point)))
         loss, scales = self._value(theta), self.scales(theta)
-        differences = self._differences
+        differences = self.differences
         slack = max(1e-3, 30 * np.cbrt(differences.noise(loss)) ** 2)
         if self._grad is not None:
             given, x, names = self._gradient(theta[None])[0], theta, self.names

@@ -13,13 +13,7 @@ _COMPILED_FROM = 32
 
 
 class UserFunction:
-    """``function(w, *args)``, with its result's shape checked once at ``start``.
-
-    Attributes
-    ----------
-    epsilon : float
-        Relative rounding error of the type that the function returns.
-    """
+    """``function(w, *args)``, with its result's shape checked once at ``start``."""
 
     def __init__(
         self,
@@ -37,8 +31,9 @@ class UserFunction:
         # Never as many rows as columns, so that a sum over the wrong axis cannot pass.
         rows = (3 if len(start) == 2 else 2,) if vectorized else ()
         result = function(np.tile(start, (*rows, 1)), *args)
-        if hasattr(result, "toarray"):
-            raise TypeError(f"{name} returned a sparse matrix. Return its .toarray().")
+        if hasattr(result, "toarray") or hasattr(result, "matvec"):
+            self.function = lambda *arguments: as_dense(function(*arguments))
+            result = as_dense(result)
         try:
             array = np.asarray(result)
         except ValueError:
@@ -54,7 +49,6 @@ class UserFunction:
                 f"{name} must return {f'shape {expected}' if expected else 'one number'}, but at "
                 f"start it gave shape {array.shape}.{advice}"
             )
-        self.epsilon = float(np.finfo(np.float32 if array.dtype == np.float32 else float).eps)
         self._ndim = array.ndim
         self._jitted = bool(getattr(function, "nopython_signatures", None)) and array.ndim < 2
 
@@ -79,6 +73,13 @@ class UserFunction:
                 return np.full(shape, np.nan)
             return np.concatenate([self(w[None]) for w in points])
         return np.array(results, dtype=np.float64).reshape(shape)
+
+
+def as_dense(result: Any) -> Any:
+    """A sparse matrix or a `LinearOperator` as an array, and anything else as it is."""
+    if hasattr(result, "matvec"):
+        return np.column_stack([result.matvec(unit) for unit in np.eye(result.shape[1])])
+    return result.toarray() if hasattr(result, "toarray") else result
 
 
 def _is_numerical(error: Exception) -> bool:

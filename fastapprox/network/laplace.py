@@ -18,9 +18,10 @@ from itertools import islice
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.density.mode import laplace_evidence
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.form import LOG_2PI, Form
+from fastapprox.gaussian.form import Form
 from fastapprox.inference.settings import Fit, Settings
 from fastapprox.network.protocols import Layered
 from fastapprox.optimize.lbfgs import InverseHessian, descend
@@ -33,11 +34,6 @@ _STEERING_DIM = 500
 # Trials of an sd: how near to their mode they come, in sds, and the least gain to count, in nats.
 _TRIAL_TOL = 0.02
 _LEAST_GAIN = 0.1
-
-
-def laplace_evidence(loss: float, form: Form) -> float:
-    """The log integral of the Gaussian that has this loss at its peak."""
-    return float(0.5 * (form.dim * LOG_2PI - form.log_det) - loss)
 
 
 def gauss_newton_laplace(objective: Layered, settings: Settings) -> Fit:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from fastapprox._arguments import as_count
+from fastapprox._arguments import as_count, check_size
 from fastapprox._types import Array
 from fastapprox.design.inputs import as_rows, check_indexes, per_row, per_row_numbers
 from fastapprox.design.rows import Rows
@@ -20,6 +21,10 @@ from fastapprox.network.predictor import NetworkPredictor, dense_rows
 from fastapprox.network.protocols import WeightPrior
 from fastapprox.priors.stated import LearnedNormal, Normal
 from fastapprox.tabular.labels import encode_labels
+
+# Arrays as long as the parameters that a fit holds at once, counting their names as ten.
+_VECTORS = 40
+_NUMBERS = 'To predict a number, pass task="regression".'
 
 
 class Network(Model):
@@ -75,6 +80,8 @@ class Network(Model):
         targets, self._classes = _read_targets(y, as_rows(rows), regression, classes)
 
         sizes = (rows.shape[1], *units, targets.shape[1])
+        dim = sum((1 + inputs) * outputs for inputs, outputs in pairwise(sizes))
+        check_size((_VECTORS, dim), f"Fitting a Network of {dim:,} weights", "Use fewer units.")
         if earlier is None:
             predictor = NetworkPredictor(sizes, regression, encoding, *_center_and_scale(rows))
             if regression:
@@ -138,10 +145,11 @@ def _read_targets(y: Any, rows: Rows, regression: bool, classes: Any) -> tuple[A
     y = per_row(y, "y", rows)
     if classes is None and y.dtype.kind == "f" and (fractions := y[np.isfinite(y)] % 1).any():
         raise ValueError(
-            f"y has fractions, such as {y[np.isfinite(y)][fractions.argmax()]:g}. To predict a "
-            'number, pass task="regression". If these are labels, convert them to text.'
+            f"y has fractions, such as {y[np.isfinite(y)][fractions.argmax()]:g}. "
+            f"{_NUMBERS} If these are labels, convert them to text."
         )
     codes, classes = encode_labels(y, classes, False)
+    check_size((len(y), len(classes)), f"A Network of {len(classes):,} classes", _NUMBERS)
     columns = np.arange(1, 2) if len(classes) == 2 else np.arange(len(classes))
     return (np.asarray(codes)[:, None] == columns).astype(np.float64), classes
 

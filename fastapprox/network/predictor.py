@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +21,10 @@ from fastapprox.tabular.encoding import Encoding
 
 # The same draws serve every call and row, so a row's prediction does not depend on its company.
 _DRAWS = 1000
+_PAIRS_AT_ONCE = 5
 _BLOCK_SIZE = 2**21
+# Draws with more numbers than this are made again for each block of rows.
+_KEPT_SIZE = 2**26
 
 
 def dense_rows(X: Any, encoding: Encoding | None) -> tuple[Array, Encoding | None]:
@@ -157,10 +161,19 @@ class NetworkPredictor(Predictor):
                 root = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT
                 yield rows, output + (root @ white).transpose(2, 0, 1)
             return
-        offsets = np.ascontiguousarray(form.draw(rng, _DRAWS // 2).T)
-        groups = np.array_split(theta + np.vstack([offsets, -offsets]), _DRAWS // 10)
-        for rows in _blocks(len(inputs), _DRAWS * max(self.sizes[-1], 10)):
-            yield rows, np.concatenate([net.forward(draws, inputs[rows])[1] for draws in groups])
+        pairs = partial(_antithetic_draws, theta, form)
+        kept = list(pairs()) if _DRAWS * net.dim <= _KEPT_SIZE else None
+        row_size = max(_DRAWS * max(self.sizes[-1], 10), 2 * _PAIRS_AT_ONCE * max(self.sizes))
+        for rows in _blocks(len(inputs), row_size):
+            yield rows, np.concatenate([net.forward(w, inputs[rows])[1] for w in kept or pairs()])
+
+
+def _antithetic_draws(theta: Array, form: Form) -> Iterator[Array]:
+    """The same draws of the weights on every call, a few rows at a time."""
+    rng = np.random.default_rng(0)
+    for _ in range(_DRAWS // 2 // _PAIRS_AT_ONCE):
+        offsets = form.draw(rng, _PAIRS_AT_ONCE).T
+        yield np.ascontiguousarray(theta + np.vstack([offsets, -offsets]))
 
 
 def _blocks(n: int, row_size: int) -> Iterator[slice]:

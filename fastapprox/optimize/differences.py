@@ -1,11 +1,11 @@
 """Numerical derivatives whose steps come from the function, not from the size of its argument.
 
-A parameter's *scale* is the distance over which the loss bends by about one nat: near a mode, its
-conditional sd. Steps are fixed fractions of it, so no choice of units can spoil them.
+A parameter's *scale* is the distance over which the loss bends by about one.
+Steps are fixed fractions of it, so no choice of units can spoil them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Differences:
 
     loss: Batched
     gradient: Batched | None
-    epsilon: float
+    epsilon: float = float(np.finfo(float).eps)
 
     def noise(self, value: float) -> float:
         """The rounding error in a loss of this size."""
@@ -112,8 +112,27 @@ class Differences:
     def hessian_diagonal(self, x: Array, value: float, scales: Array) -> Array:
         """The Hessian's diagonal."""
         h = _exact(x, scales * np.sqrt(self._bend(value)))
-        near, far = (self._second(x, value, k * h) / (k * h) ** 2 for k in (1, 2))
+        near, far = (self.second(x, value, k * h) / (k * h) ** 2 for k in (1, 2))
         return (4 * near - far) / 3
+
+    def second(self, x: Array, value: float, h: Array) -> Array:
+        """The second difference along each axis, with these steps."""
+        every = np.arange(len(x))
+        return (_along(self.loss, x, every, h) - value) + (_along(self.loss, x, every, -h) - value)
+
+    def measured(self, x: Array, direction: Array) -> "Differences":
+        """The same, with the rounding error seen near ``x``. ``direction`` is a few scales long.
+
+        The type of a result does not tell it: single precision, a solver's tolerance or
+        cancellation may lie behind a float64.
+        """
+        loss, gradient = self.loss, self.gradient
+        noise = _scatter(loss, x, direction)
+        if gradient is not None:
+            noise = max(noise, _scatter(lambda points: gradient(points) @ direction, x, direction))
+        epsilon = 4 * noise / max(abs(float(loss(x[None])[0])), 1.0)
+        # Below this range the usual steps serve. Above it, the scatter is a jump or a corner.
+        return replace(self, epsilon=epsilon) if 1e-12 < epsilon < 1e-3 else self
 
     def along(self, x: Array, basis: Array) -> "Differences":
         """The same for ``u`` in ``x + u @ basis``."""
@@ -128,10 +147,6 @@ class Differences:
         """A second difference that is small, yet far above the rounding error."""
         return max(2.5e-5, 3 * np.sqrt(self.noise(value)))
 
-    def _second(self, x: Array, value: float, h: Array) -> Array:
-        every = np.arange(len(x))
-        return (_along(self.loss, x, every, h) - value) + (_along(self.loss, x, every, -h) - value)
-
     def _hessian(self, x: Array, value: float, scales: Array) -> Array:
         if self.gradient is not None:
             h, every = _exact(x, scales * np.cbrt(self.noise(value))), np.arange(len(x))
@@ -143,7 +158,7 @@ class Differences:
         return (4 * near - far) / 3  # Richardson's extrapolation
 
     def _second_differences(self, x: Array, value: float, h: Array) -> Array:
-        single = self._second(x, value, h)
+        single = self.second(x, value, h)
         table = np.diag(single)
         for i in range(1, len(x)):
             both = -single[i] - single[:i]
@@ -153,6 +168,24 @@ class Differences:
                 both += _along(self.loss, moved, np.arange(i), step[:i]) - value
             table[i, :i] = table[:i, i] = both / 2
         return table / h / h[:, None]
+
+
+def _scatter(function: Batched, x: Array, direction: Array) -> float:
+    """The sd of a function about a cubic, on the shortest stretch of a line where it varies."""
+    # Uneven, so as not to keep time with the rounding; and to one side, in case x is on a kink.
+    places = np.sqrt(np.arange(2.0, 14.0)) / 4
+    for length in 10.0 ** np.arange(-5, 3):
+        for side in (length, -length):
+            values = function(x + side * places[:, None] * direction)
+            if np.isfinite(values).all():
+                break
+        else:
+            break
+        if len(np.unique(values)) > len(places) / 2:
+            values = values - values[0]
+            cubic = np.polynomial.Polynomial.fit(places, values, 3)
+            return float(np.linalg.norm(values - cubic(places)) / np.sqrt(len(places) - 4))
+    return 0.0
 
 
 def _exact(x: Array, steps: Array) -> Array:

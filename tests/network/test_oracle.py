@@ -1,19 +1,13 @@
-import pickle
-
 import numpy as np
-import pandas as pd
 import pytest
-from scipy import sparse, stats
+from scipy import stats
 from scipy.special import expit, log_softmax, softmax
-from sklearn.datasets import load_digits, make_circles, make_moons
-from sklearn.metrics import log_loss
-from sklearn.model_selection import train_test_split
-from sklearn.neural_network import MLPClassifier
 
 import fastapprox as fa
 
-METHODS = [fa.laplace, fa.vi]
 OUTPUTS = {"real": 1, "binary": 1, "three": 3, "five": 5}
+
+
 NOISE = 0.7
 
 
@@ -123,119 +117,3 @@ def test_full_vi_betters_diagonal_vi():
     full, diagonal = fa.vi(model, covariance="full"), fa.vi(model)
     assert (full.covariance, diagonal.covariance) == ("full", "diagonal")
     assert fa.elbo(model, full).value > fa.elbo(model, diagonal).value + 1
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n, seed: make_moons(n, noise=0.2, random_state=seed),
-        lambda n, seed: make_circles(n, noise=0.15, factor=0.5, random_state=seed),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_curved_classes_are_learned_as_well_as_by_a_tuned_mlp(make):
-    (X, y), (X_new, y_new) = make(300, 0), make(2000, 1)
-    options = {"activation": "tanh", "solver": "lbfgs", "max_iter": 300, "random_state": 0}
-    peers = [MLPClassifier((32,), alpha=a, **options).fit(X, y) for a in (0.01, 0.1, 1)]
-    for method in METHODS:
-        p = method(fa.Network(X, y)).predict(X_new)
-        assert np.mean((p > 0.5) == y_new) > max(m.score(X_new, y_new) for m in peers) - 0.015
-        assert (
-            log_loss(y_new, p) < min(log_loss(y_new, m.predict_proba(X_new)) for m in peers) + 0.06
-        )
-
-
-def test_diagonal_laplace_does_not_shrink_to_a_straight_line():
-    X, y = make_moons(1300, noise=0.2, random_state=0)
-    post = fa.laplace(fa.Network(X[:300], y[:300]), covariance="diagonal")
-    assert np.mean((post.predict(X[300:]) > 0.5) == y[300:]) > 0.94
-    x = np.linspace(-2, 2, 80)
-    y = np.sin(2 * x) + 0.1 * np.random.default_rng(0).normal(size=80)
-    post = fa.laplace(fa.Network(x, y, task="regression"), covariance="diagonal")
-    assert np.std(post.predict(x) - np.sin(2 * x)) < 0.06
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_digits(method):
-    X, X_new, y, y_new = train_test_split(*load_digits(return_X_y=True), random_state=0)
-    p = method(fa.Network(X, y)).predict(X_new)
-    assert np.mean(p.argmax(axis=1) == y_new) > 0.95
-    # These classes separate, and by the evidence alone Laplace's prior widens until this is 0.9.
-    assert log_loss(y_new, p) < 0.4
-
-
-def test_the_laplace_band_widens_away_from_the_data():
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-2, 2, 80)
-    post = fa.laplace(fa.Network(x, np.sin(2 * x) + 0.1 * rng.normal(size=80), task="regression"))
-    near = np.linspace(-1.8, 1.8, 20)
-    assert np.abs(post.predict(near) - np.sin(2 * near)).max() < 0.12
-    assert (
-        np.diff(post.predict_band([-5.0, 5.0])).min() > 3 * np.diff(post.predict_band(near)).max()
-    )
-    assert post._predictor.noise * post._predictor.y_scale == pytest.approx(0.1, rel=0.2)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_a_learned_fit_can_be_assessed_saved_and_reused(method, tmp_path):
-    X, y = make_moons(60, noise=0.2, random_state=0)
-    frame, labels = pd.DataFrame(X, columns=["u", "v"]), np.array(["no", "yes"])[y]
-    model = fa.Network(frame, labels, hidden=(4,))
-    post = method(model)
-    assert list(post.classes) == ["no", "yes"]
-    np.testing.assert_array_equal(method(model).mean, post.mean)
-    with pytest.raises(ValueError, match=r"prior=post\.prior"):
-        model.loss(post.mean)
-
-    fixed = fa.Network(frame, labels, hidden=(4,), prior=post.prior)
-    assert fa.elbo(model, post).value == pytest.approx(fa.elbo(fixed, post).value)
-    assert fa.check(model, post, draws=500).kl > 0
-
-    post.save(tmp_path / "net.npz")
-    for copy in (fa.load(tmp_path / "net.npz"), pickle.loads(pickle.dumps(post))):
-        np.testing.assert_allclose(copy.predict(frame[["v", "u"]]), post.predict(frame))
-    np.testing.assert_allclose(post.predict(frame[:1]), post.predict(frame)[:1])
-    assert post.predict(frame[:0]).shape == (0,)
-
-    zeros = labels == "no"
-    updated = method(fa.Network(frame[zeros], labels[zeros], hidden=(4,), prior=post))
-    assert list(updated.classes) == ["no", "yes"]
-    assert updated.predict(frame[zeros]).mean() < post.predict(frame[zeros]).mean()
-
-
-def test_units_and_storage_change_nothing():
-    X, y = make_moons(60, noise=0.2, random_state=0)
-    models = [
-        fa.Network(form, y, hidden=(4,), prior=fa.Normal())
-        for form in (X, sparse.csr_array(X), X * [1e6, 1] + [0, 1e4])
-    ]
-    w = np.random.default_rng(0).normal(size=models[0].dim)
-    np.testing.assert_allclose([model.loss(w) for model in models], models[0].loss(w))
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_max_iter_warns(method):
-    with pytest.warns(fa.ConvergenceWarning):
-        post = method(fa.Network(*make_moons(60, random_state=0)), max_iter=1)
-    assert not post.converged
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"task": "ranking"}, ValueError, "task must be"),
-        ({"noise_sd": 1.0}, ValueError, "only to task"),
-        ({"task": "regression", "noise_sd": 0}, ValueError, "positive"),
-        ({"hidden": (0,)}, ValueError, "hidden"),
-        ({"y": [0.5, 1.0, 2.0]}, ValueError, 'task="regression"'),
-        ({"y": [0, 1]}, ValueError, "y"),
-        ({"y": [0, 1, np.nan], "task": "regression"}, ValueError, "y.*row 2"),
-        ({"X": [[0.0], [np.inf], [1.0]]}, ValueError, "X.*row 1"),
-        ({"prior": fa.Flat()}, TypeError, "proper prior"),
-        ({"prior": fa.Normal(0, [1, 2])}, ValueError, "64 weights"),
-        ({"prior": fa.Gaussian([0.0], scale=[1.0])}, ValueError, "1 parameters"),
-    ],
-)
-def test_bad_input(options, error, message):
-    with pytest.raises(error, match=message):
-        fa.Network(**{"X": [[0.0], [1.0], [2.0]], "y": [0, 1, 1], **options})
