@@ -16,17 +16,18 @@ from fastapprox._arguments import (
     refuse_where,
 )
 from fastapprox._errors import require
-from fastapprox._types import PerRow
+from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import read_block
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.tabular import columns as frames
-from fastapprox.tabular.encoding import ColumnEncoding, Encoded, Encoding
+from fastapprox.tabular.encoding import ColumnEncoding, Encoded, Encoding, check_groups_option
 from fastapprox.tabular.labels import as_labels
 
 
-def read_design(X: Any, encoding: Encoding | None) -> Encoded:
+def read_design(X: Any, encoding: Encoding | None, groups: str = "fitted") -> Encoded:
     """``X`` in memory as a 2-D array or sparse matrix; a frame is matched to ``encoding``."""
+    check_groups_option(groups)
     if is_dask(X):
         raise TypeError(
             "X is a Dask collection, which only the regression models fit and predict from. Pass "
@@ -37,7 +38,7 @@ def read_design(X: Any, encoding: Encoding | None) -> Encoded:
     if type(X) is not np.ndarray and frames.is_frame(X):
         encoding = encoding or frames.by_position(X)
         assert encoding is not None
-        return encoding.transform(X)
+        return encoding.transform(X, groups)
     if needs_frame:
         raise TypeError(
             "X must be a data frame, since this model was built from named columns with "
@@ -48,7 +49,7 @@ def read_design(X: Any, encoding: Encoding | None) -> Encoded:
         matrix = matrix.reshape(-1, 1)
     if matrix.ndim != 2:
         raise ValueError(f"X has shape {matrix.shape}, but must be a table of rows and columns.")
-    return Encoded(matrix, {})
+    return Encoded(matrix)
 
 
 def read_matrix(X: Any, encoding: Encoding | None = None) -> tuple[Any, Encoding | None]:
@@ -98,6 +99,7 @@ class Design(NamedTuple):
     rows: Rows
     encoding: Encoding | None
     vectors: dict[str, Any]
+    offset: Array | None = None  # the sum of the formula's offset(...) terms
 
     @property
     def names(self) -> tuple[str, ...] | None:
@@ -124,19 +126,19 @@ def read_training(
             encoding = frames.learn_encoding(predictors, intercept)
     elif named:
         raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
-    matrix, unseen = (dask_columns(X, encoding), {}) if is_dask(X) else read_design(X, encoding)
-    for name, new in unseen.items():
-        if new.any():
+    encoded = Encoded(dask_columns(X, encoding)) if is_dask(X) else read_design(X, encoding)
+    for term, unseen in zip(encoding.random if encoding else (), encoded.unseen, strict=True):
+        if (new := unseen.codes >= 0).any():
             raise ValueError(
-                f"X has a level of {name!r} at row {new.argmax()} that prior has no coefficient "
-                "for. Drop such rows, or fit all the data at once."
+                f"X has a level of {term.name!r} at row {new.argmax()} that prior has no "
+                "coefficient for. Drop such rows, or fit all the data at once."
             )
-    rows = as_rows(matrix)
+    rows = as_rows(encoded.matrix)
     if not rows.n:
         raise ValueError("X has no rows. A model needs at least one.")
     if encoding is not None and rows.d != len(encoding.names):
         raise ValueError(f"X has {rows.d} columns, but prior was fitted to {len(encoding.names)}.")
-    return Design(rows, encoding, vectors)
+    return Design(rows, encoding, vectors, encoded.offset)
 
 
 def check_indexes(**arguments: Any) -> None:

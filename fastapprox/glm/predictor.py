@@ -136,17 +136,21 @@ class RegressionPredictor(Predictor):
             return self._lazily(
                 Gaussian._of(q._theta, q._form, q._centring), X, offset, finish, shape
             )
-        matrix, unseen = read_design(X, self.encoding)
+        matrix, unseen, _ = read_design(X, self.encoding)
         self._check_width(matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
         if not matrix.shape[0]:
             return np.empty((0, *shape))
         mean, variance = self._moments(q, matrix, offset, 0)
-        for name, new in unseen.items():
-            if new.any():
-                if name not in self.unseen:
-                    raise ValueError(f"X has a new level of {name!r}, for which no prior is known.")
-                mean[new] += self.unseen[name][0]
-                variance[new] += self.unseen[name][1] * coupling(self.predictors).squeeze()
+        for term, (codes, values) in zip(getattr(self.encoding, "random", ()), unseen, strict=True):
+            if (new := codes >= 0).any():
+                if not set(term.components) <= set(self.unseen):
+                    raise ValueError(
+                        f"X has a new level of {term.name!r}, for which no prior is known."
+                    )
+                means, variances = np.array([self.unseen[name] for name in term.components]).T
+                mean[new] = (mean[new].T + values[new] @ means).T
+                spread = coupling(self.predictors).squeeze()
+                variance[new] += np.multiply.outer(values[new] ** 2 @ variances, spread)
         return finish(mean, variance)
 
     def _offset(self, X: Any, offset: Any) -> Any:

@@ -11,7 +11,8 @@ from fastapprox.design.inputs import read_design
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column
 from fastapprox.tabular.factors import Categorical, as_level, numbers
-from fastapprox.tabular.table import Table, framed, is_frame, pandas
+from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.table import Table, framed, is_frame
 
 if TYPE_CHECKING:
     from fastapprox.results.posterior import Posterior
@@ -101,10 +102,17 @@ def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str |
 
 def _orders(encoding: Encoding | None) -> dict[str, tuple[Any, ...]]:
     """The levels of each column that the model takes as labels."""
-    terms = (*encoding.terms, encoding.random) if isinstance(encoding, TermEncoding) else ()
-    return {
+    if not isinstance(encoding, TermEncoding):
+        return {}
+    orders: dict[str, tuple[Any, ...]] = {}
+    for group in encoding.random:
+        for key, levels in zip(group.keys, group.by_key(group.levels), strict=True):
+            if isinstance(key, Column):
+                orders[key.name] = tuple(dict.fromkeys(levels))
+    slopes = (term for group in encoding.random for term in group.products)
+    return orders | {
         factor.source.name: factor.levels
-        for term in terms
+        for term in (*slopes, *encoding.terms)
         for factor in term
         if isinstance(factor, Categorical) and isinstance(factor.source, Column)
     }

@@ -1,8 +1,7 @@
 """Which of a posterior's coefficients belong to a name, a term or a column."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,8 @@ from fastapprox._types import Array
 from fastapprox.inference.names import Names
 from fastapprox.inference.record import FitRecord
 from fastapprox.tabular.encoding import TermEncoding
-from fastapprox.tabular.factors import Factor
+from fastapprox.tabular.groups import GroupTerm
+from fastapprox.tabular.products import Product, product_width
 
 _RATIOS = {"Logistic": "odds ratio", "Softmax": "odds ratio", "Poisson": "rate ratio"}
 
@@ -46,23 +46,42 @@ def intercepts(record: FitRecord) -> Array:
     return np.arange(0)
 
 
-def _terms(record: FitRecord) -> Iterator[tuple[Sequence[Factor], bool, Array]]:
-    """Each term's factors, whether it is random, and its positions."""
+class _Term(NamedTuple):
+    """A term as the formula wrote it, and by its columns alone: ``C(a):log(x)`` and ``a:x``."""
+
+    name: str
+    columns: str
+    random: bool
+    positions: Array
+
+
+def _terms(record: FitRecord) -> Iterator[_Term]:
     names, encoding = record.names, getattr(record.predictor, "encoding", None)
     if isinstance(names, Names) and isinstance(encoding, TermEncoding):
         blocks, start = (
             np.arange(record.distribution.dim).reshape(len(names.blocks), -1),
             int(names.intercept),
         )
-        for i, term in enumerate((*encoding.terms, *zip(encoding.random))):
-            width = prod(len(factor.names) for factor in term)
-            yield term, i >= len(encoding.terms), blocks[:, start : start + width].ravel()
+        terms: list[Product | GroupTerm] = [*encoding.terms, *encoding.random]
+        for term in terms:
+            if isinstance(term, GroupTerm):
+                name, sources, width = term.name, term.keys, term.width
+            else:
+                name, width = ":".join(factor.name for factor in term), product_width(term)
+                sources = tuple(factor.source for factor in term)
+            columns = ":".join(dict.fromkeys(c for source in sources for c in source.columns))
+            positions = blocks[:, start : start + width].ravel()
+            yield _Term(name, columns, isinstance(term, GroupTerm), positions)
             start += width
 
 
 def random_levels(record: FitRecord) -> dict[str, Array]:
-    """The positions of each random factor's levels."""
-    return {term[0].name: positions for term, random, positions in _terms(record) if random}
+    """The positions of each grouping factor's effects."""
+    found: dict[str, list[Array]] = {}
+    for term in _terms(record):
+        if term.random:
+            found.setdefault(term.name, []).append(term.positions)
+    return {name: np.concatenate(parts) for name, parts in found.items()}
 
 
 def select(record: FitRecord, terms: Any) -> Array:
@@ -82,23 +101,17 @@ def _match(record: FitRecord, wanted: str) -> Any:
     spellings = tuple(head + wanted for head in heads)
     if found := [record.index[name] for name in spellings if name in record.index]:
         return found
-    terms = [(factors, positions) for factors, _, positions in _terms(record)]
-    if found := [i for factors, at in terms if wanted in _spellings(factors) for i in at]:
+    terms = list(_terms(record))
+    if found := [i for t in terms if wanted in (t.name, t.columns) for i in t.positions]:
         return sorted(found)
     # Such as a network's "W1", or the "site" of dummies made beforehand; but "x1" is not "x10".
     for ends in ("[", "_:."):
         starts = tuple(name + end for name in spellings for end in ends)
         if found := [i for i, name in enumerate(names) if name.startswith(starts)]:
             return found
-    choices = [":".join(f.name for f in factors) for factors, _ in terms] or names
+    choices = [term.name for term in terms] or names
     close = get_close_matches(wanted, choices[:1000], n=1)
     raise ValueError(
         f"terms has {wanted!r}, which matches no coefficient. The model has {listing(choices)}."
         + (f" Is {close[0]!r} meant?" if close else "")
     )
-
-
-def _spellings(factors: Sequence[Factor]) -> set[str]:
-    """A term as the formula wrote it, and by its columns alone: ``C(a):log(x)`` and ``a:x``."""
-    columns = (name for factor in factors for name in factor.source.columns)
-    return {":".join(factor.name for factor in factors), ":".join(dict.fromkeys(columns))}

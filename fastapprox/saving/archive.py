@@ -15,7 +15,8 @@ from numpy.lib import format as npy
 from fastapprox._types import Array
 
 FORMAT = "fastapprox.posterior"
-VERSION = 1
+VERSION = 2
+_READABLE = range(1, VERSION + 1)
 _HEADER = "header"
 
 
@@ -55,7 +56,7 @@ def read(path: str) -> tuple[Any, dict[str, Array]]:
             with zipfile.ZipFile(file) as archive:
                 members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
                 header = _header(archive, members.pop(_HEADER, None), size)
-                if header.get("format") == FORMAT and header.get("version") == VERSION:
+                if header.get("format") == FORMAT and header.get("version") in _READABLE:
                     if sum(info.file_size for info in members.values()) > size:
                         raise ValueError("its arrays claim more bytes than the file has")
                     arrays = {name: _array(archive, info, size) for name, info in members.items()}
@@ -66,7 +67,7 @@ def read(path: str) -> tuple[Any, dict[str, Array]]:
         raise _foreign(path)
     raise ValueError(
         f"{path!r} has format version {header.get('version')!r}, from a newer fastapprox. This one "
-        f"reads version {VERSION}: upgrade it."
+        f"reads versions up to {VERSION}: upgrade it."
     )
 
 

@@ -4,6 +4,7 @@ import datetime
 from typing import Any
 
 from fastapprox.saving.fields import (
+    FLAG,
     INTEGER,
     REAL,
     TEXT,
@@ -18,10 +19,12 @@ from fastapprox.saving.fields import (
 from fastapprox.tabular.encoding import ColumnEncoding, TermEncoding
 from fastapprox.tabular.expressions import Call, Column, Constant
 from fastapprox.tabular.factors import Categorical, Numeric
+from fastapprox.tabular.groups import GroupTerm
 
-ENCODING = Maybe(OneOf("columns", "terms"))
+ENCODING = Maybe(OneOf("columns", "formula", "terms"))  # the first tag that fits is written
 LITERAL = Literal("number", "bytes", "datetime", "date")
 _EXPRESSION = OneOf("column", "constant", "call")
+_PRODUCTS = Many(Many(OneOf("numeric", "categorical")))
 
 
 def _levels_are_sound(factor: Categorical) -> bool:
@@ -30,6 +33,30 @@ def _levels_are_sound(factor: Categorical) -> bool:
         count == len(set(factor.levels)) > 0
         and (factor.reference is None or 0 <= factor.reference < count)
         and all(len(values) == count for values in (factor.contrasts or {}).values())
+    )
+
+
+def _version_1_terms(
+    terms: Any, random: tuple[Categorical, ...], labels: tuple[str, ...]
+) -> TermEncoding:
+    groups = (
+        GroupTerm(f.name, (f.source,), f.levels, ((),), False, f"1 | {f.name}") for f in random
+    )
+    return TermEncoding(terms, tuple(groups), labels)
+
+
+def _group(levels: tuple[Any, ...], **rest: Any) -> GroupTerm:
+    return GroupTerm(levels=tuple(tuple(v) if type(v) is list else v for v in levels), **rest)
+
+
+def _group_parts(term: GroupTerm) -> dict[str, Any]:
+    return {"levels": term.levels if len(term.keys) == 1 else map(list, term.levels)}
+
+
+def _group_is_sound(term: GroupTerm) -> bool:
+    sizes = {len(level) if type(level) is tuple else 1 for level in term.levels}
+    return (
+        sizes == {len(term.keys)} and len(set(term.levels)) == len(term.levels) and term.width > 0
     )
 
 
@@ -46,11 +73,31 @@ RECORDS = {
     "columns": Record(ColumnEncoding, {"names": TEXTS}),
     "terms": Record(
         TermEncoding,
+        {"terms": _PRODUCTS, "random": Many(OneOf("categorical")), "labels": TEXTS},
+        _version_1_terms,
+    ),
+    "formula": Record(
+        TermEncoding,
         {
-            "terms": Many(Many(OneOf("numeric", "categorical"))),
-            "random": Many(OneOf("categorical")),
+            "terms": _PRODUCTS,
+            "random": Many(OneOf("group")),
             "labels": TEXTS,
+            "offsets": Many(OneOf("numeric")),
         },
+    ),
+    "group": Record(
+        GroupTerm,
+        {
+            "name": TEXT,
+            "keys": Many(_EXPRESSION),
+            "levels": Many(LITERAL),
+            "products": _PRODUCTS,
+            "correlated": FLAG,
+            "label": TEXT,
+        },
+        _group,
+        _group_parts,
+        _group_is_sound,
     ),
     "numeric": Record(Numeric, {"name": TEXT, "source": _EXPRESSION, "parts": Maybe(TEXTS)}),
     "categorical": Record(

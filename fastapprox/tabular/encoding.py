@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +11,35 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.factors import Categorical, Factor, Numeric, numbers
-from fastapprox.tabular.matrix import TermColumns, assemble
+from fastapprox.tabular.factors import Numeric, numbers
+from fastapprox.tabular.groups import GroupTerm, Unseen
+from fastapprox.tabular.matrix import assemble
+from fastapprox.tabular.products import Product, product_names, product_width, read_product
 from fastapprox.tabular.table import Table
 
 
 class Encoded(NamedTuple):
-    """A design without its intercept, and for each random factor the rows with a new level."""
+    """Rows as a model reads them.
+
+    Attributes
+    ----------
+    matrix : ndarray or sparse matrix
+        The design, without its intercept.
+    unseen : tuple of Unseen
+        For each group term, the rows whose level has no coefficients.
+    offset : ndarray or None
+        The sum of the formula's ``offset(...)`` terms.
+    """
 
     matrix: Any
-    unseen: dict[str, Array]
+    unseen: tuple[Unseen, ...] = ()
+    offset: Array | None = None
+
+
+def check_groups_option(groups: str) -> None:
+    """Raise unless it is a value that ``groups=`` takes."""
+    if not isinstance(groups, str) or groups not in ("fitted", "new", "zero"):
+        raise ValueError(f'groups must be "fitted", "new" or "zero", not {groups!r:.60}.')
 
 
 class Encoding(ABC):
@@ -31,13 +49,16 @@ class Encoding(ABC):
     ----------
     names : tuple of str
         The design's columns, without the intercept.
+    random : tuple of GroupTerm
+        Whose columns come last.
     """
 
     names: tuple[str, ...]
+    random: tuple[GroupTerm, ...] = ()
 
     @property
     def groups(self) -> tuple[str | None, ...] | None:
-        """For each column its random factor or None; None if there are no random factors."""
+        """For each column its variance component or None; None if there are no group terms."""
         return None
 
     @property
@@ -51,12 +72,21 @@ class Encoding(ABC):
         """Everything that it reads from a frame."""
 
     @abstractmethod
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table, groups: str = "fitted") -> Encoded:
         """`transform`, for a frame that is already wrapped."""
 
-    def transform(self, X: Any) -> Encoded:
-        """The design for every row of the frame ``X``, whose columns are matched by name."""
-        return self.encode(Table(X, "X"))
+    def transform(self, X: Any, groups: str = "fitted") -> Encoded:
+        """The design for every row of the frame ``X``, whose columns are matched by name.
+
+        With ``groups="new"`` every level of a group term is unseen, and with "zero" the group
+        terms have no part. Neither needs the grouping columns.
+        """
+        check_groups_option(groups)
+        return self.encode(Table(X, "X"), groups)
+
+    def extended(self, X: Any) -> "Encoding":
+        """The encoding with the new levels in ``X`` appended to each group term."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -70,7 +100,7 @@ class ColumnEncoding(Encoding):
         """The columns."""
         return tuple(Column(name) for name in self.names)
 
-    def encode(self, table: Table) -> Encoded:
+    def encode(self, table: Table, groups: str = "fitted") -> Encoded:
         """The columns in the order of training, without a copy where the frame allows."""
         table.require(self.names)
         matrix = table.block(self.names) if table.is_numeric(self.names) else None
@@ -78,84 +108,102 @@ class ColumnEncoding(Encoding):
             matrix = np.empty((len(table), len(self.names)), order="F")
             for j, name in enumerate(self.names):
                 matrix[:, j : j + 1] = numbers(name, table.values(name), table)
-        return Encoded(matrix, {})
+        return Encoded(matrix)
 
 
 @dataclass(frozen=True)
 class TermEncoding(Encoding):
-    """Products of factors, followed by a dummy for every level of each random factor.
+    """Products of factors, followed by the columns of each group term.
 
     Attributes
     ----------
     terms : tuple of tuple of Factor
-    random : tuple of Categorical
+    random : tuple of GroupTerm
     labels : tuple of str
-        The terms as a formula spells them, by which to recognise that formula again.
+        The fixed terms as a formula spells them, by which to recognise that formula again.
+    offsets : tuple of Numeric
     """
 
-    terms: tuple[tuple[Factor, ...], ...]
-    random: tuple[Categorical, ...]
-    labels: tuple[str, ...]
+    terms: tuple[Product, ...]
+    random: tuple[GroupTerm, ...] = ()
+    labels: tuple[str, ...] = ()
+    offsets: tuple[Numeric, ...] = ()
 
     def __post_init__(self) -> None:
-        # Within a product the first factor varies fastest, as in R.
-        fixed = [
-            ":".join(reversed(parts))
-            for term in self.terms
-            for parts in product(*(factor.names for factor in reversed(term)))
-        ]
-        names = (*fixed, *(name for factor in self.random for name in factor.names))
-        repeated = [name for name, count in Counter(names).items() if count > 1]
-        if repeated:
+        names = [name for term in self.terms for name in product_names(term)]
+        for group in self.random:
+            names += group.names
+        if len(set(names)) < len(names):
+            repeated = [name for name, count in Counter(names).items() if count > 1]
             raise ValueError(
                 f"Two coefficients would be named {listing(repeated)}. Rename a column or level."
             )
-        object.__setattr__(self, "names", names)
+        object.__setattr__(self, "names", tuple(names))
+
+    @cached_property
+    def fixed_width(self) -> int:
+        """The number of columns before the first group term's."""
+        return sum(map(product_width, self.terms))
 
     @cached_property
     def groups(self) -> tuple[str | None, ...] | None:
-        """For each column its random factor or None; None if there are no random factors."""
-        labels = [factor.name for factor in self.random for _ in factor.levels]
-        return (*[None] * (len(self.names) - len(labels)), *labels) if labels else None
+        """For each column its variance component or None; None if there are no group terms."""
+        labels = (term.components * len(term.levels) for term in self.random)
+        return sum(labels, (None,) * self.fixed_width) if self.random else None
 
     @cached_property
     def needs_frame(self) -> bool:
         """True unless every term is a numeric column as it stands."""
-        return bool(self.random) or not all(
+        return bool(self.random or self.offsets) or not all(
             isinstance(first, Numeric) and isinstance(first.source, Column) and not rest
             for first, *rest in self.terms
         )
 
     @property
     def sources(self) -> tuple[Expression, ...]:
-        """Those of its factors."""
-        return tuple(factor.source for term in (*self.terms, self.random) for factor in term)
+        """Those of its terms, offsets and group terms."""
+        fixed = (factor.source for term in (*self.terms, self.offsets) for factor in term)
+        return (*fixed, *(source for term in self.random for source in term.sources))
 
-    def encode(self, table: Table) -> Encoded:
-        """The design: sparse if it has random factors or is mostly dummies."""
-        table.require(dict.fromkeys(name for source in self.sources for name in source.columns))
-        if not len(table):  # whose columns may have any dtype
-            unseen = {factor.name: np.zeros(0, dtype=bool) for factor in self.random}
-            return Encoded(np.zeros((0, len(self.names))), unseen)
-        blocks = [reduce(_interact, (f.read(table) for f in term)) for term in self.terms]
-        unseen = {}
-        for factor in self.random:
-            block, unseen[factor.name] = factor.read_random(table)
-            blocks.append(block)
-        return Encoded(assemble(blocks, len(table), bool(self.random)), unseen)
+    @cached_property
+    def _needed(self) -> dict[str, tuple[str, ...]]:
+        """The columns that each value of ``groups`` reads."""
+        zero = [factor.source for term in (*self.terms, self.offsets) for factor in term]
+        new = zero + [f.source for group in self.random for term in group.products for f in term]
+        return {
+            groups: tuple(dict.fromkeys(name for source in sources for name in source.columns))
+            for groups, sources in (("zero", zero), ("new", new), ("fitted", self.sources))
+        }
+
+    def encode(self, table: Table, groups: str = "fitted") -> Encoded:
+        """The design: sparse if it has group terms or is mostly dummies."""
+        table.require(self._needed["new" if groups == "fitted" else groups])
+        if groups == "fitted":
+            table.require(self._needed[groups], 'the model, unless groups="new" or "zero",')
+        # The columns of an empty frame may have any dtype.
+        blocks = [read_product(term, table) for term in self.terms] if len(table) else []
+        grouped = [term.read(table, groups) for term in self.random]
+        unseen = tuple(rows for _, rows in grouped)
+        if not len(table):
+            offset = np.zeros(0) if self.offsets else None
+            return Encoded(np.zeros((0, len(self.names))), unseen, offset)
+        blocks += [block for block, _ in grouped]
+        offsets = [factor.read(table).values[:, 0] for factor in self.offsets]
+        offset = np.sum(offsets, axis=0) if offsets else None
+        return Encoded(assemble(blocks, len(table), bool(self.random)), unseen, offset)
+
+    def extended(self, X: Any) -> "TermEncoding":
+        """Itself if there are none."""
+        if not self.random:
+            return self
+        table = Table(X, "X")
+        table.require(self._needed["fitted"])
+        random = tuple(term.extended(table) for term in self.random)
+        same = all(new is old for new, old in zip(random, self.random, strict=True))
+        return self if same else replace(self, random=random)
 
 
 def _looks_finite(matrix: Array) -> bool:
     """One pass at BLAS speed and no mask: NaN and infinity both survive a sum."""
     with np.errstate(all="ignore"):
         return bool(np.isfinite(matrix @ np.ones(matrix.shape[1], matrix.dtype)).all())
-
-
-def _interact(fast: TermColumns, slow: TermColumns) -> TermColumns:
-    """Every product of a column of one block with a column of the other."""
-    shape = len(fast.values), fast.values.shape[1] * slow.values.shape[1]
-    values = (slow.values[:, :, None] * fast.values[:, None, :]).reshape(shape)
-    if fast.indices is None and slow.indices is None:
-        return TermColumns(values, None, shape[1])
-    indices = slow.positions()[:, :, None] * fast.width + fast.positions()[:, None, :]
-    return TermColumns(values, indices.reshape(shape), fast.width * slow.width)

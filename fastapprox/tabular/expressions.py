@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from fastapprox._errors import require
-from fastapprox.tabular.table import Table, pandas, tidy
+from fastapprox.tabular.readers import Categories, pandas
+from fastapprox.tabular.table import Table, tidy
 
 # NumPy functions that treat each row alone.
 ARITHMETIC = frozenset(
@@ -48,8 +49,8 @@ class Expression(ABC):
         """The columns whose gaps make a row missing: ``NaN > 15`` must not pass for False."""
         return self.columns
 
-    def categories(self, table: Table) -> list[Any] | None:
-        """None unless the values are declared categorical; then their order, if they have one."""
+    def categories(self, table: Table) -> Categories | None:
+        """None unless the values are declared categorical."""
         return None
 
 
@@ -68,7 +69,7 @@ class Column(Expression):
         """Read it."""
         return table.values(self.name)
 
-    def categories(self, table: Table) -> list[Any] | None:
+    def categories(self, table: Table) -> Categories | None:
         """As the frame declares them."""
         return table.categories(self.name)
 
@@ -176,13 +177,13 @@ class Python(Expression):
         result = self._run(table)
         return dict(result.items()) if isinstance(result, pandas().DataFrame) else result
 
-    def categories(self, table: Table) -> list[Any] | None:
+    def categories(self, table: Table) -> Categories | None:
         """Those of a categorical result, such as ``pandas.cut`` or formulaic's ``hashed`` gives."""
         result = self._run(table)
         if hasattr(getattr(result, "dtype", None), "categories"):
-            return list(result.dtype.categories)
+            return Categories(list(result.dtype.categories), bool(result.dtype.ordered))
         metadata = getattr(result, "__formulaic_metadata__", None)
-        return [] if metadata and metadata.kind.value == "categorical" else None
+        return Categories([]) if metadata and metadata.kind.value == "categorical" else None
 
     def _run(self, table: Table) -> Any:
         names = {

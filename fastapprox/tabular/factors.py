@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,9 +13,10 @@ from fastapprox._arguments import listing
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.labels import fold
+from fastapprox.tabular.labels import fold_all
 from fastapprox.tabular.matrix import TermColumns
-from fastapprox.tabular.table import Table, pandas, tidy
+from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.table import Factorized, Table, factorize, tidy
 
 Level: TypeAlias = str | int | float
 
@@ -46,6 +48,11 @@ class Numeric:
     def names(self) -> list[str]:
         """Its columns' names."""
         return [self.name] if self.parts is None else [f"{self.name}[{p}]" for p in self.parts]
+
+    @property
+    def width(self) -> int:
+        """The number of its columns."""
+        return 1 if self.parts is None else len(self.parts)
 
     def read(self, table: Table) -> TermColumns:
         """Its columns, all finite."""
@@ -83,24 +90,29 @@ class Categorical:
             return [f"{self.name}[{level}]" for level in self.levels]
         return [f"{self.name}[T.{v}]" for i, v in enumerate(self.levels) if i != self.reference]
 
-    @cached_property
-    def _positions(self) -> dict[Level, int]:
-        return {level: position for position, level in enumerate(self.levels)}
+    @property
+    def width(self) -> int:
+        """The number of its columns."""
+        if self.contrasts is not None:
+            return len(self.contrasts)
+        return len(self.levels) - (self.reference is not None)
 
     @cached_property
-    def _spellings(self) -> dict[str, Level]:
-        return {fold(level): level for level in self.levels}
+    def _positions(self) -> dict[Level, int]:
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
 
     def read(self, table: Table) -> TermColumns:
         """Its columns; a level that training did not see raises."""
-        codes, labels = self._codes(table)
-        positions = self._look_up(labels)[codes]
+        codes, distinct = read_labels(self.name, self.source, table)
+        labels = as_levels(distinct)
+        found = map(self._positions.get, labels, repeat(-1))
+        positions = np.fromiter(found, np.intp, len(labels))[codes]
         if (positions < 0).any():
             row = int(np.argmax(positions < 0))
             raise ValueError(
                 f"{table.argument} has the level {labels[codes[row]]!r} in {table.row(row)} of "
                 f"{self.name!r}, but the model knows only {listing(self.levels)}. Correct or drop "
-                "such rows, or fit a formula with this column in random=, which allows new levels."
+                "such rows, or fit it as a group term such as (1 | g), which allows new levels."
             )
         if self.contrasts is not None:
             coding = np.array(list(self.contrasts.values())).T
@@ -109,31 +121,6 @@ class Categorical:
             return _dummies(positions, len(self.levels))
         shifted = positions - (positions > self.reference)
         return _dummies(np.where(positions == self.reference, -1, shifted), len(self.levels) - 1)
-
-    def read_random(self, table: Table) -> tuple[TermColumns, Array]:
-        """A column for each level, and a mask of the rows whose level training did not see."""
-        codes, labels = self._codes(table)
-        found = self._look_up(labels)
-        new = [label for label, position in zip(labels, found, strict=True) if position < 0]
-        if new and isinstance(new[0], str) not in {isinstance(v, str) for v in self.levels}:
-            raise TypeError(
-                f"{table.argument} has labels such as {new[0]!r} in {self.name!r}, but the model "
-                f"was fitted to labels such as {self.levels[0]!r}. Convert the column."
-            )
-        alike = next((label for label in new if fold(label) in self._spellings), None)
-        if alike is not None:
-            warn(
-                f"{table.argument} has the level {alike!r} in {self.name!r}. It counts as new, "
-                f"though it looks like {self._spellings[fold(alike)]!r}."
-            )
-        return _dummies(found[codes], len(self.levels)), found[codes] < 0
-
-    def _codes(self, table: Table) -> tuple[Array, list[Level]]:
-        codes, labels = _factorize(self.name, evaluate(self.name, self.source, table)[0], table)
-        return codes, [as_level(label) for label in labels]
-
-    def _look_up(self, labels: Sequence[Level]) -> Array:
-        return np.array([self._positions.get(label, -1) for label in labels], dtype=np.intp)
 
 
 Factor: TypeAlias = Numeric | Categorical
@@ -145,7 +132,7 @@ def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[
     if isinstance(source, Column):
         return table.values(source.name), None
     for column in source.complete_columns:
-        refuse_missing(column, pandas().isna(table.values(column)), table)
+        refuse_missing(column, table.missing(column), table)
     try:
         with np.errstate(all="ignore"):  # `numbers` reports what is not finite, with its row
             result = source.evaluate(table)
@@ -201,22 +188,48 @@ def numbers(name: str, values: Array, table: Table) -> Array:
 
 def learn_factor(name: str, source: Expression, table: Table, declared: bool = False) -> Factor:
     """Numbers or labels, as the values say; labels if the user has ``declared`` them so."""
-    values, parts = evaluate(name, source, table)
-    order = source.categories(table)
-    declared = declared or order is not None
-    if not declared and values.dtype.kind != "O":
-        numbers(name, values, table)
-        return Numeric(name, source, parts)
+    declared = declared or source.categories(table) is not None
+    if not declared and not (isinstance(source, Column) and table.is_text(source.name)):
+        values, parts = evaluate(name, source, table)
+        if values.dtype.kind != "O":
+            numbers(name, values, table)
+            return Numeric(name, source, parts)
+    return Categorical(name, source, sorted_levels(name, source, table, declared))
 
-    codes, labels = _factorize(name, values, table)
+
+def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -> tuple[Level, ...]:
+    """The levels that occur, since an unused category would be a column of zeros."""
+    codes, labels = read_labels(name, source, table)
     if not declared:
-        _refuse_disguises(name, codes, labels, table)
-    # Only levels that occur: an unused category would be a column of zeros.
-    rank = {as_level(label): position for position, label in enumerate(order or ())}
-    labels.sort(key=lambda label: (rank.get(as_level(label), 0), isinstance(label, str), label))
-    levels = tuple(as_level(label) for label in labels)
-    _check_spelling(name, levels, table, declared)
-    return Categorical(name, source, levels)
+        _refuse_disguises(name, codes, list(labels), table)
+    if labels.dtype.kind != "O":
+        levels = as_levels(np.sort(labels))
+    else:
+        text = pandas().api.types.infer_dtype(labels) == "string"
+        ordered = sorted(labels, key=None if text else lambda v: (isinstance(v, str), v))
+        levels = ordered if text else list(map(as_level, ordered))
+        _check_spelling(name, levels, table, declared)
+    if categories := source.categories(table):
+        rank = {as_level(label): position for position, label in enumerate(categories.labels)}
+        levels.sort(key=lambda level: rank.get(level, 0))
+    return tuple(levels)
+
+
+def read_labels(name: str, source: Expression, table: Table) -> Factorized:
+    """An expression's values as labels, of which none may be missing."""
+    try:
+        if isinstance(source, Column):
+            found = table.factorized(source.name)
+        elif (values := evaluate(name, source, table)[0]).ndim == 1:
+            found = factorize(values)
+        else:
+            raise TypeError("several columns")
+    except TypeError as error:
+        raise TypeError(
+            f"{_place(name, table)} holds nested values, such as lists. Give each its own column."
+        ) from error
+    refuse_missing(name, found.codes < 0, table)
+    return found
 
 
 def warn_if_uninformative(factor: Factor, table: Table) -> None:
@@ -229,7 +242,7 @@ def warn_if_uninformative(factor: Factor, table: Table) -> None:
     elif count > max(5, 0.9 * len(table)):
         warn(
             f"{place} has {count:,} levels in {len(table):,} rows, like an id, and each gets a "
-            "coefficient. Drop the column, or name it in a formula's random=."
+            "coefficient. Drop the column, or fit it as a group term such as (1 | g)."
         )
 
 
@@ -248,6 +261,13 @@ def as_level(label: Any) -> Level:
     return label if isinstance(label, str | int | float) else str(label)
 
 
+def as_levels(labels: Array) -> list[Level]:
+    """`as_level` of each, with no loop over numbers or text."""
+    if labels.dtype.kind in "biuf" or set(map(type, labels.tolist())) == {str}:
+        return labels.tolist()
+    return list(map(as_level, labels))
+
+
 def _place(name: str, table: Table) -> str:
     return f"Column {name!r} of {table.argument}"
 
@@ -262,17 +282,6 @@ def _dummies(positions: Array, width: int) -> TermColumns:
     present = (positions >= 0).astype(np.float64)[:, None]
     keep = slice(0, min(width, 1))  # a lone reference level leaves no column to point at
     return TermColumns(present[:, keep], np.maximum(positions, 0)[:, None][:, keep], width)
-
-
-def _factorize(name: str, values: Array, table: Table) -> tuple[Array, list[Any]]:
-    try:
-        codes, labels = pandas().factorize(values)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{_place(name, table)} holds nested values, such as lists. Give each its own column."
-        ) from error
-    refuse_missing(name, codes < 0, table)
-    return codes, list(labels)
 
 
 def _refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) -> None:
@@ -300,9 +309,12 @@ def _refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) 
 
 def _check_spelling(name: str, levels: Sequence[Level], table: Table, declared: bool) -> None:
     """Labels that differ only by case or spaces are typing slips, or genotypes: ask which."""
+    spellings = fold_all(levels)
+    if len(set(spellings)) == len(levels):
+        return
     seen: dict[str, Level] = {}
-    for level in levels:
-        first = seen.setdefault(fold(level), level)
+    for spelling, level in zip(spellings, levels, strict=True):
+        first = seen.setdefault(spelling, level)
         if first is not level:
             found = (
                 f"{_place(name, table)} has the labels {first!r} and {level!r}, which differ only "

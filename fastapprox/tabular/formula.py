@@ -1,11 +1,9 @@
-"""Formulas: from a string and a frame to a response and an encoding.
-
-Formulaic parses the string and decides which factors lose a level. The result is kept as data.
-"""
+"""Formulas: from a string and a frame to a response and an encoding, which is kept as data."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,13 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._errors import require, warn
 from fastapprox._types import Array
+from fastapprox.tabular.coding import full_rank, reduced
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column, Expression, Python
 from fastapprox.tabular.factors import (
     Categorical,
     Factor,
+    Numeric,
     as_level,
     evaluate,
     learn_factor,
@@ -25,8 +25,12 @@ from fastapprox.tabular.factors import (
     warn_if_uninformative,
     warn_of_saved_index,
 )
-from fastapprox.tabular.parsing import Parsed, caller_scope, parse_factor
-from fastapprox.tabular.table import Table, pandas, tidy
+from fastapprox.tabular.grammar import Bar, Term, Terms, Variable, expand, spelled
+from fastapprox.tabular.groups import GroupTerm, check_groups, learn_group
+from fastapprox.tabular.parsing import Parsed, caller_scope, parse_variable
+from fastapprox.tabular.products import Product
+from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.table import Table, tidy
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class FormulaData:
 
     Attributes
     ----------
-    frame : data frame
-        The rows kept.
+    frame : Table
+        The rows kept, which serve wherever a frame does.
     encoding : Encoding
     y : ndarray
     intercept : bool
@@ -46,7 +50,7 @@ class FormulaData:
         How many rows had missing values.
     """
 
-    frame: Any
+    frame: Table
     encoding: Encoding
     y: Array
     intercept: bool
@@ -68,23 +72,29 @@ def read_formula(
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}.')
     require("formulaic", "formula")  # first, since this extra brings the others
     table = Table(pandas().DataFrame(data) if isinstance(data, dict) else data, "data")
-    random = () if random is None else random
-    groups = list(dict.fromkeys([random] if isinstance(random, str) else random))
+    groups = _names(random)
     table.require(groups, "random=")
     per_row = {name: _per_row(name, value, table) for name, value in columns.items()}
     named = [value for value in columns.values() if isinstance(value, str)]
-
-    left, terms, intercept = _parse(formula, [n for n in table.names if n not in groups + named])
     scope = caller_scope()
-    response, _, *coding = parse_factor(left, table, scope)
+
+    @cache
+    def parse(variable: Variable) -> Parsed:
+        return parse_variable(variable, table, scope)
+
+    available = [name for name in table.names if name not in groups + named]
+    terms = expand(formula, available, lambda variable: parse(variable).source.columns)
+    bars = (*terms.bars, *(Bar(((),), (Variable(name),), True) for name in groups))
+    terms = terms._replace(bars=tuple({_identity(bar): bar for bar in bars}.values()))
+    response, _, *coding = parse(terms.response)
     if any(part is not None for part in coding):
-        raise ValueError(f"The response {left.expr!r} cannot order its labels. Pass classes=.")
-    labels = tuple(":".join(factor.expr for factor in term) for term in terms)
+        raise ValueError(
+            f"The response {terms.response.text!r} cannot order its labels. Pass classes=."
+        )
     if encoding is None:
-        parsed = {f.expr: parse_factor(f, table, scope) for term in terms for f in term}
-        sources = [*(factor.source for factor in parsed.values()), *map(Column, groups)]
+        sources = [parse(variable).source for variable in _variables(terms)]
     else:
-        _check_same_model(encoding, labels, groups)
+        _check_same_model(encoding, terms)
         sources = list(encoding.sources)
 
     if isinstance(response, Column) and response in sources:
@@ -92,45 +102,36 @@ def read_formula(
     warn_of_saved_index((name for source in sources for name in source.columns), table)
 
     keep = _complete_rows(table, [response, *sources], named, per_row, missing)
-    dropped = len(table) - len(keep)
+    dropped, kept = len(table) - len(keep), table
     if dropped:
-        table = table.take(keep)
+        kept = table.take(keep)
         per_row = {k: v[keep] if np.ndim(v) else v for k, v in per_row.items()}
-    y = evaluate(left.expr, response, table)[0]
-    if encoding is None:
-        names = [[factor.expr for factor in term] for term in terms]
-        encoding = _learn(names, parsed, groups, intercept, labels, table)
-    else:
-        encoding.encode(table)  # here, errors name rows as the user's frame numbers them
-    return FormulaData(table.native, encoding, y, intercept, per_row, dropped)
+    y = evaluate(terms.response.text, response, kept)[0]
+    encoding = encoding or _Learner(parse, kept).encoding(terms)
+    return FormulaData(kept, encoding, y, () in terms.fixed, per_row, dropped)
 
 
-def _parse(formula: str, available: list[str]) -> tuple[Any, list[Sequence[Any]], bool]:
-    """The response, the factors of each term, and whether there is an intercept."""
-    if not isinstance(formula, str):
-        raise TypeError(f'formula must be a string like "y ~ x", not a {type(formula).__name__}.')
-    formulaic = require("formulaic", "formula")
-    bars = ' For a random intercept such as (1 | g), pass random=["g"].' if "|" in formula else ""
-    try:
-        parts = formulaic.Formula.from_spec(
-            formula, context={"__formulaic_variables_available__": available}
-        )
-    except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"Cannot read the formula {formula!r}: {reason}{bars}") from error
-    left, right = getattr(parts, "lhs", None), getattr(parts, "rhs", None)
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in (left, right)):
-        raise ValueError(f'The formula {formula!r} must have the form "y ~ terms".{bars}')
-    assert left is not None and right is not None
-    if len(left) != 1 or len(left[0].factors) != 1:
-        raise ValueError(
-            f"The formula {formula!r} must have one response. For successes out of a total, "
-            "pass trials=; for arithmetic, write I(...)."
-        )
-    terms = [term.factors for term in right if term != "1"]
-    if any(factor.eval_method.value == "literal" for term in terms for factor in term):
-        raise ValueError(f"The formula {formula!r} scales a term by a number. Write I(2 * x).")
-    return left[0].factors[0], terms, len(terms) < len(right)
+def _names(random: Any) -> list[str]:
+    """The columns in ``random=``, whose labels may be of any type."""
+    if isinstance(random, str) or not isinstance(random, Iterable):
+        random = () if random is None else [random]
+    return [str(name) for name in random]
+
+
+def _identity(bar: Bar) -> Any:
+    """What a group term shares with itself written again, as a term may be."""
+    correlated = bar.correlated or bar.effects == ((),)
+    return frozenset(map(frozenset, bar.effects)), frozenset(bar.group), correlated
+
+
+def _label(bar: Bar) -> str:
+    effects = [*["0"] * (() not in bar.effects), *map(spelled, bar.effects)]
+    return f"{' + '.join(effects)} {'|' if _identity(bar)[2] else '||'} {spelled(bar.group)}"
+
+
+def _variables(terms: Terms) -> list[Variable]:
+    grouped = (term for bar in terms.bars for term in (*bar.effects, bar.group))
+    return list(dict.fromkeys(v for term in (*terms.fixed, terms.offsets, *grouped) for v in term))
 
 
 def _per_row(argument: str, value: Any, table: Table) -> Any:
@@ -165,7 +166,7 @@ def _complete_rows(
         raise ValueError("data has no rows. A model needs at least one.")
     table.require(name for source in sources for name in source.columns)
     used = [*(name for source in sources for name in source.complete_columns), *named]
-    gaps = {name: pandas().isna(table.values(name)) for name in used}
+    gaps = {name: table.missing(name) for name in used}
     if missing == "raise":
         for name, mask in gaps.items():
             refuse_missing(name, mask, table)
@@ -187,39 +188,70 @@ def _complete_rows(
     return np.flatnonzero(~lost)
 
 
-def _check_same_model(encoding: Encoding, labels: Sequence[str], groups: Sequence[str]) -> None:
-    earlier = encoding.labels if isinstance(encoding, TermEncoding) else encoding.names
-    random = list(dict.fromkeys(filter(None, encoding.groups or ())))
-    if set(labels) != set(earlier) or set(groups) != set(random):
+def _check_same_model(encoding: Encoding, terms: Terms) -> None:
+    earlier = list(encoding.names)
+    if isinstance(encoding, TermEncoding):
+        earlier = [*encoding.labels, *(offset.name for offset in encoding.offsets)]
+        earlier += [f"({term.label})" for term in encoding.random]
+    now = [spelled(term) for term in terms.fixed if term]
+    now += [*(offset.text for offset in terms.offsets), *(f"({_label(b)})" for b in terms.bars)]
+    if set(now) != set(earlier):
         raise ValueError(
-            f"prior was fitted with the terms {listing(earlier)} and random={random}, but this "
-            f"model has {listing(labels)} and random={list(groups)}. Use the same for both."
+            f"prior was fitted with the terms {listing(earlier)}, but this model has "
+            f"{listing(now)}. Use the same for both."
         )
 
 
-def _learn(
-    terms: Sequence[Sequence[str]],
-    parsed: Mapping[str, Parsed],
-    groups: Sequence[str],
-    intercept: bool,
-    labels: tuple[str, ...],
-    table: Table,
-) -> TermEncoding:
-    for name, *others in terms:
-        source = parsed[name].source
-        if not others and isinstance(source, Column) and source.name in groups:
-            raise ValueError(
-                f"{source.name!r} is both a term of the formula and in random=. Keep one."
-            )
-    full = {name: _learn_factor(name, factor, table) for name, factor in parsed.items()}
-    coded = tuple(
-        tuple(
-            _reduce(full[name], parsed[name].contrasts) if less else full[name] for name, less in t
+class _Learner:
+    """Learns each variable once from the training rows, however many terms it is in."""
+
+    def __init__(self, parse: Callable[[Variable], Parsed], table: Table) -> None:
+        self.parse, self.table = parse, table
+        self.full = cache(lambda v: _learn_factor(v.text, parse(v), table))
+        self.reduced = cache(lambda v: reduced(self.full(v), parse(v).contrasts))
+
+    def encoding(self, terms: Terms) -> TermEncoding:
+        for bar in terms.bars:
+            self._refuse_fixed_too(bar, terms.fixed)
+        fixed = tuple(term for term in self._products(terms.fixed) if term)
+        random = tuple(map(self._group, terms.bars))
+        check_groups(random, self.table)
+        labels = tuple(spelled(term) for term in terms.fixed if term)
+        return TermEncoding(fixed, random, labels, tuple(map(self._offset, terms.offsets)))
+
+    def _products(self, terms: Sequence[Term]) -> tuple[Product, ...]:
+        coded = full_rank(terms, lambda v: isinstance(self.full(v), Categorical))
+        return tuple(
+            tuple(self.reduced(v) if less else self.full(v) for v, less in term) for term in coded
         )
-        for t in _full_rank(terms, full, intercept)
-    )
-    random = (learn_factor(name, Column(name), table, declared=True) for name in groups)
-    return TermEncoding(coded, tuple(f for f in random if isinstance(f, Categorical)), labels)
+
+    def _group(self, bar: Bar) -> GroupTerm:
+        keys = tuple(self.parse(variable).source for variable in bar.group)
+        names = []
+        for variable, key in zip(bar.group, keys, strict=True):
+            names.append(key.name if isinstance(key, Column) else variable.text)
+            if isinstance(key, Python):
+                _check_row_by_row(variable.text, key, self.table)
+        products = self._products(bar.effects)
+        return learn_group(":".join(names), keys, products, bar.correlated, _label(bar), self.table)
+
+    def _offset(self, variable: Variable) -> Numeric:
+        factor = self.full(variable)
+        if not isinstance(factor, Numeric) or factor.width != 1:
+            raise ValueError(f"The formula's {variable.text!r} must give one number for each row.")
+        return factor
+
+    def _refuse_fixed_too(self, bar: Bar, fixed: Sequence[Term]) -> None:
+        """A trend beside a group term, as in ``year + (1 | year)``, is fine; dummies are not."""
+        if () not in bar.effects or len(bar.group) > 1:
+            return
+        key = self.parse(bar.group[0]).source
+        for (variable,) in (term for term in fixed if len(term) == 1):
+            if self.parse(variable).source == key and isinstance(self.full(variable), Categorical):
+                raise ValueError(
+                    f"{bar.group[0].text!r} is both a fixed factor and a grouping factor, which "
+                    "gives each level two intercepts. Keep one."
+                )
 
 
 def _learn_factor(name: str, parsed: Parsed, table: Table) -> Factor:
@@ -247,56 +279,3 @@ def _check_row_by_row(name: str, source: Expression, table: Table) -> None:
             "predictions would be wrong. Use center, scale, poly or bs, which remember the "
             "training data, or compute the column beforehand."
         )
-
-
-def _full_rank(
-    terms: Sequence[Sequence[str]], factors: Mapping[str, Factor], intercept: bool
-) -> list[list[tuple[str, bool]]]:
-    """The products to form, and which of their factors lose a level.
-
-    That depends only on which factors are categorical, so formulaic decides it on two rows.
-    """
-    alias = {name: f"f{position}" for position, name in enumerate(factors)}
-    stand_in = pandas().DataFrame(
-        {
-            alias[name]: pandas().Categorical([0, 1]) if isinstance(f, Categorical) else [0.0, 1.0]
-            for name, f in factors.items()
-        },
-        index=[0, 1],
-    )
-    text = " + ".join([str(int(intercept)), *(":".join(alias[n] for n in t) for t in terms)])
-    spec = require("formulaic", "formula").model_matrix(text, stand_in, context={}).model_spec
-    names = {short: name for name, short in alias.items()}
-    return [
-        [(names[scoped.factor.expr], scoped.reduced) for scoped in product.factors]
-        for term in spec.structure
-        for product in term.scoped_terms
-        if product.factors
-    ]
-
-
-def _reduce(factor: Factor, contrasts: Any) -> Factor:
-    """The factor with one column fewer than it has levels."""
-    assert isinstance(factor, Categorical)
-    if contrasts is None:
-        return replace(factor, reference=0)
-    module, levels = require("formulaic.transforms.contrasts", "formula"), list(factor.levels)
-    try:
-        if isinstance(contrasts, type):
-            contrasts = contrasts()
-        elif not isinstance(contrasts, module.Contrasts):
-            contrasts = module.CustomContrasts(contrasts)
-        if isinstance(contrasts, module.TreatmentContrasts):
-            dropped = contrasts.get_drop_field(levels, reduced_rank=False)
-            return replace(factor, reference=levels.index(dropped))
-        coding = contrasts.get_coding_matrix(levels, reduced_rank=True)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"The contrasts in {factor.name!r} do not suit its levels, {listing(levels)}: {error}"
-        ) from error
-    spelling = contrasts.get_factor_format(levels, reduced_rank=True)
-    columns = {
-        spelling.format(name=factor.name, field=field): tuple(map(float, values))
-        for field, values in coding.items()
-    }
-    return replace(factor, contrasts=columns)

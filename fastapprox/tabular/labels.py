@@ -1,6 +1,8 @@
 """Class labels, as users hold them, to integer codes."""
 
+import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from fastapprox._arguments import (
 )
 from fastapprox._types import Array, PerRow
 
+_IDLE_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)|(?<=\d)\.0+$")
+
 
 def as_labels(y: Any, name: str = "y") -> PerRow:
     """An array of labels. A list keeps its objects, or NaN beside text would become "nan"."""
@@ -30,7 +34,21 @@ def as_labels(y: Any, name: str = "y") -> PerRow:
 def fold(label: Any) -> str:
     """A label less what a reader overlooks: case, spaces, Unicode form and a final full stop."""
     text = " ".join(unicodedata.normalize("NFKC", str(label)).split())
-    return "".join(filter(str.isprintable, text)).rstrip(".").casefold()
+    text = text if text.isprintable() else "".join(filter(str.isprintable, text))
+    return text.rstrip(".").casefold()
+
+
+def fold_all(labels: Sequence[Any]) -> list[str]:
+    """`fold` of each. Most long lists are of plain codes, which one look at them all shows."""
+    labels = list(map(str, labels))
+    text = "".join(labels)
+    plain = text.isascii() and text.isprintable() and " " not in text and "." not in text
+    return list(map(str.lower if plain else fold, labels))
+
+
+def fold_loosely(label: Any) -> str:
+    """`fold`, less all spaces and the zeros that a trip through a number adds or loses."""
+    return _IDLE_ZEROS.sub("", fold(label).replace(" ", ""))
 
 
 def _missing(y: Array) -> Array:

@@ -6,7 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from fastapprox.tabular.expressions import (
     Python,
     as_json,
 )
+from fastapprox.tabular.grammar import Variable
 from fastapprox.tabular.table import Table
 
 _OPERATORS: dict[type, str] = {
@@ -43,6 +44,7 @@ _OPERATORS: dict[type, str] = {
     ast.GtE: "greater_equal",
 }
 _QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:'([^']+)'|"([^"]+)")\)""")
+_OFFSET_FORM = " An offset is a term of its own, with one argument: + offset(log(days))."
 _FILLS_GAPS = re.compile(r"\b(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
 
 
@@ -65,12 +67,12 @@ def caller_scope() -> Mapping[str, Any]:
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 
-def parse_factor(factor: Any, table: Table, scope: Mapping[str, Any]) -> Parsed:
-    """Read one of formulaic's factors."""
-    if factor.eval_method.value == "lookup":
-        table.require([factor.expr], "the formula")
-        return Parsed(Column(factor.expr))
-    return _Parser(factor.expr, table, scope).parse()
+def parse_variable(variable: Variable, table: Table, scope: Mapping[str, Any]) -> Parsed:
+    """Read a column's name, or code; ``offset(x)`` gives ``x``."""
+    if not variable.is_code:
+        table.require([variable.text], "the formula")
+        return Parsed(Column(variable.text))
+    return _Parser(variable.text, table, scope).parse()
 
 
 class _Parser:
@@ -78,12 +80,15 @@ class _Parser:
         self.text, self.table, self.quoted = text, table, dict[str, str]()
         self.transforms = require("formulaic.transforms", "formula").TRANSFORMS
         self.tree = ast.parse(_QUOTED.sub(self._alias, text), mode="eval").body
+        match self.tree:
+            case ast.Call(ast.Name("offset"), [argument], []):
+                self.tree = argument
         self.called = {id(n.func) for n in ast.walk(self.tree) if isinstance(n, ast.Call)}
         # A notebook's C = 1.0 or scale = 2 must not hide the formula's functions.
         hidden = {name for name in self.transforms if not callable(scope.get(name))}
         self.names = ChainMap[str, Any](
             {name: self.transforms[name] for name in hidden},
-            dict(scope),
+            cast(dict[str, Any], scope),
             vars(builtins),
             {name: getattr(np, name) for name in FUNCTIONS - STATEFUL},
         )
@@ -112,7 +117,7 @@ class _Parser:
                 raise ValueError(f"In the formula's {self.text!r}, write ** for a power, not ^.")
             if isinstance(node, ast.Name) and node.id not in self.names and not self._column(node):
                 if id(node) in self.called:
-                    hint = " Pass offset= with a column's name." if node.id == "offset" else ""
+                    hint = _OFFSET_FORM * (node.id == "offset")
                     raise ValueError(f"The formula calls {node.id}, which is not defined.{hint}")
                 self.table.require([node.id], "the formula")
         if not self._variables(self.tree):

@@ -106,9 +106,9 @@ def test_random_factors_keep_every_level_and_mark_new_ones(data):
     encoding = read("y ~ x", data, random=["a", "k"]).encoding
     assert encoding.groups == (None, "a", "a", "a", "k", "k", "k", "k")
     new = pd.DataFrame({"x": [5.0, 6.0], "a": ["new", "q"], "k": [4.0, 9.0]})
-    matrix, unseen = encoding.transform(new)
+    matrix, unseen, _ = encoding.transform(new)
     assert_array_equal(matrix.toarray(), [[5, 0, 0, 0, 0, 0, 0, 1], [6, 0, 1, 0, 0, 0, 0, 0]])
-    assert {k: v.tolist() for k, v in unseen.items()} == {"a": [True, False], "k": [False, True]}
+    assert [rows.codes.tolist() for rows in unseen] == [[0, -1], [-1, 0]]
     assert encoding.transform(new[:0]).matrix.shape == (0, 8)
     with pytest.raises(TypeError, match=r"labels such as '4' in 'k'.*such as 1"):
         encoding.transform(new.assign(k=["4", "9"]))
@@ -161,10 +161,9 @@ def test_an_earlier_encoding_is_kept_for_the_same_formula_only(data):
         ("x + z", {}, "y ~ terms"),
         ("y ~ x +", {}, "Cannot read the formula"),
         ("y + k ~ x", {}, "one response.*trials="),
-        ("y ~ x + (1 | a)", {}, r"random=\["),
         ("y ~ xx", {}, "no column 'xx'"),
         ("y ~ log(zz)", {}, "no column 'zz'"),
-        ("y ~ x + offset(z)", {}, "Pass offset="),
+        ("y ~ I(x + offset(z))", {}, "offset is a term of its own"),
         ("y ~ I(k^2)", {}, r"write \*\*"),
         ("y ~ I(k & 1)", {}, "join conditions"),
         ("y ~ np.log(z, x)", {}, "too many arguments"),
@@ -177,7 +176,7 @@ def test_an_earlier_encoding_is_kept_for_the_same_formula_only(data):
         ("y ~ I(x * np.arange(60))", {}, "array from outside data"),
         ("y ~ C(a, Treatment('zz'))", {}, "do not suit its levels, 'p', 'q', 'r'"),
         ("y ~ C(a, levels=['p', 'q'])", {}, "level 'r' in row"),
-        ("y ~ C(a)", {"random": ["a"]}, "both a term of the formula and in random="),
+        ("y ~ C(a)", {"random": ["a"]}, "both a fixed factor and a grouping factor"),
         ("y ~ x", {"random": ["g"]}, "no column 'g', which random= needs"),
         ("y ~ x", {"missing": "omit"}, "missing must be"),
         ("y ~ x", {"weights": np.ones(3)}, "weights has 3 values, but data has 60"),

@@ -1,0 +1,73 @@
+"""Which factors of each term lose a column, so that the design has full rank, and how."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, TypeAlias, TypeVar
+
+from fastapprox._arguments import listing
+from fastapprox._errors import require
+from fastapprox.tabular.factors import Categorical, Factor
+
+Key = TypeVar("Key", bound=Hashable)
+Coded: TypeAlias = tuple[tuple[Key, bool], ...]  # each factor, and whether it loses a column
+
+
+def full_rank(
+    terms: Iterable[Sequence[Key]], spans_constant: Callable[[Key], bool]
+) -> list[Coded[Key]]:
+    """The products to form, by patsy's rule, which gives formulaic's and statsmodels' columns.
+
+    A factor whose columns sum to one is split into the constant and the rest. Each term keeps the
+    pieces that no earlier term has, and joins them again where it can.
+    """
+    covered: set[frozenset[tuple[Key, bool]]] = set()
+    coded = []
+    for term in terms:
+        choices = [[((f, True),), ()] if spans_constant(f) else [((f, False),)] for f in term]
+        pieces = [sum(parts, ()) for parts in product(*choices)]
+        coded += _joined([piece for piece in pieces if frozenset(piece) not in covered])
+        covered.update(map(frozenset, pieces))
+    return coded
+
+
+def _joined(pieces: Sequence[Coded[Key]]) -> list[Coded[Key]]:
+    """Apply ``a + a:(b less a column) = a:b`` until it no longer applies."""
+    kept: list[Coded[Key]] = []
+    for piece in sorted(pieces, key=len):
+        for other in kept:
+            extra = set(piece) - set(other)
+            if len(piece) == len(other) + 1 and len(extra) == 1 and next(iter(extra))[1]:
+                whole = tuple((f, less and (f, less) not in extra) for f, less in piece)
+                kept = _joined([*(k for k in kept if k != other), whole])
+                break
+        else:
+            kept.append(piece)
+    return kept
+
+
+def reduced(factor: Factor, contrasts: Any) -> Factor:
+    """The factor with one column fewer."""
+    assert isinstance(factor, Categorical)
+    if contrasts is None:
+        return replace(factor, reference=0)
+    module, levels = require("formulaic.transforms.contrasts", "formula"), list(factor.levels)
+    try:
+        if isinstance(contrasts, type):
+            contrasts = contrasts()
+        elif not isinstance(contrasts, module.Contrasts):
+            contrasts = module.CustomContrasts(contrasts)
+        if isinstance(contrasts, module.TreatmentContrasts):
+            dropped = contrasts.get_drop_field(levels, reduced_rank=False)
+            return replace(factor, reference=levels.index(dropped))
+        coding = contrasts.get_coding_matrix(levels, reduced_rank=True)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The contrasts in {factor.name!r} do not suit its levels, {listing(levels)}: {error}"
+        ) from error
+    spelling = contrasts.get_factor_format(levels, reduced_rank=True)
+    columns = {
+        spelling.format(name=factor.name, field=field): tuple(map(float, values))
+        for field, values in coding.items()
+    }
+    return replace(factor, contrasts=columns)

@@ -1,0 +1,278 @@
+"""Group terms, such as ``(1 + x | clinic)``: a set of effects for every level of a factor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._arguments import listing
+from fastapprox._errors import warn
+from fastapprox._types import Array
+from fastapprox.tabular.expressions import Column, Expression
+from fastapprox.tabular.factors import as_levels, read_labels, sorted_levels
+from fastapprox.tabular.labels import fold_loosely
+from fastapprox.tabular.matrix import TermColumns
+from fastapprox.tabular.products import Product, product_names, read_product
+from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.table import Table
+
+INTERCEPT = "intercept"
+
+
+class Unseen(NamedTuple):
+    """The rows for whose level a group term has no coefficients.
+
+    Attributes
+    ----------
+    codes : ndarray of shape (n,)
+        -1 for the other rows; else 0, 1, ..., the same for rows of one level.
+    values : ndarray of shape (n, q)
+        What each effect multiplies.
+    """
+
+    codes: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class GroupTerm:
+    """Its columns go level by level: effect e of level l is column ``l * len(effects) + e``.
+
+    Attributes
+    ----------
+    name : str
+        The grouping factor: "g", or "a:b".
+    keys : tuple of Expression
+        Whose values make a level.
+    levels : tuple
+        Those that occur. With several keys, each is a tuple.
+    products : tuple of tuple of Factor
+        The effects; the empty product is the intercept.
+    correlated : bool
+        Whether there are several effects, with correlations to learn.
+    label : str
+        The term as a formula spells it, by which to recognise that formula again.
+    """
+
+    name: str
+    keys: tuple[Expression, ...]
+    levels: tuple[Any, ...]
+    products: tuple[Product, ...]
+    correlated: bool
+    label: str
+
+    @cached_property
+    def effects(self) -> tuple[str, ...]:
+        """The names of one level's effects."""
+        return tuple(name or INTERCEPT for term in self.products for name in product_names(term))
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        """The names of the variance components, one for each effect: "g" and "x|g"."""
+        return tuple(self.name if e == INTERCEPT else f"{e}|{self.name}" for e in self.effects)
+
+    @property
+    def width(self) -> int:
+        """The number of its columns."""
+        return len(self.levels) * len(self.effects)
+
+    @property
+    def names(self) -> list[str]:
+        """Its columns' names."""
+        ends = ["]" if effect == INTERCEPT else f"]:{effect}" for effect in self.effects]
+        start = f"{self.name}["
+        levels = self.levels if len(self.keys) == 1 else map(_joined, self.levels)
+        return [f"{start}{level}{end}" for level in levels for end in ends]
+
+    @property
+    def sources(self) -> tuple[Expression, ...]:
+        """Everything that it reads from a frame."""
+        return (*self.keys, *(factor.source for term in self.products for factor in term))
+
+    def read(self, table: Table, groups: str) -> tuple[TermColumns, Unseen]:
+        """Its columns, and the rows that have none. ``groups`` is as for `Encoding.transform`."""
+        n, q = len(table), len(self.effects)
+        nothing = TermColumns(np.zeros((n, 0)), np.zeros((n, 0), np.intp), self.width)
+        if groups == "zero" or not n:
+            return nothing, Unseen(np.full(n, -1), np.zeros((n, q)))
+        values = self.covariates(table)
+        if groups == "new":
+            labelled = all(name in table for key in self.keys for name in key.columns)
+            codes = _distinct(self.name, self.keys, table)[0] if labelled else np.arange(n)
+            return nothing, Unseen(codes, values)
+
+        codes, labels = _distinct(self.name, self.keys, table)
+        found = self._look_up(labels)
+        new = found < 0
+        if not new.any():
+            return self._columns(values, found[codes]), Unseen(np.full(n, -1), values)
+        self._check_new([labels[i] for i in np.flatnonzero(new).tolist()], table)
+        columns = self._columns(values * ~new[codes, None], np.maximum(found, 0)[codes])
+        return columns, Unseen(np.where(new, np.cumsum(new) - 1, -1)[codes], values)
+
+    def covariates(self, table: Table) -> Array:
+        """What each effect multiplies, of shape (rows, effects)."""
+        blocks = [_dense(read_product(term, table)) for term in self.products]
+        return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+
+    def extended(self, table: Table) -> "GroupTerm":
+        """The term with the table's new levels after its own."""
+        labels = _distinct(self.name, self.keys, table)[1] if len(table) else []
+        new = [labels[i] for i in np.flatnonzero(self._look_up(labels) < 0).tolist()]
+        if not new:
+            return self
+        self._check_new(new, table)
+        return replace(self, levels=(*self.levels, *new))
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
+
+    @cached_property
+    def _parts(self) -> list[tuple[dict[Any, None], dict[str, Any], set[bool]]]:
+        """For each key: its labels, those by their loose spelling, and whether they are text."""
+        parts = [dict.fromkeys(labels) for labels in self.by_key(self.levels)]
+        return [
+            (known, {fold_loosely(v): v for v in known}, {isinstance(v, str) for v in known})
+            for known in parts
+        ]
+
+    def by_key(self, levels: Sequence[Any]) -> list[Sequence[Any]]:
+        """For each key, its part of each of these levels."""
+        return [levels] if len(self.keys) == 1 else list(zip(*levels, strict=True))
+
+    def _look_up(self, labels: Sequence[Any]) -> Array:
+        if len(labels) == len(self.levels) and tuple(labels) == self.levels:  # as in training
+            return np.arange(len(labels))
+        return np.fromiter(map(self._positions.get, labels, repeat(-1)), np.intp, len(labels))
+
+    def _columns(self, values: Array, positions: Array) -> TermColumns:
+        q = values.shape[1]
+        return TermColumns(values, positions[:, None] * q + np.arange(q), self.width)
+
+    def _check_new(self, levels: Sequence[Any], table: Table) -> None:
+        """A level that is only spelled or typed differently would silently lose its effect."""
+        for labels, (known, spellings, text) in zip(self.by_key(levels), self._parts, strict=True):
+            new = [label for label in dict.fromkeys(labels) if label not in known]
+            if new and isinstance(new[0], str) not in text:
+                raise TypeError(
+                    f"{table.argument} has labels such as {new[0]!r} in {self.name!r}, but the "
+                    f"model was fitted to labels such as {next(iter(known))!r}. Convert the column."
+                )
+            alike = next((label for label in new if fold_loosely(label) in spellings), None)
+            if alike is not None:
+                warn(
+                    f"{table.argument} has the level {alike!r} in {self.name!r}. It counts as "
+                    f"new, though it looks like {spellings[fold_loosely(alike)]!r}. If they are "
+                    "the same, spell it as the model does."
+                )
+
+
+def learn_group(
+    name: str,
+    keys: tuple[Expression, ...],
+    products: tuple[Product, ...],
+    correlated: bool,
+    label: str,
+    table: Table,
+) -> GroupTerm:
+    """The term with the levels of the training rows, in sorted or declared order."""
+    orders = [sorted_levels(_key_name(name, key), key, table, declared=True) for key in keys]
+    levels: Sequence[Any] = orders[0]
+    if len(keys) > 1:
+        labels = _distinct(name, keys, table)[1]
+        ranks = [
+            list(map(dict(zip(order, range(len(order)), strict=True)).get, part))
+            for order, part in zip(orders, zip(*labels, strict=True), strict=True)
+        ]
+        levels = [labels[i] for i in np.lexsort(np.array(ranks[::-1])).tolist()]
+    term = GroupTerm(name, keys, tuple(levels), products, correlated, label)
+    return replace(term, correlated=correlated and len(term.effects) > 1)
+
+
+def check_groups(terms: Sequence[GroupTerm], table: Table) -> None:
+    """Raise for an effect that is given twice; warn of variances that the rows cannot tell."""
+    for position, term in enumerate(terms):
+        place = f"The grouping factor {term.name!r} of {table.argument}"
+        if len(term.levels) == 1:
+            warn(
+                f"{place} has only the level {term.levels[0]!r}, so the spread between levels "
+                "cannot be learned. Drop the term."
+            )
+        elif isinstance(term.levels[0], float) and np.mod(term.levels, 1).any():
+            warn(
+                f"{place} holds fractions, and each distinct value is a level. If it is a "
+                "measurement, it belongs before the bar."
+            )
+        _check_slopes(term, table)
+        for other in terms[:position]:
+            _check_overlap(other, term, table)
+
+
+def _check_slopes(term: GroupTerm, table: Table) -> None:
+    if not (term.correlated or (len(term.effects) > 1 and INTERCEPT in term.effects)):
+        return
+    codes = _distinct(term.name, term.keys, table)[0]
+    covariates = zip(term.effects, term.covariates(table).T, strict=True)
+    constant = [e for e, values in covariates if e != INTERCEPT and _constant_within(codes, values)]
+    if constant:
+        warn(
+            f"In ({term.label}), {listing(constant)} is constant within every level of "
+            f"{term.name!r}, so no level's slope can be told from its intercept. Keep it as a "
+            "fixed term only."
+        )
+
+
+def _check_overlap(first: GroupTerm, second: GroupTerm, table: Table) -> None:
+    shared = [effect for effect in first.effects if effect in second.effects]
+    if not shared or len(first.levels) != len(second.levels):
+        return
+    if set(first.name.split(":")) == set(second.name.split(":")):
+        raise ValueError(
+            f"({first.label}) and ({second.label}) both give each level of {first.name!r} the "
+            f"effect {shared[0]!r}. Keep it in one: (0 + x | g) has no intercept."
+        )
+    if _constant_within(*(_distinct(t.name, t.keys, table)[0] for t in (first, second))):
+        warn(
+            f"{first.name!r} and {second.name!r} divide the rows into the same groups, so only "
+            "the sum of their variances can be learned. Drop one."
+        )
+
+
+def _constant_within(codes: Array, values: Array) -> bool:
+    last = np.empty(codes.max() + 1, values.dtype)
+    last[codes] = values
+    return np.array_equal(last[codes], values)
+
+
+def _key_name(name: str, key: Expression) -> str:
+    return key.name if isinstance(key, Column) else name
+
+
+def _joined(level: tuple[Any, ...]) -> str:
+    return ":".join(map(str, level))
+
+
+def _distinct(name: str, keys: Sequence[Expression], table: Table) -> tuple[Array, list[Any]]:
+    """Each row's position among the levels that occur, and those."""
+    parts = [read_labels(_key_name(name, key), key, table) for key in keys]
+    codes = parts[0].codes
+    if len(parts) == 1:
+        return codes, as_levels(parts[0].labels)
+    for part in parts[1:]:
+        codes, cells = pandas().factorize(codes * len(part.labels) + part.codes)
+    example = np.empty(len(cells), np.intp)
+    example[codes] = np.arange(len(codes))
+    labels = (as_levels(part.labels[part.codes[example]]) for part in parts)
+    return codes, list(zip(*labels, strict=True))
+
+
+def _dense(block: TermColumns) -> Array:
+    if block.indices is None:
+        return block.values
+    values = np.zeros((len(block.values), block.width))
+    np.put_along_axis(values, block.indices, block.values, axis=1)
+    return values

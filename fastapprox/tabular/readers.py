@@ -1,0 +1,188 @@
+"""What differs between pandas, polars and Arrow frames."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._arguments import decoded
+from fastapprox._errors import require
+from fastapprox._types import Array
+
+
+def pandas() -> ModuleType:
+    """The pandas module, whose hashing and tests for missing values serve every kind of frame."""
+    return sys.modules.get("pandas") or require("pandas", "frames")
+
+
+def is_instance(X: object, library: str, *classes: str) -> bool:
+    """A library that is not loaded cannot have made ``X``."""
+    module = sys.modules.get(library)
+    return module is not None and any(isinstance(X, getattr(module, c, ())) for c in classes)
+
+
+class Categories(NamedTuple):
+    """A column's declared labels, which may be none, and whether ``<`` compares them so."""
+
+    labels: list[Any]
+    ordered: bool = False
+
+
+class Reader(ABC):
+    """The columns of one kind of frame, by position.
+
+    Attributes
+    ----------
+    native : data frame
+    labels : list
+        The columns' names, of any type.
+    rows : int
+    index : pandas.Index or None
+    """
+
+    native: Any
+    labels: list[Any]
+    rows: int
+    index: Any = None
+
+    @abstractmethod
+    def column(self, position: int) -> Any:
+        """Its values, in a form that NumPy converts and pandas hashes."""
+
+    @abstractmethod
+    def categories(self, position: int) -> Categories | None:
+        """None unless the column is declared categorical."""
+
+    @abstractmethod
+    def is_numeric(self, positions: Sequence[int]) -> bool:
+        """Whether the dtypes alone show that these columns convert to floats in one piece."""
+
+    @abstractmethod
+    def block(self, positions: Sequence[int]) -> Array:
+        """Columns that are `is_numeric` as one array of floats, a view if possible."""
+
+    @abstractmethod
+    def select(self, positions: Sequence[int]) -> Any:
+        """The same kind of frame, with only these columns."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> Any:
+        """The same kind of frame, with only these rows."""
+
+    def series(self, position: int) -> Any:
+        """The column as a pandas Series, if it is one already."""
+        return None
+
+
+class PandasReader(Reader):
+    """Read directly, since its labels may be of any type and wrapping costs more than a row."""
+
+    def __init__(self, frame: Any) -> None:
+        self.native, self.labels, self.index = frame, frame.columns.tolist(), frame.index
+        self.rows = len(self.index)
+
+    def column(self, position: int) -> Any:
+        """Text and categories stay as pandas holds them, which hashes faster than objects do."""
+        series = self.series(position)
+        if (arrow := _arrow_dictionary(series)) is not None:
+            return np.asarray(decoded(arrow))
+        if isinstance(series.dtype, pandas().StringDtype | pandas().CategoricalDtype):
+            return series.array
+        return series.to_numpy()
+
+    def categories(self, position: int) -> Categories | None:
+        """Those of pandas' own dtype, or of an Arrow dictionary inside it."""
+        series = self.series(position)
+        if (arrow := _arrow_dictionary(series)) is not None:
+            return _arrow_categories(arrow)
+        if isinstance(series.dtype, pandas().CategoricalDtype):
+            return Categories(series.dtype.categories.tolist(), bool(series.dtype.ordered))
+        return None
+
+    def is_numeric(self, positions: Sequence[int]) -> bool:
+        """Nullable dtypes do not count."""
+        dtypes = set(self.select(positions).dtypes)
+        return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+
+    def block(self, positions: Sequence[int]) -> Array:
+        """In float32 if that holds them all."""
+        frame = self.select(positions)
+        return frame.to_numpy(dtype=np.result_type(np.float32, *set(frame.dtypes)))
+
+    def select(self, positions: Sequence[int]) -> Any:
+        """The frame itself if that is all of them."""
+        whole = list(positions) == list(range(len(self.labels)))
+        return self.native if whole else self.native.iloc[:, list(positions)]
+
+    def take(self, rows: Array) -> Any:
+        """With their index."""
+        return self.native.iloc[rows]
+
+    def series(self, position: int) -> Any:
+        """With the frame's index."""
+        return self.native.iloc[:, position]
+
+
+class NarwhalsReader(Reader):
+    """A polars frame or an Arrow table."""
+
+    def __init__(self, frame: Any, labels: Sequence[str]) -> None:
+        self.native, self.labels, self.rows = frame, list(labels), len(frame)
+        self._nw = require("narwhals.stable.v2", "frames")
+
+    @property
+    def _frame(self) -> Any:
+        return self._nw.from_native(self.native, eager_only=True)
+
+    def column(self, position: int) -> Any:
+        """As an array."""
+        column = self.native[self.labels[position]]
+        return column.to_numpy() if self._is_polars else np.asarray(decoded(column))
+
+    def categories(self, position: int) -> Categories | None:
+        """A polars Categorical has no order: all such columns share one pool of labels."""
+        column = self.native[self.labels[position]]
+        if not self._is_polars:
+            return _arrow_categories(column) if hasattr(column.type, "index_type") else None
+        if is_instance(column.dtype, "polars", "Enum"):
+            return Categories(column.dtype.categories.to_list(), True)
+        return Categories([]) if is_instance(column.dtype, "polars", "Categorical") else None
+
+    def is_numeric(self, positions: Sequence[int]) -> bool:
+        """Decimals do not count."""
+        schema = self._frame.schema
+        dtypes = {schema[self.labels[position]] for position in positions}
+        return bool(dtypes) and all(
+            d.is_float() or d.is_integer() or d == self._nw.Boolean for d in dtypes
+        )
+
+    def block(self, positions: Sequence[int]) -> Array:
+        """A null becomes NaN."""
+        matrix = self._frame[:, list(positions)].to_numpy()
+        return matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)
+
+    def select(self, positions: Sequence[int]) -> Any:
+        """Without a copy."""
+        return self._frame[:, list(positions)].to_native()
+
+    def take(self, rows: Array) -> Any:
+        """A copy."""
+        return self._frame[rows].to_native()
+
+    @property
+    def _is_polars(self) -> bool:
+        return is_instance(self.native, "polars", "DataFrame")
+
+
+def _arrow_dictionary(series: Any) -> Any:
+    """The Arrow array behind a pandas Series, if it is dictionary-encoded."""
+    kind = getattr(series.dtype, "pyarrow_dtype", None)
+    return series.array.__arrow_array__() if hasattr(kind, "index_type") else None
+
+
+def _arrow_categories(column: Any) -> Categories:
+    labels = (label for chunk in column.chunks for label in chunk.dictionary.to_pylist())
+    return Categories(list(dict.fromkeys(labels)), column.type.ordered)
