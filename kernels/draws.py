@@ -1,4 +1,4 @@
-"""The loss of dense rows and its gradient at many draws, with the draws across a vector's lanes.
+"""The loss of rows and its gradient at many draws, with the draws across a vector's lanes.
 
 A run of rows goes through both products and the link while it is in cache. BLAS would spend much
 of its time repacking matrices so thin.
@@ -11,42 +11,70 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
 from fastapprox.kernels.linalg import tiles
-from fastapprox.kernels.link import LOSS, NOTHING, SLOPE, call_link, link_space
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.link import LOSS, NOTHING, RUN, SLOPE, call_link, link_space
+from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store
-from fastapprox.kernels.tiles import TALL, WIDE, add_products, aligned_zeros, padded, set_products
+from fastapprox.kernels.tiles import TALL, add_transposed, aligned_zeros, multiply, padded
 
 FEWEST = 8  # fewer draws would leave lanes idle
-_RUN = 128  # rows at a time
-_GROUP = 96  # draws at a time: a whole number of tiles at any vector width
-_y_space = scratch_space(_GROUP)
+ROWS = 64  # at a time
+GROUP = 96  # draws at a time: a whole number of tiles at any vector width
+Terms = tuple[int, Array, Array, Array]  # link, y, weights, offset
+y_space = scratch_space(RUN)
+
+
+def grouped(points: Array, dtype: Any = np.float64) -> Array:
+    """The columns of ``points`` in groups, each padded to whole tiles and aligned."""
+    size, draws = points.shape
+    groups, stride = tiles(draws, step=GROUP), padded(max(size, min(draws, GROUP)), dtype)
+    out = zeros_for((len(groups), size + -size % TALL, stride), dtype)
+    for target, group in zip(out, groups, strict=True):
+        target[:size, : group.stop - group.start] = points[:, group]
+    return out
+
+
+def zeros_for(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+    """Aligned zeros for groups of columns."""
+    return aligned_zeros((shape[0] * shape[1], shape[2]), dtype).reshape(shape)
+
+
+def ungrouped(sums: Array, shape: tuple[int, ...]) -> Array:
+    """The inverse of `grouped`."""
+    return np.hstack(list(sums[:, : shape[0], :GROUP]))[:, : shape[1]]
 
 
 @helper
-def _row_terms(
-    link: int, eta: Any, count: int, y: float, weight: float, offset: float, loss: Any
-) -> None:
-    """Add one row's loss at each draw to ``loss``, and overwrite ``eta`` with its slopes."""
-    space, ys = link_space(), _y_space()
-    for j in range(0, count, LANES):
-        store(ys, j, LANES, full(y))
-        store(space, j, LANES, load(eta, j, LANES) + offset)
-        store(eta, j, LANES, full(0.0))
-    if weight > 0:  # a row of weight zero counts for nothing, even if its loss overflows
-        call_link(link, count, space, ys, space)
-        for j in range(0, count, LANES):
-            store(loss, j, LANES, load(loss, j, LANES) + weight * load(space, LOSS + j, LANES))
-            store(eta, j, LANES, weight * load(space, SLOPE + j, LANES))
+def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Any) -> None:
+    """Add these rows' loss at each draw to ``loss``, and overwrite ``eta`` with its slopes."""
+    link, y, weights, offset = data
+    space, ys, width = link_space(), y_space(), count + -count % LANES
+    for top in range(0, rows, RUN // width):  # as many rows as one call of the link takes
+        height = min(RUN // width, rows - top)
+        for i in range(height):
+            line, value = pointer(eta, (top + i) * eta.shape[1]), full(y[start + top + i])
+            shift = offset[start + top + i] if offset.size else 0.0
+            for j in range(0, width, LANES):
+                store(ys, i * width + j, LANES, value)
+                store(space, i * width + j, LANES, load(line, j, LANES) + shift)
+        call_link(link, height * width, space, ys, space)
+        for i in range(height):
+            line, here = pointer(eta, (top + i) * eta.shape[1]), pointer(space, i * width)
+            weight = weights[start + top + i] if weights.size else 1.0
+            for j in range(0, width, LANES):
+                slope = full(0.0)
+                if weight > 0:  # a row of weight zero counts for nothing, even if it overflows
+                    slope = weight * load(here, SLOPE + j, LANES)
+                    store(
+                        loss, j, LANES, load(loss, j, LANES) + weight * load(here, LOSS + j, LANES)
+                    )
+                store(line, j, LANES, slope)
 
 
 @kernel
-def _accumulate(
+def _dense(
     X: Array,
     centre: Array,
-    link: int,
-    y: Array,
-    weights: Array,
-    offset: Array,
+    data: Terms,
     draws: int,
     points: Array,
     packed: Array,
@@ -55,29 +83,15 @@ def _accumulate(
     sums: Array,
 ) -> None:
     n, d = X.shape
-    stride = packed.shape[1]
-    for start in range(0, n, _RUN):
-        rows = min(_RUN, n - start)
+    for start in range(0, n, ROWS):
+        rows = min(ROWS, n - start)
         design(X[start : start + rows], centre, NOTHING, packed)
         for group in range(len(points)):
-            count, first = min(_GROUP, draws - group * _GROUP), group * points[0].size
-            for column in range(0, count, WIDE * LANES):
-                wide = min(WIDE, (count - column + LANES - 1) // LANES)
-                right = pointer(points, first + column)
-                for top in range(0, rows, TALL):
-                    tile = pointer(eta, top * stride + column)
-                    set_products(pointer(packed, top * stride), right, tile, d + 1, stride, wide)
-            for i in range(rows):
-                weight = weights[start + i] if weights.size else 1.0
-                shift = offset[start + i] if offset.size else 0.0
-                line, totals = pointer(eta, i * stride), pointer(loss, group * _GROUP)
-                _row_terms(link, line, count, y[start + i], weight, shift, totals)
-            for column in range(0, count if sums.size else 0, WIDE * LANES):
-                wide = min(WIDE, (count - column + LANES - 1) // LANES)
-                right = pointer(eta, column)
-                for top in range(0, d + 1, TALL):
-                    tile = pointer(sums, first + top * stride + column)
-                    add_products(pointer(packed, top), right, tile, rows, stride, wide)
+            count = min(GROUP, draws - group * GROUP)
+            multiply(packed, points[group], eta, rows, d + 1, count)
+            _terms(data, start, rows, eta, count, pointer(loss, group * GROUP))
+            if sums.size:
+                add_transposed(packed, eta, sums[group], d + 1, rows, count)
 
 
 def add_losses(
@@ -85,26 +99,79 @@ def add_losses(
     centre: Array,
     bias: Array,
     slopes: Array,
-    terms: tuple[int, Array, Array, Array],
+    terms: Terms,
     loss: Array,
     gradient: Array | None,
 ) -> None:
-    """Add to ``loss`` (k,) and ``gradient`` (d + 1, k); ``terms`` is link, y, weights, offset."""
-    d, draws = slopes.shape
-    stride = padded(max(d + 1, min(draws, _GROUP)))
-    groups = tiles(draws, step=_GROUP)
-    height = d + TALL - d % TALL
-    points, sums = (
-        aligned_zeros((count * height, stride)).reshape(count, height, stride)
-        for count in (len(groups), 0 if gradient is None else len(groups))
-    )
-    for target, group in zip(points, groups, strict=True):
-        width = group.stop - group.start
-        target[0, :width], target[1 : d + 1, :width] = bias[group], slopes[:, group]
-    packed, eta = aligned_zeros((_RUN, stride)), aligned_zeros((_RUN, stride))
-    losses = np.zeros(len(groups) * _GROUP)
-    _accumulate(X, centre, *terms, draws, points, packed, eta, losses, sums)
-    loss += losses[:draws]
+    """Add dense rows' terms to ``loss`` (k,) and to ``gradient`` (d + 1, k)."""
+    points = grouped(np.vstack([bias, slopes]))
+    sums = zeros_for((0 if gradient is None else len(points), *points.shape[1:]))
+    packed, eta = zeros_for((2, ROWS, points.shape[2]))
+    losses = np.zeros(len(points) * GROUP)
+    _dense(X, centre, terms, len(bias), points, packed, eta, losses, sums)
+    loss += losses[: len(bias)]
     if gradient is not None:
-        for source, group in zip(sums, groups, strict=True):
-            gradient[:, group] += source[: d + 1, : group.stop - group.start]
+        gradient += ungrouped(sums, gradient.shape)
+
+
+@kernel
+def _sparse(
+    starts: Array,
+    columns: Array,
+    values: Array,
+    data: Terms,
+    bias: Array,
+    slopes: Array,
+    eta: Array,
+    loss: Array,
+    sums: Array,
+) -> None:
+    n, draws = starts.size - 1, bias.size
+    index, value = pointer(columns, 0), pointer(values, 0)
+    for start in range(0, n, ROWS):
+        rows, edges = min(ROWS, n - start), pointer(starts, start)
+        for first in range(0, draws, GROUP):
+            count = min(GROUP, draws - first)
+            for i in range(rows):
+                for j in range(0, count, 2 * LANES):  # two sums, so that neither waits
+                    w, b = pointer(slopes, first + j), pointer(bias, first + j)
+                    one, two = load(b, 0, LANES), load(b, LANES, LANES)
+                    for entry in range(edges[i], edges[i + 1]):
+                        one += value[entry] * load(w, index[entry] * draws, LANES)
+                        two += value[entry] * load(w, index[entry] * draws + LANES, LANES)
+                    store(pointer(eta, i * GROUP), j, LANES, one)
+                    store(pointer(eta, i * GROUP), j + LANES, LANES, two)
+            _terms(data, start, rows, eta, count, pointer(loss, first))
+            for i in range(rows if sums.size else 0):
+                line = pointer(eta, i * GROUP)
+                _add_multiple(1.0, line, pointer(sums, first), count)
+                for entry in range(edges[i], edges[i + 1]):
+                    target = pointer(sums, (index[entry] + 1) * draws + first)
+                    _add_multiple(value[entry], line, target, count)
+
+
+@helper
+def _add_multiple(factor: float, source: Any, target: Any, count: int) -> None:
+    for j in range(0, count, 2 * LANES):
+        for at in (j, j + LANES):
+            store(target, at, LANES, load(target, at, LANES) + factor * load(source, at, LANES))
+
+
+def add_sparse_losses(
+    arrays: tuple[Array, Array, Array],
+    bias: Array,
+    slopes: Array,
+    terms: Terms,
+    loss: Array,
+    gradient: Array | None,
+) -> None:
+    """As `add_losses`, for CSR rows. A number of draws that 16 divides spares some copies."""
+    if spare := -len(bias) % (2 * LANES):
+        bias, slopes = np.pad(bias, (0, spare)), np.pad(slopes, ((0, 0), (0, spare)))
+    shape = 0 if gradient is None else len(slopes) + 1, len(bias)
+    losses, sums = np.zeros(len(bias)), np.zeros(shape) if spare or gradient is None else gradient
+    points = (frozen(np.ascontiguousarray(part)) for part in (bias, slopes))
+    _sparse(*arrays, terms, *points, aligned_zeros((ROWS, GROUP)), losses, sums)
+    loss += losses[: len(loss)]
+    if spare and gradient is not None:
+        gradient += sums[:, :-spare]

@@ -9,10 +9,11 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
-from fastapprox.kernels.simd import DOUBLES, F64, I64, LANES, REGISTERS, splat
+from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.simd import DOUBLES, F64, I64, LANES, REGISTERS, pointer, splat
 
 TALL = REGISTERS // 4  # rows of a tile
-WIDE = 3  # most vectors across a tile
+WIDE = 3  # most vectors across a tile: with 16 registers, 12 sums, 3 vectors and a broadcast fit
 _FUSE = {"flags": ("contract",)}
 
 
@@ -87,7 +88,7 @@ def _accumulate(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any)
 
 
 def _assign(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
-    builder.store(value, _slot(builder, out, stride, r, v * LANES, DOUBLES), align=8)
+    builder.store(value, _slot(builder, out, stride, r, v * value.type.count, value.type), align=4)
 
 
 def _square(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
@@ -101,3 +102,37 @@ add_products = _tile(True, _accumulate)
 set_products = _tile(False, _assign)
 # For each row of left right, add its squares to one vector of out.
 add_squares = _tile(False, _square)
+
+
+@helper
+def _next_width(vectors: int) -> int:
+    """Tiles of even widths: one that is a single vector wide waits on its own sums."""
+    return 2 if vectors == WIDE + 1 else min(vectors, WIDE)
+
+
+@helper
+def multiply(left: Array, right: Array, out: Array, rows: int, inner: int, columns: int) -> None:
+    """Set ``out`` to left right, in whole tiles. All three have one type and one row length."""
+    stride, lanes, column = left.shape[1], LANES * 8 // left.itemsize, 0
+    while column < columns:
+        wide = _next_width((columns - column + lanes - 1) // lanes)
+        for top in range(0, rows, TALL):
+            tile = pointer(out, top * stride + column)
+            set_products(
+                pointer(left, top * stride), pointer(right, column), tile, inner, stride, wide
+            )
+        column += wide * lanes
+
+
+@helper
+def add_transposed(
+    left: Array, right: Array, out: Array, rows: int, inner: int, columns: int
+) -> None:
+    """Add leftᵀ right to ``out``, which is float64, in whole tiles. All have one row length."""
+    stride, lanes, column = left.shape[1], LANES * 8 // left.itemsize, 0
+    while column < columns:
+        wide = _next_width((columns - column + lanes - 1) // lanes)
+        for top in range(0, rows, TALL):
+            tile = pointer(out, top * stride + column)
+            add_products(pointer(left, top), pointer(right, column), tile, inner, stride, wide)
+        column += wide * lanes

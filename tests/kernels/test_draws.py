@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from scipy import sparse
 
-from fastapprox.kernels.draws import add_losses
+from fastapprox.design.blocks import read_block
+from fastapprox.kernels.draws import add_losses, add_sparse_losses
 from fastapprox.kernels.link import NOTHING
 from tests.kernels.naive import FAMILIES, HEIGHTS, WIDTHS, assert_filled, given, output, terms
 
@@ -43,3 +45,26 @@ def test_a_row_of_weight_zero_may_overflow():
     loss, gradient = np.zeros(8), np.zeros((2, 8))
     add_losses(X, given([0.0]), np.zeros(8), np.ones((1, 8)), data, loss, gradient)
     np.testing.assert_allclose([loss, *gradient], np.e - 1)
+
+
+@pytest.mark.parametrize("k", [1, 16, 23, 96, 112, 200])
+def test_sparse_rows(k):
+    rng = np.random.default_rng(k)
+    for n in HEIGHTS:
+        X = rng.normal(size=(n, 9)) * (rng.random((n, 9)) < 0.3)
+        W, y, weights, offset = (
+            rng.normal(size=(10, k)),
+            rng.random(n),
+            rng.integers(3, size=n),
+            rng.normal(size=n),
+        )
+        design = np.c_[np.ones(n), X]
+        losses, slopes, _ = weights * terms("logistic", (design @ W).T + offset, y)
+        data = FAMILIES["logistic"].link.address, given(y), given(weights), given(offset)
+        for gradient in (None, output(np.ones((10, k)))):
+            loss = output(np.ones(k))
+            add_sparse_losses(
+                read_block(sparse.csr_array(X)).arrays, W[0], W[1:], data, loss, gradient
+            )
+            assert_filled(loss, 1 + losses.sum(1))
+        assert_filled(gradient, 1 + (slopes @ design).T)
