@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,22 @@ def units(dim: int, positions: Array) -> Array:
     columns = np.zeros((dim, len(positions)))
     columns[positions, np.arange(len(positions))] = 1
     return columns
+
+
+class Whitening(NamedTuple):
+    """A map R that is cheap to apply, with R Rᵀ equal or near to Σ.
+
+    Attributes
+    ----------
+    color, color_transpose : callable
+        R E and Rᵀ V.
+    draw : callable
+        From a generator and k, columns E such that R E is a draw with covariance Σ exactly.
+    """
+
+    color: Callable[[Array], Array]
+    color_transpose: Callable[[Array], Array]
+    draw: Callable[[np.random.Generator, int], Array]
 
 
 class Precision(ABC):
@@ -99,6 +117,15 @@ class Form(Precision):
         """A V and B V, for some A and B with Σ = A Bᵀ."""
         return self.solve(V), V
 
+    def whitening(self) -> Whitening:
+        """For a sampler. With no root at hand, each coefficient's sd given the others serves."""
+        sd = self.precision_diagonal() ** -0.5
+        color = partial(scaled, sd)
+        return Whitening(color, color, lambda rng, k: scaled(1 / sd, self.draw(rng, k)))
+
+    def _white_noise(self, rng: np.random.Generator, k: int) -> Array:
+        return rng.standard_normal((k, self.dim)).T
+
     @abstractmethod
     def solve(self, V: Array) -> Array:
         """Σ V."""
@@ -144,7 +171,11 @@ class Rooted(Form):
 
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero, as columns."""
-        return self.color(rng.standard_normal((k, self.dim)).T)
+        return self.color(self._white_noise(rng, k))
+
+    def whitening(self) -> Whitening:
+        """By the root."""
+        return Whitening(self.color, self.color_transpose, self._white_noise)
 
     def factors(self, V: Array) -> tuple[Array, Array]:
         """R V twice: a sum of squares keeps the digits that Σ would lose."""

@@ -19,7 +19,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.exchangeable import coupling, mixed
-from fastapprox.gaussian.form import Form, scaled, units
+from fastapprox.gaussian.form import Form, Whitening, scaled, units
 from fastapprox.kernels import linalg
 
 
@@ -125,13 +125,21 @@ class Subspace(Form):
         mix = np.linalg.inv(coupling(self._predictors))
         return self._apply(V, self._inverse_sd, self._inverse_sd, mix, self.inner.times)
 
-    def draw(self, rng: np.random.Generator, k: int) -> Array:
-        """``k`` draws of mean zero, as columns."""
+    def whitening(self) -> Whitening:
+        """By a root with the shape of Σ."""
         # Where rows repeat, Q has short columns; a root shaped like the inner one cancels there.
         mix = Dense.from_precision(np.linalg.inv(coupling(self._predictors))).root
         mix = np.linalg.cholesky(coupling(self._predictors)) if self.inner.lower else mix
-        noise, sd = rng.standard_normal((k, self.dim)).T, self.basis.sd
-        return self._apply(noise, sd, np.ones(len(sd)), mix, self.inner.color)
+        sd, ones = self.basis.sd, np.ones(len(self.basis.sd))
+        return Whitening(
+            lambda E: self._apply(E, sd, ones, mix, self.inner.color),
+            lambda V: self._apply(V, ones, sd, mix.T, self.inner.color_transpose),
+            self._white_noise,
+        )
+
+    def draw(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero, as columns."""
+        return self.whitening().color(self._white_noise(rng, k))
 
     def _diagonal(self, small: Array, outside: float, scale: Array) -> Array:
         """The diagonal of Σ or P, from the small problem's lower triangle."""
