@@ -14,7 +14,7 @@ _CACHED = 2048  # entries of X that are read twice while they are in the first-l
 
 
 @helper
-def _dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, out: Any) -> None:
+def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, out: Any) -> None:
     """out[i] = bias + (row i - centre) · slopes. Four rows at once hide the latency of adding."""
     body, ahead = d - d % LANES, count * d
     for i in range(0, count, 4):
@@ -57,7 +57,8 @@ def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any)
 
 
 @helper
-def _run_length(d: int) -> int:
+def run_length(d: int) -> int:
+    """How many rows stay in the first-level cache together."""
     return max(8, min(RUN, _CACHED // max(d, 1) // 8 * 8))
 
 
@@ -76,10 +77,10 @@ def loss_gradient(
 ) -> float:
     """Return the loss, add to ``gradient``, and fill ``curvature`` unless it is empty."""
     n, d = X.shape
-    space, run, loss = link_space(), _run_length(d), 0.0
+    space, run, loss = link_space(), run_length(d), 0.0
     for start in range(0, n, run):
         rows, count = pointer(X, start * d), min(run, n - start)
-        _dots(rows, count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
+        dots(rows, count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
         part, slope = weighted_terms(link, start, count, y, weights, offset, space)
         loss += part
         gradient[0] += slope
@@ -93,10 +94,10 @@ def loss_gradient(
 def times(X: Array, centre: Array, bias: float, slopes: Array, out: Array) -> None:
     """Fill ``out`` with the design times one vector."""
     n, d = X.shape
-    space, run = link_space(), _run_length(d)
+    space, run = link_space(), run_length(d)
     for start in range(0, n, run):
         count = min(run, n - start)
-        _dots(pointer(X, start * d), count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
+        dots(pointer(X, start * d), count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
         copy(space, pointer(out, start), count)
 
 
@@ -104,7 +105,7 @@ def times(X: Array, centre: Array, bias: float, slopes: Array, out: Array) -> No
 def transpose_times(X: Array, centre: Array, factors: Array, out: Array) -> None:
     """Add the design's transpose times one vector to ``out``."""
     n, d = X.shape
-    run = _run_length(d)
+    run = run_length(d)
     for start in range(0, n, run):
         count, here = min(run, n - start), pointer(factors, start)
         summed = full(0.0)

@@ -5,7 +5,10 @@ The design is ``[1, X]``; sums over it have the intercept's entry first. Centrin
 
 from typing import Any
 
+import numpy as np
+
 from fastapprox._types import Array
+from fastapprox.kernels.dense import add_rows, dots, run_length
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
 from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store
@@ -70,6 +73,49 @@ def loss_gradient(
             _add_row(index, data, edges[i], edges[i + 1], space[SLOPE + i], pointer(gradient, 1))
         if curvature.size:
             copy(pointer(space, CURVATURE), pointer(curvature, start), count)
+    return loss
+
+
+@kernel
+def mixed_loss_gradient(
+    starts: Array,
+    columns: Array,
+    values: Array,
+    X: Array,
+    dense_columns: Array,
+    bias: float,
+    slopes: Array,
+    link: int,
+    y: Array,
+    weights: Array,
+    offset: Array,
+    gradient: Array,
+    curvature: Array,
+) -> float:
+    """`loss_gradient` for rows whose ``dense_columns`` are held apart, in ``X``."""
+    (n, d), space, loss = X.shape, link_space(), 0.0
+    index, data, w = pointer(columns, 0), pointer(values, 0), pointer(slopes, 0)
+    dense, run = np.zeros((3, d)), run_length(d)
+    origin, dense_slopes, sums = pointer(dense, 0), pointer(dense, d), pointer(dense, 2 * d)
+    for j in range(d):
+        dense_slopes[j] = slopes[dense_columns[j]]
+    for start in range(0, n, run):
+        count, edges, rows = min(run, n - start), pointer(starts, start), pointer(X, start * d)
+        dots(rows, count, d, origin, dense_slopes, bias, space)
+        for i in range(count):
+            _fetch(columns, edges[i], edges[i + 1], slopes)
+            space[i] += _dot(index, data, edges[i], edges[i + 1], w)
+        part, slope = weighted_terms(link, start, count, y, weights, offset, space)
+        loss += part
+        gradient[0] += slope
+        add_rows(rows, count, d, origin, pointer(space, SLOPE), sums)
+        for i in range(count):
+            _fetch(columns, edges[i], edges[i + 1], gradient)
+            _add_row(index, data, edges[i], edges[i + 1], space[SLOPE + i], pointer(gradient, 1))
+        if curvature.size:
+            copy(pointer(space, CURVATURE), pointer(curvature, start), count)
+    for j in range(d):
+        gradient[1 + dense_columns[j]] += dense[2, j]
     return loss
 
 

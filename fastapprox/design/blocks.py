@@ -1,4 +1,4 @@
-"""A run of rows in memory, dense or sparse, and the kernels that serve it.
+"""A run of rows in memory, dense, sparse or some of each, and the kernels that serve it.
 
 A block's design is ``[1, X - centre]``. Vectors go in as a bias and slopes, and sums come out with
 the intercept's entry first.
@@ -15,9 +15,11 @@ from fastapprox.kernels import dense, gram, linalg, sparse
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
+from fastapprox.tabular.matrix import MixedMatrix
 
 TILED_COLUMNS = 400  # beyond this, BLAS multiplies faster than our kernels
 _STAGED = 2**17  # entries converted at a time, so that they are still in cache when used
+_NO_COLUMNS = frozen(np.empty(0, np.int64))
 _NATIVE = (np.dtype(np.float64), np.dtype(np.float32))
 
 
@@ -128,6 +130,10 @@ class DenseBlock:
         squares = self.X - self.centre
         return DenseBlock(frozen(np.square(squares, out=squares)), frozen(0 * self.centre))
 
+    def parted(self) -> "MixedBlock":
+        """The centred rows, with every column stored sparse."""
+        return _sparse_block(self.X - self.centre).parted()
+
 
 @dataclass(frozen=True)
 class SparseBlock:
@@ -235,8 +241,113 @@ class SparseBlock:
         squares = frozen(self.values[used] ** 2)
         return SparseBlock(frozen(starts), self.columns[used], squares, self.width)
 
+    def parted(self) -> "MixedBlock":
+        """These rows, beside no dense columns."""
+        none = DenseBlock(frozen(np.empty((self.shape[0], 0))), NOTHING)
+        return MixedBlock(none, _NO_COLUMNS, self)
 
-Block = DenseBlock | SparseBlock
+
+@dataclass(frozen=True)
+class MixedBlock:
+    """Sparse rows whose ``dense_columns`` are held apart, in float64 with a centre of zero."""
+
+    dense: DenseBlock
+    dense_columns: Array
+    sparse: SparseBlock
+    most_entries = np.inf
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Rows and columns."""
+        return self.sparse.shape
+
+    @property
+    def entries(self) -> int:
+        """Stored values."""
+        return self.dense.entries + self.sparse.entries
+
+    def split(self, parts: int) -> list[int]:
+        """Row numbers that bound parts of equal work, since a frame's rows are all alike."""
+        return self.dense.split(parts)
+
+    def ready(self, rows: slice | Array) -> "MixedBlock":
+        """These rows."""
+        return MixedBlock(self.dense.ready(rows), self.dense_columns, self.sparse.ready(rows))
+
+    def centred(self, centre: Array, far: Array) -> tuple["MixedBlock", Array | None]:
+        """As `SparseBlock.centred`, so that the storage makes no difference to the coordinates."""
+        dense, columns, others = self.dense, self.dense_columns, far.copy()
+        if far[columns].any():
+            dense = DenseBlock(frozen(dense.X - (centre * far)[columns]), dense.centre)
+        others[columns], shift = False, np.where(far, 0.0, centre)
+        block = MixedBlock(dense, columns, self.sparse.centred(centre, others)[0])
+        return block, shift if shift.any() else None
+
+    def owned(self) -> "MixedBlock":
+        """Itself, since its arrays were made from a frame and are no one else's."""
+        return self
+
+    def matrix(self) -> Any:
+        """The rows as a SciPy array."""
+        return MixedMatrix(self.dense.X, self.dense_columns, self.sparse.matrix()).tocsr()
+
+    def merged(self) -> SparseBlock:
+        """The same rows, with every column stored sparse."""
+        return _sparse_block(self.matrix()) if len(self.dense_columns) else self.sparse
+
+    def parted(self) -> "MixedBlock":
+        """Itself."""
+        return self
+
+    def first_non_finite(self) -> tuple[int, int, float] | None:
+        """Row, column and value."""
+        return self.merged().first_non_finite()
+
+    def loss_gradient(self, *arguments: Any) -> float:
+        """See `sparse.mixed_loss_gradient`."""
+        given = *self.sparse.arrays, self.dense.X, self.dense_columns
+        return sparse.mixed_loss_gradient(*given, *arguments)
+
+    def design(self) -> Array:
+        """The design as an array."""
+        design = self.sparse.design()
+        design[:, self.dense_columns + 1] = self.dense.X
+        return design
+
+    def times(self, bias: Array, slopes: Array) -> Array:
+        """The design times k vectors, of shape (n, k)."""
+        out = self.sparse.times(bias, slopes)
+        out += self.dense.X @ slopes[self.dense_columns]
+        return out
+
+    def add_transposed(self, factors: Array, out: Array) -> None:
+        """Add the design's transpose times ``factors`` (n, k) to ``out`` (d + 1, k)."""
+        self.sparse.add_transposed(factors, out)
+        out[self.dense_columns + 1] += self.dense.X.T @ factors
+
+    def through(self, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:
+        """Let ``change`` edit the (k, n) products in place, then add the transpose times them."""
+        return _through(self, bias, slopes, change, out)
+
+    def add_gram(self, tau: Array, out: Array, dtype: Any) -> None:
+        """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, always in float64."""
+        self.sparse.add_gram(tau, out, dtype)
+        own, corner = self.dense_columns + 1, np.zeros((len(self.dense_columns) + 1,) * 2)
+        self.dense.add_gram(tau, corner, np.float64)
+        across = np.zeros((len(out), len(own)))
+        self.sparse.add_transposed(self.dense.X * tau[:, None], across)
+        across[own] = linalg.mirror(corner)[1:, 1:]
+        for column, products in zip(own, across.T, strict=True):
+            out[column, : column + 1] += products[: column + 1]
+            products[own] = 0
+            out[column:, column] += products[column:]
+
+    def squared(self) -> "MixedBlock":
+        """The block whose design has these entries squared."""
+        return MixedBlock(self.dense.squared(), self.dense_columns, self.sparse.squared())
+
+
+Block = DenseBlock | SparseBlock | MixedBlock
 
 
 def _through(block: Block, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:
@@ -267,7 +378,10 @@ def _sparse_block(matrix: Any) -> SparseBlock:
 
 
 def read_block(matrix: Any) -> Block:
-    """A block over a 2-D array or SciPy sparse matrix, which is never modified."""
+    """A block over a 2-D array or a sparse or mixed matrix, which is never modified."""
+    if isinstance(matrix, MixedMatrix):
+        dense = DenseBlock(frozen(matrix.dense), frozen(np.zeros(matrix.dense.shape[1])))
+        return MixedBlock(dense, frozen(matrix.dense_columns), _sparse_block(matrix.sparse))
     check_real(matrix.dtype, "X")
     if is_sparse(matrix):
         return _sparse_block(matrix)

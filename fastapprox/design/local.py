@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, SparseBlock
+from fastapprox.design.blocks import Block, DenseBlock
 from fastapprox.design.rows import Pass, Rows, Sums
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, thread_count
@@ -28,7 +28,7 @@ class LocalRows(Rows):
         self.block, self.intercept, self.shift = block, intercept, shift
         self.source = source or block  # before any centring
         self.n, self.d = block.shape
-        self.entries, self.sparse = block.entries, isinstance(block, SparseBlock)
+        self.entries, self.sparse = block.entries, not isinstance(block, DenseBlock)
 
     def scan(self, work: Pass, *vectors: PerRow | None) -> tuple[Any, PerRow]:
         """Make one pass; return the total and the per-row values."""

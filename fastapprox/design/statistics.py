@@ -5,12 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastapprox._arguments import check_size
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, DenseBlock
+from fastapprox.design.blocks import Block, DenseBlock, MixedBlock
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.kernels import statistics as kernels
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.statistics import FIRST, HIGH, LOW, NONZERO, ORIGIN, SECOND, VARIED
+
+_FEWER_COLUMNS = "Hash them to fewer, such as 2**22, or drop those that are empty."
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,14 @@ class _Tally:
     def __init__(self) -> None:
         self.sums: Array | None = None
         self.done: ColumnStatistics | None = None
+        self.beside: tuple[Array, _Tally] | None = None  # a mixed block's dense columns
         self.weight, self.rows, self.entries, self.sparse = 0.0, 0, 0, False
 
     def add(self, block: Block, weights: Array | None) -> None:
+        if isinstance(block, MixedBlock):
+            self.beside = self.beside or (block.dense_columns, _Tally())
+            self.beside[1].add(block.dense, weights)
+            self.entries, block = self.entries + block.dense.entries, block.sparse
         n, d = block.shape
         given = NOTHING if weights is None else weights
         self.entries += block.entries
@@ -104,6 +112,11 @@ class _Tally:
                 zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(unstored, 0))
                 merged = _from_sums(sums, sums[NONZERO]).merged(zeros)
                 self.done = ColumnStatistics(**{**vars(merged), "weight": self.weight})
+                if self.beside:
+                    columns, tally = self.beside
+                    for name, values in vars(tally.columns()).items():
+                        if name != "weight":
+                            getattr(self.done, name)[columns] = values
             else:
                 self.done = _from_sums(sums, self.weight)
         return self.done
@@ -118,6 +131,7 @@ class _Tally:
 
 def column_statistics(rows: Rows, weights: PerRow | None) -> ColumnStatistics:
     """One pass, which also records the storage that it met. Bad values give non-finite results."""
+    check_size((rows.d, kernels.FIELDS), f"X, with {rows.d:,} columns,", _FEWER_COLUMNS)
     work = Pass(_Tally.add, _Tally, total_size=40 * rows.d, entries=2**22)
     tally = rows.scan(work, weights)[0]
     rows.entries, rows.sparse = tally.entries, tally.sparse

@@ -6,7 +6,7 @@ With several linear predictors the result is a matrix for each row, of shape (n,
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock, SparseBlock, read_block
+from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.kernels import gram, linalg, sparse
 from fastapprox.kernels.runtime.jit import frozen
@@ -62,15 +62,16 @@ def from_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) ->
     ``matrix`` is Σ's lower triangle. The blocks' own intercept has variance ``first`` and
     covariance ``first_column`` with the slopes.
     """
-    edge = np.concatenate([[first], first_column])
+    edge, skip = np.concatenate([[first], first_column]), int(rows.intercept)
 
     def step(_: None, block: Block) -> Array:
-        if not isinstance(block, SparseBlock):  # a dense block in a sparse Dask array
-            from scipy.sparse import csr_array
-
-            block = read_block(csr_array(block.design()[:, 1:]))
-        out = np.empty(block.shape[0])
-        sparse.quadratic_forms(*block.arrays, edge, frozen(matrix), out)  # type: ignore[union-attr]
+        parts, out = block.parted(), np.empty(block.shape[0])
+        sparse.quadratic_forms(*parts.sparse.arrays, edge, frozen(matrix), out)
+        if len(parts.dense_columns):
+            X, own = parts.dense.X, parts.dense_columns + skip
+            across = np.where(own > np.arange(len(matrix))[:, None], matrix[own].T, matrix[:, own])
+            products = 2 * parts.sparse.times(edge[parts.dense_columns + 1], across[skip:].copy())
+            out += np.einsum("ij,ij->i", X, products + X @ across[own])
         return np.maximum(out, 0)
 
     return rows.scan(Pass(step, per_row=(), cost=rows.gram_cost))[1]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.design.blocks import DenseBlock, SparseBlock, read_block
+from fastapprox.design.blocks import Block, DenseBlock, read_block
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.kernels import linalg, sparse
@@ -42,8 +42,9 @@ def _plain(rows: LocalRows, slopes: Array) -> Array:
     return rows.block.times(np.zeros(1), slopes[:, None])[:, 0]
 
 
-def _by_column(block: SparseBlock) -> Any:
-    return read_block(block.matrix().T.tocsr())
+def _by_column(block: Block) -> Any:
+    matrix: Any = block.matrix()
+    return read_block(matrix.T.tocsr())
 
 
 def _centred(rows: LocalRows) -> Array:

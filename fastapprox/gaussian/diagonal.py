@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,12 @@ class Diagonal(Rooted):
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``."""
         out.flat[:: self.dim + 1] += self._precision
+
+    def sparse(self) -> Any:
+        """P as a SciPy sparse array."""
+        from scipy.sparse import coo_array
+
+        return coo_array((self._precision, (np.arange(self.dim),) * 2), (self.dim,) * 2)
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

@@ -4,12 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.rows import Rows
+from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
 
 LOG_2PI = math.log(2 * math.pi)
@@ -81,6 +82,15 @@ class Precision(ABC):
         """Add P to ``out``, in its lower triangle at least."""
         for part in linalg.tiles(self.dim):
             out[:, part] += self.times(units(self.dim, np.arange(part.start, part.stop)))
+
+    def sparse(self) -> Any:
+        """P's lower triangle as a SciPy sparse array; None where it is dense."""
+        return None
+
+    def split(self, *shifts: Array | None) -> Split | None:
+        """P as sparse entries and a thin factor, in the coordinates of `Split.sheared`."""
+        lower = self.sparse()
+        return None if lower is None else Split.of(lower).sheared(*shifts)
 
 
 class Form(Precision):

@@ -8,6 +8,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form, Precision, units
+from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
 
 
@@ -63,6 +64,13 @@ class Recentred(Precision):
         out += self.centring.gradient_from_user(
             self.centring.gradient_from_user(linalg.mirror(own)).T
         )
+
+    def split(self, *shifts: Array | None) -> Split | None:
+        """P as sparse entries and a thin factor, in coordinates that ``shifts`` shear."""
+        assert self.centring.centre is not None
+        if len(self.centring.intercepts(self.dim)) > 1:
+            return None
+        return self.form.split(*shifts, -self.centring.centre)
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastapprox._arguments import as_real, check_size, is_sparse
+from fastapprox._arguments import as_real, check_size
 from fastapprox._types import Array
 from fastapprox.design.inputs import as_rows, read_matrix, refuse_non_finite
 from fastapprox.gaussian.form import Form, Rooted
@@ -31,7 +31,7 @@ def dense_rows(X: Any, encoding: Encoding | None) -> tuple[Array, Encoding | Non
     """``X`` as a finite float64 matrix, and how its columns were read."""
     matrix, encoding = read_matrix(X, encoding)
     check_size(matrix.shape, "A Network, which keeps X dense,", "Give it fewer rows or columns.")
-    if is_sparse(matrix):
+    if not isinstance(matrix, np.ndarray):
         matrix = as_real(matrix.toarray(), "X")
     rows = np.ascontiguousarray(matrix, np.float64)
     if not np.isfinite(rows).all():

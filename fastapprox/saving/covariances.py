@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.design.blocks import DenseBlock, SparseBlock, read_block
+from fastapprox.design.blocks import DenseBlock, MixedBlock, SparseBlock, read_block
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
+from fastapprox.design.pattern import pattern_from
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
@@ -15,6 +16,7 @@ from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator
 from fastapprox.gaussian.recentred import Recentred
+from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.subspace import Basis, Subspace
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.saving.fields import (
@@ -29,7 +31,7 @@ from fastapprox.saving.fields import (
     Record,
 )
 
-FORM = OneOf("diagonal", "full", "subspace", "implicit")
+FORM = OneOf("diagonal", "full", "subspace", "implicit", "sparse_precision")
 CENTRING = OneOf("centring")
 _PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred")
 _ROWS = OneOf("rows")
@@ -49,6 +51,25 @@ def _sparse(starts: Array, columns: Array, values: Array, width: int) -> Any:
 def _sparse_parts(block: SparseBlock) -> dict[str, Any]:
     matrix = block.matrix()
     return {"starts": matrix.indptr, "columns": matrix.indices, "values": matrix.data}
+
+
+def _rows_parts(rows: LocalRows) -> dict[str, Any]:
+    return {"matrix": rows.block.merged() if isinstance(rows.block, MixedBlock) else rows.block}
+
+
+def _sparse_form(values: Array, thin: Array, apart: Array, shift: Any, **pattern: Any) -> Sparse:
+    values, thin = np.ascontiguousarray(values), np.ascontiguousarray(thin)
+    return Sparse(pattern_from(**pattern), values, thin, apart, shift)
+
+
+def _sparse_form_is_sound(form: Sparse) -> bool:
+    pattern, shift = form.pattern, form.shift
+    return (
+        len(pattern.order) + len(form.apart) == pattern.dim
+        and pattern.is_sound()
+        and (len(form.values), len(form.thin)) == (pattern.length, len(pattern.order))
+        and (shift is None or (len(shift) + 1, pattern.places[0]) == (form.dim, pattern.size))
+    )
 
 
 def _subspace(rows: LocalRows, sd: Array, kept: Array, inverse: Array, inner: Dense) -> Subspace:
@@ -123,6 +144,23 @@ RECORDS = {
         _implicit_parts,
         _implicit_is_sound,
     ),
+    "sparse_precision": Record(
+        Sparse,
+        {
+            "dim": INTEGER,
+            "order": Numbers((1,), np.int64),
+            "eliminated": INTEGER,
+            "starts": Numbers((1,), np.int64),
+            "rows": Numbers((1,), np.uint32),
+            "values": VECTOR,
+            "thin": MATRIX,
+            "apart": VECTOR,
+            "shift": Maybe(VECTOR),
+        },
+        _sparse_form,
+        lambda form: vars(form.pattern),
+        _sparse_form_is_sound,
+    ),
     "exchangeable": Record(
         Exchangeable,
         {"sd": VECTOR, "predictors": INTEGER},
@@ -139,7 +177,7 @@ RECORDS = {
         LocalRows,
         {"matrix": OneOf("dense", "sparse"), "intercept": FLAG, "shift": Maybe(VECTOR)},
         lambda matrix, intercept, shift: LocalRows(matrix, intercept, shift),
-        lambda rows: {"matrix": rows.block},
+        _rows_parts,
         lambda rows: rows.shift is None or len(rows.shift) == rows.d,
     ),
     "dense": Record(

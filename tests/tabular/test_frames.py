@@ -101,7 +101,7 @@ def test_a_frame_of_floats_is_not_copied(dtype):
 def test_many_dummies_are_sparse():
     frame = pd.DataFrame({"x": np.arange(400.0), "g": [f"g{i % 100:02}" for i in range(400)]})
     _, matrix = design(frame)
-    assert matrix.format == "csr" and matrix.has_canonical_format
+    assert matrix.sparse.nnz == 396 and matrix.dense.shape == (400, 1)
     assert_array_equal(matrix.toarray(), pd.get_dummies(frame, drop_first=True, dtype=float))
 
 

@@ -1,0 +1,125 @@
+"""Which sparse columns share a row: the pattern of their Gram matrix, unless it is too large."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import Block
+from fastapprox.design.rows import CACHED, Pass, Rows, Sums
+from fastapprox.kernels import ordering
+from fastapprox.kernels.ordering import HALF, LOW_HALF
+from fastapprox.kernels.runtime.jit import frozen
+
+MOST_EDGES = 2**25
+_QUICK_EDGES = 2**20  # so few that trying is about as quick as guessing
+_SAMPLED_COLUMNS = 1024
+
+
+class _Edges:
+    """A growing hash set of edges, which stops at `MOST_EDGES`."""
+
+    def __init__(self, sample: int = 1) -> None:
+        self.sample, self.table, self.count = sample, np.zeros(1024, np.int64), 0
+        self.overflowed = False
+
+    def _reserve(self, more: int) -> bool:
+        self.overflowed |= self.count + more > MOST_EDGES
+        if not self.overflowed and 2 * (self.count + more) > len(self.table):
+            old = self.table
+            self.table = np.zeros(2 << (self.count + more).bit_length(), np.int64)
+            ordering.add_edges(old, self.table)
+        return not self.overflowed
+
+    def add(self, starts: Array, columns: Array) -> None:
+        while not self.overflowed:
+            room = len(self.table) // 2 - self.count
+            done, added = ordering.add_row_edges(starts, columns, self.sample, self.table, room)
+            starts, self.count = starts[done:], self.count + added
+            if len(starts) == 1:
+                return
+            self._reserve(room - added + 1)
+
+    def __iadd__(self, other: Self) -> Self:
+        self.overflowed |= other.overflowed
+        if self._reserve(other.count):
+            self.count += ordering.add_edges(other.table, self.table)
+        return self
+
+    def sorted(self) -> Array:
+        return np.sort(self.table[self.table != 0])
+
+
+class Survey(NamedTuple):
+    """A quick look at the graph.
+
+    Attributes
+    ----------
+    pairs, entries : float
+        Sparse entries, and pairs of them that share a row.
+    edges : ndarray
+        All edges of some columns, which are in the high half, sorted.
+    sample : int
+        How many columns each of those stands for.
+    """
+
+    pairs: float
+    entries: float
+    edges: Array
+    sample: int
+
+    def is_tangled(self, most_core: int) -> bool:
+        """Whether the graph is large, and looks sure to leave a core above ``most_core`` columns.
+
+        The busiest columns can go to the core. Elimination stays cheap if each of the others meets
+        only those, and about as many more as share one row with it.
+        """
+        degrees = np.unique(self.edges >> HALF, return_counts=True)[1]
+        ranked = np.sort(degrees)
+        size = self.sample * ranked[:-2].sum() / 2  # a stray hub would sway the estimate
+        light = len(ranked) - most_core // self.sample
+        if size > 2 * MOST_EDGES or size < _QUICK_EDGES or light <= 0:
+            return bool(size > 2 * MOST_EDGES)
+        met = np.unique(self.edges[np.repeat(degrees < ranked[light - 1], degrees)] & LOW_HALF)
+        return len(met) > most_core + 2 * light * (1 + 2 * self.pairs / self.entries)
+
+
+def survey(rows: Rows) -> Survey:
+    """One pass, which costs about as much as a gradient however dense the graph is."""
+    sample = max(rows.d // _SAMPLED_COLUMNS, 64)
+
+    def step(total: Sums, block: Block) -> None:
+        part = block.parted().sparse
+        lengths = np.diff(part.starts).astype(float)
+        total[0] += np.array([(lengths @ lengths - part.entries) / 2, part.entries])
+        total[1].add(part.starts, part.columns)
+
+    work = Pass(step, lambda: Sums([np.zeros(2), _Edges(sample)]), entries=8 * CACHED)
+    (pairs, entries), edges = rows.scan(work)[0]
+    return Survey(np.inf if edges.overflowed else pairs, entries, edges.sorted(), sample)
+
+
+class Graph(NamedTuple):
+    """Sorted ``edges`` between columns of X, the sparse columns in use, and the dense ones."""
+
+    edges: Array
+    touched: Array
+    dense_columns: Array
+
+
+def find_graph(rows: Rows) -> Graph | None:
+    """One pass; None if there are too many edges."""
+    d = rows.d
+
+    def step(total: Sums, block: Block) -> None:
+        parts = block.parted()
+        part = parts.sparse
+        total[0].add(part.starts, part.columns)
+        total[1][part.columns[part.starts[0] : part.starts[-1]]] = True
+        total[2][:] = [parts.dense_columns]
+
+    def zero() -> Sums:
+        return Sums([_Edges(), np.zeros(d, bool), []])
+
+    edges, touched, dense = rows.scan(Pass(step, zero, cost=rows.gram_cost, total_size=d // 8))[0]
+    return None if edges.overflowed else Graph(edges.sorted(), touched, frozen(dense[0]))

@@ -1,0 +1,292 @@
+"""The pattern of a sparse precision and of its Cholesky factor, found once for a model.
+
+Coefficients are put in this order: columns that are eliminated sparsely; the core, whose factor is
+dense; and the border, which is the intercept and the columns that are stored dense. A column that
+neither the rows nor the prior tie to another has no place at all.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block
+from fastapprox.design.graph import find_graph, survey
+from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.kernels import ordering
+from fastapprox.kernels import pattern as kernels
+from fastapprox.kernels.ordering import HALF, LOW_HALF
+from fastapprox.kernels.runtime.jit import frozen
+
+# Costs are counted in the multiply-adds of a large BLAS product.
+SPARSE_COST = 25  # of one on scattered values
+PAIR_COST = 100  # of finding the place of a pair of entries
+MOST_CORE = 20_000
+_MOST_ENTRIES = 2**27
+_SMALL_CORE = 256
+
+
+def core_cost(size: float) -> float:
+    """What it costs to factor and invert a dense matrix."""
+    return size**3 / 2 + 100 * size**2
+
+
+class Entries(NamedTuple):
+    """Entries of a symmetric matrix, each pair given once; repeats add up."""
+
+    i: Array
+    j: Array
+    values: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """Where a symmetric matrix may be non-zero. `kernels.pattern.locate` lays out its values.
+
+    Attributes
+    ----------
+    dim : int
+    order : ndarray
+        The coefficient at each place.
+    eliminated : int
+        How many columns come before the core. Theirs is the factor's pattern, with its fill.
+    starts, rows : ndarray
+        The places below the diagonal, by column, for all but the border.
+    """
+
+    dim: int
+    order: Array
+    eliminated: int
+    starts: Array
+    rows: Array
+
+    @property
+    def size(self) -> int:
+        """Columns before the border."""
+        return len(self.starts) - 1
+
+    @property
+    def core(self) -> int:
+        """Columns in the core."""
+        return self.size - self.eliminated
+
+    @property
+    def border(self) -> int:
+        """Columns in the border."""
+        return len(self.order) - self.size
+
+    @property
+    def length(self) -> int:
+        """Values in a matrix."""
+        return len(self.rows) + self.size * (self.border + 1) + self.border**2
+
+    @cached_property
+    def cost(self) -> float:
+        """What a factor and its selected inverse cost."""
+        counts = np.diff(self.starts[: self.eliminated + 1]) + (self.border + 4.0)
+        return SPARSE_COST * float(counts @ counts) + core_cost(self.core + self.border)
+
+    @cached_property
+    def places(self) -> Array:
+        """The place of each coefficient, or -1."""
+        places = np.full(self.dim, -1, np.int32)
+        places[self.order] = np.arange(len(self.order))
+        return frozen(places)
+
+    @cached_property
+    def apart(self) -> Array:
+        """The coefficients that have no place."""
+        return np.flatnonzero(self.places < 0)
+
+    @cached_property
+    def lookup(self) -> tuple[Array, Array, int]:
+        """What kernels need to find an entry: the last is the first of the full columns."""
+        whole = len(self.rows) - self.starts[self.eliminated] == self.core * (self.core - 1) // 2
+        return self.starts, self.rows, self.eliminated if whole else self.size
+
+    def _columns(self) -> Array:
+        return np.repeat(np.arange(self.size, dtype=np.uint32), np.diff(self.starts))
+
+    @cached_property
+    def by_row(self) -> tuple[Array, Array, Array]:
+        """The eliminated columns' entries by row: row starts, and each one's slot and column."""
+        rows = self.rows[: self.starts[self.eliminated]].astype(np.int64)
+        slots = (np.sort(rows << HALF | np.arange(len(rows))) & LOW_HALF).astype(np.uint32)
+        return _starts(rows, self.size), frozen(slots), frozen(self._columns()[slots])
+
+    @cached_property
+    def splits(self) -> Array:
+        """Where each eliminated column's rows enter the core."""
+        row_starts, _, columns = self.by_row
+        before = np.bincount(columns[: row_starts[self.eliminated]], minlength=self.eliminated)
+        return frozen(self.starts[: self.eliminated] + before)
+
+    @cached_property
+    def core_slots(self) -> Array:
+        """Where the entries of the core's columns lie in a flattened square."""
+        own, first = slice(self.starts[self.eliminated], None), self.eliminated
+        return (self.rows[own].astype(np.int64) - first) * self.core + self._columns()[own] - first
+
+    def parts(self, values: Array) -> tuple[Array, Array, Array]:
+        """Views of a matrix: below the diagonal; the diagonal beside the border; the corner."""
+        first, last, border = len(self.rows), self.length - self.border**2, self.border
+        panel = values[first:last].reshape(self.size, border + 1)
+        return values[:first], panel, values[last:].reshape(border, border)
+
+    def locate(self, i: Array, j: Array) -> Array:
+        """Where the entries for these coefficients lie among a matrix's values, or -1."""
+        i, j = (frozen(np.ascontiguousarray(index, np.int64)) for index in (i, j))
+        return kernels.locate(*self.lookup, self.places, self.border, i, j)
+
+    def entries(self, values: Array) -> Entries:
+        """The non-zero entries of a matrix, by coefficient."""
+        own, (i, j) = np.arange(self.size), np.indices((self.border, self.border)) + self.size
+        panel = np.c_[own, np.broadcast_to(i[:, :1].T, (self.size, self.border))]
+        i = np.concatenate([self.rows, panel.ravel(), i.ravel()])
+        j = np.concatenate([self._columns(), own.repeat(self.border + 1), j.ravel()])
+        kept = np.flatnonzero(values)
+        return Entries(self.order[i[kept]], self.order[j[kept]], values[kept])
+
+    def is_sound(self) -> bool:
+        """Whether arrays from outside are fit for kernels, which check no index."""
+        order, starts, rows = self.order, self.starts, self.rows
+        if not (0 <= self.eliminated <= self.size <= len(order) and self.core <= MOST_CORE):
+            return False
+        if (starts[0], starts[-1]) != (0, len(rows)) or (np.diff(starts) < 0).any():
+            return False
+        columns = self._columns().astype(np.int64)
+        return bool(
+            ((columns < rows) & (rows < self.size)).all()
+            and (np.diff(columns << HALF | rows) > 0).all()
+            and ((order >= 0) & (order < self.dim)).all()
+            and len(order) + len(self.apart) == self.dim
+        )
+
+    def __reduce__(self) -> Any:
+        return pattern_from, (self.dim, self.order, self.eliminated, self.starts, self.rows)
+
+
+def pattern_from(dim: int, order: Array, eliminated: int, starts: Array, rows: Array) -> Pattern:
+    """A pattern whose arrays have the types that kernels are compiled for."""
+    starts, rows = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(rows, np.uint32)
+    return Pattern(dim, np.asarray(order, np.intp), eliminated, frozen(starts), frozen(rows))
+
+
+def _starts(owners: Array, size: int) -> Array:
+    starts = np.zeros(size + 1, np.int64)
+    np.cumsum(np.bincount(owners, minlength=size), out=starts[1:])
+    return frozen(starts)
+
+
+def _edges(i: Array, j: Array) -> Array:
+    return np.minimum(i, j) << HALF | np.maximum(i, j)
+
+
+def _distinct(edges: Array) -> Array:
+    edges.sort()
+    return edges[np.diff(edges, prepend=-1) != 0]
+
+
+def find_pattern(
+    rows: Rows, prior: Entries | None = None, tied: Array | None = None, budget: float = np.inf
+) -> Pattern | None:
+    """The pattern of Zᵀ W Z plus a ``prior``, in an order that keeps the factor sparse.
+
+    The coefficients marked ``tied`` get a place in any case. Gives up early, with None, where
+    `Pattern.cost` would be well over ``budget`` or the factor too large to hold.
+    """
+    most_core, skip = int(min(MOST_CORE, (2 * budget) ** (1 / 3))), int(rows.intercept)
+    budget = min(budget, core_cost(MOST_CORE))
+    if rows.entries**2 > 2**20 * rows.n:  # enough pairs that finding them all may be slow
+        glance = survey(rows)
+        if PAIR_COST * glance.pairs > budget or glance.is_tangled(most_core):
+            return None
+    if (graph := find_graph(rows)) is None:
+        return None
+    border = np.concatenate([np.arange(skip), graph.dense_columns + skip])
+    used = np.concatenate([np.zeros(skip, bool), graph.touched])
+    i, j = (graph.edges >> HALF) + skip, (graph.edges & LOW_HALF) + skip
+    if tied is not None:
+        used |= tied
+    if prior is not None and (off := prior.i != prior.j).any():
+        i, j = np.concatenate([i, prior.i[off]]), np.concatenate([j, prior.j[off]])
+        used[i] = used[j] = True
+    used[border] = False
+    nodes, inside = np.flatnonzero(used), used[i] & used[j]
+    numbers = np.empty(rows.p, np.int64)
+    numbers[nodes] = np.arange(len(nodes))
+    edges = _distinct(_edges(numbers[i[inside]], numbers[j[inside]]))
+    full_core = max(_SMALL_CORE, min(math.isqrt(rows.entries), 2048))
+    found = _eliminate(len(nodes), edges, most_core, full_core, budget)
+    if found is None:
+        return None
+    return pattern_from(rows.p, np.concatenate([nodes[found[0]], border]), *found[1:])
+
+
+def _eliminate(
+    size: int, graph: Array, most_core: int, full_core: int, budget: float
+) -> tuple[Array, int, Array, Array] | None:
+    """The order of a graph's nodes, how many precede the core, and the pattern with its fill.
+
+    A core of up to ``full_core`` columns gets every entry, which then needs no search.
+    """
+    i, j = graph >> HALF, graph & LOW_HALF
+    starts, neighbours = _starts(np.concatenate([i, j]), size), np.empty(2 * len(i), np.int32)
+    ordering.adjacency(i, j, starts, neighbours)
+    limits = most_core, budget / SPARSE_COST, _MOST_ENTRIES
+    count, first, edges, members = ordering.minimum_degree(starts, neighbours, *limits)
+    if count < 0:
+        return None
+    places = np.full(size, -1)
+    places[first[:count]] = np.arange(count)
+    order = np.concatenate([first[:count], np.flatnonzero(places < 0)])
+    places[order[count:]] = np.arange(count, size)
+    columns = np.repeat(np.arange(count), np.diff(edges[: count + 1]))
+    i, j, core = places[i], places[j], size - count
+    inside = np.minimum(i, j) >= count
+    i, j = i[inside], j[inside]
+    if core <= full_core or core**2 <= 8 * len(i):
+        i, j = np.add(np.triu_indices(core, 1), count)
+    entries = np.concatenate([columns << HALF | places[members[: edges[count]]], _edges(i, j)])
+    entries.sort()
+    return order, count, _starts(entries >> HALF, size), entries & LOW_HALF
+
+
+@dataclass(frozen=True)
+class PatternGram:
+    """How to sum Zᵀ W Z on a pattern, so that another pass can carry the work along.
+
+    Z is the blocks' own design here, with the rows' ``shift`` not subtracted.
+    """
+
+    pattern: Pattern
+    intercept: bool
+
+    def sizing(self, rows: Rows) -> dict[str, Any]:
+        """Arguments for a `Pass` that includes this work."""
+        size = self.pattern.length // 8  # adding totals streams, unlike the work itself
+        return {"cost": 1 + rows.gram_cost, "total_size": size, "entries": 4 * CACHED}
+
+    def zero(self) -> Array:
+        """Empty sums."""
+        return np.zeros(self.pattern.length)
+
+    def add(self, sums: Array, block: Block, tau: Array) -> None:
+        """Add one block."""
+        pattern, parts, tau = self.pattern, block.parted(), frozen(tau)
+        below, panel, corner = pattern.parts(sums)
+        layout = pattern.places[self.intercept :], *pattern.lookup
+        kernels.add_gram(*parts.sparse.arrays, parts.dense.X, tau, *layout, below, panel)
+        if len(parts.dense_columns):
+            products = np.zeros((len(parts.dense_columns) + 1,) * 2)
+            parts.dense.add_gram(tau, products, np.float64)
+            corner += products[not self.intercept :, not self.intercept :]
+        elif self.intercept:
+            corner += tau.sum()
+
+    def of(self, rows: Rows, tau: PerRow) -> Array:
+        """The sums, in a pass of their own."""
+        return rows.scan(Pass(self.add, self.zero, **self.sizing(rows)), tau)[0]

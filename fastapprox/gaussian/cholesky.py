@@ -1,0 +1,112 @@
+"""The Cholesky factor of a matrix on a pattern, less its border."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import SparseBlock
+from fastapprox.design.pattern import Pattern
+from fastapprox.kernels import cholesky as kernels
+from fastapprox.kernels import linalg
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.runtime.threads import run
+
+
+class SelectedInverse(NamedTuple):
+    """A⁻¹ on the pattern, and on the whole of the core."""
+
+    below: Array
+    diagonal: Array
+    core: Array
+
+
+def _core_rows(pattern: Pattern) -> list[slice]:
+    """Runs of the core's rows for threads to share, if the sparse columns give enough work."""
+    many = pattern.starts[pattern.eliminated] > 2**14
+    return linalg.tiles(pattern.core, step=max(pattern.core // (16 if many else 1), 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Cholesky:
+    """L, with A = L Lᵀ.
+
+    Attributes
+    ----------
+    pattern : Pattern
+    below, pivots : ndarray
+        The eliminated columns below the diagonal, and the reciprocals of their diagonal.
+    core : ndarray
+        The inverse of L's dense last block, so that solves with it are products.
+    """
+
+    pattern: Pattern
+    below: Array
+    pivots: Array
+    core: Array
+
+    @classmethod
+    def of(cls, pattern: Pattern, below: Array, diagonal: Array) -> "Cholesky":
+        """Factor the matrix with these entries; may raise LinAlgError."""
+        count, structure = pattern.eliminated, (pattern.rows, *pattern.by_row)
+        factor, pivots = np.empty(pattern.starts[count]), np.empty(count)
+        given = frozen(below), frozen(np.ascontiguousarray(diagonal))
+        if not kernels.factor_columns(pattern.starts, *structure, *given, factor, pivots):
+            raise np.linalg.LinAlgError("the matrix is not positive definite")
+        core, factor = np.zeros((pattern.core, pattern.core)), frozen(factor)
+        if pattern.core:
+            core.ravel()[pattern.core_slots] = below[len(factor) :]
+            core.ravel()[:: len(core) + 1] = diagonal[count:]
+            given_rows = pattern.splits, *structure, factor, core
+            run(lambda i: kernels.update_core(*given_rows, i.start, i.stop), _core_rows(pattern))
+            core = linalg.inverse_cholesky(core)
+        return cls(pattern, factor, frozen(pivots), core)
+
+    @property
+    def log_det(self) -> float:
+        """Log det A."""
+        return -2 * float(np.log(self.pivots).sum() + np.log(self.core.diagonal()).sum())
+
+    @property
+    def _arrays(self) -> tuple[Array, ...]:
+        return self.pattern.starts, self.pattern.rows, self.below, self.pivots
+
+    def forward(self, V: Array) -> None:
+        """Overwrite ``V`` (size, k), which is in C order, with L⁻¹ V."""
+        kernels.forward(*self._arrays, V)
+        if len(self.core):
+            rest = V[len(self.pivots) :]
+            rest[:] = linalg.triangular_times(self.core, True, rest)
+
+    def backward(self, V: Array) -> None:
+        """Overwrite ``V`` (size, k), which is in C order, with L⁻ᵀ V."""
+        if len(self.core):
+            rest = V[len(self.pivots) :]
+            rest[:] = linalg.triangular_times(self.core.T, False, rest)
+        kernels.backward(*self._arrays, V)
+
+    @cached_property
+    def inverse(self) -> SelectedInverse:
+        """Takahashi's selected inversion, which costs about as much as the factor did."""
+        pattern, core = self.pattern, self.core
+        below, diagonal = np.zeros(len(pattern.rows)), np.empty(pattern.size)
+        structure = pattern.starts, pattern.splits, pattern.rows
+        if len(core):
+            core = linalg.mirror(linalg.triangular_square(core.T, False))
+            given = *structure, *pattern.by_row, self.below, core, below
+            run(lambda i: kernels.core_products(*given, i.start, i.stop), _core_rows(pattern))
+            below[len(self.below) :] = core.ravel()[pattern.core_slots]
+            diagonal[len(self.pivots) :] = core.diagonal()
+        kernels.invert_columns(*structure, self.below, self.pivots, below, diagonal)
+        return SelectedInverse(frozen(below), diagonal, frozen(core))
+
+    def add_forms(self, block: SparseBlock, places: Array, wanted: Array, out: Array) -> None:
+        """Add xᵀ A⁻¹ x to ``out`` for the ``wanted`` rows, whichever pairs of columns they have."""
+        space = np.zeros(self.pattern.size), np.zeros(len(self.pivots), bool)
+        given = *block.arrays, wanted, places, *self._arrays, self.inverse.core
+        kernels.solved_forms(*given, *space, out)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "inverse"}

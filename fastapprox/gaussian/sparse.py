@@ -1,0 +1,343 @@
+"""The sparse form: exact, through a sparse Cholesky factor of the precision.
+
+Centring would fill the precision, so it is held in the blocks' own coordinates, whose intercept is
+θ₀ - shift · slopes. A prior on θ₀ is dense there, but of rank one. So the precision is
+
+    [[S, B], [Bᵀ, D]] + V Vᵀ,
+
+with a sparse S, a border of a few dense columns, and a thin V. Only S = L Lᵀ is factored sparsely.
+The rest follows from L⁻¹ [B, V], and makes Σ the sum of S⁻¹ and a term of low rank.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, DenseBlock
+from fastapprox.design.pattern import Entries, Pattern, PatternGram, find_pattern
+from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.gaussian.cholesky import Cholesky
+from fastapprox.gaussian.form import Precision, Rooted, units
+from fastapprox.gaussian.split import Split
+from fastapprox.kernels import linalg
+from fastapprox.kernels import pattern as kernels
+from fastapprox.kernels.runtime.jit import frozen
+
+
+def pattern_of(rows: Rows, prior: Precision, budget: float = np.inf) -> Pattern | None:
+    """The pattern of the posterior's precision; None if it is dense, or far over ``budget``.
+
+    It serves any prior whose sparse matrix stores no entry that this one's does not.
+    """
+    split = prior.split(rows.shift)
+    if split is None:
+        return None
+    return find_pattern(rows, split.entries, np.asarray(split.thin.any(1)), budget)
+
+
+class _Factor(NamedTuple):
+    """The root R of Σ. With y = L⁻¹ v and p = Yᵀ y, Rᵀ v is y - Y shrink p, and then the border's.
+
+    Attributes
+    ----------
+    cholesky : Cholesky
+    solved : ndarray
+        Y = L⁻¹ [0, B, V]. The spare column is where the diagonal lies in a panel.
+    shrink : ndarray
+    mixing : ndarray
+        Σ = S⁻¹ + T diag(signs) Tᵀ, where T is L⁻ᵀ Y mixing, above `corner`.
+    corner : ndarray
+    signs : ndarray
+    log_det : float
+    """
+
+    cholesky: Cholesky
+    solved: Array
+    shrink: Array
+    mixing: Array
+    corner: Array
+    signs: Array
+    log_det: float
+
+
+def _factorise(pattern: Pattern, values: Array, thin: Array) -> _Factor:
+    (below, panel, corner), size = pattern.parts(values), pattern.size
+    cholesky = Cholesky.of(pattern, below, panel[:, 0])
+    solved = np.concatenate([panel, thin[:size]], axis=1)
+    solved[:, 0], width = 0, solved.shape[1]
+    cholesky.forward(solved)
+    products, b, v = solved.T @ solved, slice(1, pattern.border + 1), slice(panel.shape[1], None)
+    if not np.isfinite(products).all():
+        raise np.linalg.LinAlgError("the matrix is not finite")
+    # Eliminating S + V Vᵀ before the border only ever adds to what is left of D.
+    lengths, turn = np.linalg.eigh(products[v, v])
+    roots = np.sqrt(1 + np.maximum(lengths, 0))
+    shrink, mixing = np.zeros((2, width, width))
+    shrink[v, v], mixing[v, v] = turn / (roots * (1 + roots)) @ turn.T, turn / roots
+    excess = (thin[size:] - products[b, v]) @ mixing[v, v]
+    rest = np.zeros((pattern.border, width))
+    if pattern.border:
+        rest[:, b] = linalg.inverse_cholesky(corner - products[b, b] + excess @ excess.T).T
+    mixing[b, b], mixing[v, b] = -rest[:, b], -mixing[v, v] @ excess.T @ rest[:, b]
+    signs = np.zeros(width)
+    signs[b], signs[v] = 1, -1
+    log_det = cholesky.log_det + 2 * float(np.log(roots).sum() - np.log(rest.diagonal(1)).sum())
+    return _Factor(cholesky, solved, shrink, mixing, rest, frozen(signs), log_det)
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(Rooted):
+    """A precision on a pattern. Its factor and inverse are found when first needed.
+
+    Attributes
+    ----------
+    pattern : Pattern
+    values : ndarray
+        S, B and D.
+    thin : ndarray of shape (places, k)
+        V.
+    apart : ndarray
+        The precision of each coefficient that has no place in the pattern.
+    shift : ndarray of shape (dim - 1,) or None
+    """
+
+    pattern: Pattern
+    values: Array
+    thin: Array
+    apart: Array
+    shift: Array | None
+
+    @classmethod
+    def from_gram(
+        cls, pattern: Pattern, gram: Array, prior: Split, shift: Array | None
+    ) -> "Sparse":
+        """Add the prior to the sums of a `PatternGram`, and factor; may raise LinAlgError."""
+        (i, j, values), loose = prior.entries, np.zeros(pattern.dim)
+        if not kernels.add_entries(pattern.locate(i, j), frozen(i), frozen(j), values, gram, loose):
+            raise ValueError("The prior has entries outside the pattern that was found for it.")
+        form = cls(pattern, gram, prior.thin.take(pattern.order, 0), loose[pattern.apart], shift)
+        if not (form.apart > 0).all():
+            raise np.linalg.LinAlgError("a coefficient has neither rows nor a prior")
+        _ = form._factor
+        return form
+
+    @classmethod
+    def from_curvature(
+        cls, pattern: Pattern, rows: Rows, tau: PerRow, prior: Precision
+    ) -> "Sparse":
+        """The form whose precision is ``prior`` + Zᵀ diag(τ) Z; may raise LinAlgError."""
+        split = prior.split(rows.shift)
+        assert split is not None
+        gram = PatternGram(pattern, rows.intercept).of(rows, tau)
+        return cls.from_gram(pattern, gram, split, rows.shift)
+
+    @cached_property
+    def _factor(self) -> _Factor:
+        return _factorise(self.pattern, self.values, self.thin)
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self.pattern.dim
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log det P, which a shear does not change."""
+        return self._factor.log_det + float(np.log(self.apart).sum())
+
+    @cached_property
+    def _placed_shift(self) -> Array:
+        """The shift at each place. A column with none has no rows, and so no shift."""
+        assert self.shift is not None
+        return np.concatenate([[0.0], self.shift])[self.pattern.order]
+
+    def _gathered(self, V: Array) -> Array:
+        return np.asarray(V, np.float64).reshape(self.dim, -1).take(self.pattern.order, 0)
+
+    def _scattered(self, placed: Array, V: Array, power: float) -> Array:
+        """``placed`` by coefficient; for those apart, ``V`` times a power of their precision."""
+        out, apart = np.empty((self.dim, placed.shape[1])), self.pattern.apart
+        out[self.pattern.order] = placed
+        if len(apart):
+            out[apart] = V.reshape(out.shape)[apart] * (self.apart**power)[:, None]
+        return out.reshape(V.shape)
+
+    def _shear(self, placed: Array, sign: float) -> Array:
+        """Points, from the blocks' coordinates to the centred ones, in place; -1 goes back."""
+        if self.shift is not None:
+            placed[self.pattern.size] += sign * (self._placed_shift @ placed)
+        return placed
+
+    def _shear_gradients(self, placed: Array, sign: float) -> Array:
+        """The transpose of `_shear`."""
+        if self.shift is not None:
+            placed += self._placed_shift[:, None] * (sign * placed[self.pattern.size])
+        return placed
+
+    def _color(self, placed: Array) -> Array:
+        factor, size, b = self._factor, self.pattern.size, slice(1, self.pattern.border + 1)
+        top, bottom = placed[:size], placed[size:]
+        shrunk = factor.shrink @ (factor.solved.T @ top)
+        top += factor.solved @ (factor.mixing[:, b] @ bottom - shrunk)
+        factor.cholesky.backward(top)
+        bottom[:] = factor.corner[:, b] @ bottom
+        return self._shear(placed, 1)
+
+    def _color_transpose(self, placed: Array) -> Array:
+        factor, size, b = self._factor, self.pattern.size, slice(1, self.pattern.border + 1)
+        top, bottom = self._shear_gradients(placed, 1)[:size], placed[size:]
+        factor.cholesky.forward(top)
+        products = factor.solved.T @ top
+        top -= factor.solved @ (factor.shrink @ products)
+        bottom[:] = factor.corner[:, b].T @ bottom + factor.mixing[:, b].T @ products
+        return placed
+
+    def color(self, E: Array) -> Array:
+        """R E."""
+        return self._scattered(self._color(self._gathered(E)), E, -0.5)
+
+    def color_transpose(self, V: Array) -> Array:
+        """Rᵀ V."""
+        return self._scattered(self._color_transpose(self._gathered(V)), V, -0.5)
+
+    def solve(self, V: Array) -> Array:
+        """Σ V."""
+        return self._scattered(self._color(self._color_transpose(self._gathered(V))), V, -1)
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        pattern, size, placed = self.pattern, self.pattern.size, self._shear(self._gathered(V), -1)
+        below, panel, corner = pattern.parts(self.values)
+        top, bottom, out = placed[:size], placed[size:], self.thin @ (self.thin.T @ placed)
+        out[:size] += panel[:, :1] * top + panel[:, 1:] @ bottom
+        out[size:] += panel[:, 1:].T @ top + (corner + np.tril(corner, -1).T) @ bottom
+        kernels.add_times(pattern.starts, pattern.rows, frozen(below), top, out)
+        return self._scattered(self._shear_gradients(out, -1), V, 1)
+
+    def split(self, *shifts: Array | None) -> Split | None:
+        """P as sparse entries and a thin factor, in coordinates that ``shifts`` shear."""
+        return self._split.sheared(*shifts, None if self.shift is None else -self.shift)
+
+    @cached_property
+    def _split(self) -> Split:
+        apart, thin = self.pattern.apart, np.zeros((self.dim, self.thin.shape[1]))
+        thin[self.pattern.order] = self.thin
+        parts = zip(self.pattern.entries(self.values), (apart, apart, self.apart), strict=True)
+        return Split(Entries(*map(np.concatenate, parts)), thin)
+
+    def _held_diagonal(self) -> Array:
+        _, panel, corner = self.pattern.parts(self.values)
+        return np.concatenate([panel[:, 0], corner.diagonal()])
+
+    def _by_coefficient(self, placed: Array, apart: Array) -> Array:
+        out = np.empty(self.dim)
+        out[self.pattern.order], out[self.pattern.apart] = placed, apart
+        return out
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        diagonal, thin = self._held_diagonal(), self._shear_gradients(self.thin.copy(), -1)
+        if self.shift is not None:
+            _, panel, corner = self.pattern.parts(self.values)
+            shift, first = self._placed_shift, np.concatenate([panel[:, 1], corner[:, 0]])
+            diagonal += shift * (shift * corner[0, 0] - 2 * first)
+        return self._by_coefficient(diagonal + np.einsum("ij,ij->i", thin, thin), self.apart)
+
+    def inflation(self) -> Array:
+        """How many times each diagonal entry that was factored exceeds its pivot, at most."""
+        return self._held_diagonal() * self._placed_variances
+
+    @cached_property
+    def _table(self) -> Array:
+        """T at each place, with the diagonal of S⁻¹ in its spare column."""
+        factor, size = self._factor, self.pattern.size
+        table = np.empty((len(self.pattern.order), len(factor.signs)))
+        factor.cholesky.backward(np.matmul(factor.solved, factor.mixing, out=table[:size]))
+        table[:size, 0], table[size:] = factor.cholesky.inverse.diagonal, factor.corner
+        return frozen(table)
+
+    @cached_property
+    def _placed_variances(self) -> Array:
+        return self._table[:, 0] + np.square(self._table) @ self._factor.signs
+
+    @cached_property
+    def _variances(self) -> Array:
+        out = self._by_coefficient(self._placed_variances, 1 / self.apart)
+        if self.shift is not None:
+            root = self._color_transpose(units(len(self.thin), np.array([self.pattern.size])))
+            out[0] = root[:, 0] @ root[:, 0]
+        return out
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self._variances
+
+    def entries(self, i: Array, j: Array) -> Array:
+        """Σ at these rows and columns. Each column with an entry off the pattern takes a solve."""
+        pattern, inverse, table = self.pattern, self._factor.cholesky.inverse, self._table
+        out, (i, j) = np.zeros(len(i)), (np.maximum(i, j), np.minimum(i, j))
+        same, slots = i == j, pattern.locate(i, j)
+        out[same] = self._variances[i[same]]
+        first, second = pattern.places[i], pattern.places[j]
+        tied = ~same & (first >= 0) & (second >= 0)
+        solved = tied & ((slots < 0) | ((j == 0) & (self.shift is not None)))
+        known = np.flatnonzero(tied & ~solved)
+        out[known] = (
+            table.take(first[known], 0) * table.take(second[known], 0)
+        ) @ self._factor.signs
+        known = known[slots[known] < len(inverse.below)]
+        out[known] += inverse.below[slots[known]]
+        wanted = np.flatnonzero(solved)
+        columns, which = np.unique(j[wanted], return_inverse=True)
+        for part in linalg.tiles(len(columns), step=max(1, min(64, 2**23 // self.dim))):
+            now = (part.start <= which) & (which < part.stop)
+            solution = self.solve(units(self.dim, columns[part]))
+            out[wanted[now]] = solution[i[wanted[now]], which[now] - part.start]
+        return out
+
+    @cached_property
+    def _variances_apart(self) -> Array:
+        return frozen(self._by_coefficient(np.zeros(len(self.thin)), 1 / self.apart))
+
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """zᵀ Σ z for each row: by look-up for rows like those fitted, and else by a short solve."""
+        pattern, table, factor, skip = self.pattern, self._table, self._factor, int(rows.intercept)
+        places, apart = pattern.places[skip:], self._variances_apart[skip:]
+        inverse = factor.cholesky.inverse.below, table, factor.signs, apart
+        ones = table[pattern.size : pattern.size + 1] if skip else np.zeros((1, table.shape[1]))
+        gap = _gap(rows.shift, self.shift)
+
+        def step(_: None, block: Block) -> Array:
+            parts = (block if gap is None else _moved(block, gap)).parted()
+            dense = places[parts.dense_columns]
+            if (dense < pattern.size).any():
+                parts, dense = parts.merged().parted(), dense[:0]
+            n, beside = parts.shape[0], np.concatenate([ones, table[dense]])
+            out, missed = np.empty(n), np.empty(n, np.int64)
+            given = *parts.sparse.arrays, parts.dense.X, beside, places, *pattern.lookup
+            if count := kernels.quadratic_forms(*given, *inverse, out, missed):
+                factor.cholesky.add_forms(parts.sparse, places, missed[:count], out)
+            return np.maximum(out, 0, out=out)
+
+        cost = rows.gram_cost + pattern.core / 8
+        return rows.scan(Pass(step, per_row=(), cost=cost, entries=2 * CACHED))[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+
+
+def _gap(theirs: Array | None, ours: Array | None) -> Array | None:
+    """What blocks must yet subtract to be in our coordinates; None if nothing."""
+    if theirs is ours:
+        return None
+    gap: Any = (0 if theirs is None else theirs) - (0 if ours is None else ours)
+    return gap if gap.any() else None
+
+
+def _moved(block: Block, gap: Array) -> Block:
+    if isinstance(block, DenseBlock):  # whose centre then cancels exactly, and leaves zeros be
+        return DenseBlock(block.X, frozen(block.centre + gap))
+    return block.centred(gap, gap != 0)[0]

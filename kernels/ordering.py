@@ -1,0 +1,189 @@
+"""The graph of columns that share a row, and an order of elimination that fills it little.
+
+An edge is one int64, with one end in its high half and the other in its low half.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.runtime.jit import helper, kernel
+
+HALF = 32
+LOW_HALF = 2**HALF - 1
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # 2**64 over the golden ratio, which spreads any run of keys
+# A column with more than this share of the rest as neighbours is cheaper to leave to BLAS.
+_DENSE_SHARE = 0.15
+
+
+@helper
+def _insert(table: Array, edge: int) -> int:
+    """Put an edge in a hash set whose size is a power of two; 1 if it is new."""
+    mask = table.size - 1
+    mixed = edge * _GOLDEN
+    at = (((mixed ^ (mixed >> HALF)) * _GOLDEN) >> HALF) & mask
+    while table[np.uint64(at)] != edge:
+        if table[np.uint64(at)] == 0:
+            table[np.uint64(at)] = edge
+            return 1
+        at = (at + 1) & mask
+    return 0
+
+
+@kernel
+def add_edges(edges: Array, table: Array) -> int:
+    """Put the non-zero ``edges`` in a hash set that has room for them; count the new ones."""
+    added = 0
+    for edge in edges:
+        if edge:
+            added += _insert(table, edge)
+    return added
+
+
+@kernel
+def add_row_edges(
+    starts: Array, columns: Array, sample: int, table: Array, room: int
+) -> tuple[int, int]:
+    """Put the pairs of each CSR row in a hash set, the larger column in the high half.
+
+    If ``sample`` is above 1, take all edges of one column in ``sample`` instead, with that column
+    in the high half. Stops once ``room`` edges are new. Returns the rows finished and that count.
+    """
+    added, threshold = 0, 2**HALF // sample
+    for i in range(starts.size - 1):
+        first, last = starts[i], starts[i + 1]
+        for entry in range(first, last):
+            j = np.int64(columns[entry])
+            if sample > 1 and (((j + 1) * _GOLDEN) >> HALF) & LOW_HALF >= threshold:
+                continue
+            stop = last if sample > 1 else entry
+            if added + stop - first > room:
+                return i, added
+            for other in range(first, stop):
+                if other != entry:
+                    added += _insert(table, (j << HALF) | columns[np.uint64(other)])
+    return starts.size - 1, added
+
+
+@kernel
+def adjacency(high: Array, low: Array, starts: Array, neighbours: Array) -> None:
+    """Fill each node's run of ``neighbours``, which begins at its entry of ``starts``."""
+    filled = starts.copy()
+    for edge in range(high.size):
+        i, j = high[edge], low[edge]
+        neighbours[filled[i]], neighbours[filled[j]] = j, i
+        filled[i] += 1
+        filled[j] += 1
+
+
+# What `minimum_degree` keeps for each node.
+_KEY, _NEXT, _PREVIOUS, _LENGTH, _CLIQUES, _GONE, _ABSORBED = range(7)
+
+
+@helper
+def _link(nodes: Array, heads: Array, i: int, key: int) -> None:
+    nodes[i, _KEY], nodes[i, _NEXT], nodes[i, _PREVIOUS] = key, heads[key], -1
+    if heads[key] >= 0:
+        nodes[heads[key], _PREVIOUS] = i
+    heads[key] = i
+
+
+@helper
+def _unlink(nodes: Array, heads: Array, i: int) -> None:
+    after, before = nodes[i, _NEXT], nodes[i, _PREVIOUS]
+    if after >= 0:
+        nodes[after, _PREVIOUS] = before
+    if before >= 0:
+        nodes[before, _NEXT] = after
+    else:
+        heads[nodes[i, _KEY]] = after
+
+
+@helper
+def _grown(array: Array, size: int) -> Array:
+    larger = np.empty(size, array.dtype)
+    for i in range(array.size):
+        larger[i] = array[i]
+    return larger
+
+
+@kernel
+def minimum_degree(
+    starts: Array, neighbours: Array, most_core: int, most_work: float, most_entries: int
+) -> tuple[int, Any, Any, Any]:
+    """Eliminate nodes of least degree until the rest is dense; ``neighbours`` is overwritten.
+
+    This works on the quotient graph (George and Liu 1989): an eliminated node stands for the
+    clique of its neighbours, which is also its column of the Cholesky factor. Nodes are queued by
+    a lower bound on their degree, and counted only on reaching the front, so the busiest ones,
+    which make other methods slow, are hardly ever visited.
+
+    Returns the number eliminated, those nodes, and the starts and members of their cliques. The
+    number is -1 if leaving at most ``most_core`` nodes would take over ``most_work`` operations.
+    """
+    size = starts.size - 1
+    nodes, heads = np.zeros((size, 8), np.int32), np.full(size + 1, -1, np.int32)
+    seen = np.zeros(size, np.int64)
+    for i in range(size - 1, -1, -1):
+        nodes[i, _LENGTH], nodes[i, _CLIQUES] = starts[i + 1] - starts[i], -1
+        _link(nodes, heads, i, nodes[i, _LENGTH])
+    order, edges = np.empty(size, np.int32), np.zeros(size + 1, np.int64)
+    # Each membership also records its clique, and the same node's membership before it.
+    members = np.empty(neighbours.size + size, np.int32)
+    owners, earlier = np.empty_like(members), np.empty_like(members)
+    done, least, visit, work = 0, 0, 0, 0.0
+    while done < size:
+        while heads[least] < 0:
+            least += 1
+        i, used, left = heads[least], edges[done], size - done
+        if used + left > members.size:
+            room = 2 * (used + left)
+            members, owners = _grown(members, room), _grown(owners, room)
+            earlier = _grown(earlier, room)
+        _unlink(nodes, heads, i)
+        visit += 1
+        seen[i], end = visit, used
+        at, nodes[i, _CLIQUES] = nodes[i, _CLIQUES], -1
+        while at >= 0:
+            clique, following = owners[at], earlier[at]
+            if not nodes[order[clique], _ABSORBED]:
+                earlier[at], nodes[i, _CLIQUES] = nodes[i, _CLIQUES], at
+                for entry in range(edges[clique], edges[clique + 1]):
+                    j = np.uint32(members[np.uint64(entry)])
+                    members[np.uint64(end)] = j
+                    end += seen[j] != visit
+                    seen[j] = visit
+            at = following
+        kept = starts[i]
+        for entry in range(starts[i], starts[i] + nodes[i, _LENGTH]):
+            k = neighbours[entry]
+            if seen[k] != visit and not nodes[k, _GONE]:  # else a clique holds this edge for good
+                members[end] = neighbours[kept] = k
+                end, kept = end + 1, kept + 1
+        nodes[i, _LENGTH], degree = kept - starts[i], end - used
+        if degree > least + least // 8:  # a little slack saves most recounts
+            _link(nodes, heads, i, degree)
+            continue
+        if degree > _DENSE_SHARE * left and left <= most_core:
+            break
+        work += float(degree) ** 2
+        # Degrees seldom fall, so this much is still to come.
+        to_come = float(degree) ** 2 * (left - most_core) / 3
+        if left > most_core and (work + to_come > most_work or end > most_entries):
+            return -1, order, edges, members
+        if end > most_entries:
+            break
+        at = nodes[i, _CLIQUES]
+        while at >= 0:
+            nodes[order[owners[at]], _ABSORBED], at = 1, earlier[at]
+        for entry in range(used, end):
+            k = members[entry]
+            owners[entry], earlier[entry], nodes[k, _CLIQUES] = done, nodes[k, _CLIQUES], entry
+            key = max(nodes[k, _KEY], degree) - 1
+            _unlink(nodes, heads, k)
+            _link(nodes, heads, k, key)
+            least = min(least, key)
+        nodes[i, _GONE], order[done], edges[done + 1] = 1, i, end
+        done += 1
+    return done, order, edges, members

@@ -1,0 +1,193 @@
+"""Passes between rows and a symmetric matrix that is held on a pattern.
+
+``starts`` and ``rows`` list the pattern by column, as in `cholesky`; from column ``full`` on, it
+has every entry. ``places`` gives each column of X its position there. Positions past the pattern's
+own belong to the border of dense columns, and a column that no row touched has -1.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.cholesky import search
+from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total
+
+_CACHED = 2**16  # values
+_AHEAD = 16  # entries between asking for a column's cache lines and using them
+
+
+@helper
+def _slot(starts: Any, rows: Any, full: int, i: int, j: int) -> int:
+    """Where the entry for two different positions lies, or -1."""
+    low, high = min(i, j), max(i, j)
+    if low >= full:
+        return starts[low] + high - low - 1
+    return search(rows, starts[low], starts[low + 1], high)
+
+
+@helper
+def _fetch(columns: Array, entry: int, places: Any, table: Array) -> None:
+    if table.size > _CACHED and entry + 2 * _AHEAD < columns.size:
+        index, width = pointer(columns, entry), table.shape[1]
+        prefetch(places, index[2 * _AHEAD])
+        at = places[index[_AHEAD]] * width
+        prefetch(pointer(table, 0), at)
+        prefetch(pointer(table, 0), at + width - 1)
+
+
+@kernel
+def locate(
+    starts: Array, rows: Array, full: int, places: Array, border: int, i: Array, j: Array
+) -> Array:
+    """Where each entry (i, j) lies in a matrix's values; -1 if off the pattern.
+
+    The values are those below the diagonal; then for each column its diagonal entry and its
+    ``border`` products with the dense columns; then the lower triangle of those with each other.
+    """
+    size, out = starts.size - 1, np.empty(i.size, np.int64)
+    corner = rows.size + size * (border + 1)
+    for at in range(i.size):
+        low, high = min(places[i[at]], places[j[at]]), max(places[i[at]], places[j[at]])
+        if low < 0:
+            out[at] = -1
+        elif low >= size:
+            out[at] = corner + (high - size) * border + low - size
+        elif high >= size:
+            out[at] = rows.size + low * (border + 1) + 1 + high - size
+        elif high == low:
+            out[at] = rows.size + low * (border + 1)
+        else:
+            out[at] = _slot(pointer(starts, 0), pointer(rows, 0), full, low, high)
+    return out
+
+
+@kernel
+def add_gram(
+    row_starts: Array,
+    columns: Array,
+    entries: Array,
+    X: Array,
+    tau: Array,
+    places: Array,
+    starts: Array,
+    rows: Array,
+    full: int,
+    below: Array,
+    panel: Array,
+) -> None:
+    """Add the sparse columns' products under weights τ, with each other and with the border.
+
+    A row of ``panel`` has a column's square, its sum if there is room, and its products with ``X``.
+    """
+    (size, width), d = panel.shape, X.shape[1]
+    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
+    edges, listed, out = pointer(starts, 0), pointer(rows, 0), pointer(below, 0)
+    for i in range(row_starts.size - 1):
+        first, dense = row_starts[i], pointer(X, i * d)
+        for entry in range(first, row_starts[i + 1]):
+            _fetch(columns, entry, place, panel)
+            j, factor = place[index[entry]], tau[i] * data[entry]
+            if not 0 <= j < size:
+                continue
+            line = pointer(panel, j * width)
+            line[0] += factor * data[entry]
+            if width > d + 1:
+                line[1] += factor
+            for c in range(0, d, LANES):
+                at = width - d + c
+                store(line, at, d - c, load(line, at, d - c) + factor * load(dense, c, d - c))
+            for other in range(first, entry):
+                k = place[index[other]]
+                slot = _slot(edges, listed, full, j, k) if 0 <= k < size else -1
+                if slot >= 0:
+                    out[slot] += factor * data[other]
+
+
+@kernel
+def quadratic_forms(
+    row_starts: Array,
+    columns: Array,
+    entries: Array,
+    X: Array,
+    dense_rows: Array,
+    places: Array,
+    starts: Array,
+    rows: Array,
+    full: int,
+    below: Array,
+    table: Array,
+    signs: Array,
+    apart: Array,
+    out: Array,
+    missed: Array,
+) -> int:
+    """Fill ``out`` with zᵀ (A + T diag(signs) Tᵀ) z, where T is ``table``.
+
+    A has ``below`` on the pattern and T's first column for a diagonal; a column with no place has
+    the variance ``apart``. ``dense_rows`` are T's for the column of ones and for ``X``. Rows with a
+    pair off the pattern lack A's part: they are listed in ``missed``, and their number returned.
+    """
+    size, width, d, count = starts.size - 1, table.shape[1], X.shape[1], 0
+    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
+    edges, listed, lines = pointer(starts, 0), pointer(rows, 0), pointer(table, 0)
+    for i in range(row_starts.size - 1):
+        first, last, dense = row_starts[i], row_starts[i + 1], pointer(X, i * d)
+        summed, rest, found = 0.0, 0.0, True
+        for entry in range(first, last):
+            _fetch(columns, entry, place, table)
+            j = place[index[entry]]
+            if j < 0:
+                rest += data[entry] ** 2 * apart[index[entry]]
+            elif j < size and found:
+                across = 0.0
+                for other in range(first, entry):
+                    k = place[index[other]]
+                    if 0 <= k < size:
+                        slot = _slot(edges, listed, full, j, k)
+                        if slot < 0:
+                            found = False
+                            break
+                        across += data[other] * below[np.uint64(slot)]
+                summed += data[entry] * (2 * across + data[entry] * lines[j * width])
+        for c in range(0, width, LANES):
+            product = load(pointer(dense_rows, 0), c, width - c)
+            for k in range(d):
+                product += dense[k] * load(pointer(dense_rows, 0), (k + 1) * width + c, width - c)
+            for entry in range(first, last):
+                j = place[index[entry]]
+                if j >= 0:
+                    product += data[entry] * load(lines, j * width + c, width - c)
+            rest += total(product * product * load(pointer(signs, 0), c, width - c))
+        out[i] = rest + summed if found else rest
+        if not found:
+            missed[count], count = i, count + 1
+    return count
+
+
+@kernel
+def add_times(starts: Array, rows: Array, below: Array, V: Array, out: Array) -> None:
+    """Add to ``out`` the product of the entries off the diagonal with ``V`` (size, k)."""
+    k, given, sums = V.shape[1], pointer(V, 0), pointer(out, 0)
+    for j in range(starts.size - 1):
+        for c in range(0, k, LANES):
+            own, summed = load(given, j * k + c, k - c), load(sums, j * k + c, k - c)
+            for slot in range(starts[j], starts[j + 1]):
+                at = rows[slot] * k + c
+                summed += below[slot] * load(given, at, k - c)
+                store(sums, at, k - c, load(sums, at, k - c) + below[slot] * own)
+            store(sums, j * k + c, k - c, summed)
+
+
+@kernel
+def add_entries(slots: Array, i: Array, j: Array, values: Array, out: Array, loose: Array) -> bool:
+    """Add values at their ``slots``, or to ``loose`` on the diagonal; False if one fits neither."""
+    for at in range(slots.size):
+        if slots[at] >= 0:
+            out[slots[at]] += values[at]
+        elif i[at] == j[at]:
+            loose[i[at]] += values[at]
+        elif values[at] != 0:
+            return False
+    return True

@@ -1,0 +1,186 @@
+"""The sparse form, against NumPy's dense algebra on the same precision."""
+
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from fastapprox.design.blocks import read_block
+from fastapprox.design.local import LocalRows
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.recentred import Recentred
+from fastapprox.gaussian.sparse import Sparse, pattern_of
+from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.tabular.matrix import MixedMatrix
+
+
+def random_design(rng, n, d, each, dense=0, skew=2.0):
+    """Rows of up to ``each`` entries, some empty, and columns of very unequal frequency."""
+    rows = rng.integers(n, size=n * each)
+    columns = (d * rng.random(len(rows)) ** skew).astype(int)
+    X = sparse.coo_array((rng.normal(1, 1, len(rows)), (rows, columns)), (n, d)).toarray()
+    full = np.sort(rng.choice(d, min(dense, d), replace=False))
+    X[:, full] = rng.normal(2, 1, (n, len(full)))
+    return X, full
+
+
+def stored(X, full):
+    rest = X.copy()
+    rest[:, full] = 0
+    mixed = MixedMatrix(np.ascontiguousarray(X[:, full]), full, sparse.csr_array(rest))
+    return mixed if len(full) else mixed.sparse
+
+
+def centring_of(X, intercept):
+    return Centring(X.mean(0), abs(X.mean(0)) > 10 * X.std(0)) if intercept else Centring()
+
+
+def as_rows(matrix, centring):
+    intercept = centring.centre is not None
+    return LocalRows(read_block(matrix)).centred(intercept, centring.centre, centring.far)
+
+
+def design(X, centring):
+    return X if centring.centre is None else np.c_[np.ones(len(X)), X - centring.centre]
+
+
+def form_of(rows, tau, prior):
+    return Sparse.from_curvature(pattern_of(rows, prior), rows, tau, prior)
+
+
+def assert_is_form_of(form, P, rng):
+    covariance, V = np.linalg.inv(P), rng.normal(size=(len(P), 11))
+    sd, close = np.sqrt(covariance.diagonal()), {"rtol": 1e-8, "atol": 1e-8}
+    assert_allclose(form.log_det, np.linalg.slogdet(P)[1], **close)
+    assert_allclose(form.variances(), sd**2, rtol=1e-8)
+    assert_allclose(form.precision_diagonal(), P.diagonal(), rtol=1e-8)
+    for vectors in (V, V[:, 0]):
+        assert_allclose(form.times(vectors), P @ vectors, **close)
+        assert_allclose(form.solve(vectors), covariance @ vectors, **close)
+    root = form.color(np.eye(len(P)))
+    assert_allclose(root @ root.T, covariance, **close)
+    assert_allclose(form.color_transpose(V), root.T @ V, **close)
+    i, j = np.c_[np.nonzero(P), rng.integers(len(P), size=(2, 50))]
+    assert_allclose(form.entries(i, j), covariance[i, j], **close)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.integers(0, 2**30),
+    st.integers(1, 150),
+    st.integers(1, 120),
+    st.integers(0, 5),
+    st.sampled_from([0, 0, 1, 3, 9]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_pattern(seed, n, d, each, dense, intercept, dense_row):
+    rng = np.random.default_rng(seed)
+    X, full = random_design(rng, n, d, each, dense)
+    X[0, : d // 2] += dense_row
+    centring, tau, sd = centring_of(X, intercept), rng.random(n), 0.3 + rng.random(d + intercept)
+    rows, Z = as_rows(stored(X, full), centring), design(X, centring)
+    form, P = form_of(rows, tau, Diagonal(sd)), Z.T * tau @ Z + np.diag(sd**-2)
+    assert_is_form_of(form, P, rng)
+
+    new, other = random_design(rng, 20, d, 4, 2)
+    for plain, matrix in [(X, stored(X, full)), (new, new), (new, stored(new, other))]:
+        Z = design(plain, centring)
+        expected = np.einsum("ij,ji->i", Z, np.linalg.solve(P, Z.T))
+        assert_allclose(form.row_variances(as_rows(matrix, centring)), expected, 1e-8, 1e-12)
+
+
+@pytest.mark.parametrize("each", [2, 6])
+def test_a_core_of_several_tiles_on_threads(each):
+    rng = np.random.default_rng(each)
+    X, full = random_design(rng, 12_000 // each, 900, each, 2, 1.2)
+    centring, tau = centring_of(X, True), rng.random(len(X))
+    rows, Z = as_rows(stored(X, full), centring), design(X, centring)
+    P = Z.T * tau @ Z + np.eye(901)
+    with using_threads(2):
+        form = form_of(rows, tau, Diagonal(np.ones(901)))
+        variances = pickle.loads(pickle.dumps(form)).row_variances(rows)
+    assert form.pattern.core > 256 and form.pattern.eliminated > 20
+    assert_allclose(form.variances(), np.linalg.inv(P).diagonal(), rtol=1e-9)
+    assert_allclose(variances, np.einsum("ij,ji->i", Z, np.linalg.solve(P, Z.T)), rtol=1e-9)
+
+
+@pytest.mark.parametrize("intercept_sd", [1e-7, 10, np.inf])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_timestamp_and_any_prior_on_the_intercept_keep_their_digits(intercept_sd, mixed):
+    rng = np.random.default_rng(0)
+    X, full = random_design(rng, 300, 40, 2, 1)
+    X[:, full] += 1.7e9
+    centring, tau, sd = centring_of(X, True), rng.random(300), np.r_[intercept_sd, np.ones(40)]
+    form = form_of(as_rows(stored(X, full[: int(mixed)]), centring), tau, Diagonal(sd))
+    Z = design(X, centring)
+    P = Z.T * tau @ Z + np.diag(sd**-2)
+    assert_allclose(form.variances(), np.linalg.inv(P).diagonal(), rtol=1e-7)
+    assert_allclose(form.log_det, np.linalg.slogdet(P)[1], rtol=1e-11)
+
+
+def test_rows_without_curvature_leave_the_prior():
+    rng = np.random.default_rng(0)
+    X, _ = random_design(rng, 50, 30, 2)
+    form = form_of(
+        as_rows(sparse.csr_array(X), centring_of(X, True)), np.zeros(50), Diagonal(np.full(31, 2.0))
+    )
+    assert_is_form_of(form, np.eye(31) / 4, rng)
+
+
+@pytest.mark.parametrize("far", [0, 30])
+def test_a_posterior_is_a_sparse_prior_under_another_centring(far):
+    rng = np.random.default_rng(1)
+    prior, P, earlier = Diagonal(np.ones(201)), np.eye(201), None
+    for batch in range(3):
+        X, _ = random_design(rng, 30, 200, 3)
+        X[:, 5] = far + batch + rng.normal(size=30)
+        centring, tau = centring_of(X, True), rng.random(30)
+        if earlier is not None:
+            between = centring.seen_from(earlier)
+            shear = between.to_user(np.eye(201))
+            prior, P = Recentred(prior, between), shear.T @ P @ shear
+        Z, earlier = design(X, centring), centring
+        prior, P = form_of(as_rows(sparse.csr_array(X), centring), tau, prior), P + Z.T * tau @ Z
+        assert_is_form_of(prior, P, rng)
+        assert prior.thin.shape[1] == 1 and len(prior.apart) > 40 and prior.pattern.core < 50
+
+
+class Tridiagonal(Diagonal):
+    def sparse(self):
+        return sparse.diags_array([self.sd**-2, np.full(self.dim - 1, 0.4)], offsets=[0, -1])
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_prior_that_ties_coefficients_together(intercept):
+    rng = np.random.default_rng(2)
+    X, full = random_design(rng, 40, 80, 1, 2)
+    centring, tau = centring_of(X, intercept), rng.random(40)
+    prior, Z = Tridiagonal(np.ones(80 + intercept)), design(X, centring)
+    lower = prior.sparse().toarray()
+    form = form_of(as_rows(stored(X, full), centring), tau, prior)
+    assert_is_form_of(form, Z.T * tau @ Z + lower + np.tril(lower, -1).T, rng)
+
+
+def test_nested_factors_fill_nothing_and_crossed_ones_leave_the_smaller():
+    rng = np.random.default_rng(3)
+    pupils, raters = rng.integers(5000, size=60_000), rng.integers(300, size=60_000)
+
+    def pattern(second):
+        columns = np.c_[pupils, 5000 + second].ravel()
+        X = sparse.csr_array((np.ones(120_000), columns, np.arange(60_001) * 2))
+        return pattern_of(as_rows(X, Centring()), Diagonal(np.ones(X.shape[1])))
+
+    nested, crossed = pattern(pupils // 20), pattern(raters)
+    assert nested.core < 10 and len(nested.rows) < 5050
+    assert 290 <= crossed.core <= 310
+
+
+def test_a_pattern_over_budget_is_given_up():
+    X = sparse.random_array((40_000, 40_000), density=2e-4, format="csr", rng=0)
+    assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(40_000)), 1e10) is None
