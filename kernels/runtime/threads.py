@@ -3,106 +3,96 @@
 Numba's own ``parallel=True`` aborts under concurrent calls or after a fork, and ignores Ctrl-C.
 """
 
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
-import numba
-import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the controller looks)
-from threadpoolctl import ThreadpoolController
+from fastapprox.kernels.runtime import blas
+from fastapprox.kernels.runtime.cores import allowed_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def _briefly() -> Any:
-    """A ``with`` block of limits on no library, which lets another thread do the restoring.
-
-    Since threadpoolctl 3.8, a thread that sets a limit shuts out all others until it leaves one.
-    """
-    return _blas().select(user_api=[]).limit()
-
-
-class _BlasLimit:
-    """One BLAS thread while any call holds this; overlapping limits would never restore."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders: set[object] = set()
-        self._limit: Any = None
-
-    def hold(self, holder: object) -> None:
-        with self._lock:
-            if not self._holders:
-                with _briefly():
-                    self._limit = _blas().limit(limits=1)
-            self._holders.add(holder)
-
-    def release(self, holder: object) -> None:
-        with self._lock:
-            if self._holders == {holder}:
-                with _briefly():
-                    self._limit.restore_original_limits()
-            self._holders.discard(holder)
-
-    def forget(self) -> None:
-        """In a forked child, the threads that held the limit are gone."""
-        self._lock = threading.Lock()
-        for holder in list(self._holders):
-            self.release(holder)
-
-
 class _Team:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.pool: ThreadPoolExecutor | None = None
+    """The helper threads of one call, and the limits on BLAS that it holds.
+
+    `ThreadPoolExecutor` would refuse all work once the main thread has ended.
+    """
+
+    def __init__(self, count: int | None) -> None:
+        # A limit that the user has put on BLAS, as joblib does, is meant for us too.
+        self.size = count or min([allowed_cores(), *blas.users_limits()])
+        self._helpers: list[threading.Thread] = []
+        self._limits, self._blas = ExitStack(), _CORES
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.cancelled = False
         self.busy = False
+
+    def limit_blas(self, count: int) -> None:
+        if count < self._blas:
+            self._blas = count
+            self._limits.enter_context(blas.limited(count))
+
+    def recruit(self, wanted: int) -> int:
+        """Start up to ``wanted`` helpers, and say how many there are."""
+        self.limit_blas(1)
+        with suppress(RuntimeError):  # the system has no thread to spare: the caller does the work
+            while len(self._helpers) < wanted:
+                helper = threading.Thread(target=self._serve, name="fastapprox", daemon=True)
+                helper.start()
+                self._helpers.append(helper)
+        return min(wanted, len(self._helpers))
+
+    def _serve(self) -> None:
+        _local.team = self
+        blas.limit_this_thread(1)
+        while job := self.jobs.get():
+            job()
+        self.jobs.put(None)
+
+    def dismiss(self) -> None:
+        self.cancelled = True
+        self.jobs.put(None)
+        with self._limits:
+            for helper in self._helpers:
+                helper.join()
 
 
 class _Local(threading.local):
     team: _Team | None = None
 
 
+_CORES = os.cpu_count() or 1
 _local = _Local()
-_limit = _BlasLimit()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_limit.forget)
+    os.register_at_fork(after_in_child=lambda: setattr(_local, "team", None))
 
 
 @contextmanager
 def using_threads(count: int | None = None) -> Iterator[None]:
-    """Let `run` use ``count`` threads; they start on first need and end with the block."""
+    """Hold `run` and BLAS to ``count`` threads; they start on first need and end with the block."""
     outer = _local.team
     if outer is not None and count is None:
         yield
         return
-    team = _local.team = _Team(count or numba.config.NUMBA_NUM_THREADS)
+    team = _local.team = _Team(count)
     try:
+        team.limit_blas(count or allowed_cores())
         yield
     finally:
         _local.team = outer
-        team.cancelled = True
-        try:
-            if team.pool is not None:
-                team.pool.shutdown(cancel_futures=True)
-        finally:
-            _limit.release(team)
+        team.dismiss()
 
 
 def limit_blas() -> None:
     """Keep BLAS to one thread until `using_threads` ends: its idle threads spin on our cores."""
     if _local.team is not None:
-        _limit.hold(_local.team)
+        _local.team.limit_blas(1)
 
 
 def thread_count() -> int:
@@ -122,15 +112,13 @@ def run(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     team, workers = _local.team, min(thread_count(), len(items))
     if team is None or workers <= 1:
         return [task(item) for item in items]
-    if team.pool is None:
-        limit_blas()
-        team.pool = ThreadPoolExecutor(team.size - 1, thread_name_prefix="fastapprox")
+    helpers = team.recruit(workers - 1)
+    finished: SimpleQueue[None] = SimpleQueue()
     results: list[Any] = [None] * len(items)
     queue = iter(range(len(items)))
     errors: list[BaseException] = []
 
     def work() -> None:
-        _local.team = team
         try:
             for index in queue:
                 checkpoint()
@@ -138,12 +126,14 @@ def run(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
         except BaseException as error:
             errors.append(error)
             team.cancelled = True
+        finished.put(None)
 
     team.busy = True
-    futures = [team.pool.submit(work) for _ in range(workers - 1)]
+    for _ in range(helpers):
+        team.jobs.put(work)
     work()
-    for future in futures:
-        future.result()
+    for _ in range(helpers + 1):
+        finished.get()
     team.busy = team.cancelled = False
     if errors:
         raise errors[0]
