@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
@@ -41,6 +42,11 @@ def _as_array(value: Any, name: str) -> Any:
         value = value.to_dask_array()
     # On a copy, since this method changes its array.
     return value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
+
+
+def same_partitions() -> Any:
+    """A ``with`` block in which Dask does not join the partitions of a file that it thins."""
+    return dask.config.set({"optimization.tune.active": False})
 
 
 def as_dask_matrix(X: Any) -> Any:

@@ -25,6 +25,7 @@ from fastapprox.design.dask_arrays import new_name
 from fastapprox.design.local import LocalRows, first_non_finite
 from fastapprox.design.rows import Pass, Rows, Sums
 from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.runtime.threads import using_threads
 
 _FAN_IN = 8
 _WITNESSES = 16  # rows of each block that show whether it has changed since the first pass
@@ -45,7 +46,8 @@ def _run(job: _Job, start: int, size: int, chunks: Sequence[Any], *vectors: Any)
     if block and job.centre is not None and job.far is not None:
         block = block.centred(job.centre, job.far)[0]
     parts = [v if v is None else frozen(np.ascontiguousarray(v)) for v in vectors]
-    return job.run(block, start, size, *parts)
+    with using_threads(1):  # Dask's threads are the parallelism
+        return job.run(block, start, size, *parts)
 
 
 def _witness(block: Block, start: int, size: int) -> Array:
@@ -113,7 +115,8 @@ class DaskRows(Rows):
     in_memory = False
 
     def __init__(self, X: Any) -> None:
-        (self._X,) = dask.optimize(X)  # once, and not in every pass
+        # Optimising drops the futures of a persisted array, without which a cluster frees it.
+        self._X = self._original = X
         sizes = X.chunks[0]
         self._blocks = [i for i, size in enumerate(sizes) if size]
         self._sizes = tuple(int(sizes[i]) for i in self._blocks)
@@ -126,7 +129,9 @@ class DaskRows(Rows):
     @classmethod
     def read(cls, X: Any) -> "DaskRows":
         """Rows over a Dask array or numeric Dask data frame."""
-        return cls(dask_arrays.as_dask_matrix(X))
+        rows = cls(dask_arrays.as_dask_matrix(X))
+        (rows._X,) = dask.optimize(rows._original)  # once, and not in every pass
+        return rows
 
     def _each_block(
         self, run: Callable[..., Any], vectors: Sequence[Any], reads: bool = True
@@ -170,9 +175,9 @@ class DaskRows(Rows):
         with np.errstate(invalid="ignore"):
             if (abs(witness[0] - first[0]) > 1e-6 * first[1]).any():
                 raise ValueError(
-                    "X's rows differ from one pass to the next, as they may after a shuffle, merge "
-                    "or set_index, so they no longer match y. Persist the whole table, or write it "
-                    "to Parquet, and take X and y from that."
+                    "X's rows differ from one pass to the next, as they do after a random step or "
+                    "a change to the files, so they no longer match y. Persist the whole table, or "
+                    "write it to Parquet, and take X and y from that."
                 )
 
     def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "DaskRows":

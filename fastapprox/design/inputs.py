@@ -15,7 +15,7 @@ from fastapprox._arguments import (
     listing,
     refuse_where,
 )
-from fastapprox._errors import require
+from fastapprox._errors import require, warn
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import read_block
 from fastapprox.design.local import LocalRows
@@ -94,11 +94,12 @@ def dask_columns(X: Any, encoding: Encoding | None) -> Any:
 
 
 class Design(NamedTuple):
-    """Training rows, with ``vectors`` that named a column replaced by its values."""
+    """Training rows, and the ``vectors`` and ``y`` that go with them; a name becomes its column."""
 
     rows: Rows
     encoding: Encoding | None
     vectors: dict[str, Any]
+    y: Any
     offset: Array | None = None  # the sum of the formula's offset(...) terms
 
     @property
@@ -133,12 +134,43 @@ def read_training(
                 f"X has a level of {term.name!r} at row {new.argmax()} that prior has no "
                 "coefficient for. Drop such rows, or fit all the data at once."
             )
-    rows = as_rows(encoded.matrix)
+    vectors = _in_step({"X": encoded.matrix, "y": y, **vectors})
+    rows, y = as_rows(vectors.pop("X")), vectors.pop("y")
     if not rows.n:
         raise ValueError("X has no rows. A model needs at least one.")
     if encoding is not None and rows.d != len(encoding.names):
         raise ValueError(f"X has {rows.d} columns, but prior was fitted to {len(encoding.names)}.")
-    return Design(rows, encoding, vectors, encoded.offset)
+    return Design(rows, encoding, vectors, y, encoded.offset)
+
+
+def _in_step(arguments: dict[str, Any]) -> dict[str, Any]:
+    if not any(map(is_dask, arguments.values())):
+        return arguments
+    require("dask.array", "dask")
+    from fastapprox.design.dask_order import in_step
+
+    return in_step(arguments)
+
+
+def read_lazily(X: Any, encoding: Encoding | None, offset: Any) -> tuple[Any, PerRow | None]:
+    """A Dask ``X`` to predict from, as an array with a chunk for each partition, and its offset."""
+    require("dask.array", "dask")
+    from fastapprox.design import dask_arrays, dask_order
+    from fastapprox.design.dask_rows import DaskRows
+
+    X = dask_columns(X, encoding)
+    if dask_order.shuffles(X):
+        warn(
+            "X comes from a Dask merge, sort or shuffle, which may order its rows anew each time, "
+            "so the predictions may not line up with it. Persist X first, or use "
+            "X.map_partitions(lambda part: part.assign(p=post.predict(part)))."
+        )
+    X, offset = dask_order.in_step({"X": X, "offset": offset}).values()
+    with dask_arrays.same_partitions():
+        matrix = dask_arrays.as_dask_matrix(X)
+    if offset is not None:
+        offset = per_row_numbers(offset, "offset", DaskRows(matrix), signed=True)
+    return matrix, offset
 
 
 def check_indexes(**arguments: Any) -> None:
