@@ -1,15 +1,17 @@
 """Bayesian logistic regression as a scikit-learn classifier."""
 
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
-from fastapprox._arguments import as_flag, as_vector, is_sparse, listing, refuse_where
+from fastapprox._arguments import as_count, as_flag, as_vector, is_sparse, listing, refuse_where
 from fastapprox._errors import require
 from fastapprox._types import Array
 from fastapprox.families.models import Logistic, Softmax
 from fastapprox.kernels.families.logistic import LogisticFamily
+from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.methods import ep, laplace, vi
 from fastapprox.results.posterior import Posterior
 
@@ -50,13 +52,14 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
     random_state : int, numpy.random.Generator, numpy.random.RandomState or None
         Seeds Monte Carlo and matrix-free fits.
     threads : int, optional
-        The most threads that one fit uses.
+        The most threads that a fit or a prediction uses.
 
     Attributes
     ----------
     posterior_ : Posterior
         With the column names, if ``X`` had any.
     classes_ : ndarray of shape (n_classes,)
+        Sorted, even where ``posterior_`` keeps the order of a prior's classes.
     coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
         Posterior means. With more than two classes they sum to zero over the classes, as
         scikit-learn's do; ``posterior_`` holds contrasts with the first class.
@@ -126,7 +129,8 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
         """
         if self.__sklearn_is_fitted__():
             del self.posterior_
-        return self._update(X, y, getattr(self.prior, "classes", None), sample_weight)
+        with self._threads():
+            return self._update(X, y, getattr(self.prior, "classes", None), sample_weight)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch, with the posterior so far as the prior.
@@ -154,13 +158,18 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
         if not self.__sklearn_is_fitted__():
             if classes is None:
                 raise ValueError("classes must be passed on the first call to partial_fit.")
-            return self._update(X, y, np.unique(classes), sample_weight)
-        if classes is not None and not np.array_equal(np.unique(classes), np.unique(self.classes_)):
+        elif classes is None:
+            classes = self.classes_
+        elif not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(
                 f"classes has {listing(np.unique(classes))}, but earlier calls had "
                 f"{listing(self.classes_)}. Pass the same, or start again with fit."
             )
-        return self._update(X, y, self.classes_, sample_weight)
+        with self._threads():
+            return self._update(X, y, classes, sample_weight)
+
+    def _threads(self) -> AbstractContextManager[None]:
+        return using_threads(None if self.threads is None else as_count(self.threads, "threads"))
 
     def _update(self, X: Any, y: Any, classes: Array | None, sample_weight: Any) -> Self:
         if not isinstance(self.method, str) or self.method not in _METHODS:
@@ -169,7 +178,7 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
         first = not self.__sklearn_is_fitted__()
         X, y = validate_data(self, X, y, reset=first, accept_sparse="csr")
         check_classification_targets(y)
-        classes = np.unique(y) if classes is None else classes
+        classes = np.unique(y if classes is None else classes)
         if len(classes) < 2:
             raise ValueError(
                 f"y has one class, {listing(classes)}. A classifier needs two or more."
@@ -182,14 +191,18 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
         weights, n_obs = self._weights(y, classes, sample_weight), len(y)
         if n_obs <= _FEW_ROWS or (len(classes) > 2 and self.method == "vi"):
             X, y, weights = _distinct_rows(X, y, weights)
+        prior = self.prior if first else self.posterior_
+        order = getattr(prior, "classes", None)
+        if order is None or not np.array_equal(np.unique(order), classes):
+            order = classes
         model = (Logistic if len(classes) == 2 else Softmax)(
             self._named(X),
             y,
-            prior=self.prior if first else self.posterior_,
+            prior=prior,
             intercept=intercept,
             intercept_prior=self.intercept_prior if first else None,
             weights=weights,
-            classes=classes,
+            classes=order,
         )
         read = getattr(model._predictor, "encoding", None)
         given = getattr(self, "feature_names_in_", None)
@@ -208,13 +221,11 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
             tol=self.tol,
             max_iter=self.max_iter,
             seed=seed,
-            threads=self.threads,
             progress=False,
         )
-        means = post.mean.reshape(len(classes) - 1, -1).copy()
-        if len(classes) > 2:
-            means = np.vstack([np.zeros_like(means[0]), means])
-            means -= means.mean(axis=0)
+        means = post.mean.reshape(len(classes) - 1, -1)
+        means = np.vstack([np.zeros_like(means[0]), means])[np.argsort(order)]
+        means = means - means.mean(axis=0) if len(classes) > 2 else np.diff(means, axis=0)
         self.posterior_, self.classes_, self.n_iter_ = post, classes, np.array([post.n_iter])
         self.coef_ = means[:, int(intercept) :]
         self.intercept_ = means[:, 0] if intercept else np.zeros(len(means))
@@ -251,9 +262,12 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
         """Posterior predictive probabilities, of shape (n_samples, n_classes)."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, accept_sparse="csr")
-        if len(self.classes_) > 2:
-            return self.posterior_.predict(X)
-        # From the rarer outcome, whose digits 1 - p would lose.
+        with self._threads():
+            chances = self.posterior_.predict(X) if len(self.classes_) > 2 else self._both(X)
+        return chances[:, np.argsort(np.asarray(self.posterior_.classes))]
+
+    def _both(self, X: Any) -> Array:
+        """Two classes' probabilities, from the rarer one, whose digits 1 - p would lose."""
         mean, sd = self.posterior_.linear_predictor(X)
         rarer = LogisticFamily().predictive(-np.abs(mean), sd**2)
         both = np.column_stack([1 - rarer, rarer])

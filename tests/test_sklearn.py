@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -5,6 +7,7 @@ from scipy import sparse
 from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -140,3 +143,35 @@ def test_a_pipeline_in_a_parallel_search():
     serial = GridSearchCV(pipeline, grid, **options).fit(X, y)
     assert parallel.best_index_ == 1 and parallel.best_score_ > -0.25
     assert_allclose(parallel.cv_results_["mean_test_score"], serial.cv_results_["mean_test_score"])
+
+
+@pytest.mark.parametrize("order", ["ba", "cab"])
+@pytest.mark.parametrize("call", ["fit", "partial_fit"])
+def test_classes_are_sorted_whatever_their_order_in_the_prior(order, call):
+    X, y = simulate(len(order))
+
+    def fitted(classes):
+        build = fa.Logistic if len(order) == 2 else fa.Softmax
+        prior = fa.laplace(build(X[:300], y[:300], classes=classes), tol=1e-6)
+        estimator = BayesianLogisticRegression("laplace", prior, tol=1e-6)
+        if call == "fit":
+            return estimator.fit(X[300:], y[300:])
+        return estimator.partial_fit(X[300:450], y[300:450], classes).partial_fit(X[450:], y[450:])
+
+    found, expected = fitted(list(order)), fitted(sorted(order))
+    assert found.classes_.tolist() == sorted(order)
+    assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=2e-3)
+    assert_allclose(found.coef_, expected.coef_, atol=2e-3)
+    assert_allclose(found.intercept_, expected.intercept_, atol=2e-3)
+    assert get_scorer("roc_auc" if len(order) == 2 else "roc_auc_ovr")(found, X, y) > 0.6
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_one_thread_means_one_in_building_fitting_and_predicting(classes, monkeypatch):
+    (X, y), started, start = simulate(classes, 50_000), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
+    estimator = BayesianLogisticRegression("laplace", threads=1)
+    estimator.fit(X, y).partial_fit(X, y).predict(X)
+    assert not started
+    estimator.set_params(threads=2).predict(X)
+    assert started
