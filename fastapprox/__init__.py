@@ -6,6 +6,7 @@ from fastapprox.assess.compare import compare
 from fastapprox.assess.divergences import cross_entropy, entropy, kl_divergence
 from fastapprox.assess.elbo import elbo
 from fastapprox.assess.loo import loo
+from fastapprox.density.curve.model import Curve
 from fastapprox.density.model import Density
 from fastapprox.families.models import Logistic, Poisson, Probit, Softmax
 from fastapprox.gaussian.gaussian import Gaussian
@@ -19,6 +20,7 @@ from fastapprox.scipy_method import scipy_laplace
 __version__ = "0.1.0"
 __all__ = [
     "ConvergenceWarning",
+    "Curve",
     "Density",
     "FitError",
     "Flat",

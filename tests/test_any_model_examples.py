@@ -8,7 +8,7 @@ from matplotlib import pyplot
 matplotlib.use("Agg")
 
 
-@pytest.mark.parametrize("name", ["bishop", "network_band"])
+@pytest.mark.parametrize("name", ["bishop", "dose_response", "network_band"])
 def test_an_example_draws_its_picture(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))

@@ -7,6 +7,8 @@ import numpy as np
 from fastapprox._arguments import check_square_size
 from fastapprox._errors import FitError
 from fastapprox._types import Array
+from fastapprox.density.curve import approximations as curve
+from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.mode import NEWTON_FOR_DIAGONAL, gaussian_at_mode
 from fastapprox.density.objective import DensityObjective
 from fastapprox.gaussian.dense import Dense
@@ -26,6 +28,8 @@ _AUTO_FULL_LAYERED = 4_000  # lower, since a network's curvature is factored man
 
 def laplace(objective: Objective, settings: Settings) -> Fit:
     """The Gaussian at the mode, with the curvature there."""
+    if isinstance(objective, CurveObjective):
+        return curve.laplace(objective, settings)
     if isinstance(objective, Layered):
         limit_blas()
         settings = _resolve(settings, objective.dim, _AUTO_FULL_LAYERED)
@@ -41,6 +45,8 @@ def laplace(objective: Objective, settings: Settings) -> Fit:
 
 def vi(objective: Objective, settings: Settings) -> Fit:
     """The Gaussian with the highest ELBO."""
+    if isinstance(objective, CurveObjective):
+        return curve.vi(objective, settings)
     if isinstance(objective, Layered):
         limit_blas()
         return minibatch_vi(objective, _resolve(settings, objective.dim, 0))

@@ -141,12 +141,17 @@ class Bounds(Predictor):
             gradient[..., two] -= np.tanh(z[..., two] / 2)
         return gradient
 
-    def derivatives(self, z: Array) -> tuple[Array, Array, Array]:
-        """``dw/dz``, and the first and second derivatives of the log of its size."""
-        first, two = self.pull_back(z, np.zeros_like(z)), self._kinds[1]
-        second = np.zeros_like(z)
+    def pull_back_hessian(self, z: Array, hessian: Array, gradient: Array) -> Array:
+        """A loss's Hessian in ``z``, from its Hessian in ``w`` and its gradient in ``z``."""
+        # The first and second derivatives of the log Jacobian.
+        first, second, two = self.pull_back(z, np.zeros_like(z)), np.zeros_like(z), self._kinds[1]
         second[two] = -2 * sigmoid(z[two]) * sigmoid(-z[two])
-        return self._stretch(z, np.ones_like(z)), first, second
+        slope = self.slopes(z)
+        return hessian * (slope * slope[:, None]) + np.diag((gradient + first) * first - second)
+
+    def slopes(self, z: Array) -> Array:
+        """``dw/dz``."""
+        return self._stretch(z, np.ones_like(z))
 
     def _stretch(self, z: Array, values: Array) -> Array:
         """Multiply by ``dw/dz``, in place."""

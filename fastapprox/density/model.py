@@ -70,7 +70,7 @@ class Density(Model):
         self.dim = len(point)
         if not self.dim:
             raise ValueError("start is empty. Give one value for each parameter.")
-        limits = Bounds(*read_bounds(bounds, self.dim), _read_names(names, self.dim))
+        limits = Bounds(*read_bounds(bounds, self.dim), read_names(names, self.dim))
         for i in np.flatnonzero((point <= limits.low) | (point >= limits.high)):
             raise ValueError(
                 f"start has {limits.names[i]} = {point[i]:g}, which is not strictly inside its "
@@ -99,7 +99,8 @@ class Density(Model):
         return f"Density(dim={self.dim})"
 
 
-def _read_names(names: Sequence[str] | None, dim: int) -> tuple[str, ...]:
+def read_names(names: Sequence[str] | None, dim: int) -> tuple[str, ...]:
+    """One name for each parameter, all different."""
     if names is None:
         return tuple(f"w{i}" for i in range(dim))
     result = (names,) if isinstance(names, str) else tuple(str(name) for name in names)

@@ -84,9 +84,8 @@ class DensityObjective(Objective):
             return self.differences.hessian(theta, self._value(theta), self._guess)
         hessian = -self._hess(self._bounds.constrain(theta[None]))[0]
         if self._bounded:
-            slope, first, second = self._bounds.derivatives(theta)
-            hessian *= slope * slope[:, None]
-            hessian += np.diag((self.loss_and_gradient(theta)[1] + first) * first - second)
+            gradient = self.loss_and_gradient(theta)[1]
+            hessian = self._bounds.pull_back_hessian(theta, hessian, gradient)
         return (hessian + hessian.T) / 2
 
     @np.errstate(all="ignore")

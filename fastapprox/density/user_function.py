@@ -67,7 +67,7 @@ class UserFunction:
             else:
                 results = [function(w, *args) for w in points]
         except (ArithmeticError, ValueError) as error:
-            if not _is_numerical(error):
+            if not is_numerical(error):
                 raise
             if len(points) == 1:
                 return np.full(shape, np.nan)
@@ -82,7 +82,7 @@ def as_dense(result: Any) -> Any:
     return result.toarray() if hasattr(result, "toarray") else result
 
 
-def _is_numerical(error: Exception) -> bool:
+def is_numerical(error: Exception) -> bool:
     """Whether NumPy would have returned NaN or infinity where this was raised."""
     domain = ("math domain error", "expected a positive input", "expected a nonnegative input")
     numerical = (ArithmeticError, np.linalg.LinAlgError)

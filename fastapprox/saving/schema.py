@@ -11,6 +11,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.density.bounds import Bounds
+from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
@@ -86,7 +87,7 @@ def _posterior_is_sound(post: Any) -> bool:
         if isinstance(post.prior, Normal):
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)
     else:
-        dim = len(predictor.names) if isinstance(predictor, Bounds) else predictor.net.dim
+        dim = predictor.net.dim if isinstance(predictor, NetworkPredictor) else len(predictor.low)
         fits = centre is None and np.size(getattr(post.prior, "sd", 0)) <= dim
     q = post.distribution
     return fits and _gaussian_is_sound(q) and q.dim == dim == len(post.names)
@@ -119,7 +120,7 @@ RECORDS = {
         {
             **_GAUSSIAN,
             "names": OneOf("names", "column_names"),
-            "predictor": OneOf("regression", "network", "density"),
+            "predictor": OneOf("regression", "network", "density", "curve"),
             "classes": Maybe(Many(LITERAL)),
             "prior": Maybe(OneOf("normal", "flat", "gaussian")),
             "method": Plain(str, ("laplace", "vi", "ep")),
@@ -181,6 +182,11 @@ RECORDS = {
             "noise": Maybe(REAL),
         },
         sound=_network_is_sound,
+    ),
+    "curve": Record(
+        CurvePredictor,
+        {"low": VECTOR, "high": VECTOR},
+        sound=lambda curve: len(curve.low) == len(curve.high),
     ),
     "density": Record(
         Bounds,

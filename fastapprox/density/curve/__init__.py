@@ -1,0 +1,1 @@
+"""A curve with Gaussian noise: nonlinear least squares, with a posterior."""

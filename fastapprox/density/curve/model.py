@@ -1,0 +1,137 @@
+"""A model for points scattered about a curve."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastapprox._arguments import as_vector, check_size, refuse_where
+from fastapprox._labelled import by_label
+from fastapprox._types import Array
+from fastapprox.density.bounds import read_bounds
+from fastapprox.density.curve import approximations
+from fastapprox.density.curve.function import CurveFunction, parameter_names, read_x
+from fastapprox.density.curve.objective import CurveObjective
+from fastapprox.density.curve.predictor import CurvePredictor
+from fastapprox.density.curve.prior import read_prior
+from fastapprox.density.model import read_names
+from fastapprox.design.inputs import check_indexes
+from fastapprox.inference.model import Model
+from fastapprox.inference.settings import Fit, Settings
+from fastapprox.optimize.line_search import Box
+
+_PAIRS = "Unlike curve_fit's (lows, highs), a Curve's bounds are a (low, high) for each parameter."
+
+
+class Curve(Model):
+    """The model ``y = f(x, *params) + noise``, with independent Gaussian noise.
+
+    Under the default flat prior, `laplace` gives the least-squares values and their usual
+    standard errors.
+
+    Parameters
+    ----------
+    f : callable
+        ``f(x, *params)``, as `scipy.optimize.curve_fit` takes it: one value for each point.
+    x : array_like or object
+        Passed to ``f``: arrays as float64, and frames or other objects as they are.
+    y : array_like of shape (n,)
+    start : array_like of shape (dim,)
+        Where the search begins, which selects the mode.
+    noise_sd : float or array_like of shape (n,), optional
+        The known sd of the noise. By default one sd is learned, and given in ``post.hyper``.
+    prior : Normal, Flat, dict or Gaussian, optional
+        A dictionary goes by name, and leaves the other parameters flat. A `Gaussian` may be an
+        earlier posterior.
+    bounds : sequence of (low, high), optional
+        One pair for each parameter, with None for an open end. They cut the prior off, and ``f``
+        is never called outside them. Parameters keep their own scale and names.
+    jac : callable, optional
+        ``jac(x, *params)``, of shape (n, dim). It is checked once, at ``start``.
+    names : sequence of str, optional
+        By default, those in the signature of ``f``.
+
+    Notes
+    -----
+    ``post.save`` writes all but ``f``, so a posterior from `load` cannot predict.
+
+    Examples
+    --------
+    >>> import numpy as np, fastapprox as fa
+    >>> def decay(t, size, rate):
+    ...     return size * np.exp(-rate * t)
+    >>> post = fa.laplace(fa.Curve(decay, [0, 1, 2, 3], [8.1, 3.9, 2.1, 0.9], start=[1, 1]))
+    >>> post.names, post.mean.round(1)
+    (['size', 'rate'], array([8.1, 0.7]))
+    """
+
+    _objective: CurveObjective
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        x: Any,
+        y: ArrayLike,
+        start: ArrayLike,
+        *,
+        noise_sd: ArrayLike | None = None,
+        prior: Any = None,
+        bounds: Any = None,
+        jac: Callable[..., Any] | None = None,
+        names: Sequence[str] | None = None,
+    ) -> None:
+        for name, given in (("f", f), ("jac", f if jac is None else jac)):
+            if not callable(given):
+                raise TypeError(f"{name} must be a function, not {type(given).__name__}.")
+        check_indexes(x=x, y=y, noise_sd=noise_sd)
+        values, self.dim = as_vector(y, "y"), len(as_vector(start, "start"))
+        if not (self.dim and len(values)):
+            raise ValueError("A Curve needs at least one value in y, and one in start.")
+        check_size((len(values), self.dim), "A Curve's Jacobian", "Fit fewer points.")
+        own = parameter_names(f, self.dim)
+        self.names = labels = read_names(own if names is None else names, self.dim)
+        point = np.array(by_label(start, labels, "start"), np.float64, ndmin=1)
+        box = _read_box(bounds, point, labels)
+        rows, noise = read_prior(prior, labels, box), _read_noise(noise_sd, len(values))
+        flat = self.dim - len(rows.rows)
+        if len(values) < flat + (noise is None):
+            raise ValueError(
+                f"{len(values)} points cannot determine {flat} parameters"
+                f"{' and the noise' * (noise is None)}. Give more points, a prior or noise_sd."
+            )
+        with np.errstate(all="ignore"):
+            function = CurveFunction.checked(f, jac, read_x(x), box, point, len(values))
+            if jac is not None:
+                function.check_jac(point, labels)
+        self._objective = CurveObjective(function, values, noise, rows, point, labels)
+        self._predictor = CurvePredictor(*box, f=f)
+        self._prior, self._n_obs = rows.stated, len(values)
+
+    def __repr__(self) -> str:
+        return f"Curve({self._n_obs} points, parameters {', '.join(self.names)})"
+
+    def _fit(self, method: str, settings: Settings) -> Fit:
+        fit = approximations.vi if method == "vi" else approximations.laplace
+        return fit(self._objective, settings)
+
+
+def _read_box(bounds: Any, start: Array, names: tuple[str, ...]) -> Box:
+    try:
+        low, high = read_bounds(bounds, len(start))
+    except ValueError as error:
+        raise ValueError(f"{error} {_PAIRS}") from None
+    for i in np.flatnonzero((start < low) | (start > high)):
+        raise ValueError(
+            f"start has {names[i]} = {start[i]:g}, outside its bounds ({low[i]:g}, {high[i]:g}). "
+            f"Move it inside. {_PAIRS}"
+        )
+    return low, high
+
+
+def _read_noise(noise_sd: Any, n: int) -> Array | None:
+    if noise_sd is None:
+        return None
+    noise = as_vector(noise_sd, "noise_sd", n if np.ndim(noise_sd) else 1)
+    refuse_where(noise <= 0, noise, "noise_sd", "It must be positive, or None to learn it.")
+    return np.broadcast_to(noise, n)

@@ -1,0 +1,87 @@
+"""A curve's predictions at new points."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastapprox._arguments import check_size
+from fastapprox._types import Array
+from fastapprox.density.curve.function import CurveFunction, read_x
+from fastapprox.gaussian.distribution import Distribution
+from fastapprox.gaussian.draws import central
+from fastapprox.gaussian.gaussian import normal_quantile
+from fastapprox.inference.model import Predictor
+
+# The same draws serve every call and point, so a prediction does not depend on its company.
+_DRAWS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class CurvePredictor(Predictor):
+    """The function and its bounds.
+
+    Attributes
+    ----------
+    linearised : bool
+        Whether the curve is linearised in its parameters, as Gauss-Newton assumes, or sampled.
+        Draws from a Gaussian that was fitted to the tangent would stray from a curved valley.
+    f : callable or None
+        None in a posterior that was read from a file.
+    """
+
+    model_name: ClassVar[str] = "Curve"
+    noun: ClassVar[str] = "parameter"
+
+    low: Array
+    high: Array
+    linearised: bool = False
+    f: Callable[..., Any] | None = None
+
+    @np.errstate(all="ignore")
+    def linear_predictor(self, q: Distribution, X: Any, offset: Any) -> tuple[Array, Array]:
+        """Mean and sd of the curve."""
+        function = self._at(q, X, offset)
+        if self.linearised:
+            half = function.slopes(q.mean) @ q._square_root()
+            return function(q.mean), np.linalg.norm(half, axis=1)
+        curves = self._curves(q, function)
+        return curves.mean(axis=1), curves.std(axis=1)
+
+    @np.errstate(all="ignore")
+    def predict(self, q: Distribution, X: Any, offset: Any) -> Array:
+        """Posterior mean of the curve."""
+        function = self._at(q, X, offset)
+        return function(q.mean) if self.linearised else self._curves(q, function).mean(axis=1)
+
+    @np.errstate(all="ignore")
+    def predict_band(self, q: Distribution, X: Any, level: float, offset: Any) -> Array:
+        """Credible interval of the curve."""
+        if self.linearised:
+            mean, sd = self.linear_predictor(q, X, offset)
+            return mean[:, None] + normal_quantile(level) * sd[:, None] * [-1, 1]
+        return central(self._curves(q, self._at(q, X, offset)), level)
+
+    def _at(self, q: Distribution, X: Any, offset: Any) -> CurveFunction:
+        if offset is not None:
+            raise ValueError("offset does not apply to a Curve. Leave it out.")
+        if self.f is None:
+            raise ValueError(
+                "A saved file holds no code, so this posterior has lost its function. Call "
+                "f(x, *post.mean), or f on each row of post.sample(size); or keep it by pickle."
+            )
+        return CurveFunction.checked(self.f, None, read_x(X), (self.low, self.high), q.mean)
+
+    def _curves(self, q: Distribution, function: CurveFunction) -> Array:
+        """Draws of the curve, as columns."""
+        check_size((function.size, _DRAWS), "Sampling the curve", "Predict fewer points at a time.")
+        curves = np.empty((_DRAWS, function.size))
+        for curve, theta in zip(curves, q.sample(_DRAWS, seed=0), strict=True):
+            curve[:] = function(theta := np.clip(theta, self.low, self.high))
+            if not np.isfinite(curve).all():
+                raise ValueError(
+                    f"f is not finite at point {np.isfinite(curve).argmin()}, for the plausible "
+                    f"parameters {theta}. Give the Curve bounds, or leave that point out."
+                )
+        return curves.T
