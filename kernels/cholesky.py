@@ -10,10 +10,24 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.core import types
+from numba.extending import intrinsic
 
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.simd import LANES, load, pointer, store
+
+
+@intrinsic
+def _either(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    """``a if condition else b``, marked so that LLVM does not turn it into a branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
 
 
 @helper
@@ -22,7 +36,7 @@ def search(rows: Any, first: int, last: int, row: int) -> int:
     count = last - first
     while count > 1:
         half = count >> 1
-        first += half * (rows[first + half] <= row)
+        first = _either(rows[first + half] <= row, first + half, first)
         count -= half
     return first if count and rows[first] == row else -1
 

@@ -28,13 +28,17 @@ def _slot(starts: Any, rows: Any, full: int, i: int, j: int) -> int:
 
 
 @helper
-def _fetch(columns: Array, entry: int, places: Any, table: Array) -> None:
-    if table.size > _CACHED and entry + 2 * _AHEAD < columns.size:
-        index, width = pointer(columns, entry), table.shape[1]
-        prefetch(places, index[2 * _AHEAD])
-        at = places[index[_AHEAD]] * width
-        prefetch(pointer(table, 0), at)
-        prefetch(pointer(table, 0), at + width - 1)
+def _fetched(columns: Array, table: Array) -> int:
+    """The entries before this one should `_fetch`: none, if the table stays in cache."""
+    return columns.size - 2 * _AHEAD if table.size > _CACHED else 0
+
+
+@helper
+def _fetch(index: Any, entry: int, places: Any, table: Any, width: int) -> None:
+    prefetch(places, index[entry + 2 * _AHEAD])
+    at = places[index[entry + _AHEAD]] * width
+    prefetch(table, at)
+    prefetch(table, at + width - 1)
 
 
 @kernel
@@ -71,35 +75,44 @@ def add_gram(
     X: Array,
     tau: Array,
     places: Array,
+    others: Array,
     starts: Array,
     rows: Array,
     full: int,
     below: Array,
     panel: Array,
+    beside: int,
+    ones: bool,
 ) -> None:
     """Add the sparse columns' products under weights τ, with each other and with the border.
 
-    A row of ``panel`` has a column's square, its sum if there is room, and its products with ``X``.
+    A product's two columns have their ``places`` and ``others``, which differ only between two
+    linear predictors. Products with the ``ones``, if any, and then ``X`` go to a row of ``panel``
+    from position ``beside``.
     """
     (size, width), d = panel.shape, X.shape[1]
     index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
     edges, listed, out = pointer(starts, 0), pointer(rows, 0), pointer(below, 0)
+    second, bounds, weights = pointer(others, 0), pointer(row_starts, 0), pointer(tau, 0)
+    fetched = _fetched(columns, panel)
     for i in range(row_starts.size - 1):
-        first, dense = row_starts[i], pointer(X, i * d)
-        for entry in range(first, row_starts[i + 1]):
-            _fetch(columns, entry, place, panel)
-            j, factor = place[index[entry]], tau[i] * data[entry]
+        first, dense = bounds[i], pointer(X, i * d)
+        for entry in range(first, bounds[i + 1]):
+            if entry < fetched:
+                _fetch(index, entry, place, pointer(panel, 0), width)
+            j, factor = np.int64(place[index[entry]]), weights[i] * data[entry]
             if not 0 <= j < size:
                 continue
-            line = pointer(panel, j * width)
-            line[0] += factor * data[entry]
-            if width > d + 1:
-                line[1] += factor
+            line, own = pointer(panel, j * width), second[index[entry]]
+            if own == j:
+                line[0] += factor * data[entry]
+            if ones:
+                line[beside] += factor
             for c in range(0, d, LANES):
-                at = width - d + c
+                at = beside + ones + c
                 store(line, at, d - c, load(line, at, d - c) + factor * load(dense, c, d - c))
-            for other in range(first, entry):
-                k = place[index[other]]
+            for other in range(first, entry + (own < j)):
+                k = np.int64(second[index[other]])
                 slot = _slot(edges, listed, full, j, k) if 0 <= k < size else -1
                 if slot >= 0:
                     out[slot] += factor * data[other]
@@ -132,33 +145,36 @@ def quadratic_forms(
     size, width, d, count = starts.size - 1, table.shape[1], X.shape[1], 0
     index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
     edges, listed, lines = pointer(starts, 0), pointer(rows, 0), pointer(table, 0)
+    bounds, inverse, beside = pointer(row_starts, 0), pointer(below, 0), pointer(dense_rows, 0)
+    fetched = _fetched(columns, table)
     for i in range(row_starts.size - 1):
-        first, last, dense = row_starts[i], row_starts[i + 1], pointer(X, i * d)
+        first, last, dense = bounds[i], bounds[i + 1], pointer(X, i * d)
         summed, rest, found = 0.0, 0.0, True
         for entry in range(first, last):
-            _fetch(columns, entry, place, table)
-            j = place[index[entry]]
+            if entry < fetched:
+                _fetch(index, entry, place, lines, width)
+            j = np.int64(place[index[entry]])
             if j < 0:
-                rest += data[entry] ** 2 * apart[index[entry]]
+                rest += data[entry] ** 2 * pointer(apart, 0)[index[entry]]
             elif j < size and found:
                 across = 0.0
                 for other in range(first, entry):
-                    k = place[index[other]]
+                    k = np.int64(place[index[other]])
                     if 0 <= k < size:
                         slot = _slot(edges, listed, full, j, k)
                         if slot < 0:
                             found = False
                             break
-                        across += data[other] * below[np.uint64(slot)]
+                        across += data[other] * inverse[slot]
                 summed += data[entry] * (2 * across + data[entry] * lines[j * width])
         for c in range(0, width, LANES):
-            product = load(pointer(dense_rows, 0), c, width - c)
-            for k in range(d):
-                product += dense[k] * load(pointer(dense_rows, 0), (k + 1) * width + c, width - c)
+            product = load(beside, c, width - c)
+            for column in range(d):
+                product += dense[column] * load(beside, (column + 1) * width + c, width - c)
             for entry in range(first, last):
-                j = place[index[entry]]
-                if j >= 0:
-                    product += data[entry] * load(lines, j * width + c, width - c)
+                at = place[index[entry]] * width
+                if at >= 0:
+                    product += data[entry] * load(lines, at + c, width - c)
             rest += total(product * product * load(pointer(signs, 0), c, width - c))
         out[i] = rest + summed if found else rest
         if not found:

@@ -4,6 +4,7 @@ With one linear predictor, W is a number τ for each row. With K classes each ro
 class probabilities c, and W = diag(c) - c cᵀ / Σc over the classes after the first.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,11 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
+from fastapprox.design.pattern import Pattern
 from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.kernels import linalg
+from fastapprox.kernels.pattern import add_gram
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.tiles import aligned_zeros
 
 
@@ -26,6 +30,20 @@ def _own(tau: Array) -> Array:
         return tau[:, None]
     # Summing the other classes, since 1 - p cancels where p is near 1.
     return tau[:, 1:] * (_shares(tau) @ (1 - np.eye(tau.shape[1]))[:, 1:])
+
+
+def _pairs(predictors: int) -> list[tuple[int, int]]:
+    return [(k, j) for k in range(predictors) for j in range(k + 1)]
+
+
+def _by_pair(tau: Array) -> Iterator[Array]:
+    """The size of each row's entry of W for each of the `_pairs`; off the diagonal it is minus."""
+    if tau.ndim == 1:
+        yield tau
+        return
+    own, shares = _own(tau).T.copy(), _shares(tau).T.copy()
+    for k, j in _pairs(len(own)):
+        yield own[k] if k == j else tau[:, k + 1] * shares[j + 1]
 
 
 def weigh(tau: Array, products: Array) -> Array:
@@ -47,13 +65,9 @@ class Gram:
     predictors: int
     dtype: Any = np.float64
 
-    @property
-    def _pairs(self) -> list[tuple[int, int]]:
-        return [(k, j) for k in range(self.predictors) for j in range(k + 1)]
-
     def sizing(self, rows: Rows) -> dict[str, Any]:
         """Arguments for a `Pass` that includes this work."""
-        pairs = len(self._pairs)
+        pairs = len(_pairs(self.predictors))
         wide = self.d > TILED_COLUMNS and not rows.sparse
         return {
             "cost": 1 + pairs * rows.gram_cost,
@@ -64,25 +78,61 @@ class Gram:
 
     def zero(self) -> Array:
         """Empty sums."""
-        return np.zeros((len(self._pairs), self.d + 1, self.d + 1))
+        return np.zeros((len(_pairs(self.predictors)), self.d + 1, self.d + 1))
 
     def add(self, sums: Array, block: Block, tau: Array) -> None:
         """Add one block."""
-        if tau.ndim == 1:
-            return block.add_gram(tau, sums[0], self.dtype)
-        own, shares = _own(tau).T.copy(), _shares(tau).T.copy()
-        for out, (k, j) in zip(sums, self._pairs, strict=True):
-            block.add_gram(own[k] if k == j else tau[:, k + 1] * shares[j + 1], out, self.dtype)
+        for out, weights in zip(sums, _by_pair(tau), strict=True):
+            block.add_gram(weights, out, self.dtype)
 
     def matrix(self, sums: Array, rows: Rows) -> Array:
         """The lower triangle of Zᵀ W Z."""
         if self.predictors == 1:
             return rows.outward_gram(sums[0])
         whole = np.zeros((self.predictors, rows.p, self.predictors, rows.p))
-        for part, (k, j) in zip(sums, self._pairs, strict=True):
+        for part, (k, j) in zip(sums, _pairs(self.predictors), strict=True):
             part = rows.outward_gram(part)
             whole[k, :, j] = part if k == j else -linalg.mirror(part)
         return whole.reshape(self.predictors * rows.p, -1)
+
+
+@dataclass(frozen=True)
+class PatternGram:
+    """Like `Gram`, but on a pattern, and for the blocks' own design: no shift is subtracted."""
+
+    pattern: Pattern
+    intercept: bool
+
+    def sizing(self, rows: Rows) -> dict[str, Any]:
+        """Arguments for a `Pass` that includes this work."""
+        cost = 1 + rows.gram_cost * (self.pattern.dim // rows.p) ** 2
+        return {"cost": cost, "total_size": self.pattern.length // 2, "entries": 4 * CACHED}
+
+    def zero(self) -> Array:
+        """Empty sums."""
+        return np.zeros(self.pattern.length)
+
+    def add(self, sums: Array, block: Block, tau: Array) -> None:
+        """Add one block."""
+        pattern, parts, ones = self.pattern, block.parted(), self.intercept
+        places = pattern.places.reshape(-1, parts.shape[1] + ones)[:, int(ones) :]
+        (below, panel, corner), width = pattern.parts(sums), pattern.border // len(places)
+        for (k, j), sizes in zip(_pairs(len(places)), _by_pair(tau), strict=True):
+            given = *parts.sparse.arrays, parts.dense.X, frozen(sizes if k == j else -sizes)
+            for a, b in [(k, j), (j, k)][: 1 + (k != j)]:
+                out = below, panel, 1 + b * width, ones
+                add_gram(*given, places[a], places[b], *pattern.lookup, *out)
+            products = np.zeros((len(parts.dense_columns) + 1,) * 2)
+            if len(products) > 1:
+                parts.dense.add_gram(sizes, products, np.float64)
+            else:
+                products += sizes.sum()
+            products = (products if k == j else -linalg.mirror(products))[not ones :, not ones :]
+            corner[k * width : (k + 1) * width, j * width : (j + 1) * width] += products
+
+    def of(self, rows: Rows, tau: PerRow) -> Array:
+        """The sums, in a pass of their own."""
+        return rows.scan(Pass(self.add, self.zero, **self.sizing(rows)), tau)[0]
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block
-from fastapprox.design.graph import find_graph, survey
-from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox._types import Array
+from fastapprox.design.graph import MOST_EDGES, find_graph, survey
+from fastapprox.design.rows import Rows
 from fastapprox.kernels import ordering
 from fastapprox.kernels import pattern as kernels
 from fastapprox.kernels.ordering import HALF, LOW_HALF
@@ -144,7 +143,7 @@ class Pattern:
     def entries(self, values: Array) -> Entries:
         """The non-zero entries of a matrix, by coefficient."""
         own, (i, j) = np.arange(self.size), np.indices((self.border, self.border)) + self.size
-        panel = np.c_[own, np.broadcast_to(i[:, :1].T, (self.size, self.border))]
+        panel = np.c_[own, np.tile(i.diagonal(), (self.size, 1))]
         i = np.concatenate([self.rows, panel.ravel(), i.ravel()])
         j = np.concatenate([self._columns(), own.repeat(self.border + 1), j.ravel()])
         kept = np.flatnonzero(values)
@@ -190,40 +189,43 @@ def _distinct(edges: Array) -> Array:
     return edges[np.diff(edges, prepend=-1) != 0]
 
 
-def find_pattern(
-    rows: Rows, prior: Entries | None = None, tied: Array | None = None, budget: float = np.inf
-) -> Pattern | None:
+def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf) -> Pattern | None:
     """The pattern of Zᵀ W Z plus a ``prior``, in an order that keeps the factor sparse.
 
-    The coefficients marked ``tied`` get a place in any case. Gives up early, with None, where
-    `Pattern.cost` would be well over ``budget`` or the factor too large to hold.
+    ``tied`` has a mark for each coefficient of each linear predictor: those set get a place in any
+    case. Gives up early, with None, where `Pattern.cost` would be well over ``budget`` or the
+    factor too large to hold.
     """
-    most_core, skip = int(min(MOST_CORE, (2 * budget) ** (1 / 3))), int(rows.intercept)
-    budget = min(budget, core_cost(MOST_CORE))
-    if rows.entries**2 > 2**20 * rows.n:  # enough pairs that finding them all may be slow
+    budget, m, skip = min(budget, core_cost(MOST_CORE)), len(tied) // rows.p, int(rows.intercept)
+    most_core = int(min(MOST_CORE, (2 * budget) ** (1 / 3)))
+    if rows.entries**2 * m > 2**20 * rows.n:  # enough pairs that finding them all may be slow
         glance = survey(rows)
-        if PAIR_COST * glance.pairs > budget or glance.is_tangled(most_core):
+        if PAIR_COST * glance.pairs * m**2 > budget or glance.is_tangled(most_core // m):
             return None
-    if (graph := find_graph(rows)) is None:
+    graph = find_graph(rows)
+    if graph is None or (len(graph.edges) + graph.touched.sum()) * m**2 > MOST_EDGES:
         return None
-    border = np.concatenate([np.arange(skip), graph.dense_columns + skip])
-    used = np.concatenate([np.zeros(skip, bool), graph.touched])
-    i, j = (graph.edges >> HALF) + skip, (graph.edges & LOW_HALF) + skip
-    if tied is not None:
-        used |= tied
-    if prior is not None and (off := prior.i != prior.j).any():
+    firsts = np.arange(m)[:, None] * rows.p + skip
+    border = (firsts + np.concatenate([-np.arange(1, skip + 1), graph.dense_columns])).ravel()
+    used, touched = tied.copy(), np.flatnonzero(graph.touched)
+    used[firsts + touched] = True
+    i, j = graph.edges >> HALF, graph.edges & LOW_HALF
+    if m > 1:  # a row ties all linear predictors together
+        i, j = np.r_[i, touched], np.r_[j, touched]
+    i, j = (ends.ravel() for ends in np.broadcast_arrays((firsts + i)[:, None], firsts + j))
+    if (off := prior.i != prior.j).any():
         i, j = np.concatenate([i, prior.i[off]]), np.concatenate([j, prior.j[off]])
         used[i] = used[j] = True
     used[border] = False
-    nodes, inside = np.flatnonzero(used), used[i] & used[j]
-    numbers = np.empty(rows.p, np.int64)
+    nodes, inside = np.flatnonzero(used), used[i] & used[j] & (i != j)
+    numbers = np.empty(len(used), np.int64)
     numbers[nodes] = np.arange(len(nodes))
     edges = _distinct(_edges(numbers[i[inside]], numbers[j[inside]]))
-    full_core = max(_SMALL_CORE, min(math.isqrt(rows.entries), 2048))
+    full_core = max(_SMALL_CORE, min(m * math.isqrt(rows.entries), 2048))
     found = _eliminate(len(nodes), edges, most_core, full_core, budget)
     if found is None:
         return None
-    return pattern_from(rows.p, np.concatenate([nodes[found[0]], border]), *found[1:])
+    return pattern_from(len(used), np.concatenate([nodes[found[0]], border]), *found[1:])
 
 
 def _eliminate(
@@ -253,40 +255,3 @@ def _eliminate(
     entries = np.concatenate([columns << HALF | places[members[: edges[count]]], _edges(i, j)])
     entries.sort()
     return order, count, _starts(entries >> HALF, size), entries & LOW_HALF
-
-
-@dataclass(frozen=True)
-class PatternGram:
-    """How to sum Zᵀ W Z on a pattern, so that another pass can carry the work along.
-
-    Z is the blocks' own design here, with the rows' ``shift`` not subtracted.
-    """
-
-    pattern: Pattern
-    intercept: bool
-
-    def sizing(self, rows: Rows) -> dict[str, Any]:
-        """Arguments for a `Pass` that includes this work."""
-        size = self.pattern.length // 8  # adding totals streams, unlike the work itself
-        return {"cost": 1 + rows.gram_cost, "total_size": size, "entries": 4 * CACHED}
-
-    def zero(self) -> Array:
-        """Empty sums."""
-        return np.zeros(self.pattern.length)
-
-    def add(self, sums: Array, block: Block, tau: Array) -> None:
-        """Add one block."""
-        pattern, parts, tau = self.pattern, block.parted(), frozen(tau)
-        below, panel, corner = pattern.parts(sums)
-        layout = pattern.places[self.intercept :], *pattern.lookup
-        kernels.add_gram(*parts.sparse.arrays, parts.dense.X, tau, *layout, below, panel)
-        if len(parts.dense_columns):
-            products = np.zeros((len(parts.dense_columns) + 1,) * 2)
-            parts.dense.add_gram(tau, products, np.float64)
-            corner += products[not self.intercept :, not self.intercept :]
-        elif self.intercept:
-            corner += tau.sum()
-
-    def of(self, rows: Rows, tau: PerRow) -> Array:
-        """The sums, in a pass of their own."""
-        return rows.scan(Pass(self.add, self.zero, **self.sizing(rows)), tau)[0]

@@ -68,8 +68,6 @@ class Recentred(Precision):
     def split(self, *shifts: Array | None) -> Split | None:
         """P as sparse entries and a thin factor, in coordinates that ``shifts`` shear."""
         assert self.centring.centre is not None
-        if len(self.centring.intercepts(self.dim)) > 1:
-            return None
         return self.form.split(*shifts, -self.centring.centre)
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, DenseBlock
-from fastapprox.design.pattern import Entries, Pattern, PatternGram, find_pattern
+from fastapprox.design.blocks import Block, DenseBlock, MixedBlock, read_block
+from fastapprox.design.curvature import PatternGram
+from fastapprox.design.pattern import Entries, Pattern, find_pattern
 from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.gaussian.cholesky import Cholesky
 from fastapprox.gaussian.form import Precision, Rooted, units
@@ -101,7 +102,7 @@ class Sparse(Rooted):
         V.
     apart : ndarray
         The precision of each coefficient that has no place in the pattern.
-    shift : ndarray of shape (dim - 1,) or None
+    shift : ndarray of shape (d,) or None
     """
 
     pattern: Pattern
@@ -149,10 +150,18 @@ class Sparse(Rooted):
         return self._factor.log_det + float(np.log(self.apart).sum())
 
     @cached_property
-    def _placed_shift(self) -> Array:
-        """The shift at each place. A column with none has no rows, and so no shift."""
+    def _intercepts(self) -> Array:
+        """The places of the intercepts that the shift moves."""
+        places = self.pattern.places
+        return places[:0] if self.shift is None else places[:: len(self.shift) + 1]
+
+    @cached_property
+    def _shifts(self) -> Array:
+        """For each intercept, the shift at each place. A column with no place has no shift."""
         assert self.shift is not None
-        return np.concatenate([[0.0], self.shift])[self.pattern.order]
+        predictor, column = np.divmod(self.pattern.order, len(self.shift) + 1)
+        own = predictor == np.arange(len(self._intercepts))[:, None]
+        return own * np.concatenate([[0.0], self.shift])[column]
 
     def _gathered(self, V: Array) -> Array:
         return np.asarray(V, np.float64).reshape(self.dim, -1).take(self.pattern.order, 0)
@@ -168,13 +177,13 @@ class Sparse(Rooted):
     def _shear(self, placed: Array, sign: float) -> Array:
         """Points, from the blocks' coordinates to the centred ones, in place; -1 goes back."""
         if self.shift is not None:
-            placed[self.pattern.size] += sign * (self._placed_shift @ placed)
+            placed[self._intercepts] += sign * (self._shifts @ placed)
         return placed
 
     def _shear_gradients(self, placed: Array, sign: float) -> Array:
         """The transpose of `_shear`."""
         if self.shift is not None:
-            placed += self._placed_shift[:, None] * (sign * placed[self.pattern.size])
+            placed += np.dot(self._shifts.T, sign * placed[self._intercepts])
         return placed
 
     def _color(self, placed: Array) -> Array:
@@ -240,10 +249,10 @@ class Sparse(Rooted):
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""
         diagonal, thin = self._held_diagonal(), self._shear_gradients(self.thin.copy(), -1)
-        if self.shift is not None:
-            _, panel, corner = self.pattern.parts(self.values)
-            shift, first = self._placed_shift, np.concatenate([panel[:, 1], corner[:, 0]])
-            diagonal += shift * (shift * corner[0, 0] - 2 * first)
+        _, panel, corner = self.pattern.parts(self.values)
+        for k, at in enumerate(self._intercepts - self.pattern.size):
+            shift, first = self._shifts[k], np.concatenate([panel[:, 1 + at], corner[:, at]])
+            diagonal += shift * (shift * corner[at, at] - 2 * first)
         return self._by_coefficient(diagonal + np.einsum("ij,ij->i", thin, thin), self.apart)
 
     def inflation(self) -> Array:
@@ -267,8 +276,8 @@ class Sparse(Rooted):
     def _variances(self) -> Array:
         out = self._by_coefficient(self._placed_variances, 1 / self.apart)
         if self.shift is not None:
-            root = self._color_transpose(units(len(self.thin), np.array([self.pattern.size])))
-            out[0] = root[:, 0] @ root[:, 0]
+            root = self._color_transpose(units(len(self.thin), self._intercepts))
+            out[self.pattern.order[self._intercepts]] = np.einsum("ij,ij->j", root, root)
         return out
 
     def variances(self) -> Array:
@@ -278,12 +287,14 @@ class Sparse(Rooted):
     def entries(self, i: Array, j: Array) -> Array:
         """Σ at these rows and columns. Each column with an entry off the pattern takes a solve."""
         pattern, inverse, table = self.pattern, self._factor.cholesky.inverse, self._table
-        out, (i, j) = np.zeros(len(i)), (np.maximum(i, j), np.minimum(i, j))
+        out, sheared = np.zeros(len(i)), np.zeros(self.dim, bool)
+        sheared[pattern.order[self._intercepts]] = True
+        i, j = np.where(sheared[i], [j, i], [i, j])
         same, slots = i == j, pattern.locate(i, j)
         out[same] = self._variances[i[same]]
         first, second = pattern.places[i], pattern.places[j]
         tied = ~same & (first >= 0) & (second >= 0)
-        solved = tied & ((slots < 0) | ((j == 0) & (self.shift is not None)))
+        solved = tied & ((slots < 0) | sheared[j])
         known = np.flatnonzero(tied & ~solved)
         out[known] = (
             table.take(first[known], 0) * table.take(second[known], 0)
@@ -302,28 +313,55 @@ class Sparse(Rooted):
     def _variances_apart(self) -> Array:
         return frozen(self._by_coefficient(np.zeros(len(self.thin)), 1 / self.apart))
 
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors."""
+        blocks, (k, j) = np.arange(self.dim).reshape(predictors, -1), np.triu_indices(predictors, 1)
+        crossed = self.entries(blocks[k].ravel(), blocks[j].ravel()).reshape(-1, blocks.shape[1])
+        return super().summed_variances(predictors) + 2 * crossed.sum(0)
+
+    def _forms(self, parts: MixedBlock, ones: bool) -> Array:
+        """zᵀ Σ z in our coordinates, for rows that follow a column of ``ones`` or stand alone."""
+        pattern, table, cholesky = self.pattern, self._table, self._factor.cholesky
+        places, apart = pattern.places[ones:], self._variances_apart[ones:]
+        dense = places[parts.dense_columns]
+        if (dense < pattern.size).any():
+            parts, dense = parts.merged().parted(), dense[:0]
+        first = table[pattern.size : pattern.size + 1] if ones else np.zeros((1, table.shape[1]))
+        given = *parts.sparse.arrays, parts.dense.X, np.concatenate([first, table[dense]]), places
+        inverse = *pattern.lookup, cholesky.inverse.below, table, self._factor.signs, apart
+        out, missed = np.empty(parts.shape[0]), np.empty(parts.shape[0], np.int64)
+        if count := kernels.quadratic_forms(*given, *inverse, out, missed):
+            cholesky.add_forms(parts.sparse, places, missed[:count], out)
+        return np.maximum(out, 0, out=out)
+
+    def _covariances(self, parts: MixedBlock, ones: bool, predictors: int) -> Array:
+        """Between each row's linear predictors, from the variances of their sums."""
+        from scipy.sparse import csr_array, hstack
+
+        Z = hstack([csr_array(np.ones((parts.shape[0], int(ones)))), parts.matrix()], "csr")
+        out, nothing = np.empty((Z.shape[0], predictors, predictors)), csr_array(Z.shape)
+        for k in range(predictors):
+            for j in range(k, -1, -1):
+                summed = hstack([Z if own in (k, j) else nothing for own in range(predictors)])
+                both = self._forms(read_block(summed).parted(), False)
+                out[:, k, j] = out[:, j, k] = (
+                    both if k == j else (both - out[:, k, k] - out[:, j, j]) / 2
+                )
+        return out
+
     def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
         """zᵀ Σ z for each row: by look-up for rows like those fitted, and else by a short solve."""
-        pattern, table, factor, skip = self.pattern, self._table, self._factor, int(rows.intercept)
-        places, apart = pattern.places[skip:], self._variances_apart[skip:]
-        inverse = factor.cholesky.inverse.below, table, factor.signs, apart
-        ones = table[pattern.size : pattern.size + 1] if skip else np.zeros((1, table.shape[1]))
-        gap = _gap(rows.shift, self.shift)
+        gap, ones, _ = _gap(rows.shift, self.shift), rows.intercept, self._table  # before threads
 
         def step(_: None, block: Block) -> Array:
             parts = (block if gap is None else _moved(block, gap)).parted()
-            dense = places[parts.dense_columns]
-            if (dense < pattern.size).any():
-                parts, dense = parts.merged().parted(), dense[:0]
-            n, beside = parts.shape[0], np.concatenate([ones, table[dense]])
-            out, missed = np.empty(n), np.empty(n, np.int64)
-            given = *parts.sparse.arrays, parts.dense.X, beside, places, *pattern.lookup
-            if count := kernels.quadratic_forms(*given, *inverse, out, missed):
-                factor.cholesky.add_forms(parts.sparse, places, missed[:count], out)
-            return np.maximum(out, 0, out=out)
+            if predictors == 1:
+                return self._forms(parts, ones)
+            return self._covariances(parts, ones, predictors)
 
-        cost = rows.gram_cost + pattern.core / 8
-        return rows.scan(Pass(step, per_row=(), cost=cost, entries=2 * CACHED))[1]
+        shape = () if predictors == 1 else (predictors, predictors)
+        cost = predictors**2 * (rows.gram_cost + self.pattern.core / 8)
+        return rows.scan(Pass(step, per_row=shape, cost=cost, entries=2 * CACHED))[1]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__}

@@ -24,7 +24,7 @@ class Split(NamedTuple):
         return cls(entries, np.zeros((lower.shape[0], 0)))
 
     def sheared(self, *shifts: Array | None) -> "Split | None":
-        """Where the intercept is θ₀ - (the sum of ``shifts``) · slopes; None if that fills it."""
+        """Where each intercept is θ₀ - (the sum of ``shifts``) · slopes; None if that fills A."""
         given = [shift for shift in shifts if shift is not None]
         if not given:
             return self
@@ -33,20 +33,43 @@ class Split(NamedTuple):
             moved[1:] *= np.abs(moved[1:]) > 1e-15 * sum(map(np.abs, given))
         if not moved.any():
             return self
-        (i, j, values), thin = self.entries, self.thin + moved[:, None] * self.thin[0]
-        first = np.flatnonzero((i == 0) | (j == 0))
-        others, column = i[first] + j[first], values[first]
-        corner = column[others == 0].sum()
-        if not others.any():  # an intercept that is independent of the slopes
-            values, moved[0] = values.copy(), 1
-            values[first] = 0
-            more = np.sqrt(corner) * moved[:, None]
-            return Split(Entries(i, j, values), np.hstack([thin, more]) if corner else thin)
-        which = np.flatnonzero(moved)
-        if len(which) * (len(first) + len(which)) > _MOST_SHEARED:
-            return None
-        # A gains e cᵀ + c eᵀ, where e is the move and c is A's first column plus A₀₀ e / 2.
-        others, column = np.r_[others, which], np.r_[column, corner * moved[which] / 2]
-        a, b = np.repeat(which, len(others)), np.tile(others, len(which))
-        added = np.outer(moved[which], column).ravel() * (1 + (a == b))
-        return Split(Entries(np.r_[i, a], np.r_[j, b], np.r_[values, added]), thin)
+        (i, j, values), (dim, rank), p = self.entries, self.thin.shape, len(moved)
+        thin = self.thin + _each(moved, self.thin[::p]) if rank else self.thin
+        first = np.zeros(dim, bool)
+        first[::p] = True
+        own = np.flatnonzero(first[i] | first[j])
+        if not (first[i[own]] & first[j[own]]).all():
+            entries = self.entries
+            for intercept in range(0, dim, p):
+                if (sheared := _shear(entries, intercept, moved)) is None:
+                    return None
+                entries = sheared
+            return Split(entries, thin)
+        # Intercepts that are independent of the slopes go from A to V.
+        corner, values, moved[0] = np.zeros((dim // p,) * 2), values.copy(), 1
+        np.add.at(
+            corner, (np.maximum(i[own], j[own]) // p, np.minimum(i[own], j[own]) // p), values[own]
+        )
+        values[own] = 0
+        if corner.any():
+            thin = np.concatenate([thin, _each(moved, np.linalg.cholesky(corner))], axis=1)
+        return Split(Entries(i, j, values), thin)
+
+
+def _each(vector: Array, factors: Array) -> Array:
+    """The vector's outer product with each row of ``factors``, one below the other."""
+    return (vector[:, None] * factors[:, None]).reshape(len(vector) * len(factors), -1)
+
+
+def _shear(entries: Entries, intercept: int, moved: Array) -> Entries | None:
+    """A + e cᵀ + c eᵀ, where e is the move and c is the intercept's column plus A₀₀ e / 2."""
+    (i, j, values), which = entries, np.flatnonzero(moved)
+    own = np.flatnonzero((i == intercept) | (j == intercept))
+    if len(which) * (len(own) + len(which)) > _MOST_SHEARED:
+        return None
+    others, column = i[own] + j[own] - intercept, values[own]
+    column = np.r_[column, column[others == intercept].sum() * moved[which] / 2]
+    others = np.r_[others, intercept + which]
+    a, b = np.repeat(intercept + which, len(others)), np.tile(others, len(which))
+    added = np.outer(moved[which], column).ravel() * (1 + (a == b))
+    return Entries(np.r_[i, a], np.r_[j, b], np.r_[values, added])

@@ -68,7 +68,8 @@ def _sparse_form_is_sound(form: Sparse) -> bool:
         len(pattern.order) + len(form.apart) == pattern.dim
         and pattern.is_sound()
         and (len(form.values), len(form.thin)) == (pattern.length, len(pattern.order))
-        and (shift is None or (len(shift) + 1, pattern.places[0]) == (form.dim, pattern.size))
+        and centring_fits(Centring(shift), form.dim)
+        and bool((pattern.places[Centring(shift).intercepts(form.dim)] >= pattern.size).all())
     )
 
 

@@ -13,6 +13,7 @@ from fastapprox.design.blocks import read_block
 from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.recentred import Recentred
 from fastapprox.gaussian.sparse import Sparse, pattern_of
 from fastapprox.kernels.runtime.threads import using_threads
@@ -184,3 +185,35 @@ def test_nested_factors_fill_nothing_and_crossed_ones_leave_the_smaller():
 def test_a_pattern_over_budget_is_given_up():
     X = sparse.random_array((40_000, 40_000), density=2e-4, format="csr", rng=0)
     assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(40_000)), 1e10) is None
+
+
+class Classes(Exchangeable):
+    def sparse(self):
+        return sparse.tril(sparse.coo_array(self.times(np.eye(self.dim))))
+
+
+@pytest.mark.parametrize(("intercept", "dense"), [(False, 0), (True, 0), (False, 2), (True, 2)])
+def test_several_linear_predictors(intercept, dense):
+    rng = np.random.default_rng(4)
+    prior, earlier = Classes(0.5 + rng.random(60 + intercept), 3), None
+    P = prior.times(np.eye(prior.dim))
+    for _ in range(2):
+        X, _ = random_design(rng, 40, 60, 2)
+        X[:, :dense] = rng.normal(20, 1, (40, dense))
+        centring, tau = centring_of(X, intercept), rng.random((40, 4))
+        if earlier is not None and intercept:
+            shear = centring.seen_from(earlier).to_user(np.eye(len(P)))
+            prior, P = Recentred(prior, centring.seen_from(earlier)), shear.T @ P @ shear
+        rows, Z, earlier = (
+            as_rows(stored(X, np.arange(dense)), centring),
+            design(X, centring),
+            centring,
+        )
+        for z, c in zip(Z, tau, strict=True):
+            P = P + np.kron((np.diag(c) - np.outer(c, c) / c.sum())[1:, 1:], np.outer(z, z))
+        prior = form_of(rows, tau, prior)
+        assert_is_form_of(prior, P, rng)
+    blocks, (new, _) = np.linalg.inv(P).reshape(3, rows.p, 3, rows.p), random_design(rng, 9, 60, 3)
+    expected = np.einsum("ni,aibj,nj->nab", design(new, centring), blocks, design(new, centring))
+    assert_allclose(prior.row_variances(as_rows(new, centring), 3), expected, atol=1e-9)
+    assert_allclose(prior.summed_variances(3), np.einsum("aibi->i", blocks))
