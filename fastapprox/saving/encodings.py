@@ -9,6 +9,7 @@ from fastapprox.saving.fields import (
     REAL,
     TEXT,
     TEXTS,
+    Added,
     Keyed,
     Literal,
     Many,
@@ -99,7 +100,16 @@ RECORDS = {
         _group_parts,
         _group_is_sound,
     ),
-    "numeric": Record(Numeric, {"name": TEXT, "source": _EXPRESSION, "parts": Maybe(TEXTS)}),
+    "numeric": Record(
+        Numeric,
+        {
+            "name": TEXT,
+            "source": _EXPRESSION,
+            "parts": Maybe(TEXTS),
+            "rotation": Added(Maybe(Many(Many(REAL)))),
+        },
+        sound=lambda factor: all(len(row) == factor.width for row in factor.rotation or ()),
+    ),
     "categorical": Record(
         Categorical,
         {

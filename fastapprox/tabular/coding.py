@@ -5,16 +5,20 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from fastapprox._arguments import listing
 from fastapprox._errors import require
-from fastapprox.tabular.factors import Categorical, Factor
+from fastapprox.tabular.factors import Categorical, Factor, Numeric
+from fastapprox.tabular.table import Table
 
+_MOST_CONTRASTS = 4096  # levels; their matrix is dense, and saved as text
 Key = TypeVar("Key", bound=Hashable)
 Coded: TypeAlias = tuple[tuple[Key, bool], ...]  # each factor, and whether it loses a column
 
 
 def full_rank(
-    terms: Iterable[Sequence[Key]], spans_constant: Callable[[Key], bool]
+    terms: Iterable[Sequence[Key]], sums_to_one: Callable[[Key], bool]
 ) -> list[Coded[Key]]:
     """The products to form, by patsy's rule, which gives formulaic's and statsmodels' columns.
 
@@ -24,7 +28,7 @@ def full_rank(
     covered: set[frozenset[tuple[Key, bool]]] = set()
     coded = []
     for term in terms:
-        choices = [[((f, True),), ()] if spans_constant(f) else [((f, False),)] for f in term]
+        choices = [[((f, True),), ()] if sums_to_one(f) else [((f, False),)] for f in term]
         pieces = [sum(parts, ()) for parts in product(*choices)]
         coded += _joined([piece for piece in pieces if frozenset(piece) not in covered])
         covered.update(map(frozenset, pieces))
@@ -46,9 +50,17 @@ def _joined(pieces: Sequence[Coded[Key]]) -> list[Coded[Key]]:
     return kept
 
 
-def reduced(factor: Factor, contrasts: Any) -> Factor:
+def spans_constant(factor: Factor, table: Table) -> bool:
+    """Whether its columns sum to one, as dummies do, and a whole basis of splines."""
+    if isinstance(factor, Categorical):
+        return True
+    return factor.width > 1 and np.allclose(factor.read(table).values.sum(1), 1, 0, 1e-9)
+
+
+def reduced(factor: Factor, contrasts: Any, table: Table) -> Factor:
     """The factor with one column fewer."""
-    assert isinstance(factor, Categorical)
+    if isinstance(factor, Numeric):
+        return _centred(factor, table)
     if contrasts is None:
         return replace(factor, reference=0)
     module, levels = require("formulaic.transforms.contrasts", "formula"), list(factor.levels)
@@ -60,6 +72,11 @@ def reduced(factor: Factor, contrasts: Any) -> Factor:
         if isinstance(contrasts, module.TreatmentContrasts):
             dropped = contrasts.get_drop_field(levels, reduced_rank=False)
             return replace(factor, reference=levels.index(dropped))
+        if len(levels) > _MOST_CONTRASTS:
+            raise ValueError(
+                f"{len(levels):,} levels need a matrix of {len(levels) ** 2 * 8e-9:,.1f} GB, and "
+                f"the limit is {_MOST_CONTRASTS:,} levels. Use dummies, or a group term (1 | g)."
+            )
         coding = contrasts.get_coding_matrix(levels, reduced_rank=True)
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -71,3 +88,11 @@ def reduced(factor: Factor, contrasts: Any) -> Factor:
         for field, values in coding.items()
     }
     return replace(factor, contrasts=columns)
+
+
+def _centred(basis: Numeric, table: Table) -> Numeric:
+    """The curves that sum to zero over the training rows, which is mgcv's constraint."""
+    means = basis.read(table).values.mean(0)
+    rotation = np.linalg.qr(means[:, None], mode="complete").Q[:, 1:]
+    parts = tuple(map(str, range(1, basis.width)))
+    return replace(basis, parts=parts, rotation=tuple(map(tuple, rotation.tolist())))

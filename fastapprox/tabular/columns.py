@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.tabular.encoding import ColumnEncoding, Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column
@@ -14,9 +15,19 @@ from fastapprox.tabular.factors import (
     warn_if_uninformative,
     warn_of_saved_index,
 )
+from fastapprox.tabular.readers import is_instance
 from fastapprox.tabular.table import Table, framed, is_frame
 
-__all__ = ["by_position", "column", "framed", "is_frame", "learn_encoding", "without"]
+__all__ = [
+    "by_position",
+    "column",
+    "framed",
+    "is_frame",
+    "labelled",
+    "learn_encoding",
+    "refuse_new_columns",
+    "without",
+]
 
 
 def learn_encoding(frame: Any, intercept: bool) -> Encoding:
@@ -45,6 +56,38 @@ def learn_encoding(frame: Any, intercept: bool) -> Encoding:
 def by_position(X: Any) -> Encoding | None:
     """How a model fitted to an array reads a frame: it knows no names, and no levels."""
     return ColumnEncoding(Table(X, "X").names) if is_frame(X) else None
+
+
+def labelled(X: Any, encoding: Encoding | None) -> Any:
+    """A Series as a frame, if it has labels by which to match it to ``encoding``.
+
+    It is one row if its index has the columns, as ``frame.iloc[0]`` does, and else one column.
+    """
+    is_pandas = is_instance(X, "pandas", "Series")
+    if encoding is None or not (is_pandas or is_instance(X, "polars", "Series")):
+        return X
+    columns = {name for source in encoding.sources for name in source.columns}
+    keyed = is_pandas and X.index.dtype.kind == "O" and X.index.is_unique
+    if keyed and X.name not in columns and not columns.isdisjoint(X.index):
+        return [X.to_dict()]
+    unnamed = X.name in (None, "") or encoding.names == ("x0",)
+    return X if unnamed and not encoding.needs_frame else framed(X)
+
+
+def refuse_new_columns(X: Any, encoding: Encoding | None, named: Iterable[str]) -> None:
+    """Raise if a later batch has a predictor that the earlier fit, and so ``encoding``, lacks."""
+    # A formula chooses its own columns, and hands them on as a Table.
+    if encoding is None or isinstance(X, Table) or not (is_frame(X) or hasattr(X, "columns")):
+        return
+    if encoding.random or not all(isinstance(source, Column) for source in encoding.sources):
+        return
+    known = {*named, *(name for source in encoding.sources for name in source.columns)}
+    names = Table(X, "X").names if is_frame(X) else map(str, X.columns)
+    if new := [name for name in names if name not in known]:
+        raise ValueError(
+            f"X has the columns {listing(new)}, for which prior has no coefficients. Drop them, or "
+            "fit all the data at once."
+        )
 
 
 def column(frame: Any, name: str, argument: str) -> Array:

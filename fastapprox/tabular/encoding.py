@@ -14,7 +14,7 @@ from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import Numeric, numbers
 from fastapprox.tabular.groups import GroupTerm, Unseen
 from fastapprox.tabular.matrix import assemble
-from fastapprox.tabular.products import Product, product_names, product_width, read_product
+from fastapprox.tabular.products import Product, product_names, product_width, read_products
 from fastapprox.tabular.table import Table
 
 
@@ -181,7 +181,7 @@ class TermEncoding(Encoding):
         if groups == "fitted":
             table.require(self._needed[groups], 'the model, unless groups="new" or "zero",')
         # The columns of an empty frame may have any dtype.
-        blocks = [read_product(term, table) for term in self.terms] if len(table) else []
+        blocks = read_products(self.terms, table) if len(table) else []
         grouped = [term.read(table, groups) for term in self.random]
         unseen = tuple(rows for _, rows in grouped)
         if not len(table):

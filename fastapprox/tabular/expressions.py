@@ -8,28 +8,32 @@ import importlib
 from abc import ABC, abstractmethod
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastapprox._arguments import check_size, listing
 from fastapprox._errors import require
+from fastapprox.tabular.elementwise import ARITHMETIC, ELEMENTWISE, apply, floats, floats_if_exact
+from fastapprox.tabular.gaps import Needs
 from fastapprox.tabular.readers import Categories, pandas
-from fastapprox.tabular.table import Table, tidy
+from fastapprox.tabular.table import Table
 
-# NumPy functions that treat each row alone.
-ARITHMETIC = frozenset(
-    {"add", "subtract", "multiply", "divide", "floor_divide", "mod", "power", "negative"}
-    | {"abs", "sign", "square", "sqrt", "cbrt", "floor", "ceil", "minimum", "maximum", "clip"}
-    | {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p"}
-    | {"sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh"}
-    | {"logical_and", "logical_or", "logical_not"}
-)
-COMPARISONS = frozenset(
-    {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isin"}
-)
 # Formulaic's transforms that learn something from the training rows.
 STATEFUL = frozenset({"center", "scale", "standardize", "poly", "bs", "cr", "cc"})
-FUNCTIONS = ARITHMETIC | COMPARISONS | STATEFUL | {"where"}
+FUNCTIONS = ELEMENTWISE | STATEFUL
+_MOST_BASIS = 64  # columns of a basis that are granted for any number of rows
+
+
+def transforms() -> dict[str, Any]:
+    """The names that every formula knows. Formulaic's own exp10 is the tenth power."""
+    return {**require("formulaic.transforms", "formula").TRANSFORMS, "exp10": exp10}
+
+
+def exp10(x: Any) -> Any:
+    """Ten to the power ``x``."""
+    return 10.0**x
 
 
 class Expression(ABC):
@@ -44,10 +48,10 @@ class Expression(ABC):
     def evaluate(self, table: Table) -> Any:
         """An array with a row for each of the table's, or a dict of named columns."""
 
-    @property
-    def complete_columns(self) -> tuple[str, ...]:
+    @cached_property
+    def needs(self) -> Needs:
         """The columns whose gaps make a row missing: ``NaN > 15`` must not pass for False."""
-        return self.columns
+        return tuple((name,) for name in dict.fromkeys(self.columns))
 
     def categories(self, table: Table) -> Categories | None:
         """None unless the values are declared categorical."""
@@ -110,25 +114,29 @@ class Call(Expression):
 
     def evaluate(self, table: Table) -> Any:
         """Apply the function."""
-        values = [argument.evaluate(table) for argument in self.arguments]
+        result = self._compute(table)
+        return floats_if_exact(result) if self.function in ARITHMETIC else result
+
+    def _compute(self, table: Table) -> Any:
+        """Integers stay integers between calls."""
+        values = [
+            argument._compute(table) if isinstance(argument, Call) else argument.evaluate(table)
+            for argument in self.arguments
+        ]
         if self.function in STATEFUL:
-            return self._transform(_floats(values[0]), values[1:])
-        function = getattr(np, self.function)
-        if len(values) > getattr(function, "nin", 3):  # NumPy would write into the next one
-            raise TypeError(f"{self.function} was given too many arguments")
-        if self.function.startswith("logical_") and not all(
-            np.isin(v, (0, 1)).all() for v in values
-        ):
-            raise TypeError("&, | and ~ join conditions, each in its own brackets")
-        if self.function in ARITHMETIC:
-            # In floats, since small integers overflow and booleans add up to True.
-            values = [None if value is None else _floats(value) for value in values]
-        elif self.function in COMPARISONS and len({_is_text(value) for value in values}) > 1:
-            raise TypeError("it compares text with numbers or dates")
-        return function(*values)
+            return self._transform(floats(values[0]), values[1:])
+        return apply(self.function, values, self.options.get("order"))
 
     def _transform(self, x: Any, arguments: list[Any]) -> Any:
-        transform = require("formulaic.transforms", "formula").TRANSFORMS[self.function]
+        if "center" in self.state:  # center, scale or standardize, too simple to be worth a call
+            shift, scale = self.state["center"], self.state["scale"]
+            return (x - (0 if shift is None else shift)) / (1 if scale is None else scale)
+        if not self.state and self.function in ("poly", "bs", "cr", "cc"):
+            sizes = [*arguments[:1], self.options.get("df"), self.options.get("degree")]
+            size = max((size for size in sizes if isinstance(size, int)), default=1)
+            if size > _MOST_BASIS:
+                check_size((max(len(x), size), size), "it", "Ask for fewer columns.")
+        transform = transforms()[self.function]
         state = deepcopy(self.state)
         if state.get("constraints") is not None:  # the one entry that cannot stay a list
             state["constraints"] = np.array(state["constraints"])
@@ -149,8 +157,10 @@ class Python(Expression):
         The column for which each of its variables stands.
     scope, modules : dict
         What its other names meant to the caller. Modules go by name, so that it pickles.
-    fills_gaps : bool
-        Whether it deals with missing values itself, as ``x.fillna(0)`` does.
+    indispensable : tuple of tuple of str
+        Its `needs`: not the columns whose gaps it fills or tests for.
+    declared : dict
+        The categories of its columns in training, which later frames may lack or order otherwise.
     state : dict
         What formulaic's transforms learned from the training rows.
     """
@@ -159,7 +169,8 @@ class Python(Expression):
     variables: dict[str, str]
     scope: dict[str, Any]
     modules: dict[str, str]
-    fills_gaps: bool
+    indispensable: Needs
+    declared: dict[str, Categories]
     state: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -167,10 +178,10 @@ class Python(Expression):
         """Those that its variables stand for."""
         return tuple(self.variables.values())
 
-    @property
-    def complete_columns(self) -> tuple[str, ...]:
-        """All of them, unless it fills gaps."""
-        return () if self.fills_gaps else self.columns
+    @cached_property
+    def needs(self) -> Needs:
+        """Those whose gaps it does not deal with."""
+        return self.indispensable
 
     def evaluate(self, table: Table) -> Any:
         """Run it."""
@@ -187,13 +198,24 @@ class Python(Expression):
 
     def _run(self, table: Table) -> Any:
         names = {
-            **require("formulaic.transforms", "formula").TRANSFORMS,
+            **transforms(),
             **{alias: importlib.import_module(name) for alias, name in self.modules.items()},
             **self.scope,
-            **{variable: table.series(name) for variable, name in self.variables.items()},
+            **{variable: self._series(name, table) for variable, name in self.variables.items()},
         }
         evaluate = require("formulaic.utils.stateful_transforms", "formula").stateful_eval
         return evaluate(self.source, names, None, self.state, None)
+
+    def _series(self, name: str, table: Table) -> Any:
+        pd, series = pandas(), table.series(name)
+        if name not in self.declared:
+            small = series.dtype.kind in "iu" and series.dtype.itemsize < 8  # which would overflow
+            return series.astype("Int64" if series.hasnans else np.int64) if small else series
+        (labels, ordered), values = self.declared[name], series.astype(object)
+        new = values[values.notna() & ~values.isin(labels)].unique().tolist()
+        if new and ordered:
+            raise ValueError(f"{new[0]!r} is not among the ordered levels {listing(labels)}")
+        return values.astype(pd.CategoricalDtype([*labels, *new], ordered))
 
 
 def as_json(value: Any) -> Any:
@@ -209,16 +231,3 @@ def as_json(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(f"{value!r} is not a JSON value")
-
-
-def _is_text(value: Any) -> bool:
-    return np.asarray(value).dtype.kind in "OU"
-
-
-def _floats(value: Any) -> Any:
-    array = np.asarray(value)
-    if array.dtype.kind == "O":
-        array = tidy(array)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"it needs numbers, and was given {array.ravel()[:1].tolist()}")
-    return array.astype(np.float64, copy=False)

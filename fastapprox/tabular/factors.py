@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import date, time, timedelta
 from functools import cached_property
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -13,7 +14,7 @@ from fastapprox._arguments import listing
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.labels import fold_all
+from fastapprox.tabular.labels import fold_all, fold_loosely
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Factorized, Table, factorize, tidy
@@ -24,6 +25,8 @@ Level: TypeAlias = str | int | float
 _NUMBER = re.compile(
     r"[\s'(<>=+\-−$€£¥]*(\d[\d\s,.'’]*|[.,]\d+)(e[+\-]?\d+)?[\s)%$€£¥\-]*", re.IGNORECASE
 )
+_BOUND = re.compile("[<>]")
+_RANGE = re.compile(r"[^\w<>]*\d[\d\s,.%]*(-|–|to)[\s<$€£¥]*\d[\d\s,.%]*")
 _DATE = re.compile(
     r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][a-z]{3,9}[- ,]+\d{2,4}"
     r"|[a-z]{3,9}\.? \d{1,2},? \d{4})([T ].*)?",
@@ -38,11 +41,22 @@ _AS_TIME = (
 
 @dataclass(frozen=True)
 class Numeric:
-    """Numbers: one column, or one for each of ``parts`` (a spline's basis, say)."""
+    """Numbers.
+
+    Attributes
+    ----------
+    name : str
+    source : Expression
+    parts : tuple of str or None
+        The names of its columns, if there are several: a spline's basis, say.
+    rotation : tuple of tuple of float or None
+        A matrix that multiplies the source's columns, to take the constant out of their span.
+    """
 
     name: str
     source: Expression
     parts: tuple[str, ...] | None = None
+    rotation: tuple[tuple[float, ...], ...] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -57,7 +71,14 @@ class Numeric:
     def read(self, table: Table) -> TermColumns:
         """Its columns, all finite."""
         values = numbers(self.name, evaluate(self.name, self.source, table)[0], table)
-        return TermColumns(values, None, values.shape[1])
+        if self.rotation is not None:
+            values = values @ np.array(self.rotation)
+        if values.shape[1] != self.width:
+            raise ValueError(
+                f"{self.name!r} gives {values.shape[1]} columns for {table.argument}, but gave "
+                f"{self.width} in training. Compute them beforehand."
+            )
+        return TermColumns(values, None, self.width)
 
 
 @dataclass(frozen=True)
@@ -101,26 +122,40 @@ class Categorical:
     def _positions(self) -> dict[Level, int]:
         return dict(zip(self.levels, range(len(self.levels)), strict=True))
 
+    @cached_property
+    def _coding(self) -> TermColumns:
+        """Its columns, with a row for each level."""
+        if self.contrasts is not None:
+            return TermColumns(np.array(list(self.contrasts.values())).T, None, self.width)
+        positions = np.arange(len(self.levels))
+        present = positions != self.reference
+        shifted = np.maximum(np.cumsum(present) - 1, 0)
+        keep = slice(0, min(self.width, 1))  # a lone reference level leaves no column to point at
+        return TermColumns(present[:, None][:, keep] * 1.0, shifted[:, None][:, keep], self.width)
+
     def read(self, table: Table) -> TermColumns:
         """Its columns; a level that training did not see raises."""
-        codes, distinct = read_labels(self.name, self.source, table)
-        labels = as_levels(distinct)
-        found = map(self._positions.get, labels, repeat(-1))
-        positions = np.fromiter(found, np.intp, len(labels))[codes]
-        if (positions < 0).any():
-            row = int(np.argmax(positions < 0))
-            raise ValueError(
-                f"{table.argument} has the level {labels[codes[row]]!r} in {table.row(row)} of "
-                f"{self.name!r}, but the model knows only {listing(self.levels)}. Correct or drop "
-                "such rows, or fit it as a group term such as (1 | g), which allows new levels."
-            )
-        if self.contrasts is not None:
-            coding = np.array(list(self.contrasts.values())).T
-            return TermColumns(coding[positions], None, coding.shape[1])
-        if self.reference is None:
-            return _dummies(positions, len(self.levels))
-        shifted = positions - (positions > self.reference)
-        return _dummies(np.where(positions == self.reference, -1, shifted), len(self.levels) - 1)
+        positions = look_up((self.source,), self._positions, table)
+        if positions is None:
+            codes, distinct = read_labels(self.name, self.source, table)
+            labels = as_levels(distinct)
+            found = map(self._positions.get, labels, repeat(-1))
+            positions = np.fromiter(found, np.intp, len(labels))[codes]
+            if (positions < 0).any():
+                row = int(np.argmax(positions < 0))
+                raise self._unknown(labels[codes[row]], row, table)
+        values, indices, width = self._coding
+        indices = None if indices is None else indices.take(positions, 0)
+        return TermColumns(values.take(positions, 0), indices, width)
+
+    def _unknown(self, label: Level, row: int, table: Table) -> ValueError:
+        alike = [level for level in self.levels if fold_loosely(level) == fold_loosely(label)]
+        remedy = "Correct or drop such rows; only a group term, (1 | g), allows new levels."
+        return ValueError(
+            f"{table.argument} has the level {label!r} in {table.row(row)} of {self.name!r}, but "
+            f"the model knows only {listing(self.levels)}. "
+            + (f"If it is {alike[0]!r}, spell it so, and in the same type." if alike else remedy)
+        )
 
 
 Factor: TypeAlias = Numeric | Categorical
@@ -128,11 +163,10 @@ Factor: TypeAlias = Numeric | Categorical
 
 def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[str, ...] | None]:
     """An expression's values, and the names of its columns if it has several."""
-    table.require(source.columns)
     if isinstance(source, Column):
         return table.values(source.name), None
-    for column in source.complete_columns:
-        refuse_missing(column, table.missing(column), table)
+    for columns in source.needs:
+        refuse_missing(columns[0], table.missing(*columns), table)
     try:
         with np.errstate(all="ignore"):  # `numbers` reports what is not finite, with its row
             result = source.evaluate(table)
@@ -151,8 +185,7 @@ def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[
 
 def refuse_missing(name: str, missing: Array, table: Table) -> None:
     """Raise if any row is marked as missing."""
-    if missing.any():
-        count = int(missing.sum())
+    if count := np.count_nonzero(missing):
         others = f", and in {count - 1:,} more" if count > 1 else ""
         raise ValueError(
             f"{table.argument} has a missing value (NaN) in {table.row(int(np.argmax(missing)))}, "
@@ -175,7 +208,7 @@ def numbers(name: str, values: Array, table: Table) -> Array:
             "Convert the column to a numeric dtype."
         )
     floats = (values[:, None] if values.ndim == 1 else values).astype(np.float64, copy=False)
-    if not np.isfinite(floats).all():
+    if np.count_nonzero(np.isfinite(floats)) < floats.size:
         if name in table:
             refuse_missing(name, np.isnan(floats[:, 0]), table)
         row, part = np.argwhere(~np.isfinite(floats))[0]
@@ -204,15 +237,26 @@ def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -
         _refuse_disguises(name, codes, list(labels), table)
     if labels.dtype.kind != "O":
         levels = as_levels(np.sort(labels))
+        if labels.dtype.kind == "f" and np.abs(labels).max() >= 2**53:
+            warn(
+                f"{_place(name, table)} holds labels as floats too large to keep every digit, so "
+                "different ones may have merged. Read the column as text."
+            )
     else:
         text = pandas().api.types.infer_dtype(labels) == "string"
         ordered = sorted(labels, key=None if text else lambda v: (isinstance(v, str), v))
         levels = ordered if text else list(map(as_level, ordered))
         _check_spelling(name, levels, table, declared)
-    if categories := source.categories(table):
+    if (categories := source.categories(table)) and categories.labels != levels:
         rank = {as_level(label): position for position, label in enumerate(categories.labels)}
         levels.sort(key=lambda level: rank.get(level, 0))
     return tuple(levels)
+
+
+def look_up(keys: Sequence[Expression], positions: dict[Any, int], table: Table) -> Array | None:
+    """`Table.look_up`, if the keys are columns as they stand."""
+    names = [key.name for key in keys if isinstance(key, Column)]
+    return table.look_up(names, positions) if len(names) == len(keys) else None
 
 
 def read_labels(name: str, source: Expression, table: Table) -> Factorized:
@@ -277,22 +321,24 @@ def _first_unreadable(values: Array) -> int:
     return int(np.argmax(pandas().isna(pandas().to_numeric(values, errors="coerce"))))
 
 
-def _dummies(positions: Array, width: int) -> TermColumns:
-    """A one at each row's position, and none where that is negative."""
-    present = (positions >= 0).astype(np.float64)[:, None]
-    keep = slice(0, min(width, 1))  # a lone reference level leaves no column to point at
-    return TermColumns(present[:, keep], np.maximum(positions, 0)[:, None][:, keep], width)
+def _are_numbers(labels: Sequence[str]) -> bool:
+    """Whether most are. "<5" is a number beside "7.2", and a band beside "5-10" or ">=5"."""
+    numbers = list(filter(_NUMBER.fullmatch, labels))
+    exact = [label for label in numbers if not _BOUND.search(label)]
+    banded = not exact or any(map(_RANGE.fullmatch, labels))
+    return len(exact if banded else numbers) > len(labels) / 2
 
 
 def _refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) -> None:
     """Raise if text is mostly numbers or dates, which would silently become one dummy each."""
     place = _place(name, table)
-    dates = [hasattr(v, "isoformat") or bool(_DATE.fullmatch(str(v))) for v in labels]
+    dates = [
+        isinstance(v, date | time | timedelta) or bool(_DATE.fullmatch(str(v))) for v in labels
+    ]
     if np.mean(dates) > 0.5:
-        raise TypeError(
-            f"{place} holds dates, such as {str(labels[dates.index(True)])!r}. {_AS_TIME}"
-        )
-    if np.mean([bool(_NUMBER.fullmatch(str(label))) for label in labels]) > 0.5:
+        example = str(labels[dates.index(True)])
+        raise TypeError(f"{place} holds dates or durations, such as {example!r}. {_AS_TIME}")
+    if _are_numbers(list(map(str, labels))):
         row = _first_unreadable(np.array(labels, dtype=object)[codes])
         raise TypeError(
             f"{place} holds numbers as text: {table.row(row)} is {labels[codes[row]]!r}. Convert "

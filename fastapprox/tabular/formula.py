@@ -11,7 +11,7 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._errors import require, warn
 from fastapprox._types import Array
-from fastapprox.tabular.coding import full_rank, reduced
+from fastapprox.tabular.coding import full_rank, reduced, spans_constant
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column, Expression, Python
 from fastapprox.tabular.factors import (
@@ -28,8 +28,9 @@ from fastapprox.tabular.factors import (
 from fastapprox.tabular.grammar import Bar, Term, Terms, Variable, expand, spelled
 from fastapprox.tabular.groups import GroupTerm, check_groups, learn_group
 from fastapprox.tabular.parsing import Parsed, caller_scope, parse_variable
-from fastapprox.tabular.products import Product
+from fastapprox.tabular.products import Product, check_term_size, product_width, stored_width
 from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.rowwise import check_row_by_row
 from fastapprox.tabular.table import Table, tidy
 
 
@@ -71,7 +72,7 @@ def read_formula(
     if missing not in ("raise", "drop"):
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}.')
     require("formulaic", "formula")  # first, since this extra brings the others
-    table = Table(pandas().DataFrame(data) if isinstance(data, dict) else data, "data")
+    table = Table(data, "data")
     groups = _names(random)
     table.require(groups, "random=")
     per_row = {name: _per_row(name, value, table) for name, value in columns.items()}
@@ -165,8 +166,8 @@ def _complete_rows(
     if not len(table):
         raise ValueError("data has no rows. A model needs at least one.")
     table.require(name for source in sources for name in source.columns)
-    used = [*(name for source in sources for name in source.complete_columns), *named]
-    gaps = {name: table.missing(name) for name in used}
+    needs = [*(need for source in sources for need in source.needs), *zip(named)]
+    gaps = {" and ".join(need): table.missing(*need) for need in dict.fromkeys(needs)}
     if missing == "raise":
         for name, mask in gaps.items():
             refuse_missing(name, mask, table)
@@ -208,7 +209,8 @@ class _Learner:
     def __init__(self, parse: Callable[[Variable], Parsed], table: Table) -> None:
         self.parse, self.table = parse, table
         self.full = cache(lambda v: _learn_factor(v.text, parse(v), table))
-        self.reduced = cache(lambda v: reduced(self.full(v), parse(v).contrasts))
+        self.reduced = cache(lambda v: reduced(self.full(v), parse(v).contrasts, table))
+        self.spans_constant = cache(lambda v: spans_constant(self.full(v), table))
 
     def encoding(self, terms: Terms) -> TermEncoding:
         for bar in terms.bars:
@@ -220,10 +222,14 @@ class _Learner:
         return TermEncoding(fixed, random, labels, tuple(map(self._offset, terms.offsets)))
 
     def _products(self, terms: Sequence[Term]) -> tuple[Product, ...]:
-        coded = full_rank(terms, lambda v: isinstance(self.full(v), Categorical))
-        return tuple(
-            tuple(self.reduced(v) if less else self.full(v) for v, less in term) for term in coded
+        products = tuple(
+            tuple(self.reduced(v) if less else self.full(v) for v, less in term)
+            for term in full_rank(terms, self.spans_constant)
         )
+        for term in products:
+            name = ":".join(factor.name for factor in term)
+            check_term_size(name, product_width(term), stored_width(term), len(self.table))
+        return products
 
     def _group(self, bar: Bar) -> GroupTerm:
         keys = tuple(self.parse(variable).source for variable in bar.group)
@@ -231,7 +237,7 @@ class _Learner:
         for variable, key in zip(bar.group, keys, strict=True):
             names.append(key.name if isinstance(key, Column) else variable.text)
             if isinstance(key, Python):
-                _check_row_by_row(variable.text, key, self.table)
+                check_row_by_row(variable.text, key, self.table)
         products = self._products(bar.effects)
         return learn_group(":".join(names), keys, products, bar.correlated, _label(bar), self.table)
 
@@ -255,27 +261,11 @@ class _Learner:
 
 
 def _learn_factor(name: str, parsed: Parsed, table: Table) -> Factor:
-    factor = learn_factor(name, parsed.source, table, parsed.declared)
     if isinstance(parsed.source, Python):
-        _check_row_by_row(name, parsed.source, table)
+        check_row_by_row(name, parsed.source, table)
+    factor = learn_factor(name, parsed.source, table, parsed.declared)
     if isinstance(factor, Categorical) and parsed.levels is not None:
         factor = replace(factor, levels=tuple(as_level(level) for level in parsed.levels))
         factor.read(table)  # raises for a level that the list leaves out
     warn_if_uninformative(factor, table)
     return factor
-
-
-def _check_row_by_row(name: str, source: Expression, table: Table) -> None:
-    """Refuse the likes of ``x - x.mean()``, which would mean something else at prediction."""
-    rows = np.arange(len(table) // 2, len(table))
-    whole, part = (
-        evaluate(name, source, table)[0][rows],
-        evaluate(name, source, table.take(rows))[0],
-    )
-    same = np.allclose if whole.dtype.kind == "f" else np.array_equal
-    if whole.shape != part.shape or not same(whole, part):
-        raise ValueError(
-            f"The formula's {name!r} gives a row a value that depends on the other rows, so "
-            "predictions would be wrong. Use center, scale, poly or bs, which remember the "
-            "training data, or compute the column beforehand."
-        )

@@ -104,8 +104,14 @@ def _tokens(formula: str) -> Iterator[_Node]:
         tokens = list(algorithms.tokenize(formula))
     except errors.FormulaicError as error:
         raise _Malformed(str(error).splitlines()[0]) from error
+    pieces: list[tuple[str, str]] = []
     for token in tokens:
-        kind, text = token.kind.value, token.token
+        # Formulaic ends a piece of code at its first closing bracket, even in x.f().g().
+        if pieces and pieces[-1][0] == "python" and re.match(r"\.[^\W\d]", token.token):
+            pieces[-1] = "python", pieces[-1][1] + token.token
+        else:
+            pieces.append((token.kind.value, token.token))
+    for kind, text in pieces:
         if kind == "operator":
             symbols = re.findall(r"\*\*|\|\||\w+|\S", text)
             yield from (_Node(symbol.replace("^", "**"), text=symbol) for symbol in symbols)
@@ -161,6 +167,8 @@ class _Reader:
             node = self._expression(_PRECEDENCE["|"])
             self._expect(")")
             return _Node("(", (node,))
+        if token.kind == "-" and self.left[-1].kind == "number":
+            return _Node("number", text=f"-{self.left.pop().text}")
         if token.kind not in ("name", "code", "number", "."):
             place = "at the end" if token.kind == "end" else f"before {token.text!r}"
             bars = any(node.kind in _BARS for node in (token, *self.left)) or token.kind == ")"
@@ -297,10 +305,12 @@ class _Algebra:
             for key, term in self.terms(node.operands[0]).items():
                 if key in total:
                     del total[key]
+                elif not whole and not (term and total):
+                    raise _Malformed(
+                        f"- {spelled(term)} in brackets removes nothing. Write it outside them."
+                    )
                 elif term:
                     self._subtract_alike(term, total)
-                elif not whole:
-                    raise _Malformed("0 or - 1 in brackets removes nothing. Write it outside them.")
         return total
 
     def _subtract_alike(self, term: Term, total: _Set) -> None:

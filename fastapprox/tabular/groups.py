@@ -12,10 +12,16 @@ from fastapprox._arguments import listing
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.factors import as_levels, read_labels, sorted_levels
+from fastapprox.tabular.factors import as_levels, look_up, read_labels, sorted_levels
 from fastapprox.tabular.labels import fold_loosely
 from fastapprox.tabular.matrix import TermColumns
-from fastapprox.tabular.products import Product, product_names, read_product
+from fastapprox.tabular.products import (
+    Product,
+    check_term_size,
+    product_names,
+    product_width,
+    read_products,
+)
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table
 
@@ -95,14 +101,15 @@ class GroupTerm:
     def read(self, table: Table, groups: str) -> tuple[TermColumns, Unseen]:
         """Its columns, and the rows that have none. ``groups`` is as for `Encoding.transform`."""
         n, q = len(table), len(self.effects)
-        nothing = TermColumns(np.zeros((n, 0)), np.zeros((n, 0), np.intp), self.width)
         if groups == "zero" or not n:
-            return nothing, Unseen(np.full(n, -1), np.zeros((n, q)))
+            return self._no_columns(n), Unseen(np.full(n, -1), np.zeros((n, q)))
         values = self.covariates(table)
         if groups == "new":
             labelled = all(name in table for key in self.keys for name in key.columns)
             codes = _distinct(self.name, self.keys, table)[0] if labelled else np.arange(n)
-            return nothing, Unseen(codes, values)
+            return self._no_columns(n), Unseen(codes, values)
+        if table.is_short and (known := look_up(self.keys, self._positions, table)) is not None:
+            return self._columns(values, known), Unseen(np.full(n, -1), values)
 
         codes, labels = _distinct(self.name, self.keys, table)
         found = self._look_up(labels)
@@ -115,7 +122,7 @@ class GroupTerm:
 
     def covariates(self, table: Table) -> Array:
         """What each effect multiplies, of shape (rows, effects)."""
-        blocks = [_dense(read_product(term, table)) for term in self.products]
+        blocks = [_dense(block) for block in read_products(self.products, table)]
         return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
 
     def extended(self, table: Table) -> "GroupTerm":
@@ -153,6 +160,9 @@ class GroupTerm:
         q = values.shape[1]
         return TermColumns(values, positions[:, None] * q + np.arange(q), self.width)
 
+    def _no_columns(self, rows: int) -> TermColumns:
+        return TermColumns(np.zeros((rows, 0)), np.zeros((rows, 0), np.intp), self.width)
+
     def _check_new(self, levels: Sequence[Any], table: Table) -> None:
         """A level that is only spelled or typed differently would silently lose its effect."""
         for labels, (known, spellings, text) in zip(self.by_key(levels), self._parts, strict=True):
@@ -189,8 +199,9 @@ def learn_group(
             for order, part in zip(orders, zip(*labels, strict=True), strict=True)
         ]
         levels = [labels[i] for i in np.lexsort(np.array(ranks[::-1])).tolist()]
-    term = GroupTerm(name, keys, tuple(levels), products, correlated, label)
-    return replace(term, correlated=correlated and len(term.effects) > 1)
+    q = sum(map(product_width, products))
+    check_term_size(f"({label})", len(levels) * q, q, len(table))
+    return GroupTerm(name, keys, tuple(levels), products, correlated and q > 1, label)
 
 
 def check_groups(terms: Sequence[GroupTerm], table: Table) -> None:

@@ -11,6 +11,7 @@ from fastapprox._arguments import (
     FILL_OR_DROP,
     as_array,
     check_real,
+    check_square_size,
     is_dask,
     is_missing,
     listing,
@@ -18,6 +19,7 @@ from fastapprox._arguments import (
 )
 from fastapprox._types import Array, PerRow
 
+_MANY_CLASSES = 256
 _IDLE_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)|(?<=\d)\.0+$")
 
 
@@ -115,6 +117,11 @@ def encode_labels(y: Any, classes: Any, binary: bool) -> tuple[PerRow, Array]:
     found = _found(y)
     if classes is None:
         order = _default_classes(found, binary)
+        if not binary and len(order) > max(_MANY_CLASSES, len(y) / 2):
+            raise ValueError(
+                f"y has {len(order):,} labels in {len(y):,} rows, like an id or a measurement, and "
+                "each would be a class. Merge them, or list them in classes= if they are meant."
+            )
         if binary and len(order) > 2:
             raise ValueError(
                 f"y has {len(order):,} labels: {listing(order)}. This model takes two: merge "
@@ -126,11 +133,13 @@ def encode_labels(y: Any, classes: Any, binary: bool) -> tuple[PerRow, Array]:
         if len(set(order)) != len(order) or len(order) < 2 or (binary and len(order) > 2):
             wanted = "two" if binary else "two or more"
             raise ValueError(f"classes must list {wanted} different labels, not {classes!r}.")
-        if unknown := [label for label in found if label not in order]:
+        known = set(order)
+        if unknown := [label for label in found if label not in known]:
             raise ValueError(
                 f"y has labels that are not among the classes {listing(order)}: "
                 f"{listing(unknown)}. Correct them, or drop those rows."
             )
+    check_square_size(len(order), f"The {len(order):,} classes of y", "Merge the rare ones.")
     mixed = len({type(label) for label in order}) > 1
     named = np.array(order, dtype=object if mixed else None)
     named.flags.writeable = False

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fastapprox._errors import caller, require
+from fastapprox._arguments import listing
+from fastapprox._errors import caller, warn
+from fastapprox.tabular.elementwise import INEQUALITIES
 from fastapprox.tabular.expressions import (
     FUNCTIONS,
     STATEFUL,
@@ -20,8 +22,10 @@ from fastapprox.tabular.expressions import (
     Expression,
     Python,
     as_json,
+    transforms,
 )
-from fastapprox.tabular.grammar import Variable
+from fastapprox.tabular.gaps import needs
+from fastapprox.tabular.grammar import Variable, unquoted
 from fastapprox.tabular.table import Table
 
 _OPERATORS: dict[type, str] = {
@@ -43,9 +47,8 @@ _OPERATORS: dict[type, str] = {
     ast.Gt: "greater",
     ast.GtE: "greater_equal",
 }
-_QUOTED = re.compile(r"""`([^`]+)`|\bQ\((?:'([^']+)'|"([^"]+)")\)""")
+_Q = re.compile(r"""\bQ\((?:'([^']+)'|"([^"]+)")\)""")
 _OFFSET_FORM = " An offset is a term of its own, with one argument: + offset(log(days))."
-_FILLS_GAPS = re.compile(r"\b(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
 
 
 class Parsed(NamedTuple):
@@ -77,13 +80,15 @@ def parse_variable(variable: Variable, table: Table, scope: Mapping[str, Any]) -
 
 class _Parser:
     def __init__(self, text: str, table: Table, scope: Mapping[str, Any]) -> None:
-        self.text, self.table, self.quoted = text, table, dict[str, str]()
-        self.transforms = require("formulaic.transforms", "formula").TRANSFORMS
-        self.tree = ast.parse(_QUOTED.sub(self._alias, text), mode="eval").body
+        self.text, self.table, self.transforms = text, table, transforms()
+        code, self.quoted = unquoted(_Q.sub(lambda name: f"`{name[1] or name[2]}`", text))
+        self.tree = ast.parse(code, mode="eval").body
         match self.tree:
             case ast.Call(ast.Name("offset"), [argument], []):
                 self.tree = argument
         self.called = {id(n.func) for n in ast.walk(self.tree) if isinstance(n, ast.Call)}
+        # A lambda's arguments are neither columns nor the caller's.
+        self.bound = {n.arg for n in ast.walk(self.tree) if isinstance(n, ast.arg)}
         # A notebook's C = 1.0 or scale = 2 must not hide the formula's functions.
         hidden = {name for name in self.transforms if not callable(scope.get(name))}
         self.names = ChainMap[str, Any](
@@ -105,17 +110,14 @@ class _Parser:
             raise ValueError(f"In the formula's {self.text!r}, C takes only contrasts and levels.")
         return Parsed(self._expression(node.args[0]), True, contrasts, levels)
 
-    def _alias(self, match: re.Match[str]) -> str:
-        alias = f"_column_{len(self.quoted)}"
-        self.quoted[alias] = match[match.lastindex or 0]
-        return alias
-
     def _check(self) -> None:
         self.table.require(self.quoted.values(), "the formula")
         for node in ast.walk(self.tree):
             if isinstance(node, ast.BitXor):
                 raise ValueError(f"In the formula's {self.text!r}, write ** for a power, not ^.")
-            if isinstance(node, ast.Name) and node.id not in self.names and not self._column(node):
+            if not isinstance(node, ast.Name) or node.id in self.bound:
+                continue
+            if node.id not in self.names and not self._column(node):
                 if id(node) in self.called:
                     hint = _OFFSET_FORM * (node.id == "offset")
                     raise ValueError(f"The formula calls {node.id}, which is not defined.{hint}")
@@ -139,7 +141,11 @@ class _Parser:
     def _value(self, node: ast.expr) -> Any:
         """Evaluate a part that reads no column."""
         try:
-            return eval(compile(ast.Expression(node), "<formula>", "eval"), {}, self.names)
+            return eval(
+                compile(ast.fix_missing_locations(ast.Expression(node)), "<formula>", "eval"),
+                {},
+                self.names,
+            )
         except Exception as error:
             raise ValueError(f"Cannot compute the formula's {self.text!r}: {error}") from error
 
@@ -149,7 +155,7 @@ class _Parser:
             return None
         function = self._value(call.func)
         known = {name: self.transforms.get(name) or getattr(np, name) for name in FUNCTIONS}
-        known |= {name: self.transforms[name] for name in ("C", "I")}
+        known |= {name: self.transforms[name] for name in ("C", "I", "exp10")}
         if function is builtins.abs:
             return "abs"
         return next((name for name, listed in known.items() if listed is function), None)
@@ -160,10 +166,13 @@ class _Parser:
         except _NotData:
             variables, source = self._variables(node), ast.unparse(node)
             used = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} - set(variables)
+            used -= self.bound - self.names.keys()
             values = {n: self.names[n] for n in used if self.names[n] is not self.transforms.get(n)}
             modules = {n: v.__name__ for n, v in values.items() if isinstance(v, ModuleType)}
             scope = {name: value for name, value in values.items() if name not in modules}
-            return Python(source, variables, scope, modules, bool(_FILLS_GAPS.search(source)))
+            found = {name: self.table.categories(name) for name in variables.values()}
+            declared = {name: each for name, each in found.items() if each and each.labels}
+            return Python(source, variables, scope, modules, needs(node, variables), declared)
 
     def _constant(self, node: ast.expr) -> Any:
         if self._variables(node):
@@ -191,9 +200,14 @@ class _Parser:
                 function = self._function(node)
                 if function in STATEFUL:
                     options = {str(k.arg): self._constant(k.value) for k in keywords}
-                    return Call(function, tuple(map(self._data, arguments)), options)
+                    settings = (Constant(self._constant(each)) for each in arguments[1:])
+                    return Call(function, (*map(self._data, arguments[:1]), *settings), options)
                 if function == "I" and len(arguments) == 1:
                     return self._data(arguments[0])
+                if function == "exp10" and len(arguments) == 1:
+                    return self._elementwise("power", [ast.Constant(10.0), *arguments])
+                if function == "isin" and any(map(self._variables, arguments[1:])):
+                    raise _NotData  # membership of another column looks at all its rows
                 if function in FUNCTIONS and not keywords:
                     return self._elementwise(function, arguments)
         raise _NotData
@@ -206,4 +220,27 @@ class _Parser:
                     f"In the formula's {self.text!r}, {ast.unparse(node)} is an array from outside "
                     f"{self.table.argument}. Add it to the frame, so that new rows can have it too."
                 )
-        return Call(function, arguments)
+        order = self._order(arguments) if function in INEQUALITIES else None
+        return Call(function, arguments, {} if order is None else {"order": order})
+
+    def _order(self, sides: tuple[Expression, ...]) -> list[Any] | None:
+        """The declared order by which ``<`` compares, unless the values' own order is meant."""
+        for side in sides:
+            labels, ordered = side.categories(self.table) or ([], False)
+            text = all(isinstance(label, str) for label in labels)
+            if not (text or all(isinstance(label, int | float) for label in labels)):
+                continue  # dates and intervals order themselves
+            if ordered and (text or labels != sorted(labels)):
+                return labels
+            if text and labels != sorted(labels):
+                raise ValueError(
+                    f"The formula's {self.text!r} compares categories, {listing(labels)}, that are "
+                    "not declared as ordered. Declare them so, or list them with .isin([...])."
+                )
+        constants = (side.value for side in sides if isinstance(side, Constant))
+        if any(isinstance(value, str) and value[:1].isalpha() for value in constants):
+            warn(
+                f"The formula's {self.text!r} compares text by the alphabet. For another order, "
+                "make the column an ordered categorical."
+            )
+        return None

@@ -1,5 +1,6 @@
 """A term as a product of factors: its columns, and their names."""
 
+from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 from math import prod
@@ -7,11 +8,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fastapprox.tabular.factors import Factor
+from fastapprox._arguments import check_size
+from fastapprox.tabular.factors import Categorical, Factor
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.table import Table
 
 Product: TypeAlias = tuple[Factor, ...]  # the empty one is an intercept
+_MOST_COLUMNS = 2**21  # of one term, unless it has fewer than its rows can fill
+_FEW_COLUMNS = 64  # dense ones, which are granted for any number of rows
 
 
 def product_names(term: Product) -> list[str]:
@@ -24,15 +28,42 @@ def product_width(term: Product) -> int:
     return prod(factor.width for factor in term)
 
 
-def read_product(term: Product, table: Table) -> TermColumns:
-    """Its columns, for the table's rows."""
-    if not term:
-        return TermColumns(np.ones((len(table), 1)), None, 1)
-    return reduce(_interact, [factor.read(table) for factor in term])
+def check_term_size(name: str, width: int, stored: int, rows: int) -> None:
+    """Refuse a term of ``width`` columns, ``stored`` of them in each row, that would not fit."""
+    remedy = "Merge rare levels, or write (1 | a:b), which has only the combinations that occur."
+    if width > max(_MOST_COLUMNS, rows * min(stored, _FEW_COLUMNS)):
+        raise ValueError(
+            f"{name!r} would have {width:,} columns for {rows:,} rows; the limit is "
+            f"{_MOST_COLUMNS:,}. {remedy}"
+        )
+    if stored > _FEW_COLUMNS:
+        check_size((rows, stored), repr(name), remedy)
+
+
+def stored_width(term: Product) -> int:
+    """How many of its columns can be other than zero in one row."""
+    dense = (f for f in term if not isinstance(f, Categorical) or f.contrasts is not None)
+    return prod(factor.width for factor in dense)
+
+
+def read_products(terms: Sequence[Product], table: Table) -> list[TermColumns]:
+    """The columns of each, for the table's rows. A factor in several terms is read once."""
+    factors = {id(factor): factor for term in terms for factor in term}
+    read = {key: factor.read(table) for key, factor in factors.items()}
+    return [
+        reduce(_interact, [read[id(factor)] for factor in term])
+        if term
+        else TermColumns(np.ones((len(table), 1)), None, 1)
+        for term in terms
+    ]
 
 
 def _interact(fast: TermColumns, slow: TermColumns) -> TermColumns:
     """Every product of a column of one block with a column of the other."""
+    if slow.width == 1 and slow.indices is None:
+        return TermColumns(fast.values * slow.values, fast.indices, fast.width)
+    if fast.width == 1 and fast.indices is None:
+        return TermColumns(fast.values * slow.values, slow.indices, slow.width)
     shape = len(fast.values), fast.values.shape[1] * slow.values.shape[1]
     values = (slow.values[:, :, None] * fast.values[:, None, :]).reshape(shape)
     if fast.indices is None and slow.indices is None:

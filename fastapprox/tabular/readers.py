@@ -1,8 +1,10 @@
-"""What differs between pandas, polars and Arrow frames."""
+"""What differs between pandas, polars and Arrow frames, and dictionaries."""
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -72,6 +74,10 @@ class Reader(ABC):
     def take(self, rows: Array) -> Any:
         """The same kind of frame, with only these rows."""
 
+    def items(self, position: int) -> Sequence[Any]:
+        """Its values as Python objects, which for a few rows are quicker to look up."""
+        return np.asarray(self.column(position)).tolist()
+
     def series(self, position: int) -> Any:
         """The column as a pandas Series, if it is one already."""
         return None
@@ -82,11 +88,13 @@ class PandasReader(Reader):
 
     def __init__(self, frame: Any) -> None:
         self.native, self.labels, self.index = frame, frame.columns.tolist(), frame.index
-        self.rows = len(self.index)
+        self.rows, self._series = len(self.index), dict[int, Any]()
 
     def column(self, position: int) -> Any:
         """Text and categories stay as pandas holds them, which hashes faster than objects do."""
         series = self.series(position)
+        if isinstance(series.dtype, np.dtype):
+            return series.values
         if (arrow := _arrow_dictionary(series)) is not None:
             return np.asarray(decoded(arrow))
         if isinstance(series.dtype, pandas().StringDtype | pandas().CategoricalDtype):
@@ -123,7 +131,11 @@ class PandasReader(Reader):
 
     def series(self, position: int) -> Any:
         """With the frame's index."""
-        return self.native.iloc[:, position]
+        if position not in self._series:
+            label = self.labels[position]  # by name takes half the time, but 1 might find True
+            frame = self.native
+            self._series[position] = frame[label] if type(label) is str else frame.iloc[:, position]
+        return self._series[position]
 
 
 class NarwhalsReader(Reader):
@@ -175,6 +187,73 @@ class NarwhalsReader(Reader):
     @property
     def _is_polars(self) -> bool:
         return is_instance(self.native, "polars", "DataFrame")
+
+
+class DictReader(Reader):
+    """Lists or vectors by name. A single value serves every row, and alone they are one row."""
+
+    def __init__(self, columns: Mapping[Any, Any], rows: int) -> None:
+        self.native, self.labels, self.rows = columns, list(columns), rows
+
+    def items(self, position: int) -> Sequence[Any]:
+        """As they were given, if that was in a list."""
+        value = self.native[self.labels[position]]
+        if isinstance(value, np.ndarray):
+            return value.tolist()
+        return value if isinstance(value, list | tuple | range) else [value] * self.rows
+
+    def column(self, position: int) -> Any:
+        """Objects unless all are numbers, since NumPy would spell a number or NaN beside text."""
+        value = self.native[self.labels[position]]
+        if isinstance(value, np.ndarray):
+            return value
+        items = self.items(position)
+        if items and isinstance(items[0], float | int | np.number | np.bool_):
+            with suppress(ValueError):  # a list among them
+                if (array := np.array(items)).dtype.kind in "biuf":
+                    return array
+        return np.fromiter(items, object, self.rows)
+
+    def categories(self, position: int) -> Categories | None:
+        """It cannot declare any."""
+        return None
+
+    def is_numeric(self, positions: Sequence[int]) -> bool:
+        """As NumPy reads them."""
+        return bool(positions) and all(self.column(j).dtype.kind in "biuf" for j in positions)
+
+    def block(self, positions: Sequence[int]) -> Array:
+        """A copy."""
+        return np.array([self.column(position) for position in positions], np.float64).T
+
+    def select(self, positions: Sequence[int]) -> Any:
+        """Each with a value for every row."""
+        return {self.labels[position]: self.column(position) for position in positions}
+
+    def take(self, rows: Array) -> Any:
+        """As vectors."""
+        return {label: self.column(j)[rows] for j, label in enumerate(self.labels)}
+
+
+def read_dictionaries(given: Any, argument: str) -> Reader:
+    """A dictionary of values or of columns, or a list with a dictionary for each row."""
+    if not isinstance(given, Mapping):
+        if not all(type(row) is dict or isinstance(row, Mapping) for row in given):
+            raise TypeError(f"{argument} mixes dictionaries with other rows. Make each row one.")
+        keys = dict.fromkeys(chain.from_iterable(given))
+        return DictReader({key: [row.get(key) for row in given] for key in keys}, len(given))
+    lengths = {}
+    for key, value in given.items():
+        if isinstance(value, list | tuple | range) or (
+            type(value) is np.ndarray and value.ndim == 1
+        ):
+            lengths[len(value)] = key
+        elif hasattr(value, "__len__") and not isinstance(value, str | bytes):
+            return PandasReader(pandas().DataFrame(dict(given)))  # it has an index or categories
+    if len(lengths) > 1:
+        sizes = ", ".join(f"{length:,} in {key!r}" for length, key in lengths.items())
+        raise ValueError(f"{argument} has columns of different lengths: {sizes}. Make them equal.")
+    return DictReader(given, next(iter(lengths), 1))
 
 
 def _arrow_dictionary(series: Any) -> Any:

@@ -2,13 +2,13 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._arguments import decoded, is_dask, listing
+from fastapprox._arguments import decoded, is_dask, is_sparse, listing
 from fastapprox._types import Array
 from fastapprox.tabular.readers import (
     Categories,
@@ -17,22 +17,30 @@ from fastapprox.tabular.readers import (
     Reader,
     is_instance,
     pandas,
+    read_dictionaries,
 )
 
 __all__ = ["Factorized", "Table", "factorize", "framed", "is_frame", "pandas", "tidy"]
 
 # What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
+_FEW_ROWS = 512
 
 
 def is_frame(X: object) -> bool:
-    """Whether ``X`` is a data frame."""
+    """Whether ``X`` is a data frame, or dictionaries that stand for one."""
     return (
         isinstance(X, Table)
+        or _is_dictionaries(X)
         or is_instance(X, "pandas", "DataFrame")
         or is_instance(X, "polars", "DataFrame", "LazyFrame")
         or is_instance(X, "pyarrow", "Table", "RecordBatch")
     )
+
+
+def _is_dictionaries(X: object) -> bool:
+    first = X[0] if isinstance(X, list | tuple) and X else X
+    return type(first) is dict or (isinstance(first, Mapping) and not is_sparse(first))
 
 
 def framed(X: Any) -> Any:
@@ -51,10 +59,13 @@ class Factorized(NamedTuple):
 
 def factorize(values: Any) -> Factorized:
     """Hash a column once; all else is done on its distinct labels, sorted where they can be."""
-    try:
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "O":
         codes, labels = pandas().factorize(values, sort=True)
-    except TypeError:
+    else:
         codes, labels = pandas().factorize(values)
+        if _is_text(text := labels.tolist()):  # which Python sorts much faster than NumPy does
+            order = np.array(sorted(range(len(text)), key=text.__getitem__))
+            codes, labels = np.append(np.argsort(order), -1)[codes], labels[order]
     labels = np.asarray(labels)
     if labels.dtype.kind != "O":
         return Factorized(codes, labels)
@@ -66,20 +77,24 @@ def factorize(values: Any) -> Factorized:
     return Factorized(renumbered[codes], labels[present])
 
 
+def _is_text(items: list[Any]) -> bool:
+    """Whether all are strings, and none is blank."""
+    return set(map(type, items)) == {str} and all(map(str.strip, items))
+
+
 def tidy(values: Any) -> Array:
     """An array in which numbers have a numeric dtype, and a missing value is NaN, NaT or None."""
     array = np.asarray(decoded(values))
     if array.dtype.kind not in "OUST":
         return array
-    pd = pandas()
-    array = array.astype(object, copy=False)
+    pd, array = pandas(), array.astype(object, copy=False)
+    if _is_text(array.tolist()):
+        return array
     kind = pd.api.types.infer_dtype(array, skipna=True)
     missing = pd.isna(array)
     if kind == "string":
         # Arrow reads an empty cell of a text column as "", where the others read a null.
-        text = array[~missing].tolist()
-        if not all(map(str.strip, text)):
-            missing[~missing] = [not label.strip() for label in text]
+        missing[~missing] = [not label.strip() for label in array[~missing]]
     elif kind in ("boolean", "integer") and not missing.any():
         return np.array(array.tolist())
     elif kind in _NUMBERS or missing.all():
@@ -92,7 +107,7 @@ class Table:
 
     Parameters
     ----------
-    frame : pandas.DataFrame, polars.DataFrame, pyarrow.Table or Table
+    frame : pandas.DataFrame, polars.DataFrame, pyarrow.Table, dict, list of dict or Table
         A `Table` stays as it is, so that no column is read twice.
     argument : str
         The name under which the user passed it.
@@ -129,6 +144,11 @@ class Table:
         """The pandas index, or None."""
         return self._reader.index
 
+    @property
+    def is_short(self) -> bool:
+        """Whether it has so few rows that the cost of each call outweighs theirs."""
+        return self._reader.rows <= _FEW_ROWS
+
     def require(self, names: Iterable[str], user: str = "the model") -> None:
         """Raise unless the frame has all these columns."""
         absent = [name for name in names if name not in self._positions]
@@ -160,6 +180,20 @@ class Table:
             self._factorized[name] = factorize(self._column(name))
         return self._factorized[name]
 
+    def look_up(self, names: Sequence[str], positions: Mapping[Any, int]) -> Array | None:
+        """Each row's position, if the rows are few and all are found; several names make tuples.
+
+        For so few, hashing the columns would cost many times more than this.
+        """
+        if not self.is_short:
+            return None
+        columns = [self._reader.items(self._positions[name]) for name in names]
+        keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+        try:
+            return np.array([positions[key] for key in keys], np.intp)
+        except (KeyError, TypeError):
+            return None
+
     def is_text(self, name: str) -> bool:
         """Whether a column holds text, which is cheaper to read as labels than as values."""
         column = self._column(name)
@@ -167,11 +201,14 @@ class Table:
             return False
         return pandas().api.types.infer_dtype(getattr(column, "categories", column)) == "string"
 
-    def missing(self, name: str) -> Array:
-        """Which rows have no value in a column."""
-        if self.is_text(name):
+    def missing(self, name: str, *others: str) -> Array:
+        """Which rows have no value in any of these columns."""
+        if others:
+            return self.missing(name) & self.missing(*others)
+        if not self.is_short and self.is_text(name):
             return self.factorized(name).codes < 0
-        return pandas().isna(self.values(name))
+        values = self.values(name)
+        return pandas().isna(values) if values.dtype.kind == "O" else values != values
 
     def categories(self, name: str) -> Categories | None:
         """None unless the column is declared categorical."""
@@ -207,6 +244,8 @@ class Table:
 
 
 def _reader(frame: Any, argument: str) -> Reader:
+    if _is_dictionaries(frame):
+        return read_dictionaries(frame, argument)
     if is_instance(frame, "pandas", "DataFrame"):
         return PandasReader(frame)
     if is_instance(frame, "polars", "DataFrame"):
@@ -223,6 +262,7 @@ def _reader(frame: Any, argument: str) -> Reader:
             "as with dask.dataframe.get_dummies, and pass them to the model as X."
         )
     raise TypeError(
-        f"{argument} must be a pandas, polars or Arrow data frame, since its columns are "
+        f"{argument} must be a pandas, polars or Arrow data frame, or a dictionary, since its "
+        f"columns are "
         f"matched by name, but it is of type {type(frame).__name__}."
     )

@@ -59,7 +59,7 @@ AS_DATA = [
     "`body mass` + log(`body mass`) + Q('body mass'):x",
     "center(x) + scale(log(z)) + standardize(k)",
     "poly(x, 3) * b + poly(z, degree=2, raw=True)",
-    "bs(x, df=5) + cr(z, df=4) + cc(k, df=3, constraints='center')",
+    "bs(x, df=5) + cr(z, df=4, constraints='center') + cc(k, df=3, constraints='center')",
     "bs(z, knots=[1.5, 2], degree=2):a",
     "C(a, Treatment('q')) + C(k, contr.treatment(base=3)) + C(b, contr.SAS)",
     "C(a, contr.sum) * x + C(k, contr.poly) + C(b, levels=['v', 'u'])",

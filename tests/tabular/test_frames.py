@@ -14,9 +14,23 @@ from fastapprox.tabular.columns import column, learn_encoding, without
 from fastapprox.tabular.table import is_frame
 
 
-@pytest.fixture(params=["pandas", "polars", "arrow"])
+def records(columns):
+    rows = zip(*columns.values(), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows] or columns
+
+
+MAKERS = {
+    "pandas": pd.DataFrame,
+    "polars": pl.DataFrame,
+    "arrow": pa.table,
+    "dict": dict,
+    "records": records,
+}
+
+
+@pytest.fixture(params=MAKERS)
 def make(request):
-    return {"pandas": pd.DataFrame, "polars": pl.DataFrame, "arrow": pa.table}[request.param]
+    return MAKERS[request.param]
 
 
 def design(frame, intercept=True):
@@ -34,7 +48,7 @@ MIXED = {
 
 def test_only_frames_are_frames(make):
     assert is_frame(make(MIXED))
-    assert not any(map(is_frame, [np.eye(2), [[1]], pd.Series([1]), sparse.eye(2), MIXED]))
+    assert not any(map(is_frame, [np.eye(2), [[1]], pd.Series([1]), sparse.eye(2).todok(), []]))
 
 
 def test_mixed_columns_give_one_design_in_every_library(make):
@@ -111,8 +125,9 @@ def test_prediction_matches_columns_by_name(make, columns):
     expected = design(make(columns))[1]
     shuffled = make({"extra": [None] * len(expected), **dict(reversed(columns.items()))})
     assert_array_equal(encoding.transform(shuffled).matrix, expected)
-    assert_array_equal(encoding.transform(shuffled[1:2]).matrix, expected[1:2])
-    for empty in (shuffled[:0], make({name: [] for name in columns})):
+    second = make({name: values[1:2] for name, values in columns.items()})
+    assert_array_equal(encoding.transform(second).matrix, expected[1:2])
+    for empty in (pd.DataFrame(columns)[:0], make({name: [] for name in columns})):
         assert encoding.transform(empty).matrix.shape == (0, expected.shape[1])
     renamed = {name.replace("count", "Count "): values for name, values in columns.items()}
     with pytest.raises(ValueError, match=r"X has no column 'count'.*Is 'Count ' meant"):
@@ -206,3 +221,38 @@ def test_named_columns_are_split_off(make):
     assert design(without(frame, ["w"]))[0] == ("x",)
     with pytest.raises(ValueError, match="no column 'n', which trials='n' needs"):
         column(frame, "n", "trials")
+
+
+@pytest.mark.parametrize(
+    "bands",
+    [
+        ["<=20", "20-40", ">40"],
+        ["<65", ">=65"],
+        ["0", "1", "2 to 5", ">5"],
+        ["<$5", "$5-$9", ">$9"],
+    ],
+)
+def test_bands_are_labels_but_a_detection_limit_is_not(bands):
+    assert len(design({"band": bands * 3})[0]) == len(bands) - 1
+    with pytest.raises(TypeError, match="numbers as text"):
+        design({"dose": ["<5", "7.2", ">100"]})
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("labels", [["low", "high"], [2, 1]])
+def test_arrow_backed_categoricals(labels, rows):
+    plain = pd.DataFrame({"dose": pd.Categorical(labels[::-1] * rows, labels)})
+    frame = pa.Table.from_pandas(plain).to_pandas(types_mapper=pd.ArrowDtype)
+    names, matrix = design(frame)
+    assert names == (f"dose[T.{labels[1]}]",) and matrix[:2, 0].tolist() == [1, 0]
+    plain.loc[1, "dose"] = None
+    with pytest.raises(ValueError, match=r"missing value .* row 1"):
+        design(pa.Table.from_pandas(plain).to_pandas(types_mapper=pd.ArrowDtype))
+
+
+@pytest.mark.parametrize("gap", [None, "", " "])
+def test_a_gap_in_much_text_is_found(make, gap):
+    values = ["b", "a"] * 300
+    assert design(make({"v": values}))[1][:, 0].tolist() == [1, 0] * 300
+    with pytest.raises(ValueError, match=r"missing value .* row 600, column 'v'"):
+        design(make({"v": [*values, gap]}))
