@@ -105,6 +105,16 @@ def power_law(n, d, per_row=20):
     return Problem(X, labels(eta - eta.mean() - 0.5, rng))
 
 
+def one_factor(levels, rows_each=10):
+    """Two numeric columns, and a dummy for every level of a factor."""
+    rng, n = np.random.default_rng(0), levels * rows_each
+    dummies = sparse.csr_array(
+        (np.ones(n), rng.integers(levels, size=n), np.arange(n + 1)), (n, levels)
+    )
+    X = _csr(sparse.hstack([sparse.csr_array(columns(n, 2, rng)), dummies]))
+    return Problem(X, labels(X @ rng.normal(0, 0.7, levels + 2) - 0.5, rng))
+
+
 def from_file(path):
     """An .npz with arrays X and y, or one from `scipy.sparse.save_npz` with an array y added."""
     with np.load(path) as file:

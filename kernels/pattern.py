@@ -1,30 +1,61 @@
 """Passes between rows and a symmetric matrix that is held on a pattern.
 
-``starts`` and ``rows`` list the pattern by column, as in `cholesky`; from column ``full`` on, it
-has every entry. ``places`` gives each column of X its position there. Positions past the pattern's
-own belong to the border of dense columns, and a column that no row touched has -1.
+``starts`` and ``rows`` list the pattern by column, as in `cholesky`, with its core from ``core``.
+``places`` gives each column of X its position there. Positions past the pattern's own belong to the
+border of dense columns, and a column that no row touched has -1.
+
+``ranks`` spares the last columns a search for a row in the core. It has a word for each `WORD` such
+rows, whose low half marks those present and whose high half is the slot of the first of them.
 """
 
 from typing import Any
 
 import numpy as np
+from numba.core import types
+from numba.extending import intrinsic
 
 from fastapprox._types import Array
 from fastapprox.kernels.cholesky import search
 from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total
 
+WORD = 32
 _CACHED = 2**16  # values
 _AHEAD = 16  # entries between asking for a column's cache lines and using them
 
 
+@intrinsic
+def _bits_set(typing: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
 @helper
-def _slot(starts: Any, rows: Any, full: int, i: int, j: int) -> int:
+def _lookup(starts: Array, rows: Array, ranks: Array, core: int) -> Any:
+    first, stride = starts.size - 1 - len(ranks), ranks.shape[1]
+    words = pointer(ranks, -first * stride)
+    return pointer(starts, 0), pointer(rows, 0), words, first, stride, core
+
+
+@helper
+def _slot(lookup: Any, i: int, j: int) -> int:
     """Where the entry for two different positions lies, or -1."""
+    starts, rows, words, first, stride, core = lookup
     low, high = min(i, j), max(i, j)
-    if low >= full:
-        return starts[low] + high - low - 1
+    if low >= first and high >= core:
+        word, bit = words[low * stride + ((high - core) >> 5)], 1 << ((high - core) & (WORD - 1))
+        return (word >> WORD) + _bits_set(word & (bit - 1)) if word & bit else -1
     return search(rows, starts[low], starts[low + 1], high)
+
+
+@kernel
+def fill_ranks(starts: Array, rows: Array, core: int, ranks: Array) -> None:
+    """Fill ``ranks``, which starts at zero."""
+    for at in range(len(ranks)):
+        j = starts.size - 1 - len(ranks) + at
+        for slot in range(starts[j], starts[j + 1]):
+            if rows[slot] >= core:
+                word, bit = divmod(rows[slot] - core, WORD)
+                ranks[at, word] = (ranks[at, word] or slot << WORD) | 1 << bit
 
 
 @helper
@@ -43,7 +74,14 @@ def _fetch(index: Any, entry: int, places: Any, table: Any, width: int) -> None:
 
 @kernel
 def locate(
-    starts: Array, rows: Array, full: int, places: Array, border: int, i: Array, j: Array
+    starts: Array,
+    rows: Array,
+    ranks: Array,
+    core: int,
+    places: Array,
+    border: int,
+    i: Array,
+    j: Array,
 ) -> Array:
     """Where each entry (i, j) lies in a matrix's values; -1 if off the pattern.
 
@@ -63,7 +101,7 @@ def locate(
         elif high == low:
             out[at] = rows.size + low * (border + 1)
         else:
-            out[at] = _slot(pointer(starts, 0), pointer(rows, 0), full, low, high)
+            out[at] = _slot(_lookup(starts, rows, ranks, core), low, high)
     return out
 
 
@@ -78,7 +116,8 @@ def add_gram(
     others: Array,
     starts: Array,
     rows: Array,
-    full: int,
+    ranks: Array,
+    core: int,
     below: Array,
     panel: Array,
     beside: int,
@@ -92,7 +131,7 @@ def add_gram(
     """
     (size, width), d = panel.shape, X.shape[1]
     index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    edges, listed, out = pointer(starts, 0), pointer(rows, 0), pointer(below, 0)
+    lookup, out = _lookup(starts, rows, ranks, core), pointer(below, 0)
     second, bounds, weights = pointer(others, 0), pointer(row_starts, 0), pointer(tau, 0)
     fetched = _fetched(columns, panel)
     for i in range(row_starts.size - 1):
@@ -113,7 +152,7 @@ def add_gram(
                 store(line, at, d - c, load(line, at, d - c) + factor * load(dense, c, d - c))
             for other in range(first, entry + (own < j)):
                 k = np.int64(second[index[other]])
-                slot = _slot(edges, listed, full, j, k) if 0 <= k < size else -1
+                slot = _slot(lookup, j, k) if 0 <= k < size else -1
                 if slot >= 0:
                     out[slot] += factor * data[other]
 
@@ -128,7 +167,8 @@ def quadratic_forms(
     places: Array,
     starts: Array,
     rows: Array,
-    full: int,
+    ranks: Array,
+    core: int,
     below: Array,
     table: Array,
     signs: Array,
@@ -144,7 +184,7 @@ def quadratic_forms(
     """
     size, width, d, count = starts.size - 1, table.shape[1], X.shape[1], 0
     index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    edges, listed, lines = pointer(starts, 0), pointer(rows, 0), pointer(table, 0)
+    lookup, lines = _lookup(starts, rows, ranks, core), pointer(table, 0)
     bounds, inverse, beside = pointer(row_starts, 0), pointer(below, 0), pointer(dense_rows, 0)
     fetched = _fetched(columns, table)
     for i in range(row_starts.size - 1):
@@ -161,7 +201,7 @@ def quadratic_forms(
                 for other in range(first, entry):
                     k = np.int64(place[index[other]])
                     if 0 <= k < size:
-                        slot = _slot(edges, listed, full, j, k)
+                        slot = _slot(lookup, j, k)
                         if slot < 0:
                             found = False
                             break

@@ -5,7 +5,6 @@ dense; and the border, which is the intercept and the columns that are stored de
 neither the rows nor the prior tie to another has no place at all.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,7 +24,6 @@ SPARSE_COST = 25  # of one on scattered values
 PAIR_COST = 100  # of finding the place of a pair of entries
 MOST_CORE = 20_000
 _MOST_ENTRIES = 2**27
-_SMALL_CORE = 256
 
 
 def core_cost(size: float) -> float:
@@ -101,10 +99,13 @@ class Pattern:
         return np.flatnonzero(self.places < 0)
 
     @cached_property
-    def lookup(self) -> tuple[Array, Array, int]:
-        """What kernels need to find an entry: the last is the first of the full columns."""
-        whole = len(self.rows) - self.starts[self.eliminated] == self.core * (self.core - 1) // 2
-        return self.starts, self.rows, self.eliminated if whole else self.size
+    def lookup(self) -> tuple[Array, Array, Array, int]:
+        """What kernels need to find an entry. All columns get ranks if those take little room."""
+        words = -(-self.core // kernels.WORD)
+        ranked = self.size if self.size * words <= 4 * len(self.rows) else self.core
+        ranks = np.zeros((ranked, words), np.int64)
+        kernels.fill_ranks(self.starts, self.rows, self.eliminated, ranks)
+        return self.starts, self.rows, frozen(ranks), self.eliminated
 
     def _columns(self) -> Array:
         return np.repeat(np.arange(self.size, dtype=np.uint32), np.diff(self.starts))
@@ -221,20 +222,16 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
     numbers = np.empty(len(used), np.int64)
     numbers[nodes] = np.arange(len(nodes))
     edges = _distinct(_edges(numbers[i[inside]], numbers[j[inside]]))
-    full_core = max(_SMALL_CORE, min(m * math.isqrt(rows.entries), 2048))
-    found = _eliminate(len(nodes), edges, most_core, full_core, budget)
+    found = _eliminate(len(nodes), edges, most_core, budget)
     if found is None:
         return None
     return pattern_from(len(used), np.concatenate([nodes[found[0]], border]), *found[1:])
 
 
 def _eliminate(
-    size: int, graph: Array, most_core: int, full_core: int, budget: float
+    size: int, graph: Array, most_core: int, budget: float
 ) -> tuple[Array, int, Array, Array] | None:
-    """The order of a graph's nodes, how many precede the core, and the pattern with its fill.
-
-    A core of up to ``full_core`` columns gets every entry, which then needs no search.
-    """
+    """The order of a graph's nodes, how many precede the core, and the pattern with its fill."""
     i, j = graph >> HALF, graph & LOW_HALF
     starts, neighbours = _starts(np.concatenate([i, j]), size), np.empty(2 * len(i), np.int32)
     ordering.adjacency(i, j, starts, neighbours)
@@ -247,11 +244,9 @@ def _eliminate(
     order = np.concatenate([first[:count], np.flatnonzero(places < 0)])
     places[order[count:]] = np.arange(count, size)
     columns = np.repeat(np.arange(count), np.diff(edges[: count + 1]))
-    i, j, core = places[i], places[j], size - count
+    i, j = places[i], places[j]
     inside = np.minimum(i, j) >= count
     i, j = i[inside], j[inside]
-    if core <= full_core or core**2 <= 8 * len(i):
-        i, j = np.add(np.triu_indices(core, 1), count)
     entries = np.concatenate([columns << HALF | places[members[: edges[count]]], _edges(i, j)])
     entries.sort()
     return order, count, _starts(entries >> HALF, size), entries & LOW_HALF

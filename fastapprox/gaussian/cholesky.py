@@ -107,6 +107,3 @@ class Cholesky:
         space = np.zeros(self.pattern.size), np.zeros(len(self.pivots), bool)
         given = *block.arrays, wanted, places, *self._arrays, self.inverse.core
         kernels.solved_forms(*given, *space, out)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "inverse"}

@@ -9,17 +9,17 @@ with a sparse S, a border of a few dense columns, and a thin V. Only S = L Lᵀ 
 The rest follows from L⁻¹ [B, V], and makes Σ the sum of S⁻¹ and a term of low rank.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, DenseBlock, MixedBlock, read_block
 from fastapprox.design.curvature import PatternGram
 from fastapprox.design.pattern import Entries, Pattern, find_pattern
-from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.design.pattern_variances import RowForms
+from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.cholesky import Cholesky
 from fastapprox.gaussian.form import Precision, Rooted, units
 from fastapprox.gaussian.split import Split
@@ -93,6 +93,8 @@ def _factorise(pattern: Pattern, values: Array, thin: Array) -> _Factor:
 class Sparse(Rooted):
     """A precision on a pattern. Its factor and inverse are found when first needed.
 
+    That first use raises LinAlgError if it is not positive definite.
+
     Attributes
     ----------
     pattern : Pattern
@@ -115,21 +117,17 @@ class Sparse(Rooted):
     def from_gram(
         cls, pattern: Pattern, gram: Array, prior: Split, shift: Array | None
     ) -> "Sparse":
-        """Add the prior to the sums of a `PatternGram`, and factor; may raise LinAlgError."""
+        """Add the prior to the sums of a `PatternGram`, in place."""
         (i, j, values), loose = prior.entries, np.zeros(pattern.dim)
         if not kernels.add_entries(pattern.locate(i, j), frozen(i), frozen(j), values, gram, loose):
             raise ValueError("The prior has entries outside the pattern that was found for it.")
-        form = cls(pattern, gram, prior.thin.take(pattern.order, 0), loose[pattern.apart], shift)
-        if not (form.apart > 0).all():
-            raise np.linalg.LinAlgError("a coefficient has neither rows nor a prior")
-        _ = form._factor
-        return form
+        return cls(pattern, gram, prior.thin.take(pattern.order, 0), loose[pattern.apart], shift)
 
     @classmethod
     def from_curvature(
         cls, pattern: Pattern, rows: Rows, tau: PerRow, prior: Precision
     ) -> "Sparse":
-        """The form whose precision is ``prior`` + Zᵀ diag(τ) Z; may raise LinAlgError."""
+        """The form whose precision is ``prior`` + Zᵀ diag(τ) Z."""
         split = prior.split(rows.shift)
         assert split is not None
         gram = PatternGram(pattern, rows.intercept).of(rows, tau)
@@ -137,6 +135,8 @@ class Sparse(Rooted):
 
     @cached_property
     def _factor(self) -> _Factor:
+        if not (self.apart > 0).all():
+            raise np.linalg.LinAlgError("a coefficient has neither rows nor a prior")
         return _factorise(self.pattern, self.values, self.thin)
 
     @property
@@ -256,8 +256,22 @@ class Sparse(Rooted):
         return self._by_coefficient(diagonal + np.einsum("ij,ij->i", thin, thin), self.apart)
 
     def inflation(self) -> Array:
-        """How many times each diagonal entry that was factored exceeds its pivot, at most."""
+        """Σᵢᵢ Pᵢᵢ at each place, before the shear: it bounds the growth of rounding errors."""
         return self._held_diagonal() * self._placed_variances
+
+    def pivot_inflation(self) -> Array:
+        """The same given all earlier places: about as telling, and it needs no inverse."""
+        cholesky, corner = self._factor.cholesky, self._factor.corner
+        roots = np.concatenate([cholesky.pivots, cholesky.core.diagonal(), corner.diagonal(1)])
+        return self._held_diagonal() * roots**2
+
+    def ridged(self, share: float) -> "Sparse":
+        """The form whose diagonal, before the shear, is larger by this share."""
+        values = self.values.copy()
+        _, panel, corner = self.pattern.parts(values)
+        panel[:, 0] *= 1 + share
+        corner[np.diag_indices(len(corner))] *= 1 + share
+        return replace(self, values=values)
 
     @cached_property
     def _table(self) -> Array:
@@ -309,73 +323,30 @@ class Sparse(Rooted):
             out[wanted[now]] = solution[i[wanted[now]], which[now] - part.start]
         return out
 
-    @cached_property
-    def _variances_apart(self) -> Array:
-        return frozen(self._by_coefficient(np.zeros(len(self.thin)), 1 / self.apart))
-
     def summed_variances(self, predictors: int) -> Array:
         """The variance of each coefficient's sum over the linear predictors."""
         blocks, (k, j) = np.arange(self.dim).reshape(predictors, -1), np.triu_indices(predictors, 1)
         crossed = self.entries(blocks[k].ravel(), blocks[j].ravel()).reshape(-1, blocks.shape[1])
         return super().summed_variances(predictors) + 2 * crossed.sum(0)
 
-    def _forms(self, parts: MixedBlock, ones: bool) -> Array:
-        """zᵀ Σ z in our coordinates, for rows that follow a column of ``ones`` or stand alone."""
-        pattern, table, cholesky = self.pattern, self._table, self._factor.cholesky
-        places, apart = pattern.places[ones:], self._variances_apart[ones:]
-        dense = places[parts.dense_columns]
-        if (dense < pattern.size).any():
-            parts, dense = parts.merged().parted(), dense[:0]
-        first = table[pattern.size : pattern.size + 1] if ones else np.zeros((1, table.shape[1]))
-        given = *parts.sparse.arrays, parts.dense.X, np.concatenate([first, table[dense]]), places
-        inverse = *pattern.lookup, cholesky.inverse.below, table, self._factor.signs, apart
-        out, missed = np.empty(parts.shape[0]), np.empty(parts.shape[0], np.int64)
-        if count := kernels.quadratic_forms(*given, *inverse, out, missed):
-            cholesky.add_forms(parts.sparse, places, missed[:count], out)
-        return np.maximum(out, 0, out=out)
-
-    def _covariances(self, parts: MixedBlock, ones: bool, predictors: int) -> Array:
-        """Between each row's linear predictors, from the variances of their sums."""
-        from scipy.sparse import csr_array, hstack
-
-        Z = hstack([csr_array(np.ones((parts.shape[0], int(ones)))), parts.matrix()], "csr")
-        out, nothing = np.empty((Z.shape[0], predictors, predictors)), csr_array(Z.shape)
-        for k in range(predictors):
-            for j in range(k, -1, -1):
-                summed = hstack([Z if own in (k, j) else nothing for own in range(predictors)])
-                both = self._forms(read_block(summed).parted(), False)
-                out[:, k, j] = out[:, j, k] = (
-                    both if k == j else (both - out[:, k, k] - out[:, j, j]) / 2
-                )
-        return out
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
+        """By look-up for rows like those fitted, and else by a short solve."""
+        below, signs = self._factor.cholesky.inverse.below, self._factor.signs
+        forms = RowForms(
+            self.pattern, below, self._table, signs, self._variances_apart, self._add_forms
+        )
+        return forms.as_pass(rows, predictors, self.shift)
 
     def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
-        """zᵀ Σ z for each row: by look-up for rows like those fitted, and else by a short solve."""
-        gap, ones, _ = _gap(rows.shift, self.shift), rows.intercept, self._table  # before threads
+        """zᵀ Σ z for each row."""
+        return rows.scan(self.variance_pass(rows, predictors))[1]
 
-        def step(_: None, block: Block) -> Array:
-            parts = (block if gap is None else _moved(block, gap)).parted()
-            if predictors == 1:
-                return self._forms(parts, ones)
-            return self._covariances(parts, ones, predictors)
+    @cached_property
+    def _variances_apart(self) -> Array:
+        return frozen(self._by_coefficient(np.zeros(len(self.thin)), 1 / self.apart))
 
-        shape = () if predictors == 1 else (predictors, predictors)
-        cost = predictors**2 * (rows.gram_cost + self.pattern.core / 8)
-        return rows.scan(Pass(step, per_row=shape, cost=cost, entries=2 * CACHED))[1]
+    def _add_forms(self, *given: Any) -> None:
+        self._factor.cholesky.add_forms(*given)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.__dataclass_fields__}
-
-
-def _gap(theirs: Array | None, ours: Array | None) -> Array | None:
-    """What blocks must yet subtract to be in our coordinates; None if nothing."""
-    if theirs is ours:
-        return None
-    gap: Any = (0 if theirs is None else theirs) - (0 if ours is None else ours)
-    return gap if gap.any() else None
-
-
-def _moved(block: Block, gap: Array) -> Block:
-    if isinstance(block, DenseBlock):  # whose centre then cancels exactly, and leaves zeros be
-        return DenseBlock(block.X, frozen(block.centre + gap))
-    return block.centred(gap, gap != 0)[0]
