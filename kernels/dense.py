@@ -14,6 +14,13 @@ _CACHED = 2048  # entries of X that are read twice while they are in the first-l
 
 
 @helper
+def _fetch(rows: Any, at: int) -> None:
+    """Ask for two vectors' worth of entries, a cache line at a time."""
+    for line in range(0, 2 * LANES, 8):
+        prefetch(rows, at + line)
+
+
+@helper
 def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, out: Any) -> None:
     """out[i] = bias + (row i - centre) · slopes. Four rows at once hide the latency of adding."""
     body, ahead = d - d % LANES, count * d
@@ -25,8 +32,7 @@ def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, o
         s0, s1 = (load(r0, body, d - body) - c) * w, (load(r1, body, d - body) - c) * w
         s2, s3 = (load(r2, body, d - body) - c) * w, (load(r3, body, d - body) - c) * w
         for j in range(0, body, LANES):
-            prefetch(rows, ahead + i * d // 2 + 2 * j)
-            prefetch(rows, ahead + i * d // 2 + 2 * j + LANES)
+            _fetch(rows, ahead + i * d // 2 + 2 * j)
             c, w = load(centre, j, LANES), load(slopes, j, LANES)
             s0 += (load(r0, j, LANES) - c) * w
             s1 += (load(r1, j, LANES) - c) * w
@@ -37,20 +43,27 @@ def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, o
 
 
 @helper
+def _mixed(rows: Any, d: int, j: int, width: int, centre: Any, factors: Any) -> Any:
+    """Σ factors[i] (row i - centre) over four rows, in ``width`` columns from the j-th."""
+    c, (f0, f1, f2, f3) = load(centre, j, width), factors
+    first = f0 * (load(rows, j, width) - c) + f1 * (load(rows, d + j, width) - c)
+    return first + f2 * (load(rows, 2 * d + j, width) - c) + f3 * (load(rows, 3 * d + j, width) - c)
+
+
+@helper
 def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any) -> None:
     """Out += Σ factors[i] (row i - centre), while the second half of the next rows is fetched."""
-    ahead, whole = count * d + count * d // 2, count - count % 4
+    ahead, whole, body = count * d + count * d // 2, count - count % 4, d - d % LANES
+    rest = load(out, body, d - body)  # stays in a register, since a masked store is slow
     for i in range(0, whole, 4):
-        r = pointer(rows, i * d)
-        f0, f1, f2, f3 = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
-        for j in range(0, d, LANES):
-            prefetch(rows, ahead + i * d // 2 + 2 * j)
-            prefetch(rows, ahead + i * d // 2 + 2 * j + LANES)
-            left = d - j
-            c = load(centre, j, left)
-            part = f0 * (load(r, j, left) - c) + f1 * (load(r, d + j, left) - c)
-            part += f2 * (load(r, 2 * d + j, left) - c) + f3 * (load(r, 3 * d + j, left) - c)
-            store(out, j, left, load(out, j, left) + part)
+        r, four = pointer(rows, i * d), (factors[i], factors[i + 1], factors[i + 2], factors[i + 3])
+        for j in range(0, body, LANES):
+            _fetch(rows, ahead + i * d // 2 + 2 * j)
+            store(out, j, LANES, load(out, j, LANES) + _mixed(r, d, j, LANES, centre, four))
+        if body < d:
+            _fetch(rows, ahead + i * d // 2 + 2 * body)
+            rest += _mixed(r, d, body, d - body, centre, four)
+    store(out, body, d - body, rest)
     for i in range(whole, count):
         for j in range(d):
             out[j] += factors[i] * (rows[i * d + j] - centre[j])
@@ -123,7 +136,8 @@ def design(X: Array, centre: Array, factors: Array, out: Array) -> None:
         factor = factors[i] if factors.size else 1.0
         row, target = pointer(X, i * d), pointer(out, i * out.shape[1] + 1)
         out[i, 0] = factor
-        for j in range(0, d, LANES):
+        for step in range(0, d, LANES):
+            j = max(min(step, d - LANES), 0)  # the last vector overlaps, and so needs no mask
             prefetch(row, j + _CACHED // 4)
             value = load(row, j, d - j) - load(pointer(centre, 0), j, d - j)
             store(target, j, d - j, factor * value)

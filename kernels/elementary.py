@@ -7,7 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
 from fastapprox.kernels.simd import DOUBLES, LANES, LONGS, operation, vector
 
@@ -41,6 +43,15 @@ def _evaluate(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
     return _fma(builder, halves[1], x, halves[0])
 
 
+def _economised(series: Sequence[float], low: float, high: float, terms: int) -> list[float]:
+    """A shorter power series that is nearly as good on [low, high] (Lanczos's economisation)."""
+    power = np.array(series)
+    while len(power) > terms:
+        chebyshev = Chebyshev.basis(len(power) - 1, [low, high]).convert(kind=Polynomial).coef
+        power = (power - chebyshev * power[-1] / chebyshev[-1])[:-1]
+    return power.tolist()
+
+
 def polynomial(coefficients: Sequence[float]) -> Any:
     """A vector function for the polynomial with these coefficients, lowest power first."""
     return operation(vector)(lambda builder, x: _evaluate(builder, x, coefficients))
@@ -53,7 +64,8 @@ def exp(builder: Any, x: Any) -> Any:
     power = builder.fsub(shifted, _real(_ROUNDER))
     rest = _fma(builder, power, _real(-_LN2_LOW), _fma(builder, power, _real(-_LN2_HIGH), x))
     # Twice exp(rest), times 2 ** (power - 1): 2 ** 1024 itself would overflow.
-    series = _evaluate(builder, rest, [2 / math.factorial(k) for k in range(14)])
+    taylor, half = [2 / math.factorial(k) for k in range(16)], math.log(2) / 2
+    series = _evaluate(builder, rest, _economised(taylor, -half, half, 12))
     exponent = builder.add(builder.bitcast(shifted, LONGS), _whole(1022))
     value = builder.fmul(series, builder.bitcast(builder.shl(exponent, _whole(52)), DOUBLES))
     value = builder.select(builder.fcmp_ordered("<", x, _real(-707.0)), _real(0), value)
@@ -62,8 +74,8 @@ def exp(builder: Any, x: Any) -> Any:
 
 def _twice_atanh(builder: Any, z: Any) -> Any:
     """log((1 + z) / (1 - z)) for ``|z| <= 3 - 2√2``."""
-    series = _evaluate(builder, builder.fmul(z, z), [2 / (2 * k + 1) for k in range(10)])
-    return builder.fmul(z, series)
+    series = _economised([2 / (2 * k + 1) for k in range(12)], 0, (3 - math.sqrt(8)) ** 2, 8)
+    return builder.fmul(z, _evaluate(builder, builder.fmul(z, z), series))
 
 
 @operation(vector)

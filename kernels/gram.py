@@ -4,7 +4,6 @@ A few hundred rows at a time are centred and packed into a buffer that stays in 
 matrix it may be float32, which doubles the speed; sums over buffers are always float64.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
 from fastapprox.kernels.link import NOTHING
-from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.simd import (
     LANES,
     full,
@@ -20,13 +19,50 @@ from fastapprox.kernels.simd import (
     pointer,
     prefetch,
     scratch_space,
+    sqrt,
     store,
     total,
+    where,
 )
 from fastapprox.kernels.tiles import TALL, WIDE, add_products, add_squares, aligned_zeros, padded
 
 _RUN = 128
+_roots_space = scratch_space(_RUN)
 _squares_space = scratch_space(_RUN * LANES)
+
+
+@helper
+def _pack(row: Any, j: int, width: int, centre: Any, root: float, target: Any) -> Any:
+    """Store ``root`` times a vector of centred entries, and return those."""
+    value = load(row, j, width) - centre
+    store(target, j, LANES, root * value)
+    return value
+
+
+@helper
+def _pack_rows(
+    rows: Any, count: int, d: int, centre: Any, tau: Any, packed: Array, sums: Any
+) -> float:
+    """Pack √τ (row - centre), add τ (row - centre) to ``sums``, and return the total of τ."""
+    roots, stride, weights = _roots_space(), packed.shape[1], full(0.0)
+    # In float32 so small a factor would make slow subnormal numbers.
+    least = 1e-30 if packed.itemsize == 4 else 0.0
+    for i in range(0, count, LANES):
+        weight = load(tau, i, count - i)
+        weights += weight
+        store(roots, i, LANES, where(weight < least, 0.0, sqrt(weight)))
+    for i in range(0, count, 2):
+        k = min(i + 1, count - 1)  # an odd last row is packed twice, and summed once
+        w0, w1, root0, root1 = tau[i], tau[k] if k > i else 0.0, roots[i], roots[k]
+        r0, r1 = pointer(rows, i * d), pointer(rows, k * d)
+        t0, t1 = pointer(packed, i * stride), pointer(packed, k * stride)
+        for j in range(0, d, LANES):
+            prefetch(r0, j + 512)
+            prefetch(r1, j + 512)
+            c = load(centre, j, d - j)
+            part = w0 * _pack(r0, j, d - j, c, root0, t0) + w1 * _pack(r1, j, d - j, c, root1, t1)
+            store(sums, j, LANES, load(sums, j, LANES) + part)
+    return total(weights)
 
 
 @kernel
@@ -34,25 +70,14 @@ def accumulate(
     X: Array, centre: Array, tau: Array, packed: Array, products: Array, out: Array
 ) -> None:
     """`add_gram`, given its `buffers`."""
-    n, d = X.shape
-    run, stride = packed.shape
+    (n, d), stride = X.shape, packed.shape[1]
     products.fill(0)
     lanes, middle = LANES * 8 // packed.itemsize, pointer(centre, 0)
     # The intercept's products have the spare last row, so that d = 16 fills whole vectors.
     sums, weights = pointer(products, (products.shape[0] - 1) * stride), 0.0
-    for start in range(0, n, run):
-        count = min(run, n - start)
-        for i in range(count):
-            weight = tau[start + i]
-            # In float32 so small a factor would make slow subnormal numbers.
-            root = 0.0 if packed.itemsize == 4 and weight < 1e-30 else math.sqrt(weight)
-            row, target = pointer(X, (start + i) * d), pointer(packed, i * stride)
-            weights += weight
-            for j in range(0, d, LANES):
-                prefetch(row, j + 512)
-                value = load(row, j, d - j) - load(middle, j, d - j)
-                store(target, j, LANES, root * value)
-                store(sums, j, LANES, load(sums, j, LANES) + weight * value)
+    for start in range(0, n, _RUN):
+        count, rows = min(_RUN, n - start), pointer(X, start * d)
+        weights += _pack_rows(rows, count, d, middle, pointer(tau, start), packed, sums)
         for column in range(0, d, WIDE * lanes):
             for top in range(column, d, TALL):
                 wide = min(WIDE, (min(top + TALL, d) - column + lanes - 1) // lanes)
@@ -70,7 +95,8 @@ def accumulate(
 def buffers(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
     """Working space for `accumulate` on rows of this shape."""
     stride = padded(shape[1], dtype)
-    packed = aligned_zeros((min(max(shape[0], 1), _RUN), stride), dtype)
+    # A tile may read up to TALL values past the end of a row, so the last has a spare one after it.
+    packed = aligned_zeros((min(shape[0], _RUN) + 1, stride), dtype)
     return packed, aligned_zeros((shape[1] + TALL + 1, stride))
 
 

@@ -155,6 +155,22 @@ def _first(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", ir.Constant(LONGS, list(range(LANES))), splat(builder, count))
 
 
+def _on_first(builder: Any, count: Any, access: Callable[[Any], Any]) -> None:
+    """Emit ``access(mask)`` for the first ``count`` lanes; LLVM drops a mask that is constant.
+
+    Only AVX-512 masks for free. AMD's masked stores take tens of cycles, and without AVX each lane
+    gets a branch, so elsewhere a whole vector takes a path of its own.
+    """
+    if LANES == 8:
+        access(_first(builder, count))
+        return
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), True) as (whole, part):
+        with whole:
+            access(ir.Constant(BITS, [1] * LANES))
+        with part:
+            access(_first(builder, count))
+
+
 def _slot(builder: Any, address: Any, offset: Any, kind: Any) -> tuple[Any, Any, str]:
     """A vector's address, its LLVM type and that type's name in an intrinsic."""
     lanes = ir.VectorType(F64 if kind.dtype.bitwidth == 64 else ir.FloatType(), LANES)
@@ -202,9 +218,14 @@ def load(typing: Any, address: Any, offset: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         slot, lanes, name = _slot(builder, args[0], args[1], address)
-        zeros, used = ir.Constant(lanes, None), _first(builder, args[2])
-        # LLVM makes this a plain load where ``count`` is the constant LANES.
-        value = _call(builder, f"llvm.masked.load.{name}", lanes, slot, I32(4), used, zeros)
+        zeros, result = ir.Constant(lanes, None), cgutils.alloca_once(builder, lanes)
+
+        def read(used: Any) -> None:
+            loaded = _call(builder, f"llvm.masked.load.{name}", lanes, slot, I32(4), used, zeros)
+            builder.store(loaded, result)
+
+        _on_first(builder, args[2], read)
+        value = builder.load(result)
         return value if lanes == DOUBLES else builder.fpext(value, DOUBLES)
 
     return vector(address, types.int64, types.int64), emit
@@ -217,8 +238,11 @@ def store(typing: Any, address: Any, offset: Any, count: Any, value: Any) -> Any
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         slot, lanes, name = _slot(builder, args[0], args[1], address)
         data = args[3] if lanes == DOUBLES else builder.fptrunc(args[3], lanes)
-        used = _first(builder, args[2])
-        _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), data, slot, I32(4), used)
+
+        def write(used: Any) -> None:
+            _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), data, slot, I32(4), used)
+
+        _on_first(builder, args[2], write)
         return context.get_dummy_value()
 
     return types.none(address, types.int64, types.int64, vector), emit

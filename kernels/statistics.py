@@ -4,13 +4,44 @@ Sums are taken about a value from the column itself, so a large mean costs no ac
 infinity spoils its column's sums, which is how it is found.
 """
 
+from typing import Any
+
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import kernel
-from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, where
+from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total, where
 
 # What is kept for each column. VARIED is 1 once it has shown three different values.
 ORIGIN, FIRST, SECOND, LOW, HIGH, VARIED, NONZERO = range(7)
 FIELDS = 8  # padded to a cache line
+
+
+@helper
+def _add_run(
+    column: Any, d: int, left: int, weights: Array, rows: Any, ahead: Any, at: Any, general: bool
+) -> None:
+    """Add a range of rows of ``left`` columns. Unless ``general``, weights and VARIED are all 1."""
+    origin, nonzero = load(at, ORIGIN * d, left), load(at, NONZERO * d, left)
+    first, second = load(at, FIRST * d, left), load(at, SECOND * d, left)
+    low, high = load(at, LOW * d, left), load(at, HIGH * d, left)
+    varied = load(at, VARIED * d, left)
+    for i in range(*rows):
+        prefetch(ahead, (i - rows[0]) * left)
+        weight = weights[i] if general and weights.size else 1.0
+        x = load(column, i * d, left)
+        weighted = weight * (x - origin)
+        first += weighted
+        second += weighted * (x - origin)
+        if weight > 0:
+            if general:
+                varied = where((x != low) & (x != high) & (low != high), 1.0, varied)
+            low, high = where(x < low, x, low), where(x > high, x, high)
+            nonzero += where(x != 0.0, weight, 0.0)
+    store(at, FIRST * d, left, first)
+    store(at, SECOND * d, left, second)
+    store(at, LOW * d, left, low)
+    store(at, HIGH * d, left, high)
+    store(at, VARIED * d, left, varied)
+    store(at, NONZERO * d, left, nonzero)
 
 
 @kernel
@@ -20,31 +51,16 @@ def dense_statistics(X: Array, weights: Array, out: Array) -> None:
     run = max(8, 2048 // max(d, 1))
     for start in range(0, n, run):
         stop = min(start + run, n)
-        ahead = stop * d
+        ahead = pointer(X, stop * d)
         for j in range(0, d, LANES):
-            left, at = d - j, pointer(out, j)
-            origin, nonzero = load(at, ORIGIN * d, left), load(at, NONZERO * d, left)
-            first, second = load(at, FIRST * d, left), load(at, SECOND * d, left)
-            low, high = load(at, LOW * d, left), load(at, HIGH * d, left)
-            varied = load(at, VARIED * d, left)
-            for i in range(start, stop):
-                prefetch(pointer(X, 0), ahead)
-                ahead += min(left, LANES)
-                weight = weights[i] if weights.size else 1.0
-                x = load(pointer(X, 0), i * d + j, left)
-                weighted = weight * (x - origin)
-                first += weighted
-                second += weighted * (x - origin)
-                if weight > 0:
-                    varied = where((x != low) & (x != high) & (low != high), 1.0, varied)
-                    low, high = where(x < low, x, low), where(x > high, x, high)
-                    nonzero += where(x != 0.0, weight, 0.0)
-            store(at, FIRST * d, left, first)
-            store(at, SECOND * d, left, second)
-            store(at, LOW * d, left, low)
-            store(at, HIGH * d, left, high)
-            store(at, VARIED * d, left, varied)
-            store(at, NONZERO * d, left, nonzero)
+            left, at = min(d - j, LANES), pointer(out, j)
+            column = pointer(X, j)
+            # Continuous columns have varied within one run, and then need half the instructions.
+            if weights.size or total(load(at, VARIED * d, left)) < left:
+                _add_run(column, d, left, weights, (start, stop), ahead, at, True)
+            else:
+                _add_run(column, d, left, weights, (start, stop), ahead, at, False)
+            ahead = pointer(ahead, (stop - start) * left)
 
 
 @kernel

@@ -5,6 +5,7 @@ Numba's own ``parallel=True`` aborts under concurrent calls or after a fork, and
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
@@ -115,12 +116,13 @@ def run(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     helpers = team.recruit(workers - 1)
     finished: SimpleQueue[None] = SimpleQueue()
     results: list[Any] = [None] * len(items)
-    queue = iter(range(len(items)))
+    # Unlike an iterator, a deque may be shared where there is no GIL. Each thread stops at a None.
+    queue = deque([*range(len(items)), *[None] * (helpers + 1)])
     errors: list[BaseException] = []
 
     def work() -> None:
         try:
-            for index in queue:
+            while (index := queue.popleft()) is not None:
                 checkpoint()
                 results[index] = task(items[index])
         except BaseException as error:
