@@ -8,11 +8,14 @@ from fastapprox.assess.elbo import elbo
 from fastapprox.assess.loo import loo
 from fastapprox.density.curve.model import Curve
 from fastapprox.density.model import Density
-from fastapprox.families.models import Logistic, Poisson, Probit, Softmax
+from fastapprox.families.logistic import Logistic
+from fastapprox.families.poisson import Poisson
+from fastapprox.families.probit import Probit
+from fastapprox.families.softmax import Softmax
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.methods import ep, laplace, vi
 from fastapprox.network.model import Network
-from fastapprox.priors.stated import Flat, LearnedNormal, Normal
+from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal
 from fastapprox.results.loading import load
 from fastapprox.results.posterior import Posterior
 from fastapprox.scipy_method import scipy_laplace
@@ -25,6 +28,7 @@ __all__ = [
     "FitError",
     "Flat",
     "Gaussian",
+    "GroupPrior",
     "LearnedNormal",
     "Logistic",
     "Network",

@@ -9,14 +9,11 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_count, as_fraction, as_rng
 from fastapprox._errors import ConvergenceWarning, warn
 from fastapprox._types import Seed
-from fastapprox.density import approximations as general
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm import engine as regression
-from fastapprox.glm.objective import Regression
-from fastapprox.inference.model import Model, as_model
+from fastapprox.inference.model import Fit, Model, as_model
 from fastapprox.inference.progress import Progress
 from fastapprox.inference.record import FitRecord
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.posterior import Posterior
 
@@ -154,8 +151,7 @@ def _fit(
     show: bool | str,
     draws: int | None = None,
 ) -> Posterior:
-    objective = as_model(model)._objective
-    _check_pairing(model, method, covariance)
+    _check_pairing(as_model(model), method, covariance)
     threads = None if threads is None else as_count(threads, "threads")
     arguments: tuple[Any, ...] = (
         as_fraction(tol, "tol", 0.001),
@@ -167,10 +163,7 @@ def _fit(
     settings = Settings(covariance, *arguments, draws, progress)  # type: ignore[call-arg]
     try:
         with using_threads(threads):
-            if isinstance(objective, Regression):
-                fit = regression.fit(objective, method, settings)
-            else:
-                fit = (general.vi if method == "vi" else general.laplace)(objective, settings)
+            fit = model._fit(method, settings)
     finally:
         progress.close()
     if not fit.converged:
@@ -186,7 +179,7 @@ def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -
     record = FitRecord(
         distribution=Gaussian._of(fit.mean, fit.form, fit.centring or objective.centring),
         names=model._lazy_names,
-        predictor=fit.predictor or model._predictor.under(prior),
+        predictor=fit.predictor or model._predictor,
         hyper=fit.hyper,
         prior=prior,
         classes=model._classes,

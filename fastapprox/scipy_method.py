@@ -17,7 +17,7 @@ from fastapprox.density.mode import gaussian_at_mode
 from fastapprox.density.model import Density
 from fastapprox.density.user_function import as_dense
 from fastapprox.gaussian.dense import Dense
-from fastapprox.inference.settings import Fit
+from fastapprox.inference.model import Fit
 from fastapprox.methods import build_posterior
 from fastapprox.optimize.line_search import Box, Point
 from fastapprox.optimize.minimum import Minimiser

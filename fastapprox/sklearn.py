@@ -9,8 +9,8 @@ import numpy as np
 from fastapprox._arguments import as_count, as_flag, as_vector, is_sparse, listing, refuse_where
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.families.models import Logistic, Softmax
-from fastapprox.kernels.families.logistic import LogisticFamily
+from fastapprox.families.logistic import Logistic, LogisticFamily
+from fastapprox.families.softmax import Softmax
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.methods import ep, laplace, vi
 from fastapprox.results.posterior import Posterior

@@ -94,6 +94,13 @@ def compare(models: Mapping[Any, tuple[Model, Posterior]]) -> Comparison:
             f"{listing(other)} and {first!r} have different y, classes, weights or trials, so they "
             "cannot be compared. Fit all to the same rows, in the same order."
         )
+    kept = {name: getattr(model, "_kept", None) for name, (model, _) in models.items()}
+    some = [(name, rows) for name, rows in kept.items() if rows is not None]
+    if other := [name for name, rows in some if not np.array_equal(rows, some[0][1])]:
+        raise ValueError(
+            f'missing="drop" left {listing(other)} and {some[0][0]!r} with different rows, so they '
+            "cannot be compared. Drop the rows that any of them lacks, and fit all again."
+        )
     if len(methods := {post.method for _, post in pairs}) > 1:
         raise ValueError(
             f"The fits mix the methods {listing(sorted(methods))}, whose errors differ. Use one."

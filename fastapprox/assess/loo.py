@@ -8,11 +8,11 @@ import numpy as np
 
 from fastapprox._layout import paragraphs
 from fastapprox._types import Array, PerRow
-from fastapprox.assess import left_out
 from fastapprox.assess.importance import target_of
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
-from fastapprox.glm.likelihood import predictor, weighted
+from fastapprox.glm.doubts import crowded
+from fastapprox.glm.family import linear_predictor, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model
 from fastapprox.kernels.runtime.threads import using_threads
@@ -71,7 +71,7 @@ def regression_of(model: Model, post: Posterior) -> Regression:
         raise TypeError("post must be the result of fa.laplace, fa.vi or fa.ep on this model.")
     objective = target_of(model, post, "post")
     assert isinstance(objective, Regression)
-    if post.covariance == "diagonal":
+    if post._form.independent:
         raise ValueError(
             "loo needs each row's variance, which a diagonal posterior gets wrong. Refit with "
             'covariance="full" or "implicit".'
@@ -97,17 +97,14 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
     if centring is not objective.centring:
         rows = rows.centred(rows.intercept, centring.centre, centring.far)
     bias, slopes = rows.inward(post._theta, m)
-    family, constants = likelihood.family if m == 1 else None, likelihood.constants
+    family, constants = likelihood.family, likelihood.constants
 
     def step(total: Sums, block: Block, v: Array, y: Array, offset: Any, *counts: Any) -> Array:
         copies, trials = (np.ones(len(y)) if count is None else count for count in counts)
         part = np.minimum(copies, 1)
         with np.errstate(all="ignore"):  # a row of no weight may overflow
-            if family is None:
-                terms = left_out.many_classes(method, block.times(bias, slopes), v, y, part)
-            else:
-                eta = predictor(block, bias, slopes, offset)
-                terms = left_out.one_predictor(family, method, eta, v, y, trials, part)
+            eta = linear_predictor(block, bias, slopes, offset)
+            terms = family.left_out(method, eta, v, y, trials, part)
         constant = constants(y, trials) if constants else 0.0
         total[0] += float(weighted(terms.within - constant, copies).sum())
         total[1] += int(np.count_nonzero(terms.leverage > _MOST_LEVERAGE))
@@ -156,6 +153,8 @@ def loo(model: Model, post: Posterior) -> Loo:
     if post.converged and not decisive and misfit > 0.5:
         raise _other_model()
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
+    if doubt := crowded(objective):
+        doubts.append(f"Unreliable: {doubt}")
     if decisive or not math.isfinite(elpd):
         doubts.append(
             f"Unreliable: {decisive:,} rows all but decide their own prediction. Use a narrower "

@@ -14,9 +14,9 @@ from fastapprox.density.objective import DensityObjective
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Form
-from fastapprox.inference.model import Objective
+from fastapprox.inference.model import Fit, Objective
 from fastapprox.inference.monte_carlo import monte_carlo_vi
-from fastapprox.inference.settings import AUTO_FULL, Fit, Settings
+from fastapprox.inference.settings import AUTO_FULL, Settings
 from fastapprox.kernels.runtime.threads import limit_blas, thread_count
 from fastapprox.network.laplace import gauss_newton_laplace
 from fastapprox.network.protocols import Layered

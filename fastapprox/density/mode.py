@@ -10,7 +10,7 @@ from fastapprox.density.objective import DensityObjective
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import LOG_2PI, Form
-from fastapprox.inference.settings import Fit
+from fastapprox.inference.model import Fit
 from fastapprox.optimize import minimum
 from fastapprox.optimize.minimum import Minimiser, NoMinimum
 

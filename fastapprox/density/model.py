@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_vector
+from fastapprox.density import approximations as general
 from fastapprox.density.bounds import Bounds, read_bounds
 from fastapprox.density.objective import DensityObjective
 from fastapprox.density.user_function import UserFunction
-from fastapprox.inference.model import Model
+from fastapprox.inference.model import Fit, Model
+from fastapprox.inference.settings import Settings
 
 # From start to its nearer bound. Beyond this, the search for a scale would not reach far enough.
 _FARTHEST = 1e50
@@ -94,6 +96,9 @@ class Density(Model):
                 limits.free(point),
             )
         self._objective, self._predictor, self.names = objective, limits, objective.names
+
+    def _fit(self, method: str, settings: Settings) -> Fit:
+        return (general.vi if method == "vi" else general.laplace)(self._objective, settings)
 
     def __repr__(self) -> str:
         return f"Density(dim={self.dim})"

@@ -1,1 +1,9 @@
-"""The regression models, one likelihood in each file."""
+"""The regression models, one likelihood in each file. Importing one enters it in `FAMILIES`."""
+
+from fastapprox.families.logistic import Logistic
+from fastapprox.families.poisson import Poisson
+from fastapprox.families.probit import Probit
+from fastapprox.families.softmax import Softmax
+from fastapprox.glm.family import FAMILIES
+
+__all__ = ["FAMILIES", "Logistic", "Poisson", "Probit", "Softmax"]

@@ -1,7 +1,6 @@
-"""Reading a regression's ``y``: labels, successes out of trials, or counts."""
+"""Reading a regression's ``y``: labels or counts."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,21 +8,14 @@ from fastapprox._arguments import refuse_where
 from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import per_row, per_row_numbers
 from fastapprox.design.rows import Rows
+from fastapprox.glm.likelihood import Outcome
 from fastapprox.tabular.labels import encode_labels
 
 _TABLE = 1024  # counts below this look their log factorial up
 
 
-class Outcome(NamedTuple):
-    """``constants(y, trials)`` is the part of each row's loss that is free of the coefficients."""
-
-    y: PerRow
-    classes: Array | None = None
-    trials: PerRow | None = None
-    constants: Callable[..., Array] | None = None
-
-
-def _log_factorial(counts: Array) -> Array:
+def log_factorial(counts: Array) -> Array:
+    """The log of each count's factorial."""
     from scipy.special import gammaln
 
     if len(counts) > _TABLE and counts.max() < _TABLE:
@@ -31,16 +23,8 @@ def _log_factorial(counts: Array) -> Array:
     return gammaln(counts + 1)
 
 
-def _poisson_constants(y: Array, trials: None) -> Array:
-    return _log_factorial(y)
-
-
-def _binomial_constants(share: Array, trials: Array) -> Array:
-    successes = np.rint(share * trials)
-    return _log_factorial(successes) + _log_factorial(trials - successes) - _log_factorial(trials)
-
-
-def _counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:
+def read_counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:
+    """A whole number for each row."""
     counts = per_row_numbers(value, name, rows)
     whole = np.rint(counts)
     if (counts != whole).any():  # a proportion times its trials may be a rounding error off
@@ -49,21 +33,7 @@ def _counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:
     return rows.place(whole)
 
 
-def read_labels(y: Any, rows: Rows, classes: Any, binary: bool) -> Outcome:
+def read_classes(y: Any, rows: Rows, classes: Any, binary: bool) -> Outcome:
     """Each row's class."""
     codes, classes = encode_labels(per_row(y, "y", rows), classes, binary)
     return Outcome(rows.place(codes), classes)
-
-
-def read_successes(y: Any, trials: Any, rows: Rows) -> Outcome:
-    """Each row's share of successes."""
-    trials = _counts(trials, "trials", rows, "For other weights, use weights=.")
-    successes = _counts(y, "y", rows, "With trials, pass the successes, not their proportion.")
-    refuse_where(successes > trials, successes, "y", "That exceeds trials, of which y is a part.")
-    return Outcome(rows.place(successes / np.maximum(trials, 1)), None, trials, _binomial_constants)
-
-
-def read_counts(y: Any, rows: Rows) -> Outcome:
-    """Each row's count."""
-    remedy = "For rates, pass the counts as y, with offset=np.log(exposure)."
-    return Outcome(_counts(y, "y", rows, remedy), constants=_poisson_constants)

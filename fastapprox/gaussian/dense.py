@@ -70,6 +70,14 @@ class Dense(Rooted):
         """The diagonal of Σ."""
         return np.einsum("ij,ij->i", self.root, self.root)
 
+    def distance(self, move: Array) -> float:
+        """The Mahalanobis length, which bounds the shift in every contrast."""
+        return float(np.linalg.norm(self._divide(move)))
+
+    def entries(self, i: Array, j: Array) -> Array:
+        """Σ[i, j], for arrays of indices."""
+        return self._covariance[np.maximum(i, j), np.minimum(i, j)]
+
     def summed_variances(self, predictors: int) -> Array:
         """The variance of each coefficient's sum over the linear predictors."""
         return np.square(self.root.reshape(predictors, -1, self.dim).sum(0)).sum(1)

@@ -56,6 +56,10 @@ class Diagonal(Rooted):
         """The diagonal of P."""
         return self._precision
 
+    def entries(self, i: Array, j: Array) -> Array:
+        """Σ[i, j], for arrays of indices."""
+        return self.sd[i] ** 2 * (i == j)
+
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``."""
         out.flat[:: self.dim + 1] += self._precision

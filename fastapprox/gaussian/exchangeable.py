@@ -20,6 +20,11 @@ def mixed(matrix: Array, V: Array) -> Array:
     return V if len(matrix) == 1 else (matrix @ V.reshape(len(matrix), -1)).reshape(V.shape)
 
 
+def uncoupled(V: Array, predictors: int) -> Array:
+    """(coupling⁻¹ ⊗ I) V."""
+    return mixed(2 * (np.eye(predictors) - 1 / (predictors + 1)), V)
+
+
 @dataclass(frozen=True, eq=False)
 class Exchangeable(Precision):
     """The softmax prior, Σ = coupling ⊗ diag(sd²), under which class names do not matter."""

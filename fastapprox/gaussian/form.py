@@ -80,6 +80,9 @@ class Precision(ABC):
 
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``, in its lower triangle at least."""
+        if (lower := self.sparse()) is not None:
+            np.add.at(out, lower.tocoo().coords, lower.tocoo().data)
+            return
         for part in linalg.tiles(self.dim):
             out[:, part] += self.times(units(self.dim, np.arange(part.start, part.stop)))
 
@@ -114,6 +117,34 @@ class Form(Precision):
     def scale(self) -> Array | None:
         """The sds of independent entries or Σ's lower Cholesky factor, if the form holds one."""
         return None
+
+    @property
+    def solved(self) -> bool:
+        """False if the work behind its variances gave up."""
+        return bool(np.isfinite(self.log_det))
+
+    @property
+    def row_variance_error(self) -> float:
+        """The relative standard error of `row_variances`."""
+        return 0.0
+
+    def owned(self) -> "Form":
+        """With its own copy of any rows that it holds, which the user may go on to change."""
+        return self
+
+    def distance(self, move: Array) -> float:
+        """At least the most sds by which ``move`` shifts any coefficient."""
+        return float(np.max(np.abs(move) / np.sqrt(self.variances())))
+
+    def entries(self, i: Array, j: Array) -> Array:
+        """Σ[i, j], for arrays of indices."""
+        out = np.empty(len(i))
+        for part in linalg.tiles(self.dim):
+            if (wanted := (part.start <= j) & (j < part.stop)).any():
+                out[wanted] = self.solve(units(self.dim, np.r_[part]))[
+                    i[wanted], j[wanted] - part.start
+                ]
+        return out
 
     def sd_se(self) -> Array:
         """The standard error of each sd."""

@@ -1,6 +1,7 @@
 """The matrix-free form: P = prior + Zᵀ W Z is applied, never stored."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,7 @@ from fastapprox._errors import ConvergenceWarning, warn
 from fastapprox._types import Array, PerRow
 from fastapprox.design import variances
 from fastapprox.design.curvature import Curvature
+from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.linalg import tiles
@@ -159,6 +161,28 @@ class Implicit(Form):
     def variances(self) -> Array:
         """An estimate of the diagonal of Σ."""
         return self.estimates.variances
+
+    @property
+    def solved(self) -> bool:
+        """False if a solve behind the estimates gave up."""
+        return self.estimates.solved
+
+    @property
+    def row_variance_error(self) -> float:
+        """The relative standard error of `row_variances`."""
+        return math.sqrt(2 / self.estimates.factor.shape[1])
+
+    def owned(self) -> "Implicit":
+        """With its own copy of the rows."""
+        curvature = self.operator.curvature
+        assert isinstance(curvature.rows, LocalRows)
+        curvature = replace(curvature, rows=curvature.rows.owned())
+        return replace(self, operator=replace(self.operator, curvature=curvature))
+
+    def entries(self, i: Array, j: Array) -> Array:
+        """Estimates of Σ[i, j], for arrays of indices."""
+        draws = self.estimates.factor
+        return np.where(i == j, self.variances()[i], np.vecdot(draws[i], draws[j]))
 
     def sd_se(self) -> Array:
         """The standard error of each sd."""

@@ -7,7 +7,7 @@ intercept, and columns on a far larger scale) join the small problem as they are
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -104,6 +104,10 @@ class Subspace(Form):
         sd, m = self.basis.sd, self._predictors
         untouched = (len(sd) - self.basis.size) * np.linalg.slogdet(coupling(m))[1]
         return self.inner.log_det - float(2 * m * np.log(sd[sd > 0]).sum() + untouched)
+
+    def owned(self) -> "Subspace":
+        """With its own copy of the rows."""
+        return replace(self, basis=replace(self.basis, rows=self.basis.rows.owned()))
 
     def _apply(
         self, V: Array, left: Array, right: Array, mix: Array, inner: Callable[[Array], Array]

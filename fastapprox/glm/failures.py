@@ -31,7 +31,7 @@ def _dependence(lower: Array) -> Array:
 
 def separation(objective: Regression, direction: Array) -> FitError:
     """The error for a likelihood that keeps rising along ``direction``."""
-    sizes = np.abs(direction) * objective.reach * objective.prior.flat
+    sizes = np.abs(direction) * objective.extent * objective.prior.flat
     slopes = sizes.copy()
     slopes[:: objective.rows.p] *= not objective.rows.intercept
     if slopes.max() > 1e-3 * sizes.max():
@@ -58,8 +58,7 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
             )
         if flat.sum() > rows.intercept:
             return separation(objective, theta if direction is None else direction)
-    hessian = objective.evaluate(theta, dtype=np.float64).hessian
-    assert hessian is not None
+    hessian = np.tril(objective.hessian(theta))
     return FitError(
         f"The coefficients {_named(objective, _dependence(hessian), 1e-4)} are collinear to "
         "working precision, and their prior is too wide to tell them apart. Drop one, rescale "

@@ -1,141 +1,35 @@
-"""A regression's likelihood: rows, responses, and the terms that join them."""
+"""A regression's likelihood: rows, responses, and the family that joins them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
+from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
-from fastapprox.kernels import link
-from fastapprox.kernels.draws import FEWEST, add_losses
-from fastapprox.kernels.families.base import Family
-from fastapprox.kernels.families.softmax import softmax_terms
-from fastapprox.kernels.link import NOTHING, NOWHERE
-from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.glm.family import Family, Responses, linear_predictor, weighted
+from fastapprox.glm.pointwise import Pointwise
 
 
-class Responses(NamedTuple):
-    """Per-row values. ``y`` is a class, a count or a share of trials, and ``mass`` its weight."""
+class Outcome(NamedTuple):
+    """``constants(y, trials)`` is the part of each row's loss that is free of the coefficients."""
 
     y: PerRow
-    mass: PerRow | None = None
-    offset: PerRow | None = None
-
-
-def _given(vector: Array | None) -> Array:
-    return NOTHING if vector is None else vector
-
-
-def weighted(values: Array, mass: Array | None) -> Array:
-    """Values (last axis) times mass; a row of no mass gives 0 even if its value overflowed."""
-    return values if mass is None else np.where(mass > 0, values, 0.0) * mass
-
-
-class Terms(ABC):
-    """What each row adds to the loss. It holds no data, so it is cheap to send to workers."""
-
-    predictors: int = 1
-    tau_shape: tuple[int, ...] = ()
-    entries: int = CACHED  # in the best block for `at_point`
-
-    @abstractmethod
-    def at_point(
-        self, block: Block, bias: Array, slopes: Array, gradient: Array, tau: bool, *data: Any
-    ) -> tuple[float, Array]:
-        """Add to ``gradient``; return the loss and, if asked, each row's curvature."""
-
-    @abstractmethod
-    def at_draws(self, eta: Array, loss: Array, data: Responses) -> None:
-        """Add each draw's loss, and overwrite ``eta`` (draws × predictors, n) with its slopes."""
-
-
-@dataclass(frozen=True)
-class Pointwise(Terms):
-    """One linear predictor."""
-
-    family: Family
-    entries = 16 * CACHED  # the kernel keeps its own rows in cache
-
-    def at_point(
-        self, block: Block, bias: Array, slopes: Array, gradient: Array, tau: bool, *data: Any
-    ) -> tuple[float, Array]:
-        """Add to ``gradient``; return the loss and, if asked, each row's curvature."""
-        y, mass, offset = data
-        curvature = np.empty(len(y)) if tau else NOWHERE
-        point = bias[0], frozen(slopes[:, 0]), self.family.link.address
-        loss = block.loss_gradient(
-            *point, y, _given(mass), _given(offset), gradient[:, 0], curvature
-        )
-        return loss, curvature
-
-    def at_draws(self, eta: Array, loss: Array, data: Responses) -> None:
-        """Add each draw's loss, and overwrite ``eta`` (draws, n) with its slopes."""
-        address = self.family.link.address
-        link.at_draws(address, eta, data.y, _given(data.mass), _given(data.offset), loss)
-
-
-class Smoothed(Pointwise):
-    """The expected loss when each row's predictor has a variance, given after its responses."""
-
-    entries = 2 * CACHED
-
-    def at_point(
-        self, block: Block, bias: Array, slopes: Array, gradient: Array, tau: bool, *data: Any
-    ) -> tuple[float, Array]:
-        """Add to ``gradient``; return the loss and each row's curvature."""
-        y, mass, offset, variance = data
-        eta = predictor(block, bias, slopes, offset)
-        with np.errstate(over="ignore", invalid="ignore"):
-            loss, slope, curvature = weighted(self.family.expected(eta, variance, y), mass)
-            block.add_transposed(slope[:, None], gradient)
-            return float(loss.sum()), curvature
-
-
-def predictor(block: Block, bias: Array, slopes: Array, offset: Array | None) -> Array:
-    """One linear predictor for each row of a block."""
-    eta = block.times(bias, slopes)[:, 0]
-    return eta if offset is None else eta + offset
-
-
-class Multinomial(Terms):
-    """A linear predictor for each class after the first."""
-
-    def __init__(self, classes: int) -> None:
-        self.predictors, self.tau_shape = classes - 1, (classes,)
-
-    def at_point(
-        self, block: Block, bias: Array, slopes: Array, gradient: Array, tau: bool, *data: Any
-    ) -> tuple[float, Array]:
-        """Add to ``gradient``; return the loss and each row's weighted probabilities."""
-        loss, responses = np.zeros(1), Responses(*data)
-        shares = block.through(bias, slopes, lambda e: self.at_draws(e, loss, responses), gradient)
-        return float(loss[0]), shares.T
-
-    def at_draws(self, eta: Array, loss: Array, data: Responses) -> Any:
-        """Add each draw's loss, and overwrite ``eta`` (draws × predictors, n) with its slopes."""
-        n = len(data.y)
-        mass = frozen(np.ones(n)) if data.mass is None else data.mass
-        shares = np.empty((self.predictors + 1, n))
-        softmax_terms(eta.reshape(-1, self.predictors, n), data.y, mass, loss, shares)
-        return shares
+    classes: Array | None = None
+    trials: PerRow | None = None
+    constants: Callable[..., Array] | None = None
 
 
 class Evaluation(NamedTuple):
-    """The loss and its gradient; if asked, per-row curvature and the Hessian's lower triangle.
-
-    ``mass`` comes with the Hessian: the rows' summed curvature.
-    """
+    """The loss and its gradient; if asked, per-row curvature and the sums of a `Gram`."""
 
     loss: float
     gradient: Array
     tau: PerRow | None
-    hessian: Array | None
-    mass: float
+    sums: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,22 +39,22 @@ class Likelihood:
     Attributes
     ----------
     rows : Rows
-    terms : Terms
+    family : Family
     data : Responses
     total : float
-        The rows' summed mass.
+        The rows' summed weight.
     share : ndarray
-        The weighted mean of ``y``; with more than two classes, each one's share.
+        The family's tally of ``y``, over ``total``.
     frequencies, trials : per-row values or None
-        The two factors of a row's mass.
+        The two factors of a row's weight.
     constants : callable or None
         From ``y`` and ``trials``, the part of one observation's loss that ``constant`` sums.
-    variances : tuple
-        For `Smoothed` terms, the rows' variances.
+    variances : per-row values or None
+        If given, the loss is the expected one, over linear predictors with these variances.
     """
 
     rows: Rows
-    terms: Terms
+    family: Family
     data: Responses
     total: float
     share: Array
@@ -168,27 +62,49 @@ class Likelihood:
     frequencies: PerRow | None = None
     trials: PerRow | None = None
     constants: Callable[..., Array] | None = None
-    variances: tuple[PerRow, ...] = ()
+    variances: PerRow | None = None
+
+    @classmethod
+    def of(
+        cls,
+        rows: Rows,
+        family: Family,
+        data: Responses,
+        outcome: Outcome,
+        frequencies: PerRow | None,
+        total: float,
+    ) -> "Likelihood":
+        """With the sums that it needs of the responses."""
+        share, constant = rows.sum(family.tally, data.y, data.weight) / total, 0.0
+        if constants := outcome.constants:
+            parts = data.y, outcome.trials, frequencies
+            constant = rows.sum(lambda y, t, w: weighted(constants(y, t), w).sum(), *parts)
+        return cls(
+            rows, family, data, total, share, constant, frequencies, outcome.trials, constants
+        )
 
     @property
-    def family(self) -> Family:
-        """The family of a likelihood with one linear predictor."""
-        assert isinstance(self.terms, Pointwise)
-        return self.terms.family
+    def pointwise(self) -> Pointwise:
+        """The family, where it is known to have one linear predictor."""
+        assert isinstance(self.family, Pointwise)
+        return self.family
 
-    def smoothed(self, variances: PerRow) -> "Likelihood":
-        """The expectation over linear predictors that have these variances."""
-        return replace(self, terms=Smoothed(self.family), variances=(variances,))
-
-    def evaluate(self, theta: Array, keep_tau: bool = False, dtype: Any = None) -> Evaluation:
-        """One pass. With a ``dtype`` to multiply in, it builds the Hessian too."""
-        rows, terms, m = self.rows, self.terms, self.terms.predictors
+    def evaluate(
+        self, theta: Array, keep_tau: bool = False, gram: Gram | None = None
+    ) -> Evaluation:
+        """One pass, which can carry the work of a Gram matrix along."""
+        rows, family, m = self.rows, self.family, self.family.predictors
         bias, slopes = rows.inward(theta, m)
-        shape, gram = (rows.d + 1, m), dtype and Gram(rows.d, m, dtype)
-        wanted = keep_tau or bool(gram)
+        shape, wanted = (rows.d + 1, m), keep_tau or bool(gram)
+        on_average = None if self.variances is None else self.pointwise.on_average
 
-        def step(total: Sums, block: Block, *data: Any) -> Array:
-            loss, tau = terms.at_point(block, bias, slopes, total[1], wanted, *data)
+        def step(total: Sums, block: Block, variance: Any, *vectors: Any) -> Array:
+            data = Responses(*vectors)
+            if on_average:
+                eta = linear_predictor(block, bias, slopes, data.offset)
+                loss, tau = on_average(block, eta, variance, data, total[1])
+            else:
+                loss, tau = family.at_point(block, bias, slopes, data, total[1], wanted)
             total[0] += loss
             if gram and loss < np.inf:
                 gram.add(total[2], block, tau)
@@ -197,58 +113,48 @@ class Likelihood:
         def zero() -> Sums:
             return Sums([0.0, np.zeros(shape), gram.zero() if gram else 0.0])
 
-        plain = {"entries": terms.entries, "cost": m, "total_size": shape[0] * m}
+        entries = 2 * CACHED if on_average else family.block_entries
+        plain = {"entries": entries, "cost": m, "total_size": shape[0] * m}
         sizing = gram.sizing(rows) if gram else plain
-        work = Pass(step, zero, terms.tau_shape if keep_tau else None, **sizing)
-        (loss, gradient, sums), tau = rows.scan(work, *self.data, *self.variances)
-        mass = float(sums[0, 0, 0]) if gram else 0.0
-        hessian = gram.matrix(sums, rows) if gram else None
-        return Evaluation(loss, rows.outward(gradient, m)[:, 0], tau, hessian, mass)
+        work = Pass(step, zero, family.tau_shape if keep_tau else None, **sizing)
+        (loss, gradient, sums), tau = rows.scan(work, self.variances, *self.data)
+        return Evaluation(loss, rows.outward(gradient, m)[:, 0], tau, sums)
 
     def at_draws(self, draws: Array, gradient: bool) -> tuple[Array, Array | None]:
         """The loss at each row of ``draws`` and, if asked, its gradient there."""
-        rows, terms, count = self.rows, self.terms, len(draws)
+        rows, family = self.rows, self.family
         bias, slopes = rows.inward(draws.reshape(-1, rows.p).T)
         shape = rows.d + 1, len(bias)
-        tiled = count >= FEWEST and rows.d <= TILED_COLUMNS and not rows.sparse
-        family = self.family if tiled and isinstance(terms, Pointwise) else None
 
         def step(total: Sums, block: Block, *data: Any) -> None:
-            part, out = Responses(*data), total[1] if gradient else None
-            if family and isinstance(block, DenseBlock):
-                given = family.link.address, part.y, _given(part.mass), _given(part.offset)
-                add_losses(block.X, block.centre, bias, slopes, given, total[0], out)
-            else:
-                block.through(bias, slopes, lambda eta: terms.at_draws(eta, total[0], part), out)
+            out = total[1] if gradient else None
+            family.at_draws(block, bias, slopes, Responses(*data), total[0], out)
 
+        tiled = rows.d <= TILED_COLUMNS and not rows.sparse
         work = Pass(
             step,
-            lambda: Sums([np.zeros(count), np.zeros(shape) if gradient else 0.0]),
+            lambda: Sums([np.zeros(len(draws)), np.zeros(shape) if gradient else 0.0]),
             cost=1 + len(bias) / 4,
             total_size=gradient * shape[0] * shape[1],
             # Smaller blocks lose more to the GIL than they gain from the cache.
-            entries=terms.entries if family else 2 * CACHED,
+            entries=max(2 * CACHED, family.block_entries * tiled),
             least_rows=128,
             extra=len(bias),
         )
         loss, sums = rows.scan(work, *self.data)[0]
         return loss, rows.outward(sums).T.reshape(draws.shape) if gradient else None
 
-    def intercepts(self) -> Array:
-        """Intercepts that fit the responses roughly, with no slopes."""
-        if isinstance(self.terms, Multinomial):
-            logs = np.log(self.share + 0.5 / self.total)
-            return logs[1:] - logs[0]
-        family, (_, mass, offset) = self.family, self.data
-        level = family.predictor_for(float(self.share[0]), self.total)
-        if offset is None:
-            return np.array([level])
-        # Whether an offset's mean, its largest value or neither matters depends on the family.
-        mean = self.rows.sum(lambda o, w: weighted(o, w).sum(), offset, mass) / self.total
-        levels = level - np.array([0, mean, self.rows.max(lambda o: o, offset)])
+    def log_det_gradient(self, theta: Array, variances: PerRow) -> Array:
+        """The gradient in ``theta`` of ½ log det P, whose inverse gives the rows' ``variances``."""
+        rows, family, m = self.rows, self.family, self.family.predictors
+        (bias, slopes), shape = rows.inward(theta, m), (rows.d + 1, m)
 
-        def losses(y: Array, mass: Array | None, offset: Array) -> Array:
-            return np.array([weighted(family.terms(offset + a, y)[0], mass).sum() for a in levels])
+        def step(total: Array, block: Block, variance: Array, *vectors: Any) -> None:
+            data = Responses(*vectors)
+            eta = linear_predictor(block, bias, slopes, data.offset)
+            block.add_transposed(family.curvature_slope(eta, variance, data), total)
 
-        with np.errstate(over="ignore", invalid="ignore"):
-            return levels[[np.nan_to_num(self.rows.sum(losses, *self.data), nan=np.inf).argmin()]]
+        work = Pass(
+            step, lambda: np.zeros(shape), cost=3, total_size=shape[0] * m, entries=4 * CACHED
+        )
+        return rows.outward(rows.scan(work, variances, *self.data)[0], m)[:, 0] / 2

@@ -12,31 +12,37 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import Design, per_row_numbers, read_training, refuse_non_finite
 from fastapprox.design.rows import Rows
 from fastapprox.design.statistics import ColumnStatistics, column_statistics
-from fastapprox.families.responses import Outcome
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.likelihood import Likelihood, Multinomial, Pointwise, Responses, weighted
+from fastapprox.glm.engine import fit_regression
+from fastapprox.glm.family import Family, Responses
+from fastapprox.glm.groups import new_levels, with_new_levels
+from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.predictor import FAMILIES, RegressionPredictor
-from fastapprox.glm.prior import Prior, as_used, independent_prior
-from fastapprox.inference.model import Model, Objective
+from fastapprox.glm.predictor import RegressionPredictor
+from fastapprox.glm.prior import Stated, as_used, prior_terms
+from fastapprox.inference.model import Fit, Model, Objective
 from fastapprox.inference.names import INTERCEPT, Names
+from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.stated import Flat, LearnedNormal, Normal
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.priors.stated import Normal
 from fastapprox.tabular.encoding import Encoding
 
-AnyPrior = Normal | Flat | LearnedNormal | Gaussian | None
 ALL_FORMS = ("full", "diagonal", "implicit")
 _FAR = 10  # a mean this many sds from zero is subtracted before any product is taken
 
 
 class RegressionModel(Model):
-    """A family fills in its name and how ``y`` is read."""
+    """A subclass names its family, and says how ``y`` is read."""
 
-    _family: ClassVar[str]
-    _caps: ClassVar[tuple[float, float]] = 2.5, 10.0
+    _family: ClassVar[type[Family]]
     _served: ClassVar = {"laplace": ALL_FORMS, "vi": ALL_FORMS, "ep": ("full",)}
     _objective: Regression
+    _predictor: RegressionPredictor
+    _hyper = Hyper()  # an earlier posterior's
+    _kept: Array | None = None  # the positions of the rows fitted, if some were dropped
     _encoding: Encoding | None = None  # set before __init__ by from_formula
 
     @property
@@ -66,7 +72,7 @@ class RegressionModel(Model):
         Parameters
         ----------
         formula : str
-            Such as ``"y ~ x + C(site)"``; ``- 1`` removes the intercept.
+            Such as ``"y ~ x + C(site) + (1 + x | clinic)"``; ``- 1`` removes the intercept.
         data : pandas, polars or Arrow centring
         random : sequence of str
             ColumnStatistics whose levels each get an effect, with a learned sd.
@@ -93,10 +99,11 @@ class RegressionModel(Model):
             raise ValueError("intercept contradicts the formula. To have none, end it with - 1.")
         named = {key: value for key, value in given.items() if isinstance(value, str)}
         model = cls.__new__(cls)
-        model._encoding = read.encoding
+        model._encoding = read.encoding.extended(read.frame) if earlier else read.encoding
         arguments = {**options, **read.columns, **named, "intercept": read.intercept}
         model.__init__(read.frame, read.y, **arguments)  # type: ignore[misc]
         if read.dropped:
+            model._kept = read.frame._rows
             model._notes = (f"{read.dropped:,} rows with missing values were dropped.",)
         return model
 
@@ -104,90 +111,94 @@ class RegressionModel(Model):
         raise NotImplementedError
 
     def _build(
-        self,
-        X: Any,
-        y: Any,
-        prior: AnyPrior,
-        intercept: bool,
-        intercept_prior: Normal | Flat | None,
-        classes: Any = None,
-        **vectors: Any,
+        self, X: Any, y: Any, intercept: bool, stated: Stated, classes: Any = None, **vectors: Any
     ) -> None:
-        intercept, earlier = as_flag(intercept, "intercept"), _earlier(prior)
-        if intercept_prior is not None and (isinstance(prior, Gaussian) or not intercept):
-            reason = "a Gaussian prior covers the intercept" if intercept else "there is none"
-            raise ValueError(f"intercept_prior has nothing to apply to: {reason}. Leave it out.")
+        intercept, earlier = as_flag(intercept, "intercept"), _earlier(stated.slopes)
+        update = isinstance(stated.slopes, Gaussian)
         if classes is None and earlier and vectors.get("trials") is None:
-            classes = getattr(prior, "classes", None)
-        if earlier and earlier.offset is not None and vectors.get("offset", 0) is None:
-            raise ValueError(
-                f"prior was fitted with offset={earlier.offset!r}. Pass that again, or offset=0."
-            )
+            classes = getattr(stated.slopes, "classes", None)
+        if earlier and vectors.get("offset", 0) is None:
+            earlier.check_offset_omitted()
         encoding = self._encoding or (earlier.encoding if earlier else None)
-        design = read_training(X, y, vectors, encoding, intercept)
-        rows, given = design.rows, design.vectors
+        groups = encoding.random if encoding else ()
+        stated.check(intercept, bool(groups))
+
         with using_threads():
-            outcome = self._read_outcome(y, rows, given.get("trials"), classes)
-            weights = _numbers(given, "weights", rows)
-            mass = outcome.trials if weights is None else weights
-            if weights is not None and outcome.trials is not None:
-                mass = rows.place(weights * outcome.trials)
-            data = Responses(outcome.y, mass, _numbers(given, "offset", rows, signed=True))
-            columns = _columns(design, mass, intercept, isinstance(prior, Gaussian))
-            centring = Centring()
-            if intercept and rows.d:
-                centring = Centring(columns.mean, np.abs(columns.mean) > _FAR * columns.sd)
-            rows = rows.centred(intercept, centring.centre, centring.far)
-            likelihood = self._likelihood(rows, data, outcome, weights, float(columns.weight))
-
-        m, self._classes = likelihood.terms.predictors, outcome.classes
-        names = Names(design.names, rows.d, intercept, self._blocks())
-        random = design.encoding.groups if design.encoding else None
-        if isinstance(prior, Gaussian):
-            _check_same_coefficients(prior, names, self._classes)
-            gaussian, learning = Prior.from_gaussian(prior, centring), None
-        else:
-            gaussian, learning = independent_prior(
-                prior, intercept_prior, intercept, columns, random, self._caps, m
+            design = read_training(X, y, vectors, encoding, intercept)
+            rows, given = design.rows, design.vectors
+            outcome = self._read_outcome(design.y, rows, given.get("trials"), classes)
+            family = self._family.with_predictors(
+                1 if outcome.classes is None else len(outcome.classes) - 1
             )
-        reach = np.maximum(-columns.low, columns.high)
-        reach = np.concatenate([[1.0], columns.radius]) if intercept else reach
-        reach = np.tile(reach, m) if m > 1 else reach
-        density = columns.nonzero / columns.weight
-        self._objective = Regression(
-            likelihood, gaussian, reach, names, centring, learning, density
-        )
-        self.dim, self._n_obs, self._prior = len(reach), rows.n, as_used(gaussian, rows.d)
-        offset = vectors["offset"] if isinstance(vectors.get("offset"), str) else None
-        unseen = earlier.unseen if earlier else {}
+            if design.offset is not None and "offset" not in vectors:
+                raise ValueError(f"{family.name} has no offset. Take it out of the formula.")
+            frequencies, offset = (
+                _numbers(given, "weights", rows),
+                _numbers(given, "offset", rows, True),
+            )
+            weight = _combined(rows, np.multiply, frequencies, outcome.trials)
+            data = Responses(outcome.y, weight, _combined(rows, np.add, offset, design.offset))
+            columns, levels = (
+                _columns(design, weight, intercept, update),
+                sum(t.width for t in groups),
+            )
+            centring, extent = _centring(columns, intercept, levels)
+            rows = rows.centred(intercept, centring.centre, centring.far)
+            likelihood = Likelihood.of(
+                rows, family, data, outcome, frequencies, float(columns.weight)
+            )
+            terms = Prior(()) if update else prior_terms(stated, likelihood, columns, groups)
+
+        m, self._classes = family.predictors, outcome.classes
+        names = Names(design.names, rows.d, intercept, family.prefixes(outcome.classes))
+        named = vectors["offset"] if isinstance(vectors.get("offset"), str) else None
+        unnamed = named is None and offset is not None and bool(offset.any())
         self._predictor = RegressionPredictor(
-            self._family, rows.d, intercept, m, design.encoding, offset, unseen
+            family,
+            rows.d,
+            intercept,
+            design.encoding,
+            named,
+            unnamed,
+            earlier.unseen if earlier else (),
         )
+        if update:
+            prior = self._updated(stated.slopes, names, centring)
+            self._prior = Gaussian._of(
+                stated.slopes._theta, stated.slopes._form, stated.slopes._centring
+            )
+        else:
+            prior = terms.at(terms.start)
+            self._prior = as_used(prior, rows.d)
+        extent, density = np.concatenate([extent] * m), columns.nonzero / columns.weight
+        self._objective = Regression(
+            likelihood, prior, extent, names, centring, density, terms, levels
+        )
+        self.dim, self._n_obs = len(extent), rows.n
 
-    def _blocks(self) -> tuple[str, ...]:
-        return ("",)
+    def _updated(self, q: Gaussian, names: Names, centring: Centring) -> GaussianPrior:
+        """An earlier posterior as the prior. Its hyperparameters are not learned again."""
+        now, earlier = self._predictor, _earlier(q) or self._predictor
+        grown = earlier.groups and now.width > earlier.width
+        before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
+        _check_same_coefficients(q, before, self._classes)
+        self._hyper = getattr(q, "hyper", self._hyper)
+        if grown and not now.unseen:
+            raise ValueError(
+                "data has new group levels, for which prior knows no sd. Drop those rows."
+            )
+        if not grown:
+            return GaussianPrior.from_gaussian(q, centring)
+        return with_new_levels(q, earlier.groups, now.groups, now.unseen, centring, now.predictors)
 
-    def _likelihood(
-        self, rows: Rows, data: Responses, outcome: Outcome, weights: PerRow, total: float
-    ) -> Likelihood:
-        count = 2 if outcome.classes is None else len(outcome.classes)
-        terms = Pointwise(FAMILIES[self._family]) if count == 2 else Multinomial(count)
-
-        def tally(y: Array, mass: Array | None) -> Array:
-            if count > 2:
-                return np.bincount(y.astype(np.intp), mass, count)
-            return np.array([y.sum() if mass is None else y @ mass])
-
-        share = rows.sum(tally, data.y, data.mass) / total
-        likelihood = Likelihood(rows, terms, data, total, share, frequencies=weights)
-        if (constants := outcome.constants) is None:
-            return likelihood
-        parts = data.y, outcome.trials, weights
-        constant = rows.sum(lambda y, t, w: weighted(constants(y, t), w).sum(), *parts)
-        return replace(likelihood, constant=constant, trials=outcome.trials, constants=constants)
+    def _fit(self, method: str, settings: Settings) -> Fit:
+        fit, predictor = fit_regression(self._objective, method, settings), self._predictor
+        if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
+            predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
+        return replace(fit, predictor=predictor, hyper=fit.hyper or self._hyper)
 
     def _fixed_objective(self) -> Objective:
-        if self._objective.learning is not None:
+        if self._objective.hyperparameters:
             raise ValueError(
                 "This model learns its prior, so it has no fixed loss. Fit it, then build it again "
                 "with prior=post.prior."
@@ -195,13 +206,18 @@ class RegressionModel(Model):
         return self._objective
 
     def _objective_of(self, q: Gaussian) -> Objective:
-        objective, found = self._objective, getattr(q, "prior", None)
+        objective, hyper, found = (
+            self._objective,
+            getattr(q, "hyper", None),
+            getattr(q, "prior", None),
+        )
+        if hyper and hyper.names == [each.name for each in objective.hyperparameters]:
+            return objective.at(objective.unconstrained(hyper.mean))
         d, sd = objective.rows.d, objective.prior.sd
-        if objective.learning and isinstance(found, Normal) and np.shape(found.sd) == (d,):
+        if objective.hyperparameters and isinstance(found, Normal) and np.shape(found.sd) == (d,):
             assert sd is not None
             sd = np.concatenate([sd[: len(sd) - d], found.sd])
-            prior = Prior.independent(objective.prior.mean, sd)
-            return replace(objective, prior=prior, learning=None)
+            return replace(objective, prior=GaussianPrior.from_sds(objective.prior.mean, sd))
         return self._fixed_objective()
 
 
@@ -215,8 +231,26 @@ def _numbers(given: dict[str, Any], name: str, rows: Rows, signed: bool = False)
     return None if value is None else rows.place(per_row_numbers(value, name, rows, signed))
 
 
+def _combined(rows: Rows, combine: Any, first: PerRow | None, second: PerRow | None) -> PerRow:
+    """Two per-row vectors as one, where either may be absent."""
+    if first is None or second is None:
+        return first if second is None else rows.place(second)
+    return rows.place(combine(first, rows.place(second)))
+
+
+def _centring(columns: ColumnStatistics, intercept: bool, levels: int) -> tuple[Centring, Array]:
+    """The coordinates to fit in, and the largest value in each column of the design there."""
+    centre = columns.mean * intercept
+    centre[len(centre) - levels :] = 0  # or the intercept would hold part of the group effects
+    extent = np.maximum(columns.high - centre, centre - columns.low)
+    if not intercept:
+        return Centring(), extent
+    centring = Centring(centre, np.abs(centre) > _FAR * columns.sd) if len(centre) else Centring()
+    return centring, np.concatenate([[1.0], extent])
+
+
 def _columns(
-    design: Design, mass: PerRow | None, intercept: bool, update: bool
+    design: Design, weight: PerRow | None, intercept: bool, update: bool
 ) -> ColumnStatistics:
     """The column statistics, once the columns have passed their checks."""
     rows, names = design.rows, Names(design.names, design.rows.d, intercept)
@@ -224,7 +258,7 @@ def _columns(
         raise ValueError("X has no columns and there is no intercept, so there is nothing to fit.")
     if intercept and INTERCEPT in (design.names or ()):
         raise ValueError(f"X has a column named {INTERCEPT!r}. Drop it, or pass intercept=False.")
-    columns = column_statistics(rows, mass)
+    columns = column_statistics(rows, weight)
     if not columns.weight > 0:
         raise ValueError("Every row has zero weight or zero trials. A model needs at least one.")
     span = columns.high - columns.low
@@ -247,7 +281,7 @@ def _check_same_coefficients(prior: Gaussian, names: Names, classes: Array | Non
             "covers all of them, intercept first."
         )
     prior._check_density()
-    theirs = getattr(prior, "_names", names)
+    theirs = names if prior._labels is None else prior._labels
     if theirs != names and (pairs := [p for p in zip(theirs, names, strict=True) if p[0] != p[1]]):
         raise ValueError(
             f"The names in prior do not match the model's: {pairs[0][0]!r} against "

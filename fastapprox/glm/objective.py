@@ -1,32 +1,33 @@
 """A regression's likelihood and prior together, in centred coordinates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.curvature import Curvature
+from fastapprox.design.curvature import Curvature, Gram
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.implicit import Operator
 from fastapprox.glm.likelihood import Likelihood
-from fastapprox.glm.prior import Learning, Prior
 from fastapprox.inference.model import Objective
 from fastapprox.kernels import linalg
+from fastapprox.optimize.line_search import Point
+from fastapprox.priors.hyperparameters import Hyperparameter
+from fastapprox.priors.prior import GaussianPrior, Prior
 
 
-class Iterate(NamedTuple):
-    """An `Evaluation` with the prior added. Constants are left out of ``loss``."""
+@dataclass(frozen=True)
+class Iterate(Point):
+    """A point of a search, with the rest of its `Evaluation`. ``loss`` has no constants."""
 
-    theta: Array
-    loss: float
-    gradient: Array
     tau: PerRow | None
-    hessian: Array | None
-    mass: float
+    gram: Gram | None
+    sums: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,27 +37,32 @@ class Regression(Objective):
     Attributes
     ----------
     likelihood : Likelihood
-    prior : Prior
-    reach : ndarray of shape (dim,)
+    prior : GaussianPrior
+        At the present values of any hyperparameters.
+    extent : ndarray of shape (dim,)
         The largest value in each coefficient's column of Z.
     names : sequence of str
         For error messages.
-    learning : Learning or None
-        Set if the prior's sds are only first guesses.
     density : ndarray of shape (d,) or None
         The share of rows in which each column of X is not zero.
+    terms : Prior
+        What ``prior`` is made of, unless that is an earlier posterior. The first term holds the
+        fixed effects whose prior is known.
+    levels : int
+        How many of one linear predictor's last coefficients are group effects.
     """
 
     likelihood: Likelihood
-    prior: Prior
-    reach: Array
+    prior: GaussianPrior
+    extent: Array
     names: Sequence[str]
     centring: Centring
-    learning: Learning | None = None
     density: Array | None = None
+    terms: Prior = field(default_factory=lambda: Prior(()))
+    levels: int = 0
 
     def __post_init__(self) -> None:
-        vars(self).update(dim=len(self.reach), proper=not self.prior.flat.any())
+        vars(self).update(dim=len(self.extent), proper=not self.prior.flat.any())
 
     @property
     def rows(self) -> Rows:
@@ -66,39 +72,90 @@ class Regression(Objective):
     @property
     def predictors(self) -> int:
         """Linear predictors for each row."""
-        return self.likelihood.terms.predictors
+        return self.likelihood.family.predictors
+
+    @property
+    def flat_slopes(self) -> bool:
+        """Whether any coefficient but the intercepts has a flat prior."""
+        return bool(self.prior.flat.sum() > self.predictors * self.rows.intercept)
+
+    @property
+    def fixed_effects(self) -> Array:
+        """The positions of the coefficients that are not group effects, column by column."""
+        p = self.rows.p
+        return (np.arange(p - self.levels)[:, None] + np.arange(0, self.dim, p)).ravel()
+
+    @property
+    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        """What a fit is to learn besides the coefficients."""
+        return self.terms.hyperparameters
+
+    def at(self, values: Array) -> "Regression":
+        """The objective given its hyperparameters."""
+        return replace(self, prior=self.terms.at(values)) if len(values) else self
+
+    def natural(self, values: Array) -> Array:
+        """Hyperparameters (last axis) on the scale that users see."""
+        return self.terms.natural(values)
+
+    def unconstrained(self, natural: Array) -> Array:
+        """The inverse of `natural`, for one set of values."""
+        return self.terms.unconstrained(natural)
 
     @cached_property
     def constant(self) -> float:
         """What `evaluate` leaves out of the loss, so that it does not swamp small changes."""
         return self.likelihood.constant + self.prior.constant
 
+    def log_integral(self, loss: float, form: Form) -> float:
+        """The log integral of a Gaussian bump of this form, whose least loss is ``loss``."""
+        return (self.dim * LOG_2PI - form.log_det) / 2 - loss - self.constant
+
+    def averaged(self, variances: PerRow) -> "Regression":
+        """The expectation over linear predictors that have these variances."""
+        return replace(self, likelihood=replace(self.likelihood, variances=variances))
+
+    def _with_intercepts(self, theta: Array) -> Array:
+        if self.rows.intercept:
+            of = self.likelihood
+            theta[:: self.rows.p] = of.family.intercepts(of.rows, of.data, of.share, of.total)
+        return theta
+
     def baseline(self) -> Array:
         """No slopes, and intercepts that fit the responses."""
-        theta = np.zeros(self.dim)
-        if self.rows.intercept:
-            theta[:: self.rows.p] = self.likelihood.intercepts()
-        return theta
+        return self._with_intercepts(np.zeros(self.dim))
 
     def start(self) -> Array:
-        """The prior's mean; but only a Gaussian prior knows better intercepts than the data."""
+        """The prior's mean; but only an earlier posterior knows better intercepts than the data."""
         theta = self.prior.mean.copy()
-        if self.rows.intercept and self.prior.source is None:
-            theta[:: self.rows.p] = self.likelihood.intercepts()
-        return theta
+        return theta if self.prior.sd is None else self._with_intercepts(theta)
 
-    def evaluate(self, theta: Array, keep_tau: bool = False, dtype: Any = None) -> Iterate:
-        """One pass over the rows. With a ``dtype`` to multiply in, it builds the Hessian too."""
-        loss, gradient, tau, hessian, mass = self.likelihood.evaluate(theta, keep_tau, dtype)
-        gap = theta - self.prior.mean
-        pull = self.prior.precision.times(gap)
-        if hessian is not None:
-            self.prior.precision.add_precision(hessian)
-        return Iterate(theta, loss + float(gap @ pull) / 2, gradient + pull, tau, hessian, mass)
+    def terms_at(self, theta: Array, keep_tau: bool, gram: Gram | None) -> tuple[Any, ...]:
+        """The fields of an `Iterate` after its position, from one pass over the rows."""
+        loss, gradient, tau, sums = self.likelihood.evaluate(theta, keep_tau, gram)
+        penalty, pull = self.prior.penalty(theta)
+        return loss + float(penalty), gradient + pull, tau, gram, sums
+
+    def evaluate(self, theta: Array, keep_tau: bool = False, gram: Gram | None = None) -> Iterate:
+        """One pass over the rows, which can carry the work of a Gram matrix along."""
+        return Iterate(theta, *self.terms_at(theta, keep_tau, gram))
 
     def operator(self, tau: PerRow) -> Operator:
         """The precision that these per-row curvatures give."""
         return Operator(self.prior.precision, Curvature(self.rows, tau))
+
+    def precision(self, tau: PerRow, dtype: Any = np.float64) -> Array:
+        """The lower triangle of that precision, multiplied out in ``dtype``."""
+        lower = Curvature(self.rows, tau).matrix(dtype)
+        self.prior.precision.add_precision(lower)
+        return lower
+
+    def precision_at(self, point: Iterate) -> Array:
+        """The same from the sums that a pass carried along, which it overwrites."""
+        assert point.gram is not None
+        lower = point.gram.matrix(point.sums, self.rows)
+        self.prior.precision.add_precision(lower)
+        return lower
 
     def loss_and_gradient(self, theta: Array) -> tuple[float, Array]:
         """The loss and its gradient at one point."""
@@ -108,16 +165,13 @@ class Regression(Objective):
     def at_draws(self, draws: Array, gradient: bool) -> tuple[Array, Array | None]:
         """The loss at each row of ``draws``, and if asked its gradient, shaped like ``draws``."""
         loss, gradients = self.likelihood.at_draws(draws, gradient)
-        gaps = (draws - self.prior.mean).T
-        pulls = self.prior.precision.times(gaps)
-        loss += np.einsum("ij,ij->j", gaps, pulls) / 2 + self.constant
-        return loss, None if gradients is None else gradients + pulls.T
+        penalties, pulls = self.prior.penalty(draws)
+        return loss + penalties + self.constant, None if gradients is None else gradients + pulls
 
     def hessian(self, theta: Array) -> Array:
         """The exact Hessian."""
-        lower = self.evaluate(theta, dtype=np.float64).hessian
-        assert lower is not None
-        return linalg.mirror(lower)
+        gram = Gram(self.rows.d, self.predictors)
+        return linalg.mirror(self.precision_at(self.evaluate(theta, gram=gram)))
 
     def hessian_times(self, theta: Array, vector: Array) -> Array:
         """The Hessian times a vector, in two passes."""

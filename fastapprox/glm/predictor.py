@@ -1,43 +1,36 @@
 """Predictions from a regression's posterior."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastapprox._arguments import FILL_OR_DROP, is_dask
-from fastapprox._errors import require
+from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.design.blocks import read_block
 from fastapprox.design.inputs import (
     check_indexes,
-    dask_columns,
     per_row_numbers,
     read_design,
+    read_lazily,
     refuse_non_finite,
 )
 from fastapprox.design.local import LocalRows
-from fastapprox.families import class_probabilities
 from fastapprox.gaussian.exchangeable import coupling
 from fastapprox.gaussian.form import Rooted
-from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.family import Family
+from fastapprox.glm.groups import NewLevel
 from fastapprox.inference.model import Predictor
-from fastapprox.kernels.families.base import Family
-from fastapprox.kernels.families.logistic import LogisticFamily
-from fastapprox.kernels.families.poisson import PoissonFamily
-from fastapprox.kernels.families.probit import ProbitFamily
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.stated import Normal
 from fastapprox.tabular import columns as frames
 from fastapprox.tabular.encoding import Encoding
+from fastapprox.tabular.groups import GroupTerm
 
-FAMILIES: dict[str, Family] = {
-    "Logistic": LogisticFamily(),
-    "Probit": ProbitFamily(),
-    "Poisson": PoissonFamily(),
-    "Softmax": LogisticFamily(),  # with two classes
-}
 _FEW = 2**13  # entries of X so few that a pass's bookkeeping would cost more than its arithmetic
 
 
@@ -47,117 +40,123 @@ class RegressionPredictor(Predictor):
 
     Attributes
     ----------
-    family : {"Logistic", "Probit", "Poisson", "Softmax"}
+    family : Family
     width : int
         Columns of X.
     intercept : bool
-    predictors : int
-        Linear predictors for each row.
     encoding : Encoding or None
     offset : str or None
         The column that held the offset.
-    unseen : dict
-        For each random factor, the prior mean and variance of a new level.
+    unnamed_offset : bool
+        Whether the offset was given as numbers instead, which new rows do not bring along.
+    unseen : tuple of NewLevel
+        For each group term, the prior of a new level; empty if a plain Gaussian was the prior.
     """
 
-    family: str
+    noun = "coefficient"
+
+    family: Family
     width: int
     intercept: bool
-    predictors: int
     encoding: Encoding | None
     offset: str | None
-    unseen: dict[str, list[float]]
+    unnamed_offset: bool
+    unseen: tuple[NewLevel, ...]
+
+    def __post_init__(self) -> None:
+        family = self.family
+        words = {"ratio_name": family.ratio_name, "ratio_remarks": family.ratio_remarks}
+        vars(self).update(words, model_name=family.name, against_first=bool(family.predictor_shape))
 
     @property
-    def model_name(self) -> str:  # type: ignore[override]
-        """The model's class."""
-        return self.family
-
-    def under(self, prior: object) -> "RegressionPredictor":
-        """A copy with the prior of each random factor's new levels."""
-        groups = self.encoding and self.encoding.groups
-        if not groups or not isinstance(prior, Normal):
-            return self
-        levels = {name: np.array(groups, object) == name for name in dict.fromkeys(groups) if name}
-        unseen = {
-            name: [float(prior.mean[own].mean()), float((prior.sd[own] ** 2).mean())]
-            for name, own in levels.items()
-        }
-        return replace(self, unseen=unseen)
+    def predictors(self) -> int:
+        """Linear predictors for each row."""
+        return self.family.predictors
 
     @property
-    def _classes_shape(self) -> tuple[int, ...]:
-        return (self.predictors + 1,) if self.family == "Softmax" else ()
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of X's columns, if they have any."""
+        return self.encoding.names if self.encoding else None
 
-    def linear_predictor(self, q: Gaussian, X: Any, offset: Any) -> tuple[Array, Array]:
+    @property
+    def groups(self) -> tuple[GroupTerm, ...]:
+        """The group terms."""
+        return self.encoding.random if self.encoding else ()
+
+    def linear_predictor(
+        self, q: Gaussian, X: Any, offset: Any, groups: str
+    ) -> tuple[Array, Array]:
         """Mean and sd of the linear predictor."""
-        shape = (self.predictors,) if self.family == "Softmax" else ()
+        shape = *self.family.predictor_shape, 2
 
         def finish(mean: Array, variance: Array) -> Array:
             variance = variance if variance.ndim == 1 else variance.diagonal(0, 1, 2)
-            return np.stack([mean, np.sqrt(variance)], -1).reshape(len(mean), *shape, 2)
+            return np.stack([mean, np.sqrt(variance)], -1).reshape(len(mean), *shape)
 
-        both = self._apply(q, X, offset, finish, (*shape, 2))
+        both = self._apply(q, X, offset, groups, finish, shape)
         return both[..., 0], both[..., 1]
 
-    def predict(self, q: Gaussian, X: Any, offset: Any) -> Array:
+    def predict(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
         """Posterior predictive mean."""
-        family = FAMILIES[self.family]
+        return self._apply(q, X, offset, groups, self.family.predict, self.family.mean_shape)
 
-        def finish(mean: Array, variance: Array) -> Array:
-            if self.predictors > 1:
-                return class_probabilities.expected(mean, variance)
-            if self.family == "Softmax":
-                return np.stack([family.predictive(m, variance) for m in (-mean, mean)], -1)
-            return family.predictive(mean, variance)
-
-        return self._apply(q, X, offset, finish, self._classes_shape)
-
-    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
+    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
-        family, sides = FAMILIES[self.family], normal_quantile(level) * np.array([-1, 1])
+        band = partial(self.family.band, level=level)
+        return self._apply(q, X, offset, groups, band, (*self.family.mean_shape, 2))
 
-        def finish(mean: Array, variance: Array) -> Array:
-            if self.predictors > 1:
-                return class_probabilities.band(mean, variance, level)
-            ends = mean[:, None] + np.sqrt(variance)[:, None] * sides
-            if self.family == "Softmax":
-                ends = np.stack([-ends[:, ::-1], ends], 1)
-            return family.response(ends)
+    def check_offset_omitted(self) -> None:
+        """For a later batch that was given no offset."""
+        if self.offset is not None:
+            raise ValueError(
+                f"prior was fitted with offset={self.offset!r}. Pass that again, or offset=0."
+            )
+        self._warn_of_lost_offset()
 
-        return self._apply(q, X, offset, finish, (*self._classes_shape, 2))
+    def _warn_of_lost_offset(self) -> None:
+        if self.unnamed_offset:
+            warn(
+                "The model was fitted with an offset, but these rows have none, so it counts as 0. "
+                "Pass theirs as offset=, or offset=0 to mean none."
+            )
 
     def _apply(
-        self, q: Gaussian, X: Any, offset: Any, finish: Callable[..., Array], shape: tuple[int, ...]
+        self,
+        q: Gaussian,
+        X: Any,
+        offset: Any,
+        groups: str,
+        finish: Callable[..., Array],
+        shape: tuple[int, ...],
     ) -> Any:
         """``finish(mean, variance)`` of each row's linear predictor."""
         offset = self._offset(X, offset)
         if is_dask(X):
-            return self._lazily(
-                Gaussian._of(q._theta, q._form, q._centring), X, offset, finish, shape
-            )
-        matrix, unseen, _ = read_design(X, self.encoding)
+            return self._lazily(q, X, offset, finish, shape)
+        matrix, unseen, computed = read_design(X, self.encoding, groups)
         self._check_width(matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
         if not matrix.shape[0]:
             return np.empty((0, *shape))
         mean, variance = self._moments(q, matrix, offset, 0)
-        for term, (codes, values) in zip(getattr(self.encoding, "random", ()), unseen, strict=True):
+        if computed is not None:
+            mean += computed
+        for term, (codes, values), level in itertools.zip_longest(self.groups, unseen, self.unseen):
             if (new := codes >= 0).any():
-                if not set(term.components) <= set(self.unseen):
+                if level is None:
                     raise ValueError(
                         f"X has a new level of {term.name!r}, for which no prior is known."
                     )
-                means, variances = np.array([self.unseen[name] for name in term.components]).T
-                mean[new] = (mean[new].T + values[new] @ means).T
-                spread = coupling(self.predictors).squeeze()
-                variance[new] += np.multiply.outer(values[new] ** 2 @ variances, spread)
+                mean[new] = (mean[new].T + values[new] @ level.mean).T
+                spread = np.vecdot(values[new] @ level.covariance, values[new])
+                variance[new] += np.multiply.outer(spread, coupling(self.predictors).squeeze())
         return finish(mean, variance)
 
     def _offset(self, X: Any, offset: Any) -> Any:
         if offset is None and self.offset is None:
+            self._warn_of_lost_offset()
             return None
-        if self.family == "Softmax":
-            raise ValueError("Softmax has no offset. Leave it out.")
+        if self.family.predictor_shape:
+            raise ValueError(f"{self.family.name} has no offset. Leave it out.")
         offset = self.offset if offset is None else offset
         if not isinstance(offset, str):
             check_indexes(X=X, offset=offset)
@@ -176,14 +175,9 @@ class RegressionPredictor(Predictor):
     def _lazily(
         self, q: Gaussian, X: Any, offset: Any, finish: Callable[..., Array], shape: tuple[int, ...]
     ) -> Any:
-        require("dask.array", "dask")
-        from fastapprox.design.dask_arrays import as_dask_matrix
-        from fastapprox.design.dask_rows import DaskRows, map_rows
-
-        matrix = as_dask_matrix(dask_columns(X, self.encoding))
+        matrix, offset = read_lazily(X, self.encoding, offset)
         self._check_width(matrix.shape, X.ndim)
-        if offset is not None:
-            offset = per_row_numbers(offset, "offset", DaskRows(matrix), signed=True)
+        from fastapprox.design.dask_rows import map_rows
 
         def compute(block: Any, offset: Array | None, first: int) -> Array:
             if not block.shape[0]:
@@ -208,7 +202,7 @@ class RegressionPredictor(Predictor):
         with using_threads():
             mean = rows.times(q._theta, m)
             if not np.isfinite(mean).all():
-                refuse_non_finite(rows, getattr(self.encoding, "names", None), first)
+                refuse_non_finite(rows, self.columns, first)
                 raise ValueError(f"X has values so large that predictions overflow. {FILL_OR_DROP}")
             variance = form.row_variances(rows, m)
         if offset is not None:

@@ -1,89 +1,91 @@
 """Gaussian VI for a regression.
 
-At the optimum, a row's τ is its expected curvature (Opper and Archambeau, 2009). A sweep turns τ
-into a covariance, finds the best mean under it, which is a convex problem, and reads off a new τ.
+At the optimum, a row's τ is its expected curvature (Opper and Archambeau, 2009). One sweep is
+
+    Σ = (P₀ + Zᵀ diag(τ) Z)⁻¹,   vᵢ = zᵢᵀ Σ zᵢ
+    m = argmin  Σᵢ E ℓᵢ(ηᵢ) + ½ (m - m₀)ᵀ P₀ (m - m₀),   ηᵢ ~ N(zᵢᵀ m, vᵢ), which is convex
+    τᵢ ← E ℓᵢ″(ηᵢ).
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
-from fastapprox.gaussian.implicit import Implicit
 from fastapprox.glm import failures
-from fastapprox.glm.laplace import Sites, first_mode, form_at
+from fastapprox.glm.laplace import first_mode
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.dense import Factor
-from fastapprox.glm.solvers.solver import Solver, evidence
+from fastapprox.glm.solvers.solver import Factorisation, Solved, Solver, Warm
 from fastapprox.glm.sweeps import Sweep, iterate
+from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.settings import Settings
 
 _WIDEST_START = 16.0  # a row's variance; from far wider, an exponential loss overflows
-_IMPLICIT_TOL = 0.01  # below this, sweeps would chase the error of the estimated variances
 
 
-def _sweep(
-    objective: Regression,
-    solver: Solver,
-    tau: PerRow,
-    mean: Array,
-    made: tuple[Form | None, Factor | None],
-    tol: float,
-    variances: PerRow | None = None,
-) -> Sweep | None:
-    (form, factor), rows = made, objective.rows
-    if form is None:
-        return None
-    variances = form.row_variances(rows) if variances is None else variances
-    # Wide rows magnify an error in the mean, through τ and then from sweep to sweep.
-    widest = float(rows.max(lambda v: v, variances))
-    inner_tol = max(tol / (1 + 5 * math.sqrt(widest) + 10 * widest), tol / 1e4)
-    smoothed = replace(objective, likelihood=objective.likelihood.smoothed(variances))
-    try:
-        mode = solver.refine(smoothed, mean, factor, inner_tol)
-    except FitError:
-        return None
-    # The prior's expected loss has tr(P₀ Σ) = dim - Σ τ v.
-    loss = mode.loss - float(rows.sum(np.dot, tau, variances)) / 2
-    elbo = evidence(objective, loss, form)
-    steering = factor if solver.covariance == "full" else mode.factor
-    return Sweep(tau, mode.tau, variances, mode.theta, form, steering, elbo, None, mode.converged)
+@dataclass(frozen=True)
+class _Sweeper:
+    objective: Regression
+    solver: Solver
+    tol: float
+
+    def sweep(self, tau: PerRow, mean: Array, near: Factorisation | None) -> Sweep | None:
+        """All three lines; None if the precision is singular or the loss overflows."""
+        if (inverse := self.solver.invert(self.objective, tau, near, self.tol)) is None:
+            return None
+        return self.given(tau, *inverse, inverse[0].row_variances(self.objective.rows), mean)
+
+    def given(
+        self, tau: PerRow, form: Form, factor: Factorisation | None, variances: PerRow, mean: Array
+    ) -> Sweep | None:
+        """The last two lines."""
+        objective, rows = self.objective, self.objective.rows
+        # Wide rows magnify an error in the mean, through τ and then from sweep to sweep.
+        widest = float(rows.max(lambda v: v, variances))
+        tol = self.tol / min(1 + 5 * math.sqrt(widest) + 10 * widest, 1e4)
+        try:
+            mode = self.solver.refine(objective.averaged(variances), mean, factor, tol)
+        except FitError:
+            return None
+        # The prior's expected loss has tr(P₀ Σ) = dim - Σ τ v.
+        elbo = objective.log_integral(mode.loss - float(rows.sum(np.dot, tau, variances)) / 2, form)
+        factor = factor if self.solver.exact else mode.factor
+        return Sweep(tau, mode.tau, variances, mode.theta, form, factor, elbo, None, mode.converged)
+
+    def first(self, settings: Settings) -> Sweep:
+        """The sweep from Laplace's Gaussian, narrowed where it is very wide."""
+        rows, (mode, form) = self.objective.rows, first_mode(self.objective, self.solver, settings)
+        variances = form.row_variances(rows)
+        if rows.max(lambda v: v, variances) > _WIDEST_START:
+            vectors = mode.tau, variances
+            tau = rows.map(lambda t, v: t + (v > _WIDEST_START) / _WIDEST_START, (), *vectors)
+            sweep = self.sweep(tau, mode.theta, mode.factor)
+        else:
+            sweep = self.given(mode.tau, form, mode.factor, variances, mode.theta)
+        if sweep is None:
+            raise failures.singular(self.objective, mode.theta, None)
+        return sweep
+
+    def following(self, tau: PerRow, last: Sweep) -> Sweep | None:
+        """The sweep from these curvatures, starting where the last one ended."""
+        return self.sweep(tau, last.mean, last.factor)
+
+    def finish(self, last: Sweep) -> Sweep | None:
+        """The first line alone."""
+        inverse = self.solver.invert(self.objective, last.proposal, last.factor, self.tol)
+        return inverse and replace(last, sites=last.proposal, form=inverse[0], factor=inverse[1])
 
 
-def _first_sweep(
-    objective: Regression, solver: Solver, settings: Settings, warm: Sites | None
-) -> Sweep:
-    rows, tol = objective.rows, settings.tol
-    if warm is None or settings.start is None:
-        mode = first_mode(objective, solver, settings)
-        tau, mean = mode.tau, mode.theta
-        made: tuple[Form | None, Factor | None] = form_at(objective, solver, mode, tol), mode.factor
-    else:
-        tau, mean = warm.state, settings.start
-        made = solver.form(objective, tau, warm.factor, tol)
-    variances = made[0] and made[0].row_variances(rows)
-    if warm is None and rows.max(lambda v: v, variances) > _WIDEST_START:
-        tau = rows.map(lambda t, v: t + (v > _WIDEST_START) / _WIDEST_START, (), tau, variances)
-        made, variances = solver.form(objective, tau, made[1], tol), None
-    sweep = _sweep(objective, solver, tau, mean, made, tol, variances)
-    if sweep is None and warm is not None:
-        return _first_sweep(objective, solver, settings, None)
-    if sweep is None:
-        raise failures.singular(objective, mean, None)
-    return sweep
-
-
-def _debiased(objective: Regression, fit: Fit) -> Fit:
+def _debiased(objective: Regression, fit: Fit, variances: PerRow) -> Fit:
     """The expected loss is curved in a row's variance, so noise in the latter biases the ELBO."""
-    assert isinstance(fit.form, Implicit)
-    variances = fit.form.row_variances(objective.rows)
-    noise = math.sqrt(2 / fit.form.estimates.factor.shape[1])
+    if not (noise := fit.form.row_variance_error):
+        return fit
     below, middle, above = (
-        objective.likelihood.smoothed(variances * (1 + side)).evaluate(fit.mean).loss
+        objective.averaged(variances * (1 + side)).evaluate(fit.mean).loss
         for side in (-noise, 0, noise)
     )
     bias = (below + above) / 2 - middle
@@ -91,30 +93,18 @@ def _debiased(objective: Regression, fit: Fit) -> Fit:
     return replace(fit, log_evidence=fit.log_evidence - bias, log_evidence_se=error)
 
 
-def vi(objective: Regression, solver: Solver, settings: Settings, warm: Sites | None) -> Fit:
+def vi(objective: Regression, solver: Solver, settings: Settings, warm: Warm | None) -> Solved:
     """The Gaussian with the highest ELBO."""
     if settings.draws is not None or objective.predictors > 1:
-        mode = first_mode(objective, solver, settings)
-        form = form_at(objective, solver, mode, settings.tol)
-        return monte_carlo_vi(objective, mode.theta, form, settings)
-    if solver.covariance == "implicit":
-        settings = replace(settings, tol=max(settings.tol, _IMPLICIT_TOL))
-
-    def sweep(tau: PerRow, last: Sweep) -> Sweep | None:
-        made = solver.form(objective, tau, last.factor, settings.tol)
-        return _sweep(objective, solver, tau, last.mean, made, settings.tol)
-
-    def finish(last: Sweep) -> Sweep | None:
-        form, factor = solver.form(objective, last.proposal, last.factor, settings.tol)
-        return replace(last, state=last.proposal, form=form, factor=factor) if form else None
-
-    first = _first_sweep(objective, solver, settings, warm)
-    fit = iterate(
-        objective.rows,
-        sweep,
-        first,
-        settings,
-        True,
-        finish if solver.covariance == "full" else None,
+        mode, form = first_mode(objective, solver, settings)
+        return Solved(monte_carlo_vi(objective, mode.theta, form, settings), Warm(None))
+    settings = replace(settings, tol=max(settings.tol, solver.finest_tol))
+    sweeper, first = _Sweeper(objective, solver, settings.tol), None
+    if warm is not None and settings.start is not None:
+        first = sweeper.sweep(warm.sites(), settings.start, warm.factor)
+    finish = sweeper.finish if solver.exact else None
+    last, fit = iterate(
+        objective.rows, sweeper.following, first or sweeper.first(settings), settings, finish
     )
-    return _debiased(objective, fit) if solver.covariance == "implicit" else fit
+    sites = last.sites
+    return Solved(_debiased(objective, fit, last.variances), Warm(last.factor, lambda: sites))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from numpy.typing import ArrayLike
@@ -9,8 +10,11 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_vector, check_square_size
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.hyper import Hyper
 
 
 class Objective(ABC):
@@ -60,23 +64,26 @@ class Predictor:
     dataclasses, so that they can be pickled and saved.
     """
 
+    # How a summary speaks of the model, of its parameters, and of their exponentials.
     model_name: ClassVar[str] = "Density"
+    noun: ClassVar[str] = "parameter"
+    ratio_name: ClassVar[str] = "exp(mean)"
+    ratio_remarks: ClassVar[tuple[str, ...]] = ()
+    against_first: ClassVar[bool] = False
 
-    def linear_predictor(self, q: Gaussian, X: Any, offset: Any) -> tuple[Array, Array]:
+    def linear_predictor(
+        self, q: Gaussian, X: Any, offset: Any, groups: str
+    ) -> tuple[Array, Array]:
         """Mean and sd of the model's output before its link."""
         raise self._no_rows()
 
-    def predict(self, q: Gaussian, X: Any, offset: Any) -> Array:
+    def predict(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
         """Posterior predictive mean."""
         raise self._no_rows()
 
-    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
+    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
         raise self._no_rows()
-
-    def under(self, prior: object) -> "Predictor":
-        """A predictor that knows the prior that a fit used."""
-        return self
 
     def constrain(self, draws: Array) -> Array:
         """Map parameters (last axis) from the Gaussian's scale to the model's own."""
@@ -90,6 +97,40 @@ class Predictor:
         return TypeError(
             "A Density has no rows to predict. Push post.sample(size) through your own model."
         )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A Gaussian in the objective's coordinates, and how the search for it went.
+
+    Attributes
+    ----------
+    mean : ndarray
+    form : Form
+    log_evidence, log_evidence_se : float
+    converged : bool
+    notes : tuple of str
+        Sentences for the summary. If the fit did not converge they join the warning.
+    prior : object
+        The prior as used, if the fit learned it.
+    predictor : Predictor or None
+        Replaces the model's, if the fit learned part of it.
+    centring : Centring or None
+        Replaces the objective's, if the fit ran in other coordinates.
+    hyper : Hyper
+        The posterior of what the fit learned besides the coefficients.
+    """
+
+    mean: Array
+    form: Form
+    log_evidence: float
+    converged: bool
+    log_evidence_se: float = 0.0
+    notes: tuple[str, ...] = ()
+    prior: object = None
+    predictor: Predictor | None = None
+    centring: Centring | None = None
+    hyper: Hyper = field(default_factory=Hyper)
 
 
 class Model(ABC):
@@ -120,6 +161,10 @@ class Model(ABC):
     @property
     def _lazy_names(self) -> Sequence[str]:
         return tuple(self.names)
+
+    @abstractmethod
+    def _fit(self, method: str, settings: Settings) -> Fit:
+        """Apply one of the methods that it serves."""
 
     def _fixed_objective(self) -> Objective:
         """The objective, for uses that cannot learn a prior."""

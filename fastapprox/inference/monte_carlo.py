@@ -21,15 +21,13 @@ from functools import cache
 
 import numpy as np
 
-from fastapprox._arguments import check_size
 from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
-from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import LOG_2PI, Form
-from fastapprox.inference.model import Objective
+from fastapprox.inference.model import Fit, Objective
 from fastapprox.inference.reparameterisation import FullRank, MeanField, Reparameterisation
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.settings import Settings
 from fastapprox.kernels import linalg
 from fastapprox.optimize.lbfgs import InverseHessian, descend
 from fastapprox.optimize.line_search import Point
@@ -43,7 +41,7 @@ _BUDGET = 2000
 _BATCHES = 16
 _STEPS_A_STAGE = 60
 # A stage ends once a move reaches this far: beyond, its coordinates and draws say little.
-_REACH = 2.0
+_FURTHEST = 2.0
 # Numbers in the draws that are evaluated together, and that are standardised together.
 _CHUNK_SIZE = 2**20
 _BLOCK_SIZE = 2**21
@@ -97,13 +95,8 @@ class _Search:
         self.objective, self.settings, self.rng = objective, settings, settings.rng
         self.mean, self.dim = mean, len(mean)
         self.family: Reparameterisation
-        if isinstance(form, Dense):
-            self.family = FullRank(self.dim)
-            self.root = form.root if form.lower else Dense.from_factor(form.root).root
-        else:
-            assert isinstance(form, Diagonal)
-            self.family, self.root = MeanField(self.dim), form.sd
-        check_size((settings.draws or 1, objective.dim), "A step of fa.vi", "Use fewer draws.")
+        self.root = Dense.from_factor(form.square_root()).root if form.scale is None else form.scale
+        self.family = (MeanField if form.independent else FullRank)(self.dim)
         self.least_pairs = max(self.family.least_pairs, ((settings.draws or 0) + 1) // 2)
         self.inverse = InverseHessian(self.family.precondition, self.family.size)
         self.stay, self.widest = np.zeros(self.family.size), 1e20 * np.abs(self.root).max()
@@ -181,12 +174,12 @@ class _Search:
         groups = min(count, _BATCHES)
         gradients = np.empty((groups, self.family.size))
 
-        def reach(move: Array) -> float:
+        def extent(move: Array) -> float:
             shift = 0 if count == 1 else np.abs(move[: self.dim] / self.family.spread).max()
-            return float(max(shift, np.abs(move[self.dim :]).max())) / _REACH
+            return float(max(shift, np.abs(move[self.dim :]).max())) / _FURTHEST
 
         def loss(move: Array) -> tuple[float, Array]:
-            if not reach(move) < 2:
+            if not extent(move) < 2:
                 return np.inf, move
             total, sums, member = 0.0, np.zeros_like(gradients), self._after(move)
             for index in range(count):
@@ -211,7 +204,7 @@ class _Search:
                 self.settings.report(distance)
             if distance < (tol if self.pairs_spent < budget else 25 * tol):
                 break
-            cut_short = reach(point.x) > 1 or step == _STEPS_A_STAGE or self.exhausted()
+            cut_short = extent(point.x) > 1 or step == _STEPS_A_STAGE or self.exhausted()
             if cut_short or (found := next(path, None)) is None:
                 break
             point = found[0]

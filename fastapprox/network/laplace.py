@@ -22,7 +22,8 @@ from fastapprox.density.mode import laplace_evidence
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Form
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
 from fastapprox.network.protocols import Layered
 from fastapprox.optimize.lbfgs import InverseHessian, descend
 from fastapprox.optimize.line_search import Point

@@ -10,11 +10,13 @@ import numpy as np
 
 from fastapprox._arguments import as_count, check_size
 from fastapprox._types import Array
+from fastapprox.density import approximations as general
 from fastapprox.design.inputs import as_rows, check_indexes, per_row, per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.inference.model import Model, Objective
+from fastapprox.inference.model import Fit, Model, Objective
+from fastapprox.inference.settings import Settings
 from fastapprox.network.objective import NetworkObjective
 from fastapprox.network.perceptron import Perceptron
 from fastapprox.network.predictor import NetworkPredictor, dense_rows
@@ -106,6 +108,9 @@ class Network(Model):
         self._predictor, self._n_obs = predictor, len(rows)
         self.dim, self.names = predictor.net.dim, predictor.net.names()
         self._sizes = sizes
+
+    def _fit(self, method: str, settings: Settings) -> Fit:
+        return (general.vi if method == "vi" else general.laplace)(self._objective, settings)
 
     def __repr__(self) -> str:
         return f"Network({self._n_obs} rows, layers {self._sizes}, dim={self.dim})"

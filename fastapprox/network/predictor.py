@@ -10,10 +10,10 @@ import numpy as np
 from fastapprox._arguments import as_real, check_size
 from fastapprox._types import Array
 from fastapprox.design.inputs import as_rows, read_matrix, refuse_non_finite
+from fastapprox.families.logistic import LogisticFamily
 from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
 from fastapprox.inference.model import Predictor
-from fastapprox.kernels.families.logistic import LogisticFamily
 from fastapprox.network.outputs import Likelihood, likelihood_for
 from fastapprox.network.perceptron import Perceptron
 from fastapprox.tabular.columns import by_position
@@ -85,7 +85,9 @@ class NetworkPredictor(Predictor):
         inputs[:, 1:] = (rows - self.x_center) / self.x_scale
         return inputs
 
-    def linear_predictor(self, q: Gaussian, X: Any, offset: Any) -> tuple[Array, Array]:
+    def linear_predictor(
+        self, q: Gaussian, X: Any, offset: Any, groups: str
+    ) -> tuple[Array, Array]:
         """Mean and sd of the outputs: the logits, or a regression's function."""
         inputs = self._inputs(X, offset)
         mean, sd = np.empty((2, len(inputs), self.sizes[-1]))
@@ -97,7 +99,7 @@ class NetworkPredictor(Predictor):
                 mean[rows], sd[rows] = outputs.mean(axis=0), outputs.std(axis=0)
         return self._shaped(self.y_center + self.y_scale * mean), self._shaped(self.y_scale * sd)
 
-    def predict(self, q: Gaussian, X: Any, offset: Any) -> Array:
+    def predict(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
         """Posterior predictive mean."""
         result = self.averaged(q.mean, q._form, self._inputs(X, offset))
         return self._shaped(self.y_center + self.y_scale * result)
@@ -115,11 +117,11 @@ class NetworkPredictor(Predictor):
                 result[rows] = self.likelihood.mean(outputs).mean(axis=0)
         return result
 
-    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any) -> Array:
+    def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
         reach, tails = normal_quantile(level), np.array([1 - level, 1 + level]) / 2
         if self.linearised and self.sizes[-1] == 1:
-            mean, sd = self.linear_predictor(q, X, offset)
+            mean, sd = self.linear_predictor(q, X, offset, groups)
             return self.likelihood.mean(mean[:, None] + sd[:, None] * [-reach, reach])
         inputs = self._inputs(X, offset)
         result = np.empty((len(inputs), self.sizes[-1], 2))

@@ -16,8 +16,9 @@ from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import LOG_2PI
+from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.settings import Settings
 from fastapprox.network.laplace import descend_weights
 from fastapprox.network.protocols import Layered
 

@@ -17,8 +17,8 @@ class InverseHessian:
     """A guess at the inverse Hessian, ``precondition``, corrected by the latest steps."""
 
     def __init__(self, precondition: Callable[[Array], Array], size: int) -> None:
-        self.precondition, self.factor = precondition, 1.0
-        memory = int(np.clip(_MEMORY_SIZE // (2 * size), 3, _MEMORY))
+        self.precondition, self.scale = precondition, 1.0
+        memory = min(max(_MEMORY_SIZE // (2 * size), 3), _MEMORY)
         self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=memory)
 
     def times(self, gradient: Array) -> Array:
@@ -27,7 +27,7 @@ class InverseHessian:
         for step, change, curvature in reversed(self.pairs):
             weights.append(step @ gradient / curvature)
             gradient = gradient - weights[-1] * change
-        product = self.factor * self.precondition(gradient)
+        product = self.scale * self.precondition(gradient)
         for (step, change, curvature), weight in zip(self.pairs, reversed(weights), strict=True):
             product += (weight - change @ product / curvature) * step
         return product
@@ -37,12 +37,12 @@ class InverseHessian:
         curvature = float(step @ change)
         if 1e-300 < curvature < np.inf:
             self.pairs.append((step, change, curvature))
-            self.factor = curvature / (float(change @ self.precondition(change)) or curvature)
+            self.scale = curvature / (float(change @ self.precondition(change)) or curvature)
 
     def forget(self) -> None:
         """Go back to the guess."""
         self.pairs.clear()
-        self.factor = 1.0
+        self.scale = 1.0
 
 
 def descend(

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from fastapprox._types import Array
 
-LossAndGradient = Callable[[Array], tuple[float, Array]]
+# Gives the loss, its gradient, and any further fields of the caller's kind of `Point`.
+LossAndGradient = Callable[[Array], tuple[Any, ...]]
 
 
 Box = tuple[Array, Array]
@@ -22,9 +24,14 @@ class Point:
     gradient: Array
 
     @classmethod
-    def at(cls, function: LossAndGradient, x: Array) -> "Point":
+    def at(cls, function: LossAndGradient, x: Array) -> Self:
         """Evaluate ``function`` at ``x``."""
         return cls(x, *function(x))
+
+    @property
+    def finite(self) -> bool:
+        """Whether nothing overflowed."""
+        return bool(abs(self.loss) < 1e250 and abs(self.gradient).max() < 1e250)
 
     def blocked(self, box: Box | None) -> Array:
         """Which coordinates are on a limit, and pushed against it."""
@@ -34,25 +41,40 @@ class Point:
         return ((self.x <= low) & (self.gradient > 0)) | ((self.x >= high) & (self.gradient < 0))
 
 
+P = TypeVar("P", bound=Point)
+
+
 def line_search(
-    function: LossAndGradient, point: Point, direction: Array, box: Box | None = None
-) -> Point | None:
-    """A point along ``direction`` that meets the weak Wolfe conditions, or at least is lower."""
+    function: LossAndGradient,
+    point: P,
+    direction: Array,
+    box: Box | None = None,
+    convex: bool = False,
+) -> P | None:
+    """A point along ``direction`` that meets the weak Wolfe conditions, or at least is lower.
+
+    A ``convex`` loss takes the first lower point, which its slope shows even where rounding hides
+    the fall.
+    """
     slope = float(point.gradient @ direction)
     short, long, size = 0.0, np.inf, 1.0
     best = None
-    for _ in range(40):
+    for _ in range(200 if convex else 40):
         free = point.x + size * direction
-        x = free if box is None else np.clip(free, *box)
-        new = Point.at(function, x)
-        if new.loss == -np.inf:
+        new = point.at(function, free if box is None else np.clip(free, *box))
+        if new.loss == -np.inf and not convex:
             return new
-        promised = min(float(point.gradient @ (x - point.x)), 0.0)
-        if new.loss < point.loss + 1e-4 * promised and np.isfinite(new.gradient).all():
+        rise, end_slope = np.inf, np.inf
+        if new.finite:
+            rise, end_slope = new.loss - point.loss, float(new.gradient @ direction)
+        level = rise <= 1e-12 * abs(point.loss) and end_slope < -slope
+        if convex and (end_slope <= 0 or level):
+            return new
+        if rise < 1e-4 * min(float(point.gradient @ (new.x - point.x)), 0.0):
             best, short = new, size
-            if new.gradient @ direction >= 0.9 * slope or (x != free).any():
+            if convex or end_slope >= 0.9 * slope or (new.x != free).any():
                 break
-        elif best is None and -size * slope < np.spacing(abs(point.loss)):
+        elif not (convex or best) and -size * slope < np.spacing(abs(point.loss)):
             break  # Any gain would be lost in rounding.
         else:
             long = size

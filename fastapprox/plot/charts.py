@@ -11,9 +11,9 @@ from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
 from fastapprox.inference.model import Model, as_model
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.plot.grid import sweep
+from fastapprox.plot.grid import grid_along
 from fastapprox.results.posterior import Posterior
-from fastapprox.results.selection import intercepts, random_levels, select, words
+from fastapprox.results.selection import intercepts, random_levels, select
 from fastapprox.tabular.labels import as_labels
 
 _MOST_LABELS = 60
@@ -82,7 +82,7 @@ def coefficients(
     ax.set_ylim(len(names) - 1 + margin, -margin)
     if exp:
         _ratio_axis(ax)
-    quantity = words(next(iter(posts.values()))._record).ratio_name if exp else "mean"
+    quantity = next(iter(posts.values()))._predictor.ratio_name if exp else "mean"
     ax.set_xlabel(f"{quantity}, with {100 * level:g}% interval")
     if len(posts) > 1:  # beside the axes, where its dots cannot pass for coefficients
         _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
@@ -151,7 +151,7 @@ def predictive(
     (post,) = _labelled([[post]], Posterior, "post").values()
     if offset is not None and np.ndim(offset):
         raise ValueError("offset must be one number, which holds along the whole curve.")
-    path = sweep(post, X, along)
+    path = grid_along(post, X, along)
     curves = post.predict(path.rows, offset=offset).reshape(len(path.grid), -1)
     bands = post.predict_band(path.rows, level, offset=offset).reshape(len(path.grid), -1, 2)
     classes = [] if post.classes is None else post.classes.tolist()

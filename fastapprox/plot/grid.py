@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _POINTS = 200
 
 
-class Sweep(NamedTuple):
+class Grid(NamedTuple):
     """``grid`` places each of ``rows`` on an axis, and ``observed`` each of the user's rows.
 
     ``levels`` labels the grid of a categorical column, and is None for numbers.
@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
     levels: list[str] | None = None
 
 
-def sweep(post: "Posterior", X: Any, along: Any) -> Sweep:
+def grid_along(post: "Posterior", X: Any, along: Any) -> Grid:
     """Vary the column ``along``, or if that is None the only one that varies in ``X``."""
     encoding = getattr(post._predictor, "encoding", None)
     X = framed(X) if encoding and encoding.needs_frame else X
@@ -63,13 +63,13 @@ def sweep(post: "Posterior", X: Any, along: Any) -> Sweep:
 
         typical[j] = 0
         moving = csr_array((grid, ([*range(_POINTS)], [j] * _POINTS)), (_POINTS, len(typical)))
-        return Sweep(names[j], csr_array(typical[None])[[0] * _POINTS] + moving, grid, observed)
+        return Grid(names[j], csr_array(typical[None])[[0] * _POINTS] + moving, grid, observed)
     rows = np.tile(typical, (_POINTS, 1))
     rows[:, j] = grid
-    return Sweep(names[j], rows, grid, observed)
+    return Grid(names[j], rows, grid, observed)
 
 
-def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str | None) -> Sweep:
+def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str | None) -> Grid:
     pd = pandas()
     _check_rows(len(table))
     used = [name for s in encoding.sources for name in s.columns] if encoding else table.names
@@ -97,7 +97,7 @@ def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str |
         finite, observed, levels = numbers(name, present[name], table), table.values(name), None
         values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
     held = {key: _mode(v) if key in labelled else _median(v) for key, v in present.items()}
-    return Sweep(name, pd.DataFrame({**held, name: values}), grid, observed, levels)
+    return Grid(name, pd.DataFrame({**held, name: values}), grid, observed, levels)
 
 
 def _orders(encoding: Encoding | None) -> dict[str, tuple[Any, ...]]:

@@ -1,7 +1,8 @@
 """Priors as users state them."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -99,3 +100,34 @@ class LearnedNormal:
     def __repr__(self) -> str:
         groups = "None" if self.groups is None else f"{self.groups!r:.60}"
         return f"LearnedNormal(groups={groups}, autoscale={self.autoscale})"
+
+
+@dataclass(frozen=True)
+class GroupPrior:
+    """The prior on the sds and correlations of group effects.
+
+    Parameters
+    ----------
+    scale : float
+        Each group sd is exponential with this mean.
+    lkj : float
+        Each correlation matrix is LKJ with this shape. 1 is uniform, and more favours weak
+        correlations.
+    autoscale : bool
+        Divide a slope's ``scale`` by its column's, and for `Linear` multiply by the sd of ``y``,
+        so that units do not matter.
+    """
+
+    scale: float = 1.0
+    lkj: float = 2.0
+    autoscale: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("scale", "lkj"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and 1 / _WIDEST < float(value) < _WIDEST):
+                raise ValueError(
+                    f"{name} must be one positive number, not {value!r:.60}. For no prior on the "
+                    "group sds, pass group_prior=fa.Flat()."
+                )
+        as_flag(self.autoscale, "autoscale")

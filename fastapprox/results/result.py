@@ -116,7 +116,7 @@ class Result(Distribution):
             np.add.at(line, self._positions(list(row)), as_vector(list(row.values()), "weights"))
         return super()._weights(weights)
 
-    def predict(self, X: Any, *, offset: Any = None) -> Array:
+    def predict(self, X: Any, *, offset: Any = None, groups: str = "fitted") -> Array:
         """The posterior predictive mean: for two classes, the probability of the last.
 
         Parameters
@@ -125,20 +125,26 @@ class Result(Distribution):
             Frames are matched by column name. Dask input gives a lazy array.
         offset : array_like or float, optional
             Added to the linear predictor. If the model's offset named a column, so does this.
+        groups : {"fitted", "new", "zero"}
+            What stands for the group effects. "fitted": a known level's own, and for a new one
+            their prior. "new": that prior, for every level. "zero": nothing, as for a typical
+            level. The last two need no grouping column.
 
         Returns
         -------
         ndarray
             Of shape (n,); for `Softmax`, or a `Network` with more than two classes, (n, K).
         """
-        return self._predictor.predict(self._held, X, offset)
+        return self._predictor.predict(self._held, X, offset, groups)
 
-    def predict_band(self, X: Any, level: float = 0.95, *, offset: Any = None) -> Array:
+    def predict_band(
+        self, X: Any, level: float = 0.95, *, offset: Any = None, groups: str = "fitted"
+    ) -> Array:
         """A credible interval for the response's mean at each row.
 
         Parameters
         ----------
-        X, offset
+        X, offset, groups
             As for `predict`.
         level : float
             The probability inside the interval.
@@ -148,14 +154,18 @@ class Result(Distribution):
         ndarray
             `predict`'s shape, with a last axis of 2.
         """
-        return self._predictor.predict_band(self._held, X, as_fraction(level, "level"), offset)
+        return self._predictor.predict_band(
+            self._held, X, as_fraction(level, "level"), offset, groups
+        )
 
-    def linear_predictor(self, X: Any, *, offset: Any = None) -> tuple[Array, Array]:
+    def linear_predictor(
+        self, X: Any, *, offset: Any = None, groups: str = "fitted"
+    ) -> tuple[Array, Array]:
         """The posterior of each row's linear predictor.
 
         Parameters
         ----------
-        X, offset
+        X, offset, groups
             As for `predict`.
 
         Returns
@@ -163,7 +173,7 @@ class Result(Distribution):
         mean, sd : ndarray
             Of shape (n,); for `Softmax`, (n, K - 1), as contrasts with the first class.
         """
-        return self._predictor.linear_predictor(self._held, X, offset)
+        return self._predictor.linear_predictor(self._held, X, offset, groups)
 
     def constrain(self, draws: ArrayLike) -> Array:
         """Map draws to the model's own scale, undoing the transforms that ``bounds`` implied.

@@ -14,29 +14,6 @@ from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.groups import GroupTerm
 from fastapprox.tabular.products import Product, product_width
 
-_RATIOS = {"Logistic": "odds ratio", "Softmax": "odds ratio", "Poisson": "rate ratio"}
-
-
-class Words(NamedTuple):
-    """How to speak of a model's coefficients."""
-
-    ratio_name: str
-    ratio_remarks: tuple[str, ...]
-    noun: str
-    against_first: bool
-
-
-def words(record: FitRecord) -> Words:
-    """The predictor's words, or else those that go with its model's name."""
-    name = record.predictor.model_name
-    usual = Words(
-        _RATIOS.get(name, "exp(mean)"),
-        ("A probit model's exp(mean) is not an odds ratio.",) * (name == "Probit"),
-        "parameter" if name in ("Density", "Network") else "coefficient",
-        name == "Softmax",
-    )
-    return Words._make(getattr(record.predictor, *pair) for pair in usual._asdict().items())
-
 
 def intercepts(record: FitRecord) -> Array:
     """Their positions, one for each linear predictor."""

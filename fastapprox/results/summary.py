@@ -10,7 +10,7 @@ from fastapprox._errors import require
 from fastapprox._layout import GAP, Layout, estimate_cells, figure
 from fastapprox._types import Array
 from fastapprox.inference.record import FitRecord
-from fastapprox.results.selection import random_levels, select, words
+from fastapprox.results.selection import random_levels, select
 
 # The most rows shown whole, and how many stay at each end of a longer table.
 _MOST_ROWS, _MOST_CHOSEN, _ENDS = 60, 200, 10
@@ -105,7 +105,7 @@ class Summary:
         if own := self._bounded(np.concatenate(shown)):
             rows += [["On the model's own scale:"], *map(self._cells, own, own.values())]
         rows += (hyper := self._hyper_rows())
-        spoken = words(self._record)
+        spoken = self._record.predictor
         tails = [f"{50 * (1 + sign * self._level):.10g}%" for sign in (-1, 1)]
         header = ["", *([spoken.ratio_name] if self._exp else ["mean", "sd"]), *tails]
         below = _footer(self._record)
@@ -152,12 +152,14 @@ def _heading(record: FitRecord) -> list[str]:
     model = record.predictor.model_name
     lines = [f"{model} posterior by {_METHODS[record.method][0]}, {record.covariance} covariance"]
     sizes = [] if record.n_obs is None else [_count(record.n_obs, "observation")]
-    sizes.append(_count(record.distribution.dim, words(record).noun))
+    sizes.append(_count(record.distribution.dim, record.predictor.noun))
     if record.classes is not None and len(record.classes) == 2:
         sizes.append("{1!r} against {0!r}".format(*record.classes.tolist()))
     elif record.classes is not None:
         first = (
-            f" (each against {record.classes.tolist()[0]!r})" if words(record).against_first else ""
+            f" (each against {record.classes.tolist()[0]!r})"
+            if record.predictor.against_first
+            else ""
         )
         sizes.append(f"classes {listing(record.classes)}{first}")
     return [*lines, "; ".join(sizes)]

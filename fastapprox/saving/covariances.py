@@ -9,12 +9,14 @@ from fastapprox.design.blocks import DenseBlock, MixedBlock, SparseBlock, read_b
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import pattern_from
+from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator
+from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.gaussian.recentred import Recentred
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.subspace import Basis, Subspace
@@ -25,15 +27,16 @@ from fastapprox.saving.fields import (
     MATRIX,
     REAL,
     VECTOR,
+    Many,
     Maybe,
     Numbers,
     OneOf,
     Record,
 )
 
-FORM = OneOf("diagonal", "full", "subspace", "implicit", "sparse_precision")
+FORM = OneOf("diagonal", "full", "subspace", "implicit", "low_rank", "sparse_precision")
 CENTRING = OneOf("centring")
-_PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred")
+_PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred", "repeated", "block_diagonal")
 _ROWS = OneOf("rows")
 
 
@@ -161,6 +164,24 @@ RECORDS = {
         _sparse_form,
         lambda form: vars(form.pattern),
         _sparse_form_is_sound,
+    ),
+    "low_rank": Record(
+        LowRank,
+        {"base": FORM, "directions": MATRIX, "change": VECTOR},
+        sound=lambda form: form.directions.shape == (form.dim, len(form.change)),
+    ),
+    "repeated": Record(
+        Repeated,
+        {"root": MATRIX, "levels": INTEGER},
+        sound=lambda prior: prior.levels > 0 and prior.root.shape == prior.root.T.shape,
+    ),
+    "block_diagonal": Record(
+        BlockDiagonal,
+        {"positions": Many(Numbers((1,), np.int64)), "parts": Many(_PRECISION)},
+        sound=lambda prior: (
+            [part.dim for part in prior.parts] == list(map(len, prior.positions))
+            and np.array_equal(np.sort(np.concatenate(prior.positions)), np.arange(prior.dim))
+        ),
     ),
     "exchangeable": Record(
         Exchangeable,

@@ -12,10 +12,12 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.density.bounds import Bounds
 from fastapprox.density.curve.predictor import CurvePredictor
+from fastapprox.families import FAMILIES
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.predictor import FAMILIES, RegressionPredictor
+from fastapprox.glm.groups import NewLevel
+from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.jit import frozen
@@ -99,8 +101,27 @@ def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
     return Normal._unchecked(mean, sd, autoscale)
 
 
-def _regression(unseen: dict[str, tuple[float, ...]], **rest: Any) -> RegressionPredictor:
-    return RegressionPredictor(unseen={key: [m, v] for key, (m, v) in unseen.items()}, **rest)
+def _regression(
+    family: str, predictors: int, unseen: dict[str, tuple[float, ...]], **rest: Any
+) -> RegressionPredictor:
+    levels = []
+    for term in rest["encoding"].random if rest["encoding"] and unseen else ():
+        table = np.zeros((len(term.effects), 1 + len(term.effects)))
+        for effect, name in enumerate(term.components):
+            mean, variance, *earlier = unseen[name]
+            table[effect, : 2 + effect] = mean, *earlier, variance
+        levels.append(NewLevel(table[:, 0], table[:, 1:] + np.tril(table[:, 1:], -1).T))
+    kind = FAMILIES[family].with_predictors(predictors)
+    return RegressionPredictor(kind, unseen=tuple(levels), **rest)
+
+
+def _regression_parts(predictor: RegressionPredictor) -> dict[str, Any]:
+    unseen = {
+        name: [mean[effect], covariance[effect, effect], *covariance[effect, :effect]]
+        for term, (mean, covariance) in zip(predictor.groups, predictor.unseen, strict=False)
+        for effect, name in enumerate(term.components)
+    }
+    return {"family": predictor.family.name, "unseen": unseen}
 
 
 def _reads(encoding: Any, width: int) -> bool:
@@ -163,8 +184,10 @@ RECORDS = {
             "encoding": ENCODING,
             "offset": Maybe(TEXT),
             "unseen": Keyed(Many(REAL)),
+            "unnamed_offset": Added(FLAG, False),
         },
         _regression,
+        _regression_parts,
         sound=lambda predictor: _reads(predictor.encoding, predictor.width),
     ),
     "network": Record(

@@ -1,15 +1,11 @@
 """The probit likelihood."""
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp, log, log1p, polynomial
-from fastapprox.kernels.families.base import Family
-from fastapprox.kernels.link import Link
 from fastapprox.kernels.simd import where
 
 _BEND = 5.0  # t = (a - _BEND) / (a + _BEND) maps the half line to [-1, 1)
@@ -52,21 +48,3 @@ def probit(eta: Any, y: Any) -> tuple[Any, Any, Any]:
     slope = against * hazard - along * pull
     curvature = against * hazard * excess + along * pull * (pull + a)
     return loss, where(positive, slope, -slope), curvature
-
-
-class ProbitFamily(Family):
-    """P(y = 1) = Φ(η)."""
-
-    link = Link(probit)
-
-    def response(self, eta: Array) -> Array:
-        """The normal distribution function, from the loss at y = 1."""
-        return np.exp(-self.terms(eta.ravel(), np.ones(eta.size))[0]).reshape(eta.shape)
-
-    def predictive(self, mean: Array, variance: Array) -> Array:
-        """In closed form."""
-        return self.response(mean / np.sqrt(1 + variance))
-
-    def predictor_for(self, share: float, mass: float) -> float:
-        """The normal quantile, with half an observation added to each side."""
-        return NormalDist().inv_cdf(min((share * mass + 0.5) / (mass + 1), 1 - 1e-15))

@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.statistics import column_statistics
+from fastapprox.families.logistic import LogisticFamily
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
-from fastapprox.kernels.families.logistic import LogisticFamily
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.tabular.matrix import MixedMatrix, TermColumns, assemble

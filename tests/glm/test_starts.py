@@ -6,8 +6,8 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.glm.solvers.compiled import head_start
-from fastapprox.glm.solvers.search import Search
-from fastapprox.glm.solvers.subsample import sample_start
+from fastapprox.glm.solvers.dense import DenseSolver
+from fastapprox.glm.solvers.solver import Search
 from tests.oracles import simulate
 
 
@@ -35,7 +35,7 @@ def test_a_sample_takes_every_row_with_a_rare_feature(store):
     X[:, 2] = np.arange(len(y)) % 10_000 == 77
     model = fa.Logistic(store(X), y)
     objective, post = model._objective, fa.laplace(model)
-    start, steering = sample_start(objective, objective.start(), Search(1e-3))
+    start, steering = DenseSolver().first_guess(objective, objective.start(), Search(1e-3))
     assert abs(start[3] - post.mean[3]) < 0.2 * post.sd[3]
     assert steering.factor.variances[3] == pytest.approx(post.sd[3] ** 2, rel=0.1)
 

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from fastapprox.kernels.families.logistic import LogisticFamily
-from fastapprox.kernels.families.poisson import PoissonFamily
-from fastapprox.kernels.families.probit import ProbitFamily
+from fastapprox.families.logistic import LogisticFamily
+from fastapprox.families.poisson import PoissonFamily
+from fastapprox.families.probit import ProbitFamily
 from fastapprox.kernels.runtime.jit import frozen
 
 FAMILIES = {"logistic": LogisticFamily(), "probit": ProbitFamily(), "poisson": PoissonFamily()}

@@ -17,9 +17,9 @@ from fastapprox.density.mode import laplace_evidence, name_direction
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import LOG_2PI, Form
-from fastapprox.inference.model import Objective
+from fastapprox.inference.model import Fit, Objective
 from fastapprox.inference.monte_carlo import monte_carlo_vi
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.settings import Settings
 from fastapprox.optimize.least_squares import LeastSquares, Linearised
 from fastapprox.priors.hyper import Hyper
 

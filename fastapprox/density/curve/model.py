@@ -17,8 +17,8 @@ from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.density.curve.prior import read_prior
 from fastapprox.density.model import read_names
 from fastapprox.design.inputs import check_indexes
-from fastapprox.inference.model import Model
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.inference.model import Fit, Model
+from fastapprox.inference.settings import Settings
 from fastapprox.optimize.line_search import Box
 
 _PAIRS = "Unlike curve_fit's (lows, highs), a Curve's bounds are a (low, high) for each parameter."

@@ -40,7 +40,9 @@ class CurvePredictor(Predictor):
     f: Callable[..., Any] | None = None
 
     @np.errstate(all="ignore")
-    def linear_predictor(self, q: Distribution, X: Any, offset: Any) -> tuple[Array, Array]:
+    def linear_predictor(
+        self, q: Distribution, X: Any, offset: Any, groups: str
+    ) -> tuple[Array, Array]:
         """Mean and sd of the curve."""
         function = self._at(q, X, offset)
         if self.linearised:
@@ -50,16 +52,18 @@ class CurvePredictor(Predictor):
         return curves.mean(axis=1), curves.std(axis=1)
 
     @np.errstate(all="ignore")
-    def predict(self, q: Distribution, X: Any, offset: Any) -> Array:
+    def predict(self, q: Distribution, X: Any, offset: Any, groups: str) -> Array:
         """Posterior mean of the curve."""
         function = self._at(q, X, offset)
         return function(q.mean) if self.linearised else self._curves(q, function).mean(axis=1)
 
     @np.errstate(all="ignore")
-    def predict_band(self, q: Distribution, X: Any, level: float, offset: Any) -> Array:
+    def predict_band(
+        self, q: Distribution, X: Any, level: float, offset: Any, groups: str
+    ) -> Array:
         """Credible interval of the curve."""
         if self.linearised:
-            mean, sd = self.linear_predictor(q, X, offset)
+            mean, sd = self.linear_predictor(q, X, offset, groups)
             return mean[:, None] + normal_quantile(level) * sd[:, None] * [-1, 1]
         return central(self._curves(q, self._at(q, X, offset)), level)
 

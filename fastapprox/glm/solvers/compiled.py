@@ -5,9 +5,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.search import Search
+from fastapprox.glm.solvers.solver import Search
 from fastapprox.kernels import gram, small
-from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 
 _MOST_ENTRIES, _MOST_COLUMNS, _MOST_STEPS = 2**17, 48, 8
@@ -34,8 +33,8 @@ def head_start(objective: Regression, theta: Array, search: Search) -> Array:
     tau, lengths = np.empty(rows.n), np.empty(_MOST_STEPS)
     count = small.newton_steps(
         (X, block.centre),
-        likelihood.family.link.address,
-        tuple(NOTHING if vector is None else vector for vector in likelihood.data),
+        likelihood.pointwise.link.address,
+        likelihood.data.arrays,
         (mean, precision),
         (point, frozen(point[1:]), step),
         (gradient, tau, frozen(tau), hessian, *gram.buffers(X.shape, np.float64)),

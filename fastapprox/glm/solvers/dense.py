@@ -1,114 +1,102 @@
-"""Factoring a regression's precision, in the cheapest arithmetic that meets the tolerance."""
+"""The dense solver, which multiplies in the cheapest arithmetic that meets the tolerance."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.curvature import Curvature
+from fastapprox.design.curvature import Gram
 from fastapprox.gaussian.dense import Dense
-from fastapprox.glm.objective import Regression
+from fastapprox.glm.objective import Iterate, Regression
+from fastapprox.glm.solvers.compiled import head_start
+from fastapprox.glm.solvers.newton import Factoring
+from fastapprox.glm.solvers.solver import Factorisation, Search, Steering
+from fastapprox.glm.solvers.subsample import sample_start, sampling_stride
 
 _OVERHEAD = 60_000  # what a pass costs in Python, in entries
 _SINGLE_ERROR = 3e-8  # a float32 Gram matrix's effect on an sd, for each unit of summed inflation
 
 
-@dataclass(frozen=True)
-class Factor:
-    """A covariance, and what tells how far to trust it.
+class DenseSolver(Factoring):
+    """A triangular root of the whole covariance."""
 
-    Attributes
-    ----------
-    form : Dense
-    variances : ndarray
-    inflation : float
-        The sum over coefficients of Σᵢᵢ Pᵢᵢ, which bounds the growth of rounding errors.
-    sound : bool
-        False if the matrix was singular to working precision; ``form`` then only steers.
-    mass : float
-        The rows' summed curvature, where known.
-    """
+    def _factor_cost(self, objective: Regression) -> float:
+        work = objective.predictors * objective.rows.work + _OVERHEAD
+        return (objective.dim**3 / 45 + _OVERHEAD) / work
 
-    form: Dense
-    variances: Array
-    inflation: float
-    sound: bool
-    mass: float = 0.0
+    def refresh_cost(self, objective: Regression) -> float:
+        """What a new Hessian and its factor cost, in gradient passes."""
+        rows, m = objective.rows, objective.predictors
+        gram = rows.work * (rows.gram_cost - 1) * m * (m + 1) / 2
+        return gram / (m * rows.work + _OVERHEAD) + self._factor_cost(objective)
+
+    def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> Gram:
+        """In float32 where that is worth having, and ``tol`` or ``near`` shows that it will do."""
+        rows, single = objective.rows, False
+        if not rows.sparse and rows.entries * rows.d >= 2e7 and rows.d >= 12:
+            extent = objective.extent[objective.extent > 0]
+            single = (
+                extent.min(initial=1) > 1e-6
+                and extent.max(initial=1) < 1e10
+                and 1e-6 < objective.likelihood.total / rows.n < 1e10
+                and 2 * _SINGLE_ERROR * (near.inflation if near else 1e6) < tol
+            )
+        return Gram(rows.d, objective.predictors, np.float32 if single else np.float64)
+
+    def first_guess(
+        self, objective: Regression, theta: Array, search: Search
+    ) -> tuple[Array, Steering | None]:
+        """From a sample of the rows if that is much cheaper than all; else from compiled steps."""
+        cost = self.refresh_cost(objective)
+        if self._factor_cost(objective) <= cost / 2 and (stride := sampling_stride(objective)):
+            return sample_start(self, objective, theta, stride)
+        return head_start(objective, theta, search), None
+
+    def factor_at(self, objective: Regression, point: Iterate, tol: float) -> Factorisation | None:
+        """Factor the precision at a point that has a Gram matrix; None if it is singular."""
+        assert point.gram is not None
+        curvature, lower = float(point.sums[0, 0, 0]), objective.precision_at(point)
+        again = partial(objective.hessian, point.x)
+        return _factorise(objective, lower, point.gram.dtype, tol, again, curvature)
+
+    def factor(
+        self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
+    ) -> Factorisation | None:
+        """Factor the precision that these curvatures give; None if it is singular."""
+        dtype, precision = self.gram(objective, near, tol).dtype, partial(objective.precision, tau)
+        return _factorise(objective, precision(dtype), dtype, tol, precision, 0.0)
 
 
-def factor_cost(objective: Regression) -> float:
-    """What factoring a Hessian costs, in gradient passes."""
-    work = objective.predictors * objective.rows.work + _OVERHEAD
-    return (objective.dim**3 / 45 + _OVERHEAD) / work
-
-
-def refresh_cost(objective: Regression) -> float:
-    """What a new Hessian and its factor cost, in gradient passes."""
-    rows, m = objective.rows, objective.predictors
-    gram = rows.work * (rows.gram_cost - 1) * m * (m + 1) / 2
-    return gram / (m * rows.work + _OVERHEAD) + factor_cost(objective)
-
-
-def gram_type(objective: Regression, earlier: Factor | None, tol: float) -> Any:
-    """float32 where it is worth having, and ``tol`` or an earlier factor shows that it will do."""
-    rows = objective.rows
-    inflation = 1e6 if earlier is None else earlier.inflation
-    if rows.sparse or rows.entries * rows.d < 2e7 or rows.d < 12:
-        return np.float64
-    reach = objective.reach[objective.reach > 0]
-    in_range = reach.min(initial=1) > 1e-6 and reach.max(initial=1) < 1e10
-    in_range &= 1e-6 < objective.likelihood.total / rows.n < 1e10
-    return np.float32 if in_range and 2 * _SINGLE_ERROR * inflation < tol else np.float64
-
-
-def _attempt(objective: Regression, hessian: Array, mass: float) -> Factor | None:
-    diagonal = hessian.diagonal().copy()
+def _attempt(objective: Regression, lower: Array, curvature: float) -> Factorisation | None:
+    diagonal = lower.diagonal().copy()
     try:
-        form = Dense.from_precision(hessian)
+        form = Dense.from_precision(lower)
     except np.linalg.LinAlgError:
         return None
-    variances = form.variances()
-    inflation = variances * diagonal
+    inflation = form.variances() * diagonal
     # Sparse sums run over all rows in one line, and so round more.
     limit = 1e10 if objective.rows.sparse and not objective.proper else 1e12
-    return Factor(form, variances, float(inflation.sum()), bool(inflation.max() < limit), mass)
+    return Factorisation(form, float(inflation.sum()), bool(inflation.max() < limit), curvature)
 
 
-def factorise(
+def _factorise(
     objective: Regression,
-    hessian: Array,
+    lower: Array,
     dtype: Any,
     tol: float,
-    again: Callable[[], Any],
-    mass: float = 0.0,
-) -> Factor | None:
-    """Factor ``hessian``, overwriting it; ``again`` remakes it in float64. None if singular."""
-    factor = _attempt(objective, hessian, mass)
+    again: Callable[[], Array],
+    curvature: float,
+) -> Factorisation | None:
+    """Factor ``lower``, overwriting it; ``again`` remakes it in float64."""
+    factor = _attempt(objective, lower, curvature)
     if dtype == np.float32 and not (factor and _SINGLE_ERROR * factor.inflation < tol):
-        factor = _attempt(objective, again(), mass)
+        factor = _attempt(objective, again(), curvature)
     if factor is None and objective.proper:
         # Far from the mode a few rows can swamp the prior; a search may still get past that.
-        hessian = again()
-        hessian.flat[:: len(hessian) + 1] *= 1 + 1e-10
-        if factor := _attempt(objective, hessian, mass):
-            return Factor(factor.form, factor.variances, np.inf, False, mass)
+        lower = again()
+        lower.flat[:: len(lower) + 1] *= 1 + 1e-10
+        if factor := _attempt(objective, lower, curvature):
+            return Factorisation(factor.form, np.inf, False, curvature)
     return factor
-
-
-def precision_of(objective: Regression, tau: PerRow, dtype: Any = np.float64) -> Array:
-    """The lower triangle of the precision that these per-row curvatures give."""
-    hessian = Curvature(objective.rows, tau).matrix(dtype)
-    objective.prior.precision.add_precision(hessian)
-    return hessian
-
-
-def factor_of(
-    objective: Regression, tau: PerRow, earlier: Factor | None, tol: float
-) -> Factor | None:
-    """The factor for these per-row curvatures; None unless it is sound."""
-    dtype = gram_type(objective, earlier, tol)
-    hessian = precision_of(objective, tau, dtype)
-    factor = factorise(objective, hessian, dtype, tol, lambda: precision_of(objective, tau))
-    return factor if factor and factor.sound else None

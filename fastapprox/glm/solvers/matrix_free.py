@@ -1,39 +1,80 @@
-"""The mode by Newton steps that conjugate gradients solve, with no matrix."""
+"""The diagonal and implicit solvers, which never store the precision."""
 
-import math
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.form import Form
+from fastapprox.gaussian.implicit import Implicit, Operator, estimate
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.search import (
-    Mode,
-    Search,
-    backtrack,
-    check_separation,
-    first_point,
-)
+from fastapprox.glm.solvers import newton_cg
+from fastapprox.glm.solvers.dense import DenseSolver
+from fastapprox.glm.solvers.solver import Factorisation, Mode, Search, Solver
+from fastapprox.inference.model import Fit
+
+_ALWAYS_FACTOR = 300  # with so few coefficients, a factor steers the search under any form
 
 
-def find_mode(
-    objective: Regression, theta: Array, search: Search, products: float = math.inf
-) -> Mode:
-    """Minimise from ``theta``, giving up after this many Hessian products."""
-    point, tol = first_point(objective, theta, True), search.tol
-    count, converged, drift = 0, False, math.inf
-    while not converged and count < search.most and products > 0:
-        # Newton's own error is about a step times its drift, so solving more finely is waste.
-        rough = min(drift / 20, 0.2) ** 2
-        solution = objective.operator(point.tau).solve(
-            -point.gradient[:, None], absolute=(tol / 2) ** 2, rough=rough, most=products
-        )
-        step = solution.x[:, 0]
-        length = math.sqrt(max(-float(step @ point.gradient), 0))
-        search.report(length)
-        count, products = count + 1, products - len(solution.steps) - 3
-        check_separation(objective, step, length)
-        drift = objective.rows.largest_product(step, objective.predictors)
-        moved = backtrack(objective, point, step, True)
-        if moved is None:
-            break
-        converged = solution.solved and drift * max(length, min(drift, 1)) <= tol / 2
-        point = moved
-    return Mode(point.theta, point.loss, point.tau, None, converged, count)
+class MatrixFree(Solver):
+    """Conjugate gradients find the mode, unless the problem is small or partly flat."""
+
+    exact = False
+    _tightening: ClassVar[float] = 1
+
+    @abstractmethod
+    def _form(self, operator: Operator) -> Form:
+        """What stands for the inverse of this precision."""
+
+    def mode(
+        self, objective: Regression, theta: Array, search: Search, near: Factorisation | None = None
+    ) -> tuple[Mode, Form]:
+        """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
+        if objective.dim <= _ALWAYS_FACTOR or objective.flat_slopes:
+            mode = DenseSolver().mode(objective, theta, replace(search, keep_tau=True), near)[0]
+        else:
+            search = replace(search, tol=search.tol / self._tightening)
+            mode = newton_cg.find_mode(objective, theta, search)
+        return mode, self._form(objective.operator(mode.tau))
+
+    def refine(
+        self, objective: Regression, theta: Array, near: Factorisation | None, tol: float
+    ) -> Mode:
+        """The mode and the rows' curvatures, from a point nearby, with no new form."""
+        if near is None:
+            return newton_cg.find_mode(objective, theta, Search(tol / self._tightening, 100))
+        return DenseSolver().refine(objective, theta, near, tol / self._tightening)
+
+    def invert(
+        self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
+    ) -> tuple[Form, Factorisation | None]:
+        """The form for these curvatures; ``near`` goes on steering."""
+        return self._form(objective.operator(tau)), near
+
+
+class DiagonalSolver(MatrixFree):
+    """One over the precision's diagonal."""
+
+    correlated = False
+    # Searches measure in the full posterior's sds, which can far exceed the diagonal ones.
+    _tightening = 100
+
+    def _form(self, operator: Operator) -> Form:
+        return Diagonal(operator.diagonal**-0.5)
+
+    def newton_step(self, objective: Regression, fit: Fit, gradient: Array) -> Array:
+        """The whole inverse Hessian at a fit's mode, times a vector."""
+        operator = objective.operator(objective.evaluate(fit.mean, keep_tau=True).tau)
+        return operator.solve(gradient[:, None], relative=1e-8).x[:, 0]
+
+
+@dataclass(frozen=True)
+class ImplicitSolver(MatrixFree):
+    """Exact solves, and estimates from draws that ``seed`` fixes for the whole fit."""
+
+    seed: int
+    finest_tol = 0.01
+
+    def _form(self, operator: Operator) -> Form:
+        return Implicit(operator, estimate(operator, self.seed))

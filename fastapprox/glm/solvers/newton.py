@@ -1,120 +1,199 @@
-"""The mode by quasi-Newton steps, steered by a factored Hessian that is seldom renewed.
+"""Solvers that factor the precision, and their search for the mode.
 
-A Hessian costs many gradient passes, so one from a sample of rows steers, and the exact one is
-built once, in the pass that is expected to be the last.
+Each step is -H⁻¹ g. A Hessian costs many gradient passes, so an old one steers, with L-BFGS
+corrections, and it is renewed only where that pays: at the latest in the pass that is expected to
+be the last, since the posterior needs the exact one.
 """
 
+import itertools
 import math
+from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
+from fastapprox.design.curvature import Gram
+from fastapprox.gaussian.form import Form
 from fastapprox.glm import failures
 from fastapprox.glm.objective import Iterate, Regression
-from fastapprox.glm.solvers.dense import Factor, factorise, gram_type, refresh_cost
-from fastapprox.glm.solvers.search import (
-    Mode,
-    Search,
-    backtrack,
-    check_separation,
-    first_point,
-)
-from fastapprox.glm.solvers.steering import Steering
+from fastapprox.glm.solvers import newton_cg
+from fastapprox.glm.solvers.search import advance, check_separation, first_point
+from fastapprox.glm.solvers.solver import Factorisation, Mode, Search, Solver, Steering
+
+_DRIFT = 1.5  # a linear predictor may move by this many tols, as an sd moves by at most half
+_PRODUCTS_FIRST = 150  # where a factor costs more passes than this, products find the mode
 
 
-def _factor_at(
-    objective: Regression, point: Iterate, dtype: Any, tol: float, step: Array | None
-) -> Factor:
-    def again() -> Any:
-        return objective.evaluate(point.theta, dtype=np.float64).hessian
+class Factoring(Solver):
+    """A solver whose form is a factor of the precision, which can steer a search."""
 
-    assert point.hessian is not None
-    factor = factorise(objective, point.hessian, dtype, tol, again, point.mass)
-    if factor is None or not (factor.sound or objective.proper):
-        raise failures.singular(objective, point.theta, step)
-    return factor
+    @abstractmethod
+    def refresh_cost(self, objective: Regression) -> float:
+        """What a new Hessian and its factor cost, in gradient passes."""
+
+    @abstractmethod
+    def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> Gram:
+        """How a pass is to sum the rows' part of the precision."""
+
+    @abstractmethod
+    def factor_at(self, objective: Regression, point: Iterate, tol: float) -> Factorisation | None:
+        """Factor the precision at a point that has a Gram matrix; None if it is singular."""
+
+    @abstractmethod
+    def factor(
+        self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
+    ) -> Factorisation | None:
+        """Factor the precision that these curvatures give; None if it is singular."""
+
+    def first_guess(
+        self, objective: Regression, theta: Array, search: Search
+    ) -> tuple[Array, Steering | None]:
+        """A better start than ``theta`` and steering from there, where either comes cheaply."""
+        return theta, None
+
+    def mode(
+        self, objective: Regression, theta: Array, search: Search, near: Factorisation | None = None
+    ) -> tuple[Mode, Form]:
+        """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
+        cost, steering = self.refresh_cost(objective), Steering(near) if near else None
+        if cost > _PRODUCTS_FIRST and search.most > 1:
+            first = replace(search, tol=10 * search.tol, most=search.most - 1)
+            start = newton_cg.find_mode(objective, theta, first, 2 * cost)
+            theta, steering = start.theta, None
+            search = replace(search, most=search.most - start.steps)
+        elif near is None:
+            lengths: list[float] = []
+            theta, steering = self.first_guess(
+                objective, theta, replace(search, report=lengths.append)
+            )
+            for length in lengths:
+                search.report(length)
+            search = replace(search, most=search.most - len(lengths))
+        if objective.rows.work < 1e5 and cost < 2:
+            search = replace(search, tol=search.tol / 10)  # a step more costs next to nothing
+        mode = self.search(objective, theta, steering, search, with_hessian=True)
+        assert mode.factor is not None
+        return mode, mode.factor.form
+
+    def refine(
+        self, objective: Regression, theta: Array, near: Factorisation | None, tol: float
+    ) -> Mode:
+        """The mode and the rows' curvatures, from a point nearby, with no new form."""
+        steering, search = Steering(near) if near else None, Search(tol, 100, keep_tau=True)
+        return self.search(objective, theta, steering, search, with_hessian=False)
+
+    def invert(
+        self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
+    ) -> tuple[Form, Factorisation] | None:
+        """The form for these curvatures, and its factor; None if it is singular."""
+        factor = self.factor(objective, tau, near, tol)
+        return (factor.form, factor) if factor and factor.sound else None
+
+    def _renewed(self, objective: Regression, point: Iterate, tol: float, step: Any) -> Steering:
+        factor = self.factor_at(objective, point, tol)
+        if factor is None or not (factor.sound or objective.proper):
+            raise failures.singular(objective, point.x, step)
+        return Steering(factor)
+
+    def search(
+        self,
+        objective: Regression,
+        theta: Array,
+        guide: Steering | None,
+        search: Search,
+        with_hessian: bool,
+    ) -> Mode:
+        """Minimise from ``theta``. If ``with_hessian``, the last factor is of the Hessian there."""
+        cost, tol, keep_tau = self.refresh_cost(objective), search.tol, search.keep_tau
+        point = first_point(
+            objective, theta, keep_tau, None if guide else self.gram(objective, None, tol)
+        )
+        steering: Any = guide
+        step, last, age, converged = None, math.inf, 0, False
+        for count in itertools.count(1):
+            old = steering.factor if steering else None
+            if fresh := point.gram is not None:
+                steering, age = self._renewed(objective, point, tol, step), 0
+            step, factor = -steering.times(point.gradient), steering.factor
+            length = math.sqrt(max(-float(step @ point.gradient), 0))
+            search.report(length)
+
+            drift = _likely_drift(objective, step, length, factor) if with_hessian else length
+            if not with_hessian:
+                converged = length <= tol
+            elif fresh:
+                check_separation(objective, step, length)
+                converged = _hessian_holds(
+                    objective, step, drift, tol / max(length, 1), factor, old
+                )
+            converged = converged or (fresh and _stalled(length, last, tol, factor, old))
+            if converged or count >= search.most:
+                break
+
+            rate = min(length / last, 0.99) if last < math.inf and not fresh else 0.25
+            passes_left = math.log(max(drift / tol, 1)) / -math.log(max(rate, 1e-3))
+            pays = (age >= max(1, min(cost / 2, 20)) and passes_left > cost + 2) or (
+                fresh and cost < 2
+            )
+            ending = with_hessian and drift * min(rate, 1 / _DRIFT) <= tol
+            gram = self.gram(objective, factor, tol) if pays or ending else None
+            moved = advance(objective, point, step, keep_tau, gram)
+            if moved is None and fresh:
+                break
+            if moved is None:  # the steering is at fault
+                moved = objective.evaluate(point.x, keep_tau, self.gram(objective, factor, 0))
+            elif gram and not moved.gram and (pays or cost < 2):
+                moved = objective.evaluate(moved.x, keep_tau, gram)
+            if not moved.gram:
+                steering.update(moved.x - point.x, moved.gradient - point.gradient)
+            point, last, age = moved, length, age + 1
+
+        if with_hessian and not fresh:
+            point = objective.evaluate(point.x, keep_tau, self.gram(objective, factor, 0))
+            steering = self._renewed(objective, point, tol, step)
+        if not converged:
+            return Mode(point.x, point.loss, point.tau, steering, False, count)
+        if with_hessian and not steering.factor.sound:
+            raise failures.singular(objective, point.x, step)
+        return Mode(point.x + step, point.loss - length**2 / 2, point.tau, steering, True, count)
 
 
-def _likely_drift(objective: Regression, step: Array, length: float, factor: Factor) -> float:
+def _likely_drift(
+    objective: Regression, step: Array, length: float, factor: Factorisation
+) -> float:
     """About how far a step moves the linear predictors, and so the sds, without a pass."""
-    rare = float(np.max(np.abs(step) * objective.reach))
-    return max(3 * length / math.sqrt(max(factor.mass, 1e-300)), rare)
+    rare = float(np.max(np.abs(step) * objective.extent))
+    return max(3 * length / math.sqrt(max(factor.curvature, 1e-300)), rare)
+
+
+def _change(new: Factorisation, old: Factorisation | None) -> float:
+    """The largest change in a log variance."""
+    return math.inf if old is None else float(np.abs(np.log(new.variances / old.variances)).max())
 
 
 def _hessian_holds(
-    objective: Regression, step: Array, drift: float, limit: float, new: Factor, old: Factor | None
-) -> bool:
-    """Whether the Hessian at this step's end is within ``limit`` of the one at its start."""
-    if np.abs(step) @ objective.reach <= limit:
-        return True
-    if drift > limit:
-        return False
-    # The estimate misses a direction that few rows inform; so would the earlier factor have.
-    if old is not None and np.abs(np.log(new.variances / old.variances)).max() < 0.5:
-        return True
-    return objective.rows.largest_product(step, objective.predictors) <= limit
-
-
-def find_mode(
     objective: Regression,
-    theta: Array,
-    guide: Steering | None,
-    search: Search,
-    keep_tau: bool = False,
-    exact: bool = True,
-) -> Mode:
-    """Minimise from ``theta``. If ``exact``, the result's factor is of the Hessian there."""
-    cost, tol = refresh_cost(objective), search.tol
-    limit = 1.5 * tol  # on a linear predictor's drift, which moves an sd by at most half as much
-    dtype = None if guide else gram_type(objective, None, tol)
-    point = first_point(objective, theta, keep_tau, dtype)
-    steering: Any = guide
-    step, last, count, converged = None, math.inf, 0, False
-    while True:
-        fresh, old = point.hessian is not None, steering and steering.factor
-        if fresh:
-            steering = Steering(_factor_at(objective, point, dtype, tol, step))
-        step, factor = steering.step(point.gradient), steering.factor
-        length = math.sqrt(max(-float(step @ point.gradient), 0))
-        drift = _likely_drift(objective, step, length, factor) if exact else length
-        search.report(length)
-        count += 1
-        if not exact:
-            converged = length <= tol
-        elif fresh:
-            check_separation(objective, step, length)
-            converged = _hessian_holds(objective, step, drift, limit / max(length, 1), factor, old)
-        # Rounding can leave a step that never shrinks, in a direction that changes nothing.
-        if fresh and not converged and last / 2 < length < max(tol, 1e-6) and old:
-            converged = np.abs(np.log(factor.variances / old.variances)).max() < max(tol, 1e-8)
-        if converged or count >= search.most:
-            break
+    step: Array,
+    drift: float,
+    tol: float,
+    new: Factorisation,
+    old: Factorisation | None,
+) -> bool:
+    """Whether the sds at this step's end are within ``tol`` of those at its start."""
+    limit = _DRIFT * tol
+    if np.abs(step) @ objective.extent <= limit:
+        return True
+    # The estimate misses a direction that few rows inform; so would the earlier factor have.
+    return drift <= limit and (
+        _change(new, old) < 0.5
+        or objective.rows.largest_product(step, objective.predictors) <= limit
+    )
 
-        rate = min(length / last, 0.99) if last < math.inf and not fresh else 0.25
-        needed = math.log(max(drift / tol, 1)) / -math.log(max(rate, 1e-3))
-        final = exact and drift * min(1.5 * rate, 1) <= limit
-        stale = steering.age >= max(1, min(cost / 2, 20)) and needed > cost + 2
-        dtype = None
-        if final or stale or (fresh and cost < 2):
-            dtype = gram_type(objective, factor, tol)
-        moved = backtrack(objective, point, step, keep_tau, dtype)
-        if moved is None:
-            if fresh:
-                break
-            moved, dtype = point, np.float64
-        if dtype and moved.hessian is None and (moved is point or cost < 2 or stale):
-            moved = objective.evaluate(moved.theta, keep_tau, dtype)
-        if moved.hessian is None:
-            steering.learn(point, moved)
-        point, last = moved, length
 
-    if exact and not fresh:
-        point = objective.evaluate(point.theta, keep_tau, np.float64)
-        factor = _factor_at(objective, point, np.float64, tol, step)
-    if exact and converged and not factor.sound:
-        raise failures.singular(objective, point.theta, step)
-    if not converged:
-        return Mode(point.theta, point.loss, point.tau, factor, False, count)
-    loss = point.loss - length**2 / 2
-    return Mode(point.theta + step, loss, point.tau, factor, True, count, steering)
+def _stalled(
+    length: float, last: float, tol: float, new: Factorisation, old: Factorisation | None
+) -> bool:
+    """Rounding can leave a step that never shrinks, in a direction that changes nothing."""
+    return last / 2 < length < max(tol, 1e-6) and _change(new, old) < max(tol, 1e-8)

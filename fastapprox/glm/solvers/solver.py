@@ -1,103 +1,152 @@
-"""What differs between the covariance forms: how to find a mode, and how to hold a precision."""
+"""What Laplace, VI and EP need of a covariance form. Each form is one subclass of `Solver`."""
 
-from dataclasses import dataclass, replace
-
-import numpy as np
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 from fastapprox._types import Array, PerRow
-from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.form import LOG_2PI, Form
-from fastapprox.gaussian.implicit import Implicit, estimate
+from fastapprox.gaussian.form import Form
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers import matrix_free as newton_cg
-from fastapprox.glm.solvers import newton
-from fastapprox.glm.solvers.dense import Factor, factor_of, refresh_cost
-from fastapprox.glm.solvers.search import Mode, Search
-from fastapprox.glm.solvers.steering import Steering
-from fastapprox.glm.solvers.subsample import sample_start
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.optimize.lbfgs import InverseHessian
 
-_ALWAYS_FACTOR = 300  # with so few coefficients, a factor steers the search under any form
-_PRODUCTS_FIRST = 150  # where a factor costs more passes than this, products find the mode
+MOST_STEPS = 500
 
 
 @dataclass(frozen=True)
-class Solver:
-    """One covariance form; ``seed`` fixes the implicit form's draws for a whole fit."""
+class Factorisation:
+    """The covariance that some per-row curvatures give, and what tells how far to trust it.
 
-    covariance: str
-    seed: int
+    Attributes
+    ----------
+    form : Form
+    inflation : float
+        The sum over coefficients of Σᵢᵢ Pᵢᵢ, which bounds the growth of rounding errors.
+    sound : bool
+        False if the matrix was singular to working precision; ``form`` then only steers.
+    curvature : float
+        The rows' summed curvature, where known.
+    """
 
-    def _factors(self, objective: Regression) -> bool:
-        flat_slopes = objective.prior.flat.sum() > objective.predictors * objective.rows.intercept
-        return self.covariance == "full" or objective.dim <= _ALWAYS_FACTOR or bool(flat_slopes)
+    form: Form
+    inflation: float = 0.0
+    sound: bool = True
+    curvature: float = 0.0
 
-    def _tightened(self, search: Search) -> Search:
-        """Searches measure in the full posterior's sds, which can far exceed the diagonal ones."""
-        return replace(search, tol=search.tol / 100) if self.covariance == "diagonal" else search
+    @cached_property
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self.form.variances()
 
+
+class Steering(InverseHessian):
+    """A factor, and the L-BFGS corrections to it that later steps have shown."""
+
+    def __init__(self, factor: Factorisation) -> None:
+        super().__init__(factor.form.solve, factor.form.dim)
+        self.factor = factor
+
+
+@dataclass(frozen=True)
+class Search:
+    """How far to search.
+
+    Attributes
+    ----------
+    tol : float
+        In posterior sds.
+    most : int
+        Steps allowed.
+    report : callable
+        Gets each step's length in posterior sds.
+    keep_tau : bool
+        Whether the caller needs the rows' curvatures at the mode.
+    """
+
+    tol: float
+    most: int = MOST_STEPS
+    report: Callable[[float], None] = lambda distance: None
+    keep_tau: bool = False
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Where a search ended, and what last steered it. ``loss`` leaves out the constant."""
+
+    theta: Array
+    loss: float
+    tau: PerRow | None
+    steering: Steering | None
+    converged: bool
+    steps: int
+
+    @property
+    def factor(self) -> Factorisation | None:
+        """The last factor, if the search had any."""
+        return self.steering.factor if self.steering else None
+
+
+class Warm(NamedTuple):
+    """What a fit leaves for one under a nearby prior: a factor to steer by, and its sites."""
+
+    factor: Factorisation | None
+    sites: Callable[[], PerRow] = lambda: None
+
+
+class Solved(NamedTuple):
+    """A method's fit, and what a fit nearby can start from."""
+
+    fit: Fit
+    warm: Warm
+
+
+Method = Callable[[Regression, "Solver", Settings, Warm | None], Solved]
+
+
+class Solver(ABC):
+    """One covariance form, for the length of one fit.
+
+    Attributes
+    ----------
+    exact : bool
+        Whether the form is the inverse of the whole precision, with nothing estimated.
+    correlated : bool
+        Whether it has the coefficients' correlations.
+    finest_tol : float
+        Below this, sweeps would chase the error of the form's own estimates.
+    """
+
+    exact: ClassVar[bool] = True
+    correlated: ClassVar[bool] = True
+    finest_tol: ClassVar[float] = 0.0
+
+    def run(
+        self, method: Method, objective: Regression, settings: Settings, warm: Warm | None
+    ) -> Solved:
+        """Apply a method, in whatever coordinates suit the form."""
+        return method(objective, self, settings, warm)
+
+    @abstractmethod
     def mode(
-        self,
-        objective: Regression,
-        theta: Array,
-        search: Search,
-        near: Factor | None,
-        keep_tau: bool,
+        self, objective: Regression, theta: Array, search: Search, near: Factorisation | None = None
+    ) -> tuple[Mode, Form]:
+        """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
+
+    @abstractmethod
+    def refine(
+        self, objective: Regression, theta: Array, near: Factorisation | None, tol: float
     ) -> Mode:
-        """The mode, with the curvature there: as a factor, or if asked or needed row by row.
+        """The mode and the rows' curvatures, from a point nearby, with no new form."""
 
-        ``near`` is the factor of a similar problem whose mode is ``theta``.
-        """
-        if not self._factors(objective):
-            return newton_cg.find_mode(objective, theta, self._tightened(search))
-        cost, guide = refresh_cost(objective), Steering(near) if near else None
-        if cost > _PRODUCTS_FIRST and search.most > 1:
-            first = replace(search, tol=10 * search.tol, most=search.most - 1)
-            start = newton_cg.find_mode(objective, theta, first, 2 * cost)
-            theta, search = start.theta, replace(search, most=search.most - start.steps)
-            guide = None
-        elif near is None:
-            lengths: list[float] = []
-            theta, guide = sample_start(objective, theta, replace(search, report=lengths.append))
-            for length in lengths:
-                search.report(length)
-            search = replace(search, most=search.most - len(lengths))
-        if objective.rows.work < 1e5 and cost < 2:
-            search = replace(search, tol=search.tol / 10)  # a step more costs next to nothing
-        keep_tau |= self.covariance != "full"
-        return newton.find_mode(objective, theta, guide, search, keep_tau)
+    @abstractmethod
+    def invert(
+        self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
+    ) -> tuple[Form, Factorisation | None] | None:
+        """The form for these curvatures, and a factor to steer by; None if it is singular."""
 
-    def refine(self, objective: Regression, theta: Array, guide: Factor | None, tol: float) -> Mode:
-        """The mode and per-row curvature, from a nearby point and perhaps a factor there."""
-        search = self._tightened(Search(tol, 100))
-        if guide is None:
-            return newton_cg.find_mode(objective, theta, search)
-        return newton.find_mode(
-            objective, theta, Steering(guide), search, keep_tau=True, exact=False
-        )
-
-    def form(
-        self, objective: Regression, tau: PerRow, earlier: Factor | None, tol: float
-    ) -> tuple[Form | None, Factor | None]:
-        """The form for these curvatures (None if singular), and a factor to steer by."""
-        if self.covariance == "full":
-            factor = factor_of(objective, tau, earlier, tol)
-            return factor.form if factor else None, factor
-        operator = objective.operator(tau)
-        if self.covariance == "diagonal":
-            return Diagonal(operator.diagonal**-0.5), earlier
-        return Implicit(operator, estimate(operator, self.seed)), earlier
-
-
-def evidence(objective: Regression, loss: float, form: Form) -> float:
-    """The log integral of a Gaussian bump of this form, whose least loss is ``loss``."""
-    return (objective.dim * LOG_2PI - form.log_det) / 2 - loss - objective.constant
-
-
-def evidence_error(form: Form) -> float:
-    """The standard error of `evidence`."""
-    return form.log_det_se / 2
-
-
-def is_solved(form: Form) -> bool:
-    """False if a solve behind the form's estimates gave up."""
-    return form.estimates.solved if isinstance(form, Implicit) else bool(np.isfinite(form.log_det))
+    def newton_step(self, objective: Regression, fit: Fit, gradient: Array) -> Array:
+        """The whole inverse Hessian at a fit's mode, times a vector."""
+        return fit.form.solve(gradient)

@@ -12,13 +12,11 @@ import numpy as np
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.design.rows import Rows
-from fastapprox.glm.likelihood import Likelihood, Responses, weighted
+from fastapprox.glm.family import Responses, weighted
+from fastapprox.glm.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.compiled import head_start
-from fastapprox.glm.solvers.dense import factor_cost, factor_of, refresh_cost
-from fastapprox.glm.solvers.newton import find_mode
-from fastapprox.glm.solvers.search import Search
-from fastapprox.glm.solvers.steering import Steering
+from fastapprox.glm.solvers.newton import Factoring
+from fastapprox.glm.solvers.solver import Search, Steering
 from fastapprox.kernels.runtime.jit import frozen
 
 _RUN = 8  # rows are taken in runs, which share cache lines and pages
@@ -34,24 +32,29 @@ def _rare_features(objective: Regression, stride: int) -> PerRow | None:
     order = np.flatnonzero(few)[np.argsort(shares[few], kind="stable")]
     rare = order[np.cumsum(shares[order]) < 1 / 8]
     centre, probe = objective.centring.centre, np.zeros(rows.p)
-    probe[rows.intercept + rare] = 1 / np.maximum(objective.reach[rows.intercept + rare], 1e-300)
+    probe[rows.intercept + rare] = 1 / np.maximum(objective.extent[rows.intercept + rare], 1e-300)
     if centre is not None:
         probe[0] = centre @ probe[1:]
     return rows.times(probe)[:, 0]
 
 
-def sample_start(
-    objective: Regression, theta: Array, search: Search
-) -> tuple[Array, Steering | None]:
-    """The mode and Hessian for a sample of the rows, where that is much cheaper than all."""
-    rows, likelihood, cost = objective.rows, objective.likelihood, refresh_cost(objective)
+def sampling_stride(objective: Regression) -> int | None:
+    """How many rows each one of a sample would stand for; None if that is too few to pay."""
+    rows = objective.rows
     wanted = max(min(rows.n / 16, _MOST_ENTRIES * rows.n / rows.work), 12 * objective.dim, 1000)
-    stride = int(rows.n // wanted)
-    if stride < 4 or rows.work < 3e5 or factor_cost(objective) > cost / 2:
-        return head_start(objective, theta, search), None
+    return int(rows.n // wanted) if rows.n >= 4 * wanted and rows.work >= 3e5 else None
+
+
+def sample_start(
+    solver: Factoring, objective: Regression, theta: Array, stride: int
+) -> tuple[Array, Steering | None]:
+    """The mode and Hessian for a sample of the rows."""
+    rows, likelihood = objective.rows, objective.likelihood
+    # Whether a second Hessian of the sample costs less than the passes that it saves.
+    renew = solver.refresh_cost(objective) < 2 * stride
     # Not the objective itself, whose rows must not travel to a Dask worker.
-    parts = objective.prior, objective.reach, objective.names, objective.centring
-    terms, total, share = likelihood.terms, likelihood.total, likelihood.share
+    parts = objective.prior, objective.extent, objective.names, objective.centring
+    family, total, share = likelihood.family, likelihood.total, likelihood.share
     usual = round(share[0]) if len(share) == 1 else -1
     rarity = abs(share[0] - usual) if usual in (0, 1) else 1.0
     # A sample's mode lies about this many sds from the true one, so it needs no more precision.
@@ -73,21 +76,19 @@ def sample_start(
         factors = np.concatenate([np.full(len(some), float(step)) for some, step in groups])
         return np.concatenate([some for some, _ in groups]), factors
 
-    def solve(rows: Rows, factors: Array, y: Array, mass: Any, offset: Any, rare: Any) -> Any:
-        data = Responses(y, frozen(weighted(factors, mass)), offset)
-        sample = Regression(Likelihood(rows, terms, data, total, share), *parts)
-        renew = cost < 2 * stride  # whether a second Hessian costs less than the passes it saves
+    def solve(rows: Rows, factors: Array, y: Array, weight: Any, offset: Any, rare: Any) -> Any:
+        data = Responses(y, frozen(weighted(factors, weight)), offset)
+        sample = Regression(Likelihood(rows, family, data, total, share), *parts)
+        rough = Search(0.1 * noise if rare is None else 0.2, 30, keep_tau=renew)
         try:
-            rough = Search(0.1 * noise if rare is None else 0.2, 30)
-            start, guide = sample_start(sample, theta, rough) if rare is None else (theta, None)
-            mode = find_mode(sample, start, guide, rough, keep_tau=renew, exact=False)
+            start = solver.first_guess(sample, theta, rough) if rare is None else (theta, None)
+            mode = solver.search(sample, *start, rough, with_hessian=False)
         except FitError:  # a sample can be separated or collinear where the whole is not
             return theta, None
         if not mode.converged or mode.steering is None:
             return theta, None
-        if renew and mode.steering.age and (factor := factor_of(sample, mode.tau, None, 0.1)):
-            return mode.theta, Steering(factor)
-        mode.steering.age = 0
+        if renew and mode.steering.pairs and (made := solver.invert(sample, mode.tau, None, 0.1)):
+            return mode.theta, Steering(made[1])
         return mode.theta, mode.steering
 
     return rows.on_sample(pick, solve, *likelihood.data, _rare_features(objective, stride))

@@ -15,15 +15,18 @@ from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import coupling
 from fastapprox.gaussian.subspace import Basis, Subspace, choose_kept, span
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.prior import Prior
-from fastapprox.inference.settings import Fit, Settings
+from fastapprox.glm.solvers.dense import DenseSolver
+from fastapprox.glm.solvers.solver import Method, Solved, Warm
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
 from fastapprox.kernels import linalg
+from fastapprox.priors.prior import GaussianPrior
 
 
 def rows_spanned(objective: Regression) -> int | None:
     """How many rows the n x n form would hold; None if the prior or storage rules it out."""
     source, rows = objective.prior.source, objective.rows
-    if not rows.in_memory:
+    if not rows.in_memory or not (source or objective.prior.independent):
         return None
     if source is None or (isinstance(source._form, Diagonal) and objective.predictors == 1):
         return rows.n
@@ -37,7 +40,7 @@ class _Reduction:
     ridge: Array
     mean: Array  # the prior's
     centring: Centring
-    prior: Callable[[Array], Prior]  # the small problem's, given its mean
+    prior: Callable[[Array], GaussianPrior]  # the small problem's, given its mean
 
 
 def _enlarged(earlier: Subspace, size: int, predictors: int) -> Dense:
@@ -62,17 +65,19 @@ def _reduce(objective: Regression) -> _Reduction:
         basis, design, ridge = span(wide.stacked(old.rows, rows), old.sd, old.kept)
         small = _enlarged(form, basis.size, m)
         return _Reduction(
-            basis, design[old.rows.n :], ridge, mean, centring, lambda at: Prior(at, small)
+            basis, design[old.rows.n :], ridge, mean, centring, lambda at: GaussianPrior(at, small)
         )
     sd = form.sd if isinstance(form, Diagonal) else sd
     assert sd is not None
-    mass, reach = objective.likelihood.data.mass, objective.reach[: rows.p].copy()
+    weight, extent = objective.likelihood.data.weight, objective.extent[: rows.p].copy()
     if (shift := objective.centring.seen_from(centring).centre) is not None:
-        reach[1:] += np.abs(shift)
-    present = np.ones(rows.n) if mass is None else 1.0 * (mass > 0)
-    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, reach, present))
+        extent[1:] += np.abs(shift)
+    present = np.ones(rows.n) if weight is None else 1.0 * (weight > 0)
+    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, extent, present))
     sds = np.concatenate([sd[basis.kept], np.ones(rows.n)])
-    return _Reduction(basis, design, ridge, mean, centring, lambda at: Prior.independent(at, sds))
+    return _Reduction(
+        basis, design, ridge, mean, centring, lambda at: GaussianPrior.from_sds(at, sds)
+    )
 
 
 def _blur(reduction: _Reduction, small: Regression, fit: Fit) -> float:
@@ -88,44 +93,49 @@ def _blur(reduction: _Reduction, small: Regression, fit: Fit) -> float:
     return float(np.max(reduction.ridge * informed))
 
 
-def fit_wide(
-    objective: Regression, settings: Settings, fit_small: Callable[[Regression, Settings], Fit]
-) -> Fit:
-    """Run ``fit_small`` on the equivalent problem that has a coefficient for each row."""
-    reduction, m = _reduce(objective), objective.predictors
-    basis, design = reduction.basis, reduction.design
+class SubspaceSolver(DenseSolver):
+    """The dense solver, on the equivalent problem that has a coefficient for each row."""
 
-    def shrink(theta: Array) -> Array:
-        """The small coefficients that give the same linear predictors."""
-        if not theta.any():
-            return np.zeros(m * basis.size)
-        return basis.project(theta, 1.0 * (basis.sd > 0), m)[:, 0]
+    def run(
+        self, method: Method, objective: Regression, settings: Settings, warm: Warm | None
+    ) -> Solved:
+        """Apply a method to the small problem, and lift its answer."""
+        reduction, m = _reduce(objective), objective.predictors
+        basis, design = reduction.basis, reduction.design
 
-    centre = shrink(reduction.mean)
-    rows = LocalRows(read_block(design))
-    if objective.rows.intercept:  # which the kept coefficients begin with
-        rows = LocalRows(read_block(np.ascontiguousarray(design[:, 1:])), True)
-    own = [objective.names[j] for j in basis.kept] + ["the other columns"] * basis.rows.n
-    reach = np.max([np.abs(design[part]).max(0) for part in linalg.tiles(len(design))], 0)
-    small = Regression(
-        replace(objective.likelihood, rows=rows),
-        reduction.prior(centre),
-        np.tile(reach, m),
-        own * m,
-        Centring(),
-        objective.learning,
-    )
-    start = settings.start
-    if start is not None:
-        start = shrink(reduction.centring.seen_from(objective.centring).from_user(start))
-    fit = fit_small(small, replace(settings, start=start))
-    inner = fit.form
-    assert isinstance(inner, Dense)
-    if _blur(reduction, small, fit) > settings.tol:
-        note = (
-            "Rounding in the n x n form exceeds tol, since some rows are vastly larger or heavier "
-            'than others. Correct any outliers, or use covariance="implicit".'
+        def shrink(theta: Array) -> Array:
+            """The small coefficients that give the same linear predictors."""
+            if not theta.any():
+                return np.zeros(m * basis.size)
+            return basis.project(theta, 1.0 * (basis.sd > 0), m)[:, 0]
+
+        centre = shrink(reduction.mean)
+        rows = LocalRows(read_block(design))
+        if objective.rows.intercept:  # which the kept coefficients begin with
+            rows = LocalRows(read_block(np.ascontiguousarray(design[:, 1:])), True)
+        own = [objective.names[j] for j in basis.kept] + ["the other columns"] * basis.rows.n
+        extent = np.max([np.abs(design[part]).max(0) for part in linalg.tiles(len(design))], 0)
+        small = Regression(
+            replace(objective.likelihood, rows=rows),
+            reduction.prior(centre),
+            np.tile(extent, m),
+            own * m,
+            Centring(),
         )
-        fit = replace(fit, converged=False, notes=(*fit.notes, note))
-    mean = reduction.mean + basis.lift(fit.mean - centre, basis.sd**2, m)[:, 0]
-    return replace(fit, mean=mean, form=Subspace(basis, inner), centring=reduction.centring)
+        start = settings.start
+        if start is not None:
+            start = shrink(reduction.centring.seen_from(objective.centring).from_user(start))
+        # The small problem's coordinates change with the prior, so no earlier factor suits it.
+        warm = warm and warm._replace(factor=None)
+        fit, warm = method(small, DenseSolver(), replace(settings, start=start), warm)
+        inner = fit.form
+        assert isinstance(inner, Dense)
+        if _blur(reduction, small, fit) > settings.tol:
+            note = (
+                "Rounding in the n x n form exceeds tol, since some rows are vastly larger or "
+                'heavier than others. Correct any outliers, or use covariance="implicit".'
+            )
+            fit = replace(fit, converged=False, notes=(*fit.notes, note))
+        mean = reduction.mean + basis.lift(fit.mean - centre, basis.sd**2, m)[:, 0]
+        form = Subspace(basis, inner)
+        return Solved(replace(fit, mean=mean, form=form, centring=reduction.centring), warm)

@@ -1,0 +1,174 @@
+"""Multinomial logistic regression."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import Block
+from fastapprox.design.curvature import weigh
+from fastapprox.design.rows import Rows
+from fastapprox.families import class_probabilities
+from fastapprox.families.logistic import LogisticFamily
+from fastapprox.families.responses import read_classes
+from fastapprox.glm.family import Family, LeftOut, Responses
+from fastapprox.glm.likelihood import Outcome
+from fastapprox.glm.model import ALL_FORMS, RegressionModel
+from fastapprox.glm.pointwise import Pointwise
+from fastapprox.glm.prior import AnyPrior, Stated
+from fastapprox.kernels.families.softmax import softmax_terms
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.priors.stated import Flat, GroupPrior, Normal
+
+
+class _Classes(Family):
+    """What users see of a softmax, however many classes it has."""
+
+    ratio_name = "odds ratio"
+
+    def __init__(self, predictors: int) -> None:
+        self.predictors = predictors
+        self.predictor_shape, self.mean_shape = (predictors,), (predictors + 1,)
+
+    @classmethod
+    def with_predictors(cls, predictors: int) -> Family:
+        """Two classes take the faster logistic kernels."""
+        return Multinomial(predictors) if predictors > 1 else _TwoClasses(predictors)
+
+    def prefixes(self, classes: Array | None) -> tuple[str, ...]:
+        """The classes after the first."""
+        assert classes is not None
+        return tuple(f"{label}:" for label in classes[1:].tolist())
+
+
+class _TwoClasses(_Classes, LogisticFamily):
+    """The logistic likelihood, with a probability for each class."""
+
+    name = "Softmax"
+
+    def predict(self, mean: Array, variance: Array) -> Array:
+        """Each class's expected probability."""
+        return np.stack([self.predictive(side, variance) for side in (-mean, mean)], -1)
+
+    def band(self, mean: Array, variance: Array, level: float) -> Array:
+        """A central interval for each class's probability."""
+        return np.stack([Pointwise.band(self, side, variance, level) for side in (-mean, mean)], 1)
+
+
+class Multinomial(_Classes):
+    """A linear predictor for each class after the first; τ is a row's weighted probabilities."""
+
+    name = "Softmax"
+
+    def __init__(self, predictors: int) -> None:
+        super().__init__(predictors)
+        self.tau_shape = self.mean_shape
+
+    def tally(self, y: Array, weight: Array | None) -> Array:
+        """Each class's weight."""
+        return np.bincount(y.astype(np.intp), weight, self.predictors + 1)
+
+    def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
+        """Log odds against the first class, with half an observation added to each."""
+        logs = np.log(share + 0.5 / total)
+        return logs[1:] - logs[0]
+
+    def _terms(self, data: Responses, loss: Array, eta: Array) -> Array:
+        """Add each draw's loss, overwrite ``eta`` with its slopes, and return the last τ."""
+        n = len(data.y)
+        weight = frozen(np.ones(n)) if data.weight is None else data.weight
+        shares = np.empty((self.predictors + 1, n))
+        softmax_terms(eta.reshape(-1, self.predictors, n), data.y, weight, loss, shares)
+        return shares.T
+
+    def at_point(
+        self, block: Block, bias: Array, slopes: Array, data: Responses, gradient: Array, tau: bool
+    ) -> tuple[float, Array]:
+        """Add to ``gradient``; return the loss and each row's τ."""
+        loss = np.zeros(1)
+        shares = block.through(bias, slopes, partial(self._terms, data, loss), gradient)
+        return float(loss[0]), shares
+
+    def at_draws(
+        self, block: Block, bias: Array, slopes: Array, data: Responses, loss: Array, gradient: Any
+    ) -> None:
+        """Add to each draw's ``loss``, and to its ``gradient`` unless that is None."""
+        block.through(bias, slopes, partial(self._terms, data, loss), gradient)
+
+    def curvature_slope(self, mean: Array, variance: Array, data: Responses) -> Array:
+        """The gradient in each row's linear predictors of tr(curvature × variance)."""
+        tau = self._terms(data, np.zeros(1), mean.T.copy())
+        shares = tau[:, 1:] / np.maximum(tau.sum(1, keepdims=True), 1e-300)
+        return weigh(
+            tau, variance.diagonal(0, 1, 2) - 2 * np.einsum("iab,ib->ia", variance, shares)
+        )
+
+    def predict(self, mean: Array, variance: Array) -> Array:
+        """Each class's expected probability."""
+        return class_probabilities.expected(mean, variance)
+
+    def band(self, mean: Array, variance: Array, level: float) -> Array:
+        """A central interval for each class's probability."""
+        return class_probabilities.band(mean, variance, level)
+
+    def left_out(
+        self, method: str, mean: Array, variance: Array, y: Array, trials: Array, part: Array
+    ) -> LeftOut:
+        """Divide out each row's site, which is a matrix."""
+        m, observed = mean.shape[1], (np.arange(len(y)), y.astype(np.intp))
+        products = class_probabilities.products(mean, variance * (method != "laplace"))
+        shares = products.sum(2)
+        tau = (shares[:, 1:, None] * np.eye(m) - products[:, 1:, 1:]) * part[:, None, None]
+        shares[observed] -= 1
+        slope = shares[:, 1:] * part[:, None]
+        values, vectors = np.linalg.eigh(variance)
+        root = vectors * np.sqrt(np.maximum(values, 0))[:, None]
+        leverages, axes = np.linalg.eigh(root.mT @ tau @ root)
+        root = root @ axes / np.sqrt(np.maximum(1 - leverages, 1e-8))[:, None]
+        spread = root @ root.mT
+        moved = mean + (spread @ slope[..., None])[..., 0]
+        without, within = (
+            np.log(np.maximum(class_probabilities.expected(*moments)[observed], 1e-300))
+            for moments in ((moved, spread), (mean, variance))
+        )
+        return LeftOut(without, within, leverages[:, -1], slope)
+
+
+class Softmax(RegressionModel):
+    """Multinomial logistic regression.
+
+    Each class after the first has a block of coefficients, as contrasts with the first. A prior
+    of mean zero treats all classes alike, so renaming them changes no prediction of a full fit.
+
+    Parameters
+    ----------
+    X, prior, intercept, intercept_prior, weights, group_prior
+        As for `Logistic`.
+    y : array_like of shape (n,)
+        Labels.
+    classes : sequence, optional
+        All labels, in order. By default, those that occur, sorted.
+    """
+
+    _family = Multinomial
+    _served: ClassVar = {"laplace": ALL_FORMS, "vi": ("full", "diagonal")}
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        prior: AnyPrior = None,
+        intercept: bool = True,
+        intercept_prior: Normal | Flat | None = None,
+        weights: Any = None,
+        classes: Any = None,
+        group_prior: GroupPrior | Flat | None = None,
+    ) -> None:
+        self._build(
+            X, y, intercept, Stated(prior, intercept_prior, group_prior), classes, weights=weights
+        )
+
+    def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
+        return read_classes(y, rows, classes, binary=False)

@@ -1,0 +1,133 @@
+"""Precisions that are block diagonal: those of correlated group effects, and of whole priors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.form import Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Repeated(Precision):
+    """Σ = I ⊗ root rootᵀ: one small covariance for each of ``levels`` runs of coefficients."""
+
+    root: Array
+    levels: int
+
+    @cached_property
+    def _whiten(self) -> Array:
+        return np.linalg.inv(self.root)
+
+    @cached_property
+    def _block(self) -> Array:
+        return self._whiten.T @ self._whiten
+
+    def _each(self, matrix: Array, V: Array) -> Array:
+        if V.ndim == 1:
+            return (V.reshape(self.levels, -1) @ matrix.T).ravel()
+        return (matrix @ V.reshape(self.levels, len(matrix), -1)).reshape(V.shape)
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self.levels * len(self.root)
+
+    @property
+    def log_det(self) -> float:
+        """Log det P."""
+        return -2 * self.levels * float(np.log(self.root.diagonal()).sum())
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return self._each(self._block, V)
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return np.tile(np.square(self.root).sum(1), self.levels)
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return np.tile(self._block.diagonal(), self.levels)
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return self._each(self._whiten.T, rng.standard_normal((self.dim, k)))
+
+    def sparse(self) -> Any:
+        """P's lower triangle, with every entry of a block stored even if it is zero."""
+        from scipy.sparse import coo_array
+
+        below, firsts = np.tril_indices(len(self.root)), np.arange(0, self.dim, len(self.root))
+        places = tuple((firsts[:, None] + index).ravel() for index in below)
+        return coo_array((np.tile(self._block[below], self.levels), places), (self.dim,) * 2)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockDiagonal(Precision):
+    """Independent ``parts``, each on the coefficients at its rising ``positions``."""
+
+    positions: tuple[Array, ...]
+    parts: tuple[Precision, ...]
+
+    @classmethod
+    def beside(cls, blocks: Sequence[tuple[Array, Precision]], sd: Array) -> "BlockDiagonal":
+        """These blocks, and independent coefficients with their ``sd`` everywhere else."""
+        (positions, parts), rest = zip(*blocks, strict=True), np.ones(len(sd), bool)
+        rest[np.concatenate(positions)] = False
+        return cls((*positions, np.flatnonzero(rest)), (*parts, Diagonal(sd[rest])))
+
+    def _gathered(self, compute: Callable[[Array, Precision], Array], *shape: int) -> Array:
+        out = np.empty((self.dim, *shape))
+        for at, part in zip(self.positions, self.parts, strict=True):
+            out[at] = compute(at, part)
+        return out
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return sum(map(len, self.positions))
+
+    @property
+    def log_det(self) -> float:
+        """Log det P, over the coefficients that are not flat."""
+        return sum(part.log_det for part in self.parts)
+
+    @property
+    def log_det_se(self) -> float:
+        """The standard error of `log_det`."""
+        return math.hypot(*(part.log_det_se for part in self.parts))
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        return self._gathered(lambda at, part: part.times(V[at]), *V.shape[1:])
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self._gathered(lambda _, part: part.variances())
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self._gathered(lambda _, part: part.precision_diagonal())
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        return self._gathered(lambda _, part: part.noise(rng, k), k)
+
+    def sparse(self) -> Any:
+        """P's lower triangle, if every part has a sparse one."""
+        from scipy.sparse import coo_array
+
+        entries = []
+        for at, part in zip(self.positions, self.parts, strict=True):
+            if (lower := part.sparse()) is None:
+                return None
+            lower = lower.tocoo()
+            entries.append((lower.data, at[lower.row], at[lower.col]))
+        values, *places = map(np.concatenate, zip(*entries, strict=True))
+        return coo_array((values, tuple(places)), (self.dim,) * 2)

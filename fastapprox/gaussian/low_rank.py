@@ -1,0 +1,132 @@
+"""A covariance that differs from another in a few directions."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.rows import Rows
+from fastapprox.design.variances import from_factor
+from fastapprox.gaussian.form import Form, Whitening, scaled, units
+
+_NEGLIGIBLE = 1e-6  # a relative change in a variance
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Form):
+    """Σ = base + U diag(change) Uᵀ, where U is white under ``base``: Uᵀ P U = I.
+
+    Attributes
+    ----------
+    base : Form
+    directions : ndarray of shape (dim, rank)
+        U.
+    change : ndarray of shape (rank,)
+        The relative change in each direction's variance, above -1.
+    """
+
+    base: Form
+    directions: Array
+    change: Array
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        """As ``post.covariance`` gives it."""
+        return self.base.name
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self.base.dim
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log det P."""
+        return self.base.log_det - float(np.log1p(self.change).sum())
+
+    @cached_property
+    def _pulls(self) -> Array:
+        return self.base.times(self.directions)
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        lost = scaled(self.change / (1 + self.change), self._pulls.T @ V)
+        return self.base.times(V) - self._pulls @ lost
+
+    def solve(self, V: Array) -> Array:
+        """Σ V."""
+        return self.base.solve(V) + self.directions @ scaled(self.change, self.directions.T @ V)
+
+    def draw(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero, as columns."""
+        whitening = self.whitening()
+        return whitening.color(whitening.draw(rng, k))
+
+    def whitening(self) -> Whitening:
+        """The base's, followed by a stretch along each direction."""
+        base, stretch = self.base.whitening(), np.sqrt(1 + self.change) - 1
+
+        def stretched(V: Array, left: Array, right: Array) -> Array:
+            return V + left @ scaled(stretch, right.T @ V)
+
+        return Whitening(
+            lambda E: stretched(base.color(E), self.directions, self._pulls),
+            lambda V: base.color_transpose(stretched(V, self._pulls, self.directions)),
+            base.draw,
+        )
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return self.base.variances() + self.directions**2 @ self.change
+
+    def summed_variances(self, predictors: int) -> Array:
+        """The variance of each coefficient's sum over the linear predictors."""
+        sums = self.directions.reshape(predictors, -1, len(self.change)).sum(0)
+        return self.base.summed_variances(predictors) + sums**2 @ self.change
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self.base.precision_diagonal() - self._pulls**2 @ (self.change / (1 + self.change))
+
+    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+        """zᵀ Σ z for each row."""
+        total = self.base.row_variances(rows, predictors)
+        for sign in set(np.sign(self.change).tolist()):
+            own = sign * self.change > 0
+            factor = self.directions[:, own] * np.sqrt(sign * self.change[own])
+            total = total + sign * from_factor(rows, factor, predictors)
+        return total
+
+    def owned(self) -> "LowRank":
+        """With its own copy of any rows that it holds."""
+        return replace(self, base=self.base.owned())
+
+
+def updated(form: Form, W: Array, middle: Array) -> Form:
+    """The form of Σ + W middle Wᵀ, which must be positive definite."""
+    if not W.size:
+        return form
+    products = W.T @ form.times(W)
+    sizes, axes = np.linalg.eigh(products)
+    used = sizes > 1e-12 * sizes.max()
+    root = axes[:, used] * np.sqrt(sizes[used])
+    change, turn = np.linalg.eigh(root.T @ middle @ root)
+    kept = np.abs(change) > _NEGLIGIBLE
+    directions = W @ (root / sizes[used] @ turn[:, kept])
+    return LowRank(form, directions, change[kept]) if kept.any() else form
+
+
+def principal_moves(form: Form, positions: Array) -> Array:
+    """Columns that move these coefficients by one sd each, with the others following."""
+    columns = form.solve(units(form.dim, positions))
+    root = np.linalg.cholesky(columns[positions])
+    return solve_triangular(root, columns.T, lower=True, check_finite=False).T
+
+
+def with_marginal(form: Form, positions: Array, covariance: Array) -> Form:
+    """The form in which these coefficients have this covariance, and the rest follow as before."""
+    moves = principal_moves(form, positions)
+    whiten = np.linalg.inv(moves[positions])
+    return updated(form, moves, whiten @ covariance @ whiten.T - np.eye(len(positions)))

@@ -1,0 +1,49 @@
+"""The cases in which a fit converges, and yet is known to be off."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.solver import Solver
+from fastapprox.inference.model import Fit
+
+_ROWS_FOR_AN_SD = 10
+
+
+def crowded(objective: Regression) -> str | None:
+    """A warning, if empirical Bayes has so many sds to set that it fits the noise."""
+    count, n = sum(each.empirical for each in objective.hyperparameters), objective.rows.n
+    if count <= max(3, n / _ROWS_FOR_AN_SD):
+        return None
+    return (
+        f"{count:,} learned sds are too many for {n:,} rows: they fit the noise, so slopes may be "
+        "far too large and their sds too small. Use fewer groups, or fa.SpikeSlab with fa.ep."
+    )
+
+
+def _skewed_levels(objective: Regression, method: str, fit: Fit) -> str | None:
+    """A warning, if the levels' posteriors are so wide that they are far from Gaussian."""
+    if method == "ep" or objective.predictors > 1:
+        return None
+    rows = objective.rows
+    variance = float(rows.sum(np.sum, fit.form.row_variances(rows))) / rows.n
+    if variance < 0.5:
+        return None
+    return (
+        f"fa.{method} is biased here, in the group sds and the fixed effects: each level has "
+        "little data for so large an sd. Use fa.ep, or fa.mcmc."
+    )
+
+
+def doubts_about(objective: Regression, method: str, solver: Solver, fit: Fit) -> Iterator[str]:
+    """What the user should be warned of."""
+    if doubt := crowded(objective):
+        yield doubt
+    if objective.levels and not solver.correlated:
+        yield (
+            'covariance="diagonal" ignores that group effects correlate with each other and the '
+            'intercept, so the group sds can be far too small. Use covariance="auto".'
+        )
+    elif objective.levels and (doubt := _skewed_levels(objective, method, fit)):
+        yield doubt

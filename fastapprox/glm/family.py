@@ -1,0 +1,142 @@
+"""What a regression's likelihood must supply. Each family is one file in ``families/``."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block
+from fastapprox.design.rows import CACHED, Rows
+from fastapprox.kernels.link import NOTHING
+
+FAMILIES: dict[str, type["Family"]] = {}  # by the name that saved files hold
+
+
+class Responses(NamedTuple):
+    """Per-row values, as kernels take them. ``y`` is a class, a count or a share of trials."""
+
+    y: PerRow
+    weight: PerRow | None = None
+    offset: PerRow | None = None
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        """With an empty array for what is absent."""
+        return tuple(NOTHING if vector is None else vector for vector in self)
+
+
+class LeftOut(NamedTuple):
+    """Per-row values for leave-one-out cross-validation.
+
+    Attributes
+    ----------
+    without, within : ndarray
+        Log predictive densities, less their constants.
+    leverage : ndarray
+        The share of the linear predictor's precision that the observation supplies.
+    slope : ndarray of shape (n, predictors)
+        The site's slope at the posterior mean.
+    """
+
+    without: Array
+    within: Array
+    leverage: Array
+    slope: Array
+
+
+def weighted(values: Array, weight: Array | None) -> Array:
+    """Values (last axis) times weights; a row of no weight gives 0 even if its value overflowed."""
+    return values if weight is None else np.where(weight > 0, values, 0.0) * weight
+
+
+class Family(ABC):
+    """What each row adds to the loss. It holds no data, so it is cheap to send to workers.
+
+    A row's linear predictors have a ``mean`` and a ``variance`` of shapes (n,) and (n,); if there
+    are m of them, (n, m) and (n, m, m).
+
+    Attributes
+    ----------
+    name : str
+        That of its model's class.
+    prior_caps : tuple
+        Limits on the default prior's sd of a scaled slope, and of the linear predictor.
+    ratio_name : str
+        What the exponential of a coefficient is called.
+    ratio_remarks : tuple of str
+        What a reader of such exponentials should know.
+    predictors : int
+        Linear predictors for each row.
+    predictor_shape, mean_shape, tau_shape : tuple
+        For one row: the linear predictors as users see them, E[y], and the curvature.
+    block_entries : int
+        In the best block for `at_point`.
+    """
+
+    name: ClassVar[str]
+    prior_caps: ClassVar[tuple[float, float]] = 2.5, 10.0
+    ratio_name: ClassVar[str] = "exp(mean)"
+    ratio_remarks: ClassVar[tuple[str, ...]] = ()
+    predictors: int = 1
+    predictor_shape: tuple[int, ...] = ()
+    mean_shape: tuple[int, ...] = ()
+    tau_shape: tuple[int, ...] = ()
+    block_entries: ClassVar[int] = CACHED
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FAMILIES[cls.name] = cls
+
+    @classmethod
+    def with_predictors(cls, predictors: int) -> "Family":
+        """The family of this name that has so many linear predictors."""
+        return cls()
+
+    def prefixes(self, classes: Array | None) -> tuple[str, ...]:
+        """For each linear predictor, what its coefficients' names begin with."""
+        return ("",)
+
+    @abstractmethod
+    def tally(self, y: Array, weight: Array | None) -> Array:
+        """The weighted sum of ``y``; with several linear predictors, each class's weight."""
+
+    @abstractmethod
+    def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
+        """Intercepts that roughly fit the responses, whose `tally` is ``share`` of ``total``."""
+
+    @abstractmethod
+    def at_point(
+        self, block: Block, bias: Array, slopes: Array, data: Responses, gradient: Array, tau: bool
+    ) -> tuple[float, Array]:
+        """Add to ``gradient``; return the loss and, if asked, each row's curvature."""
+
+    @abstractmethod
+    def at_draws(
+        self, block: Block, bias: Array, slopes: Array, data: Responses, loss: Array, gradient: Any
+    ) -> None:
+        """Add to each draw's ``loss``, and to its ``gradient`` unless that is None."""
+
+    @abstractmethod
+    def curvature_slope(self, mean: Array, variance: Array, data: Responses) -> Array:
+        """The gradient in each row's linear predictors of tr(curvature × variance), (n, m)."""
+
+    @abstractmethod
+    def predict(self, mean: Array, variance: Array) -> Array:
+        """E[y] over Gaussian linear predictors."""
+
+    @abstractmethod
+    def band(self, mean: Array, variance: Array, level: float) -> Array:
+        """A central interval for E[y], on a last axis of 2."""
+
+    @abstractmethod
+    def left_out(
+        self, method: str, mean: Array, variance: Array, y: Array, trials: Array, part: Array
+    ) -> LeftOut:
+        """Divide out each row's site, of which the posterior holds ``part``: 1, or its weight."""
+
+
+def linear_predictor(block: Block, bias: Array, slopes: Array, offset: Array | None) -> Array:
+    """For each row of a block: of shape (n,), or (n, m) if there are several."""
+    eta = block.times(bias, slopes)
+    return eta if len(bias) > 1 else eta[:, 0] if offset is None else eta[:, 0] + offset

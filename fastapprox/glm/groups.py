@@ -1,0 +1,121 @@
+"""Group effects: their blocks of coefficients, their priors, and the prior of a new level."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.inputs import as_rows
+from fastapprox.design.statistics import column_statistics
+from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.form import Precision
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.likelihood import Likelihood
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.hyperparameters import Scale
+from fastapprox.priors.prior import GaussianPrior
+from fastapprox.priors.stated import Flat, GroupPrior, Normal
+from fastapprox.priors.terms import Correlated, PriorTerm, SharedScales
+from fastapprox.tabular.groups import INTERCEPT, GroupTerm
+
+
+def group_blocks(groups: Sequence[GroupTerm], p: int) -> Iterator[tuple[GroupTerm, Array]]:
+    """Each term with its positions among a linear predictor's ``p``, as (levels, effects)."""
+    start = p - sum(term.width for term in groups)
+    for term in groups:
+        yield term, np.arange(start, start := start + term.width).reshape(-1, len(term.effects))
+
+
+def _sd_names(term: GroupTerm) -> list[str]:
+    return [f"sd({component})" for component in term.components]
+
+
+def _correlation_names(term: GroupTerm) -> list[str]:
+    pairs = zip(*np.tril_indices(len(term.effects), -1), strict=True)
+    names = [f"cor({term.effects[j]},{term.effects[i]}|{term.name})" for i, j in pairs]
+    return names if term.correlated else []
+
+
+def _covariates(term: GroupTerm, block: Array, likelihood: Likelihood) -> tuple[Array, Array]:
+    """The scale, and the root mean square, of what each effect multiplies."""
+    if term.effects == (INTERCEPT,):
+        return np.ones(1), np.ones(1)
+    picks = np.zeros((likelihood.rows.p, block.shape[1]))
+    picks[block, np.arange(block.shape[1])] = 1
+    columns = column_statistics(as_rows(likelihood.rows.times(picks)), likelihood.data.weight)
+    return columns.scale, np.maximum(np.hypot(columns.mean, columns.sd), columns.scale)
+
+
+def group_terms(
+    groups: Sequence[GroupTerm], stated: GroupPrior | Flat, likelihood: Likelihood
+) -> Iterator[PriorTerm]:
+    """The prior of each term's effects."""
+    prior: Any = stated if isinstance(stated, GroupPrior) else None
+    for term, block in group_blocks(groups, likelihood.rows.p):
+        scales = tuple(
+            Scale.around(name, 1 / size, prior and prior.scale / (scale if prior.autoscale else 1))
+            for name, scale, size in zip(
+                _sd_names(term), *_covariates(term, block, likelihood), strict=True
+            )
+        )
+        if not term.correlated:
+            yield SharedScales(block.ravel(), scales, np.tile(np.arange(len(scales)), len(block)))
+            continue
+        if likelihood.family.predictors > 1:
+            raise ValueError(
+                f"({term.label}) has correlated effects, which a model with several linear "
+                "predictors cannot take. Write || for uncorrelated ones."
+            )
+        correlations = Correlated.lkj(_correlation_names(term), len(scales), prior and prior.lkj)
+        yield Correlated(block.ravel(), scales, correlations)
+
+
+class NewLevel(NamedTuple):
+    """The prior mean and covariance of the effects of a level that a fit did not see."""
+
+    mean: Array
+    covariance: Array
+
+
+def new_levels(groups: Sequence[GroupTerm], prior: Normal, hyper: Hyper) -> tuple[NewLevel, ...]:
+    """For each term, averaged over the hyperparameters; ``prior`` is the one that a fit used."""
+    draws, found = dict(zip(hyper.names, hyper._draws._points, strict=True)), []
+    for term, block in group_blocks(groups, len(prior.sd)):
+        q, covariance = block.shape[1], np.diag(np.square(prior.sd[block]).mean(0))
+        if draws.keys() >= set(_sd_names(term)):
+            sds = np.array([draws[name] for name in _sd_names(term)])
+            for name, i, j in zip(_correlation_names(term), *np.tril_indices(q, -1), strict=False):
+                covariance[i, j] = covariance[j, i] = np.mean(sds[i] * sds[j] * draws[name])
+        found.append(NewLevel(prior.mean[block].mean(0), covariance))
+    return tuple(found)
+
+
+def with_new_levels(
+    q: Gaussian,
+    earlier: Sequence[GroupTerm],
+    groups: Sequence[GroupTerm],
+    unseen: Sequence[NewLevel],
+    centring: Centring,
+    predictors: int,
+) -> GaussianPrior:
+    """An earlier posterior as a prior, beside that of the levels that ``groups`` has added."""
+    p = q.dim // predictors + sum(a.width - b.width for a, b in zip(groups, earlier, strict=True))
+    mean, old, parts = np.zeros((predictors, p)), np.ones(p, bool), []
+    firsts = p * np.arange(predictors)[:, None]
+    for (_, block), before, level in zip(group_blocks(groups, p), earlier, unseen, strict=True):
+        if len(new := block[len(before.levels) :]):
+            old[new], mean[:, new] = False, level.mean
+            precision: Precision = Repeated(np.linalg.cholesky(level.covariance), len(new))
+            if predictors > 1:
+                precision = Exchangeable(np.sqrt(precision.variances()), predictors)
+            parts.append(((firsts + new.ravel()).ravel(), precision))
+    if not parts:
+        return GaussianPrior.from_gaussian(q, centring)
+    centre = None if centring.centre is None else centring.centre[old[1:]]
+    known = GaussianPrior.from_gaussian(q, Centring(centre))
+    mean[:, old] = known.mean.reshape(predictors, -1)
+    parts.append(((firsts + np.flatnonzero(old)).ravel(), known.precision))
+    return GaussianPrior(mean.ravel(), BlockDiagonal(*zip(*parts, strict=True)))

@@ -1,0 +1,196 @@
+"""A fit with hyperparameters: find their mode, measure the curvature there, and integrate.
+
+The posterior is then a mixture of Gaussians. It is summed up by the one at the hyperparameters'
+mean, with the mixture's own mean, the mixture's covariance for the fixed effects, and the spread of
+the components' means as a term of low rank.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from fastapprox._arguments import listing
+from fastapprox._types import Array
+from fastapprox.gaussian.form import LOG_2PI, units
+from fastapprox.gaussian.low_rank import updated, with_marginal
+from fastapprox.glm.evidence import Evidence, State, is_noisy
+from fastapprox.glm.laplace import laplace
+from fastapprox.glm.prior import as_used
+from fastapprox.glm.solvers.solver import Solved, Warm
+from fastapprox.inference.integration import Mixture, Node, integrate, normal_points, wide_axes
+from fastapprox.inference.model import Fit
+from fastapprox.optimize.ascent import Trial, ascend
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.hyperparameters import Hyperparameter, limits, log_hyperprior
+
+_MOST_ROUNDS = 200
+_MOST_MATCHED = 200  # fixed effects whose covariance is the mixture's exactly
+_ROUGH = 30  # times tol: a search may stop this far off if a Newton step is to follow
+_LEAST_INFORMATION = 0.02  # with less, a flat prior leaves a hyperparameter no Gaussian shape
+
+
+class _Peak(NamedTuple):
+    """The hyperparameters' mode, and the Gaussian approximation to those that are uncertain.
+
+    Attributes
+    ----------
+    values, mean : ndarray
+        The mode, and the coefficients there.
+    axes, slopes : ndarray
+        A column for each principal axis: one sd along it, and how far the coefficients then move.
+    wide : ndarray of bool
+        The axes along which that approximation will not do.
+    curvature : ndarray
+        In the profiled coefficients, along their principal moves.
+    """
+
+    values: Array
+    mean: Array
+    axes: Array
+    slopes: Array
+    wide: Array
+    curvature: Array
+
+
+def _spacing(evidence: Evidence, best: Trial[State]) -> float:
+    """The step of a difference of gradients, in sds. More data make the curvature more level."""
+    if evidence.method is not laplace:  # whose fits are too costly to take to many digits
+        return 0.3
+    return float(np.clip(1e-3 * math.sqrt(best.state.information.max(initial=0)), 0.01, 0.1))
+
+
+def _peak(evidence: Evidence, best: Trial[State], uncertain: Array, accuracy: float) -> _Peak:
+    """Difference the exact gradient, and take a last Newton step."""
+    first, mean = len(evidence.profiled), best.state.solution.fit.mean
+    moves = evidence.principal_moves(best) if evidence.solver.exact else np.empty((first, 0))
+    sds = np.minimum(best.state.information**-0.5, 1.0)
+    directions, r = block_diag(moves, np.diag(sds)[:, uncertain]), moves.shape[1]
+    spacing, count = _spacing(evidence, best), directions.shape[1]
+    turns, slopes = np.empty((count, count)), np.empty((len(mean), count))
+    for i, direction in enumerate(directions.T):
+        trial = evidence.evaluate(best.x + spacing * direction, best, accuracy)
+        turns[i] = (best.gradient - trial.gradient) @ directions / spacing
+        slopes[:, i] = (trial.state.solution.fit.mean - mean) / spacing
+    sizes, turn = np.linalg.eigh((turns + turns.T) / 2)
+    covariance = turn / np.maximum(sizes, 0.01) @ turn.T
+    step = covariance @ (best.gradient @ directions)
+    step *= np.abs(step).max(initial=0) < 1  # a longer one shows that the Hessian is not to be had
+
+    own = directions[first:, r:]
+    axes, wide = wide_axes((own @ covariance[r:, r:] @ own.T)[uncertain][:, uncertain])
+    along = covariance[:, r:] @ np.linalg.solve(covariance[r:, r:], axes / sds[uncertain, None])
+    values, curvature = (best.x + directions @ step)[first:], np.linalg.inv(covariance)[:r, :r]
+    return _Peak(values, mean + slopes @ step, own @ along[r:], slopes @ along, wide, curvature)
+
+
+def _integrated(evidence: Evidence, peak: _Peak, warm: Warm, tol: float) -> tuple[Fit, Array]:
+    """The mixture over the hyperparameters as one Gaussian, and draws of them."""
+    objective, wide = evidence.objective, peak.wide
+    low, high = limits(objective.hyperparameters)
+    matched = objective.fixed_effects[:_MOST_MATCHED]
+    columns = units(objective.dim, matched)
+
+    def given(values: Array, start: Array, warm: Warm, tol: float) -> tuple[Node, Solved]:
+        inside = np.clip(values, low, high)  # past a limit, only the hyperprior still changes
+        fit, _ = solution = evidence.given(inside, start, warm, peak.curvature, tol)
+        log_density = fit.log_evidence + log_hyperprior(objective.hyperparameters, values)[0].sum()
+        return Node(
+            log_density, fit.mean, fit.form.solve(columns)[matched], fit.converged
+        ), solution
+
+    def conditional(place: Array, near: Any) -> tuple[Node, Any]:
+        last, start, state = near or (0 * place, peak.mean, warm)
+        start = start + peak.slopes[:, wide] @ (place - last) * (np.abs(last).max() < 2)
+        node, solution = given(peak.values + peak.axes[:, wide] @ place, start, state, 3 * tol)
+        return node, (place, node.mean, solution.warm)
+
+    draws = peak.values + normal_points((~wide).sum(), 1) @ peak.axes[:, ~wide].T
+    values, mixture = peak.values, None
+    if wide.any():
+        mixture = integrate(conditional, int(wide.sum()))
+        draws = np.clip(draws + mixture.draws @ peak.axes[:, wide].T, low - 10, high)
+        values = objective.unconstrained(objective.natural(draws).mean(0))
+    centre, (fit, _) = given(values, peak.mean, warm, tol)
+    mixture = mixture or Mixture([centre], np.ones(1), centre.log_density, draws)
+
+    means = np.array([node.mean for node in mixture.nodes])
+    mean, weights = mixture.weights @ means, mixture.weights
+    within = np.tensordot(weights, [node.covariance for node in mixture.nodes], 1)
+    form = with_marginal(fit.form, matched, within) if wide.any() else fit.form
+    between = np.hstack([(means - mean).T * np.sqrt(weights), peak.slopes[:, ~wide]])
+    volume = np.linalg.slogdet(peak.axes.T @ peak.axes)[1] + (~wide).sum() * LOG_2PI
+    failed = weights @ [not node.converged for node in mixture.nodes]
+    fit = replace(
+        fit,
+        mean=mean,
+        form=updated(form, between, np.eye(between.shape[1])),
+        log_evidence=mixture.log_integral + volume / 2,
+        converged=bool(fit.converged and failed < 0.01),
+    )
+    return fit, draws
+
+
+def _limit_notes(hyperparameters: Sequence[Hyperparameter], values: Array) -> tuple[str, ...]:
+    """Sentences on the hyperparameters that ended on a limit."""
+    reasons: dict[str, list[str]] = {}
+    for each, value in zip(hyperparameters, values.tolist(), strict=True):
+        if not each.low + 1e-6 < value < each.high - 1e-6:
+            reasons.setdefault(each.at_limit(value > each.start), []).append(each.name)
+    return tuple(reason.format(listing(names)) for reason, names in reasons.items())
+
+
+def fit_hierarchical(evidence: Evidence) -> Fit:
+    """The posterior of the coefficients and of the hyperparameters."""
+    objective, settings, first = evidence.objective, evidence.settings, len(evidence.profiled)
+    hyperparameters, best = objective.hyperparameters, evidence.first()
+    noisy = is_noisy(best.state.solution.fit)
+    proper = np.array([each.prior is not None for each in hyperparameters], bool)
+    flat = np.array([not each.empirical for each in hyperparameters], bool) & ~proper
+    # Maximum likelihood's standard errors come from the curvature in all parameters together.
+    uncertain = (proper | flat & bool(first)) & (evidence.solver.exact and not noisy)
+    rough = uncertain.all() and evidence.solver.exact
+
+    def accuracy(near: Trial[State]) -> float:
+        return settings.tol * (10 * _spacing(evidence, near) if rough else 1)
+
+    low, high = limits(hyperparameters)
+    box = np.append(np.full(first, -np.inf), low), np.append(np.full(first, np.inf), high)
+    tol = settings.tol * (20 if noisy else _ROUGH if rough else 1)
+    most = settings.max_iter or _MOST_ROUNDS
+    best, converged = ascend(evidence.evaluate, best, box, tol, accuracy, most, settings.report)
+
+    (fit, warm), mode = best.state.solution, best.x[first:]
+    uncertain &= proper | (low < mode) & (mode < high) & (
+        best.state.information > _LEAST_INFORMATION
+    )
+    draws = mode[None]
+    if first or uncertain.any():
+        peak = _peak(evidence, best, uncertain, accuracy(best))
+        # Flat hyperparameters stay at their mode, and add only the first order of their spread.
+        peak = peak._replace(wide=peak.wide & ~(flat & uncertain).any())
+        fit, draws = _integrated(
+            evidence, peak, warm, evidence.fit_tol(best.state, 3 * settings.tol)
+        )
+        mode, spread = np.clip(peak.values, low, high), proper & uncertain
+        draws = np.where(spread, draws, mode) if spread.any() else mode[None]
+
+    notes, log_evidence = _limit_notes(hyperparameters, mode), fit.log_evidence
+    if (held := proper & ~uncertain).any():
+        notes += ("This fit holds the hyperparameters at their mode, so its sds are too small.",)
+        log_evidence += (LOG_2PI - np.log(best.state.information[held])).sum() / 2
+        log_evidence += 0 if first else log_hyperprior(hyperparameters, mode)[0].sum()
+    names = [each.name for each in hyperparameters]
+    # A level's prior sd, averaged over the hyperparameters, is the root mean square of theirs.
+    averaged = objective.at(np.log(np.exp(2 * draws).mean(0)) / 2).prior
+    return replace(
+        fit,
+        prior=as_used(averaged, objective.rows.d),
+        log_evidence=math.nan if flat.any() else log_evidence,
+        converged=converged and fit.converged,
+        notes=(*notes, *fit.notes),
+        hyper=Hyper(names, objective.natural(mode), objective.natural(draws)),
+    )

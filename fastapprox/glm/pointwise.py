@@ -1,0 +1,165 @@
+"""Families with one linear predictor. Quadrature supplies what VI, EP and `loo` need of them."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
+from fastapprox.design.rows import CACHED, Rows
+from fastapprox.gaussian.gaussian import normal_quantile
+from fastapprox.glm.family import Family, LeftOut, Responses, weighted
+from fastapprox.kernels import link, quadrature
+from fastapprox.kernels.draws import FEWEST, add_losses
+from fastapprox.kernels.link import NOWHERE, Link
+from fastapprox.kernels.runtime.jit import frozen
+
+_MOST_STEPS = 50
+
+
+class Pointwise(Family):
+    """A log-concave likelihood in one linear predictor η.
+
+    The loss leaves out terms that are free of η. Where ``y`` is a share of successes, it is the
+    loss of one trial.
+    """
+
+    link: ClassVar[Link]
+    block_entries = 16 * CACHED  # the kernel keeps its own rows in cache
+
+    @abstractmethod
+    def response(self, eta: Array) -> Array:
+        """E[y] given η, which must increase with η."""
+
+    @abstractmethod
+    def predictive(self, mean: Array, variance: Array) -> Array:
+        """E[y] over a Gaussian η."""
+
+    @abstractmethod
+    def predictor_for(self, share: float, weight: float) -> float:
+        """A finite η whose response is near ``share``, the mean of ``weight`` observations."""
+
+    def terms(self, eta: Array, y: Array) -> Array:
+        """Each row's loss and its two derivatives, of shape (3, n)."""
+        out = np.empty((3, len(eta)))
+        link.pointwise(self.link.address, frozen(eta), frozen(y), out)
+        return out
+
+    def expected(self, mean: Array, variance: Array, y: Array) -> Array:
+        """Expectations of `terms` over a Gaussian η."""
+        return quadrature.expected(self.link.address, mean, variance, y)
+
+    def tilted(self, mean: Array, variance: Array, y: Array, power: Array) -> Array:
+        """Match a Gaussian to N(η) exp(-power × loss); see `quadrature.tilted`."""
+        return quadrature.tilted(self.link.address, mean, variance, y, power)
+
+    def tally(self, y: Array, weight: Array | None) -> Array:
+        """The weighted sum of ``y``."""
+        return np.array([y.sum() if weight is None else y @ weight])
+
+    def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
+        """An intercept that fits the responses roughly, with no slopes."""
+        level, (_, weight, offset) = self.predictor_for(float(share[0]), total), data
+        if offset is None:
+            return np.array([level])
+        # Whether an offset's mean, its largest value or neither matters depends on the family.
+        mean = rows.sum(lambda o, w: weighted(o, w).sum(), offset, weight) / total
+        levels = level - np.array([0, mean, rows.max(lambda o: o, offset)])
+
+        def losses(y: Array, weight: Array | None, offset: Array) -> Array:
+            return np.array([weighted(self.terms(offset + a, y)[0], weight).sum() for a in levels])
+
+        with np.errstate(over="ignore", invalid="ignore"):
+            return levels[[np.nan_to_num(rows.sum(losses, *data), nan=np.inf).argmin()]]
+
+    def at_point(
+        self, block: Block, bias: Array, slopes: Array, data: Responses, gradient: Array, tau: bool
+    ) -> tuple[float, Array]:
+        """Add to ``gradient``; return the loss and, if asked, each row's curvature."""
+        curvature = np.empty(len(data.y)) if tau else NOWHERE
+        point = bias[0], frozen(slopes[:, 0]), self.link.address
+        return block.loss_gradient(*point, *data.arrays, gradient[:, 0], curvature), curvature
+
+    def on_average(
+        self, block: Block, eta: Array, variance: Array, data: Responses, gradient: Array
+    ) -> tuple[float, Array]:
+        """As `at_point`, but expected over linear predictors that have this mean and variance."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            loss, slope, curvature = weighted(self.expected(eta, variance, data.y), data.weight)
+            block.add_transposed(slope[:, None], gradient)
+            return float(loss.sum()), curvature
+
+    def at_draws(
+        self, block: Block, bias: Array, slopes: Array, data: Responses, loss: Array, gradient: Any
+    ) -> None:
+        """Add to each draw's ``loss``, and to its ``gradient`` unless that is None."""
+        terms: Any = self.link.address, *data.arrays
+        if isinstance(block, DenseBlock) and len(bias) >= FEWEST and len(slopes) <= TILED_COLUMNS:
+            add_losses(block.X, block.centre, bias, slopes, terms, loss, gradient)
+        else:
+            block.through(
+                bias, slopes, lambda e: link.at_draws(terms[0], e, *terms[1:], loss), gradient
+            )
+
+    def curvature_slope(self, mean: Array, variance: Array, data: Responses) -> Array:
+        """The loss's third derivative, by a central difference, times the variance."""
+        above, below = (self.terms(mean + side, data.y)[2] for side in (1e-4, -1e-4))
+        return weighted(variance * (above - below) / 2e-4, data.weight)[:, None]
+
+    def predict(self, mean: Array, variance: Array) -> Array:
+        """E[y] over a Gaussian η."""
+        return self.predictive(mean, variance)
+
+    def band(self, mean: Array, variance: Array, level: float) -> Array:
+        """A central interval for E[y], of shape (n, 2)."""
+        sides = normal_quantile(level) * np.array([-1, 1])
+        return self.response(mean[:, None] + np.sqrt(variance)[:, None] * sides)
+
+    def matched_site(
+        self, mean: Array, variance: Array, tau: Array, slope: Array, y: Array, power: Array
+    ) -> "Match":
+        """EP's update of a site that has curvature ``tau``, and ``slope`` at ``mean``."""
+        gap, spread = cavity(variance, tau, slope)
+        tilted = self.tilted(mean + gap, spread, y, power)
+        log_integral, pull, new_tau = np.where(power > 0, tilted, 0.0)
+        return Match(new_tau, pull - new_tau * (gap - spread * pull), log_integral, gap, spread)
+
+    def left_out(
+        self, method: str, mean: Array, variance: Array, y: Array, trials: Array, part: Array
+    ) -> LeftOut:
+        """Read each row's site back from the posterior, and divide it out."""
+        terms = self.terms(mean, y) if method == "laplace" else self.expected(mean, variance, y)
+        _, slope, tau = weighted(terms, power := trials * part)
+        for _ in range(_MOST_STEPS if method == "ep" else 0):
+            new = self.matched_site(
+                mean, variance, np.minimum(tau, 0.99 / variance), slope, y, power
+            )
+            change = abs(new.tau - tau) * new.spread + abs(new.slope - slope) * np.sqrt(new.spread)
+            tau, slope = new.tau, new.slope
+            if change.max() < 1e-4:
+                break
+        gap, spread = cavity(variance, tau, slope)
+        without = self.tilted(mean + gap, spread, y, trials)[0]
+        within = self.tilted(mean, variance, y, trials)[0]
+        return LeftOut(without, within, tau * variance, slope[:, None])
+
+
+class Match(NamedTuple):
+    """A site that matches the tilted moments, the tilted log integral, and the `cavity`."""
+
+    tau: Array
+    slope: Array
+    log_integral: Array
+    gap: Array
+    spread: Array
+
+
+def cavity(variance: Array, tau: Array, slope: Array) -> tuple[Array, Array]:
+    """How far the mean moves, and the new variance, when a site is divided out.
+
+    The site has curvature ``tau``, and ``slope`` at the present mean.
+    """
+    # A row that alone informs a flat direction would leave an infinite variance.
+    spread = variance / np.maximum(1 - tau * variance, 1e-8)
+    return spread * slope, spread

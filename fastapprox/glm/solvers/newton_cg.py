@@ -1,0 +1,34 @@
+"""The mode by Newton steps that conjugate gradients solve, with no matrix."""
+
+import math
+
+from fastapprox._types import Array
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.search import advance, check_separation, first_point
+from fastapprox.glm.solvers.solver import Mode, Search
+
+
+def find_mode(
+    objective: Regression, theta: Array, search: Search, products: float = math.inf
+) -> Mode:
+    """Minimise from ``theta``, giving up after this many Hessian products."""
+    point, tol = first_point(objective, theta, True), search.tol
+    count, converged, drift = 0, False, math.inf
+    while not converged and count < search.most and products > 0:
+        # Newton's own error is about a step times its drift, so solving more finely is waste.
+        rough = min(drift / 20, 0.2) ** 2
+        solution = objective.operator(point.tau).solve(
+            -point.gradient[:, None], absolute=(tol / 2) ** 2, rough=rough, most=products
+        )
+        step = solution.x[:, 0]
+        length = math.sqrt(max(-float(step @ point.gradient), 0))
+        search.report(length)
+        count, products = count + 1, products - len(solution.steps) - 3
+        check_separation(objective, step, length)
+        drift = objective.rows.largest_product(step, objective.predictors)
+        moved = advance(objective, point, step, True)
+        if moved is None:
+            break
+        converged = solution.solved and drift * max(length, min(drift, 1)) <= tol / 2
+        point = moved
+    return Mode(point.x, point.loss, point.tau, None, converged, count)

@@ -1,0 +1,127 @@
+"""A prior as a sum of terms, and the Gaussian that it is once its hyperparameters are given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.block_diagonal import BlockDiagonal
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.form import LOG_2PI, Precision
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.recentred import Recentred
+from fastapprox.priors.hyperparameters import Hyperparameter, Score
+from fastapprox.priors.terms import Moments, PriorTerm
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianPrior:
+    """A Gaussian in a model's own coordinates, flat where an sd is infinite.
+
+    Attributes
+    ----------
+    mean : ndarray of shape (dim,)
+    precision : Precision
+    sd : ndarray or None
+        One linear predictor's sds, unless it is an earlier posterior.
+    independent : bool
+        Whether those sds tell all.
+    source : Gaussian or None
+        The earlier posterior, in its own coordinates.
+    """
+
+    mean: Array
+    precision: Precision
+    sd: Array | None = None
+    independent: bool = False
+    source: Gaussian | None = None
+
+    @classmethod
+    def from_sds(cls, mean: Array, sd: Array) -> "GaussianPrior":
+        """Independent, with the same ``sd`` for each linear predictor that ``mean`` covers."""
+        predictors = len(mean) // len(sd)
+        precision = Diagonal(sd) if predictors == 1 else Exchangeable(sd, predictors)
+        return cls(mean, precision, sd, True)
+
+    @classmethod
+    def from_gaussian(cls, q: Gaussian, centring: Centring) -> "GaussianPrior":
+        """A Gaussian as seen from ``centring``. Nothing else of a posterior is kept."""
+        between = centring.seen_from(q._centring)
+        source = Gaussian._of(q._theta, q._form, q._centring)
+        precision = q._form if between.centre is None else Recentred(q._form, between)
+        return cls(between.from_user(q._theta), precision, source=source)
+
+    @cached_property
+    def flat(self) -> Array:
+        """Marks the coefficients that have no prior."""
+        if self.sd is None:
+            return np.zeros(len(self.mean), bool)
+        return np.tile(self.sd == np.inf, len(self.mean) // len(self.sd))
+
+    @cached_property
+    def constant(self) -> float:
+        """Minus the log density at the mean."""
+        proper = len(self.mean) - np.count_nonzero(self.flat)
+        return float(proper * LOG_2PI - self.precision.log_det) / 2
+
+    def penalty(self, theta: Array) -> tuple[Any, Array]:
+        """Minus the log density, less `constant`, and its gradient: at a point, or at each row."""
+        gap = theta - self.mean
+        gradient = self.precision.times(gap.T).T
+        return np.vecdot(gap, gradient) / 2, gradient
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """Terms whose blocks cover one linear predictor's coefficients; further predictors share them.
+
+    Arguments ``values`` have the terms' hyperparameters in order, on their last axis.
+    """
+
+    terms: tuple[PriorTerm, ...]
+    predictors: int = 1
+
+    @cached_property
+    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        """What a fit is to learn."""
+        return tuple(each for term in self.terms for each in term.hyperparameters)
+
+    @property
+    def start(self) -> Array:
+        """The first guess at the hyperparameters."""
+        return np.array([each.start for each in self.hyperparameters])
+
+    def split(self, values: Array) -> Iterator[tuple[PriorTerm, Array]]:
+        """Each term with its own values."""
+        first = 0
+        for term in self.terms:
+            yield term, values[..., first : (first := first + len(term.hyperparameters))]
+
+    def at(self, values: Array) -> GaussianPrior:
+        """The prior given its hyperparameters."""
+        mean, sd = np.empty((2, sum(len(term.positions) for term in self.terms)))
+        parts = []
+        for term, own in self.split(values):
+            mean[term.positions], sd[term.positions] = term.means, term.sds(own)
+            if precision := term.precision(own):
+                parts.append((term.positions, precision))
+        if not parts:
+            return GaussianPrior.from_sds(np.concatenate([mean] * self.predictors), sd)
+        return GaussianPrior(mean, BlockDiagonal.beside(parts, sd), sd)
+
+    def score(self, values: Array, moments: Moments) -> Score:
+        """The evidence's dependence on the hyperparameters."""
+        return Score.joined(term.score(own, moments) for term, own in self.split(values))
+
+    def natural(self, values: Array) -> Array:
+        """Hyperparameters on the scale that users see."""
+        return np.concatenate([term.natural(own) for term, own in self.split(values)], -1)
+
+    def unconstrained(self, natural: Array) -> Array:
+        """The inverse of `natural`, for one set of values."""
+        return np.concatenate([term.unconstrained(own) for term, own in self.split(natural)])
