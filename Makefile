@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-quick bench-report
+.PHONY: demo test lint bench bench-avx2 bench-quick bench-report
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,14 @@ BENCH := $(BIN)/python -m pytest bench --benchmark-columns=median,min,max,rounds
 
 bench: .venv/installed-bench
 	$(BENCH) --benchmark-autosave $(ARGS)
+
+# On a host with AVX-512, holds our kernels, OpenBLAS, MKL, NumPy and XLA to AVX2. Numba needs both
+# variables: given only a name, it goes on using the host's instructions.
+AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma OPENBLAS_CORETYPE=Haswell \
+	MKL_ENABLE_INSTRUCTIONS=AVX2 NPY_ENABLE_CPU_FEATURES=X86_V3 XLA_FLAGS=--xla_cpu_max_isa=AVX2
+
+bench-avx2: .venv/installed-bench
+	$(AVX2) $(BENCH) --benchmark-autosave $(ARGS)
 
 bench-quick: .venv/installed-bench
 	$(BENCH) --quick $(ARGS)
