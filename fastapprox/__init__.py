@@ -1,5 +1,6 @@
 """Fast Laplace, variational and EP inference on CPU."""
 
+from fastapprox import _checkout  # noqa: F401
 from fastapprox._errors import ConvergenceWarning, FitError
 from fastapprox.assess.check import check
 from fastapprox.assess.compare import compare

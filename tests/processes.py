@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import fastapprox as fa
+from fastapprox import kernels
 
 ROOT = Path(fa.__file__).parents[1]
 PATIENCE = 600  # seconds, so that a hang fails the test
@@ -31,6 +33,15 @@ def blas():
 
 BLAS = blas()
 """
+
+
+def copy_package(site):
+    """The package, without its caches, as it would be installed in the folder `site`."""
+    package = site / "fastapprox"
+    ignore = shutil.ignore_patterns("__pycache__", "kernels")
+    shutil.copytree(ROOT / "fastapprox", package, ignore=ignore)
+    shutil.copytree(Path(kernels.__file__).parent, package / "kernels", ignore=ignore)
+    return package
 
 
 def start(code, folder, path=ROOT, **variables):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fastapprox as fa
-from fastapprox import plot, sklearn
+from fastapprox import kernels, plot, sklearn
 from tests.oracles import simulate
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -79,10 +79,13 @@ def test_every_public_callable_has_a_docstring():
 
 ROOT = Path(fa.__file__).parent
 MODULES = {
-    ".".join(("fastapprox", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(
+    ".".join((name, *path.relative_to(folder).with_suffix("").parts)).removesuffix(
         ".__init__"
     ): path
-    for folder in (ROOT, ROOT / "kernels")  # a link, which rglob does not follow
+    for name, folder in {
+        "fastapprox": ROOT,
+        kernels.__name__: Path(kernels.__file__).parent,
+    }.items()
     for path in folder.rglob("*.py")
 }
 

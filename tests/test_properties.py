@@ -102,4 +102,4 @@ def test_vi_has_a_higher_elbo_than_laplace(problem):
     model = problem.model()
     laplace, vi = (method(model, covariance=problem.covariance) for method in (fa.laplace, fa.vi))
     lower = fa.elbo(model, laplace, draws=300)
-    assert not vi.log_evidence < lower.value - 5 * lower.se - 1e-3
+    assert vi.log_evidence >= lower.value - 5 * lower.se - 1e-3

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.processes import FIT, ROOT, run
+from tests.processes import FIT, copy_package, run
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +55,7 @@ def test_damaged_cache_files_are_replaced_and_sound_ones_are_used(cold_workers, 
 
 def test_four_threads_compile_and_fit_at_once_with_no_writable_cache(answer, tmp_path):
     # A file where each folder would go stops even root, whom permissions do not.
-    ignore = shutil.ignore_patterns("__pycache__")
-    package = shutil.copytree(ROOT / "fastapprox", tmp_path / "fastapprox", ignore=ignore)
+    package = copy_package(tmp_path)
     for module in package.rglob("__init__.py"):
         (module.parent / "__pycache__").touch()
     (blocked := tmp_path / "file").touch()

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.processes import ROOT, run
+from tests.processes import copy_package, run
 
 # A kernel and a family, whose answers come from a module that they reach only through another.
 MODULES = {
@@ -39,11 +39,8 @@ print(json.dumps([toy.value(), space[256], sum(toy.value.stats.cache_hits.values
 
 @pytest.fixture
 def site(tmp_path):
-    """A package of the kernels alone, which is quick to import."""
-    package, ignore = tmp_path / "site" / "fastapprox", shutil.ignore_patterns("__pycache__")
-    shutil.copytree(ROOT / "fastapprox" / "kernels", package / "kernels", ignore=ignore)
-    shutil.copy(ROOT / "fastapprox" / "_types.py", package)
-    (package / "__init__.py").touch()
+    package = copy_package(tmp_path / "site")
+    (package / "__init__.py").write_text("")  # so that the kernels alone are imported
     for name, source in MODULES.items():
         (package / "kernels" / f"{name}.py").write_text(source)
     return package.parent
