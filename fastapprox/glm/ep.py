@@ -80,7 +80,7 @@ def ep(objective: Regression, solver: Solver, settings: Settings, warm: Warm | N
     """The Gaussian whose moments each row's exact likelihood would leave unchanged."""
 
     def sweep(sites: PerRow, near: Factorisation | None) -> Sweep | None:
-        inverse = solver.invert(objective, sites[:, 0], near, settings.tol)
+        inverse = solver.invert(objective, sites[:, 0].copy(), near, settings.tol)
         return inverse and _sweep(objective, reference, sites, *inverse)
 
     first = None
