@@ -1,5 +1,6 @@
 """The cases in which a fit converges, and yet is known to be off."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +10,9 @@ from fastapprox.glm.solvers.solver import Solver
 from fastapprox.inference.model import Fit
 
 _ROWS_FOR_AN_SD = 10
+# A method's bias in a log group sd, as a factor times a power of the rows' mean variance. These
+# follow its error against exact quadrature, on binary and count data with 1 to 30 rows a level.
+_BIAS, _MOST_BIAS = {"laplace": (0.15, 2), "vi": (0.07, 4)}, 0.12
 
 
 def crowded(objective: Regression) -> str | None:
@@ -23,12 +27,14 @@ def crowded(objective: Regression) -> str | None:
 
 
 def _skewed_levels(objective: Regression, method: str, fit: Fit) -> str | None:
-    """A warning, if the levels' posteriors are so wide that they are far from Gaussian."""
-    if method == "ep" or objective.predictors > 1:
+    """A warning, if the levels' posteriors are so wide that their skew moves the group sds."""
+    if method not in _BIAS or objective.predictors > 1:
         return None
     rows = objective.rows
     variance = float(rows.sum(np.sum, fit.form.row_variances(rows))) / rows.n
-    if variance < 0.5:
+    factor, power = _BIAS[method]
+    # A log sd is known to about one over the root of half the levels.
+    if min(factor * variance**power, _MOST_BIAS) * math.sqrt(objective.levels / 2) < 0.5:
         return None
     return (
         f"fa.{method} is biased here, in the group sds and the fixed effects: each level has "
