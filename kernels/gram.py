@@ -102,7 +102,7 @@ def buffers(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
 
 def add_gram(X: Array, centre: Array, tau: Array, out: Array, dtype: Any) -> None:
     """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, where Z = [1, X - centre] and τ ≥ 0."""
-    accumulate(X, centre, frozen(tau), *buffers(X.shape, dtype), out)
+    accumulate(X, centre, frozen(np.ascontiguousarray(tau)), *buffers(X.shape, dtype), out)
 
 
 @kernel

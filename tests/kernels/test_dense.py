@@ -70,7 +70,7 @@ def test_gram(dtype, arithmetic, tol):
     for rng, rows, Z in cases(dtype, [0, 1, 7, 127, 128, 129, 300]):
         tau = rng.random(len(Z)) * rng.choice([0, 1e-40, 1, 1], len(Z))
         out = output(np.ones((Z.shape[1],) * 2))
-        gram.add_gram(*rows, given(tau), out, arithmetic)
+        gram.add_gram(*rows, given(tau.repeat(2))[::2], out, arithmetic)  # as EP's sites lie
         assert_filled(out, 1 + np.tril((Z.T * tau) @ Z), tol)
 
 
