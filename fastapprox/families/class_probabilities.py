@@ -16,6 +16,14 @@ from fastapprox.kernels.runtime.threads import run, using_threads
 _NARROW = 0.2  # up to this sd in all, two points an axis are right to about 1e-4
 
 
+def softmax(logits: Array) -> Array:
+    """Probabilities along the second axis, in place."""
+    logits -= logits.max(1, keepdims=True)
+    np.exp(logits, out=logits)
+    logits /= logits.sum(1, keepdims=True)
+    return logits
+
+
 @functools.cache
 def _many_points(axes: int) -> Array:
     """2,048 quasi-random points whose first three moments are exact, as columns."""
@@ -39,11 +47,7 @@ def _at_points(
         values, vectors = np.linalg.eigh(centring @ covariance[rows] @ centring.T)
         axes = (vectors * np.sqrt(np.maximum(values, 0))[:, None])[:, :, :0:-1]
         axes = axes * np.where((axes * logits).sum(1, keepdims=True) < 0, -1.0, 1.0)
-        shares = axes @ points + logits
-        shares -= shares.max(1, keepdims=True)
-        np.exp(shares, out=shares)
-        shares /= shares.sum(1, keepdims=True)
-        return reduce(shares)
+        return reduce(softmax(axes @ points + logits))
 
     step = max(1, 2**17 // (classes * points.shape[1]))
     with using_threads():

@@ -7,6 +7,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.families.binary import BinaryModel
 from fastapprox.glm.pointwise import Pointwise
+from fastapprox.inference.noise import BINARY
 from fastapprox.kernels.families.logistic import logistic
 from fastapprox.kernels.link import Link
 
@@ -17,6 +18,7 @@ class LogisticFamily(Pointwise):
     name = "Logistic"
     ratio_name = "odds ratio"
     link = Link(logistic)
+    noise = BINARY
 
     def response(self, eta: Array) -> Array:
         """The sigmoid, which is the loss's slope at y = 0."""

@@ -12,6 +12,7 @@ from fastapprox.glm.likelihood import Outcome
 from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.pointwise import Pointwise
 from fastapprox.glm.prior import AnyPrior, Stated
+from fastapprox.inference.noise import POISSON
 from fastapprox.kernels.families.poisson import poisson
 from fastapprox.kernels.link import Link
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
@@ -24,6 +25,7 @@ class PoissonFamily(Pointwise):
     prior_caps = 1.0, 1.0
     ratio_name = "rate ratio"
     link = Link(poisson)
+    noise = POISSON
 
     def response(self, eta: Array) -> Array:
         """The rate."""

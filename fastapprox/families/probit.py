@@ -7,6 +7,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.families.binary import BinaryModel
 from fastapprox.glm.pointwise import Pointwise
+from fastapprox.inference.noise import BINARY
 from fastapprox.kernels.families.probit import probit
 from fastapprox.kernels.link import Link
 
@@ -17,6 +18,7 @@ class ProbitFamily(Pointwise):
     name = "Probit"
     ratio_remarks = ("A probit model's exp(mean) is not an odds ratio.",)
     link = Link(probit)
+    noise = BINARY
 
     def response(self, eta: Array) -> Array:
         """The normal distribution function, from the loss at y = 1."""

@@ -17,6 +17,7 @@ from fastapprox.glm.likelihood import Outcome
 from fastapprox.glm.model import ALL_FORMS, RegressionModel
 from fastapprox.glm.pointwise import Pointwise
 from fastapprox.glm.prior import AnyPrior, Stated
+from fastapprox.inference.noise import CLASSES
 from fastapprox.kernels.families.softmax import softmax_terms
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
@@ -26,6 +27,7 @@ class _Classes(Family):
     """What users see of a softmax, however many classes it has."""
 
     ratio_name = "odds ratio"
+    noise = CLASSES
 
     def __init__(self, predictors: int) -> None:
         self.predictors = predictors
@@ -46,6 +48,10 @@ class _TwoClasses(_Classes, LogisticFamily):
     """The logistic likelihood, with a probability for each class."""
 
     name = "Softmax"
+
+    def means(self, eta: Array) -> Array:
+        """Each class's probability."""
+        return np.stack([self.response(-eta), self.response(eta)], 1)
 
     def predict(self, mean: Array, variance: Array) -> Array:
         """Each class's expected probability."""
@@ -103,6 +109,11 @@ class Multinomial(_Classes):
         return weigh(
             tau, variance.diagonal(0, 1, 2) - 2 * np.einsum("iab,ib->ia", variance, shares)
         )
+
+    def response(self, eta: Array) -> Array:
+        """Each class's probability."""
+        logits = np.concatenate([np.zeros_like(eta[:, :1]), eta], axis=1)
+        return class_probabilities.softmax(logits)
 
     def predict(self, mean: Array, variance: Array) -> Array:
         """Each class's expected probability."""

@@ -8,6 +8,7 @@ import numpy as np
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Rows
+from fastapprox.inference.noise import Noise
 from fastapprox.kernels.link import NOTHING
 
 FAMILIES: dict[str, type["Family"]] = {}  # by the name that saved files hold
@@ -66,6 +67,10 @@ class Family(ABC):
         What the exponential of a coefficient is called.
     ratio_remarks : tuple of str
         What a reader of such exponentials should know.
+    noise : Noise
+        How y scatters around E[y].
+    dispersion : float or None
+        The value of the noise's parameter, for a fit that did not learn it.
     predictors : int
         Linear predictors for each row.
     predictor_shape, mean_shape, tau_shape : tuple
@@ -78,6 +83,8 @@ class Family(ABC):
     prior_caps: ClassVar[tuple[float, float]] = 2.5, 10.0
     ratio_name: ClassVar[str] = "exp(mean)"
     ratio_remarks: ClassVar[tuple[str, ...]] = ()
+    noise: ClassVar[Noise]
+    dispersion: float | None = None
     predictors: int = 1
     predictor_shape: tuple[int, ...] = ()
     mean_shape: tuple[int, ...] = ()
@@ -120,6 +127,14 @@ class Family(ABC):
     @abstractmethod
     def curvature_slope(self, mean: Array, variance: Array, data: Responses) -> Array:
         """The gradient in each row's linear predictors of tr(curvature × variance), (n, m)."""
+
+    def means(self, eta: Array) -> Array:
+        """E[y] at draws of the linear predictors, which are on the last axis."""
+        return self.response(eta)
+
+    @abstractmethod
+    def response(self, eta: Array) -> Array:
+        """The inverse of the link. Several linear predictors are on the second axis."""
 
     @abstractmethod
     def predict(self, mean: Array, variance: Array) -> Array:

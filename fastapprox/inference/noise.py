@@ -1,0 +1,124 @@
+"""How observations scatter around their mean.
+
+A ``mean`` has rows on its first axis and draws on its last; a ``dispersion`` broadcasts with it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import gammaincinv, ndtri
+
+from fastapprox._types import Array
+from fastapprox.kernels.counts import poisson_quantiles
+from fastapprox.kernels.runtime.jit import frozen
+
+_LARGEST_RATE = 1e18  # whose counts int64 holds
+
+
+class Noise(ABC):
+    """The distribution of y given E[y].
+
+    Attributes
+    ----------
+    parameter : str or None
+        The name of its dispersion, among a fit's hyperparameters.
+    """
+
+    parameter: ClassVar[str | None] = None
+
+    @abstractmethod
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        """One observation for each row and draw; a class is given by its position."""
+
+    def draw_trials(self, mean: Array, trials: Array, rng: np.random.Generator) -> Array:
+        """The successes in each row's trials."""
+        raise ValueError("trials applies only to a model of two outcomes. Leave it out.")
+
+    def quantiles(self, dispersion: Any, shares: Array) -> Callable[[Array], Array]:
+        """A map from means to observations, which takes the place of random numbers.
+
+        ``shares``, of shape (2, draws), are spread evenly over the unit square.
+        """
+        raise ValueError(
+            "predict_interval needs a y that is a number, but this model's is a class. Use "
+            "predict_band for an interval of its probability, or simulate for draws of it."
+        )
+
+
+class _Normal(Noise):
+    parameter = "noise_sd"
+
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        return mean + dispersion * rng.standard_normal(mean.shape)
+
+    def quantiles(self, dispersion: Any, shares: Array) -> Callable[[Array], Array]:
+        errors = dispersion * ndtri(shares[0])
+        return lambda mean: mean + errors
+
+
+class _Gamma(Noise):
+    parameter = "shape"
+
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        return mean * (rng.standard_gamma(dispersion, mean.shape) / dispersion)
+
+    def quantiles(self, dispersion: Any, shares: Array) -> Callable[[Array], Array]:
+        factors = gammaincinv(dispersion, shares[0]) / dispersion
+        return lambda mean: mean * factors
+
+
+class _Poisson(Noise):
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        if (huge := ~(mean < _LARGEST_RATE)).any():
+            raise ValueError(
+                f"A draw of the rate is {mean[huge][0]:.3g}, too large to count. Leave out rows "
+                "that lie far from the data, or use a narrower prior."
+            )
+        return rng.poisson(mean)
+
+    def quantiles(self, dispersion: Any, shares: Array) -> Callable[[Array], Array]:
+        own = frozen(shares[0]), frozen(ndtri(shares[0]))
+
+        def counts(mean: Array) -> Array:
+            out = np.empty(mean.shape)
+            poisson_quantiles(frozen(np.ascontiguousarray(mean)), *own, out)
+            return out
+
+        return counts
+
+
+class _NegativeBinomial(Noise):
+    """A Poisson whose rate has gamma noise."""
+
+    parameter = "shape"
+
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        return POISSON.draw(GAMMA.draw(mean, dispersion, rng), None, rng)
+
+    def quantiles(self, dispersion: Any, shares: Array) -> Callable[[Array], Array]:
+        rates, counts = GAMMA.quantiles(dispersion, shares), POISSON.quantiles(None, shares[1:])
+        return lambda mean: counts(rates(mean))
+
+
+class _Binary(Noise):
+    """The mean is the probability of the second class."""
+
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        return (rng.random(mean.shape) < mean).astype(np.int64)
+
+    def draw_trials(self, mean: Array, trials: Array, rng: np.random.Generator) -> Array:
+        return rng.binomial(trials, np.clip(mean, 0, 1))
+
+
+class _Classes(Noise):
+    """The mean has each class's probability, on its middle axis."""
+
+    def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
+        shares = rng.random((len(mean), 1, mean.shape[2]))
+        return (np.cumsum(mean[:, :-1], axis=1) <= shares).sum(1)
+
+
+NORMAL, GAMMA, POISSON, NEGATIVE_BINOMIAL = _Normal(), _Gamma(), _Poisson(), _NegativeBinomial()
+BINARY, CLASSES = _Binary(), _Classes()
