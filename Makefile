@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
+# A file stays on one worker, so that its clusters, fits and kernels are made once.
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check

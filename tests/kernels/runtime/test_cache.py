@@ -6,6 +6,25 @@ import pytest
 
 from tests.processes import FIT, copy_package, run
 
+# In place of a fit, a link and three kernels that compile in a fraction of its time.
+QUICK = """
+from fastapprox.kernels import krylov, link
+from fastapprox.kernels.families.logistic import logistic
+from fastapprox.kernels.runtime import threads
+
+def work(_):
+    terms, dots, family = np.empty((3, 2)), np.empty(2), link.Link(logistic)
+    link.pointwise(family.address, np.zeros(2), np.array([0.0, 1.0]), terms)
+    krylov.column_dots(terms[1:], terms[1:], dots)
+    krylov.add_outer(dots, np.ones(2), terms[1:])
+    return terms[1:].tolist()
+
+def fit():
+    with using_threads(2):
+        return threads.run(work, range(2))
+"""
+ANSWER = [[[0.8125, -0.1875], [0.5625, 0.5625]]] * 2  # slopes ±1/2 and curvatures 1/4, plus 5/16
+
 
 @pytest.fixture(scope="module")
 def cold_workers(tmp_path_factory):
@@ -23,18 +42,18 @@ def together(index):
 
 print(json.dumps(joblib.Parallel(2)(joblib.delayed(together)(index) for index in range(2))))
 """
-    return run(FIT + code, folder, NUMBA_CACHE_DIR=folder / "cache"), folder / "cache"
+    return run(FIT + QUICK + code, folder, NUMBA_CACHE_DIR=folder / "cache"), folder / "cache"
 
 
-def test_joblib_workers_with_a_cold_cache(cold_workers, answer):
+def test_joblib_workers_with_a_cold_cache(cold_workers):
     results, cache = cold_workers
     for found, blas_as_before in results:
-        assert found == answer
+        assert found == ANSWER
         assert blas_as_before
     assert {path.suffix for path in cache.rglob("*") if path.is_file()} == {".nbc"}
 
 
-def test_damaged_cache_files_are_replaced_and_sound_ones_are_used(cold_workers, answer, tmp_path):
+def test_damaged_cache_files_are_replaced_and_sound_ones_are_used(cold_workers, tmp_path):
     cache = shutil.copytree(cold_workers[1], tmp_path / "cache")
     files = sorted(cache.rglob("*.nbc"), key=lambda path: path.stat().st_size)
     damages = [
@@ -47,7 +66,7 @@ def test_damaged_cache_files_are_replaced_and_sound_ones_are_used(cold_workers, 
         path.write_bytes(damage(path.read_bytes()))
     before = [path.read_bytes() for path in files]
     written = [path.stat().st_mtime_ns for path in files]
-    assert run(FIT + "print(json.dumps(fit()))", tmp_path, NUMBA_CACHE_DIR=cache) == answer
+    assert run(FIT + QUICK + "print(json.dumps(fit()))", tmp_path, NUMBA_CACHE_DIR=cache) == ANSWER
     for i, path in enumerate(files):
         assert (path.read_bytes() != before[i]) == (i < len(damages))
         assert (path.stat().st_mtime_ns != written[i]) == (i < len(damages))
