@@ -118,7 +118,11 @@ class PatternGram:
         places = pattern.places.reshape(-1, parts.shape[1] + ones)[:, int(ones) :]
         (below, panel, corner), width = pattern.parts(sums), pattern.border // len(places)
         for (k, j), sizes in zip(_pairs(len(places)), _by_pair(tau), strict=True):
-            given = *parts.sparse.arrays, parts.dense.X, frozen(sizes if k == j else -sizes)
+            given = (
+                *parts.sparse.arrays,
+                parts.dense.X,
+                frozen(np.ascontiguousarray(sizes) if k == j else -sizes),
+            )
             for a, b in [(k, j), (j, k)][: 1 + (k != j)]:
                 out = below, panel, 1 + b * width, ones
                 add_gram(*given, places[a], places[b], *pattern.lookup, *out)

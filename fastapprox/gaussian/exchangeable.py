@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +63,15 @@ class Exchangeable(Precision):
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""
         return self._inverse[0, 0] * self._apart.precision_diagonal()
+
+    def sparse(self) -> Any:
+        """P's lower triangle."""
+        from scipy.sparse import coo_array
+
+        pairs, own = np.tril_indices(self.predictors), np.arange(len(self.sd))
+        places = tuple((k[:, None] * len(own) + own).ravel() for k in pairs)
+        values = np.outer(self._inverse[pairs], self.sd**-2).ravel()
+        return coo_array((values, places), (self.dim,) * 2)
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

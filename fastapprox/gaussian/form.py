@@ -9,7 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.rows import Rows
+from fastapprox.design.blocks import Block
+from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
 
@@ -128,6 +130,11 @@ class Form(Precision):
         """The relative standard error of `row_variances`."""
         return 0.0
 
+    @property
+    def growing_cost(self) -> float:
+        """What it cost to factor, in multiply-adds, if an update would add to that; else 0."""
+        return 0.0
+
     def owned(self) -> "Form":
         """With its own copy of any rows that it holds, which the user may go on to change."""
         return self
@@ -178,6 +185,15 @@ class Form(Precision):
     @abstractmethod
     def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
         """zᵀ Σ z for each row."""
+
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
+        """`row_variances` for any rows that are laid out like these, prepared once."""
+        intercept, shift = rows.intercept, rows.shift
+
+        def step(_: None, block: Block) -> Array:
+            return self.row_variances(LocalRows(block, intercept, shift), predictors)
+
+        return Pass(step, per_row=() if predictors == 1 else (predictors, predictors))
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

@@ -9,6 +9,7 @@ with a sparse S, a border of a few dense columns, and a thin V. Only S = L Lᵀ 
 The rest follows from L⁻¹ [B, V], and makes Σ the sum of S⁻¹ and a term of low rank.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -143,6 +144,15 @@ class Sparse(Rooted):
     def dim(self) -> int:
         """Number of coefficients."""
         return self.pattern.dim
+
+    @property
+    def growing_cost(self) -> float:
+        """What it cost to factor, in multiply-adds."""
+        return self.pattern.cost
+
+    def distance(self, move: Array) -> float:
+        """The Mahalanobis length, which bounds the shift in every contrast."""
+        return math.sqrt(max(float(move @ self.times(move)), 0))
 
     @cached_property
     def log_det(self) -> float:

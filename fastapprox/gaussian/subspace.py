@@ -16,6 +16,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design import variances, wide
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
+from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.exchangeable import coupling, mixed
@@ -104,6 +105,11 @@ class Subspace(Form):
         sd, m = self.basis.sd, self._predictors
         untouched = (len(sd) - self.basis.size) * np.linalg.slogdet(coupling(m))[1]
         return self.inner.log_det - float(2 * m * np.log(sd[sd > 0]).sum() + untouched)
+
+    @property
+    def growing_cost(self) -> float:
+        """What it cost to factor, in multiply-adds."""
+        return core_cost(self.inner.dim)
 
     def owned(self) -> "Subspace":
         """With its own copy of the rows."""

@@ -4,11 +4,15 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._errors import FitError
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import Curvature
 from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.sparse import Sparse, pattern_of
 from fastapprox.glm.objective import Regression
+from fastapprox.inference.settings import AUTO_FULL
 
+_FEW = 1000  # columns, whose dense Gram matrix is no burden
 _REMEDY = "or use a proper prior such as the default"
 
 
@@ -27,6 +31,20 @@ def _dependence(lower: Array) -> Array:
         return Dense.from_precision(lower).variances()
     except np.linalg.LinAlgError:
         return np.full(len(lower), 1e10)
+
+
+def _inflation(objective: Regression, present: PerRow) -> Array:
+    """`_dependence` among one linear predictor's columns that have a flat prior; 0 for others."""
+    rows, flat = objective.rows, objective.prior.flat[: objective.rows.p]
+    curvature, out = Curvature(rows, present), np.zeros(rows.p)
+    if rows.sparse and rows.p > _FEW:
+        diagonal = np.where((diagonal := curvature.diagonal()) > 0, diagonal, 1.0)
+        # A prior that is this narrow takes the other columns out.
+        prior = Diagonal((diagonal * np.where(flat, 1e-10, 1e20)) ** -0.5)
+        if pattern := pattern_of(rows, prior):
+            return diagonal * Sparse.from_curvature(pattern, rows, present, prior).variances()
+    out[flat] = _dependence(curvature.matrix()[flat][:, flat])
+    return out
 
 
 def separation(objective: Regression, direction: Array) -> FitError:
@@ -49,8 +67,8 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
         data = objective.likelihood.data
         present = rows.map(lambda y, w: np.ones(len(y)) if w is None else w > 0, (), *data[:2])
         dependence = np.zeros(objective.dim)
-        dependence[: rows.p][flat] = _dependence(Curvature(rows, present).matrix()[flat][:, flat])
-        if dependence.max() > 1e8:
+        dependence[: rows.p] = _inflation(objective, present)
+        if dependence.sum() > 1e8:  # a dependence among many columns gives each a small share
             return FitError(
                 f"These columns are collinear with each other or the intercept, so a flat prior "
                 f"leaves them undetermined: {_named(objective, dependence, 1e-4)}. Drop one, "
@@ -58,11 +76,13 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
             )
         if flat.sum() > rows.intercept:
             return separation(objective, theta if direction is None else direction)
-    hessian = np.tril(objective.hessian(theta))
+    which = "Some coefficients"
+    if objective.dim <= AUTO_FULL:
+        dependence = _dependence(np.tril(objective.hessian(theta)))
+        which = f"The coefficients {_named(objective, dependence, 1e-4)}"
     return FitError(
-        f"The coefficients {_named(objective, _dependence(hessian), 1e-4)} are collinear to "
-        "working precision, and their prior is too wide to tell them apart. Drop one, rescale "
-        "them, or use a narrower prior."
+        f"{which} are collinear to working precision, and their prior is too wide to tell them "
+        "apart. Drop one, rescale them, or use a narrower prior."
     )
 
 

@@ -162,7 +162,7 @@ RECORDS = {
             "shift": Maybe(VECTOR),
         },
         _sparse_form,
-        lambda form: vars(form.pattern),
+        lambda form: {**vars(form.pattern), "apart": form.apart},
         _sparse_form_is_sound,
     ),
     "low_rank": Record(

@@ -187,15 +187,10 @@ def test_a_pattern_over_budget_is_given_up():
     assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(40_000)), 1e10) is None
 
 
-class Classes(Exchangeable):
-    def sparse(self):
-        return sparse.tril(sparse.coo_array(self.times(np.eye(self.dim))))
-
-
 @pytest.mark.parametrize(("intercept", "dense"), [(False, 0), (True, 0), (False, 2), (True, 2)])
 def test_several_linear_predictors(intercept, dense):
     rng = np.random.default_rng(4)
-    prior, earlier = Classes(0.5 + rng.random(60 + intercept), 3), None
+    prior, earlier = Exchangeable(0.5 + rng.random(60 + intercept), 3), None
     P = prior.times(np.eye(prior.dim))
     for _ in range(2):
         X, _ = random_design(rng, 40, 60, 2)

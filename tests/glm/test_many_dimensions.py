@@ -62,7 +62,7 @@ def test_nothing_is_quadratic_in_the_longer_side(method, shape):
 
 @pytest.mark.parametrize("covariance", ["auto", "diagonal"])
 def test_a_large_sparse_problem_takes_memory_in_step_with_its_entries(covariance):
-    X, y = one_hot(25_000, 50_000, 3)
+    X, y = one_hot(40_000, 50_000, 8)
     model = fa.Logistic(X, y)
     post, peak = peak_bytes(lambda: fa.laplace(model, covariance=covariance))
     assert post.converged and peak < 5e8

@@ -1,13 +1,43 @@
-"""The choice of a solver, and what each form refuses."""
+"""The choice of a solver by its predicted cost, and what each form refuses."""
 
 from fastapprox._arguments import check_square_size
-from fastapprox._errors import FitError
+from fastapprox._errors import FitError, warn
+from fastapprox.design.pattern import PAIR_COST, core_cost
+from fastapprox.gaussian.sparse import pattern_of
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.dense import DenseSolver
 from fastapprox.glm.solvers.matrix_free import DiagonalSolver, ImplicitSolver
 from fastapprox.glm.solvers.solver import Solver
+from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.glm.solvers.subspace import SubspaceSolver, rows_spanned
 from fastapprox.inference.settings import AUTO_FULL, Settings
+
+# Costs are those of one factorisation, in the multiply-adds of BLAS.
+_SPARSE_OVERHEAD = 3e6  # Python's share
+_SEARCH_OVERHEAD = 2e7  # and that in finding the pattern
+_SLOW_UPDATE = 2e10
+
+
+def _sparse_solver(objective: Regression, budget: float) -> SparseSolver | None:
+    """The sparse solver, if it costs no more than this."""
+    rows, m = objective.rows, objective.predictors
+    fixed = _SPARSE_OVERHEAD + (0 if objective.hyperparameters else _SEARCH_OVERHEAD)
+    # A dense matrix needs no look-ups, so with few columns and many rows it is the faster.
+    if not rows.sparse or budget <= fixed + PAIR_COST * m**2 * rows.entries**2 / (2 * rows.n):
+        return None
+    pattern = pattern_of(rows, objective.prior.precision, budget)
+    return SparseSolver(pattern) if pattern and pattern.cost <= budget else None
+
+
+def _warn_of_growth(objective: Regression, cost: float) -> None:
+    """In a chain of updates on sparse rows, say so at the one that first is slow."""
+    source = objective.prior.source
+    if source and objective.rows.sparse and 0 < source._form.growing_cost <= _SLOW_UPDATE < cost:
+        warn(
+            "Each update ties more of the columns together, so this chain has become slow and will "
+            'get slower. With covariance="diagonal" every update costs the same, but the sds are '
+            "too small where columns correlate."
+        )
 
 
 def choose_solver(objective: Regression, method: str, settings: Settings) -> Solver:
@@ -24,11 +54,23 @@ def choose_solver(objective: Regression, method: str, settings: Settings) -> Sol
     wide = spanned is not None and rows.d > spanned * (1.5 if dim <= AUTO_FULL else 1)
     size = m * spanned if wide and spanned else dim
     sampled = method == "vi" and (m > 1 or settings.draws is not None)
+    only_full = method == "ep" or sampled or not rows.in_memory
     covariance = settings.covariance
+
+    if covariance in ("auto", "full") and not sampled:
+        capped = covariance == "auto" and not (only_full or objective.flat_slopes)
+        rival = core_cost(min(size, AUTO_FULL) if capped else size)
+        # The n x n form has more to do than factor, and keeps rows that an update must carry on.
+        slack = _SLOW_UPDATE / 2 if wide else 0
+        if solver := _sparse_solver(objective, rival + slack):
+            _warn_of_growth(objective, solver.pattern.cost)
+            return solver
+        _warn_of_growth(objective, rival if size < dim or size > AUTO_FULL else 0)
+
     if covariance == "auto":
         covariance = "full" if size <= AUTO_FULL else "implicit"
     instead = 'covariance="diagonal"' + ("" if method != "ep" else " with fa.vi")
-    if covariance == "implicit" and (method == "ep" or sampled or not rows.in_memory):
+    if covariance == "implicit" and only_full:
         who = "fa.ep" if method == "ep" else "Monte Carlo VI" if sampled else "A Dask X"
         why = f", which {size:,} dimensions call for" if settings.covariance == "auto" else ""
         other = "fa.laplace" if rows.in_memory else "an X in memory"

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.curvature import Gram
 from fastapprox.gaussian.form import Form
 from fastapprox.glm import failures
 from fastapprox.glm.objective import Iterate, Regression
@@ -34,8 +33,8 @@ class Factoring(Solver):
         """What a new Hessian and its factor cost, in gradient passes."""
 
     @abstractmethod
-    def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> Gram:
-        """How a pass is to sum the rows' part of the precision."""
+    def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> Any:
+        """How a pass is to sum the rows' part of the precision: a `Gram` or its like."""
 
     @abstractmethod
     def factor_at(self, objective: Regression, point: Iterate, tol: float) -> Factorisation | None:

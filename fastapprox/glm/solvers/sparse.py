@@ -1,0 +1,65 @@
+"""The sparse solver, which factors on one pattern for the whole fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.curvature import PatternGram
+from fastapprox.design.pattern import Pattern
+from fastapprox.gaussian.sparse import Sparse
+from fastapprox.glm.objective import Iterate, Regression
+from fastapprox.glm.solvers.newton import Factoring
+from fastapprox.glm.solvers.solver import Factorisation
+
+_OVERHEAD = 60_000  # what a pass costs in Python, in entries
+_ENTRY = 15  # multiply-adds of BLAS that take as long as one entry of a pass
+
+
+@dataclass(frozen=True)
+class SparseSolver(Factoring):
+    """A sparse Cholesky factor of the precision, with a dense core."""
+
+    pattern: Pattern
+
+    def refresh_cost(self, objective: Regression) -> float:
+        """What a new Hessian and its factor cost, in gradient passes."""
+        rows, m = objective.rows, objective.predictors
+        gram = rows.work * rows.gram_cost * m**2
+        return (gram + self.pattern.cost / _ENTRY + 2 * _OVERHEAD) / (m * rows.work + _OVERHEAD)
+
+    def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> PatternGram:
+        """Straight onto the pattern."""
+        return PatternGram(self.pattern, objective.rows.intercept)
+
+    def factor_at(self, objective: Regression, point: Iterate, tol: float) -> Factorisation | None:
+        """Factor the precision at a point that has a Gram matrix; None if it is singular."""
+        return self._factorise(objective, point.sums)
+
+    def factor(
+        self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
+    ) -> Factorisation | None:
+        """Factor the precision that these curvatures give; None if it is singular."""
+        return self._factorise(objective, self.gram(objective, near, tol).of(objective.rows, tau))
+
+    def _factorise(self, objective: Regression, sums: Array) -> Factorisation | None:
+        rows = objective.rows
+        curvature = float(self.pattern.parts(sums)[2][0, 0]) if rows.intercept else 0.0
+        prior = objective.prior.precision.split(rows.shift)
+        assert prior is not None
+        form = Sparse.from_gram(self.pattern, sums, prior, rows.shift)
+        try:
+            # Pivots show a loss of digits well enough, unless no prior stands behind them.
+            inflation = form.pivot_inflation() if objective.proper else form.inflation()
+        except np.linalg.LinAlgError:
+            return self._loosened(form, curvature) if objective.proper else None
+        sound = inflation.max(initial=1) < (1e12 if objective.proper else 1e10)
+        return Factorisation(form, float(inflation.sum()), bool(sound), curvature)
+
+    def _loosened(self, form: Sparse, curvature: float) -> Factorisation | None:
+        """Far from the mode a few rows can swamp the prior; a search may still get past that."""
+        form = form.ridged(1e-10)
+        try:
+            return Factorisation(form, float(form.pivot_inflation().sum()), False, curvature)
+        except np.linalg.LinAlgError:
+            return None
