@@ -19,6 +19,7 @@ from fastapprox.gaussian.form import LOG_2PI, units
 from fastapprox.gaussian.low_rank import updated, with_marginal
 from fastapprox.glm.evidence import Evidence, State, is_noisy
 from fastapprox.glm.laplace import laplace
+from fastapprox.glm.level_correction import Correction, correction_for
 from fastapprox.glm.prior import as_used
 from fastapprox.glm.solvers.solver import Solved, Warm
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points, wide_axes
@@ -63,7 +64,13 @@ def _spacing(evidence: Evidence, best: Trial[State]) -> float:
     return float(np.clip(1e-3 * math.sqrt(best.state.information.max(initial=0)), 0.01, 0.1))
 
 
-def _peak(evidence: Evidence, best: Trial[State], uncertain: Array, accuracy: float) -> _Peak:
+def _peak(
+    evidence: Evidence,
+    best: Trial[State],
+    uncertain: Array,
+    accuracy: float,
+    correction: Correction,
+) -> _Peak:
     """Difference the exact gradient, and take a last Newton step."""
     first, mean = len(evidence.profiled), best.state.solution.fit.mean
     moves = evidence.principal_moves(best) if evidence.solver.exact else np.empty((first, 0))
@@ -71,14 +78,17 @@ def _peak(evidence: Evidence, best: Trial[State], uncertain: Array, accuracy: fl
     directions, r = block_diag(moves, np.diag(sds)[:, uncertain]), moves.shape[1]
     spacing, count = _spacing(evidence, best), directions.shape[1]
     turns, slopes = np.empty((count, count)), np.empty((len(mean), count))
+    lacking, pull = correction(best.x[first:], best.state.solution), np.empty(count)
     for i, direction in enumerate(directions.T):
         trial = evidence.evaluate(best.x + spacing * direction, best, accuracy)
         turns[i] = (best.gradient - trial.gradient) @ directions / spacing
         slopes[:, i] = (trial.state.solution.fit.mean - mean) / spacing
+        pull[i] = (correction(trial.x[first:], trial.state.solution) - lacking) / spacing
     sizes, turn = np.linalg.eigh((turns + turns.T) / 2)
     covariance = turn / np.maximum(sizes, 0.01) @ turn.T
     step = covariance @ (best.gradient @ directions)
     step *= np.abs(step).max(initial=0) < 1  # a longer one shows that the Hessian is not to be had
+    step += covariance @ pull
 
     own = directions[first:, r:]
     axes, wide = wide_axes((own @ covariance[r:, r:] @ own.T)[uncertain][:, uncertain])
@@ -87,7 +97,9 @@ def _peak(evidence: Evidence, best: Trial[State], uncertain: Array, accuracy: fl
     return _Peak(values, mean + slopes @ step, own @ along[r:], slopes @ along, wide, curvature)
 
 
-def _integrated(evidence: Evidence, peak: _Peak, warm: Warm, tol: float) -> tuple[Fit, Array]:
+def _integrated(
+    evidence: Evidence, peak: _Peak, warm: Warm, tol: float, correction: Correction
+) -> tuple[Fit, Array]:
     """The mixture over the hyperparameters as one Gaussian, and draws of them."""
     objective, wide = evidence.objective, peak.wide
     low, high = limits(objective.hyperparameters)
@@ -98,6 +110,7 @@ def _integrated(evidence: Evidence, peak: _Peak, warm: Warm, tol: float) -> tupl
         inside = np.clip(values, low, high)  # past a limit, only the hyperprior still changes
         fit, _ = solution = evidence.given(inside, start, warm, peak.curvature, tol)
         log_density = fit.log_evidence + log_hyperprior(objective.hyperparameters, values)[0].sum()
+        log_density += correction(inside, solution)
         return Node(
             log_density, fit.mean, fit.form.solve(columns)[matched], fit.converged
         ), solution
@@ -164,16 +177,19 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
     best, converged = ascend(evidence.evaluate, best, box, tol, accuracy, most, settings.report)
 
     (fit, warm), mode = best.state.solution, best.x[first:]
+    correction = correction_for(evidence, fit)
+    uncertain |= flat & bool(correction)
     uncertain &= proper | (low < mode) & (mode < high) & (
         best.state.information > _LEAST_INFORMATION
     )
     draws = mode[None]
     if first or uncertain.any():
-        peak = _peak(evidence, best, uncertain, accuracy(best))
-        # Flat hyperparameters stay at their mode, and add only the first order of their spread.
-        peak = peak._replace(wide=peak.wide & ~(flat & uncertain).any())
+        correction = correction or (lambda values, solved: 0.0)
+        peak = _peak(evidence, best, uncertain, accuracy(best), correction)
+        if (flat & uncertain).any():  # These stay at their mode, so nothing is integrated.
+            peak = peak._replace(wide=peak.wide & False, slopes=peak.slopes * bool(first))
         fit, draws = _integrated(
-            evidence, peak, warm, evidence.fit_tol(best.state, 3 * settings.tol)
+            evidence, peak, warm, evidence.fit_tol(best.state, 3 * settings.tol), correction
         )
         mode, spread = np.clip(peak.values, low, high), proper & uncertain
         draws = np.where(spread, draws, mode) if spread.any() else mode[None]
