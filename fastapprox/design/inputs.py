@@ -34,14 +34,14 @@ def read_design(X: Any, encoding: Encoding | None, groups: str = "fitted") -> En
             "X.compute(), or a sample of its rows."
         )
     needs_frame = encoding is not None and encoding.needs_frame
-    X = frames.framed(X) if needs_frame else X
+    X = X if type(X) is np.ndarray else frames.labelled(X, encoding)
     if type(X) is not np.ndarray and frames.is_frame(X):
         encoding = encoding or frames.by_position(X)
         assert encoding is not None
         return encoding.transform(X, groups)
     if needs_frame:
         raise TypeError(
-            "X must be a data frame, since this model was built from named columns with "
+            "X must be a data frame or a dict, since this model was built from named columns with "
             f"categories or a formula; got {type(X).__name__}."
         )
     matrix = X if is_sparse(X) or isinstance(X, np.memmap) else as_real(X, "X")
@@ -115,6 +115,7 @@ def read_training(
     check_indexes(X=X, y=y, **vectors)
     X = X if encoding else frames.framed(X)
     named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
+    frames.refuse_new_columns(X, encoding, named.values())
     if _is_dask_frame(X):
         labels = [label for label in X.columns if label not in named.values()]
         for argument, name in named.items():

@@ -16,7 +16,7 @@ from fastapprox.tabular.factors import (
     warn_of_saved_index,
 )
 from fastapprox.tabular.readers import is_instance
-from fastapprox.tabular.table import Table, framed, is_frame
+from fastapprox.tabular.table import Table, framed, is_dictionaries, is_frame
 
 __all__ = [
     "by_position",
@@ -55,7 +55,13 @@ def learn_encoding(frame: Any, intercept: bool) -> Encoding:
 
 def by_position(X: Any) -> Encoding | None:
     """How a model fitted to an array reads a frame: it knows no names, and no levels."""
-    return ColumnEncoding(Table(X, "X").names) if is_frame(X) else None
+    if not is_frame(X):
+        return None
+    names = Table(X, "X").names
+    # The order of a dictionary's keys is an accident, so they must be the coefficients' names.
+    return ColumnEncoding(
+        tuple(f"x{j}" for j in range(len(names))) if is_dictionaries(X) else names
+    )
 
 
 def labelled(X: Any, encoding: Encoding | None) -> Any:

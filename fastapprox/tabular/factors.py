@@ -1,9 +1,7 @@
 """The variables of a design: how each is learned from training rows, and read from any rows."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import date, time, timedelta
 from functools import cached_property
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -13,30 +11,20 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._errors import warn
 from fastapprox._types import Array
+from fastapprox.tabular.disguises import (
+    AS_TIME,
+    check_spelling,
+    first_unreadable,
+    place_of,
+    refuse_disguises,
+)
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.labels import fold_all, fold_loosely
+from fastapprox.tabular.labels import fold_loosely
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Factorized, Table, factorize, tidy
 
 Level: TypeAlias = str | int | float
-
-# A number as people type one: 1,200.50  3,5  1 200  $12  (12)  12-  45%  1e-3  <5
-_NUMBER = re.compile(
-    r"[\s'(<>=+\-−$€£¥]*(\d[\d\s,.'’]*|[.,]\d+)(e[+\-]?\d+)?[\s)%$€£¥\-]*", re.IGNORECASE
-)
-_BOUND = re.compile("[<>]")
-_RANGE = re.compile(r"[^\w<>]*\d[\d\s,.%]*(-|–|to)[\s<$€£¥]*\d[\d\s,.%]*")
-_DATE = re.compile(
-    r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][a-z]{3,9}[- ,]+\d{2,4}"
-    r"|[a-z]{3,9}\.? \d{1,2},? \d{4})([T ].*)?",
-    re.IGNORECASE,
-)
-_AS_CATEGORIES = "give the column a categorical dtype, or write C(...) in a formula"
-_AS_TIME = (
-    "Turn them into numbers in the unit you mean, such as days since a start, or into categories "
-    "such as the month."
-)
 
 
 @dataclass(frozen=True)
@@ -197,14 +185,14 @@ def refuse_missing(name: str, missing: Array, table: Table) -> None:
 def numbers(name: str, values: Array, table: Table) -> Array:
     """Finite floats of shape (rows, columns), or an error that says what is in the way."""
     if values.dtype.kind in "mM":
-        raise TypeError(f"{_place(name, table)} holds dates or durations. {_AS_TIME}")
+        raise TypeError(f"{place_of(name, table)} holds dates or durations. {AS_TIME}")
     if values.dtype.kind == "c":
-        raise TypeError(f"{_place(name, table)} holds complex numbers. Pass real ones.")
+        raise TypeError(f"{place_of(name, table)} holds complex numbers. Pass real ones.")
     if values.dtype.kind not in "biuf" and len(values):
         refuse_missing(name, pandas().isna(values), table)
-        row = _first_unreadable(values)
+        row = first_unreadable(values)
         raise TypeError(
-            f"{_place(name, table)} must hold numbers, but {table.row(row)} is {values[row]!r}. "
+            f"{place_of(name, table)} must hold numbers, but {table.row(row)} is {values[row]!r}. "
             "Convert the column to a numeric dtype."
         )
     floats = (values[:, None] if values.ndim == 1 else values).astype(np.float64, copy=False)
@@ -234,19 +222,19 @@ def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -
     """The levels that occur, since an unused category would be a column of zeros."""
     codes, labels = read_labels(name, source, table)
     if not declared:
-        _refuse_disguises(name, codes, list(labels), table)
+        refuse_disguises(name, codes, list(labels), table)
     if labels.dtype.kind != "O":
         levels = as_levels(np.sort(labels))
         if labels.dtype.kind == "f" and np.abs(labels).max() >= 2**53:
             warn(
-                f"{_place(name, table)} holds labels as floats too large to keep every digit, so "
+                f"{place_of(name, table)} holds labels as floats too large to keep every digit, so "
                 "different ones may have merged. Read the column as text."
             )
     else:
         text = pandas().api.types.infer_dtype(labels) == "string"
         ordered = sorted(labels, key=None if text else lambda v: (isinstance(v, str), v))
         levels = ordered if text else list(map(as_level, ordered))
-        _check_spelling(name, levels, table, declared)
+        check_spelling(name, levels, table, declared)
     if (categories := source.categories(table)) and categories.labels != levels:
         rank = {as_level(label): position for position, label in enumerate(categories.labels)}
         levels.sort(key=lambda level: rank.get(level, 0))
@@ -270,7 +258,7 @@ def read_labels(name: str, source: Expression, table: Table) -> Factorized:
             raise TypeError("several columns")
     except TypeError as error:
         raise TypeError(
-            f"{_place(name, table)} holds nested values, such as lists. Give each its own column."
+            f"{place_of(name, table)} holds nested values, such as lists. Give each its own column."
         ) from error
     refuse_missing(name, found.codes < 0, table)
     return found
@@ -280,7 +268,7 @@ def warn_if_uninformative(factor: Factor, table: Table) -> None:
     """Warn of a fixed factor with one level, or with about a level for each row."""
     if isinstance(factor, Numeric):
         return
-    count, place = len(factor.levels), _place(factor.name, table)
+    count, place = len(factor.levels), place_of(factor.name, table)
     if count == 1:
         warn(f"{place} has only the level {factor.levels[0]!r}, so its effect cannot be learned.")
     elif count > max(5, 0.9 * len(table)):
@@ -293,7 +281,7 @@ def warn_if_uninformative(factor: Factor, table: Table) -> None:
 def warn_of_saved_index(columns: Iterable[str], table: Table) -> None:
     """Warn of the row numbers that pandas leaves in CSV, Parquet and Arrow data."""
     for name in sorted({"Unnamed: 0", "__index_level_0__"}.intersection(columns)):
-        warn(f"{_place(name, table)} looks like a saved index, yet gets a coefficient. Drop it.")
+        warn(f"{place_of(name, table)} looks like a saved index, yet gets a coefficient. Drop it.")
 
 
 def as_level(label: Any) -> Level:
@@ -310,63 +298,3 @@ def as_levels(labels: Array) -> list[Level]:
     if labels.dtype.kind in "biuf" or set(map(type, labels.tolist())) == {str}:
         return labels.tolist()
     return list(map(as_level, labels))
-
-
-def _place(name: str, table: Table) -> str:
-    return f"Column {name!r} of {table.argument}"
-
-
-def _first_unreadable(values: Array) -> int:
-    """The row that kept a column from being read as numbers, or else the first."""
-    return int(np.argmax(pandas().isna(pandas().to_numeric(values, errors="coerce"))))
-
-
-def _are_numbers(labels: Sequence[str]) -> bool:
-    """Whether most are. "<5" is a number beside "7.2", and a band beside "5-10" or ">=5"."""
-    numbers = list(filter(_NUMBER.fullmatch, labels))
-    exact = [label for label in numbers if not _BOUND.search(label)]
-    banded = not exact or any(map(_RANGE.fullmatch, labels))
-    return len(exact if banded else numbers) > len(labels) / 2
-
-
-def _refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) -> None:
-    """Raise if text is mostly numbers or dates, which would silently become one dummy each."""
-    place = _place(name, table)
-    dates = [
-        isinstance(v, date | time | timedelta) or bool(_DATE.fullmatch(str(v))) for v in labels
-    ]
-    if np.mean(dates) > 0.5:
-        example = str(labels[dates.index(True)])
-        raise TypeError(f"{place} holds dates or durations, such as {example!r}. {_AS_TIME}")
-    if _are_numbers(list(map(str, labels))):
-        row = _first_unreadable(np.array(labels, dtype=object)[codes])
-        raise TypeError(
-            f"{place} holds numbers as text: {table.row(row)} is {labels[codes[row]]!r}. Convert "
-            "it to a numeric dtype (see the decimal, thousands and na_values options of "
-            f"pandas.read_csv). If the values are labels, {_AS_CATEGORIES}."
-        )
-    other = next((label for label in labels if not isinstance(label, str)), None)
-    if other is not None:
-        raise TypeError(
-            f"{place} holds {other!r}, which is not text, in a column that is not numeric. Give "
-            f"all its values one type. If they are labels, {_AS_CATEGORIES}."
-        )
-
-
-def _check_spelling(name: str, levels: Sequence[Level], table: Table, declared: bool) -> None:
-    """Labels that differ only by case or spaces are typing slips, or genotypes: ask which."""
-    spellings = fold_all(levels)
-    if len(set(spellings)) == len(levels):
-        return
-    seen: dict[str, Level] = {}
-    for spelling, level in zip(spellings, levels, strict=True):
-        first = seen.setdefault(spelling, level)
-        if first is not level:
-            found = (
-                f"{_place(name, table)} has the labels {first!r} and {level!r}, which differ only "
-                "by case, spacing or form. If they mean the same, spell them alike."
-            )
-            if not declared:
-                raise ValueError(f"{found} If not, {_AS_CATEGORIES}.")
-            warn(f"{found} They count as separate levels.")
-            return

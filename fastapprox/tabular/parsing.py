@@ -25,7 +25,9 @@ from fastapprox.tabular.expressions import (
     transforms,
 )
 from fastapprox.tabular.gaps import needs
-from fastapprox.tabular.grammar import Variable, unquoted
+from fastapprox.tabular.grammar import Variable
+from fastapprox.tabular.labels import fold
+from fastapprox.tabular.syntax import unquoted
 from fastapprox.tabular.table import Table
 
 _OPERATORS: dict[type, str] = {
@@ -195,7 +197,8 @@ class _Parser:
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return self._elementwise(_OPERATORS[type(op)], [operand])
             case ast.Call(ast.Attribute(value, "isin"), [members], []):
-                return Call("isin", (self._data(value), Constant(self._constant(members))))
+                self._constant(members)  # or else it is not data
+                return self._elementwise("isin", [value, members])
             case ast.Call(_, arguments, keywords):
                 function = self._function(node)
                 if function in STATEFUL:
@@ -220,8 +223,27 @@ class _Parser:
                     f"In the formula's {self.text!r}, {ast.unparse(node)} is an array from outside "
                     f"{self.table.argument}. Add it to the frame, so that new rows can have it too."
                 )
+        if function in ("equal", "not_equal", "isin"):
+            self._check_labels(arguments)
         order = self._order(arguments) if function in INEQUALITIES else None
         return Call(function, arguments, {} if order is None else {"order": order})
+
+    def _check_labels(self, sides: tuple[Expression, ...]) -> None:
+        """Warn of a label that matches no row, but would if it were spelled as the data are."""
+        match sides:
+            case (Column(name), Constant(value)) | (Constant(value), Column(name)) if (
+                self.table.is_text(name)
+            ):
+                labels = self.table.factorized(name).labels.tolist()
+                absent = {
+                    fold(label): label for label in np.ravel(value).tolist() if label not in labels
+                }
+                for label in labels if absent else ():
+                    if fold(label) in absent:
+                        warn(
+                            f"In the formula's {self.text!r}, {absent[fold(label)]!r} matches no "
+                            f"row, though {name!r} has {label!r}. Spell them alike."
+                        )
 
     def _order(self, sides: tuple[Expression, ...]) -> list[Any] | None:
         """The declared order by which ``<`` compares, unless the values' own order is meant."""

@@ -20,7 +20,16 @@ from fastapprox.tabular.readers import (
     read_dictionaries,
 )
 
-__all__ = ["Factorized", "Table", "factorize", "framed", "is_frame", "pandas", "tidy"]
+__all__ = [
+    "Factorized",
+    "Table",
+    "factorize",
+    "framed",
+    "is_dictionaries",
+    "is_frame",
+    "pandas",
+    "tidy",
+]
 
 # What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
@@ -31,14 +40,15 @@ def is_frame(X: object) -> bool:
     """Whether ``X`` is a data frame, or dictionaries that stand for one."""
     return (
         isinstance(X, Table)
-        or _is_dictionaries(X)
+        or is_dictionaries(X)
         or is_instance(X, "pandas", "DataFrame")
         or is_instance(X, "polars", "DataFrame", "LazyFrame")
         or is_instance(X, "pyarrow", "Table", "RecordBatch")
     )
 
 
-def _is_dictionaries(X: object) -> bool:
+def is_dictionaries(X: object) -> bool:
+    """Whether ``X`` is a dictionary, or a list of them."""
     first = X[0] if isinstance(X, list | tuple) and X else X
     return type(first) is dict or (isinstance(first, Mapping) and not is_sparse(first))
 
@@ -244,7 +254,7 @@ class Table:
 
 
 def _reader(frame: Any, argument: str) -> Reader:
-    if _is_dictionaries(frame):
+    if is_dictionaries(frame):
         return read_dictionaries(frame, argument)
     if is_instance(frame, "pandas", "DataFrame"):
         return PandasReader(frame)

@@ -87,3 +87,35 @@ def test_labels_are_checked_in_a_dictionary_too():
     for gap in (None, np.nan, " "):
         with pytest.raises(ValueError, match=r"missing value .* row 1, column 'arm'"):
             post.predict({"x": 0, "arm": ["a", gap]})
+
+
+@pytest.mark.parametrize("series", [pd.Series, pl.from_pandas])
+def test_a_series_is_matched_by_its_name(series):
+    post = fa.laplace(fa.Poisson(series(DATA.x), DATA.y))
+    with pytest.raises(ValueError, match="no column 'x'"):
+        post.predict(series(DATA.n))
+    expected = post.predict(DATA.n.to_numpy())
+    assert_allclose(post.predict(series(DATA.n.rename(None))), expected)
+    unnamed = fa.laplace(fa.Poisson(series(DATA.x.rename(None)), DATA.y))
+    assert_allclose(unnamed.predict(series(DATA.n)), expected)
+
+
+def test_a_row_of_a_frame_is_one_row():
+    post = fa.laplace(fa.Poisson(DATA[["x", "arm"]], DATA.y))
+    assert_allclose(post.predict(DATA.iloc[3]), post.predict(DATA[3:4]))
+
+
+def test_the_order_of_keys_never_counts():
+    post = fa.laplace(fa.Poisson(DATA[["x", "n"]].to_numpy(), DATA.y))
+    assert_allclose(post.predict({"x1": 3, "x0": 0.5}), post.predict([[0.5, 3]]))
+    with pytest.raises(ValueError, match="no column 'x0', 'x1'"):
+        post.predict({"n": 3, "x": 0.5})
+
+
+@pytest.mark.parametrize("columns", [["x"], ["x", "arm"]])
+def test_a_later_batch_cannot_bring_a_predictor_that_would_be_ignored(columns):
+    first = fa.laplace(fa.Poisson(DATA[columns], DATA.y))
+    with pytest.raises(ValueError, match="columns 'n', for which prior has no coefficients"):
+        fa.Poisson(DATA[[*columns, "n"]], DATA.y, prior=first)
+    assert fa.Poisson(DATA[[*columns, "n"]], DATA.y, prior=first, weights="n").dim == first.dim
+    assert fa.Poisson.from_formula(f"y ~ {' + '.join(columns)}", DATA, prior=first).dim == first.dim

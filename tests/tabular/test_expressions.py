@@ -243,3 +243,11 @@ def test_ids_stay_apart_and_small_integers_do_not_overflow_in_ones_own_code():
     assert design(read("cube(small)", rows).encoding, rows)[0, 0] == 10**6
     with pytest.warns(UserWarning, match="too large to keep every digit"):
         read("(1 | k)", {"k": [2.0**60, 2.0**61]})
+
+
+@pytest.mark.parametrize("term", ["I(city == 'Oslo')", "city.isin(['Rome', 'Oslo'])"])
+def test_a_label_that_misses_by_a_space_draws_a_warning(term):
+    with pytest.warns(UserWarning, match="'Oslo' matches no row, though 'city' has ' Oslo'"):
+        read(term, {"city": [" Oslo", "Rome"]})
+    with warnings.catch_warnings(action="error"):
+        read(term, {"city": ["Oslo", "Bern"]})
