@@ -20,9 +20,9 @@ DATA = pd.DataFrame(
         "flag": RNG.random(N) < 0.5,
         "arm": RNG.choice(list("abc"), N),
         "shop": RNG.integers(8, size=N),
-        "y": RNG.poisson(2, N),
     }
 )
+DATA["y"] = RNG.poisson(np.exp(DATA.n + DATA.shop / 4 - 3))
 FORMULA = "y ~ scale(x) * arm + C(n) + I(flag & (arm == 'a')) + (1 | shop:arm)"
 MODELS = {
     "numbers": lambda: fa.Poisson(DATA[["x", "n", "flag"]], DATA.y, offset="n"),
