@@ -19,6 +19,7 @@ from fastapprox.network.model import Network
 from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal
 from fastapprox.results.loading import load
 from fastapprox.results.posterior import Posterior
+from fastapprox.sampling import mcmc
 from fastapprox.scipy_method import scipy_laplace
 
 __version__ = "0.1.0"
@@ -48,6 +49,7 @@ __all__ = [
     "laplace",
     "load",
     "loo",
+    "mcmc",
     "scipy_laplace",
     "vi",
 ]

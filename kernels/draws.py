@@ -119,6 +119,8 @@ def _sparse(
     starts: Array,
     columns: Array,
     values: Array,
+    dense: Array,
+    dense_columns: Array,
     data: Terms,
     bias: Array,
     slopes: Array,
@@ -139,6 +141,9 @@ def _sparse(
                     for entry in range(edges[i], edges[i + 1]):
                         one += value[entry] * load(w, index[entry] * draws, LANES)
                         two += value[entry] * load(w, index[entry] * draws + LANES, LANES)
+                    for k, column in enumerate(dense_columns):
+                        one += dense[start + i, k] * load(w, column * draws, LANES)
+                        two += dense[start + i, k] * load(w, column * draws + LANES, LANES)
                     store(pointer(eta, i * GROUP), j, LANES, one)
                     store(pointer(eta, i * GROUP), j + LANES, LANES, two)
             _terms(data, start, rows, eta, count, pointer(loss, first))
@@ -148,6 +153,9 @@ def _sparse(
                 for entry in range(edges[i], edges[i + 1]):
                     target = pointer(sums, (index[entry] + 1) * draws + first)
                     _add_multiple(value[entry], line, target, count)
+                for k, column in enumerate(dense_columns):
+                    target = pointer(sums, (column + 1) * draws + first)
+                    _add_multiple(dense[start + i, k], line, target, count)
 
 
 @helper
@@ -158,20 +166,23 @@ def _add_multiple(factor: float, source: Any, target: Any, count: int) -> None:
 
 
 def add_sparse_losses(
-    arrays: tuple[Array, Array, Array],
+    arrays: tuple[Array, ...],
     bias: Array,
     slopes: Array,
     terms: Terms,
     loss: Array,
     gradient: Array | None,
 ) -> None:
-    """As `add_losses`, for CSR rows. A number of draws that 16 divides spares some copies."""
+    """As `add_losses`, for CSR rows and, after them in ``arrays``, dense columns and their places.
+
+    A number of draws that 16 divides spares some copies.
+    """
     if spare := -len(bias) % (2 * LANES):
         bias, slopes = np.pad(bias, (0, spare)), np.pad(slopes, ((0, 0), (0, spare)))
     shape = 0 if gradient is None else len(slopes) + 1, len(bias)
     losses, sums = np.zeros(len(bias)), np.zeros(shape) if spare or gradient is None else gradient
     points = (frozen(np.ascontiguousarray(part)) for part in (bias, slopes))
-    _sparse(*arrays, terms, *points, aligned_zeros((ROWS, GROUP)), losses, sums)
+    _sparse(*map(frozen, arrays), terms, *points, aligned_zeros((ROWS, GROUP)), losses, sums)
     loss += losses[: len(loss)]
     if spare and gradient is not None:
         gradient += sums[:, :-spare]

@@ -50,6 +50,7 @@ def public():
         "gaussian": post.marginal([0]),
         "post": post,
         "hyper": post.hyper,
+        "sample": fa.mcmc(model, ess=100),
         "summary": post.summary(),
         "elbo": fa.elbo(model, post),
         "check": fa.check(model, post),

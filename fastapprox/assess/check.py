@@ -1,4 +1,4 @@
-"""Whether an approximation can be trusted, by importance sampling from it."""
+"""How wrong an approximation is, and its correction by importance sampling."""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +8,20 @@ import numpy as np
 from fastapprox._arguments import as_count, as_fraction, as_rng, check_size
 from fastapprox._layout import paragraphs
 from fastapprox._types import Array, Seed
-from fastapprox.assess.importance import target_of, weighed_draws
-from fastapprox.assess.pareto import smooth
+from fastapprox.assess.errors import Estimates, by_chains
+from fastapprox.assess.importance import target_of
+from fastapprox.assess.weights import Weighed, weigh
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Model
-from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.kernels.runtime.threads import limit_blas, using_threads
 
-_MANY = 100  # dimensions, in which small errors add up to very unequal weights
+# The most that a mean and an sd may be off, for each grade but the last.
+_GRADES = {"Good": (0.1, 0.1), "Fair": (0.3, 0.2), "Poor": (math.inf, math.inf)}
+_COSTLY = 2e8  # rows × coefficients × draws, beyond which draws are spent sparingly
+_CHAIN_WORK, _CHAIN_STEPS = 4e9, (400, 3000)  # in rows × coefficients × steps, and its limits
+# A density of few parameters may hide a shelf that chains take long to find.
+_FEW, _LONG, _SHORT = 30, 256, 24
+_DISAGREEMENT = 0.1  # between chains and corrected moments, that discredits the weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,12 +30,16 @@ class Check:
 
     Attributes
     ----------
+    mean_error, sd_error : float
+        The worst coefficient's: in posterior sds, and as a fraction of the posterior sd. What noise
+        could explain is taken off, and a mode that nothing visited is not counted, so they err low.
     khat : float
         Shape of the weights' tail. Above 0.7, no practical number of draws would do.
     ess : float
         Effective number of draws.
     reliable : bool
-        Whether the approximation is near enough for the other attributes to be trusted.
+        Whether the corrected figures, which follow, can be used. In many dimensions they often
+        cannot, although every mean and sd of the approximation is good.
     log_evidence, log_evidence_se : float
         The corrected evidence and its standard error. NaN under a flat prior.
     kl : float
@@ -37,6 +48,8 @@ class Check:
         Corrected moments.
     """
 
+    mean_error: float
+    sd_error: float
     khat: float
     ess: float
     reliable: bool
@@ -84,65 +97,81 @@ class Check:
         return self._draws.T[as_rng(seed).choice(len(self._weights), size, p=self._weights)]
 
 
-def _next_step(model: Model, q: Gaussian) -> str:
-    method = getattr(q, "method", None)
+def _next_step(model: Model, q: Gaussian, grade: str, reliable: bool) -> str:
+    method, exact = getattr(q, "method", None), "fa.mcmc(model, start=post)"
+    if grade == "Good":
+        return f"Next: use the fit. If tails matter, {exact} is exact."
+    better = {"laplace": ("vi", "ep"), None: ("vi", "ep"), "vi": ("ep",)}.get(method, ())
+    served = " or ".join(f"fa.{name}" for name in better if name in model._served)
+    steps = [f"try {served}"] if served else []
     if q._form.independent and q.dim > 1:
-        return 'A diagonal covariance ignores correlations. Try fa.vi with covariance="full".'
-    if method in ("laplace", None):
-        ep = " or fa.ep" if "ep" in model._served else ""
-        return f"Try fa.vi{ep}: unlike Laplace's method, it looks beyond the mode."
-    ep = (
-        "Try fa.ep, whose sds are often better. "
-        if method == "vi" and "ep" in model._served
-        else ""
-    )
-    return (
-        f"{ep}No Gaussian may be close: use a narrower prior, reparameterise, or run MCMC if tails "
-        "or the evidence matter."
-    )
+        steps = ['try fa.vi with covariance="full", which sees correlations']
+    steps = ["use this result's mean, sd and interval()"] * reliable + steps
+    return f"Next: {''.join(step + '; or ' for step in steps)}get the exact answer from {exact}."
 
 
-def _reading(
-    model: Model, q: Gaussian, reliable: bool, enough: bool, mean: Array, sd: Array
-) -> list[str]:
-    """What the weights show, and what to do about it."""
-    if not reliable:
-        many = (
-            "In this many dimensions small errors add up, so single means and sds may still be "
-            "good. Where two methods agree, they probably are."
+def _sizes(model: Model, q: Gaussian, found: Estimates, resolved: bool) -> tuple[str, str]:
+    """The grade, and the sentences that give the errors."""
+    errors, names = found.errors(q.mean, q.sd), model._lazy_names
+    worst, ceilings = errors.argmax(1), found.ceilings(q)
+    mean, sd = errors.max(1)
+    grade = next((name for name, most in _GRADES.items() if (errors.max(1) <= most).all()), "Poor")
+    side = "small" if q.sd[worst[1]] < found.sd[worst[1]] else "large"
+    means = f"the worst mean, of {names[worst[0]]!r}, is off by {mean:.2f} sd"
+    sds = f"the worst sd, of {names[worst[1]]!r}, is {sd:.0%} too {side}"
+    text = means if mean >= 0.005 else "no mean is measurably off"
+    text += f", and {sds}." if sd >= 0.005 else ", and no sd is measurably off."
+    if not resolved:
+        text += (
+            " These are lower bounds: the chains that measured them had not settled, and allow "
+            f"{ceilings[0]:.2f} sd and {ceilings[1]:.0%} or more."
         )
-        cause = (
-            "The weights have a heavy tail, so the posterior may reach further than the Gaussian, "
-            "and the corrected figures are in doubt too. A k-hat near 0.7 varies with the seed, "
-            "and more draws settle it."
-            if enough
-            else "A few draws carry the weight, so the Gaussian is far from the joint posterior, "
-            "and the corrected figures are not to be trusted either."
-        )
-        return [
-            cause,
-            _next_step(model, q),
-            *[many] * (q.dim >= _MANY),
-        ]
-    shift, stretch = np.abs((mean - q.mean) / sd).max(), np.abs(sd / q.sd - 1).max()
-    moved = f"Correction moves the means by at most {shift:.2f} sd, and the sds by {stretch:.0%}. "
-    if getattr(q, "method", None) in ("vi", "ep"):
-        return [moved + "It helps the sds of a skewed posterior, but only adds noise to the means."]
-    return [moved + "If that matters, use this result's mean, sd and interval(), or fa.vi."]
+        if grade != "Poor" and not (ceilings <= _GRADES["Fair"]).all():
+            grade = "Uncertain"
+    return grade, f"{grade}: {text}"
+
+
+def _correction(weighed: Weighed, reliable: bool, doubt: str) -> str:
+    """What the weights show."""
+    figures = (
+        f"k-hat is {weighed.khat:.2f}, and {weighed.ess:,.0f} of {weighed.weights.size:,} draws "
+        "are effective."
+    )
+    if reliable:
+        aside = "" if weighed.light_tail else " The weights are nearly equal, so k-hat says little."
+        return f"The corrected figures can be used: {figures}{aside}"
+    if not weighed.enough:
+        doubt = "A few draws carry the weight, as in many dimensions they do even for a good fit."
+    elif not (weighed.light_tail or weighed.nearly_equal):
+        doubt = "The weights have a heavy tail; a k-hat near 0.7 varies with the seed."
+    return f"The corrected figures cannot be used: {figures} {doubt}"
+
+
+def _corrected_draws(
+    q: Gaussian, weighed: Weighed, draws: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Draws as columns, and their probabilities."""
+    if weighed.weights.size >= draws:
+        points = np.hstack([weighed.offsets, -weighed.offsets]) + q.mean[:, None]
+        return points, weighed.weights.ravel() / weighed.weights.size
+    # Few were weighed, since the posterior is all but Gaussian. Too few for quantiles.
+    found = weighed.estimates
+    points = found.mean + (q.sample(draws, rng) - q.mean) * (found.sd / q.sd)
+    return points.T, np.full(draws, 1 / draws)
 
 
 def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) -> Check:
-    """Judge and correct an approximation by Pareto-smoothed importance sampling.
+    """Measure the error of an approximation's means and sds, and correct them if that can be done.
 
-    It is reliable if k-hat is at most 0.7 (less with few draws) and a tenth of the draws are
-    effective. It is so too if four fifths are: nearly equal weights have no tail to judge.
+    Draws from the approximation are weighed against the posterior. Unless that settles the matter,
+    Markov chains started from it measure the errors, which they can in any dimension.
 
     Parameters
     ----------
     model : any model
     post : Posterior or Gaussian
     draws : int
-        At least 100. All are kept, for `Check.interval` and `Check.sample`.
+        To weigh; at least 100. On large data fewer are used if their weights are nearly equal.
     seed : int or numpy.random.Generator
 
     Returns
@@ -152,38 +181,41 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     """
     objective, draws = target_of(model, post, "post"), as_count(draws, "draws", 100)
     check_size((draws, post.dim), "check", "Use fewer draws, or judge the fit by fa.loo.")
-    points, raw, done = np.empty((post.dim, draws)), np.empty(draws), 0
+    rng, work = as_rng(seed), (model._n_obs or 1) * post.dim
+    # The weights are those of fixed hyperparameters, and only a log-concave tail hides nothing.
+    fixed, concave = not model._objective.integrates, model._objective.log_concave
     with using_threads():
-        for offsets, log_weights, _ in weighed_draws(objective, post, draws, as_rng(seed)):
-            part = slice(done, done := done + len(log_weights))
-            points[:, part], raw[part] = offsets, log_weights
-    if raw.max() == -np.inf:
-        raise ValueError("The model's density is zero at every draw. Was post fitted to it?")
+        limit_blas()
+        weighed = weigh(objective, post, draws, concave and work * draws > _COSTLY, rng)
+        found, resolved = weighed.estimates, True
+        reliable = fixed and (weighed.nearly_equal or (weighed.light_tail and weighed.enough))
+        if not (
+            reliable and concave and 2 * weighed.ess > weighed.weights.size and found.resolves(post)
+        ):
+            least = _SHORT if concave or post.dim > _FEW else _LONG
+            most = np.clip(_CHAIN_WORK / work, *_CHAIN_STEPS)
+            target = model._target(post, rng, marginalise=False)
+            found, resolved = by_chains(target, post, objective.centring, least, most, rng)
+        mean, sd, margins = weighed.estimates
+        both = found._replace(margins=np.hypot(found.margins, margins))
+        reliable = bool(reliable and both.errors(mean, sd).max() <= _DISAGREEMENT)
+        kept = _corrected_draws(post, weighed, draws, rng)
 
-    logs, khat = smooth(raw)
-    weights = np.exp(logs - logs.max())
-    log_mean = float(logs.max() + math.log(weights.mean()))
-    weights /= weights.sum()
-    ess = float(1 / (weights @ weights))
-    light_tail = khat <= min(1 - 1 / math.log10(draws), 0.7)
-    enough = ess >= 0.1 * draws
-    reliable = bool((light_tail and enough) or ess >= 0.8 * draws)
-    shift = points @ weights
-    points -= shift[:, None]
-    mean, sd = post.mean + shift, np.sqrt(np.einsum("ij,ij,j->i", points, points, weights))
-    points += mean[:, None]
-    kl, evidence, se = max(log_mean - float(raw.mean()), 0.0), math.nan, math.nan
-
-    verdict = [
-        f"{'Reliable' if reliable else 'Unreliable'}: k-hat is {khat:.2f}, and {ess:,.0f} of "
-        f"{draws:,} draws are effective."
-        + " The weights are nearly equal, so k-hat says little."
-        * (reliable and not light_tail),
-        *_reading(model, post, reliable, enough, mean, sd),
-    ]
-    if objective.proper:
-        evidence = log_mean
-        se = math.sqrt(max(1 / ess - 1 / draws, 0) + (post._form.log_det_se / 2) ** 2)
-        verdict += [f"Log evidence {evidence:.3f} ± {se:.3f}; KL divergence {kl:.3g}."] * reliable
-    verdict.append("This check cannot see a mode that the fit missed.")
-    return Check(khat, ess, reliable, evidence, se, kl, mean, sd, points, weights, tuple(verdict))
+    grade, sizes = _sizes(model, post, found, resolved)
+    doubt = (
+        "The chains found what those draws missed."
+        if fixed
+        else "They hold the hyperparameters fixed."
+    )
+    verdict, evidence, se = [sizes, _correction(weighed, reliable, doubt)], math.nan, math.nan
+    if objective.proper and fixed:
+        evidence = weighed.log_mean
+        se = math.hypot(weighed.log_mean_se, post._form.log_det_se / 2)
+        verdict += [
+            f"Log evidence {evidence:.3f} ± {se:.3f}; KL divergence {weighed.kl:.3g}."
+        ] * reliable
+    verdict += ["This check cannot see a mode that the fit missed."] * (not concave and fixed)
+    verdict.append(_next_step(model, post, grade, reliable))
+    errors = found.errors(post.mean, post.sd).max(1).tolist()
+    figures = weighed.khat, weighed.ess, reliable, evidence, se, weighed.kl, mean, sd
+    return Check(errors[0], errors[1], *figures, *kept, tuple(verdict))

@@ -13,7 +13,7 @@ from fastapprox._types import PerRow
 from fastapprox.assess.loo import loo, regression_of, total_and_error
 from fastapprox.glm.likelihood import Likelihood
 from fastapprox.inference.model import Model
-from fastapprox.results.posterior import Posterior
+from fastapprox.results.result import Result
 
 
 class _Line(NamedTuple):
@@ -71,7 +71,7 @@ def _same_responses(first: Likelihood, second: Likelihood) -> bool:
     return first.rows.n == second.rows.n and all(np.all(a == b) for a, b in pairs)
 
 
-def compare(models: Mapping[Any, tuple[Model, Posterior]]) -> Comparison:
+def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     """Rank regressions by evidence and by leave-one-out cross-validation.
 
     Parameters

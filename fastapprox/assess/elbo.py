@@ -8,7 +8,7 @@ from scipy.linalg import solve_triangular
 
 from fastapprox._arguments import as_count, as_flag, as_rng, check_size
 from fastapprox._types import Array, Seed
-from fastapprox.assess.importance import target_of, weighed_draws
+from fastapprox.assess.importance import target_of, weighed_pairs
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Model
 from fastapprox.kernels.runtime.threads import using_threads
@@ -45,7 +45,7 @@ def elbo(
     model : any model
     q : Gaussian or Posterior
     draws : int
-        At least 2.
+        At least 2. They come in antithetic pairs, and ``se`` is from the spread of two or more.
     seed : int or numpy.random.Generator
     gradient : bool
         Also estimate the gradient with respect to ``q.mean`` and ``q.scale``, without bias.
@@ -58,22 +58,23 @@ def elbo(
     objective, draws = target_of(model, q, "q"), as_count(draws, "draws", 2)
     check_size((draws,), "elbo", "Use fewer draws: its error falls as their square root.")
     scale = q.scale if as_flag(gradient, "gradient") else None
-    values, by_mean, moment = [], np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
+    pairs, values = max(2, (draws + 1) // 2), []
+    by_mean, moment = np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
     with using_threads():
-        for offsets, log_weights, pulls in weighed_draws(
-            objective, q, draws, as_rng(seed), gradient
+        for offsets, log_weights, pull, pulls in weighed_pairs(
+            objective, q, pairs, as_rng(seed), gradient
         ):
-            values.append(log_weights)
-            if pulls is not None:
-                by_mean -= pulls.sum(1) / draws
+            values.append(log_weights.mean(0))
+            by_mean -= pull * offsets.shape[1] / pairs
+            if scale is not None:
                 moment -= (
-                    offsets @ pulls.T if moment.ndim == 2 else (offsets * pulls).sum(1)
-                ) / draws
+                    offsets @ pulls.T if scale.ndim == 2 else (offsets * pulls).sum(1)
+                ) / pairs
     logs = np.concatenate(values)
     value = float(logs.mean()) if objective.proper else math.nan
     se = abs(value)
     if math.isfinite(value):
-        se = math.hypot(logs.std(ddof=1) / math.sqrt(draws), q._form.log_det_se / 2)
+        se = math.hypot(logs.std(ddof=1) / math.sqrt(pairs), q._form.log_det_se / 2)
     if scale is None:
         return Elbo(value, se)
     # An offset is scale times standard noise; the entropy adds 1 / scale on the diagonal.

@@ -8,15 +8,16 @@ import numpy as np
 
 from fastapprox._layout import paragraphs
 from fastapprox._types import Array, PerRow
-from fastapprox.assess.importance import target_of
+from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
 from fastapprox.glm.doubts import crowded
 from fastapprox.glm.family import linear_predictor, weighted
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.model import Model, as_model
+from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.posterior import Posterior
+from fastapprox.results.result import Result
 
 _MOST_LEVERAGE = 0.9  # beyond this, dividing a site out magnifies the approximation's error
 
@@ -60,18 +61,21 @@ def total_and_error(rows: Rows, values: PerRow, frequencies: PerRow | None) -> t
     return total, math.sqrt(max(squares - total**2 / count, 0))
 
 
-def regression_of(model: Model, post: Posterior) -> Regression:
+def regression_of(model: Model, post: Result) -> Regression:
     """The objective that ``post`` was fitted to, if leave-one-out serves the two."""
     if not isinstance(as_model(model)._objective, Regression):
         raise TypeError(
             f"loo serves the regression models, not a {type(model).__name__}. Use log_evidence, "
             "or predict held-out data."
         )
-    if not isinstance(post, Posterior):
-        raise TypeError("post must be the result of fa.laplace, fa.vi or fa.ep on this model.")
-    objective = target_of(model, post, "post")
+    if not isinstance(post, Result):
+        raise TypeError(
+            "post must be the result of fa.laplace, fa.vi, fa.ep or fa.mcmc on this model."
+        )
+    check_pair(model, post, "post", Result)
+    objective = model._objective_of(post)  # type: ignore[arg-type]
     assert isinstance(objective, Regression)
-    if post._form.independent:
+    if isinstance(post, Posterior) and post._form.independent:
         raise ValueError(
             "loo needs each row's variance, which a diagonal posterior gets wrong. Refit with "
             'covariance="full" or "implicit".'
@@ -130,7 +134,7 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
     return pointwise, within, decisive, math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
 
 
-def loo(model: Model, post: Posterior) -> Loo:
+def loo(model: Model, post: Result) -> Loo:
     """Leave-one-out cross-validation, from one fit and in linear memory.
 
     A weighted row loses one copy; a row with ``trials`` goes whole. A learned prior stays as it is.
@@ -139,7 +143,8 @@ def loo(model: Model, post: Posterior) -> Loo:
     ----------
     model : Logistic, Probit, Poisson or Softmax
     post : Posterior
-        A fit to ``model`` with a full or implicit covariance.
+        A fit to ``model`` with a full or implicit covariance; or the result of `mcmc`, whose
+        draws are weighed by Pareto-smoothed importance sampling.
 
     Returns
     -------
@@ -148,7 +153,13 @@ def loo(model: Model, post: Posterior) -> Loo:
     """
     objective = regression_of(model, post)
     with using_threads():
-        pointwise, within, decisive, misfit = _scan(objective, post)
+        if isinstance(post, Posterior):
+            pointwise, within, decisive, misfit = _scan(objective, post)
+        else:
+            (pointwise, within, decisive), misfit = (
+                left_out_of_draws(objective, post._held._points),
+                0,
+            )
         elpd, se = total_and_error(objective.rows, pointwise, objective.likelihood.frequencies)
     if post.converged and not decisive and misfit > 0.5:
         raise _other_model()

@@ -43,6 +43,13 @@ class _Classes(Family):
         assert classes is not None
         return tuple(f"{label}:" for label in classes[1:].tolist())
 
+    def losses(self, eta: Array, y: Array) -> Array:
+        """Minus the log probability of the observed class, at draws of the linear predictors."""
+        from scipy.special import log_softmax
+
+        logs = log_softmax(np.insert(eta, 0, 0, axis=1), axis=1)
+        return -logs[np.arange(len(y)), y.astype(np.intp)]
+
 
 class _TwoClasses(_Classes, LogisticFamily):
     """The logistic likelihood, with a probability for each class."""

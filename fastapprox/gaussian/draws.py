@@ -18,27 +18,19 @@ def central(draws: Array, level: float) -> Array:
 class Draws(Distribution):
     """Equally weighted draws: intervals are their quantiles, and `sample` picks among them."""
 
-    _points: Array  # of shape (dim, draws), in centred coordinates
+    _points: Array  # of shape (dim, draws)
 
-    def __init__(self, points: Array, centring: Centring | None = None) -> None:
-        vars(self).update(_points=points, _theta=points.mean(1), _centring=centring or Centring())
-
-    def _of_user(self, positions: Array | slice) -> Array:
-        """The draws of these entries, in the user's coordinates."""
-        chosen, intercepts = np.arange(self.dim)[positions], self._centring.intercepts(self.dim)
-        points, width = self._points[chosen], self.dim // max(len(intercepts), 1)
-        for row in np.flatnonzero(np.isin(chosen, intercepts)):
-            points[row] -= self._centring.centre @ self._points[chosen[row] :][1:width]
-        return points
+    def __init__(self, points: Array) -> None:
+        vars(self).update(_points=points, _theta=points.mean(1), _centring=Centring())
 
     def _variances(self) -> Array:
-        return self._of_user(slice(None)).var(1)
+        return self._points.var(1)
 
     def _square_root(self) -> Array:
         return (self._points - self._theta[:, None]) / np.sqrt(self._points.shape[1])
 
     def _intervals(self, positions: Array | slice, level: float) -> Array:
-        points = self._of_user(positions)
+        points = self._points[positions]
         return central(points, level) if len(points) else np.empty((0, 2))
 
     def _draw(self, rng: np.random.Generator, size: int) -> Array:
@@ -46,12 +38,12 @@ class Draws(Distribution):
         return self._points[:, rng.permutation(np.resize(rng.permutation(count), size))]
 
     def _marginal(self, positions: Array) -> "Draws":
-        return Draws(self._of_user(positions))
+        return Draws(self._points[positions])
 
     def _mapped(self, columns: Array) -> "Draws":
         check_size((columns.shape[1], self._points.shape[1]), "contrast", "Ask for fewer.")
         return Draws(columns.T @ self._points)
 
     def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:
-        values = function(self._of_user(slice(None)).T).T
+        values = function(self._points.T).T
         return np.column_stack([values.mean(1), values.std(1), central(values, level)])

@@ -137,6 +137,10 @@ class Family(ABC):
         """The inverse of the link. Several linear predictors are on the second axis."""
 
     @abstractmethod
+    def losses(self, eta: Array, y: Array) -> Array:
+        """One trial's loss, less its constant, at linear predictors (n, m, draws): (n, draws)."""
+
+    @abstractmethod
     def predict(self, mean: Array, variance: Array) -> Array:
         """E[y] over Gaussian linear predictors."""
 

@@ -12,6 +12,7 @@ from fastapprox.design.curvature import Gram
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
 from fastapprox.glm.family import Family, Responses, linear_predictor, weighted
 from fastapprox.glm.pointwise import Pointwise
+from fastapprox.kernels.pairs import Pairs, at_pairs
 
 
 class Outcome(NamedTuple):
@@ -143,6 +144,29 @@ class Likelihood:
         )
         loss, sums = rows.scan(work, *self.data)[0]
         return loss, rows.outward(sums).T.reshape(draws.shape) if gradient else None
+
+    def at_pairs(self, mean: Array, offsets: Array, gradient: bool) -> Pairs | None:
+        """The loss at ``mean`` ± each offset, if the kernel for pairs serves these rows."""
+        rows, family = self.rows, self.family
+        if rows.sparse or rows.d > TILED_COLUMNS or not isinstance(family, Pointwise):
+            return None
+        points, pairs = np.vstack(rows.inward(np.column_stack([mean, offsets]))), offsets.shape[1]
+
+        size = len(points)
+
+        def step(total: Sums, block: Any, *data: Any) -> None:
+            terms: Any = family.link.address, *Responses(*data).arrays
+            total += at_pairs(block.X, block.centre, points[:, 0], points[:, 1:], terms, gradient)
+
+        work = Pass(
+            step,
+            lambda: Sums(np.zeros(shape) for shape in ((2, pairs), (size,), (size, pairs))),
+            cost=1 + pairs / 8,
+            entries=family.block_entries,
+            extra=pairs // 4,
+        )
+        losses, pull, pulls = rows.scan(work, *self.data)[0]
+        return Pairs(losses, rows.outward(pull[:, None])[:, 0], rows.outward(pulls))
 
     def log_det_gradient(self, theta: Array, variances: PerRow) -> Array:
         """The gradient in ``theta`` of ½ log det P, whose inverse gives the rows' ``variances``."""

@@ -13,6 +13,7 @@ from fastapprox.design.inputs import Design, per_row_numbers, read_training, ref
 from fastapprox.design.rows import Rows
 from fastapprox.design.statistics import ColumnStatistics, column_statistics
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.family import Family, Responses
@@ -21,9 +22,11 @@ from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.glm.prior import Stated, as_used, prior_terms
-from fastapprox.inference.model import Fit, Model, Objective
+from fastapprox.glm.targets import Hierarchical, Marginalised, is_wide, starts_by_ep
+from fastapprox.inference.model import Fit, Model, Objective, Predictor
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.inference.settings import Settings
+from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior, Prior
@@ -196,6 +199,36 @@ class RegressionModel(Model):
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
         return replace(fit, predictor=predictor, hyper=fit.hyper or self._hyper)
+
+    @property
+    def _rough_method(self) -> str:
+        return "ep" if "ep" in self._served and starts_by_ep(self._objective) else "laplace"
+
+    def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
+        objective, hyper = self._objective, getattr(q, "hyper", None)
+        if objective.integrates:
+            if not hyper or hyper.names != [each.name for each in objective.hyperparameters]:
+                raise ValueError(
+                    "This model has hyperparameters, of which that Gaussian knows nothing. Pass a "
+                    "fit to this model, such as fa.laplace(model)."
+                )
+            return Hierarchical(objective, hyper, rng)
+        fixed: Any = self._objective_of(q)
+        return Marginalised(fixed) if marginalise and is_wide(fixed) else Whitened(fixed, q)
+
+    def _after_sampling(
+        self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator
+    ) -> tuple[Predictor, Hyper, object]:
+        objective, predictor, prior = self._objective, self._predictor, self._prior
+        if not objective.hyperparameters:
+            hyper = self._hyper
+        elif hyper:
+            prior = as_used(
+                objective.at(objective.unconstrained(hyper.mean)).prior, predictor.width
+            )
+        if predictor.groups and isinstance(prior, Normal):
+            predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, hyper))
+        return predictor, hyper, prior
 
     def _fixed_objective(self) -> Objective:
         if self._objective.hyperparameters:

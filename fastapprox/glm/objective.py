@@ -16,6 +16,7 @@ from fastapprox.gaussian.implicit import Operator
 from fastapprox.glm.likelihood import Likelihood
 from fastapprox.inference.model import Objective
 from fastapprox.kernels import linalg
+from fastapprox.kernels.pairs import Pairs
 from fastapprox.optimize.line_search import Point
 from fastapprox.priors.hyperparameters import Hyperparameter
 from fastapprox.priors.prior import GaussianPrior, Prior
@@ -62,7 +63,9 @@ class Regression(Objective):
     levels: int = 0
 
     def __post_init__(self) -> None:
+        integrates = any(each.prior is not None for each in self.hyperparameters)
         vars(self).update(dim=len(self.extent), proper=not self.prior.flat.any())
+        vars(self).update(integrates=integrates, log_concave=not integrates)
 
     @property
     def rows(self) -> Rows:
@@ -167,6 +170,17 @@ class Regression(Objective):
         loss, gradients = self.likelihood.at_draws(draws, gradient)
         penalties, pulls = self.prior.penalty(draws)
         return loss + penalties + self.constant, None if gradients is None else gradients + pulls
+
+    def at_pairs(self, mean: Array, offsets: Array, gradient: bool) -> Pairs:
+        """The loss at ``mean`` ± each column of ``offsets``, with zero gradients unless asked."""
+        if (found := self.likelihood.at_pairs(mean, offsets, gradient)) is None:
+            return super().at_pairs(mean, offsets, gradient)
+        (penalty, pull), pulls = self.prior.penalty(mean), self.prior.precision.times(offsets)
+        even, odd = np.einsum("ij,ij->j", offsets, pulls) / 2, pull @ offsets
+        losses = found.losses + (even + np.array([odd, -odd])) + (penalty + self.constant)
+        return Pairs(
+            losses, found.mean_gradient + gradient * pull, found.odd_gradients + gradient * pulls
+        )
 
     def hessian(self, theta: Array) -> Array:
         """The exact Hessian."""

@@ -11,7 +11,7 @@ from fastapprox.design.rows import CACHED, Rows
 from fastapprox.gaussian.gaussian import normal_quantile
 from fastapprox.glm.family import Family, LeftOut, Responses, weighted
 from fastapprox.kernels import link, quadrature
-from fastapprox.kernels.draws import FEWEST, add_losses
+from fastapprox.kernels.draws import FEWEST, add_losses, add_sparse_losses
 from fastapprox.kernels.link import NOWHERE, Link
 from fastapprox.kernels.runtime.jit import frozen
 
@@ -97,6 +97,10 @@ class Pointwise(Family):
         terms: Any = self.link.address, *data.arrays
         if isinstance(block, DenseBlock) and len(bias) >= FEWEST and len(slopes) <= TILED_COLUMNS:
             add_losses(block.X, block.centre, bias, slopes, terms, loss, gradient)
+        elif not isinstance(block, DenseBlock) and len(bias) >= FEWEST:
+            parts = block.parted()
+            arrays = *parts.sparse.arrays, parts.dense.X, parts.dense_columns
+            add_sparse_losses(arrays, bias, slopes, terms, loss, gradient)
         else:
             block.through(
                 bias, slopes, lambda e: link.at_draws(terms[0], e, *terms[1:], loss), gradient
@@ -106,6 +110,10 @@ class Pointwise(Family):
         """The loss's third derivative, by a central difference, times the variance."""
         above, below = (self.terms(mean + side, data.y)[2] for side in (1e-4, -1e-4))
         return weighted(variance * (above - below) / 2e-4, data.weight)[:, None]
+
+    def losses(self, eta: Array, y: Array) -> Array:
+        """One trial's loss, less its constant, at linear predictors (n, 1, draws): (n, draws)."""
+        return self.terms(eta.ravel(), y.repeat(eta.shape[2]))[0].reshape(len(y), -1)
 
     def predict(self, mean: Array, variance: Array) -> Array:
         """E[y] over a Gaussian η."""

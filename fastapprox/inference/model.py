@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from fastapprox._arguments import as_vector, check_square_size
+from fastapprox._arguments import as_vector, check_square_size, listing
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.distribution import Distribution
+from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.settings import Settings
+from fastapprox.inference.target import Target, Whitened
+from fastapprox.kernels.pairs import Pairs
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.hyper import Hyper
 
@@ -28,11 +33,17 @@ class Objective(ABC):
         Maps these coordinates to the user's, with unit Jacobian.
     proper : bool
         False if part of the prior is flat, which makes every evidence NaN.
+    log_concave : bool
+        Whether the posterior is known to be, so that it has one mode and light tails.
+    integrates : bool
+        Whether the posterior averages over hyperparameters that this loss holds fixed.
     """
 
     dim: int
     centring: Centring = Centring()
     proper: bool = True
+    log_concave: bool = False
+    integrates: bool = False
 
     @abstractmethod
     def start(self) -> Array:
@@ -51,6 +62,17 @@ class Objective(ABC):
         loss, gradient = self.at_draws(theta[None], True)
         assert gradient is not None
         return float(loss[0]), gradient[0]
+
+    def hyper_given(self, draws: Array, rng: np.random.Generator) -> Hyper:
+        """The hyperparameters that this loss integrates out, given draws (as rows) of the rest."""
+        return Hyper()
+
+    def at_pairs(self, mean: Array, offsets: Array, gradient: bool) -> Pairs:
+        """The loss at ``mean`` ± each column of ``offsets``, with zero gradients unless asked."""
+        draws = np.ascontiguousarray(np.vstack([mean + offsets.T, mean - offsets.T]))
+        losses, gradients = self.at_draws(draws, gradient)
+        above, below = np.split(np.zeros(draws.shape) if gradients is None else gradients, 2)
+        return Pairs(losses.reshape(2, -1), (above + below).mean(0) / 2, (above - below).T / 2)
 
     def hessian_times(self, theta: Array, vector: Array) -> Array:
         """The Hessian times a vector."""
@@ -174,6 +196,22 @@ class Model(ABC):
         """The objective that ``q`` approximates: a learned prior takes the values ``q`` found."""
         return self._fixed_objective()
 
+    @property
+    def _rough_method(self) -> str:
+        """The method that gives a sampler its start."""
+        return "laplace"
+
+    def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
+        """The posterior for a sampler, which if ``marginalise`` may have fewer coordinates."""
+        return Whitened(self._objective_of(q), q)
+
+    def _after_sampling(
+        self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator
+    ) -> tuple[Predictor, Hyper, object]:
+        """The predictor, hyperparameters and prior that go with draws started from ``q``."""
+        hyper = self._objective.hyper_given(draws._points.T, rng) or hyper
+        return self._predictor, hyper, getattr(q, "prior", self._prior)
+
     def _point(self, w: ArrayLike, name: str = "w") -> Array:
         return self._objective.centring.from_user(as_vector(w, name, self.dim))
 
@@ -230,3 +268,26 @@ def as_model(model: object) -> Model:
             f"not a {type(model).__name__}."
         )
     return model
+
+
+def check_pair(model: Model, q: Distribution, name: str, kind: type = Gaussian) -> None:
+    """Refuse a distribution that cannot be of this model's parameters."""
+    as_model(model)
+    if not isinstance(q, kind):
+        raise TypeError(
+            f"{name} must be a fa.Gaussian, or a posterior from fa.laplace, fa.vi or fa.ep, not a "
+            f"{type(q).__name__}."
+        )
+    if q.dim != model.dim:
+        raise ValueError(
+            f"{name} has {q.dim:,} entries, but the model has {model.dim:,} parameters. Pass the "
+            "model that it was fitted to."
+        )
+    ours, theirs = (getattr(each, "columns", None) for each in (model._lazy_names, q._labels))
+    if isinstance(q._labels, tuple) and set(q._labels) == set(model._lazy_names):
+        ours, theirs = tuple(model._lazy_names), q._labels
+    if ours and theirs and ours != theirs:
+        raise ValueError(
+            f"{name} has the columns {listing(theirs)}, but the model has {listing(ours)}. Pass "
+            "the model that it was fitted to."
+        )

@@ -57,3 +57,7 @@ class FitRecord:
     def index(self) -> dict[str, int]:
         """Each name's position."""
         return {name: position for position, name in enumerate(self.spelled)}
+
+
+class SampleRecord(FitRecord):
+    """The record of Markov chains, which a file holds under a tag of its own."""

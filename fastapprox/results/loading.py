@@ -1,12 +1,14 @@
 """A saved fit, as a result again."""
 
 import os
+from typing import Any
 
 from fastapprox.results.posterior import Posterior
+from fastapprox.results.sample import Sample
 from fastapprox.saving import read_record
 
 
-def load(path: str | os.PathLike[str]) -> Posterior:
+def load(path: str | os.PathLike[str]) -> Any:
     """Read a posterior that `Posterior.save` wrote, in this release or any earlier one.
 
     Nothing in the file is unpickled or evaluated.
@@ -18,10 +20,12 @@ def load(path: str | os.PathLike[str]) -> Posterior:
     Returns
     -------
     Posterior
+        Or the result of `mcmc`, if that was saved.
 
     Raises
     ------
     ValueError
         If the file is truncated or damaged, is not one of fastapprox's, or has a newer format.
     """
-    return Posterior._wrap(read_record(path))
+    record = read_record(path)
+    return (Sample if record.method == "mcmc" else Posterior)._wrap(record)

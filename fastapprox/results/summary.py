@@ -17,6 +17,7 @@ _MOST_ROWS, _MOST_CHOSEN, _ENDS = 60, 200, 10
 _METHODS = {
     "laplace": ("Laplace's method", "Log evidence"),
     "vi": ("variational inference", "Log evidence (ELBO, a lower bound)"),
+    "mcmc": ("Markov chain Monte Carlo", None),
     "ep": ("expectation propagation", "Log evidence"),
 }
 
@@ -150,7 +151,10 @@ def _count(number: float, noun: str) -> str:
 
 def _heading(record: FitRecord) -> list[str]:
     model = record.predictor.model_name
-    lines = [f"{model} posterior by {_METHODS[record.method][0]}, {record.covariance} covariance"]
+    method, evidence = _METHODS[record.method]
+    lines = [
+        f"{model} posterior by {method}" + f", {record.covariance} covariance" * bool(evidence)
+    ]
     sizes = [] if record.n_obs is None else [_count(record.n_obs, "observation")]
     sizes.append(_count(record.distribution.dim, record.predictor.noun))
     if record.classes is not None and len(record.classes) == 2:
@@ -176,4 +180,4 @@ def _footer(record: FitRecord) -> list[str]:
     state = f"Converged in {steps}."
     if not record.converged:
         state = f"NOT CONVERGED after {steps}: do not rely on these figures."
-    return [evidence, state, *record.distribution._remarks, *record.notes]
+    return [*[evidence] * bool(name), state, *record.distribution._remarks, *record.notes]

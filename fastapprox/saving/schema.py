@@ -14,12 +14,13 @@ from fastapprox.density.bounds import Bounds
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.families import FAMILIES
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.groups import NewLevel
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
-from fastapprox.inference.record import FitRecord
+from fastapprox.inference.record import FitRecord, SampleRecord
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.network.predictor import NetworkPredictor
 from fastapprox.priors.hyper import Hyper
@@ -45,7 +46,7 @@ from fastapprox.saving.fields import (
     Record,
 )
 
-POSTERIOR = OneOf("posterior")
+POSTERIOR = OneOf("sample", "posterior")
 _GAUSSIAN = {"mean": VECTOR, "form": FORM, "centring": CENTRING}
 _PER_COLUMN = Numbers((1, 0))
 
@@ -62,12 +63,27 @@ def _gaussian_is_sound(q: Gaussian) -> bool:
     return q._form.dim == q.dim > 0 and centring_fits(q._centring, q.dim)
 
 
-def _posterior(
-    mean: Array, form: Form, centring: Centring, classes: tuple[Any, ...] | None, **rest: Any
-) -> FitRecord:
+def _labels(classes: tuple[Any, ...] | None) -> Array | None:
     mixed = len(set(map(type, classes or ()))) > 1
-    labels = None if classes is None else frozen(np.array(classes, object if mixed else None))
-    return FitRecord(_gaussian(mean, form, centring), classes=labels, **rest)
+    return None if classes is None else frozen(np.array(classes, object if mixed else None))
+
+
+def _posterior(mean: Array, form: Form, centring: Centring, classes: Any, **rest: Any) -> FitRecord:
+    return FitRecord(_gaussian(mean, form, centring), classes=_labels(classes), **rest)
+
+
+def _sample(
+    chains: Array, ess: Array, rhat: Array, divergences: int, classes: Any, **rest: Any
+) -> SampleRecord:
+    if not (len(chains) == len(ess) == len(rhat) and chains.size and chains.shape[2] % 2 == 0):
+        raise ValueError("its chains and their diagnostics do not fit together")
+    distribution = Chains(np.ascontiguousarray(chains), ess, rhat, divergences)
+    return SampleRecord(distribution, classes=_labels(classes), **rest)
+
+
+def _sample_parts(record: Any) -> dict[str, Any]:
+    q = record.distribution
+    return {"chains": q._chains, "ess": q._ess, "rhat": q._rhat, "divergences": q._divergences}
 
 
 def _posterior_parts(record: Any) -> dict[str, Any]:
@@ -92,7 +108,11 @@ def _posterior_is_sound(post: Any) -> bool:
         dim = predictor.net.dim if isinstance(predictor, NetworkPredictor) else len(predictor.low)
         fits = centre is None and np.size(getattr(post.prior, "sd", 0)) <= dim
     q = post.distribution
-    return fits and _gaussian_is_sound(q) and q.dim == dim == len(post.names)
+    return (
+        fits
+        and (isinstance(q, Chains) or _gaussian_is_sound(q))
+        and q.dim == dim == len(post.names)
+    )
 
 
 def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
@@ -135,25 +155,42 @@ def _network_is_sound(network: NetworkPredictor) -> bool:
     )
 
 
+_FIT = {
+    "names": OneOf("names", "column_names"),
+    "predictor": OneOf("regression", "network", "density", "curve"),
+    "classes": Maybe(Many(LITERAL)),
+    "prior": Maybe(OneOf("normal", "flat", "gaussian")),
+    "method": Plain(str, ("laplace", "vi", "ep")),
+    "covariance": Plain(str, ("full", "diagonal", "implicit")),
+    "log_evidence": REAL,
+    "log_evidence_se": REAL,
+    "converged": FLAG,
+    "n_iter": INTEGER,
+    "n_obs": Maybe(INTEGER),
+    "history": VECTOR,
+    "notes": TEXTS,
+    "hyper": Added(OneOf("hyper"), Hyper()),
+}
 RECORDS = {
+    "sample": Record(
+        SampleRecord,
+        {
+            "chains": Numbers((3,)),
+            "ess": VECTOR,
+            "rhat": VECTOR,
+            "divergences": INTEGER,
+            **_FIT,
+            "method": Plain(str, ("mcmc",)),
+        },
+        _sample,
+        _sample_parts,
+        _posterior_is_sound,
+    ),
     "posterior": Record(
         FitRecord,
         {
             **_GAUSSIAN,
-            "names": OneOf("names", "column_names"),
-            "predictor": OneOf("regression", "network", "density", "curve"),
-            "classes": Maybe(Many(LITERAL)),
-            "prior": Maybe(OneOf("normal", "flat", "gaussian")),
-            "method": Plain(str, ("laplace", "vi", "ep")),
-            "covariance": Plain(str, ("full", "diagonal", "implicit")),
-            "log_evidence": REAL,
-            "log_evidence_se": REAL,
-            "converged": FLAG,
-            "n_iter": INTEGER,
-            "n_obs": Maybe(INTEGER),
-            "history": VECTOR,
-            "notes": TEXTS,
-            "hyper": Added(OneOf("hyper"), Hyper()),
+            **_FIT,
         },
         _posterior,
         _posterior_parts,

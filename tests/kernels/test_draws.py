@@ -58,13 +58,13 @@ def test_sparse_rows(k):
             rng.integers(3, size=n),
             rng.normal(size=n),
         )
-        design = np.c_[np.ones(n), X]
+        design, apart = np.c_[np.ones(n), X], np.array([2, 7])
+        rest = read_block(sparse.csr_array(X * ~np.isin(np.arange(9), apart)))
+        arrays = *rest.arrays, given(X[:, apart]), apart
         losses, slopes, _ = weights * terms("logistic", (design @ W).T + offset, y)
         data = FAMILIES["logistic"].link.address, given(y), given(weights), given(offset)
         for gradient in (None, output(np.ones((10, k)))):
             loss = output(np.ones(k))
-            add_sparse_losses(
-                read_block(sparse.csr_array(X)).arrays, W[0], W[1:], data, loss, gradient
-            )
+            add_sparse_losses(arrays, W[0], W[1:], data, loss, gradient)
             assert_filled(loss, 1 + losses.sum(1))
         assert_filled(gradient, 1 + (slopes @ design).T)

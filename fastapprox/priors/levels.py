@@ -1,0 +1,111 @@
+"""Group effects whitened given their hyperparameters, for a sampler.
+
+What the data say of one level's effects u is summed up by a Gaussian site with precision H and
+linear term b. Under a prior precision Λ, with H + Λ = L Lᵀ, the sampler moves w in
+
+    u = L⁻ᵀ (L⁻¹ b + w).
+
+That is the non-centred form where the data are silent, and the centred one where they are loud, so
+neither has a funnel. Any H and b give the exact posterior; good ones make it nearly Gaussian.
+
+Arrays have a level's effects on their first axes, then the levels, then the chains.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    product = matrix[:, 0] * vector[0]
+    for column in range(1, len(vector)):
+        product += matrix[:, column] * vector[column]
+    return product
+
+
+def _inverse_cholesky(matrix: Array) -> Array:
+    """L⁻¹, for many matrices that are too small for LAPACK to be worth a call each."""
+    inverse = np.zeros(matrix.shape)
+    inverse[0, 0] = 1 / np.sqrt(matrix[0, 0])
+    for a in range(1, len(matrix)):
+        row = _times(inverse[:a, :a], matrix[a, :a])
+        inverse[a, a] = 1 / np.sqrt(matrix[a, a] - (row * row).sum(0))
+        inverse[a, :a] = -inverse[a, a] * _times(inverse[:a, :a].swapaxes(0, 1), row)
+    return inverse
+
+
+class Effects(NamedTuple):
+    """One term's effects, and their share of the loss: the prior's, less the log Jacobian.
+
+    ``pull_back`` takes the likelihood's gradient in the effects. It returns the whole loss's in
+    the effects, in their reference values, and in the hyperparameters.
+    """
+
+    values: Array
+    loss: Array
+    pull_back: Callable[[Array], tuple[Array, Array, Array]]
+
+
+class Levels:
+    """The map from a term's effects under reference hyperparameters to those under any others.
+
+    Parameters
+    ----------
+    root : callable
+        From hyperparameters (..., k), analytically, to the Cholesky factor of a level's covariance.
+    reference : ndarray of shape (k,)
+    means, covariances : ndarray of shapes (levels, q) and (levels, q, q)
+        Of each level's posterior, under the reference.
+    """
+
+    def __init__(
+        self, root: Callable[[Array], Array], reference: Array, means: Array, covariances: Array
+    ) -> None:
+        self._root, whiten = root, np.linalg.inv(root(reference))
+        # The share of the prior's variance that the data leave, in each direction.
+        shares, axes = np.linalg.eigh(whiten @ covariances @ whiten.T)
+        shares, axes = np.clip(shares, 1e-10, 1)[:, None], whiten.T @ axes
+        precisions = axes / shares @ axes.mT
+
+        def arranged(array: Array) -> Array:
+            return np.ascontiguousarray(np.moveaxis(array, 0, -1))[..., None]
+
+        self._site = arranged(axes * (1 / shares - 1) @ axes.mT)
+        self._linear = arranged(np.einsum("jab,jb->ja", precisions, means))
+        self._means, self._factor = arranged(means), arranged(np.linalg.cholesky(precisions))
+
+    def _prior(self, hyperparameters: Array) -> tuple[Array, Array]:
+        """Λ and -½ log det Λ, with derivatives in each hyperparameter as imaginary parts."""
+        steps = 1e-30j * np.eye(len(hyperparameters))[:, None]
+        root = self._root(hyperparameters.T + steps)
+        whiten = np.linalg.inv(root)
+        return whiten.mT @ whiten, np.log(root.diagonal(0, -2, -1)).sum(-1)
+
+    def at(self, reference: Array, hyperparameters: Array) -> Effects:
+        """``reference`` is of shape (q, levels, chains), and ``hyperparameters`` (k, chains)."""
+        (q, levels, _), (prior, log_det) = reference.shape, self._prior(hyperparameters)
+        precision = np.ascontiguousarray(prior[0].real.transpose(1, 2, 0))[:, :, None]
+        inverse = _inverse_cholesky(self._site + precision)
+        centre = _times(inverse, self._linear)
+        white = centre + _times(self._factor.swapaxes(0, 1), reference - self._means)
+        effects = _times(inverse.swapaxes(0, 1), white)
+        pull = _times(precision, effects)
+        log_jacobian = sum(np.log(inverse[a, a]).sum(0) for a in range(q))
+        loss = np.einsum("ajk,ajk->k", effects, pull) / 2 + levels * log_det[0].real - log_jacobian
+
+        def pull_back(gradient: Array) -> tuple[Array, Array, Array]:
+            gradient = gradient + pull
+            by_white = _times(inverse, gradient)
+            by_prior = np.einsum("ajk,bjk->kab", effects, effects) / 2
+            for a in range(q):  # Cholesky's adjoint: the lower triangle, with half the diagonal
+                row = -white[a] * by_white[: a + 1] - by_white[a] * centre[: a + 1]
+                row[a] = (row[a] + 1) / 2
+                turned = _times(inverse[: a + 1].swapaxes(0, 1), row)
+                by_prior += np.einsum("ajk,bjk->kab", inverse[a], turned)
+            by_hyper = np.einsum("kab,ikab->ik", by_prior, prior.imag) + levels * log_det.imag
+            return gradient, _times(self._factor, by_white), 1e30 * by_hyper
+
+        return Effects(effects, loss, pull_back)
