@@ -4,6 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -212,6 +213,8 @@ class DictReader(Reader):
             with suppress(ValueError):  # a list among them
                 if (array := np.array(items)).dtype.kind in "biuf":
                     return array
+        if items and isinstance(items[0], datetime | timedelta):
+            return pandas().Series(items).to_numpy()  # to be spelled as a frame's are
         return np.fromiter(items, object, self.rows)
 
     def categories(self, position: int) -> Categories | None:

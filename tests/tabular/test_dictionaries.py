@@ -119,3 +119,10 @@ def test_a_later_batch_cannot_bring_a_predictor_that_would_be_ignored(columns):
         fa.Poisson(DATA[[*columns, "n"]], DATA.y, prior=first)
     assert fa.Poisson(DATA[[*columns, "n"]], DATA.y, prior=first, weights="n").dim == first.dim
     assert fa.Poisson.from_formula(f"y ~ {' + '.join(columns)}", DATA, prior=first).dim == first.dim
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_a_time_is_the_same_level_in_a_dictionary(zone):
+    data = DATA.assign(day=pd.Timestamp("2020-01-01", tz=zone) + pd.to_timedelta(DATA.n, "D"))
+    post = fa.laplace(fa.Poisson.from_formula("y ~ C(day)", data))
+    assert_allclose(post.predict(data[:3].to_dict("records")), post.predict(data[:3]))
