@@ -55,8 +55,6 @@ attempt(*json.load(open("bare.json")))
 installed |= {"pandas", "dateutil", "six", "pytz", "tzdata"}
 import pandas as pd
 frame = pd.DataFrame({"x": X[:, 0], "y": y})
-attempt("fa.Logistic(frame[['x']], y)")
-installed.add("narwhals")
 assert fa.laplace(fa.Logistic(frame[["x"]], frame.y)).names[1] == "x"
 attempt("fa.Logistic.from_formula('y ~ x', frame)")
 print(json.dumps([[fit.mean.tolist() for fit in fits], errors]))
@@ -67,6 +65,7 @@ def test_the_core_needs_no_extra_and_each_extra_says_what_to_install(tmp_path):
     bare = {
         "post.summary().to_pandas()": "frames",
         "table.to_pandas()": "frames",
+        "fa.Logistic({'x': y}, y)": "frames",
         "post.to_xarray()": "xarray",
         "fa.laplace(model, progress=True)": "progress",
         "import fastapprox.sklearn": "sklearn",
@@ -81,7 +80,6 @@ def test_the_core_needs_no_extra_and_each_extra_says_what_to_install(tmp_path):
     assert means == [method(model).mean.tolist() for method in (fa.laplace, fa.vi, fa.ep)]
     extras = {
         **bare,
-        "fa.Logistic(frame[['x']], y)": "frames",
         "fa.Logistic.from_formula('y ~ x', frame)": "formula",
     }
     for source, extra in extras.items():
