@@ -1,6 +1,7 @@
 """Vectors and matrices whose entries carry labels, as a pandas Series or frame does."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,14 @@ def by_label(
     ordered = np.full((*array.shape[:-1], len(names)), absent, np.float64)
     ordered[..., [places[label] for label in labels]] = array
     return ordered
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """A vector that keeps its labels until there are names to match them to."""
+
+    values: Array
+    index: tuple[Hashable, ...] | None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.values, dtype, copy=copy)

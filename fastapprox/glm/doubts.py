@@ -10,6 +10,7 @@ from fastapprox.glm.solvers.solver import Solver
 from fastapprox.inference.model import Fit
 
 _ROWS_FOR_AN_SD = 10
+_FEW_COLUMNS, _ROWS_FOR_A_COLUMN = 30, 50
 # A method's bias in a log group sd, as a factor times a power of the rows' mean variance. These
 # follow its error against exact quadrature, on binary and count data with 1 to 30 rows a level.
 _BIAS, _MOST_BIAS = {"laplace": (0.15, 2), "vi": (0.07, 4)}, 0.12
@@ -18,7 +19,8 @@ _BIAS, _MOST_BIAS = {"laplace": (0.15, 2), "vi": (0.07, 4)}, 0.12
 def crowded(objective: Regression) -> str | None:
     """A warning, if empirical Bayes has so many sds to set that it fits the noise."""
     count, n = sum(each.empirical for each in objective.hyperparameters), objective.rows.n
-    if count <= max(3, n / _ROWS_FOR_AN_SD):
+    # Weights and trials add observations, but no more columns can be told apart than rows.
+    if count <= max(3, min(n / 2, max(n, objective.likelihood.total) / _ROWS_FOR_AN_SD)):
         return None
     return (
         f"{count:,} learned sds are too many for {n:,} rows: they fit the noise, so slopes may be "
@@ -42,9 +44,35 @@ def _skewed_levels(objective: Regression, method: str, fit: Fit) -> str | None:
     )
 
 
+def _shrunk_by_default(objective: Regression, fit: Fit) -> str | None:
+    """A warning, if the default prior has moved an estimate by over an sd.
+
+    To first order, taking that prior away would move the mean by Σ times its gradient there.
+    """
+    defaults, n = objective.terms.defaults, objective.rows.n
+    if not 0 < len(defaults) < min(n, max(_FEW_COLUMNS, n / _ROWS_FOR_A_COLUMN)):
+        return None  # with many columns, shrinking them is the prior's purpose
+    slopes = np.zeros((objective.predictors, objective.rows.p))
+    slopes[:, defaults] = fit.mean.reshape(slopes.shape)[:, defaults]
+    gradient = objective.prior.precision.times(slopes.ravel())
+    # The whole move's length in sds bounds any one coefficient's, and Σ is less than the prior's.
+    if gradient @ fit.mean <= 1 or gradient @ (move := fit.form.solve(gradient)) <= 1:
+        return None
+    moves = np.where(slopes.ravel() != 0, np.abs(move), 0) / np.sqrt(fit.form.variances())
+    if (worst := moves.max()) <= 1:
+        return None
+    return (
+        f"The default prior moves the estimate of {objective.names[int(moves.argmax())]!r} by "
+        f"{worst:.1f} sds or more. If effects so large are plausible, pass a wider prior, such as "
+        "fa.Normal(0, 10, autoscale=True), or fa.Flat()."
+    )
+
+
 def doubts_about(objective: Regression, method: str, solver: Solver, fit: Fit) -> Iterator[str]:
     """What the user should be warned of."""
     if doubt := crowded(objective):
+        yield doubt
+    if fit.converged and (doubt := _shrunk_by_default(objective, fit)):
         yield doubt
     if objective.levels and not solver.correlated:
         yield (

@@ -14,19 +14,13 @@ from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihood import Likelihood
+from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 from fastapprox.priors.terms import Correlated, PriorTerm, SharedScales
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
-
-
-def group_blocks(groups: Sequence[GroupTerm], p: int) -> Iterator[tuple[GroupTerm, Array]]:
-    """Each term with its positions among a linear predictor's ``p``, as (levels, effects)."""
-    start = p - sum(term.width for term in groups)
-    for term in groups:
-        yield term, np.arange(start, start := start + term.width).reshape(-1, len(term.effects))
 
 
 def _sd_names(term: GroupTerm) -> list[str]:

@@ -1,24 +1,35 @@
 """From priors as the user states them to terms on a regression's centred coefficients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._arguments import is_missing
+from fastapprox._arguments import is_missing, listing
 from fastapprox._types import Array
+from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.family import Family
 from fastapprox.glm.groups import group_terms
 from fastapprox.glm.likelihood import Likelihood
+from fastapprox.inference.named_blocks import NamedBlocks, group_blocks
+from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal
 from fastapprox.priors.terms import Fixed, PriorTerm, SharedScales
 from fastapprox.tabular.groups import GroupTerm
 
-AnyPrior = Normal | Flat | LearnedNormal | Gaussian | None
+OnBlock = Normal | Flat | LearnedNormal
+AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None
+_ON_BLOCK = "fa.Normal, fa.Flat, fa.LearnedNormal"
+
+
+def _check_kind(name: str, value: Any, kinds: Any, listed: str) -> None:
+    if not isinstance(value, kinds):
+        hint = " Add the parentheses." if isinstance(value, type) else ""
+        raise TypeError(f"{name} must be {listed}, not {value!r:.80}.{hint}")
 
 
 class Stated(NamedTuple):
@@ -34,15 +45,13 @@ class Stated(NamedTuple):
             (
                 "prior",
                 self.slopes,
-                AnyPrior,
-                "None, fa.Normal, fa.Flat, fa.LearnedNormal or a Gaussian",
+                OnBlock | Mapping | Gaussian | None,
+                f"None, {_ON_BLOCK}, a dictionary of those, or a Gaussian",
             ),
             ("intercept_prior", self.intercept, Normal | Flat | None, "fa.Normal or fa.Flat()"),
             ("group_prior", self.groups, GroupPrior | Flat | None, "fa.GroupPrior or fa.Flat()"),
         ):
-            if not isinstance(value, kinds):
-                hint = " Add the parentheses." if isinstance(value, type) else ""
-                raise TypeError(f"{name} must be {listed}, not {value!r:.80}.{hint}")
+            _check_kind(name, value, kinds, listed)
         whole = isinstance(self.slopes, Gaussian)
         for name, value, present, part, absent in (
             ("intercept_prior", self.intercept, intercept, "intercept", "there is none"),
@@ -63,94 +72,183 @@ def as_used(prior: GaussianPrior, d: int) -> object:
     return Normal._unchecked(prior.mean[slopes], prior.sd[slopes])
 
 
-def _per_column(value: Any, name: str, d: int, fixed: int, fill: float) -> Array:
-    if np.ndim(value) and len(value) not in (d, fixed):
-        raise ValueError(
-            f"prior has {len(value)} values of {name}, but X has {fixed} columns. Give a scalar, "
-            "or one value a column; the intercept has intercept_prior."
-        )
-    if not np.ndim(value):
-        return np.full(d, value)
-    return np.concatenate([value, np.full(d - len(value), fill)])
+class _Entry(NamedTuple):
+    """A stated prior, the columns of X that it applies to, and the key that named them, if any."""
+
+    prior: Any
+    columns: Array
+    key: Any = None
+
+    @property
+    def argument(self) -> str:
+        return "prior" if self.key is None else f"prior[{self.key!r:.60}]"
+
+    def values(self, name: str, names: Sequence[str]) -> Any:
+        """One of the prior's arguments: a scalar, or a value for each column."""
+        value, count = getattr(self.prior, name), len(self.columns)
+        if np.isscalar(value):
+            return value
+        # One for all of X's columns may or may not run on over the group effects.
+        own = range(len(value)) if self.key is None else self.columns.tolist()
+        value = self.prior._ordered(name, lambda: [names[j] for j in own])
+        return value[:count] if len(value) >= count else np.pad(value, (0, count - len(value)))
 
 
-def _intercept(stated: Stated) -> tuple[float, float]:
+def _check_lengths(entry: _Entry, *allowed: int) -> int:
+    """The most values that any argument of the entry's prior has; 0 if they are scalars."""
+    vectors = {name: getattr(entry.prior, name, None) for name in ("mean", "sd", "groups")}
+    lengths = {k: len(v) for k, v in vectors.items() if v is not None and not np.isscalar(v)}
+    for name, length in lengths.items():
+        if length not in allowed:
+            has = f"{entry.argument} has {length} values of {name}"
+            has = f"groups has {length} labels" if name == "groups" else has
+            raise ValueError(
+                f"{has}, but {'X' if entry.key is None else 'that name'} has {allowed[0]} columns. "
+                "Give one a column, or a single one for all; the intercept has intercept_prior."
+            )
+    return max(lengths.values(), default=0)
+
+
+def _by_name(priors: Mapping[Any, Any], blocks: NamedBlocks, fixed: int) -> Iterator[_Entry]:
+    """The entries of a dictionary, whose ``blocks`` are those of X's columns."""
+    taken = np.zeros(len(blocks.names), bool)
+    for key, prior in priors.items():
+        wanted = key if isinstance(key, tuple) else (key,)
+        if not wanted or not all(isinstance(name, str) for name in wanted):
+            raise TypeError(
+                f"prior's keys must be names or tuples of names, not {key!r:.60}. The columns of "
+                'an array are named "x0", "x1" and so on.'
+            )
+        runs = [blocks.find(name, "prior") for name in wanted]
+        # A factor that has group effects too, as in g + (0 + x | g), means its fixed ones.
+        runs = [run[run < fixed] if run[0] < fixed else run for run in runs]
+        entry = _Entry(prior, np.concatenate(runs), key)
+        _check_kind(entry.argument, prior, OnBlock, f"one of {_ON_BLOCK}")
+        _check_lengths(entry, len(entry.columns))
+        for run in runs:
+            if twice := [blocks.names[j] for j in run[taken[run]].tolist()]:
+                raise ValueError(f"prior names {listing(twice)} twice. Give each one prior.")
+            taken[run] = True
+        yield entry
+
+
+def _entries(stated: Stated, blocks: NamedBlocks, fixed: int) -> list[_Entry]:
+    """What was stated of X's columns. Those of no entry keep their default."""
+    prior, d = stated.slopes, len(blocks.names)
+    if isinstance(prior, Mapping):
+        return list(_by_name({k: v for k, v in prior.items() if k != INTERCEPT}, blocks, fixed))
+    if prior is None:
+        return []
+    entry = _Entry(prior, np.arange(fixed))
+    if _check_lengths(entry, fixed, d) <= fixed:
+        return [entry]
+    # An sd or a label for every column, as a fit reports them, leaves the group terms nothing.
+    covers = isinstance(prior, LearnedNormal) or (np.size(prior.sd) == d and not stated.groups)
+    return [entry._replace(columns=np.arange(d)) if covers else entry]
+
+
+def _intercept(stated: Stated, present: bool) -> tuple[list[float], list[float]]:
+    """Its mean and sd, if there is one."""
     prior = stated.intercept
+    if isinstance(stated.slopes, Mapping) and INTERCEPT in stated.slopes:
+        if prior is not None or not present:
+            reason = "intercept_prior is given too" if present else "there is none"
+            raise ValueError(f"prior names the intercept, but {reason}. Leave it out.")
+        prior = stated.slopes[INTERCEPT]
+        _check_kind(f"prior[{INTERCEPT!r}]", prior, Normal | Flat, "fa.Normal or fa.Flat()")
+    if not present:
+        return [], []
     if prior is None and not isinstance(stated.slopes, Flat):
-        return 0.0, 10.0
+        return [0.0], [10.0]
     if not isinstance(prior, Normal):
-        return 0.0, np.inf
+        return [0.0], [np.inf]
     if np.size(prior.mean) != 1 or np.size(prior.sd) != 1:
         raise ValueError("intercept_prior must have a single mean and sd.")
-    return np.ravel(prior.mean)[0], np.ravel(prior.sd)[0]
+    return [np.ravel(prior.mean)[0]], [np.ravel(prior.sd)[0]]
 
 
-def _slopes(
-    prior: Any, columns: ColumnStatistics, fixed: int, family: Family
-) -> tuple[Array, Array]:
-    """Each column's prior mean and sd, where those are known."""
-    d = len(columns.mean)
-    if isinstance(prior, Normal):
-        units = 1 / columns.scale if prior.autoscale else 1.0
-        mean = _per_column(prior.mean, "mean", d, fixed, 0.0)
-        return mean * units, _per_column(prior.sd, "sd", d, fixed, 1.0) * units
-    if isinstance(prior, Flat):
-        return np.zeros(d), np.full(d, np.inf)
-    scale, (slope_cap, predictor_cap) = columns.scale, family.prior_caps
+def _default_sds(columns: ColumnStatistics, scale: Array, fixed: int, family: Family) -> Array:
+    slope_cap, predictor_cap = family.prior_caps
     spread = float(np.linalg.norm((columns.sd / scale)[:fixed]))
-    return np.zeros(d), min(slope_cap, predictor_cap / max(spread, 1e-300)) / scale
+    return min(slope_cap, predictor_cap / max(spread, 1e-300)) / scale
 
 
 def _learned(
-    prior: LearnedNormal, columns: ColumnStatistics, fixed: int, intercept: bool
+    entry: _Entry, names: Sequence[str], columns: ColumnStatistics, fixed: int, intercept: bool
 ) -> SharedScales:
     """The term for the columns that have a label."""
-    labels = ("slopes",) * fixed if prior.groups is None else prior.groups
-    if len(labels) not in (len(columns.mean), fixed):
-        raise ValueError(
-            f"groups has {len(labels)} labels, but X has {fixed} columns. Give one label a "
-            "column, and none for the intercept."
-        )
+    prior, key = entry.prior, entry.key
+    if prior.groups is not None:
+        labels = entry.values("groups", names)
+    else:
+        label = f"{key[0]},..." if isinstance(key, tuple) else key or "slopes"
+        labels = (label,) * len(entry.columns)
     found = [label for label in dict.fromkeys(labels) if not is_missing(label)]
     numbers = {label: number for number, label in enumerate(found)}
     codes = np.array([numbers.get(label, -1) for label in labels], np.intp)
-    own = np.flatnonzero(codes >= 0)
+    own, codes = entry.columns[codes >= 0], codes[codes >= 0]
     units = np.where(own < fixed, 1 / columns.scale[own], 1.0) if prior.autoscale else 1.0
     sizes = (columns.sd if intercept else np.hypot(columns.sd, columns.mean))[own] * units
     # At its typical sd, a group spreads the linear predictor by 1.
-    spreads = np.sqrt(np.bincount(codes[own], sizes**2, len(found))).tolist()
+    spreads = np.sqrt(np.bincount(codes, sizes**2, len(found))).tolist()
     scales = (
         Scale.around(f"sd({label})", 1 / (spread or 1), None, empirical=True)
         for label, spread in zip(found, spreads, strict=True)
     )
-    return SharedScales(own + intercept, tuple(scales), codes[own], units)
+    return SharedScales(own + intercept, tuple(scales), codes, units)
+
+
+def _grouped(
+    stated: Stated, groups: Sequence[GroupTerm], likelihood: Likelihood, named: Array
+) -> Iterator[PriorTerm]:
+    """The terms of the group effects, but for those whose positions are marked as ``named``."""
+    if not groups:
+        return
+    default = stated.slopes if isinstance(stated.slopes, Flat) else GroupPrior(autoscale=True)
+    terms = group_terms(groups, stated.groups or default, likelihood)
+    for (group, block), term in zip(group_blocks(groups, len(named)), terms, strict=True):
+        if not named[block].any():
+            yield term
+        elif not named[block].all():
+            raise ValueError(
+                f"prior names only some effects of ({group.label}), which share one prior. Name "
+                f"{group.name!r}, or use group_prior."
+            )
 
 
 def prior_terms(
-    stated: Stated, likelihood: Likelihood, columns: ColumnStatistics, groups: Sequence[GroupTerm]
+    stated: Stated, likelihood: Likelihood, columns: ColumnStatistics, design: Design
 ) -> Prior:
     """Any prior but an earlier posterior."""
-    prior, rows = stated.slopes, likelihood.rows
+    rows, family, scale = likelihood.rows, likelihood.family, columns.scale
+    groups, first = design.encoding.random if design.encoding else (), int(rows.intercept)
     fixed = rows.d - sum(term.width for term in groups)
-    mean, sd = _slopes(prior, columns, fixed, likelihood.family)
-    if rows.intercept:
-        first = _intercept(stated)
-        mean, sd = np.concatenate([first[:1], mean]), np.concatenate([first[1:], sd])
-    terms: list[PriorTerm] = []
-    if isinstance(prior, LearnedNormal):
-        terms.append(_learned(prior, columns, fixed, rows.intercept))
-    # An sd or a label for every column, as a fit reports them, leaves the group terms nothing.
-    given = np.shape(getattr(prior, "sd", 0))[:1] or (len(getattr(prior, "groups", None) or ()),)
-    if groups and (given != (rows.d,) or (stated.groups and not terms)):
-        default = prior if isinstance(prior, Flat) else GroupPrior(autoscale=True)
-        terms += group_terms(groups, stated.groups or default, likelihood)
+    blocks = NamedBlocks(Names(design.names, rows.d, False), design.encoding)
+    entries = _entries(stated, blocks, fixed)
 
-    rest, edge = np.ones(rows.p, bool), fixed + rows.intercept
+    mean, sd = np.zeros(rows.p), np.empty(rows.p)
+    mean[:first], sd[:first] = _intercept(stated, rows.intercept)
+    sd[first:] = _default_sds(columns, scale, fixed, family)
+    terms: list[PriorTerm] = []
+    named, default = np.zeros(rows.p, bool), np.ones(rows.p, bool)
+    for entry in entries:
+        prior, at = entry.prior, entry.columns + first
+        named[at] = True
+        if isinstance(prior, LearnedNormal):
+            terms.append(_learned(entry, blocks.names, columns, fixed, rows.intercept))
+            at = terms[-1].positions
+        elif isinstance(prior, Flat):
+            sd[at] = np.inf
+        else:
+            units = 1 / scale[entry.columns] if prior.autoscale else 1.0
+            mean[at] = np.multiply(entry.values("mean", blocks.names), units)
+            sd[at] = np.multiply(entry.values("sd", blocks.names), units)
+        default[at] = False
+    terms += _grouped(stated, groups, likelihood, named)
+
+    rest, edge = np.ones(rows.p, bool), first + fixed
     for term in terms:
         rest[term.positions] = False
-    known = [np.flatnonzero(rest[:edge]), edge + np.flatnonzero(rest[edge:])][
-        : 1 + rest[edge:].any()
-    ]
-    return Prior(
-        (*(Fixed(at, mean[at], sd[at]) for at in known), *terms), likelihood.family.predictors
-    )
+    known = [rest[:edge].nonzero()[0], edge + rest[edge:].nonzero()[0]][: 1 + rest[edge:].any()]
+    terms[:0] = (Fixed(at, mean[at], sd[at]) for at in known)
+    return Prior(tuple(terms), family.predictors, first + default[first:edge].nonzero()[0])

@@ -1,7 +1,7 @@
 """A prior as a sum of terms, and the Gaussian that it is once its hyperparameters are given."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -81,10 +81,12 @@ class Prior:
     """Terms whose blocks cover one linear predictor's coefficients; further predictors share them.
 
     Arguments ``values`` have the terms' hyperparameters in order, on their last axis.
+    ``defaults`` has the positions of the slopes whose prior the user left to the library.
     """
 
     terms: tuple[PriorTerm, ...]
     predictors: int = 1
+    defaults: Array = field(default_factory=lambda: np.arange(0))
 
     @cached_property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:

@@ -1,6 +1,6 @@
 """Priors as users state them."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_flag, as_vector
+from fastapprox._labelled import Labelled, by_label, labels_of
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import frozen
 
@@ -20,14 +21,33 @@ def _scalar_or_vector(value: ArrayLike, name: str) -> Any:
     return frozen(vector) if np.ndim(value) else float(vector[0])
 
 
+class _PerColumn:
+    """A prior whose arguments may hold a value for each column, under that column's label."""
+
+    _labels: Mapping[str, tuple[Hashable, ...] | None] = {}
+
+    def _keep_labels(self, **arguments: Any) -> None:
+        vars(self)["_labels"] = {name: labels_of(value) for name, value in arguments.items()}
+
+    def _ordered(self, argument: str, names: Callable[[], Sequence[str]]) -> Any:
+        """An argument's values in the order of the names, which are spelled only if needed."""
+        value, labels = getattr(self, argument), self._labels.get(argument)
+        if labels is None:
+            return value
+        order = by_label(
+            Labelled(np.arange(len(value)), labels), names(), f"The prior's {argument}"
+        )
+        return [value[int(position)] for position in order]
+
+
 @dataclass(frozen=True, eq=False, init=False, repr=False)
-class Normal:
+class Normal(_PerColumn):
     """Independent normal priors on the slopes.
 
     Parameters
     ----------
     mean, sd : float or array_like
-        One value for all columns, or one for each.
+        One value for all columns, or one for each. A Series is matched by label.
     autoscale : bool
         Divide both by each column's scale, so that its units do not matter.
     """
@@ -39,6 +59,7 @@ class Normal:
     def __init__(
         self, mean: ArrayLike = 0.0, sd: ArrayLike = 1.0, *, autoscale: bool = False
     ) -> None:
+        self._keep_labels(mean=mean, sd=sd)
         mean, sd = _scalar_or_vector(mean, "mean"), _scalar_or_vector(sd, "sd")
         sds = np.atleast_1d(sd)
         if (bad := (sds < 1 / _WIDEST) | (sds > _WIDEST)).any():
@@ -71,14 +92,14 @@ class Flat:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class LearnedNormal:
+class LearnedNormal(_PerColumn):
     """Zero-mean normal priors whose sds maximise the evidence of the method that fits them.
 
     Parameters
     ----------
     groups : sequence, optional
         A label for each column; columns with one label share an sd, and those labelled None keep
-        the default prior. By default all columns share one sd.
+        the default prior. By default all columns share one sd. A Series is matched by its index.
     autoscale : bool
         Divide the shared sd by each column's scale, so that its units do not matter.
     """
@@ -89,6 +110,7 @@ class LearnedNormal:
     def __init__(
         self, *, groups: Iterable[Hashable] | None = None, autoscale: bool = False
     ) -> None:
+        self._keep_labels(groups=groups)
         if groups is not None:
             if isinstance(groups, str | dict | set) or not isinstance(groups, Iterable):
                 raise TypeError(f"groups must list one label for each column, not {groups!r:.80}.")
