@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fastapprox._arguments import check_size
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.curvature import weigh
@@ -21,6 +22,8 @@ from fastapprox.inference.noise import CLASSES
 from fastapprox.kernels.families.softmax import softmax_terms
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
+
+_MANY_CLASSES = 256  # with fewer, a probability for each is no larger than an ordinary X
 
 
 class _Classes(Family):
@@ -189,4 +192,9 @@ class Softmax(RegressionModel):
         )
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
-        return read_classes(y, rows, classes, binary=False)
+        outcome = read_classes(y, rows, classes, binary=False)
+        assert outcome.classes is not None
+        if rows.in_memory and (count := len(outcome.classes)) > _MANY_CLASSES:
+            remedy = "If y is an id, it cannot be the response; else merge the rare classes."
+            check_size((rows.n, count), f"The probabilities of y's {count:,} classes", remedy)
+        return outcome

@@ -150,12 +150,13 @@ class RegressionModel(Model):
             likelihood = Likelihood.of(
                 rows, family, data, outcome, frequencies, float(columns.weight)
             )
-            terms = Prior(()) if update else prior_terms(stated, likelihood, columns, groups)
+            terms = Prior(()) if update else prior_terms(stated, likelihood, columns, design)
 
         m, self._classes = family.predictors, outcome.classes
         names = Names(design.names, rows.d, intercept, family.prefixes(outcome.classes))
         named = vectors["offset"] if isinstance(vectors.get("offset"), str) else None
-        unnamed = named is None and offset is not None and bool(offset.any())
+        inherited = earlier is not None and (earlier.unnamed_offset or earlier.offset is not None)
+        unnamed = named is None and (inherited or (offset is not None and bool(offset.any())))
         self._predictor = RegressionPredictor(
             family,
             rows.d,
