@@ -174,6 +174,24 @@ def add_gram(starts: Array, columns: Array, values: Array, tau: Array, out: Arra
 
 
 @kernel
+def add_product(
+    starts: Array,
+    columns: Array,
+    values: Array,
+    right_starts: Array,
+    right_columns: Array,
+    right_values: Array,
+    out: Array,
+) -> None:
+    """Add the product of two sparse matrices to the dense ``out``."""
+    index, data = pointer(right_columns, 0), pointer(right_values, 0)
+    for i in range(starts.size - 1):
+        for entry in range(starts[i], starts[i + 1]):
+            first, last = right_starts[columns[entry]], right_starts[columns[entry] + 1]
+            _add_row(index, data, first, last, values[entry], pointer(out, i * out.shape[1]))
+
+
+@kernel
 def quadratic_forms(
     starts: Array, columns: Array, values: Array, edge: Array, matrix: Array, out: Array
 ) -> None:

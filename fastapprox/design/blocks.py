@@ -90,6 +90,10 @@ class DenseBlock:
         dense.design(self.X, self.centre, frozen(factors), out)
         return out
 
+    def take(self, columns: Array) -> Array:
+        """These columns, centred."""
+        return self.X[:, columns] - self.centre[columns]
+
     def times(self, bias: Array, slopes: Array) -> Array:
         """The design times k vectors, of shape (n, k)."""
         if len(bias) > 1:
@@ -178,14 +182,17 @@ class SparseBlock:
         Algebra would cancel the digits of a column whose mean dwarfs its spread. Such a column is
         all but full, so centring its stored values adds next to no entries.
         """
-        if not far.any():
-            return self, centre if centre.any() else None
+        return _centred(self, centre, far)
+
+    def less(self, columns: Array, values: Array) -> "SparseBlock":
+        """The block with a value subtracted from each of these sorted columns."""
+        if not len(columns):
+            return self
         from scipy.sparse import csr_array
 
-        n, which = self.shape[0], np.flatnonzero(far)
-        pattern = np.tile(centre[which], n), np.tile(which, n), np.arange(n + 1) * len(which)
-        moved = self.matrix() - csr_array(pattern, shape=self.shape)
-        return _sparse_block(moved), np.where(far, 0.0, centre)
+        n = self.shape[0]
+        pattern = np.tile(values, n), np.tile(columns, n), np.arange(n + 1) * len(columns)
+        return _sparse_block(self.matrix() - csr_array(pattern, shape=self.shape))
 
     def owned(self) -> "SparseBlock":
         """A block that later changes to the user's matrix cannot reach."""
@@ -216,6 +223,13 @@ class SparseBlock:
     def design(self) -> Array:
         """The design as an array."""
         return np.hstack([np.ones((self.shape[0], 1)), self.matrix().toarray()])
+
+    def take(self, columns: Array) -> Array:
+        """These sorted columns, as an array."""
+        listed, out = self.matrix().tocoo(), np.zeros((self.shape[0], len(columns)))
+        own = np.isin(listed.col, columns, kind="sort")
+        out[listed.row[own], np.searchsorted(columns, listed.col[own])] = listed.data[own]
+        return out
 
     def times(self, bias: Array, slopes: Array) -> Array:
         """The design times k vectors, of shape (n, k)."""
@@ -276,12 +290,18 @@ class MixedBlock:
 
     def centred(self, centre: Array, far: Array) -> tuple["MixedBlock", Array | None]:
         """As `SparseBlock.centred`, so that the storage makes no difference to the coordinates."""
-        dense, columns, others = self.dense, self.dense_columns, far.copy()
-        if far[columns].any():
-            dense = DenseBlock(frozen(dense.X - (centre * far)[columns]), dense.centre)
-        others[columns], shift = False, np.where(far, 0.0, centre)
-        block = MixedBlock(dense, columns, self.sparse.centred(centre, others)[0])
-        return block, shift if shift.any() else None
+        return _centred(self, centre, far)
+
+    def less(self, columns: Array, values: Array) -> "MixedBlock":
+        """The block with a value subtracted from each of these sorted columns."""
+        if not len(columns):
+            return self
+        own, dense = np.isin(columns, self.dense_columns), self.dense
+        if own.any():
+            centre = np.zeros(len(self.dense_columns))
+            centre[np.searchsorted(self.dense_columns, columns[own])] = values[own]
+            dense = DenseBlock(frozen(dense.X - centre), dense.centre)
+        return MixedBlock(dense, self.dense_columns, self.sparse.less(columns[~own], values[~own]))
 
     def owned(self) -> "MixedBlock":
         """Itself, since its arrays were made from a frame and are no one else's."""
@@ -313,6 +333,10 @@ class MixedBlock:
         design = self.sparse.design()
         design[:, self.dense_columns + 1] = self.dense.X
         return design
+
+    def take(self, columns: Array) -> Array:
+        """These sorted columns, as an array."""
+        return self.merged().take(columns)
 
     def times(self, bias: Array, slopes: Array) -> Array:
         """The design times k vectors, of shape (n, k)."""
@@ -348,6 +372,12 @@ class MixedBlock:
 
 
 Block = DenseBlock | SparseBlock | MixedBlock
+
+
+def _centred(block: Any, centre: Array, far: Array) -> tuple[Any, Array | None]:
+    columns = np.flatnonzero(far)
+    shift = np.where(far, 0.0, centre) if len(columns) else centre
+    return block.less(columns, centre[columns]), shift if shift.any() else None
 
 
 def _through(block: Block, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:

@@ -1,11 +1,11 @@
-"""Each row's zᵀ Σ z, for the ways in which Σ can be held.
+"""Passes that give each row's zᵀ Σ z, for the ways in which Σ can be held.
 
 With several linear predictors the result is a matrix for each row, of shape (n, m, m).
 """
 
 import numpy as np
 
-from fastapprox._types import Array, PerRow
+from fastapprox._types import Array
 from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.kernels import gram, linalg, sparse
@@ -16,7 +16,7 @@ def _shape(predictors: int) -> tuple[int, ...]:
     return () if predictors == 1 else (predictors, predictors)
 
 
-def from_factor(rows: Rows, factor: Array, predictors: int) -> PerRow:
+def by_factor(rows: Rows, factor: Array, predictors: int) -> Pass:
     """For Σ = factor factorᵀ."""
     bias, slopes = rows.inward(factor, predictors)
 
@@ -28,11 +28,10 @@ def from_factor(rows: Rows, factor: Array, predictors: int) -> PerRow:
         return stacked @ stacked.transpose(0, 2, 1)
 
     k = len(bias)
-    work = Pass(step, per_row=_shape(predictors), cost=1 + k / 8, least_rows=32, extra=k)
-    return rows.scan(work)[1]
+    return Pass(step, per_row=_shape(predictors), cost=1 + k / 8, least_rows=32, extra=k)
 
 
-def from_triangle(rows: Rows, root: Array, lower: bool) -> PerRow:
+def by_triangle(rows: Rows, root: Array, lower: bool) -> Pass:
     """For Σ = root rootᵀ with a triangular root, and one predictor."""
     skip, shift = int(not rows.intercept), rows.shift
 
@@ -42,7 +41,7 @@ def from_triangle(rows: Rows, root: Array, lower: bool) -> PerRow:
         def fused(_: None, block: DenseBlock) -> Array:
             return gram.variances(block.X, block.centre, laid_out, lower)
 
-        return rows.scan(Pass(fused, per_row=(), cost=1 + rows.d / 20, entries=8 * CACHED))[1]
+        return Pass(fused, per_row=(), cost=1 + rows.d / 20, entries=8 * CACHED)
 
     def step(_: None, block: Block) -> Array:
         design = block.design()
@@ -52,11 +51,10 @@ def from_triangle(rows: Rows, root: Array, lower: bool) -> PerRow:
         return np.einsum("ij,ij->j", products, products)
 
     extra = rows.d * (2 if rows.sparse else 1)
-    work = Pass(step, per_row=(), cost=1 + rows.d / 20, least_rows=256, extra=extra)
-    return rows.scan(work)[1]
+    return Pass(step, per_row=(), cost=1 + rows.d / 20, least_rows=256, extra=extra)
 
 
-def from_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) -> PerRow:
+def by_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) -> Pass:
     """For sparse rows, whose work then follows the pairs of non-zeros.
 
     ``matrix`` is Σ's lower triangle. The blocks' own intercept has variance ``first`` and
@@ -74,10 +72,10 @@ def from_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) ->
             out += np.einsum("ij,ij->i", X, products + X @ across[own])
         return np.maximum(out, 0)
 
-    return rows.scan(Pass(step, per_row=(), cost=rows.gram_cost))[1]
+    return Pass(step, per_row=(), cost=rows.gram_cost)
 
 
-def from_diagonal(rows: Rows, variances: Array, predictors: int) -> PerRow:
+def by_diagonal(rows: Rows, variances: Array, predictors: int) -> Pass:
     """For a diagonal Σ."""
     shift = rows.shift
     columns = np.ascontiguousarray(variances.reshape(predictors, rows.p).T)
@@ -92,4 +90,4 @@ def from_diagonal(rows: Rows, variances: Array, predictors: int) -> PerRow:
             out = np.maximum(out + block.times(constant, crossed), 0)
         return out[:, 0] if predictors == 1 else out[:, :, None] * np.eye(predictors)
 
-    return rows.scan(Pass(step, per_row=_shape(predictors), cost=3))[1]
+    return Pass(step, per_row=_shape(predictors), cost=3)

@@ -12,6 +12,7 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block, DenseBlock, read_block
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import Rows
 from fastapprox.kernels import linalg, sparse
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import checkpoint, run, thread_count
@@ -42,9 +43,9 @@ def _plain(rows: LocalRows, slopes: Array) -> Array:
     return rows.block.times(np.zeros(1), slopes[:, None])[:, 0]
 
 
-def _by_column(block: Block) -> Any:
+def _by_column(block: Block, weights: Array | None = None) -> Any:
     matrix: Any = block.matrix()
-    return read_block(matrix.T.tocsr())
+    return read_block((matrix if weights is None else matrix * weights).T.tocsr())
 
 
 def _centred(rows: LocalRows) -> Array:
@@ -87,18 +88,28 @@ def row_products(rows: LocalRows, weights: Array) -> Array:
     return products
 
 
-def cross_products(rows: LocalRows, others: LocalRows, weights: Array) -> Array:
-    """X diag(weights) Yᵀ, for two sets of rows with one centre and any storage."""
-    if not (rows.sparse and others.sparse):
-        design = _centred(others)
+def cross_products(rows: LocalRows, others: Rows, weights: Array) -> Callable[[Block], Array]:
+    """X diag(weights) Yᵀ for any block Y of the ``others``, which have the same centre."""
+    intercept, shift = others.intercept, others.shift
+
+    def dense(block: Block) -> Array:
+        design = _centred(LocalRows(block, intercept, shift))
         design *= np.concatenate([[0], weights])
         return rows.times(design[:, not rows.intercept :].T)
-    products = (rows.block.matrix() @ (others.block.matrix() * weights).T).toarray()
-    if rows.shift is not None:
-        pulled = weights * rows.shift
-        products -= _plain(others, pulled)
-        products -= (_plain(rows, pulled) - pulled @ rows.shift)[:, None]
-    return products
+
+    if not (rows.sparse and others.sparse):
+        return dense
+    columns = _by_column(rows.block, weights)
+    pulled = np.zeros(rows.d) if rows.shift is None else weights * rows.shift
+    own = _plain(rows, pulled) - (0 if rows.shift is None else pulled @ rows.shift)
+
+    def scattered(block: Block) -> Array:
+        products = np.zeros((block.shape[0], rows.n))
+        sparse.add_product(*block.parted().merged().arrays, *columns.arrays, products)
+        products -= block.times(np.zeros(1), pulled[:, None])
+        return (products - own).T
+
+    return scattered
 
 
 def column_forms(rows: LocalRows, matrix: Array) -> Array:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Precision
+from fastapprox.gaussian.split import Split
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,3 +133,24 @@ class BlockDiagonal(Precision):
             entries.append((lower.data, at[lower.row], at[lower.col]))
         values, *places = map(np.concatenate, zip(*entries, strict=True))
         return coo_array((values, tuple(places)), (self.dim,) * 2)
+
+    def split(self, *shifts: Array | None) -> Split | None:
+        """Part by part where one is an earlier posterior, which alone the shifts may then touch."""
+        if (whole := super().split(*shifts)) is not None:
+            return whole
+        given = [shift for shift in shifts if shift is not None]
+        entries, thin, outside, weights = [], list[Array](), list[Array](), []
+        for at, part in zip(self.positions, self.parts, strict=True):
+            own = [shift[at[(at > 0) & (at <= len(shift))] - 1] for shift in given]
+            has_intercept = 0 in at[:1]
+            if not has_intercept and np.any(sum(own)):
+                return None
+            if (split := part.split(*own[: len(own) * has_intercept])) is None:
+                return None
+            entries.append((at[split.entries.i], at[split.entries.j], split.entries.values))
+            for columns, kept in ((split.thin, thin), (split.outside, outside)):
+                kept.append(np.zeros((self.dim, columns.shape[1])))
+                kept[-1][at] = columns
+            weights.append(split.weights)
+        joined = Entries(*map(np.concatenate, zip(*entries, strict=True)))
+        return Split(joined, np.hstack(thin), np.hstack(outside), np.concatenate(weights))

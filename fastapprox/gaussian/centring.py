@@ -45,7 +45,7 @@ class Centring:
 
     def gradient_to_user(self, gradient: Array, sign: float = 1.0) -> Array:
         """Gradients or contrasts, in the user's coordinates."""
-        if self.centre is None:
+        if self.centre is None or not gradient.size:
             return gradient
         moved = np.array(gradient, order="C")
         blocks = self._blocks(moved)

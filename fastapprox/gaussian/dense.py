@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
-from fastapprox._types import Array, PerRow
+from fastapprox._types import Array
 from fastapprox.design import variances
-from fastapprox.design.rows import Rows
+from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Rooted, units
 from fastapprox.kernels import linalg
 
@@ -101,17 +101,17 @@ class Dense(Rooted):
     def _covariance(self) -> Array:
         return linalg.triangular_square(self.root, self.lower)
 
-    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """zᵀ Σ z for each row. Many sparse rows repay forming Σ."""
         if predictors > 1:
-            return variances.from_factor(rows, self.root, predictors)
+            return variances.by_factor(rows, self.root, predictors)
         if not rows.sparse or (3 * rows.n < self.dim and "_covariance" not in vars(self)):
-            return variances.from_triangle(rows, self.root, self.lower)
+            return variances.by_triangle(rows, self.root, self.lower)
         bias = np.zeros(self.dim)
         if rows.intercept:
             bias[0], bias[1:] = 1, 0 if rows.shift is None else -rows.shift
         column = self.solve(bias)
-        return variances.from_matrix(
+        return variances.by_matrix(
             rows, self._covariance, column[rows.intercept :], float(bias @ column)
         )
 

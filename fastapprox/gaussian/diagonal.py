@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox._types import Array, PerRow
+from fastapprox._types import Array
 from fastapprox.design import variances
-from fastapprox.design.rows import Rows
+from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Rooted, scaled
 
 
@@ -82,6 +82,6 @@ class Diagonal(Rooted):
         """Rᵀ V."""
         return self.color(V)
 
-    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """zᵀ Σ z for each row."""
-        return variances.from_diagonal(rows, self.variances(), predictors)
+        return variances.by_diagonal(rows, self.variances(), predictors)

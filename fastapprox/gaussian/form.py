@@ -9,8 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block
-from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
@@ -183,17 +181,12 @@ class Form(Precision):
         """``k`` draws of mean zero, as columns."""
 
     @abstractmethod
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
+        """The work that gives zᵀ Σ z for each row. It serves any rows laid out like these."""
+
     def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
         """zᵀ Σ z for each row."""
-
-    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
-        """`row_variances` for any rows that are laid out like these, prepared once."""
-        intercept, shift = rows.intercept, rows.shift
-
-        def step(_: None, block: Block) -> Array:
-            return self.row_variances(LocalRows(block, intercept, shift), predictors)
-
-        return Pass(step, per_row=() if predictors == 1 else (predictors, predictors))
+        return rows.scan(self.variance_pass(rows, predictors))[1]
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from fastapprox._errors import ConvergenceWarning, warn
-from fastapprox._types import Array, PerRow
+from fastapprox._types import Array
 from fastapprox.design import variances
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
-from fastapprox.design.rows import Rows
+from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import run
@@ -230,6 +230,6 @@ class Implicit(Form):
             noise[:, part] = self.noise(rng, part.stop - part.start)
         return self._solve(noise, 1e-4, 0)
 
-    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """An estimate of zᵀ Σ z for each row, with no solve."""
-        return variances.from_factor(rows, self.estimates.factor, predictors)
+        return variances.by_factor(rows, self.estimates.factor, predictors)

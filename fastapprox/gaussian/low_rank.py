@@ -6,10 +6,12 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from fastapprox._types import Array, PerRow
-from fastapprox.design.rows import Rows
-from fastapprox.design.variances import from_factor
+from fastapprox._types import Array
+from fastapprox.design.blocks import Block
+from fastapprox.design.rows import Pass, Rows
+from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form, Whitening, scaled, units
+from fastapprox.gaussian.split import Split
 
 _NEGLIGIBLE = 1e-6  # a relative change in a variance
 
@@ -90,14 +92,35 @@ class LowRank(Form):
         """The diagonal of P."""
         return self.base.precision_diagonal() - self._pulls**2 @ (self.change / (1 + self.change))
 
-    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """zᵀ Σ z for each row."""
-        total = self.base.row_variances(rows, predictors)
-        for sign in set(np.sign(self.change).tolist()):
-            own = sign * self.change > 0
-            factor = self.directions[:, own] * np.sqrt(sign * self.change[own])
-            total = total + sign * from_factor(rows, factor, predictors)
-        return total
+        base, signs, m = self.base.variance_pass(rows, predictors), np.sign(self.change), predictors
+        bias, slopes = rows.inward(self.directions * np.sqrt(np.abs(self.change)), m)
+
+        def step(total: None, block: Block) -> Array:
+            products = block.times(bias, slopes)
+            if m == 1:
+                return base.step(total, block) + np.square(products, out=products) @ signs
+            stacked = products.reshape(len(products), m, -1)
+            return base.step(total, block) + (stacked * signs) @ stacked.transpose(0, 2, 1)
+
+        return replace(
+            base, step=step, cost=base.cost + len(bias) / 8, extra=base.extra + len(bias)
+        )
+
+    def split(self, *shifts: Array | None) -> Split | None:
+        """The base's, and a term of low rank with either sign."""
+        if (split := self.base.split(*shifts)) is None:
+            return None
+        pulls = self._pulls
+        for shift in shifts:
+            pulls = Centring(shift).gradient_to_user(pulls)
+        return split.plus(pulls, -self.change / (1 + self.change))
+
+    @property
+    def growing_cost(self) -> float:
+        """The base's."""
+        return self.base.growing_cost
 
     def owned(self) -> "LowRank":
         """With its own copy of any rows that it holds."""
@@ -116,6 +139,18 @@ def updated(form: Form, W: Array, middle: Array) -> Form:
     kept = np.abs(change) > _NEGLIGIBLE
     directions = W @ (root / sizes[used] @ turn[:, kept])
     return LowRank(form, directions, change[kept]) if kept.any() else form
+
+
+def with_precision(form: Form, N: Array, weights: Array) -> Form:
+    """The form of P + N diag(weights) Nᵀ; raises LinAlgError unless that is positive definite."""
+    if not len(weights):
+        return form
+    N, signs = N * np.sqrt(np.abs(weights)), np.sign(weights)
+    solved = form.solve(N)
+    sizes, axes = np.linalg.eigh(np.diag(signs) + N.T @ solved)
+    if np.count_nonzero(sizes < 0) != np.count_nonzero(signs < 0):  # by Haynsworth's formula
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
+    return updated(form, solved, -axes / sizes @ axes.T)
 
 
 def principal_moves(form: Form, positions: Array) -> Array:

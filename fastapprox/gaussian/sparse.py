@@ -118,7 +118,7 @@ class Sparse(Rooted):
     def from_gram(
         cls, pattern: Pattern, gram: Array, prior: Split, shift: Array | None
     ) -> "Sparse":
-        """Add the prior to the sums of a `PatternGram`, in place."""
+        """Add the prior, but for its last term, to the sums of a `PatternGram`, in place."""
         (i, j, values), loose = prior.entries, np.zeros(pattern.dim)
         if not kernels.add_entries(pattern.locate(i, j), frozen(i), frozen(j), values, gram, loose):
             raise ValueError("The prior has entries outside the pattern that was found for it.")
@@ -130,7 +130,7 @@ class Sparse(Rooted):
     ) -> "Sparse":
         """The form whose precision is ``prior`` + Zᵀ diag(τ) Z."""
         split = prior.split(rows.shift)
-        assert split is not None
+        assert split is not None and not len(split.weights)
         gram = PatternGram(pattern, rows.intercept).of(rows, tau)
         return cls.from_gram(pattern, gram, split, rows.shift)
 
@@ -245,7 +245,7 @@ class Sparse(Rooted):
         apart, thin = self.pattern.apart, np.zeros((self.dim, self.thin.shape[1]))
         thin[self.pattern.order] = self.thin
         parts = zip(self.pattern.entries(self.values), (apart, apart, self.apart), strict=True)
-        return Split(Entries(*map(np.concatenate, parts)), thin)
+        return Split.plain(Entries(*map(np.concatenate, parts)), thin)
 
     def _held_diagonal(self) -> Array:
         _, panel, corner = self.pattern.parts(self.values)
@@ -346,10 +346,6 @@ class Sparse(Rooted):
             self.pattern, below, self._table, signs, self._variances_apart, self._add_forms
         )
         return forms.as_pass(rows, predictors, self.shift)
-
-    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
-        """zᵀ Σ z for each row."""
-        return rows.scan(self.variance_pass(rows, predictors))[1]
 
     @cached_property
     def _variances_apart(self) -> Array:

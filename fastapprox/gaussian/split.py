@@ -11,20 +11,47 @@ _MOST_SHEARED = 2**24  # entries that a shear may add
 
 
 class Split(NamedTuple):
-    """P = A + V Vᵀ, where A has ``entries`` and V is ``thin``, of shape (dim, k)."""
+    """P = A + V Vᵀ + N diag(weights) Nᵀ, which is positive definite without its last term.
+
+    Attributes
+    ----------
+    entries : Entries
+        A.
+    thin : ndarray of shape (dim, k)
+        V, which the factor takes in.
+    outside : ndarray of shape (dim, rank)
+        N, which is left to correct the inverse.
+    weights : ndarray of shape (rank,)
+    """
 
     entries: Entries
     thin: Array
+    outside: Array
+    weights: Array
 
     @classmethod
     def of(cls, lower: Any) -> "Split":
         """From the lower triangle as a SciPy sparse array."""
         listed = lower.tocoo(copy=False)
         entries = Entries(listed.row.astype(np.int64), listed.col.astype(np.int64), listed.data)
-        return cls(entries, np.zeros((lower.shape[0], 0)))
+        return cls.plain(entries, np.zeros((lower.shape[0], 0)))
+
+    @classmethod
+    def plain(cls, entries: Entries, thin: Array) -> "Split":
+        """With no last term."""
+        return cls(entries, thin, thin[:, :0], np.zeros(0))
+
+    def plus(self, outside: Array, weights: Array) -> "Split":
+        """With more of the last term."""
+        return self._replace(
+            outside=np.c_[self.outside, outside], weights=np.r_[self.weights, weights]
+        )
 
     def sheared(self, *shifts: Array | None) -> "Split | None":
-        """Where each intercept is θ₀ - (the sum of ``shifts``) · slopes; None if that fills A."""
+        """Where each intercept is θ₀ - (the sum of ``shifts``) · slopes; None if that fills A.
+
+        Its last term must be empty.
+        """
         given = [shift for shift in shifts if shift is not None]
         if not given:
             return self
@@ -44,7 +71,7 @@ class Split(NamedTuple):
                 if (sheared := _shear(entries, intercept, moved)) is None:
                     return None
                 entries = sheared
-            return Split(entries, thin)
+            return Split.plain(entries, thin)
         # Intercepts that are independent of the slopes go from A to V.
         corner, values, moved[0] = np.zeros((dim // p,) * 2), values.copy(), 1
         np.add.at(
@@ -53,7 +80,7 @@ class Split(NamedTuple):
         values[own] = 0
         if corner.any():
             thin = np.concatenate([thin, _each(moved, np.linalg.cholesky(corner))], axis=1)
-        return Split(Entries(i, j, values), thin)
+        return Split.plain(Entries(i, j, values), thin)
 
 
 def _each(vector: Array, factors: Array) -> Array:

@@ -12,15 +12,16 @@ from functools import cached_property
 
 import numpy as np
 
-from fastapprox._types import Array, PerRow
+from fastapprox._types import Array
 from fastapprox.design import variances, wide
+from fastapprox.design.blocks import Block
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import core_cost
-from fastapprox.design.rows import Rows
+from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.exchangeable import coupling, mixed
-from fastapprox.gaussian.form import Form, Whitening, scaled, units
+from fastapprox.gaussian.form import Form, Whitening, scaled
 from fastapprox.kernels import linalg
 
 
@@ -66,11 +67,18 @@ class Basis:
         return np.concatenate(parts)
 
 
-def kept_columns(rows: LocalRows, kept: Array) -> Array:
-    """These columns of the design, of shape (n, len(kept))."""
-    parts = linalg.tiles(len(kept), rows.intercept, 16)  # an intercept is always kept, and first
-    columns = [rows.times(units(rows.p, kept[part])) for part in parts]
-    return np.hstack([np.ones((rows.n, int(rows.intercept))), *columns])
+def _picker(rows: Rows, kept: Array) -> Callable[[Block], Array]:
+    """What takes these columns of the design from a block. An intercept is always the first."""
+    columns, ones = kept[rows.intercept :] - rows.intercept, int(rows.intercept)
+    shift = 0 if rows.shift is None else rows.shift[columns]
+
+    def pick(block: Block) -> Array:
+        out = np.ones((block.shape[0], len(kept)))
+        if len(columns):
+            out[:, ones:] = block.take(columns) - shift
+        return out
+
+    return pick
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,22 +195,24 @@ class Subspace(Form):
         outside = np.linalg.inv(coupling(self._predictors))[0, 0]
         return self._diagonal(small, outside, self._inverse_sd)
 
-    def row_variances(self, rows: Rows, predictors: int = 1) -> PerRow:
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """zᵀ Σ z for each row: the prior's, with the part in the span replaced."""
-        assert isinstance(rows, LocalRows)
         basis, weights, m = self.basis, self.basis.sd**2, predictors
-        outside = variances.from_diagonal(rows, weights, 1)
-        out = np.empty((rows.n, m, m))
-        width = basis.size * m * m + (0 if rows.sparse and basis.rows.sparse else rows.d)
-        for part in linalg.tiles(rows.n, step=max(1, 2**23 // width)):
-            piece = LocalRows(rows.block.ready(part), rows.intercept, rows.shift)
-            products = wide.cross_products(basis.rows, piece, weights[rows.intercept :])
-            spanned = linalg.triangular_times(basis.inverse, True, products)
-            small = np.vstack([kept_columns(piece, basis.kept).T, spanned]).T
+        outside = variances.by_diagonal(rows, weights, 1).step
+        cross = wide.cross_products(basis.rows, rows, weights[rows.intercept :])
+        kept, mix = _picker(rows, basis.kept), coupling(m)
+
+        def step(_: None, block: Block) -> Array:
+            spanned = linalg.triangular_times(basis.inverse, True, cross(block))
+            small = np.vstack([kept(block).T, spanned]).T
             roots = np.stack([small @ root for root in np.split(self.inner.root, m)], axis=1)
-            rest = np.maximum(outside[part] - np.einsum("ij,ij->j", spanned, spanned), 0)
-            out[part] = np.einsum("iak,ibk->iab", roots, roots) + rest[:, None, None] * coupling(m)
-        return out.ravel() if m == 1 else out
+            rest = np.maximum(outside(None, block) - np.einsum("ij,ij->j", spanned, spanned), 0)
+            out = np.einsum("iak,ibk->iab", roots, roots) + rest[:, None, None] * mix
+            return out.ravel() if m == 1 else out
+
+        extra = basis.size * m * m + (0 if rows.sparse and basis.rows.sparse else rows.d)
+        shape, least = () if m == 1 else (m, m), max(1, 2**22 // extra)
+        return Pass(step, per_row=shape, cost=basis.size, extra=extra, least_rows=least)
 
 
 def choose_kept(rows: LocalRows, sd: Array, extent: Array, present: Array) -> Array:
@@ -222,7 +232,7 @@ def span(rows: LocalRows, sd: Array, kept: Array) -> tuple[Basis, Array, Array]:
     sd[kept] = 0
     products = wide.row_products(rows, sd[rows.intercept :] ** 2)
     design = np.zeros((rows.n, len(kept) + rows.n))
-    design[:, : len(kept)] = kept_columns(rows, kept)
+    design[:, : len(kept)] = _picker(rows, kept)(rows.block)
     # Centred or repeated rows make the matrix singular. A ridge at the level of its rounding error
     # amounts to that much noise in each linear predictor.
     ridge = 1e-13 * rows.n * (products.diagonal() + np.median(products.diagonal())) + 1e-200

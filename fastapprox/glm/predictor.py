@@ -23,6 +23,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.exchangeable import coupling
 from fastapprox.gaussian.form import Rooted
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.projection import project
 from fastapprox.glm.family import Family
 from fastapprox.glm.groups import NewLevel
 from fastapprox.inference.model import Predictor
@@ -198,13 +199,12 @@ class RegressionPredictor(Predictor):
             if np.isfinite(design).all():
                 roots = form.root_of(design.T)
                 return design @ q._theta, np.square(roots, out=roots).sum(0)
-        rows = LocalRows(read_block(matrix)).centred(self.intercept, centring.centre, centring.far)
-        with using_threads():
-            mean = rows.times(q._theta, m)
-            if not np.isfinite(mean).all():
-                refuse_non_finite(rows, self.columns, first)
-                raise ValueError(f"X has values so large that predictions overflow. {FILL_OR_DROP}")
-            variance = form.row_variances(rows, m)
+        rows = LocalRows(read_block(matrix))
+        with using_threads(), np.errstate(invalid="ignore", over="ignore"):
+            mean, variance = project(q, rows, self.intercept, m)
+        if not np.isfinite(mean).all():
+            refuse_non_finite(rows, self.columns, first)
+            raise ValueError(f"X has values so large that predictions overflow. {FILL_OR_DROP}")
         if offset is not None:
             mean[:, 0] += per_row_numbers(offset, "offset", rows, signed=True)
         return mean[:, 0] if m == 1 else mean, variance

@@ -10,10 +10,13 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from fastapprox.design.blocks import read_block
+from fastapprox.design.curvature import PatternGram
 from fastapprox.design.local import LocalRows
+from fastapprox.gaussian.block_diagonal import BlockDiagonal
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.low_rank import principal_moves, updated, with_precision
 from fastapprox.gaussian.recentred import Recentred
 from fastapprox.gaussian.sparse import Sparse, pattern_of
 from fastapprox.kernels.runtime.threads import using_threads
@@ -212,3 +215,30 @@ def test_several_linear_predictors(intercept, dense):
     expected = np.einsum("ni,aibj,nj->nab", design(new, centring), blocks, design(new, centring))
     assert_allclose(prior.row_variances(as_rows(new, centring), 3), expected, atol=1e-9)
     assert_allclose(prior.summed_variances(3), np.einsum("aibi->i", blocks))
+
+
+def test_a_prior_with_a_term_of_low_rank_and_new_coefficients_stays_sparse():
+    rng = np.random.default_rng(5)
+    X, _ = random_design(rng, 50, 40, 2)
+    centring = centring_of(X, True)
+    base = form_of(as_rows(sparse.csr_array(X), centring), rng.random(50), Diagonal(np.ones(41)))
+    moves = principal_moves(base, np.arange(3))
+    earlier = updated(base, moves, np.diag([0.8, -0.4, 2.0]))
+    X = np.c_[random_design(rng, 30, 40, 2)[0], np.eye(5)[np.arange(30) % 5]]
+    later = Centring(np.r_[X.mean(0)[:40], np.zeros(5)], np.zeros(45, bool))
+    parts = (
+        Recentred(earlier, Centring(later.centre[:40]).seen_from(centring)),
+        Diagonal(np.ones(5)),
+    )
+    prior, tau = BlockDiagonal((np.arange(41), np.arange(41, 46)), parts), rng.random(30)
+
+    rows, Z = as_rows(sparse.csr_array(X), later), design(X, later)
+    pattern, split = pattern_of(rows, prior), prior.split(rows.shift)
+    form = Sparse.from_gram(pattern, PatternGram(pattern, True).of(rows, tau), split, rows.shift)
+    form = with_precision(
+        form, Centring(rows.shift).gradient_from_user(split.outside), split.weights
+    )
+    P = prior.times(np.eye(46)) + Z.T * tau @ Z
+    assert_allclose(form.solve(np.eye(46)), np.linalg.inv(P), atol=1e-9)
+    assert_allclose(form.log_det, np.linalg.slogdet(P)[1])
+    assert_allclose(form.row_variances(rows), np.einsum("ij,ji->i", Z, np.linalg.solve(P, Z.T)))

@@ -194,3 +194,13 @@ def test_too_many_columns_are_refused_at_once():
             fa.Logistic(X, [0, 1])
 
     assert peak_bytes(build)[1] < 1e6
+
+
+@pytest.mark.parametrize(("covariance", "per_row"), [("full", 5), ("full", 3_000), ("diagonal", 5)])
+def test_one_row_is_predicted_without_an_array_for_each_column(covariance, per_row):
+    X, y = one_hot(61, 2**15, per_row)
+    post, row = fa.laplace(fa.Logistic(X[:60], y[:60]), covariance=covariance), X[[60]]
+    row = sparse.csr_array((row.data[:5], row.indices[:5], [0, 5]), row.shape)
+    band, peak = peak_bytes(lambda: post.linear_predictor(row))
+    assert peak < 2**15
+    assert_allclose(band, post.linear_predictor(row.toarray()), rtol=1e-8)

@@ -7,6 +7,8 @@ import numpy as np
 from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import PatternGram
 from fastapprox.design.pattern import Pattern
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.low_rank import with_precision
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.glm.solvers.newton import Factoring
@@ -48,18 +50,19 @@ class SparseSolver(Factoring):
         prior = objective.prior.precision.split(rows.shift)
         assert prior is not None
         form = Sparse.from_gram(self.pattern, sums, prior, rows.shift)
-        try:
-            # Pivots show a loss of digits well enough, unless no prior stands behind them.
-            inflation = form.pivot_inflation() if objective.proper else form.inflation()
-        except np.linalg.LinAlgError:
-            return self._loosened(form, curvature) if objective.proper else None
-        sound = inflation.max(initial=1) < (1e12 if objective.proper else 1e10)
-        return Factorisation(form, float(inflation.sum()), bool(sound), curvature)
+        outside = Centring(rows.shift).gradient_from_user(prior.outside)
 
-    def _loosened(self, form: Sparse, curvature: float) -> Factorisation | None:
-        """Far from the mode a few rows can swamp the prior; a search may still get past that."""
-        form = form.ridged(1e-10)
-        try:
-            return Factorisation(form, float(form.pivot_inflation().sum()), False, curvature)
-        except np.linalg.LinAlgError:
-            return None
+        def attempt(form: Sparse, limit: float) -> Factorisation | None:
+            try:
+                # Pivots show a loss of digits well enough, unless no prior stands behind them.
+                inflation = form.pivot_inflation() if objective.proper else form.inflation()
+                whole = with_precision(form, outside, prior.weights)
+            except np.linalg.LinAlgError:
+                return None
+            sound = bool(inflation.max(initial=1) < limit)
+            return Factorisation(whole, float(inflation.sum()), sound, curvature)
+
+        if not objective.proper:
+            return attempt(form, 1e10)
+        # Far from the mode a few rows can swamp the prior; a search may still get past that.
+        return attempt(form, 1e12) or attempt(form.ridged(1e-10), 0)
