@@ -1,7 +1,6 @@
 import arviz
 import numpy as np
 import pytest
-from arviz_stats.base import array_stats
 
 import fastapprox as fa
 from fastapprox.assess.pareto import smooth
@@ -17,6 +16,8 @@ def test_smoothing_matches_arviz(spread, draws):
     if hasattr(arviz, "psislw"):
         theirs, their_khat = arviz.psislw(logs.copy())
     else:  # ArviZ 1 takes log likelihoods, which have the other sign
+        from arviz_stats.base import array_stats
+
         theirs, their_khat = array_stats.psislw(-logs)
     assert khat == pytest.approx(float(their_khat), abs=1e-8)
     np.testing.assert_allclose(ours - np.logaddexp.reduce(ours), theirs, atol=1e-8)
