@@ -1,7 +1,7 @@
 """Quasi-Newton ascent within a box, for functions that are costly and known only roughly.
 
 Each evaluation brings its own guess at the inverse Hessian, which L-BFGS corrects. There is no line
-search, since noise would mislead one: a step that clearly loses is taken back and halved.
+search, since noise would mislead one: a step that clearly loses is taken back and cut.
 """
 
 from collections.abc import Callable
@@ -70,7 +70,7 @@ def ascend(
 ) -> tuple[Trial[S], bool]:
     """The highest trial, evaluated to its ``accuracy``, and whether it is within ``tol``."""
     inverse, bounded = InverseHessian(best.precondition, len(best.x)), np.isfinite(box[0])
-    radius, asked = LONGEST, np.inf
+    damping, asked, loosest = 1.0, np.inf, np.inf
     for left in reversed(range(most)):
         step, local = _step(best, inverse, box)
         # Leverage is a local rate, which says nothing of a long step.
@@ -80,13 +80,17 @@ def ascend(
             return best, True
         if not left:
             break
-        asked = accuracy(best) if distance < 50 * tol else max(distance / 300, accuracy(best))
-        step = np.where(bounded, np.clip(step, -radius, radius), step * min(radius / LONGEST, 1))
+        loosest = 0 if distance < 50 * tol else loosest
+        radius = LONGEST * (1 if asked == np.inf else 2)
+        asked = max(min(distance / 300, loosest), accuracy(best))
+        step = np.where(bounded, np.clip(step, -radius, radius), step) * damping
         trial = evaluate(np.clip(best.x + step, *box), best, asked)
-        if not trial.value < best.value - max(best.error, trial.error):
-            inverse.update((trial.x - best.x) * local, (best.gradient - trial.gradient) * local)
-            best, radius = trial, min(2 * radius, 2 * LONGEST)
+        fall, error = best.value - trial.value, max(best.error, trial.error)
+        # A fall within the error counts only if the gradients show an overshoot too.
+        if fall > error or (fall > 0 and (best.gradient + trial.gradient) @ step < 0):
+            damping, loosest = damping / 3, asked / 3
         else:
-            inverse.forget()
-            radius = min(radius, np.abs(step[bounded]).max(initial=radius / 4)) / 2
+            damping = min(3 * damping, 1.0)
+        inverse.update((trial.x - best.x) * local, (best.gradient - trial.gradient) * local)
+        best = best if fall > error else trial
     return best, False

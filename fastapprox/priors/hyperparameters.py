@@ -70,8 +70,14 @@ class Scale(Hyperparameter):
         return np.log(ratio) - ratio, 1 - ratio, ratio
 
     def step(self, gradient: float, information: float) -> float:
-        """Fisher's scoring step, taken in the variance, where it can reach zero."""
-        return math.log(max(1 + 2 * gradient / information, 1e-3)) / 2
+        """Fisher's scoring step, taken in the variance, where it can reach zero.
+
+        A proper prior's Jacobian adds the log sd itself, which keeps the step short of zero.
+        """
+        jacobian = float(self.prior is not None)
+        half = 0.5 + (gradient - jacobian) / information
+        ratio = half + math.hypot(half, math.sqrt(2 * jacobian / information))
+        return math.log(max(ratio, 1e-3)) / 2
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""

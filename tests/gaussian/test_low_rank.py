@@ -1,0 +1,35 @@
+"""A covariance with a change of low rank, against the same matrix held whole."""
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from fastapprox.design.inputs import as_rows
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.low_rank import updated, with_marginal
+
+RNG = np.random.default_rng(0)
+BASE = Dense.from_factor(RNG.normal(size=(6, 12)))
+COV = BASE.root @ BASE.root.T
+
+
+def test_every_operation_is_that_of_the_sum():
+    W, middle = BASE.root @ np.eye(6)[:, [0, 1, 1, 4]], np.diag([-0.7, 1, 2, 0.0])
+    form, cov, X = updated(BASE, W, middle), COV + W @ middle @ W.T, RNG.normal(size=(5, 6))
+    assert len(form.change) == 2
+    assert_allclose(form.solve(np.eye(6)), cov)
+    assert_allclose(form.times(cov), np.eye(6), atol=1e-12)
+    assert_allclose(form.log_det, -np.linalg.slogdet(cov)[1])
+    assert_allclose(form.variances(), cov.diagonal())
+    assert_allclose(form.precision_diagonal(), np.linalg.inv(cov).diagonal())
+    assert_allclose(form.row_variances(as_rows(X)), (X @ cov @ X.T).diagonal())
+    root = form.whitening().color(np.eye(6))
+    assert_allclose(root @ root.T, cov)
+    assert_allclose(form.whitening().color_transpose(np.eye(6)), root.T, atol=1e-12)
+    assert_allclose(np.cov(np.linalg.solve(root, form.draw(RNG, 50_000))), np.eye(6), atol=0.03)
+
+
+def test_a_new_marginal_leaves_the_others_conditional_alone():
+    marginal, rest = np.array([[2.0, 1], [1, 30]]), [1, 2, 4, 5]
+    form = with_marginal(BASE, np.array([0, 3]), marginal)
+    assert_allclose(form.solve(np.eye(6))[np.ix_([0, 3], [0, 3])], marginal)
+    assert_allclose(form.times(np.eye(6))[rest], np.linalg.inv(COV)[rest])

@@ -1,0 +1,34 @@
+"""The rules that integrate over hyperparameters, on densities with known moments."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special
+
+from fastapprox.inference.integration import Node, integrate
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3, 5, 13])
+def test_a_standard_normal_is_exact(axes):
+    mixture = integrate(lambda z, _: (Node(-z @ z / 2, z, z, True), None), axes)
+    places = np.array([node.mean for node in mixture.nodes])
+    assert mixture.log_integral == pytest.approx(axes * np.log(2 * np.pi) / 2, abs=1e-3)
+    assert_allclose(places.T * mixture.weights @ places, np.eye(axes), atol=3e-3)
+    assert_allclose(mixture.draws.std(0), 1, 0.01)
+
+
+@pytest.mark.parametrize(("axes", "slack"), [(1, 0.01), (2, 0.015), (3, 0.06)])
+def test_the_log_of_a_gamma_variable(axes, slack):
+    """In sds of its mode's Gaussian, as a group sd with two or three levels would be."""
+
+    def conditional(z, _):
+        logs = z / 3**0.5
+        return Node(3 * np.sum(logs - np.exp(logs)), np.exp(logs), z, True), None
+
+    mixture = integrate(conditional, axes)
+    assert mixture.log_integral / axes == pytest.approx(
+        special.gammaln(3) - 2.5 * np.log(3), abs=slack
+    )
+    assert_allclose(mixture.weights @ [node.mean for node in mixture.nodes], 1, slack)
+    values = np.exp(mixture.draws / 3**0.5)
+    assert_allclose([values.mean(0), values.std(0) * 3**0.5], 1, 2 * slack)

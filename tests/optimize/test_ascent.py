@@ -1,0 +1,37 @@
+import numpy as np
+from numpy.testing import assert_allclose
+
+from fastapprox.optimize.anderson import Anderson
+from fastapprox.optimize.ascent import Trial, ascend
+
+HESSIAN = np.array([[4.0, 1.9, 0], [1.9, 1, 0], [0, 0, 1]])
+
+
+def test_ascent_finds_the_maximum_in_a_box_from_a_poor_preconditioner():
+    def evaluate(x, near=None, accuracy=0):
+        gradient = HESSIAN @ ([30, 2, 9] - x)
+        value = -gradient @ ([30, 2, 9] - x) / 2
+        return Trial(x, value, 0.0, gradient, lambda g: g / [1, 1, 9], np.ones(3), None)
+
+    box, steps = (np.array([-np.inf, -90, -5]), np.array([np.inf, 90, 5])), []
+    best, converged = ascend(
+        evaluate, evaluate(np.zeros(3)), box, 1e-6, lambda _: 1, 200, steps.append
+    )
+    assert converged and steps[-1] <= 1e-6
+    assert_allclose(best.x, [30, 2, 5], atol=1e-5)
+
+
+def test_anderson_solves_a_linear_problem_whose_plain_iteration_diverges():
+    def image(x):
+        return x - HESSIAN @ x + 1
+
+    def products(*vectors):
+        residuals = np.subtract(vectors[1::2], vectors[::2])
+        return residuals @ residuals.T
+
+    history = Anderson((np.zeros(3), image(np.zeros(3))))
+    for _ in range(6):
+        x = history.weights() @ history.vectors
+        history = history.extended(x, image(x), products)
+    assert_allclose(HESSIAN @ x, 1, 1e-5)
+    assert history.restarted().damping == 1 == 2 * history.restarted().restarted().damping

@@ -1,0 +1,66 @@
+"""The terms of a prior: their gradients, their transforms and their hyperpriors."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import integrate, linalg, stats
+
+from fastapprox.gaussian.dense import Dense
+from fastapprox.priors.hyperparameters import Scale, log_hyperprior
+from fastapprox.priors.prior import Prior
+from fastapprox.priors.terms import Correlated, Fixed, Moments, SharedScales
+
+SCALES = tuple(Scale.around(name, 1.0, 0.7) for name in "abc")
+CORRELATED = Correlated(np.arange(6, 18), SCALES, Correlated.lkj("def", 3, 2.0))
+PRIOR = Prior(
+    (
+        Fixed(np.arange(2), np.zeros(2), np.ones(2)),
+        SharedScales(np.arange(2, 6), SCALES[:2], np.array([0, 1, 1, 0]), np.arange(1.0, 5)),
+        CORRELATED,
+    )
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=10, database=None)
+@given(st.integers(0, 2**32))
+def test_the_score_is_the_gradient_of_a_linear_models_evidence(seed):
+    rng = np.random.default_rng(seed)
+    Z, y, values = rng.normal(size=(25, 18)), rng.normal(0, 3, 25), rng.normal(0, 0.7, 8)
+
+    def precision(values):
+        return PRIOR.at(values).precision.times(np.eye(18))
+
+    def evidence(values):
+        return stats.multivariate_normal(
+            cov=Z @ linalg.inv(precision(values)) @ Z.T + np.eye(25)
+        ).logpdf(y)
+
+    form = Dense.from_precision(precision(values) + Z.T @ Z)
+    mean = form.solve(Z.T @ y)
+    differences = [(evidence(values + h) - evidence(values - h)) / 2e-5 for h in 1e-5 * np.eye(8)]
+    assert_allclose(
+        PRIOR.score(values, Moments(mean, form, mean, 1, 25)).gradient, differences, atol=1e-5
+    )
+    assert PRIOR.at(values).precision.log_det == pytest.approx(
+        np.linalg.slogdet(precision(values))[1]
+    )
+    assert_allclose(PRIOR.unconstrained(PRIOR.natural(values)), values, atol=1e-9)
+
+
+@pytest.mark.parametrize("hyperparameter", CORRELATED.hyperparameters[2:])
+def test_a_hyperprior_is_a_density_with_these_derivatives(hyperparameter):
+    grid = np.linspace(-25, 8, 33_001)
+    log_density, slope, bend = log_hyperprior([hyperparameter], grid[None])[:, 0]
+    assert integrate.trapezoid(np.exp(log_density), grid) == pytest.approx(1)
+    assert_allclose(np.gradient(log_density, grid)[1:-1], slope[1:-1], 1e-5, 1e-5)
+    assert_allclose(np.gradient(slope, grid)[1:-1], -bend[1:-1], 1e-5, 1e-5)
+
+
+def test_every_correlation_has_the_lkj_marginal():
+    """In three dimensions, LKJ(2) gives each the variance 1 / 6."""
+    rng = np.random.default_rng(0)
+    partial = [2 * rng.beta(each.prior, each.prior, 50_000) - 1 for each in CORRELATED.correlations]
+    values = np.c_[np.zeros((50_000, 3)), np.arctanh(partial).T]
+    assert_allclose(CORRELATED.natural(values)[:, 3:].var(0), 1 / 6, 0.02)
