@@ -9,7 +9,10 @@ from fastapprox.assess.elbo import elbo
 from fastapprox.assess.loo import loo
 from fastapprox.density.curve.model import Curve
 from fastapprox.density.model import Density
+from fastapprox.families.gamma import Gamma
+from fastapprox.families.linear import Linear
 from fastapprox.families.logistic import Logistic
+from fastapprox.families.negative_binomial import NegativeBinomial
 from fastapprox.families.poisson import Poisson
 from fastapprox.families.probit import Probit
 from fastapprox.families.softmax import Softmax
@@ -29,10 +32,13 @@ __all__ = [
     "Density",
     "FitError",
     "Flat",
+    "Gamma",
     "Gaussian",
     "GroupPrior",
     "LearnedNormal",
+    "Linear",
     "Logistic",
+    "NegativeBinomial",
     "Network",
     "Normal",
     "Poisson",

@@ -65,7 +65,8 @@ class Comparison:
 
 def _same_responses(first: Likelihood, second: Likelihood) -> bool:
     def vectors(of: Likelihood) -> list[PerRow]:
-        return [1.0 if v is None else v for v in (of.data.y, of.frequencies, of.trials)]
+        y, trials = (of.observed.y, None) if of.observed else (of.data.y, of.trials)
+        return [1.0 if v is None else v for v in (y, of.frequencies, trials)]
 
     pairs = zip(vectors(first), vectors(second), strict=True)
     return first.rows.n == second.rows.n and all(np.all(a == b) for a, b in pairs)

@@ -1,9 +1,21 @@
 """The regression models, one likelihood in each file. Importing one enters it in `FAMILIES`."""
 
+from fastapprox.families.gamma import Gamma
+from fastapprox.families.linear import Linear
 from fastapprox.families.logistic import Logistic
+from fastapprox.families.negative_binomial import NegativeBinomial
 from fastapprox.families.poisson import Poisson
 from fastapprox.families.probit import Probit
 from fastapprox.families.softmax import Softmax
 from fastapprox.glm.family import FAMILIES
 
-__all__ = ["FAMILIES", "Logistic", "Poisson", "Probit", "Softmax"]
+__all__ = [
+    "FAMILIES",
+    "Gamma",
+    "Linear",
+    "Logistic",
+    "NegativeBinomial",
+    "Poisson",
+    "Probit",
+    "Softmax",
+]

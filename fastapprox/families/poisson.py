@@ -1,16 +1,13 @@
 """Poisson regression."""
 
-import math
 from typing import Any
-
-import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.rows import Rows
-from fastapprox.families.responses import log_factorial, read_counts
+from fastapprox.families.responses import RATES, log_factorial, read_counts
 from fastapprox.glm.likelihood import Outcome
 from fastapprox.glm.model import RegressionModel
-from fastapprox.glm.pointwise import Pointwise
+from fastapprox.glm.pointwise import LogLink
 from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.inference.noise import POISSON
 from fastapprox.kernels.families.poisson import poisson
@@ -18,26 +15,13 @@ from fastapprox.kernels.link import Link
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 
 
-class PoissonFamily(Pointwise):
-    """E[y] = exp(η)."""
+class PoissonFamily(LogLink):
+    """Counts whose variance is their mean."""
 
     name = "Poisson"
-    prior_caps = 1.0, 1.0
     ratio_name = "rate ratio"
     link = Link(poisson)
     noise = POISSON
-
-    def response(self, eta: Array) -> Array:
-        """The rate."""
-        return np.exp(eta)
-
-    def predictive(self, mean: Array, variance: Array) -> Array:
-        """The mean of a log-normal."""
-        return np.exp(mean + variance / 2)
-
-    def predictor_for(self, share: float, weight: float) -> float:
-        """Log rate, with half an event added."""
-        return math.log(share + 0.5 / weight)
 
     def expected(self, mean: Array, variance: Array, y: Array) -> Array:
         """In closed form: the terms at η + variance / 2, less that shift's effect on yη."""
@@ -85,8 +69,7 @@ class Poisson(RegressionModel):
         )
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
-        remedy = "For rates, pass the counts as y, with offset=np.log(exposure)."
-        return Outcome(read_counts(y, "y", rows, remedy), constants=_constants)
+        return Outcome(read_counts(y, "y", rows, RATES), constants=_constants)
 
 
 def _constants(y: Array, trials: None) -> Array:

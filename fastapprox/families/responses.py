@@ -1,5 +1,6 @@
 """Reading a regression's ``y``: labels or counts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,21 @@ from fastapprox.design.rows import Rows
 from fastapprox.glm.likelihood import Outcome
 from fastapprox.tabular.labels import encode_labels
 
-_TABLE = 1024  # counts below this look their log factorial up
+RATES = "For rates, pass the counts as y, with offset=np.log(exposure)."
+
+
+def by_count(function: Callable[[Array], Array], counts: Array) -> Array:
+    """A costly function of whole numbers, looked up in a table where they are few."""
+    if len(counts) and (largest := counts.max()) < len(counts) / 2:
+        return function(np.arange(largest + 1))[counts.astype(np.intp)]
+    return function(counts)
 
 
 def log_factorial(counts: Array) -> Array:
     """The log of each count's factorial."""
     from scipy.special import gammaln
 
-    if len(counts) > _TABLE and counts.max() < _TABLE:
-        return gammaln(np.arange(1.0, _TABLE + 1))[counts.astype(np.intp)]
-    return gammaln(counts + 1)
+    return by_count(lambda each: gammaln(each + 1), counts)
 
 
 def read_counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:

@@ -30,7 +30,7 @@ def crowded(objective: Regression) -> str | None:
 
 def _skewed_levels(objective: Regression, method: str, fit: Fit) -> str | None:
     """A warning, if the levels' posteriors are so wide that their skew moves the group sds."""
-    if method not in _BIAS or objective.predictors > 1:
+    if method not in _BIAS or objective.predictors > 1 or objective.likelihood.family.quadratic:
         return None
     rows = objective.rows
     variance = float(rows.sum(np.sum, fit.form.row_variances(rows))) / rows.n

@@ -11,17 +11,33 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.glm.dispersion_score import (
+    RowLoss,
+    at_mode,
+    dispersion_score,
+    on_average,
+    over_cavity,
+)
+from fastapprox.glm.ep import ep
 from fastapprox.glm.laplace import laplace
+from fastapprox.glm.least_squares import least_squares
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Method, Solved, Solver, Warm
+from fastapprox.glm.vi import vi
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.ascent import Trial
 from fastapprox.optimize.line_search import Point
-from fastapprox.priors.hyperparameters import limits, log_hyperprior
+from fastapprox.priors.hyperparameters import Score, limits, log_hyperprior
 from fastapprox.priors.terms import Moments
 
 _LEAST_INFORMATION = 1e-200
+_ROW_LOSSES: dict[Method, RowLoss] = {
+    laplace: at_mode,
+    least_squares: at_mode,
+    vi: on_average,
+    ep: over_cavity,
+}
 
 
 class State(NamedTuple):
@@ -103,12 +119,20 @@ class Evidence:
             tilt = self.solver.newton_step(objective, fit, log_det_gradient(objective, fit))
         return self.scored(values, solution, tilt, accuracy)
 
+    def _dispersion_score(self, value: float, solution: Solved, tilt: Array) -> Score:
+        (fit, warm), likelihood = solution, self.objective.likelihood
+        moves = np.column_stack(np.broadcast_arrays(fit.mean, tilt))
+        rows = fit.form.row_variances(likelihood.rows), warm.sites()
+        return dispersion_score(likelihood, value, _ROW_LOSSES[self.method], moves, *rows)
+
     def scored(self, values: Array, solution: Solved, tilt: Array, accuracy: float) -> Trial[State]:
         """The trial for a fit whose mean, were the determinant counted, would be ``tilt`` less."""
         objective, fit = self.objective, solution.fit
         hyperparameters, m = objective.hyperparameters, objective.predictors
         moments = Moments(fit.mean, fit.form, fit.mean - 2 * tilt, m, objective.rows.n)
         score = objective.terms.score(values, moments)
+        if objective.likelihood.dispersion:
+            score = Score.joined([score, self._dispersion_score(values[-1], solution, tilt)])
         log_prior, slope, bend = log_hyperprior(hyperparameters, values)
         gradient = score.gradient + slope
         information = np.maximum(score.information + bend, _LEAST_INFORMATION)

@@ -71,6 +71,8 @@ class Family(ABC):
         How y scatters around E[y].
     dispersion : float or None
         The value of the noise's parameter, for a fit that did not learn it.
+    quadratic : bool
+        Whether the loss is quadratic in the linear predictor, so that Laplace's method is exact.
     predictors : int
         Linear predictors for each row.
     predictor_shape, mean_shape, tau_shape : tuple
@@ -85,6 +87,7 @@ class Family(ABC):
     ratio_remarks: ClassVar[tuple[str, ...]] = ()
     noise: ClassVar[Noise]
     dispersion: float | None = None
+    quadratic: ClassVar[bool] = False
     predictors: int = 1
     predictor_shape: tuple[int, ...] = ()
     mean_shape: tuple[int, ...] = ()
@@ -103,6 +106,10 @@ class Family(ABC):
     def prefixes(self, classes: Array | None) -> tuple[str, ...]:
         """For each linear predictor, what its coefficients' names begin with."""
         return ("",)
+
+    def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
+        """The linear predictor's typical value and spread, in which default priors are stated."""
+        return 0.0, 1.0
 
     @abstractmethod
     def tally(self, y: Array, weight: Array | None) -> Array:

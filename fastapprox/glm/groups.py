@@ -48,9 +48,12 @@ def group_terms(
 ) -> Iterator[PriorTerm]:
     """The prior of each term's effects."""
     prior: Any = stated if isinstance(stated, GroupPrior) else None
+    unit = likelihood.unit
     for term, block in group_blocks(groups, likelihood.rows.p):
         scales = tuple(
-            Scale.around(name, 1 / size, prior and prior.scale / (scale if prior.autoscale else 1))
+            Scale.around(
+                name, unit / size, prior and prior.scale * (unit / scale if prior.autoscale else 1)
+            )
             for name, scale, size in zip(
                 _sd_names(term), *_covariates(term, block, likelihood), strict=True
             )

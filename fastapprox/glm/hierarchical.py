@@ -19,6 +19,7 @@ from fastapprox.gaussian.form import LOG_2PI, units
 from fastapprox.gaussian.low_rank import updated, with_marginal
 from fastapprox.glm.evidence import Evidence, State, is_noisy
 from fastapprox.glm.laplace import laplace
+from fastapprox.glm.least_squares import least_squares
 from fastapprox.glm.level_correction import Correction, correction_for
 from fastapprox.glm.prior import as_used
 from fastapprox.glm.solvers.solver import Solved, Warm
@@ -59,7 +60,10 @@ class _Peak(NamedTuple):
 
 def _spacing(evidence: Evidence, best: Trial[State]) -> float:
     """The step of a difference of gradients, in sds. More data make the curvature more level."""
-    if evidence.method is not laplace:  # whose fits are too costly to take to many digits
+    if evidence.method not in (
+        laplace,
+        least_squares,
+    ):  # whose fits are too costly to take to many digits
         return 0.3
     return float(np.clip(1e-3 * math.sqrt(best.state.information.max(initial=0)), 0.01, 0.1))
 
@@ -147,7 +151,7 @@ def _integrated(
     return fit, draws
 
 
-def _limit_notes(hyperparameters: Sequence[Hyperparameter], values: Array) -> tuple[str, ...]:
+def limit_notes(hyperparameters: Sequence[Hyperparameter], values: Array) -> tuple[str, ...]:
     """Sentences on the hyperparameters that ended on a limit."""
     reasons: dict[str, list[str]] = {}
     for each, value in zip(hyperparameters, values.tolist(), strict=True):
@@ -194,14 +198,14 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
         mode, spread = np.clip(peak.values, low, high), proper & uncertain
         draws = np.where(spread, draws, mode) if spread.any() else mode[None]
 
-    notes, log_evidence = _limit_notes(hyperparameters, mode), fit.log_evidence
+    notes, log_evidence = limit_notes(hyperparameters, mode), fit.log_evidence
     if (held := proper & ~uncertain).any():
         notes += ("This fit holds the hyperparameters at their mode, so its sds are too small.",)
         log_evidence += (LOG_2PI - np.log(best.state.information[held])).sum() / 2
         log_evidence += 0 if first else log_hyperprior(hyperparameters, mode)[0].sum()
     names = [each.name for each in hyperparameters]
     # A level's prior sd, averaged over the hyperparameters, is the root mean square of theirs.
-    averaged = objective.at(np.log(np.exp(2 * draws).mean(0)) / 2).prior
+    averaged = objective.prior_at(np.log(np.exp(2 * draws).mean(0)) / 2)
     return replace(
         fit,
         prior=as_used(averaged, objective.rows.d),

@@ -1,7 +1,7 @@
 """A regression's likelihood: rows, responses, and the family that joins them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
+from fastapprox.glm.dispersed import Dispersed
 from fastapprox.glm.family import Family, Responses, linear_predictor, weighted
 from fastapprox.glm.pointwise import Pointwise
 from fastapprox.kernels.pairs import Pairs, at_pairs
+from fastapprox.priors.dispersion import Dispersion
 
 
 class Outcome(NamedTuple):
@@ -52,6 +54,13 @@ class Likelihood:
         From ``y`` and ``trials``, the part of one observation's loss that ``constant`` sums.
     variances : per-row values or None
         If given, the loss is the expected one, over linear predictors with these variances.
+    location, unit : float
+        The family's `units`.
+    observed : Responses or None
+        For a family with a dispersion, the responses before that changes them. Its power is then
+        in ``trials``.
+    dispersion : Dispersion or None
+        If it is to be learned.
     """
 
     rows: Rows
@@ -64,6 +73,10 @@ class Likelihood:
     trials: PerRow | None = None
     constants: Callable[..., Array] | None = None
     variances: PerRow | None = None
+    location: float = 0.0
+    unit: float = 1.0
+    observed: Responses | None = None
+    dispersion: Dispersion | None = None
 
     @classmethod
     def of(
@@ -80,9 +93,41 @@ class Likelihood:
         if constants := outcome.constants:
             parts = data.y, outcome.trials, frequencies
             constant = rows.sum(lambda y, t, w: weighted(constants(y, t), w).sum(), *parts)
+        counts = frequencies, outcome.trials, constants, None
         return cls(
-            rows, family, data, total, share, constant, frequencies, outcome.trials, constants
+            rows, family, data, total, share, constant, *counts, *family.units(rows, data, total)
         )
+
+    def given(self, dispersion: Any) -> "Likelihood":
+        """For this dispersion, as users state it: one number, or one for each row."""
+        rows, family, each = self.rows, self.dispersed, np.ndim(dispersion) > 0
+        assert self.observed is not None
+        (y, frequencies, offset), power = self.observed, family.power(dispersion)
+        trials = rows.place(power if each else np.full_like(y, power))
+        weight = trials if frequencies is None else rows.place(frequencies * power)
+        y, offset = (
+            v if v is None else rows.place(v) for v in family.standardised(y, offset, dispersion)
+        )
+
+        def sums(y: Array, weight: Array, frequencies: Any, trials: Array) -> Array:
+            constants = family.constants(y, trials if each else power)
+            return np.array([weight.sum(), y @ weight, weighted(constants, frequencies).sum()])
+
+        total, tally, constant = rows.sum(sums, y, weight, frequencies, trials).tolist()
+        changed = {"total": total, "share": np.array([tally / total]), "constant": constant}
+        data = Responses(y, weight, offset)
+        return replace(self, data=data, trials=trials, constants=family.constants, **changed)
+
+    def at(self, value: float) -> "Likelihood":
+        """For this value of the hyperparameter ``dispersion``."""
+        assert self.dispersion is not None
+        return self.given(float(self.dispersion.natural(value)))
+
+    @property
+    def dispersed(self) -> Dispersed:
+        """The family, where it is known to have a dispersion."""
+        assert isinstance(self.family, Dispersed)
+        return self.family
 
     @property
     def pointwise(self) -> Pointwise:

@@ -34,6 +34,7 @@ from fastapprox.priors.stated import Normal
 from fastapprox.tabular.encoding import Encoding
 
 ALL_FORMS = ("full", "diagonal", "implicit")
+_PER_ROW = "weights", "offset", "trials", "noise_sd"  # the arguments that may name a column
 _FAR = 10  # a mean this many sds from zero is subtracted before any product is taken
 
 
@@ -90,9 +91,7 @@ class RegressionModel(Model):
         """
         from fastapprox.tabular.formula import read_formula
 
-        given: dict[str, Any] = {
-            key: options[key] for key in ("weights", "offset", "trials") if key in options
-        }
+        given: dict[str, Any] = {key: options[key] for key in _PER_ROW if key in options}
         earlier = _earlier(options.get("prior"))
         encoding = earlier.encoding if earlier else None
         read = read_formula(
@@ -112,6 +111,10 @@ class RegressionModel(Model):
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
         raise NotImplementedError
+
+    def _with_dispersion(self, likelihood: Likelihood, prior: Any, vectors: Any) -> Likelihood:
+        """The likelihood with its dispersion given or to be learned, if it has one."""
+        return likelihood
 
     def _build(
         self, X: Any, y: Any, intercept: bool, stated: Stated, classes: Any = None, **vectors: Any
@@ -151,6 +154,7 @@ class RegressionModel(Model):
                 rows, family, data, outcome, frequencies, float(columns.weight)
             )
             terms = Prior(()) if update else prior_terms(stated, likelihood, columns, design)
+            likelihood = self._with_dispersion(likelihood, stated.slopes, given)
 
         m, self._classes = family.predictors, outcome.classes
         names = Names(design.names, rows.d, intercept, family.prefixes(outcome.classes))
@@ -158,7 +162,7 @@ class RegressionModel(Model):
         inherited = earlier is not None and (earlier.unnamed_offset or earlier.offset is not None)
         unnamed = named is None and (inherited or (offset is not None and bool(offset.any())))
         self._predictor = RegressionPredictor(
-            family,
+            likelihood.family,
             rows.d,
             intercept,
             design.encoding,
@@ -181,7 +185,7 @@ class RegressionModel(Model):
         self.dim, self._n_obs = len(extent), rows.n
 
     def _updated(self, q: Gaussian, names: Names, centring: Centring) -> GaussianPrior:
-        """An earlier posterior as the prior. Its hyperparameters are not learned again."""
+        """An earlier posterior as the prior. Only a dispersion is learned again."""
         now, earlier = self._predictor, _earlier(q) or self._predictor
         grown = earlier.groups and now.width > earlier.width
         before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
@@ -199,7 +203,7 @@ class RegressionModel(Model):
         fit, predictor = fit_regression(self._objective, method, settings), self._predictor
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
-        return replace(fit, predictor=predictor, hyper=fit.hyper or self._hyper)
+        return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
 
     @property
     def _rough_method(self) -> str:
@@ -232,6 +236,11 @@ class RegressionModel(Model):
         return predictor, hyper, prior
 
     def _fixed_objective(self) -> Objective:
+        if own := self._objective.likelihood.dispersion:
+            raise ValueError(
+                f"This model learns {own.name}, so it has no fixed loss. Build it with {own.name}= "
+                "a number, such as a fit's post.hyper has."
+            )
         if self._objective.hyperparameters:
             raise ValueError(
                 "This model learns its prior, so it has no fixed loss. Fit it, then build it again "
@@ -245,10 +254,16 @@ class RegressionModel(Model):
             getattr(q, "hyper", None),
             getattr(q, "prior", None),
         )
-        if hyper and hyper.names == [each.name for each in objective.hyperparameters]:
-            return objective.at(objective.unconstrained(hyper.mean))
+        names = [each.name for each in objective.hyperparameters]
+        if names and hyper and hyper.names[-len(names) :] == names:
+            return objective.at(objective.unconstrained(hyper.mean[-len(names) :]))
         d, sd = objective.rows.d, objective.prior.sd
-        if objective.hyperparameters and isinstance(found, Normal) and np.shape(found.sd) == (d,):
+        if (
+            names
+            and not objective.likelihood.dispersion
+            and isinstance(found, Normal)
+            and np.shape(found.sd) == (d,)
+        ):
             assert sd is not None
             sd = np.concatenate([sd[: len(sd) - d], found.sd])
             return replace(objective, prior=GaussianPrior.from_sds(objective.prior.mean, sd))

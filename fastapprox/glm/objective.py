@@ -90,20 +90,32 @@ class Regression(Objective):
 
     @property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:
-        """What a fit is to learn besides the coefficients."""
-        return self.terms.hyperparameters
+        """What a fit is to learn besides the coefficients: the prior's, then any dispersion."""
+        dispersion = self.likelihood.dispersion
+        return (*self.terms.hyperparameters, *([dispersion] if dispersion else []))
 
     def at(self, values: Array) -> "Regression":
         """The objective given its hyperparameters."""
-        return replace(self, prior=self.terms.at(values)) if len(values) else self
+        of = self.likelihood
+        return replace(
+            self, prior=self.prior_at(values), likelihood=of.at(values[-1]) if of.dispersion else of
+        )
+
+    def prior_at(self, values: Array) -> GaussianPrior:
+        """The prior alone, given the hyperparameters."""
+        return self.terms.at(values) if self.terms.hyperparameters else self.prior
 
     def natural(self, values: Array) -> Array:
         """Hyperparameters (last axis) on the scale that users see."""
-        return self.terms.natural(values)
+        own = self.likelihood.dispersion
+        last = [own.natural(values[..., -1:])] if own else []
+        return np.concatenate([self.terms.natural(values), *last], -1)
 
     def unconstrained(self, natural: Array) -> Array:
         """The inverse of `natural`, for one set of values."""
-        return self.terms.unconstrained(natural)
+        own = self.likelihood.dispersion
+        last = own.unconstrained(natural[-1:]) if own else natural[:0]
+        return np.append(self.terms.unconstrained(natural), last)
 
     @cached_property
     def constant(self) -> float:

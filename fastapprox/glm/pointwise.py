@@ -1,5 +1,6 @@
 """Families with one linear predictor. Quadrature supplies what VI, EP and `loo` need of them."""
 
+import math
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -151,6 +152,24 @@ class Pointwise(Family):
         without = self.tilted(mean + gap, spread, y, trials)[0]
         within = self.tilted(mean, variance, y, trials)[0]
         return LeftOut(without, within, tau * variance, slope[:, None])
+
+
+class LogLink(Pointwise):
+    """E[y] = exp(η)."""
+
+    prior_caps = 1.0, 1.0
+
+    def response(self, eta: Array) -> Array:
+        """The rate."""
+        return np.exp(eta)
+
+    def predictive(self, mean: Array, variance: Array) -> Array:
+        """The mean of a log-normal."""
+        return np.exp(mean + variance / 2)
+
+    def predictor_for(self, share: float, weight: float) -> float:
+        """Log rate, with half an event added."""
+        return math.log(share + 0.5 / weight)
 
 
 class Match(NamedTuple):

@@ -147,9 +147,9 @@ def _entries(stated: Stated, blocks: NamedBlocks, fixed: int) -> list[_Entry]:
     return [entry._replace(columns=np.arange(d)) if covers else entry]
 
 
-def _intercept(stated: Stated, present: bool) -> tuple[list[float], list[float]]:
+def _intercept(stated: Stated, likelihood: Likelihood) -> tuple[list[float], list[float]]:
     """Its mean and sd, if there is one."""
-    prior = stated.intercept
+    prior, present = stated.intercept, likelihood.rows.intercept
     if isinstance(stated.slopes, Mapping) and INTERCEPT in stated.slopes:
         if prior is not None or not present:
             reason = "intercept_prior is given too" if present else "there is none"
@@ -159,7 +159,7 @@ def _intercept(stated: Stated, present: bool) -> tuple[list[float], list[float]]
     if not present:
         return [], []
     if prior is None and not isinstance(stated.slopes, Flat):
-        return [0.0], [10.0]
+        return [likelihood.location], [10.0 * likelihood.unit]
     if not isinstance(prior, Normal):
         return [0.0], [np.inf]
     if np.size(prior.mean) != 1 or np.size(prior.sd) != 1:
@@ -174,10 +174,14 @@ def _default_sds(columns: ColumnStatistics, scale: Array, fixed: int, family: Fa
 
 
 def _learned(
-    entry: _Entry, names: Sequence[str], columns: ColumnStatistics, fixed: int, intercept: bool
+    entry: _Entry,
+    names: Sequence[str],
+    columns: ColumnStatistics,
+    fixed: int,
+    likelihood: Likelihood,
 ) -> SharedScales:
     """The term for the columns that have a label."""
-    prior, key = entry.prior, entry.key
+    prior, key, intercept = entry.prior, entry.key, likelihood.rows.intercept
     if prior.groups is not None:
         labels = entry.values("groups", names)
     else:
@@ -189,10 +193,10 @@ def _learned(
     own, codes = entry.columns[codes >= 0], codes[codes >= 0]
     units = np.where(own < fixed, 1 / columns.scale[own], 1.0) if prior.autoscale else 1.0
     sizes = (columns.sd if intercept else np.hypot(columns.sd, columns.mean))[own] * units
-    # At its typical sd, a group spreads the linear predictor by 1.
+    # At its typical sd, a group spreads the linear predictor by its unit.
     spreads = np.sqrt(np.bincount(codes, sizes**2, len(found))).tolist()
     scales = (
-        Scale.around(f"sd({label})", 1 / (spread or 1), None, empirical=True)
+        Scale.around(f"sd({label})", likelihood.unit / (spread or 1), None, empirical=True)
         for label, spread in zip(found, spreads, strict=True)
     )
     return SharedScales(own + intercept, tuple(scales), codes, units)
@@ -227,20 +231,20 @@ def prior_terms(
     entries = _entries(stated, blocks, fixed)
 
     mean, sd = np.zeros(rows.p), np.empty(rows.p)
-    mean[:first], sd[:first] = _intercept(stated, rows.intercept)
-    sd[first:] = _default_sds(columns, scale, fixed, family)
+    mean[:first], sd[:first] = _intercept(stated, likelihood)
+    sd[first:] = likelihood.unit * _default_sds(columns, scale, fixed, family)
     terms: list[PriorTerm] = []
     named, default = np.zeros(rows.p, bool), np.ones(rows.p, bool)
     for entry in entries:
         prior, at = entry.prior, entry.columns + first
         named[at] = True
         if isinstance(prior, LearnedNormal):
-            terms.append(_learned(entry, blocks.names, columns, fixed, rows.intercept))
+            terms.append(_learned(entry, blocks.names, columns, fixed, likelihood))
             at = terms[-1].positions
         elif isinstance(prior, Flat):
             sd[at] = np.inf
         else:
-            units = 1 / scale[entry.columns] if prior.autoscale else 1.0
+            units = likelihood.unit / scale[entry.columns] if prior.autoscale else 1.0
             mean[at] = np.multiply(entry.values("mean", blocks.names), units)
             sd[at] = np.multiply(entry.values("sd", blocks.names), units)
         default[at] = False

@@ -43,6 +43,22 @@ class Hyper:
     def _repr_html_(self) -> str | None:
         return self._layout().html() if len(self) else None
 
+    def _updated(self, later: "Hyper") -> "Hyper":
+        """With those that a later fit learned again taken from it, and put last."""
+        kept = [i for i, name in enumerate(self._names) if name not in later._names]
+        if not (kept and len(later)):
+            return later or self
+        parts = self._draws._points[kept], later._draws._points
+        count = max(part.shape[1] for part in parts)
+        # Draws may come sorted, which would correlate the two sets.
+        order = np.random.default_rng(0).permutation(count)
+        draws = (
+            parts[0][:, order % parts[0].shape[1]],
+            parts[1][:, np.arange(count) % parts[1].shape[1]],
+        )
+        names = [*(self._names[i] for i in kept), *later._names]
+        return Hyper(names, np.append(self._mode[kept], later._mode), np.vstack(draws).T)
+
     def _layout(self) -> Layout:
         values = np.column_stack([self.mean, self.sd, self.interval(), self.mode])
         rows = list(map(estimate_cells, self._names, values))

@@ -122,8 +122,10 @@ class Prior:
 
     def natural(self, values: Array) -> Array:
         """Hyperparameters on the scale that users see."""
-        return np.concatenate([term.natural(own) for term, own in self.split(values)], -1)
+        return np.concatenate(
+            [values[..., :0], *(t.natural(own) for t, own in self.split(values))], -1
+        )
 
     def unconstrained(self, natural: Array) -> Array:
         """The inverse of `natural`, for one set of values."""
-        return np.concatenate([term.unconstrained(own) for term, own in self.split(natural)])
+        return np.concatenate([[], *(t.unconstrained(own) for t, own in self.split(natural))])

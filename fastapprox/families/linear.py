@@ -1,0 +1,150 @@
+"""Linear regression."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fastapprox._arguments import is_dask, refuse_where
+from fastapprox._types import Array
+from fastapprox.design.inputs import per_row_numbers
+from fastapprox.design.rows import Rows
+from fastapprox.families.dispersed import DispersedModel, as_positive
+from fastapprox.gaussian.form import LOG_2PI
+from fastapprox.glm.dispersed import Dispersed
+from fastapprox.glm.family import Responses, weighted
+from fastapprox.glm.likelihood import Likelihood, Outcome
+from fastapprox.glm.prior import AnyPrior, Stated
+from fastapprox.inference.noise import NORMAL
+from fastapprox.kernels.families.linear import linear
+from fastapprox.kernels.link import Link
+from fastapprox.priors.dispersion import Dispersion
+from fastapprox.priors.stated import Flat, GroupPrior, Normal
+
+_PERFECT = (
+    "The columns predict y exactly, so {} is zero and there is no posterior. Drop any column that "
+    "is made from y, add rows, or give noise_sd."
+)
+
+
+def _mean(rows: Rows, data: Responses, total: float, about: float = 0.0, power: int = 1) -> float:
+    """A moment of ``y`` less its offset."""
+
+    def summed(y: Array, weight: Array | None, offset: Array | None) -> Any:
+        gaps = y - about if offset is None else y - offset - about
+        return weighted(gaps**power, weight).sum()
+
+    return float(rows.sum(summed, *data)) / total
+
+
+class LinearFamily(Dispersed):
+    """y is normal about η."""
+
+    name = "Linear"
+    noise = NORMAL
+    prior_caps = 2.5, 2.5
+    quadratic = True
+    link = Link(linear)
+
+    def power(self, dispersion: Any) -> Any:
+        """The noise's precision."""
+        return dispersion**-2.0
+
+    def constants(self, y: Array, power: Any) -> Array:
+        """The normal density's."""
+        return np.broadcast_to((LOG_2PI - np.log(power)) / 2, y.shape)
+
+    def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
+        """The mean and sd of ``y``; with no intercept, zero and its root mean square."""
+        mean = _mean(rows, data, total) * rows.intercept
+        sd = math.sqrt(_mean(rows, data, total, mean, 2))
+        return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
+
+    def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
+        """The mean."""
+        return share if data.offset is None else np.array([_mean(rows, data, total)])
+
+    def response(self, eta: Array) -> Array:
+        """η itself."""
+        return eta
+
+    def predictive(self, mean: Array, variance: Array) -> Array:
+        """The mean of η."""
+        return mean
+
+    def predictor_for(self, share: float, weight: float) -> float:
+        """The mean."""
+        return share
+
+    def expected(self, mean: Array, variance: Array, y: Array) -> Array:
+        """In closed form."""
+        out = self.terms(mean, y)
+        out[0] += variance / 2
+        return out
+
+    def tilted(self, mean: Array, variance: Array, y: Array, power: Array) -> Array:
+        """In closed form."""
+        pull = (mean - y) * power / (1 + power * variance)
+        return np.stack([-(np.log1p(power * variance) + pull * (mean - y)) / 2, pull, power])
+
+
+class Linear(DispersedModel):
+    """Linear regression with normal noise. Laplace, VI and EP all give its exact posterior.
+
+    The default priors, and any with ``autoscale``, are in units of the sd of ``y``.
+
+    Parameters
+    ----------
+    X, intercept, weights, offset, group_prior
+        As for `Logistic`.
+    y : array_like of shape (n,)
+    noise_sd : float, array_like of shape (n,) or str, optional
+        The noise's known sd, for all rows or each; or the name of a column. By default it is
+        learned, under an exponential prior whose mean is the sd of ``y``, or flat if ``prior`` is.
+    prior : Normal, Flat, LearnedNormal or Gaussian, optional
+        As for `Logistic`, but the default sd is ``min(2.5, 2.5 / r)``. `Flat` gives ordinary
+        least squares, and with group effects REML.
+    intercept_prior : Normal or Flat, optional
+        By default, normal about the mean of ``y`` with 10 times its sd, or flat if ``prior`` is.
+    """
+
+    _family = LinearFamily
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        noise_sd: Any = None,
+        prior: AnyPrior = None,
+        intercept: bool = True,
+        intercept_prior: Normal | Flat | None = None,
+        weights: Any = None,
+        offset: Any = None,
+        group_prior: GroupPrior | Flat | None = None,
+    ) -> None:
+        if not (isinstance(noise_sd, str) or is_dask(noise_sd) or np.ndim(noise_sd)):
+            self._known, noise_sd = as_positive(noise_sd, "noise_sd"), None
+        vectors = {"weights": weights, "offset": offset, "noise_sd": noise_sd}
+        self._build(X, y, intercept, Stated(prior, intercept_prior, group_prior), **vectors)
+
+    def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
+        y = per_row_numbers(y, "y", rows, signed=True)
+        if not ((largest := float(abs(y).max())) == 0 or 1e-100 < largest < 1e100):
+            raise ValueError("y is too large or too small to square. Rescale it.")
+        return Outcome(rows.place(y))
+
+    def _dispersion(self, likelihood: Likelihood) -> Dispersion:
+        unit = likelihood.unit
+        floor = max(1e-10 * unit, 1e-15 * abs(likelihood.location))  # below which is rounding
+        limits = math.log(floor), math.log(1e3 * unit)
+        usual = Dispersion("noise_sd", math.log(unit / 2), *limits, unit)
+        return replace(usual, vanishing=_PERFECT, essential=True)
+
+    def _with_dispersion(self, likelihood: Likelihood, prior: Any, vectors: Any) -> Likelihood:
+        if vectors.get("noise_sd") is None:
+            return super()._with_dispersion(likelihood, prior, vectors)
+        sd = per_row_numbers(vectors["noise_sd"], "noise_sd", likelihood.rows, signed=True)
+        refuse_where((sd < 1e-140) | (sd > 1e140), sd, "noise_sd", "It must be positive.")
+        return replace(likelihood, observed=likelihood.data).given(likelihood.rows.place(sd))

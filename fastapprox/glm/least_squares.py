@@ -1,0 +1,90 @@
+"""A quadratic loss: its posterior is Gaussian, and its rows tell only through their moments."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg.lapack import dpstrf
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import read_block
+from fastapprox.design.curvature import Gram
+from fastapprox.design.local import LocalRows
+from fastapprox.glm import failures
+from fastapprox.glm.family import Responses, weighted
+from fastapprox.glm.laplace import laplace
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.solver import Solved, Solver, Warm
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.kernels import linalg
+
+_CANCELLED = 1e-4  # where less of y's variance is left unexplained, residuals are taken afresh
+
+
+def least_squares(
+    objective: Regression, solver: Solver, settings: Settings, warm: Warm | None
+) -> Solved:
+    """What Laplace, VI and EP all give: one factor, and one step."""
+    if not solver.exact:
+        return laplace(objective, solver, settings, warm)
+    y, weight, _ = objective.likelihood.data
+    if (inverse := solver.invert(objective, weight, None, settings.tol)) is None:
+        raise failures.singular(objective, objective.prior.mean, None)
+    (form, factor), start = inverse, objective.start() if settings.start is None else settings.start
+    # The rounding of each residual moves the mean by up to this many sds.
+    rounding = 1e-15 * math.sqrt(objective.rows.sum(lambda y, w: (y * y) @ w, y, weight))
+    mode = solver.refine(objective, start, factor, max(settings.tol, rounding))
+    settings.report(0.0)
+    evidence = objective.log_integral(mode.loss, form)
+    return Solved(Fit(mode.theta, form, evidence, mode.converged), Warm(factor))
+
+
+def _root(products: Array) -> Array:
+    """A square matrix A with Aᵀ A = ``products``, which may be singular."""
+    scale = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1))
+    upper, pivots, rank, _ = dpstrf(products / scale / scale[:, None])
+    upper[rank:] = 0
+    return np.triu(upper)[:, np.argsort(pivots)] * scale
+
+
+def _moments(objective: Regression) -> tuple[Array, Array]:
+    """A point, and the weighted products of the design's columns and the residuals there."""
+    likelihood, theta, gram = objective.likelihood, objective.baseline(), Gram(objective.rows.d, 1)
+    loss, gradient, _, sums = likelihood.evaluate(theta, gram=gram)
+    products = linalg.mirror(gram.matrix(sums, objective.rows))
+    ridged = products + np.diag(np.where(products.diagonal() > 0, 1e-10 * products.diagonal(), 1))
+    step = -cho_solve(cho_factor(ridged, check_finite=False), gradient, check_finite=False)
+    if loss + gradient @ step / 2 < _CANCELLED * loss:
+        loss, gradient, *_ = likelihood.evaluate(theta := theta + step)
+    return theta, np.block([[products, -gradient[:, None]], [-gradient, 2 * loss]])
+
+
+def condensed(objective: Regression) -> Regression:
+    """The same objective on a few rows that have the data's moments, where that saves work.
+
+    Every value of the hyperparameters then costs no pass over the data.
+    """
+    likelihood, rows = objective.likelihood, objective.rows
+    count = rows.p + 1
+    if 4 * count**2 > rows.entries or count**3 > 10 * rows.work * rows.gram_cost:
+        return objective
+    theta, products = _moments(objective)
+    table = _root(products) * math.sqrt(count / likelihood.total)
+    if rows.intercept:  # a reflection keeps the products, and makes the first column all ones
+        sign = -math.copysign(1, table[:, 0].sum())
+        normal = table[:, 0] - sign
+        table = sign * (table - np.outer(normal, normal @ table * (2 / (normal @ normal))))
+        table[:, 0] = 1
+    X = np.ascontiguousarray(table[:, rows.intercept : -1])
+    few = LocalRows(read_block(X), rows.intercept)
+    y, each = few.place(table[:, :-1] @ theta + table[:, -1]), np.full(count, 1 / count)
+    data, frequencies = Responses(y, few.place(each * likelihood.total)), None
+    if observed := likelihood.observed:
+        total = rows.sum(lambda y, w: weighted(np.ones(len(y)), w).sum(), *observed[:2])
+        observed = Responses(y, frequencies := few.place(each * total))
+    likelihood = replace(
+        likelihood, rows=few, data=data, observed=observed, frequencies=frequencies, trials=None
+    )
+    return replace(objective, likelihood=likelihood, density=None)
