@@ -18,11 +18,12 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.family import Family, Responses
 from fastapprox.glm.groups import new_levels, with_new_levels
+from fastapprox.glm.joint import Joint
 from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.glm.prior import Stated, as_used, prior_terms
-from fastapprox.glm.targets import Hierarchical, Marginalised, is_wide, starts_by_ep
+from fastapprox.glm.targets import Marginalised, is_wide, starts_by_ep
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.inference.settings import Settings
@@ -217,7 +218,7 @@ class RegressionModel(Model):
                     "This model has hyperparameters, of which that Gaussian knows nothing. Pass a "
                     "fit to this model, such as fa.laplace(model)."
                 )
-            return Hierarchical(objective, hyper, rng)
+            return Joint(objective, hyper, rng)
         fixed: Any = self._objective_of(q)
         return Marginalised(fixed) if marginalise and is_wide(fixed) else Whitened(fixed, q)
 

@@ -40,13 +40,14 @@ def _inverse_cholesky(matrix: Array) -> Array:
 class Effects(NamedTuple):
     """One term's effects, and their share of the loss: the prior's, less the log Jacobian.
 
-    ``pull_back`` takes the likelihood's gradient in the effects. It returns the whole loss's in
-    the effects, in their reference values, and in the hyperparameters.
+    ``pull`` is the prior's gradient in the effects. ``pull_back`` takes the whole loss's, and
+    returns that in their reference values and that in the hyperparameters.
     """
 
     values: Array
     loss: Array
-    pull_back: Callable[[Array], tuple[Array, Array, Array]]
+    pull: Array
+    pull_back: Callable[[Array], tuple[Array, Array]]
 
 
 class Levels:
@@ -96,8 +97,7 @@ class Levels:
         log_jacobian = sum(np.log(inverse[a, a]).sum(0) for a in range(q))
         loss = np.einsum("ajk,ajk->k", effects, pull) / 2 + levels * log_det[0].real - log_jacobian
 
-        def pull_back(gradient: Array) -> tuple[Array, Array, Array]:
-            gradient = gradient + pull
+        def pull_back(gradient: Array) -> tuple[Array, Array]:
             by_white = _times(inverse, gradient)
             by_prior = np.einsum("ajk,bjk->kab", effects, effects) / 2
             for a in range(q):  # Cholesky's adjoint: the lower triangle, with half the diagonal
@@ -106,6 +106,6 @@ class Levels:
                 turned = _times(inverse[: a + 1].swapaxes(0, 1), row)
                 by_prior += np.einsum("ajk,bjk->kab", inverse[a], turned)
             by_hyper = np.einsum("kab,ikab->ik", by_prior, prior.imag) + levels * log_det.imag
-            return gradient, _times(self._factor, by_white), 1e30 * by_hyper
+            return _times(self._factor, by_white), 1e30 * by_hyper
 
-        return Effects(effects, loss, pull_back)
+        return Effects(effects, loss, pull, pull_back)
