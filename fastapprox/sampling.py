@@ -133,7 +133,7 @@ def _trouble(run: Run, names: Sequence[str]) -> str:
             f"region such as a funnel's neck; {figures} Write a hierarchical model in its "
             "non-centred form, or use narrower priors."
         )
-    if rhat > 1.1 and run.draws.shape[2] >= 256:
+    if rhat > 1.1 and run.draws.shape[2] >= 64:
         return (
             f"The chains disagree: {figures} The posterior may be improper, or have several modes "
             "or a funnel. Use proper or narrower priors, or reparameterise."
