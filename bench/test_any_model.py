@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax
 from sklearn.datasets import load_digits, make_moons
 
 import fastapprox as fa
@@ -72,7 +72,7 @@ def scorer(log_density, dim, draws):
     return elbo
 
 
-def race(trial, work, fit, elbo, nats, *peer_arguments):
+def race(trial, work, fit, elbo, nats, *peer_arguments, target=1):
     ours = trial.time(fit)
     post = ours.result
     assert post.converged
@@ -82,8 +82,8 @@ def race(trial, work, fit, elbo, nats, *peer_arguments):
         solver, compiling = numpyro_svi.solver(*peer_arguments)
         peer = harness.fastest([solver], lambda q: reached - elbo(*q), accuracy=nats, patience=20)
         peer.error = max(peer.error, 0.0)
-    trial.versus(work, ours, peer, 1, table="any-model")
-    if peer:  # These fits of ours compile nothing.
+    trial.versus(work, ours, peer, target, table="any-model")
+    if peer:  # Our kernels are compiled once for all models, and cached on disk.
         cold = replace(
             peer, seconds=peer.seconds + compiling, name=f"{peer.name}, with compilation"
         )
@@ -164,7 +164,26 @@ def test_network_on_moons(trial):
     case = network_case(
         *make_moons(1000, noise=0.2, random_state=0), 1, 2.0, 2.0, draws=2000, nats=2, batch=128
     )
-    race(trial, "Network, diagonal VI: two moons, 1,000 x 2", *case, Tuning(1, 0.1))
+    race(trial, "Network, diagonal VI: two moons, 1,000 x 2", *case, Tuning(1, 0.1), target=3)
+
+
+def test_network_on_moons_by_held_out_loss(trial):
+    X, y = make_moons(1000, noise=0.2, random_state=0)
+    fit, _, _, *peer = network_case(X, y, 1, 2.0, 2.0, draws=2, nats=2, batch=128)
+    new, labels = make_moons(2000, noise=0.2, random_state=1)
+    new = (new - X.mean(axis=0)) / X.std(axis=0)
+    white = np.random.default_rng(1).standard_normal((250, 129))
+
+    def held_out(mean, sd):
+        """The predictions' log likelihood for each new row."""
+        p = 0.0
+        for w in np.asarray(mean) + np.asarray(sd) * np.vstack([white, -white]):
+            first = w[:96].reshape(3, 32)
+            p += expit(np.tanh(new @ first[1:] + first[0]) @ w[97:] + w[96]) / 500
+        return np.log(np.where(labels, p, 1 - p)).mean()
+
+    work = "Network, diagonal VI: two moons, by held-out loss a row"
+    race(trial, work, fit, held_out, 0.001, *peer, Tuning(1, 0.1), target=3)
 
 
 def test_network_on_digits(trial):

@@ -3,6 +3,8 @@
 Writes network_band.png in the current folder.
 """
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 
@@ -12,6 +14,9 @@ rng = np.random.default_rng(0)
 x = np.concatenate([rng.uniform(-2.5, -0.7, 40), rng.uniform(0.7, 2.5, 40)])
 y = np.sin(2 * x) + 0.1 * rng.normal(size=len(x))
 model = fa.Network(x, y, task="regression")
+
+# VI warns that its band cannot be trusted away from the data, which is what the picture shows.
+warnings.filterwarnings("ignore", ".*VI's band does not widen")
 
 grid = np.linspace(-5, 5, 400)
 figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")

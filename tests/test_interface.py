@@ -121,6 +121,4 @@ def test_imports_point_one_way(folder):
     members = [name for name in MODULES if layer(name) == LAYERS.index(folder)]
     assert members
     upward = [(a, b) for a in members for b in imports(MODULES[a]) if layer(b) > layer(a)]
-    if upward and folder in ("density", "network"):
-        pytest.xfail(f"still imports upward: {upward}")
     assert upward == []

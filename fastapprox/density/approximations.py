@@ -1,4 +1,4 @@
-"""Laplace's method and VI for models other than regressions."""
+"""Laplace's method and VI for a user's log density."""
 
 from dataclasses import replace
 
@@ -7,35 +7,21 @@ import numpy as np
 from fastapprox._arguments import check_square_size
 from fastapprox._errors import FitError
 from fastapprox._types import Array
-from fastapprox.density.curve import approximations as curve
-from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.mode import NEWTON_FOR_DIAGONAL, gaussian_at_mode
 from fastapprox.density.objective import DensityObjective
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Form
-from fastapprox.inference.model import Fit, Objective
+from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import AUTO_FULL, Settings
 from fastapprox.kernels.runtime.threads import limit_blas, thread_count
-from fastapprox.network.laplace import gauss_newton_laplace
-from fastapprox.network.protocols import Layered
-from fastapprox.network.vi import minibatch_vi
 from fastapprox.optimize.minimum import Minimiser, Unbounded
 
-_AUTO_FULL_LAYERED = 4_000  # lower, since a network's curvature is factored many times
 
-
-def laplace(objective: Objective, settings: Settings) -> Fit:
+def laplace(objective: DensityObjective, settings: Settings) -> Fit:
     """The Gaussian at the mode, with the curvature there."""
-    if isinstance(objective, CurveObjective):
-        return curve.laplace(objective, settings)
-    if isinstance(objective, Layered):
-        limit_blas()
-        settings = _resolve(settings, objective.dim, _AUTO_FULL_LAYERED)
-        return gauss_newton_laplace(objective, settings)
-    assert isinstance(objective, DensityObjective)
-    settings = _resolve(settings, objective.dim, AUTO_FULL)
+    settings = with_covariance(settings, objective.dim, AUTO_FULL)
     start = objective.start() if settings.start is None else settings.start
     search = Minimiser(
         objective, start, settings.tol, settings.max_iter, lambda _, step: settings.report(step)
@@ -43,19 +29,14 @@ def laplace(objective: Objective, settings: Settings) -> Fit:
     return gaussian_at_mode(objective, search, settings.covariance)
 
 
-def vi(objective: Objective, settings: Settings) -> Fit:
+def vi(objective: DensityObjective, settings: Settings) -> Fit:
     """The Gaussian with the highest ELBO."""
-    if isinstance(objective, CurveObjective):
-        return curve.vi(objective, settings)
-    if isinstance(objective, Layered):
-        limit_blas()
-        return minibatch_vi(objective, _resolve(settings, objective.dim, 0))
-    assert isinstance(objective, DensityObjective)
-    settings = _resolve(settings, objective.dim, AUTO_FULL)
+    settings = with_covariance(settings, objective.dim, AUTO_FULL)
     return monte_carlo_vi(objective, *_first_gaussian(objective, settings), settings)
 
 
-def _resolve(settings: Settings, dim: int, largest_full: int) -> Settings:
+def with_covariance(settings: Settings, dim: int, largest_full: int) -> Settings:
+    """Settings with "auto" resolved, once the form is seen to fit in memory."""
     if thread_count() == 1:  # Otherwise the user's function may have a use for BLAS's threads.
         limit_blas()
     if settings.covariance == "auto":

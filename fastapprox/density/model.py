@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_vector
-from fastapprox.density import approximations as general
+from fastapprox.density import approximations
 from fastapprox.density.bounds import Bounds, read_bounds
 from fastapprox.density.objective import DensityObjective
 from fastapprox.density.user_function import UserFunction
@@ -98,7 +98,8 @@ class Density(Model):
         self._objective, self._predictor, self.names = objective, limits, objective.names
 
     def _fit(self, method: str, settings: Settings) -> Fit:
-        return (general.vi if method == "vi" else general.laplace)(self._objective, settings)
+        fit = approximations.vi if method == "vi" else approximations.laplace
+        return fit(self._objective, settings)
 
     def __repr__(self) -> str:
         return f"Density(dim={self.dim})"

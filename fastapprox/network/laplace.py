@@ -24,9 +24,9 @@ from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Form
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
-from fastapprox.network.protocols import Layered
+from fastapprox.network.objective import NetworkObjective
 from fastapprox.optimize.lbfgs import InverseHessian, descend
-from fastapprox.optimize.line_search import Point
+from fastapprox.optimize.line_search import LossAndGradient, Point
 
 _MAX_ROUNDS = 300
 _STEPS_A_ROUND = 200
@@ -37,32 +37,37 @@ _TRIAL_TOL = 0.02
 _LEAST_GAIN = 0.1
 
 
-def gauss_newton_laplace(objective: Layered, settings: Settings) -> Fit:
+def gauss_newton_laplace(objective: NetworkObjective, settings: Settings) -> Fit:
     """Learn the sds, then alternate descent on the weights with updates of the curvature."""
     search = _Search(objective, settings)
     search.learn_noise()
     search.learn_sds()
-    finished = not search.exhausted or not (objective.learned or objective.learns_noise)
+    finished = not search.exhausted or not objective.hyperparameters
     while search.best.distance >= settings.tol and not search.exhausted:
         search.polish()
     best = search.best
-    prior, predictor, notes = best.objective.outcome(linearised=True)
     converged = finished and best.distance < settings.tol
-    return Fit(best.theta, best.form, best.evidence, converged, 0.0, notes, prior, predictor)
+    fit = Fit(best.theta, best.form, best.evidence, converged)
+    return best.objective.reported(fit, linearised=True)
 
 
 def descend_weights(
-    objective: Layered, theta: Array, steering: Form | None, aim: float, steps: int
+    objective: NetworkObjective,
+    function: LossAndGradient,
+    theta: Array,
+    steering: Form | None,
+    aim: float,
+    steps: int,
 ) -> Point:
-    """Take quasi-Newton steps until one is shorter than ``aim`` sds.
+    """Take quasi-Newton steps down the objective's ``function``, until one is under ``aim`` sds.
 
     They are preconditioned by ``steering``, or else by the prior, which alone holds most weights.
     """
-    variances = 1 / (objective.n_rows * objective.prior.precisions)
+    variances = 1 / (objective.n_rows * objective.precisions)
     precondition = partial(np.multiply, variances) if steering is None else steering.solve
-    point = Point.at(objective.loss_and_gradient, theta)
+    point = Point.at(function, theta)
     inverse = InverseHessian(precondition, objective.dim)
-    for new, length in islice(descend(objective.loss_and_gradient, point, inverse), steps):
+    for new, length in islice(descend(function, point, inverse), steps):
         point = new
         if length < aim:
             break
@@ -73,7 +78,7 @@ def descend_weights(
 class _Round:
     """The Gaussian at the end of a descent, which is ``distance`` sds from the mode."""
 
-    objective: Layered
+    objective: NetworkObjective
     theta: Array
     form: Form
     evidence: float
@@ -87,9 +92,9 @@ class _Round:
     @property
     def misfit(self) -> float:
         """Minus the log likelihood of its predictions for the training rows."""
-        objective = self.objective
+        objective, prior = self.objective, self.objective.prior
         loss = objective.at_draws(self.theta[None], False)[0][0]
-        return float(loss - objective.prior.loss_and_gradient(self.theta)[0] + self.spill)
+        return float(loss - prior.penalty(self.theta)[0] - prior.constant + self.spill)
 
     @property
     def steering(self) -> Form | None:
@@ -102,7 +107,7 @@ class _Round:
 class _Search:
     """The round with the highest evidence so far, and the ways to better it."""
 
-    def __init__(self, objective: Layered, settings: Settings) -> None:
+    def __init__(self, objective: NetworkObjective, settings: Settings) -> None:
         self.settings, self.rounds = settings, 0
         self.first = objective.random_start(settings.rng)
         theta = self.first if settings.start is None else settings.start
@@ -120,7 +125,7 @@ class _Search:
 
     def learn_sds(self) -> None:
         """Double or halve one layer's sd at a time while that pays, then interpolate."""
-        layers = len(self.best.objective.learned)
+        layers = len(self.best.objective.layer_scales)
         steps, fine = np.full(layers, np.log(2)), np.zeros(layers)
         layer = settled = 0
         while settled < layers:
@@ -144,7 +149,7 @@ class _Search:
 
     def learn_noise(self) -> None:
         """Set the noise variance to the squared error over its degrees of freedom, if that pays."""
-        while self.best.objective.learns_noise:
+        while self.best.objective.known_noise is None:
             best = self.best
             objective, n = best.objective, best.objective.n_rows
             # A diagonal counts correlated weights many times over, and so can exceed the rows.
@@ -152,19 +157,20 @@ class _Search:
             ratio = np.sqrt(objective.squared_error(best.theta) / freedom) / objective.noise
             if freedom * np.log(max(ratio, 1e-3)) ** 2 < _LEAST_GAIN:
                 return
-            noise = objective.noise * np.clip(ratio, 0.5, 2)
-            if self._try(objective.with_sds(objective.sds, noise)) <= _LEAST_GAIN:
+            values = objective.values.copy()
+            values[-1] += np.log(np.clip(ratio, 0.5, 2))
+            if self._try(objective.at(values)) <= _LEAST_GAIN:
                 return
 
     def _try_sds(self, log_factors: Array) -> float:
-        objective = self.best.objective
-        return self._try(objective.with_sds(objective.sds * np.exp(log_factors), objective.noise))
+        values = self.best.objective.values.copy()
+        values[: len(log_factors)] += log_factors
+        return self._try(self.best.objective.at(values))
 
-    def _try(self, objective: Layered) -> float:
+    def _try(self, objective: NetworkObjective) -> float:
         """The gain in evidence with these sds, which are kept if it counts."""
         best = self.best
-        old = np.append(best.objective.sds, best.objective.noise)
-        if self.exhausted or np.allclose(np.append(objective.sds, objective.noise), old, 0.01, 0):
+        if self.exhausted or np.allclose(objective.values, best.objective.values, 0, 0.01):
             return -np.inf
         # A unit that a narrower prior switched off has no gradient, until it is nudged.
         trial = self._round(objective, best.theta + 0.05 * self.first, best.steering)
@@ -178,10 +184,14 @@ class _Search:
         return gain
 
     def _round(
-        self, objective: Layered, theta: Array, steering: Form | None, aim: float = _TRIAL_TOL
+        self,
+        objective: NetworkObjective,
+        theta: Array,
+        steering: Form | None,
+        aim: float = _TRIAL_TOL,
     ) -> _Round:
         steps = _STEPS_A_ROUND * (3 if steering is None else 1)
-        point = descend_weights(objective, theta, steering, aim, steps)
+        point = descend_weights(objective, objective.loss_and_gradient, theta, steering, aim, steps)
         form = _curvature(objective, point.x, self.settings.covariance == "diagonal")
         distance = float(np.sqrt(point.gradient @ form.solve(point.gradient)))
         self.rounds += 1
@@ -189,8 +199,8 @@ class _Search:
         return _Round(objective, point.x, form, laplace_evidence(point.loss, form), distance)
 
 
-def _curvature(objective: Layered, theta: Array, diagonal: bool) -> Form:
-    precision, prior = objective.gauss_newton(theta, diagonal), objective.prior.form
+def _curvature(objective: NetworkObjective, theta: Array, diagonal: bool) -> Form:
+    precision, prior = objective.gauss_newton(theta, diagonal), objective.prior.precision
     if diagonal:
         return Diagonal((precision + prior.precision_diagonal()) ** -0.5)
     prior.add_precision(precision)
@@ -199,7 +209,7 @@ def _curvature(objective: Layered, theta: Array, diagonal: bool) -> Form:
 
 def _determined(found: _Round) -> float:
     """How many directions the data fix, as against the prior."""
-    prior, form = found.objective.prior.form, found.form
+    prior, form = found.objective.prior.precision, found.form
     if isinstance(prior, Dense) and isinstance(form, Dense):
         return form.dim - float(np.vdot(form.root, prior.times(form.root)))
     return form.dim - float(form.variances() @ prior.precision_diagonal())

@@ -1,5 +1,6 @@
 """A Bayesian multilayer perceptron."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -10,22 +11,28 @@ import numpy as np
 
 from fastapprox._arguments import as_count, check_size
 from fastapprox._types import Array
-from fastapprox.density import approximations as general
+from fastapprox.density.approximations import with_covariance
 from fastapprox.design.inputs import as_rows, check_indexes, per_row, per_row_numbers
 from fastapprox.design.rows import Rows
-from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Fit, Model, Objective
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.runtime.threads import limit_blas
+from fastapprox.network.laplace import gauss_newton_laplace
 from fastapprox.network.objective import NetworkObjective
 from fastapprox.network.perceptron import Perceptron
 from fastapprox.network.predictor import NetworkPredictor, dense_rows
-from fastapprox.network.protocols import WeightPrior
+from fastapprox.network.vi import minibatch_vi
+from fastapprox.priors.hyperparameters import Scale
+from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import LearnedNormal, Normal
+from fastapprox.priors.terms import Fixed, SharedScales
 from fastapprox.tabular.labels import encode_labels
 
 # Arrays as long as the parameters that a fit holds at once, counting their names as ten.
 _VECTORS = 40
+_AUTO_FULL = 4_000  # lower than for other models, since the curvature is factored many times
+_WIDEST_SD = 5.0
 _NUMBERS = 'To predict a number, pass task="regression".'
 
 
@@ -50,6 +57,7 @@ class Network(Model):
         parameters; a network's posterior also supplies its classes and standardisation.
     noise_sd : float, optional
         The sd of a regression's noise, in the units of ``y``. By default it is learned.
+        Learned sds are in ``post.hyper``.
 
     Notes
     -----
@@ -98,28 +106,31 @@ class Network(Model):
             )
 
         noise = 1.0 if not regression else noise_sd and noise_sd / predictor.y_scale
-        self._objective = NetworkObjective(
-            predictor,
-            predictor.standardise(rows),
-            (targets - predictor.y_center) / predictor.y_scale,
-            *_read_prior(prior, predictor.net),
-            noise,
-        )
+        terms, self._prior = _read_prior(prior, predictor.net)
+        inputs = predictor.standardise(rows)
+        targets = (targets - predictor.y_center) / predictor.y_scale
+        objective = NetworkObjective(predictor, inputs, targets, terms, noise, np.empty(0))
+        start = np.array([each.start for each in objective.hyperparameters])
+        self._objective = replace(objective, values=start)
         self._predictor, self._n_obs = predictor, len(rows)
         self.dim, self.names = predictor.net.dim, predictor.net.names()
         self._sizes = sizes
 
     def _fit(self, method: str, settings: Settings) -> Fit:
-        return (general.vi if method == "vi" else general.laplace)(self._objective, settings)
+        limit_blas()
+        if method == "vi":
+            return minibatch_vi(self._objective, with_covariance(settings, self.dim, 0))
+        settings = with_covariance(settings, self.dim, _AUTO_FULL)
+        return gauss_newton_laplace(self._objective, settings)
 
     def __repr__(self) -> str:
         return f"Network({self._n_obs} rows, layers {self._sizes}, dim={self.dim})"
 
     def _fixed_objective(self) -> Objective:
-        if self._objective.learned or self._objective.learns_noise:
+        if self._objective.hyperparameters:
             raise ValueError(
                 "This network learns its sds, so it has no fixed loss. Fit it, then build it again "
-                "with prior=post.prior and, for a regression, the noise_sd that the summary gives."
+                "with prior=post.prior and, for a regression, the noise_sd in post.hyper."
             )
         return self._objective
 
@@ -127,8 +138,8 @@ class Network(Model):
         found, objective = getattr(q, "_predictor", None), self._objective
         if isinstance(found, NetworkPredictor) and found.weight_sds is not None:
             assert found.noise is not None
-            if not objective.learned or len(found.weight_sds) == len(objective.learned):
-                return objective.with_sds(found.weight_sds, found.noise)
+            if len(objective.layer_scales) in (0, len(found.weight_sds)):
+                return objective.at(objective.unconstrained(found.weight_sds, found.noise))
         return self._fixed_objective()
 
 
@@ -163,26 +174,23 @@ def _center_and_scale(columns: Array) -> tuple[Array, Array]:
     return columns.mean(axis=0), np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), 1.0)
 
 
-def _read_prior(prior: Any, net: Perceptron) -> tuple[WeightPrior, object]:
+def _read_prior(prior: Any, net: Perceptron) -> tuple[Prior | GaussianPrior, object]:
     """The prior on all parameters, and what to report as used: None if it is to be learned."""
     if isinstance(prior, Gaussian):
         if len(prior.mean) != net.dim:
             raise ValueError(f"prior has {len(prior.mean)} parameters, and the network {net.dim}.")
         # Only the Gaussian is kept, without the frame or rows that a posterior may carry.
         used = Gaussian(prior.mean, scale=prior.scale)
-        return WeightPrior(used.mean, used._form), used
+        return GaussianPrior(used.mean, used._form, independent=used._form.independent), used
 
-    mean, sd = np.zeros(net.dim), np.ones(net.dim)
     if prior is None or (isinstance(prior, LearnedNormal) and prior.groups is None):
-        # Learned sds begin wide: from a narrow start, units switch off for good.
-        for span, inputs in zip(net.weight_spans()[:-1], net.sizes, strict=False):
-            sd[span] = 2 / np.sqrt(inputs)
-        return WeightPrior(mean, Diagonal(sd)), None
+        return _learned_prior(net), None
     if not isinstance(prior, Normal):
         raise TypeError(
             "prior must be None, fa.LearnedNormal() without groups, fa.Normal or a Gaussian: a "
             f"network needs a proper prior, and learns one sd a layer. It is {prior!r}."
         )
+    mean, sd = np.zeros(net.dim), np.ones(net.dim)
     weights = np.r_[net.weight_spans()]
     if not {np.size(prior.mean), np.size(prior.sd)} <= {1, len(weights)}:
         raise ValueError(
@@ -190,4 +198,19 @@ def _read_prior(prior: Any, net: Perceptron) -> tuple[WeightPrior, object]:
             "(biases are left out)."
         )
     mean[weights], sd[weights] = prior.mean, prior.sd
-    return WeightPrior(mean, Diagonal(sd)), Normal(mean[weights], sd[weights])
+    return GaussianPrior.from_sds(mean, sd), Normal(mean[weights], sd[weights])
+
+
+def _learned_prior(net: Perceptron) -> Prior:
+    """Standard normal biases, and an sd to learn for each layer's weights."""
+    spans, scales = net.weight_spans(), []
+    for layer, inputs in enumerate(net.sizes[:-1], 1):
+        low = -math.log(inputs) / 2
+        # They begin wide: from a narrow start, units switch off for good.
+        start = low + math.log(2) if layer < len(spans) else 0.0
+        scales.append(Scale(f"sd(W{layer})", start, low, math.log(_WIDEST_SD), empirical=True))
+    weights = np.r_[spans]
+    layers = np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
+    biases = np.delete(np.arange(net.dim), weights)
+    standard = Fixed(biases, np.zeros(len(biases)), np.ones(len(biases)))
+    return Prior((standard, SharedScales(weights, tuple(scales), layers)))

@@ -1,18 +1,22 @@
 """A network's loss, on standardised inputs and targets."""
 
-import copy
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.form import Form
-from fastapprox.inference.model import Predictor
-from fastapprox.network.perceptron import Normals
+from fastapprox.gaussian.form import LOG_2PI, Form
+from fastapprox.inference.model import Fit, Objective
+from fastapprox.network.outputs import Likelihood
+from fastapprox.network.perceptron import Perceptron
 from fastapprox.network.predictor import NetworkPredictor
-from fastapprox.network.protocols import Layered, WeightPrior
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.hyperparameters import Hyperparameter, Scale, limits
+from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import Normal
 
 # Activations are computed this many at a time, to stay in cache.
@@ -20,29 +24,103 @@ _BLOCK_SIZE = 2**15
 _JACOBIAN_SIZE = 2**22
 # Outputs, over all rows, from which `spill` is estimated.
 _SPILL_SIZE = 1024
-_SD_FLOOR, _SD_CAP = 1.0, 5.0
-_NOISE_FLOOR = 1e-3
+# Too little noise at first is safe; too much explains the signal away for good.
+NOISE = Scale("noise_sd", math.log(0.1), math.log(1e-3), math.inf, empirical=True)
 
 
-class NetworkObjective(Layered):
-    """The loss of ``predictor``'s network on ``X``, which has a leading column of ones."""
+@dataclass(frozen=True, eq=False)
+class NetworkObjective(Objective):
+    """The loss of a network, with its hyperparameters at ``values``.
 
-    def __init__(
-        self,
-        predictor: NetworkPredictor,
-        X: Array,
-        y: Array,
-        prior: WeightPrior,
-        given_prior: object,
-        noise: float | None,
-    ) -> None:
-        self._predictor, self._X, self._y, self._given_prior = predictor, X, y, given_prior
-        self._net, self._likelihood = predictor.net, predictor.likelihood
-        self.dim, self.n_rows, self.prior = self._net.dim, len(X), prior
-        self.learned = self._net.weight_spans() if given_prior is None else ()
-        self.learns_noise = noise is None
-        # Too little noise at first is safe; too much explains the signal away for good.
-        self.noise = 0.1 if noise is None else noise
+    Attributes
+    ----------
+    X, y : ndarray
+        ``X`` has a leading column of ones, and ``y`` a column for each output.
+    terms : Prior or GaussianPrior
+        The first has an sd to learn for each layer.
+    known_noise : float or None
+        The sd of the targets: 1 for classes, and None if it is to be learned.
+    values : ndarray
+        The logs of the layers' sds and then of the noise's, as far as they are learned.
+    """
+
+    predictor: NetworkPredictor
+    X: Array
+    y: Array
+    terms: Prior | GaussianPrior
+    known_noise: float | None
+    values: Array
+
+    def __post_init__(self) -> None:
+        vars(self).update(dim=self.net.dim)
+
+    @property
+    def net(self) -> Perceptron:
+        """The network's arithmetic."""
+        return self.predictor.net
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The likelihood of its outputs."""
+        return self.predictor.likelihood
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows."""
+        return len(self.X)
+
+    @property
+    def layer_scales(self) -> tuple[Hyperparameter, ...]:
+        """What a fit is to learn of the prior."""
+        return self.terms.hyperparameters if isinstance(self.terms, Prior) else ()
+
+    @property
+    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
+        """All that a fit is to learn."""
+        return (*self.layer_scales, *[NOISE] * (self.known_noise is None))
+
+    @cached_property
+    def prior(self) -> GaussianPrior:
+        """The prior at these values."""
+        return self.terms.at(self.values) if isinstance(self.terms, Prior) else self.terms
+
+    @cached_property
+    def precisions(self) -> Array:
+        """The diagonal of the prior's precision."""
+        return np.array(self.prior.precision.precision_diagonal())
+
+    @property
+    def noise(self) -> float:
+        """The sd of the targets."""
+        return self.known_noise or math.exp(self.values[-1])
+
+    @property
+    def constant(self) -> float:
+        """That of the prior and the likelihood, for targets in their original units."""
+        each = LOG_2PI / 2 + math.log(self.noise * self.predictor.y_scale)
+        return self.prior.constant + self.predictor.regression * self.n_rows * each
+
+    def at(self, values: Array) -> "NetworkObjective":
+        """The same with these values, or the nearest within their limits."""
+        return replace(self, values=np.clip(values, *limits(self.hyperparameters)))
+
+    def unconstrained(self, sds: Sequence[float] | Array, noise: float) -> Array:
+        """The values for these sds of the layers and of the noise, as far as they are learned."""
+        learned = [*sds[: len(self.layer_scales)], *[noise] * (self.known_noise is None)]
+        return np.log(np.maximum(learned, 1e-300))
+
+    def reported(self, fit: Fit, **options: Any) -> Fit:
+        """A fit with these values: in its prior, its hyperparameters and its predictor."""
+        sds, prior = np.exp(self.values[: len(self.layer_scales)]), None
+        if len(sds):
+            prior = Normal(0.0, np.repeat(sds, [s.stop - s.start for s in self.net.weight_spans()]))
+        mode = np.append(sds, self.noise * self.predictor.y_scale)[: len(self.values)]
+        return replace(
+            fit,
+            prior=prior,
+            hyper=Hyper([each.name for each in self.hyperparameters], mode, [mode]),
+            predictor=replace(self.predictor, weight_sds=sds, noise=self.noise, **options),
+        )
 
     def start(self) -> Array:
         """Fixed weights that break the symmetry between units."""
@@ -51,34 +129,22 @@ class NetworkObjective(Layered):
     def random_start(self, rng: np.random.Generator) -> Array:
         """Draws from the prior, but never so wide that units begin saturated."""
         sd = np.empty(self.dim)
-        for block in self._net.blocks(sd):
+        for block in self.net.blocks(sd):
             block[:] = len(block) ** -0.5
         if self.prior.mean.any():
             sd *= 1e-3  # An informative prior knows better.
-        sd = np.minimum(sd, self.prior.precisions**-0.5)
+        sd = np.minimum(sd, self.precisions**-0.5)
         return self.prior.mean + sd * rng.standard_normal(self.dim)
-
-    def with_sds(self, sds: Sequence[float] | Array, noise: float) -> "NetworkObjective":
-        """A copy with these learned sds, raised to their floors. A known noise stays as it is."""
-        new = copy.copy(self)
-        if self.learned:
-            every = np.ones(self.dim)
-            for span, sd, inputs in zip(self.learned, sds, self._net.sizes, strict=False):
-                every[span] = min(max(sd, _SD_FLOOR / inputs**0.5), _SD_CAP)
-            new.prior = WeightPrior(self.prior.mean, Diagonal(every))
-        if self.learns_noise:
-            new.noise = max(noise, _NOISE_FLOOR)
-        return new
 
     def at_draws(self, draws: Array, gradient: bool) -> tuple[Array, Array | None]:
         """The loss at each row of ``draws``, and if asked its gradient."""
-        losses, gradients = self.prior.loss_and_gradient(draws)
+        losses, gradients = self.prior.penalty(draws)
         for some, inputs, output, y in self._passes(draws):
-            losses[some] += self._likelihood.loss(output, y) / self.noise**2
+            losses[some] += self.likelihood.loss(output, y) / self.noise**2
             if gradient:
-                slope = self._likelihood.slope(output, y) / self.noise**2
-                gradients[some] += self._net.backward(draws[some], inputs, slope)
-        return losses + self._constant(self.n_rows), gradients if gradient else None
+                slope = self.likelihood.slope(output, y) / self.noise**2
+                gradients[some] += self.net.backward(draws[some], inputs, slope)
+        return losses + self.constant, gradients if gradient else None
 
     def hessian(self, theta: Array) -> Array:
         """The exact Hessian, which unlike the Gauss-Newton matrix may be indefinite."""
@@ -94,79 +160,43 @@ class NetworkObjective(Layered):
         gram = np.zeros(self.dim if diagonal else (self.dim, self.dim))
         size = max(64, _JACOBIAN_SIZE // self.dim)
         for start in range(0, self.n_rows, size):
-            inputs, output = self._net.forward(theta, self._X[start : start + size])
-            slopes = self._likelihood.curvature_root(output) / self.noise
-            self._net.add_gram(gram, theta, inputs, slopes)
+            inputs, output = self.net.forward(theta, self.X[start : start + size])
+            slopes = self.likelihood.curvature_root(output) / self.noise
+            self.net.add_gram(gram, theta, inputs, slopes)
         return gram
 
     def spill(self, theta: Array, form: Form) -> float:
         """The training log loss of the linearised predictions, less that of ``theta`` alone."""
-        if self._predictor.regression:  # Its linearised posterior is exactly Gaussian.
+        if self.predictor.regression:  # Its linearised posterior is exactly Gaussian.
             return 0.0
         rows = np.random.default_rng(0).permutation(self.n_rows)
-        rows = rows[: max(32, _SPILL_SIZE // self._y.shape[1])]
-        X, y = self._X[rows], self._y[rows]
-        p = replace(self._predictor, linearised=True).averaged(theta, form, X)
+        rows = rows[: max(32, _SPILL_SIZE // self.y.shape[1])]
+        X, y = self.X[rows], self.y[rows]
+        p = replace(self.predictor, linearised=True).averaged(theta, form, X)
         right = (p * y).sum(axis=1) if y.shape[1] > 1 else np.where(y, p, 1 - p)
-        alone = self._likelihood.loss(self._net.forward(theta, X)[1], y)
+        alone = self.likelihood.loss(self.net.forward(theta, X)[1], y)
         return float(-np.log(np.maximum(right, 1e-6)).sum() - alone) * self.n_rows / len(rows)
 
     def squared_error(self, theta: Array) -> float:
         """The sum of a regression's squared residuals."""
         return sum(float(np.square(out - y).sum()) for _, _, out, y in self._passes(theta[None]))
 
-    def expected_loss(
-        self, mean: Array, variance: Array, rows: Array, normal: Normals
-    ) -> tuple[float, float]:
-        """Unbiased estimates of minus the log likelihood of ``rows``, and their squared error."""
-        output = self._net.noisy_forward(mean, variance, self._X[rows], normal)[0]
-        loss = float(self._likelihood.loss(output, self._y[rows]))
-        return loss / self.noise**2 + self._constant(len(rows)), 2 * loss
-
-    def expected_gradients(
-        self, mean: Array, variance: Array, rows: Array, normal: Normals
-    ) -> tuple[Array, Array, float]:
-        """That loss's gradients in ``mean`` and ``variance``, and the squared error, in float32."""
-        X, y = (part.take(rows, axis=0).astype(np.float32) for part in (self._X, self._y))
-        output, backward = self._net.noisy_forward(mean, variance, X, normal)
-        slope = self._likelihood.slope(output, y)
-        return *backward(slope * np.float32(self.noise**-2)), float(np.vdot(slope, slope))
-
-    def outcome(self, linearised: bool) -> tuple[object, Predictor, tuple[str, ...]]:
-        """The prior as used, the predictor, and notes on what was learned."""
-        prior, notes, sds = self._given_prior, [], self.sds
-        if self.learned:
-            prior = Normal(0.0, np.repeat(sds, [span.stop - span.start for span in self.learned]))
-            notes.append(f"Learned weight sds, by layer: {', '.join(f'{s:.3g}' for s in sds)}.")
-        if self.learns_noise:
-            notes.append(f"Learned noise_sd: {self.noise * self._predictor.y_scale:.4g}.")
-        predictor = replace(
-            self._predictor, linearised=linearised, weight_sds=sds, noise=self.noise
-        )
-        return prior, predictor, tuple(notes)
-
-    def _constant(self, rows: int) -> float:
-        """The likelihood's constant, for targets in their original units."""
-        if not self._predictor.regression:
-            return 0.0
-        return rows * float(np.log(np.sqrt(2 * np.pi) * self.noise * self._predictor.y_scale))
-
     def _passes(self, draws: Array) -> Iterator[tuple[slice, list[Array], Array, Array]]:
         """Forward passes that cover every draw and row: the draws, inputs, output and targets."""
-        rows = min(self.n_rows, max(64, _BLOCK_SIZE // max(self._net.sizes[1:])))
-        count = max(1, _BLOCK_SIZE // (rows * max(self._net.sizes[1:])))
+        rows = min(self.n_rows, max(64, _BLOCK_SIZE // max(self.net.sizes[1:])))
+        count = max(1, _BLOCK_SIZE // (rows * max(self.net.sizes[1:])))
         for first in range(0, len(draws), count):
             some = slice(first, first + count)
             for start in range(0, self.n_rows, rows):
-                inputs, output = self._net.forward(draws[some], self._X[start : start + rows])
-                yield some, inputs, output, self._y[start : start + rows]
+                inputs, output = self.net.forward(draws[some], self.X[start : start + rows])
+                yield some, inputs, output, self.y[start : start + rows]
 
     def _hessian_times_rows(self, theta: Array, vectors: Array) -> Array:
         """By the complex step: nothing is subtracted, so a tiny step is exact to rounding."""
         step = 1e-20 / (np.abs(vectors).max() or 1.0)
         draws = theta + 1j * step * vectors
-        products = self.prior.form.times(vectors.T).T
+        products = self.prior.precision.times(vectors.T).T
         for some, inputs, output, y in self._passes(draws):
-            slope = self._likelihood.slope(output, y) / self.noise**2
-            products[some] += self._net.backward(draws[some], inputs, slope).imag / step
+            slope = self.likelihood.slope(output, y) / self.noise**2
+            products[some] += self.net.backward(draws[some], inputs, slope).imag / step
         return products

@@ -9,10 +9,13 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.density.bounds import sigmoid
+from fastapprox.kernels import perceptron
 
 
 class Likelihood(ABC):
     """With a canonical link and unit noise; targets are shaped like outputs."""
+
+    link: int  # as the kernels know it
 
     @abstractmethod
     def mean(self, output: Array) -> Array:
@@ -34,6 +37,8 @@ class Likelihood(ABC):
 class Real(Likelihood):
     """Gaussian noise."""
 
+    link = perceptron.REAL
+
     def mean(self, output: Array) -> Array:
         """The output itself."""
         return output
@@ -49,6 +54,8 @@ class Real(Likelihood):
 
 class Binary(Likelihood):
     """Two classes, by one logit."""
+
+    link = perceptron.BINARY
 
     def mean(self, output: Array) -> Array:
         """The probability of the second class."""
@@ -70,6 +77,8 @@ class Binary(Likelihood):
 
 class Multiclass(Likelihood):
     """More classes, by one logit each."""
+
+    link = perceptron.MULTICLASS
 
     def mean(self, output: Array) -> Array:
         """The probability of each class."""

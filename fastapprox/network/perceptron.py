@@ -5,7 +5,7 @@ blocks lie end to end in the parameter vector. A layer's input carries a leading
 match. Parameters may have a leading axis of draws.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -14,9 +14,6 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels import linalg
 from fastapprox.kernels.runtime.threads import run
-
-# Gives standard normal numbers in the shape asked for.
-Normals = Callable[[tuple[int, ...]], Array]
 
 
 class Perceptron:
@@ -89,46 +86,6 @@ class Perceptron:
                 right = (delta.transpose(1, 2, 0) @ gamma.transpose(1, 0, 2)).reshape(len(a), -1)
                 block = gram[span, other].reshape(a.shape[1], delta.shape[2], b.shape[1], -1)
                 run(partial(_add_products, block, a, b, right), range(a.shape[1]))
-
-    def noisy_forward(
-        self, mean: Array, variance: Array, X: Array, normal: Normals
-    ) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
-        """Outputs under independent Gaussian weights that are drawn afresh for each row.
-
-        Drawing each unit's input in place of its weights costs one number a unit (the local
-        reparameterisation of Kingma, Salimans and Welling). The function returned takes a slope in
-        the output to gradients in ``mean`` and ``variance``. Arithmetic is in ``X``'s precision.
-        """
-        means, variances = (self.blocks(part.astype(X.dtype)) for part in (mean, variance))
-        tape: list[tuple[Array, Array, Array]] = []
-        output = X.T  # With rows along the last axis, dropping the ones leaves no gaps in memory.
-        for m, v in zip(means, variances, strict=True):
-            a = output
-            if tape:
-                a = np.empty((len(m), len(X)), X.dtype)
-                a[0] = 1
-                np.tanh(output, out=a[1:])
-            square = a * a
-            sd = np.sqrt(v.T @ square)
-            noise = normal(sd.shape)
-            output = m.T @ a
-            output += sd * noise
-            tape.append((a, square, np.divide(noise, sd, out=sd)))
-
-        def backward(slope: Array) -> tuple[Array, Array]:
-            gradients, slope = np.empty((2, self.dim)), slope.T
-            for layer in reversed(range(len(tape))):
-                a, square, ratio = tape[layer]
-                spread = slope * ratio  # Twice the slope in the unit's variance.
-                gradients[0, self.spans[layer]] = np.dot(a, slope.T).ravel()
-                gradients[1, self.spans[layer]] = np.dot(square, spread.T).ravel()
-                if layer:
-                    slope = np.dot(means[layer][1:], slope)
-                    slope += a[1:] * np.dot(variances[layer][1:], spread)
-                    slope *= 1 - square[1:]
-            return gradients[0], 0.5 * gradients[1]
-
-        return output.T, backward
 
     def _slopes(self, theta: Array, inputs: list[Array], slope: Array) -> list[Array]:
         """The slope in each layer's output, from that in the last."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fastapprox._arguments import as_real, check_size
+from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.design.inputs import as_rows, read_matrix, refuse_non_finite
 from fastapprox.families.logistic import LogisticFamily
@@ -23,6 +24,8 @@ from fastapprox.tabular.encoding import Encoding
 _DRAWS = 1000
 _PAIRS_AT_ONCE = 5
 _BLOCK_SIZE = 2**21
+# In a column's sds: a value this far from any seen in training is outside the data.
+_UNSEEN = 0.3
 # Draws with more numbers than this are made again for each block of rows.
 _KEPT_SIZE = 2**26
 
@@ -39,6 +42,15 @@ def dense_rows(X: Any, encoding: Encoding | None) -> tuple[Array, Encoding | Non
     return rows, encoding
 
 
+def coverage_of(inputs: Array) -> Array:
+    """Four rows: each column's least value, the two ends of its widest gap, and its greatest."""
+    ordered = np.sort(np.vstack([inputs[:1], inputs]), axis=0)
+    widest, columns = np.diff(ordered, axis=0).argmax(axis=0), np.arange(inputs.shape[1])
+    return np.array(
+        [ordered[0], ordered[widest, columns], ordered[widest + 1, columns], ordered[-1]]
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class NetworkPredictor(Predictor):
     """The shape and scaling of a network, and what a fit learned of it.
@@ -49,6 +61,8 @@ class NetworkPredictor(Predictor):
         Whether outputs are linearised in the weights, as Gauss-Newton assumes, or sampled.
     weight_sds, noise
         The learned sds; the noise is in units of ``y_scale``.
+    coverage : ndarray or None
+        From `coverage_of`, for a fit whose bands do not widen where there were no data.
     """
 
     model_name: ClassVar[str] = "Network"
@@ -63,13 +77,14 @@ class NetworkPredictor(Predictor):
     linearised: bool = False
     weight_sds: Array | None = None
     noise: float | None = None
+    coverage: Array | None = None
 
-    @property
+    @cached_property
     def net(self) -> Perceptron:
         """The network's arithmetic."""
         return Perceptron(self.sizes)
 
-    @property
+    @cached_property
     def likelihood(self) -> Likelihood:
         """The likelihood of its outputs."""
         return likelihood_for(self.regression, self.sizes[-1])
@@ -119,16 +134,29 @@ class NetworkPredictor(Predictor):
 
     def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
-        reach, tails = normal_quantile(level), np.array([1 - level, 1 + level]) / 2
+        z, tails = normal_quantile(level), np.array([1 - level, 1 + level]) / 2
         if self.linearised and self.sizes[-1] == 1:
             mean, sd = self.linear_predictor(q, X, offset, groups)
-            return self.likelihood.mean(mean[:, None] + sd[:, None] * [-reach, reach])
+            return self.likelihood.mean(mean[:, None] + sd[:, None] * [-z, z])
         inputs = self._inputs(X, offset)
+        self._warn_if_unseen(inputs[:, 1:])
         result = np.empty((len(inputs), self.sizes[-1], 2))
         for rows, outputs in self._outputs(q.mean, q._form, inputs):
             quantiles = np.quantile(self.likelihood.mean(outputs), tails, axis=0)
             result[rows] = np.moveaxis(quantiles, 0, -1)
         return self._shaped(self.y_center + self.y_scale * result)
+
+    def _warn_if_unseen(self, inputs: Array) -> None:
+        if self.coverage is None:
+            return
+        least, left, right, most = self.coverage + _UNSEEN * np.array([[-1], [1], [-1], [1]])
+        unseen = ((inputs < least) | (inputs > most) | ((left < inputs) & (inputs < right))).any(1)
+        if unseen.any():
+            warn(
+                f"{unseen.sum():,} of these rows, first row {unseen.argmax()}, lie in a gap "
+                "between the training inputs or beyond them. VI's band does not widen there, and "
+                "cannot be trusted. Use fa.laplace, with a full covariance."
+            )
 
     def _shaped(self, values: Array) -> Array:
         return values[:, 0] if self.sizes[-1] == 1 else values

@@ -1,4 +1,4 @@
-"""VI on minibatches, for objectives that are sums over rows.
+"""VI for a network, on minibatches.
 
 Adam moves the means and log sds of independent Gaussians. The learned sds have closed-form optima,
 and follow. After each window of steps the window's average is scored on all rows, always with the
@@ -7,11 +7,13 @@ same random numbers, so that small gains are not lost in noise. A window that ga
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from fastapprox._arguments import check_size
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
@@ -19,57 +21,46 @@ from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.perceptron import Batches, Examples, Penalty, adam_steps, expected_loss
 from fastapprox.network.laplace import descend_weights
-from fastapprox.network.protocols import Layered
+from fastapprox.network.objective import NetworkObjective
+from fastapprox.network.predictor import coverage_of
 
 _BATCH = 256
 _WINDOW = 100
 _MAX_WINDOWS = 500
 _RATES = (0.1, 0.03, 0.01, 0.003)
+_FIRST_STEPS = 50
+_STEPS_TO_LEARN = 10
 _SCORED_ROWS = 4096
-_POOL_USES = 200
-_MOST_REACH = 2.0
+# Drawing each normal number anew would treble a step's cost, so steps cut theirs from a stock.
+_STOCK = 2**16
+_LONGEST_UNIT = 2.0
 # No single weight matters, and placing each to the usual error would take minutes.
 _FULL_TOL_FACTOR = 5
 # Each idle unit costs the ELBO the log of the last layer's sd, and most units are idle. Left free,
 # that sd shrinks until the rest are idle too: a straight line through two moons.
 _LAST_SD_FLOOR = 1.0
+_NARROW = (
+    "VI's bands do not widen in a gap between the inputs or beyond them, so they cannot be trusted "
+    "there. Those of fa.laplace, with a full covariance, do."
+)
 
 
-def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
+def minibatch_vi(objective: NetworkObjective, settings: Settings) -> Fit:
     """Maximise the ELBO. A full covariance is refined from the diagonal fit, with its sds."""
-    rng, n = settings.rng, objective.n_rows
-    state = _first_state(objective, settings)
-    adam, gradient, pool = _Adam(state), np.empty_like(state), _Pool(rng)
-    learns = objective.learned or objective.learns_noise
-    draws = max(settings.draws or 1, _BATCH // n)
-    batches = _batches(n, _BATCH, draws, rng)
-    window = max(_WINDOW, min(2 * n // (_BATCH * draws), 10 * _WINDOW))
-    seed, passes = int(rng.integers(2**63)), -(-_SCORED_ROWS // n)
+    n = objective.n_rows
+    sampler = _Sampler(objective, settings)
+    adam = _Adam(sampler, _first_state(objective, sampler, settings))
+    window = max(_WINDOW, min(2 * n // sampler.size, 10 * _WINDOW))
+    passes = -(-_SCORED_ROWS // n)
+    fixed_draws = sampler.every_row(passes, sampler.stock)
     rates, best = list(_RATES), -np.inf
     for _ in range(settings.max_iter or _MAX_WINDOWS):
-        average, squared_error = np.zeros_like(state), 0.0
-        # Adam's steps have no units, so the prior lends the means its own.
-        reach = np.minimum(objective.prior.precisions**-0.5, _MOST_REACH)
-        for step in range(1, window + 1):
-            mean, variance = state[0], np.exp(2 * state[1])
-            rows, prior = next(batches), objective.prior
-            by_mean, by_variance, error = objective.expected_gradients(mean, variance, rows, pool)
-            weight = n / len(rows)
-            gradient[0] = weight * by_mean + prior.form.times(mean - prior.mean)
-            gradient[1] = (2 * weight * by_variance + prior.precisions) * variance - 1
-            move = adam.step(gradient, rates[0])
-            move[0] *= reach
-            state -= move
-            average += state
-            squared_error += error / len(rows)
-            if learns and step % 10 == 0:
-                objective = _learn(objective, state, np.sqrt(squared_error / 10))
-                squared_error = 0.0
-        average /= window
-        values, noise = _elbo(objective, average, passes, np.random.default_rng(seed))
-        scored = _learn(objective, average, noise)
-        gain, best = (values.mean() - best) / objective.dim, max(best, values.mean())
+        average, objective = adam.window(objective, window, rates[0])
+        loss = sampler.loss(average, fixed_draws) / passes
+        value, scored = _elbo(objective, average, loss), _learn(objective, average, loss / n)
+        gain, best = (value - best) / objective.dim, max(best, value)
         settings.report(float(np.sqrt(min(abs(gain), 1.0))))
         if gain < settings.tol:
             rates.pop(0)
@@ -77,88 +68,140 @@ def minibatch_vi(objective: Layered, settings: Settings) -> Fit:
                 break
 
     mean, sd = average[0], np.exp(average[1])
-    prior_used, predictor, notes = scored.outcome(linearised=False)
     if settings.covariance == "full":
         rough = replace(settings, tol=_FULL_TOL_FACTOR * settings.tol)
         fit = monte_carlo_vi(scored, mean, Dense(np.diag(sd), True), rough)
     else:
-        values = _elbo(scored, average, max(4 * passes, 8), rng)[0]
+        fresh = (
+            sampler.every_row(1, sampler.normals(min(n // 4, _SCORED_ROWS)))
+            for _ in range(max(4 * passes, 8))
+        )
+        values = _elbo(scored, average, np.array([sampler.loss(average, each) for each in fresh]))
         se = float(values.std(ddof=1) / np.sqrt(len(values)))
         fit = Fit(mean, Diagonal(sd), float(values.mean()), True, se)
-    return replace(
-        fit,
-        converged=fit.converged and not rates,
-        notes=notes + fit.notes,
-        prior=prior_used,
-        predictor=predictor,
-    )
+    fit = replace(fit, converged=fit.converged and not rates, notes=(*fit.notes, _NARROW))
+    return scored.reported(fit, coverage=coverage_of(objective.X[:, 1:]))
+
+
+class _Sampler:
+    """The data as the kernels take them, in batches, with noise for each unit and row."""
+
+    def __init__(self, objective: NetworkObjective, settings: Settings) -> None:
+        sizes, self.rng, self.n = objective.net.sizes, settings.rng, objective.n_rows
+        X, y = (part.astype(np.float32) for part in (objective.X, objective.y))
+        self.data = Examples(np.array(sizes), objective.likelihood.link, X, y)
+        # Half a batch does for a small classifier, whose gradient has little noise.
+        small = objective.dim <= _BATCH < self.n and not objective.predictor.regression
+        rows = _BATCH // 2 if small else min(self.n, _BATCH)
+        self.repeats = max(settings.draws or 1, _BATCH // self.n)
+        self.size, self.units = rows * self.repeats, sum(sizes[1:])
+        shape = self.size, max(2 * sum(sizes), _WINDOW)
+        check_size(shape, "Each step of fa.vi", "Use fewer draws, or fewer units.")
+        self.coupling = np.empty((0, 0))
+        if not objective.prior.independent:
+            self.coupling = objective.prior.precision.times(np.eye(objective.dim)).copy("C")
+            np.fill_diagonal(self.coupling, 0)
+        self.stock = self.normals(_STOCK // self.units)
+
+    def normals(self, rows: int) -> Array:
+        """Fresh numbers for this many rows, or at least for two batches."""
+        return self.rng.standard_normal(max(rows, 2 * self.size) * self.units, np.float32)
+
+    def shuffled(self, steps: int) -> Batches:
+        """Batches for this many steps. Within them, no row comes again until all have come."""
+        count = steps * self.size // self.repeats
+        order = self.rng.choice(self.n, min(count, self.n), replace=False)
+        rows = np.resize(order.repeat(self.repeats), steps * self.size)
+        return self._batches(rows.reshape(steps, -1), self.stock)
+
+    def every_row(self, times: int, normals: Array) -> list[Batches]:
+        """Whole batches, and one of the rows that are left."""
+        rows, size = np.tile(np.arange(self.n), times), min(self.size, times * self.n)
+        whole, rest = np.split(rows, [len(rows) - len(rows) % size])
+        parts = whole.reshape(-1, size), rest[None]
+        return [self._batches(part, normals) for part in parts if part.size]
+
+    def loss(self, state: Array, batches: list[Batches], gradient: Array | None = None) -> float:
+        """An unbiased estimate of their loss with unit noise. Its gradient adds to ``gradient``."""
+        gradient = np.empty(0) if gradient is None else gradient
+        return sum(expected_loss(self.data, state, each, gradient) for each in batches)
+
+    def _batches(self, rows: Array, normals: Array) -> Batches:
+        last = len(normals) - rows.shape[1] * self.units
+        return Batches(rows, normals, (self.rng.random(len(rows)) * last).astype(np.intp))
 
 
 class _Adam:
-    def __init__(self, like: Array) -> None:
-        self.first, self.second, self.count = np.zeros_like(like), np.zeros_like(like), 0
+    """The means and log sds, and the running averages of their gradients."""
 
-    def step(self, gradient: Array, rate: float) -> Array:
-        self.count += 1
-        self.first += 0.1 * (gradient - self.first)
-        self.second += 0.01 * (gradient * gradient - self.second)
-        unbias = (1 - 0.99**self.count) ** 0.5 / (1 - 0.9**self.count)
-        return rate * unbias * self.first / np.sqrt(self.second + 1e-16)
+    def __init__(self, sampler: _Sampler, state: Array) -> None:
+        self.sampler, self.state = sampler, state
+        self.moments, self.steps = np.zeros((2, state.size)), 0
+
+    def window(
+        self, objective: NetworkObjective, steps: int, rate: float
+    ) -> tuple[Array, NetworkObjective]:
+        """Take some steps. Return the average state, and the objective that they learned."""
+        sampler, total = self.sampler, np.zeros_like(self.state)
+        # Adam's steps have no units, so the prior lends the means its own.
+        units = np.minimum(objective.precisions**-0.5, _LONGEST_UNIT)
+        rates = rate * np.array([units, np.ones(objective.dim)])
+        (rows, normals, starts), learns = sampler.shuffled(steps), objective.hyperparameters
+        stride = _STEPS_TO_LEARN if learns else steps
+        for first in range(0, steps, stride):
+            some = Batches(rows[first : first + stride], normals, starts[first : first + stride])
+            weight = sampler.n / sampler.size / objective.noise**2
+            prior = Penalty(objective.prior.mean, objective.precisions, sampler.coupling)
+            loss = adam_steps(
+                sampler.data,
+                some,
+                weight,
+                prior,
+                rates,
+                self.steps,
+                self.state,
+                self.moments,
+                total,
+            )
+            self.steps += len(some.rows)
+            objective = _learn(objective, self.state, loss / some.rows.size)
+        return total / steps, objective
 
 
-class _Pool:
-    """Normal numbers for steps, cut from a stock: drawing each anew would double a step's cost."""
-
-    def __init__(self, rng: np.random.Generator) -> None:
-        self.rng, self.stock, self.uses = rng, np.empty(0, np.float32), 0
-
-    def __call__(self, shape: tuple[int, ...]) -> Array:
-        size = math.prod(shape)
-        self.uses += 1
-        if len(self.stock) < 8 * size or self.uses % _POOL_USES == 0:
-            self.stock = self.rng.standard_normal(max(8 * size, len(self.stock)), np.float32)
-        start = int(self.rng.random() * (len(self.stock) - size))
-        return self.stock[start : start + size].reshape(shape)
-
-
-def _first_state(objective: Layered, settings: Settings) -> Array:
+def _first_state(objective: NetworkObjective, sampler: _Sampler, settings: Settings) -> Array:
     """Means and log sds. Noise from the outset would drown the units before they found a use."""
     mean = settings.start
     if mean is None:
         mean = objective.random_start(settings.rng)
         if objective.n_rows <= _SCORED_ROWS:
-            mean = descend_weights(objective, mean, None, 1e-2, 50).x
-    precision = objective.gauss_newton(mean, diagonal=True) + objective.prior.precisions
+            function = partial(_rough_loss, objective, sampler, sampler.every_row(1, sampler.stock))
+            mean = descend_weights(objective, function, mean, None, 1e-2, _FIRST_STEPS).x
+    precision = objective.gauss_newton(mean, diagonal=True) + objective.precisions
     return np.array([mean, np.log(0.3) - 0.5 * np.log(precision)])
 
 
-def _batches(n: int, size: int, draws: int, rng: np.random.Generator) -> Iterator[Array]:
-    """Shuffled rows, in batches of nearly equal size, each row ``draws`` times."""
-    while True:
-        order, count = rng.permutation(n), -(-n // size)
-        for first in range(count):
-            yield order[first::count].repeat(draws)
+def _rough_loss(
+    objective: NetworkObjective, sampler: _Sampler, batches: list[Batches], theta: Array
+) -> tuple[float, Array]:
+    """The loss less its constant, and its gradient, from the kernel with sds of next to nothing."""
+    gradient, (penalty, pull) = np.zeros(len(theta)), objective.prior.penalty(theta)
+    loss = sampler.loss(np.array([theta, np.full(len(theta), -20.0)]), batches, gradient)
+    return loss / objective.noise**2 + penalty, gradient / objective.noise**2 + pull
 
 
-def _learn(objective: Layered, state: Array, noise: float) -> Layered:
-    """The objective whose learned sds maximise the ELBO of ``state``."""
+def _learn(objective: NetworkObjective, state: Array, row_loss: float) -> NetworkObjective:
+    """The objective whose learned sds maximise the ELBO, given a row's loss with unit noise."""
+    if not objective.hyperparameters:
+        return objective
     squares = state[0] ** 2 + np.exp(2 * state[1])
-    sds = [np.sqrt(squares[span].mean()) for span in objective.learned]
-    return objective.with_sds([*sds[:-1], *np.maximum(sds[-1:], _LAST_SD_FLOOR)], noise)
+    sds = [math.sqrt(squares[span].mean()) for span in objective.net.weight_spans()]
+    sds[-1] = max(sds[-1], _LAST_SD_FLOOR)
+    return objective.at(objective.unconstrained(sds, math.sqrt(2 * row_loss)))
 
 
-def _elbo(
-    objective: Layered, state: Array, passes: int, rng: np.random.Generator
-) -> tuple[Array, float]:
-    """An unbiased ELBO from each pass over the rows, and the root mean squared error."""
-    mean, variance, n = state[0], np.exp(2 * state[1]), objective.n_rows
-    losses, squared_error = np.zeros(passes), 0.0
-    for i in range(passes):
-        for rows in np.array_split(np.arange(n), -(-n // 512)):
-            loss, error = objective.expected_loss(mean, variance, rows, rng.standard_normal)
-            losses[i] += loss
-            squared_error += error
-    prior = objective.prior
-    cross_entropy = prior.loss_and_gradient(mean)[0] + 0.5 * prior.precisions @ variance
+def _elbo(objective: NetworkObjective, state: Array, loss: Any) -> Any:
+    """The ELBO, from one or more estimates of all the rows' loss with unit noise."""
+    prior, variance = objective.prior, np.exp(2 * state[1])
+    cross_entropy = prior.penalty(state[0])[0] + 0.5 * objective.precisions @ variance
     entropy = state[1].sum() + 0.5 * objective.dim * (1 + LOG_2PI)
-    return entropy - cross_entropy - losses, float(np.sqrt(squared_error / (passes * n)))
+    return entropy - cross_entropy - loss / objective.noise**2 - objective.constant

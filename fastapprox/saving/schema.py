@@ -150,6 +150,8 @@ def _reads(encoding: Any, width: int) -> bool:
 
 def _network_is_sound(network: NetworkPredictor) -> bool:
     width = network.sizes[0]
+    if network.coverage is not None and network.coverage.shape != (4, width):
+        return False
     return len(network.x_center) == len(network.x_scale) == width and _reads(
         network.encoding, width
     )
@@ -240,6 +242,7 @@ RECORDS = {
             "linearised": FLAG,
             "weight_sds": Maybe(VECTOR),
             "noise": Maybe(REAL),
+            "coverage": Added(Maybe(MATRIX), None),
         },
         sound=_network_is_sound,
     ),

@@ -82,7 +82,10 @@ def test_bad_input(options, error, message):
     [
         ({"hidden": (32_000, 32_000)}, "1,024,128,001 weights.*GB"),
         ({"hidden": 10**18}, "weights.*GB"),
-        ({"X": np.zeros(30_000), "y": np.arange(30_000)}, '30,000 classes.*task="regression"'),
+        (
+            {"X": np.zeros(200_000), "y": np.arange(200_000) // 80},
+            '2,500 classes.*task="regression"',
+        ),
     ],
 )
 def test_a_network_past_the_size_limit_is_refused_before_it_is_built(options, message):
@@ -100,3 +103,8 @@ def test_draws_too_many_to_keep_give_the_same_prediction(monkeypatch):
     kept = post.predict(X)
     monkeypatch.setattr("fastapprox.network.predictor._KEPT_SIZE", 0)
     np.testing.assert_array_equal(post.predict(X), kept)
+
+
+def test_too_many_draws_are_refused():
+    with pytest.raises(ValueError, match=r"GB.*fewer draws"):
+        fa.vi(fa.Network([0.0, 1.0, 2.0], [0, 1, 1]), draws=10**9)

@@ -1,3 +1,6 @@
+import re
+import warnings
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits, make_circles, make_moons
@@ -58,4 +61,36 @@ def test_the_laplace_band_widens_away_from_the_data():
     assert (
         np.diff(post.predict_band([-5.0, 5.0])).min() > 3 * np.diff(post.predict_band(near)).max()
     )
-    assert post._predictor.noise * post._predictor.y_scale == pytest.approx(0.1, rel=0.2)
+    assert post.hyper.mode[-1] == pytest.approx(0.1, rel=0.2)
+
+
+def test_in_a_gap_laplaces_band_widens_and_vi_says_that_its_own_does_not(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(1, 3, 120) * rng.choice([-1, 1], 120)
+    model = fa.Network(x, np.sin(2 * x) + 0.1 * rng.normal(size=120), task="regression")
+    laplace, vi, gap = fa.laplace(model), fa.vi(model), np.array([-0.3, 0.0, 0.3])
+    with warnings.catch_warnings(action="error"):
+        low, high = laplace.predict_band(gap).T
+        vi.predict_band(x)
+    assert ((low < np.sin(2 * gap)) & (np.sin(2 * gap) < high)).all()
+    assert (high - low).min() > 3 * np.median(np.diff(laplace.predict_band(x)))
+
+    assert re.search("gap.*cannot be trusted.*fa.laplace", " ".join(str(vi).split()))
+    vi.save(tmp_path / "vi.npz")
+    for post in (vi, fa.load(tmp_path / "vi.npz")):
+        with pytest.warns(UserWarning, match="3 of these rows, first row 1.*fa.laplace"):
+            post.predict_band([2.0, 0.0, -5.0, 5.0])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_learned_sds_are_hyperparameters(method):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, 2000)
+    y = 100 * np.tanh(2 * x) + 30 * rng.normal(size=len(x))
+    post = method(fa.Network(x, y, hidden=(4,), task="regression"))
+    assert post.hyper.names == ["sd(W1)", "sd(W2)", "noise_sd"]
+    assert post.hyper.mode[2] == pytest.approx(30, rel=0.05)
+    np.testing.assert_allclose(post.hyper.mode[:2], post.prior.sd[[0, -1]])
+    known = {"hidden": (4,), "task": "regression", "prior": post.prior}
+    assert method(fa.Network(x[:50], y[:50], **known)).hyper.names == ["noise_sd"]
+    assert not method(fa.Network(x[:50], y[:50], noise_sd=30, **known)).hyper.names

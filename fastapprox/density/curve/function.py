@@ -94,14 +94,22 @@ class CurveFunction:
 
     def at_draws(self, draws: Array) -> Array:
         """Its values for each row."""
-        return np.array([self(theta) for theta in draws])
+        values, f, x = np.empty((len(draws), self.size)), self.f, self.x
+        try:  # Without a call of `self` for each, which would double the cost of a small curve.
+            for k, theta in enumerate(zip(*draws.T, strict=True)):
+                values[k] = f(x, *theta)
+        except (ArithmeticError, ValueError):
+            return np.array([self(theta) for theta in draws])
+        return values
 
-    def pull_back(self, draws: Array, values: Array, slopes: Array, steps: Array) -> Array:
+    def pull_back(self, draws: Array, values: Array, slopes: Array) -> Array:
         """Gradients in each row's parameters, from those in its values.
 
-        Forward differences give half the digits, which is more than Monte Carlo can see.
+        Several draws show the parameters' scales, and then forward differences serve. Their error
+        is far below what Monte Carlo can see.
         """
-        if self.jac is not None:
+        steps = 1e-6 * np.ptp(draws, axis=0)
+        if self.jac is not None or not (steps > 1e3 * np.spacing(np.abs(draws[0]))).all():
             return np.array([row @ self.slopes(w) for row, w in zip(slopes, draws, strict=True)])
         gradients = np.empty(draws.shape)
         for j, (step, high) in enumerate(zip(steps, self.box[1], strict=True)):

@@ -5,7 +5,6 @@ the sum of squares. So the loss is that of the parameters alone, and it is exact
 """
 
 import math
-from functools import cached_property
 
 import numpy as np
 
@@ -92,29 +91,14 @@ class CurveObjective(Objective):
         function, (low, high) = self.function, self.function.box
         squares, gradients = np.full(len(draws), np.inf), np.zeros(draws.shape)
         inside = np.flatnonzero(((low <= draws) & (draws <= high)).all(axis=1))
-        steps = self._steps(draws[inside]) if gradient and inside.size else None
         size = max(1, _BLOCK_SIZE // len(self.y))
         for rows in (inside[first : first + size] for first in range(0, len(inside), size)):
             values = function.at_draws(draws[rows])
             weighted = self._weights * (values - self.y)
             squares[rows] = np.vecdot(weighted, values - self.y)
-            if steps is not None:
-                gradients[rows] = 2 * function.pull_back(draws[rows], values, weighted, steps)
+            if gradient:
+                gradients[rows] = 2 * function.pull_back(draws[rows], values, weighted)
         return np.maximum(squares, self._weights @ self.rounding**2), gradients
-
-    def _steps(self, draws: Array) -> Array:
-        """Steps that change the curve in about its eighth digit, at a typical draw."""
-        theta = np.median(draws, axis=0)
-        size = np.where(theta, np.abs(theta), 1.0)
-        norms = np.linalg.norm(self.function.slopes(theta), axis=0)
-        steps = np.fmin(self._change / norms, 1e-5 * np.maximum(size, np.ptp(draws, axis=0)))
-        return np.maximum(steps, 4 * np.spacing(np.abs(draws).max(axis=0)))
-
-    @cached_property
-    def _change(self) -> float:
-        """The geometric mean of the data's spread and of their rounding error."""
-        spread = np.linalg.norm(self.y - self.y.mean()) or np.linalg.norm(self.y) or 1.0
-        return float(np.sqrt(spread * max(np.linalg.norm(self.rounding), _EPSILON * spread)))
 
     def _misfit(self, squares: Array) -> tuple[Array, Array]:
         """Minus the log likelihood, and its slope in ``squares``."""

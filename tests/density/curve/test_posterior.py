@@ -123,3 +123,20 @@ def test_check_sees_a_curved_posterior():
     y = 10 * x / (3 + x) + 0.1 * rng.normal(size=12)
     model = fa.Curve(lambda x, top, half: top * x / (half + x), x, y, [5, 1], noise_sd=0.1)
     assert not fa.check(model, fa.laplace(model)).reliable
+
+
+def test_mcmc_gives_students_t_and_the_noise():
+    post = fa.mcmc(fa.Curve(line, X[::5], Y[::5], [0, 0]), ess=4000)
+    mean, (squares,), *_ = np.linalg.lstsq(DESIGN[::5], Y[::5])
+    scale = np.sqrt(np.linalg.inv(DESIGN[::5].T @ DESIGN[::5]).diagonal() * squares / 6)
+    ends = (post.interval(0.8) - mean[:, None]) / scale[:, None]
+    np.testing.assert_allclose(ends, [stats.t.interval(0.8, 6)] * 2, atol=0.13)
+    noise = np.sqrt(squares / stats.chi2.ppf([0.9, 0.1], 6))
+    np.testing.assert_allclose(post.hyper.interval(0.8)[0], noise, rtol=0.05)
+
+
+def test_mcmc_keeps_within_a_bound():
+    centre, sd = Y.mean(), 0.3 / 40**0.5
+    post = fa.mcmc(fa.Curve(lambda x, a: a, X, Y, [5], noise_sd=0.3, bounds=[(centre + sd, None)]))
+    exact = stats.truncnorm(1, np.inf, centre, sd)
+    np.testing.assert_allclose(post.interval(0.8)[0], exact.interval(0.8), atol=0.2 * exact.std())
