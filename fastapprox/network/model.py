@@ -197,7 +197,11 @@ def _read_prior(prior: Any, net: Perceptron) -> tuple[Prior | GaussianPrior, obj
             f"prior needs scalars, or one value for each of the network's {len(weights)} weights "
             "(biases are left out)."
         )
-    mean[weights], sd[weights] = prior.mean, prior.sd
+
+    def names() -> list[str]:
+        return [name for name in net.names() if name.startswith("W")]
+
+    mean[weights], sd[weights] = prior._ordered("mean", names), prior._ordered("sd", names)
     return GaussianPrior.from_sds(mean, sd), Normal(mean[weights], sd[weights])
 
 

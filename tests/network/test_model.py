@@ -108,3 +108,9 @@ def test_draws_too_many_to_keep_give_the_same_prediction(monkeypatch):
 def test_too_many_draws_are_refused():
     with pytest.raises(ValueError, match=r"GB.*fewer draws"):
         fa.vi(fa.Network([0.0, 1.0, 2.0], [0, 1, 1]), draws=10**9)
+
+
+def test_a_labelled_prior_is_matched_by_name():
+    sd = pd.Series({"W2[0,0]": 3.0, "W1[0,0]": 0.5})
+    model = fa.Network([0.0, 1.0, 2.0], [0, 1, 1], hidden=(1,), prior=fa.Normal(0, sd))
+    np.testing.assert_array_equal(fa.laplace(model).prior.sd, [0.5, 3.0])

@@ -82,7 +82,9 @@ def _independent(prior: Any, names: tuple[str, ...]) -> tuple[Array, Array]:
             raise ValueError(
                 f"prior needs scalars, or one value for each of {listing(names[i] for i in at)}."
             )
-        mean[at], sd[at] = part.mean, part.sd
+        mean[at], sd[at] = (
+            part._ordered(each, [names[i] for i in at].copy) for each in ("mean", "sd")
+        )
     return mean, sd
 
 

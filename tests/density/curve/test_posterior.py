@@ -1,6 +1,7 @@
 """Priors, VI, checks and predictions, on curves whose posteriors are known exactly."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import integrate, stats
 
@@ -34,6 +35,7 @@ def log_evidence(noise):
         fa.Normal(MEAN, SD),
         {"b": fa.Normal(0, 0.05), "a": fa.Normal(0.5, 2)},
         fa.Gaussian(MEAN, scale=SD),
+        fa.Normal(MEAN, pd.Series({"b": 0.05, "a": 2.0})),
     ],
 )
 def test_a_line_with_known_noise_is_conjugate(prior, method):
