@@ -188,7 +188,7 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
         limit_blas()
         weighed = weigh(objective, post, draws, concave and work * draws > _COSTLY, rng)
         found, resolved = weighed.estimates, True
-        reliable = fixed and (weighed.nearly_equal or (weighed.light_tail and weighed.enough))
+        reliable = weighed.nearly_equal or (weighed.light_tail and weighed.enough)
         if not (
             reliable and concave and 2 * weighed.ess > weighed.weights.size and found.resolves(post)
         ):

@@ -1,57 +1,70 @@
 """The joint posterior of a regression's coefficients and hyperparameters, for a sampler."""
 
-import itertools
-from dataclasses import replace
-
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.glm.dispersion_draws import AtDispersions
+from fastapprox.glm.least_squares import condensed
 from fastapprox.glm.moves import moves_of
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.targets import rough_fit
 from fastapprox.inference.target import Points, Target
+from fastapprox.priors.dispersion import integrable
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import log_hyperprior
 from fastapprox.priors.prior import GaussianPrior
 
-_FARTHEST = 150.0  # an unconstrained hyperparameter whose powers float64 still holds
+_FARTHEST = 50.0  # from an unconstrained hyperparameter's reference, lest its powers overflow
 
 
 class Joint(Target):
-    """The coefficients, and after them those hyperparameters that have a prior.
+    """The coefficients, and after them those hyperparameters whose posterior is proper.
 
     The coefficients are whitened by a fit under the hyperparameters' mean. A `Move` for each term
     carries its group effects from there to a chain's own hyperparameters.
     """
 
     def __init__(self, objective: Regression, hyper: Hyper, rng: np.random.Generator) -> None:
-        self._sampled = np.array([each.prior is not None for each in objective.hyperparameters])
-        self.hyper_names = tuple(itertools.compress(hyper.names, self._sampled))
+        everything, n = objective.hyperparameters, objective.rows.n
+        self._sampled = np.array([integrable(each) for each in everything])
+        self.hyper_names = tuple(each.name for each in everything if integrable(each))
         count, self.size = len(self.hyper_names), objective.dim + len(self.hyper_names)
+        own = slice(-len(everything), None)  # an update shows an earlier fit's first
+        self._reference = objective.unconstrained(hyper.mean[own])
 
-        self._reference = objective.unconstrained(hyper.mean)
-        given = objective.at(self._reference)
+        objective = condensed(objective) if objective.likelihood.family.quadratic else objective
+        self._objective = given = objective.at(self._reference)
         self._q = q = rough_fit(given)
-        self._whitening, self._moves = (
-            q._form.whitening(),
-            list(moves_of(given, self._reference, q)),
-        )
+        self._whitening, self._between = q._form.whitening(), given.centring.seen_from(q._centring)
+        self._moves, self._prior = list(moves_of(given, self._reference, q)), given.prior
         if self._moves:  # which bring their own priors
             assert given.prior.sd is not None
             sd = np.tile(given.prior.sd, objective.predictors)
             for move in self._moves:
                 sd[move.block] = np.inf
-            given = replace(
-                given, prior=GaussianPrior.from_sds(given.prior.mean, sd[: objective.rows.p])
-            )
-        self._objective = given
+            self._prior = GaussianPrior.from_sds(given.prior.mean, sd[: objective.rows.p])
+        dispersed = given.likelihood.dispersion and self._sampled[-1]
+        self._dispersed = AtDispersions(given.likelihood) if dispersed else None
 
-        draws = np.array(list(map(objective.unconstrained, hyper.sample(64 + 8 * count, rng))))
+        draws = np.array(
+            [objective.unconstrained(x[own]) for x in hyper.sample(64 + 8 * count, rng)]
+        )
         spread = np.cov(draws[:, self._sampled].T).reshape(count, count)
-        spread += np.diag(np.where(spread.diagonal() > 1e-20, 1e-3 * spread.diagonal(), 0.04))
-        self._hyper_root = np.eye(len(self._sampled))[:, self._sampled] @ np.linalg.cholesky(spread)
+        # Where the fit gives no spread, that of a normal sample's log sd is a start.
+        spread += np.diag(np.where(spread.diagonal() > 1e-20, 1e-3 * spread.diagonal(), 0.5 / n))
+        self._hyper_root = np.eye(len(everything))[:, self._sampled] @ np.linalg.cholesky(spread)
         self._drift = np.zeros((q.dim, count))
         self._drift = self._measured_drift(rng)
+
+    def _likelihood_at(self, theta: Array, values: Array, by_values: Array) -> tuple[Array, Array]:
+        """Its loss and gradient; that in a dispersion is added to ``by_values``."""
+        if self._dispersed:
+            loss, pulls, slope = self._dispersed.at(theta, values[-1])
+            by_values[-1] += slope
+            return loss, pulls
+        loss, gradients = self._objective.likelihood.at_draws(theta.T, True)
+        assert gradients is not None
+        return loss, gradients.T
 
     @np.errstate(all="ignore")
     def _measured_drift(self, rng: np.random.Generator) -> Array:
@@ -72,15 +85,16 @@ class Joint(Target):
         """Evaluate at each column."""
         objective, (white, free) = self._objective, np.split(position, [self._q.dim])
         values = self._reference[:, None] + self._hyper_root @ free
-        inside = np.abs(values).max(0) < _FARTHEST
+        inside = np.abs(values - self._reference[:, None]).max(0) < _FARTHEST
         values = np.where(inside, values, self._reference[:, None])
         theta = self._whitening.color(white + self._drift @ free) + self._q._theta[:, None]
+        theta = self._between.from_user(theta)
         parts = [move.apply(theta, values) for move in self._moves]
 
         log_prior, slope, _ = log_hyperprior(objective.hyperparameters, values)
-        loss, gradients = objective.at_draws(theta.T, True)
-        assert gradients is not None
-        loss, by_values, pulls = loss - log_prior.sum(0), -slope, np.ascontiguousarray(gradients.T)
+        loss, pulls = self._likelihood_at(theta, values, by_values := -slope)
+        penalties, prior_pulls = self._prior.penalty(theta.T)
+        loss, pulls = loss + penalties - log_prior.sum(0), pulls + prior_pulls.T
         for move, part in zip(self._moves, parts, strict=True):
             loss += part.loss
             pulls[move.block] += part.pull
@@ -88,7 +102,7 @@ class Joint(Target):
         for move, part in zip(self._moves[::-1], parts[::-1], strict=True):
             move.pull_back(part, by_theta, by_values)
 
-        by_white = self._whitening.color_transpose(by_theta)
+        by_white = self._whitening.color_transpose(self._between.gradient_to_user(by_theta))
         gradient = np.vstack([by_white, self._hyper_root.T @ by_values + self._drift.T @ by_white])
         kept = np.vstack([objective.centring.to_user(theta), values[self._sampled]])
         return Points(position, np.where(inside, loss, np.inf), gradient, kept, pulls)

@@ -18,6 +18,7 @@ from fastapprox.inference.model import Objective
 from fastapprox.kernels import linalg
 from fastapprox.kernels.pairs import Pairs
 from fastapprox.optimize.line_search import Point
+from fastapprox.priors.dispersion import integrable
 from fastapprox.priors.hyperparameters import Hyperparameter
 from fastapprox.priors.prior import GaussianPrior, Prior
 
@@ -63,7 +64,7 @@ class Regression(Objective):
     levels: int = 0
 
     def __post_init__(self) -> None:
-        integrates = any(each.prior is not None for each in self.hyperparameters)
+        integrates = any(map(integrable, self.hyperparameters))
         vars(self).update(dim=len(self.extent), proper=not self.prior.flat.any())
         vars(self).update(integrates=integrates, log_concave=not integrates)
 

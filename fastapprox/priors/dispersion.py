@@ -8,7 +8,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
-from fastapprox.priors.hyperparameters import Scale
+from fastapprox.priors.hyperparameters import Hyperparameter, Scale
 
 
 @dataclass(frozen=True)
@@ -54,3 +54,9 @@ class CarriedDispersion(Dispersion):
         z = (value - self.start) / self.prior
         constant = math.log(self.prior) + LOG_2PI / 2
         return -z * z / 2 - constant, -z / self.prior, np.full_like(z, self.prior**-2)
+
+
+def integrable(hyperparameter: Hyperparameter) -> bool:
+    """Whether its posterior is proper: it has a prior, or the likelihood vanishes at both ends."""
+    essential = isinstance(hyperparameter, Dispersion) and hyperparameter.essential
+    return essential or hyperparameter.prior is not None

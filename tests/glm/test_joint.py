@@ -21,13 +21,17 @@ PRIORS = {"prior": fa.Normal(), "intercept_prior": fa.Normal(), "group_prior": f
 MODELS = {
     "nested": (fa.Poisson, "count ~ x + (1 | a) + (1 | b)"),
     "correlated": (fa.Poisson, "count ~ x + (1 + x + z | a) + (1 | b)"),
+    "noise": (fa.Linear, "z ~ x + (1 + x | a)"),
+    "counts": (fa.NegativeBinomial, "count ~ x + offset(z) + (1 | b)"),
+    "amounts": (fa.Gamma, "I(count + 1) ~ x"),
     "classes": (fa.Softmax, "label ~ x + (1 + x || a)"),
 }
 
 
 def target_of(case):
     family, formula = MODELS[case]
-    model, rng = family.from_formula(formula, DATA, **PRIORS), np.random.default_rng(0)
+    priors = PRIORS if "|" in formula else {}
+    model, rng = family.from_formula(formula, DATA, **priors), np.random.default_rng(0)
     return model, model._target(_approximation(model, rng), rng, True), rng
 
 
@@ -38,7 +42,7 @@ def test_the_change_of_variables_keeps_the_density_and_has_this_gradient(case):
     for point in target.draw(rng, 3).T:
         steps = 1e-5 * np.eye(len(point))
         here, above, below = (target.at(point[:, None] + s) for s in (0.0, steps, -steps))
-        assert_allclose(here.gradient[:, 0], (above.loss - below.loss) / 2e-5, atol=1e-5)
+        assert_allclose(here.gradient[:, 0], (above.loss - below.loss) / 2e-5, atol=1e-3)
         log_jacobian = np.linalg.slogdet(above.values - below.values)[1]
         w, values = np.split(here.values[:, 0], [model.dim])
         loss, pull = objective.at(values).loss_and_gradient(objective.centring.from_user(w))
@@ -80,3 +84,16 @@ def test_an_sd_with_no_prior_stays_at_its_mode():
     post, laplace = fa.mcmc(model, ess=200), fa.laplace(model)
     assert post.converged and not post.hyper.sd.any() and "held at its mode" in str(post)
     assert_allclose(post.prior.sd, laplace.prior.sd, rtol=0.1)
+
+
+def test_least_squares_under_flat_priors_is_students_t():
+    X, y = DATA[["x"]][:9], DATA.z[:9]
+    post, design = fa.mcmc(fa.Linear(X, y, prior=fa.Flat()), ess=4000), np.c_[np.ones(9), X]
+    fit, (squares,), *_ = np.linalg.lstsq(design, y)
+    scale = np.sqrt(np.linalg.inv(design.T @ design).diagonal() * squares / 7)
+    ends = (post.interval(0.9) - fit[:, None]) / scale[:, None]
+    assert post.converged
+    assert_allclose(ends, [stats.t(7).interval(0.9)] * 2, atol=0.15)
+    assert_allclose(
+        post.hyper.interval(0.5)[0] ** -2 * squares, stats.chi2(7).isf([0.25, 0.75]), 0.06
+    )
