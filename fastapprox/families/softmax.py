@@ -61,7 +61,7 @@ class _TwoClasses(_Classes, LogisticFamily):
 
     def means(self, eta: Array) -> Array:
         """Each class's probability."""
-        return np.stack([self.response(-eta), self.response(eta)], 1)
+        return np.concatenate([self.response(-eta), self.response(eta)], 1)
 
     def predict(self, mean: Array, variance: Array) -> Array:
         """Each class's expected probability."""

@@ -49,6 +49,18 @@ class Distribution(ABC):
         """Draws as columns, in centred coordinates."""
 
     @abstractmethod
+    def _draw_paired(self, rng: np.random.Generator, size: int, others: int) -> tuple[Array, Array]:
+        """`_draw`, and for each its partner among so many draws of the hyperparameters."""
+
+    @abstractmethod
+    def _representatives(self, rng: np.random.Generator, size: int) -> Array:
+        """About so many columns like `_draw`'s, for averages with little Monte Carlo error."""
+
+    @abstractmethod
+    def _positive(self, positions: Array) -> Array:
+        """The probability that each of these entries is above zero."""
+
+    @abstractmethod
     def _marginal(self, positions: Array) -> "Distribution":
         """A new distribution, of these entries."""
 

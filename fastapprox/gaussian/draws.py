@@ -34,8 +34,21 @@ class Draws(Distribution):
         return central(points, level) if len(points) else np.empty((0, 2))
 
     def _draw(self, rng: np.random.Generator, size: int) -> Array:
+        return self._draw_paired(rng, size, 1)[0]
+
+    def _draw_paired(self, rng: np.random.Generator, size: int, others: int) -> tuple[Array, Array]:
         count = self._points.shape[1]  # no draw comes again until all have come
-        return self._points[:, rng.permutation(np.resize(rng.permutation(count), size))]
+        if size < count // 50:
+            picks = rng.choice(count, size, replace=False)
+        else:
+            picks = rng.permutation(np.resize(rng.permutation(count), size))
+        return self._points[:, picks], picks * others // count
+
+    def _representatives(self, rng: np.random.Generator, size: int) -> Array:
+        return self._points
+
+    def _positive(self, positions: Array) -> Array:
+        return (self._points[positions] > 0).mean(1)
 
     def _marginal(self, positions: Array) -> "Draws":
         return Draws(self._points[positions])

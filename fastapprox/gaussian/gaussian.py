@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
 
 from fastapprox._arguments import (
     as_fraction,
@@ -146,6 +147,25 @@ class Gaussian(Distribution):
         draws = self._form.draw(rng, size)
         draws += self._theta[:, None]
         return draws
+
+    def _draw_paired(self, rng: np.random.Generator, size: int, others: int) -> tuple[Array, Array]:
+        picks = rng.integers(others, size=size) if others > 1 else np.zeros(size, np.intp)
+        return self._draw(rng, size), picks
+
+    def _representatives(self, rng: np.random.Generator, size: int) -> Array:
+        """Antithetic pairs; if they far outnumber the entries, with the exact covariance."""
+        pairs = size // 2
+        if 4 * self.dim > pairs:
+            half = self._form.draw(rng, pairs)
+        else:
+            scores = ndtri((np.arange(pairs) + 0.5) / pairs)
+            white = rng.permuted(np.tile(scores, (self.dim, 1)), axis=1)
+            white = np.linalg.solve(np.linalg.cholesky(white @ white.T / pairs), white)
+            half = self._square_root() @ white
+        return np.hstack([half, -half]) + self._theta[:, None]
+
+    def _positive(self, positions: Array) -> Array:
+        return ndtr(self.mean[positions] / self.sd[positions])
 
     @np.errstate(over="ignore", invalid="ignore")
     def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:

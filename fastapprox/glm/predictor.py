@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox._arguments import FILL_OR_DROP, is_dask
+from fastapprox._arguments import check_size, is_dask, is_sparse
 from fastapprox._errors import warn
 from fastapprox._types import Array
-from fastapprox.design.blocks import read_block
+from fastapprox.design.blocks import DenseBlock, read_block
 from fastapprox.design.inputs import (
     check_indexes,
     per_row_numbers,
@@ -20,19 +20,24 @@ from fastapprox.design.inputs import (
     refuse_non_finite,
 )
 from fastapprox.design.local import LocalRows
-from fastapprox.gaussian.exchangeable import coupling
+from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.projection import project
 from fastapprox.glm.family import Family
 from fastapprox.glm.groups import NewLevel
+from fastapprox.glm.new_rows import NewLevels, NewRows
+from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
+from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.tabular import columns as frames
-from fastapprox.tabular.encoding import Encoding
+from fastapprox.tabular.encoding import Encoded, Encoding
 from fastapprox.tabular.groups import GroupTerm
 
 _FEW = 2**13  # entries of X so few that a pass's bookkeeping would cost more than its arithmetic
+_HELD = 2**22  # values in the covariances of the rows that are predicted at once
+_WIDE = 1000  # columns beyond which a formula's design is given as a sparse matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +60,7 @@ class RegressionPredictor(Predictor):
     """
 
     noun = "coefficient"
+    linearised = True
 
     family: Family
     width: int
@@ -121,6 +127,61 @@ class RegressionPredictor(Predictor):
                 "Pass theirs as offset=, or offset=0 to mean none."
             )
 
+    def cases(self, q: Distribution, X: Any, offset: Any, groups: str) -> Cases:
+        """Rows in memory, ready to be evaluated at draws."""
+        _refuse_dask(X)
+        return self._cases(q, self._read(X, self._offset(X, offset), groups))
+
+    def over_cases(
+        self, compute: Callable[[Cases], Array], q: Distribution, X: Any, offset: Any, groups: str
+    ) -> Any:
+        """Values for each row, lazily if ``X`` is a Dask collection."""
+        return self._over(lambda new: compute(self._cases(q, new)), X, offset, groups)
+
+    def design(self, X: Any, groups: str) -> Any:
+        """The matrix that takes the coefficients to the linear predictors."""
+        from scipy import sparse
+
+        _refuse_dask(X)
+        matrix, m = self._matrix(X, groups).matrix, self.predictors
+        refuse_non_finite(LocalRows(read_block(matrix)), self.columns)
+        n, p = matrix.shape[0], self.width + self.intercept
+        ones, several = np.ones((n, int(self.intercept))), bool(self.family.predictor_shape)
+        dense = isinstance(matrix, np.ndarray)
+        if not several and (
+            is_sparse(X) or (p > _WIDE and self.encoding and self.encoding.needs_frame)
+        ):
+            parts = [sparse.csr_array(part) for part in (ones, matrix if dense else matrix.tocsr())]
+            return sparse.hstack(parts, format="csr", dtype=np.float64)
+        check_size((n, m * m * p), "design", "Pass fewer rows at a time.")
+        whole = np.hstack([ones, matrix if dense else matrix.toarray()])
+        return (
+            (np.eye(m)[:, :, None] * whole[:, None, None]).reshape(n, m, m * p)
+            if several
+            else whole
+        )
+
+    def _cases(self, q: Any, new: NewRows) -> Cases:
+        family = self.family
+
+        def outputs(parameters: Parameters) -> Callable[[slice], Array]:
+            at = new.at_draws(self.intercept, q._centring, family.predictors, parameters)
+            return at if family.predictor_shape else lambda part: at(part)[:, 0]
+
+        def moments() -> tuple[Array, Array]:
+            mean, variance = self._moments(q, new)
+            return mean, np.sqrt(variance)
+
+        return Cases(
+            new.rows.n,
+            family.mean_shape,
+            outputs,
+            moments,
+            family.means,
+            family.noise,
+            family.dispersion,
+        )
+
     def _apply(
         self,
         q: Gaussian,
@@ -131,26 +192,54 @@ class RegressionPredictor(Predictor):
         shape: tuple[int, ...],
     ) -> Any:
         """``finish(mean, variance)`` of each row's linear predictor."""
+        step = max(1, _HELD // self.predictors**2)
+
+        def compute(new: NewRows) -> Array:
+            if 0 < new.rows.n <= step:
+                return finish(*self._moments(q, new))
+            out = np.empty((new.rows.n, *shape))
+            with using_threads():
+                for part in tiles(len(out), step=step):
+                    out[part] = finish(*self._moments(q, new.take(part)))
+            return out
+
+        return self._over(compute, X, offset, groups)
+
+    def _over(self, compute: Callable[[NewRows], Array], X: Any, offset: Any, groups: str) -> Any:
         offset = self._offset(X, offset)
-        if is_dask(X):
-            return self._lazily(q, X, offset, finish, shape)
-        matrix, unseen, computed = read_design(X, self.encoding, groups)
-        self._check_width(matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
-        if not matrix.shape[0]:
-            return np.empty((0, *shape))
-        mean, variance = self._moments(q, matrix, offset, 0)
-        if computed is not None:
-            mean += computed
-        for term, (codes, values), level in itertools.zip_longest(self.groups, unseen, self.unseen):
+        if not is_dask(X):
+            return compute(self._read(X, offset, groups))
+        matrix, offset = read_lazily(X, self.encoding, offset)
+        self._check_width(matrix.shape, X.ndim)
+        from fastapprox.design.dask_rows import map_rows
+
+        def task(block: Any, offset: Array | None, first: int) -> Array:
+            with using_threads(1):
+                return compute(
+                    NewRows(LocalRows(read_block(block)), offset, (), self.columns, first)
+                )
+
+        return map_rows(task, task(np.empty((0, self.width)), None, 0).shape[1:], matrix, offset)
+
+    def _matrix(self, X: Any, groups: str) -> Encoded:
+        encoded = read_design(X, self.encoding, groups)
+        self._check_width(encoded.matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
+        return encoded
+
+    def _read(self, X: Any, offset: Any, groups: str) -> NewRows:
+        matrix, unseen, total = self._matrix(X, groups)
+        rows, levels = LocalRows(read_block(matrix)), []
+        if offset is not None and rows.n:
+            given = per_row_numbers(offset, "offset", rows, signed=True)
+            total = given if total is None else total + given
+        for term, (codes, values), prior in itertools.zip_longest(self.groups, unseen, self.unseen):
             if (new := codes >= 0).any():
-                if level is None:
+                if prior is None:
                     raise ValueError(
                         f"X has a new level of {term.name!r}, for which no prior is known."
                     )
-                mean[new] = (mean[new].T + values[new] @ level.mean).T
-                spread = np.vecdot(values[new] @ level.covariance, values[new])
-                variance[new] += np.multiply.outer(spread, coupling(self.predictors).squeeze())
-        return finish(mean, variance)
+                levels.append(NewLevels(term, prior, codes, values * new[:, None]))
+        return NewRows(rows, total, tuple(levels), self.columns)
 
     def _offset(self, X: Any, offset: Any) -> Any:
         if offset is None and self.offset is None:
@@ -173,38 +262,22 @@ class RegressionPredictor(Predictor):
             hint = " A 1-D X is one column; for one row, pass X[None, :]." if ndim == 1 else ""
             raise ValueError(f"X has {shape[1]} columns, but the model has {self.width}.{hint}")
 
-    def _lazily(
-        self, q: Gaussian, X: Any, offset: Any, finish: Callable[..., Array], shape: tuple[int, ...]
-    ) -> Any:
-        matrix, offset = read_lazily(X, self.encoding, offset)
-        self._check_width(matrix.shape, X.ndim)
-        from fastapprox.design.dask_rows import map_rows
-
-        def compute(block: Any, offset: Array | None, first: int) -> Array:
-            if not block.shape[0]:
-                return np.empty((0, *shape))
-            with using_threads(1):
-                return finish(*self._moments(q, block, offset, first))
-
-        return map_rows(compute, shape, matrix, offset)
-
-    def _moments(self, q: Gaussian, matrix: Any, offset: Any, first: int) -> tuple[Array, Array]:
+    def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
         """Shapes (n,) and (n,); with m linear predictors, (n, m) and (n, m, m)."""
-        form, centring, m = q._form, q._centring, self.predictors
-        few = type(matrix) is np.ndarray and matrix.size <= _FEW and isinstance(form, Rooted)
-        if few and m == 1 and offset is None:
-            design = np.ones((len(matrix), q.dim))
-            centre = 0.0 if centring.centre is None else centring.centre
-            np.subtract(matrix, centre, out=design[:, self.intercept :])
+        form, centre, block, m = q._form, q._centring.centre, new.rows.block, self.predictors
+        few = isinstance(block, DenseBlock) and block.entries <= _FEW and isinstance(form, Rooted)
+        if few and m == 1:
+            design = np.ones((new.rows.n, q.dim))
+            np.subtract(
+                block.matrix(), 0.0 if centre is None else centre, out=design[:, self.intercept :]
+            )
             if np.isfinite(design).all():
                 roots = form.root_of(design.T)
-                return design @ q._theta, np.square(roots, out=roots).sum(0)
-        rows = LocalRows(read_block(matrix))
+                return new.completed(design @ q._theta[:, None], np.square(roots, out=roots).sum(0))
         with using_threads(), np.errstate(invalid="ignore", over="ignore"):
-            mean, variance = project(q, rows, self.intercept, m)
-        if not np.isfinite(mean).all():
-            refuse_non_finite(rows, self.columns, first)
-            raise ValueError(f"X has values so large that predictions overflow. {FILL_OR_DROP}")
-        if offset is not None:
-            mean[:, 0] += per_row_numbers(offset, "offset", rows, signed=True)
-        return mean[:, 0] if m == 1 else mean, variance
+            return new.completed(*project(q, new.rows, self.intercept, m))
+
+
+def _refuse_dask(X: Any) -> None:
+    if is_dask(X):
+        raise TypeError("X is a Dask collection. Pass X.compute(), or a sample of its rows.")

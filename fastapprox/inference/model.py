@@ -1,7 +1,7 @@
 """What every model offers: ``loss`` methods to users, an objective and a predictor to methods."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.cases import Cases
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.pairs import Pairs
@@ -86,12 +87,15 @@ class Predictor:
     dataclasses, so that they can be pickled and saved.
     """
 
+    linearised: bool  # whether its outputs are taken as linear in the parameters
+
     # How a summary speaks of the model, of its parameters, and of their exponentials.
     model_name: ClassVar[str] = "Density"
     noun: ClassVar[str] = "parameter"
     ratio_name: ClassVar[str] = "exp(mean)"
     ratio_remarks: ClassVar[tuple[str, ...]] = ()
     against_first: ClassVar[bool] = False
+    column_axis: ClassVar[int] = 1  # along which an array X has its columns
 
     def linear_predictor(
         self, q: Gaussian, X: Any, offset: Any, groups: str
@@ -106,6 +110,23 @@ class Predictor:
     def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
         raise self._no_rows()
+
+    def cases(self, q: Distribution, X: Any, offset: Any, groups: str) -> Cases:
+        """Rows in memory, ready to be evaluated at draws."""
+        raise self._no_rows()
+
+    def over_cases(
+        self, compute: Callable[[Cases], Array], q: Distribution, X: Any, offset: Any, groups: str
+    ) -> Any:
+        """Values for each row, lazily if the model reads ``X`` so."""
+        return compute(self.cases(q, X, offset, groups))
+
+    def design(self, X: Any, groups: str) -> Any:
+        """The matrix that takes the coefficients to the linear predictors."""
+        raise TypeError(
+            f"A {self.model_name} is not linear in its parameters, so it has no design matrix. Use "
+            "predict_draws for functions of its predictions."
+        )
 
     def constrain(self, draws: Array) -> Array:
         """Map parameters (last axis) from the Gaussian's scale to the model's own."""

@@ -24,9 +24,12 @@ class Noise(ABC):
     ----------
     parameter : str or None
         The name of its dispersion, among a fit's hyperparameters.
+    dtype : type
+        Of a draw.
     """
 
     parameter: ClassVar[str | None] = None
+    dtype: ClassVar[type] = np.int64
 
     @abstractmethod
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
@@ -41,6 +44,14 @@ class Noise(ABC):
 
         ``shares``, of shape (2, draws), are spread evenly over the unit square.
         """
+        raise NotImplementedError
+
+    def check_numeric(self) -> None:  # noqa: B027
+        """Raise unless y is a number, and so has `quantiles`."""
+
+
+class _Labels(Noise):
+    def check_numeric(self) -> None:
         raise ValueError(
             "predict_interval needs a y that is a number, but this model's is a class. Use "
             "predict_band for an interval of its probability, or simulate for draws of it."
@@ -48,7 +59,7 @@ class Noise(ABC):
 
 
 class _Normal(Noise):
-    parameter = "noise_sd"
+    parameter, dtype = "noise_sd", np.float64
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         return mean + dispersion * rng.standard_normal(mean.shape)
@@ -59,7 +70,7 @@ class _Normal(Noise):
 
 
 class _Gamma(Noise):
-    parameter = "shape"
+    parameter, dtype = "shape", np.float64
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         return mean * (rng.standard_gamma(dispersion, mean.shape) / dispersion)
@@ -102,7 +113,7 @@ class _NegativeBinomial(Noise):
         return lambda mean: counts(rates(mean))
 
 
-class _Binary(Noise):
+class _Binary(_Labels):
     """The mean is the probability of the second class."""
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
@@ -112,7 +123,7 @@ class _Binary(Noise):
         return rng.binomial(trials, np.clip(mean, 0, 1))
 
 
-class _Classes(Noise):
+class _Classes(_Labels):
     """The mean has each class's probability, on its middle axis."""
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:

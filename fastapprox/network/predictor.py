@@ -1,6 +1,6 @@
 """A network's predictions, averaged over a Gaussian on its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -14,7 +14,9 @@ from fastapprox.design.inputs import as_rows, read_matrix, refuse_non_finite
 from fastapprox.families.logistic import LogisticFamily
 from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
+from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
+from fastapprox.inference.noise import BINARY, CLASSES, NORMAL
 from fastapprox.network.outputs import Likelihood, likelihood_for
 from fastapprox.network.perceptron import Perceptron
 from fastapprox.tabular.columns import by_position
@@ -157,6 +159,41 @@ class NetworkPredictor(Predictor):
                 "between the training inputs or beyond them. VI's band does not widen there, and "
                 "cannot be trusted. Use fa.laplace, with a full covariance."
             )
+
+    def cases(self, q: Any, X: Any, offset: Any, groups: str) -> Cases:
+        """Rows ready to be evaluated at draws of the weights."""
+        inputs, k = self._inputs(X, offset), self.sizes[-1]
+        self._warn_if_unseen(inputs[:, 1:])
+
+        def outputs(parameters: Parameters) -> Callable[[slice], Array]:
+            theta = parameters.theta
+            held = theta - q.mean[:, None] if self.linearised else np.ascontiguousarray(theta.T)
+            at = partial(self._tangent, q.mean) if self.linearised else self._forward
+            return lambda rows: self._shaped(self.y_center + self.y_scale * at(held, inputs[rows]))
+
+        def means(output: Array) -> Array:
+            return self.likelihood.mean(output) if k == 1 else self.likelihood.mean(output.mT).mT
+
+        moments = partial(self.linear_predictor, q, X, offset, groups)
+        noise = NORMAL if self.regression else BINARY if k == 1 else CLASSES
+        sd = self.noise and self.noise * self.y_scale
+        return Cases(len(inputs), (k,) * (k > 1), outputs, moments, means, noise, sd)
+
+    def _tangent(self, theta: Array, moves: Array, inputs: Array) -> Array:
+        """Linearised outputs after each column of ``moves``, as (rows, outputs, draws)."""
+        out = np.empty((len(inputs), k := self.sizes[-1], moves.shape[1]))
+        for rows in _blocks(len(inputs), k * len(theta)):
+            layers, output = self.net.forward(theta, inputs[rows])
+            slopes = np.broadcast_to(np.eye(k)[:, None], (k, *output.shape))
+            out[rows] = (self.net.jacobian(theta, layers, slopes) @ moves).swapaxes(0, 1)
+            out[rows] += output[..., None]
+        return out
+
+    def _forward(self, draws: Array, inputs: Array) -> Array:
+        """The outputs at each row of ``draws``, as (rows, outputs, draws)."""
+        parts = _blocks(len(draws), 8 * max(len(inputs), 1) * max(self.sizes))
+        outputs = [self.net.forward(draws[part], inputs)[1] for part in parts]
+        return np.concatenate(outputs).transpose(1, 2, 0)
 
     def _shaped(self, values: Array) -> Array:
         return values[:, 0] if self.sizes[-1] == 1 else values

@@ -38,6 +38,14 @@ class Posterior(Result, Gaussian):
     def __init__(self) -> None:
         raise TypeError("A Posterior comes from fa.laplace, fa.vi, fa.ep or fa.load.")
 
+    @property
+    def _forecast(self) -> Any:
+        return self._predictor
+
+    @property
+    def _normal_outputs(self) -> bool:
+        return getattr(self._predictor, "linearised", False)
+
     @cached_property
     def sd_se(self) -> Array:
         """Standard error of each `sd`: zero unless the covariance is implicit."""

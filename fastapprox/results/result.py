@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, Self
@@ -9,14 +10,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastapprox._arguments import as_fraction, as_vector, check_size, listing
+from fastapprox._arguments import as_count, as_fraction, as_rng, as_vector, check_size, listing
 from fastapprox._labelled import by_label
-from fastapprox._types import Array
+from fastapprox._types import Array, Seed
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.record import FitRecord
 from fastapprox.priors.hyper import Hyper
+from fastapprox.results.effects import Effect, effect
+from fastapprox.results.intervals import interval_of
+from fastapprox.results.predictions import FromDraws, draw_means, draw_observations, read_trials
+from fastapprox.results.selection import select
 from fastapprox.results.summary import Summary, summarise
+from fastapprox.results.wald import JointTest, joint_test
 from fastapprox.saving import write_record
 
 _PUBLIC = (
@@ -75,6 +81,16 @@ class Result(Distribution):
         return self.summary()._repr_html_()
 
     @property
+    def _forecast(self) -> Any:
+        """What turns the distribution into each row's mean, band and linear predictor."""
+        return FromDraws(self._record)
+
+    @property
+    def _normal_outputs(self) -> bool:
+        """Whether each row's linear predictor is Gaussian."""
+        return False
+
+    @property
     def names(self) -> list[str]:
         """The coefficients' names."""
         return list(self._record.spelled)
@@ -116,6 +132,32 @@ class Result(Distribution):
             np.add.at(line, self._positions(list(row)), as_vector(list(row.values()), "weights"))
         return super()._weights(weights)
 
+    def marginal(self, indices: Any) -> Any:
+        """The exact joint distribution of some coefficients.
+
+        Parameters
+        ----------
+        indices : int, str, slice or sequence
+            Their positions or names, or the names of whole terms.
+
+        Returns
+        -------
+        Gaussian
+            Or, from `mcmc`'s result, the draws of those coefficients.
+        """
+        wanted = [indices] if isinstance(indices, str) else indices
+        if np.iterable(wanted) and not isinstance(wanted, np.ndarray):
+            indices = [at for each in wanted for at in self._term_positions(each)]
+        return super().marginal(indices)
+
+    def _term_positions(self, name: Any) -> list[Any]:
+        try:
+            return [self._position(name) if isinstance(name, str) else name]
+        except ValueError:
+            with suppress(ValueError, TypeError):
+                return select(self._record, name).tolist()
+            raise
+
     def predict(self, X: Any, *, offset: Any = None, groups: str = "fitted") -> Array:
         """The posterior predictive mean: for two classes, the probability of the last.
 
@@ -135,7 +177,7 @@ class Result(Distribution):
         ndarray
             Of shape (n,); for `Softmax`, or a `Network` with more than two classes, (n, K).
         """
-        return self._predictor.predict(self._held, X, offset, groups)
+        return self._forecast.predict(self._held, X, offset, groups)
 
     def predict_band(
         self, X: Any, level: float = 0.95, *, offset: Any = None, groups: str = "fitted"
@@ -154,7 +196,7 @@ class Result(Distribution):
         ndarray
             `predict`'s shape, with a last axis of 2.
         """
-        return self._predictor.predict_band(
+        return self._forecast.predict_band(
             self._held, X, as_fraction(level, "level"), offset, groups
         )
 
@@ -173,7 +215,141 @@ class Result(Distribution):
         mean, sd : ndarray
             Of shape (n,); for `Softmax`, (n, K - 1), as contrasts with the first class.
         """
-        return self._predictor.linear_predictor(self._held, X, offset, groups)
+        return self._forecast.linear_predictor(self._held, X, offset, groups)
+
+    def predict_draws(
+        self,
+        X: Any,
+        draws: int = 1000,
+        *,
+        seed: Seed = None,
+        offset: Any = None,
+        groups: str = "fitted",
+    ) -> Array:
+        """Joint draws of the response's mean. New rows of one new level share its effect.
+
+        Parameters
+        ----------
+        X, offset, groups
+            As for `predict`, but in memory.
+        draws : int
+        seed : int or numpy.random.Generator, optional
+
+        Returns
+        -------
+        ndarray
+            Of shape (draws, n); with a probability for each of K classes, (draws, n, K).
+        """
+        cases = self._predictor.cases(self._held, X, offset, groups)
+        return draw_means(self._record, cases, as_count(draws, "draws"), as_rng(seed))
+
+    def simulate(
+        self,
+        X: Any,
+        draws: int = 1000,
+        *,
+        seed: Seed = None,
+        trials: Any = None,
+        offset: Any = None,
+        groups: str = "fitted",
+    ) -> Array:
+        """Joint draws of ``y`` itself: numbers, counts or the labels of classes.
+
+        Parameters
+        ----------
+        X, draws, seed, offset, groups
+            As for `predict_draws`.
+        trials : int, array_like of shape (n,) or str, optional
+            For a model of two outcomes, count the successes in so many trials.
+
+        Returns
+        -------
+        ndarray of shape (draws, n)
+        """
+        cases = self._predictor.cases(self._held, X, offset, groups)
+        counts = None if trials is None else read_trials(trials, X, cases.n)
+        draws, rng = as_count(draws, "draws"), as_rng(seed)
+        return draw_observations(self._record, cases, draws, rng, counts)
+
+    def predict_interval(
+        self, X: Any, level: float = 0.95, *, offset: Any = None, groups: str = "fitted"
+    ) -> Array:
+        """An interval for a new observation at each row, where ``y`` is a number.
+
+        Parameters
+        ----------
+        X, offset, groups
+            As for `predict`.
+        level : float
+            The probability inside the interval; for counts, at least that, with both ends.
+
+        Returns
+        -------
+        ndarray of shape (n, 2)
+        """
+        compute = interval_of(self._record, as_fraction(level, "level"), self._normal_outputs)
+        return self._predictor.over_cases(compute, self._held, X, offset, groups)
+
+    def design(self, X: Any, *, groups: str = "fitted") -> Any:
+        """The matrix whose product with `mean` is a regression's linear predictor, less any offset.
+
+        Parameters
+        ----------
+        X, groups
+            As for `predict`, but in memory. A new level has no column.
+
+        Returns
+        -------
+        ndarray or scipy.sparse.csr_array
+            Of shape (n, dim): sparse if ``X`` is, or if factors make over 1,000 columns. For
+            `Softmax`, an array of shape (n, K - 1, dim).
+        """
+        return self._predictor.design(X, groups)
+
+    def effect(
+        self,
+        X: Any,
+        column: str | int,
+        values: Any = None,
+        *,
+        offset: Any = None,
+        groups: str = "fitted",
+    ) -> Effect:
+        """The effect of a raw column on the response's mean, averaged over the rows of ``X``.
+
+        It passes through every interaction, transform and spline of the column.
+
+        Parameters
+        ----------
+        X, offset, groups
+            As for `predict`, but in memory.
+        column : str or int
+            Its name, or in an array its position.
+        values : pair, optional
+            ``(a, b)`` compares b with a. By default, a number's slope, or each level of a factor
+            against the reference.
+
+        Returns
+        -------
+        Effect
+            With ``names``, ``mean``, ``sd`` and ``interval()``. It prints as a table.
+        """
+        return effect(self._record, X, column, values, offset, groups)
+
+    def joint_test(self, term: Any) -> JointTest:
+        """Wald's test of whether all of a term's coefficients are zero.
+
+        Parameters
+        ----------
+        term : str or sequence of str
+            As for ``terms`` in `summary`.
+
+        Returns
+        -------
+        JointTest
+            With ``statistic``, ``df`` and ``pvalue``.
+        """
+        return joint_test(self._record, term)
 
     def constrain(self, draws: ArrayLike) -> Array:
         """Map draws to the model's own scale, undoing the transforms that ``bounds`` implied.
@@ -191,7 +367,9 @@ class Result(Distribution):
             raise ValueError(f"draws has shape {points.shape}; its last axis must be {self.dim}.")
         return self._predictor.constrain(points)
 
-    def summary(self, level: float = 0.95, *, terms: Any = None, exp: bool = False) -> Summary:
+    def summary(
+        self, level: float = 0.95, *, terms: Any = None, exp: bool = False, sign: bool = False
+    ) -> Summary:
         """A printable table of the coefficients, shortened when long.
 
         Parameters
@@ -202,13 +380,15 @@ class Result(Distribution):
             The coefficients to show, by name or by factor.
         exp : bool
             Show odds ratios or rate ratios.
+        sign : bool
+            Add each coefficient's probability of being positive, P(> 0).
 
         Returns
         -------
         Summary
             Prints as text or HTML, and has ``to_pandas()``.
         """
-        return summarise(self._record, level, terms, exp)
+        return summarise(self._record, level, terms, exp, sign)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a versioned ``.npz`` that `load` reads. A failed save leaves the old file whole.

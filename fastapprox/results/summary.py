@@ -14,6 +14,7 @@ from fastapprox.results.selection import random_levels, select
 
 # The most rows shown whole, and how many stay at each end of a longer table.
 _MOST_ROWS, _MOST_CHOSEN, _ENDS = 60, 200, 10
+_SIGN = "P(> 0)"
 _METHODS = {
     "laplace": ("Laplace's method", "Log evidence"),
     "vi": ("variational inference", "Log evidence (ELBO, a lower bound)"),
@@ -22,10 +23,12 @@ _METHODS = {
 }
 
 
-def summarise(record: FitRecord, level: float, terms: Any, exp: bool) -> "Summary":
+def summarise(record: FitRecord, level: float, terms: Any, exp: bool, sign: bool) -> "Summary":
     """The table of ``terms``, or of all coefficients if that is None."""
     chosen = None if terms is None else select(record, terms)
-    return Summary(record, as_fraction(level, "level"), chosen, as_flag(exp, "exp"))
+    return Summary(
+        record, as_fraction(level, "level"), chosen, as_flag(exp, "exp"), as_flag(sign, "sign")
+    )
 
 
 class Summary:
@@ -35,8 +38,11 @@ class Summary:
     `to_pandas` has every row.
     """
 
-    def __init__(self, record: FitRecord, level: float, chosen: Array | None, exp: bool) -> None:
+    def __init__(
+        self, record: FitRecord, level: float, chosen: Array | None, exp: bool, sign: bool
+    ) -> None:
         self._record, self._level, self._chosen, self._exp = record, level, chosen, exp
+        self._sign = sign
         self._positions = np.arange(record.distribution.dim) if chosen is None else chosen
 
     def __str__(self) -> str:
@@ -54,29 +60,40 @@ class Summary:
         -------
         pandas.DataFrame
             With the columns ``mean``, ``sd``, ``lower`` and ``upper``; with ``exp=True`` they are
-            ``ratio``, ``lower`` and ``upper``. Bounded parameters follow, on their own scale.
+            ``ratio``, ``lower`` and ``upper``. ``sign=True`` adds ``P(> 0)``. Bounded parameters
+            follow, on their own scale.
         """
         pandas = require("pandas", "frames")
         names, own = self._record.spelled, self._bounded(self._positions)
         index = [*(names[i] for i in self._positions.tolist()), *own]
         values = np.vstack([self._values(self._positions), *own.values()])
-        columns = [*(["ratio"] if self._exp else ["mean", "sd"]), "lower", "upper"]
+        columns = [
+            *(["ratio"] if self._exp else ["mean", "sd"]),
+            "lower",
+            "upper",
+            *[_SIGN] * self._sign,
+        ]
         return pandas.DataFrame(values, pandas.Index(index, name="name"), columns)
 
     def _values(self, positions: Array) -> Array:
         q = self._record.distribution
         mean, interval = q.mean[positions], q._intervals(positions, self._level)
+        signs = [q._positive(positions)] if self._sign else []
         if not self._exp:
-            return np.column_stack([mean, q.sd[positions], interval])
+            return np.column_stack([mean, q.sd[positions], interval, *signs])
         with np.errstate(over="ignore"):
-            return np.exp(np.column_stack([mean, interval]))
+            return np.column_stack([np.exp(mean), np.exp(interval), *signs])
 
     def _bounded(self, positions: Array) -> dict[str, Array]:
         """The rows of the bounded parameters among these, on their own scale."""
         predictor = self._record.predictor
         if self._exp or not (names := predictor.constrained_names()):
             return {}
-        rows = self._record.distribution._transformed(predictor.constrain, self._level)
+        q = self._record.distribution
+        rows = q._transformed(predictor.constrain, self._level)
+        if self._sign:
+            positive = q._transformed(lambda at: 1.0 * (predictor.constrain(at) > 0), self._level)
+            rows = np.column_stack([rows, positive[:, 0]])
         return {names[i]: rows[i] for i in positions.tolist() if i in names}
 
     def _hyper_rows(self) -> list[list[str]]:
@@ -88,6 +105,9 @@ class Summary:
         rows = list(map(estimate_cells, hyper.names[:_MOST_ROWS], values))
         if self._exp:
             rows = [row[:2] + row[3:] for row in rows]
+        if self._sign:
+            positive = hyper._draws._positive(np.arange(len(rows)))
+            rows = [[*row, f"{share:.3f}"] for row, share in zip(rows, positive, strict=True)]
         if len(hyper) > _MOST_ROWS:
             rows.append([f"{GAP} {len(hyper) - _MOST_ROWS:,} more, in post.hyper"])
         return [["Hyperparameters, not exponentiated:" if self._exp else "Hyperparameters:"], *rows]
@@ -109,6 +129,7 @@ class Summary:
         spoken = self._record.predictor
         tails = [f"{50 * (1 + sign * self._level):.10g}%" for sign in (-1, 1)]
         header = ["", *([spoken.ratio_name] if self._exp else ["mean", "sd"]), *tails]
+        header += [_SIGN] * self._sign
         below = _footer(self._record)
         below += self._record.hyper._remarks if hyper else []
         if self._levels:
@@ -122,6 +143,11 @@ class Summary:
         return Layout(header, rows, _heading(self._record), below)
 
     def _cells(self, name: str, values: Array) -> list[str]:
+        if self._sign:
+            return [*self._estimate(name, values[:-1]), f"{values[-1]:.3f}"]
+        return self._estimate(name, values)
+
+    def _estimate(self, name: str, values: Array) -> list[str]:
         if self._exp:  # the interval is lopsided, and may span many powers of ten
             half = values[0] - values[1] if np.isfinite(values[0]) else np.inf
             return [name, *(figure(value, min(value, half / 2)) for value in values)]

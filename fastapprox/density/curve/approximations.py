@@ -56,7 +56,9 @@ def laplace(objective: CurveObjective, settings: Settings) -> Fit:
                 f"{wider:.0%} wider than these. fa.mcmc allows for that."
             )
     notes = notes if converged else ["Another start may help."]
-    predictor = CurvePredictor(*objective.function.box, True, objective.function.f)
+    predictor = CurvePredictor(
+        *objective.function.box, True, objective.function.f, objective.common_noise
+    )
     return Fit(
         found.x, form, evidence, converged, notes=tuple(notes), predictor=predictor, hyper=hyper
     )

@@ -105,7 +105,7 @@ class Curve(Model):
             if jac is not None:
                 function.check_jac(point, labels)
         self._objective = CurveObjective(function, values, noise, rows, point, labels)
-        self._predictor = CurvePredictor(*box, f=f)
+        self._predictor = CurvePredictor(*box, f=f, noise_sd=self._objective.common_noise)
         self._prior, self._n_obs = rows.stated, len(values)
 
     def __repr__(self) -> str:

@@ -29,6 +29,8 @@ class CurveObjective(Objective):
     ----------
     noise : ndarray or None
         The known sd of each point.
+    common_noise : float or None
+        That, if it is the same for all.
     rounding : ndarray
         The rounding error of each point, below which no noise can be seen.
     """
@@ -46,6 +48,7 @@ class CurveObjective(Objective):
         self.dim, self.names, self._start = len(start), names, start
         self.proper = len(prior.rows) == self.dim
         self.rounding = _EPSILON * np.abs(y) + 1e-100
+        self.common_noise = None if noise is None or np.ptp(noise) else float(noise[0])
         self._weights = np.ones(len(y)) if noise is None else noise**-2
 
     def start(self) -> Array:

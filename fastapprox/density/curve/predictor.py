@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,9 @@ from fastapprox.density.curve.function import CurveFunction, read_x
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import central
 from fastapprox.gaussian.gaussian import normal_quantile
+from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
+from fastapprox.inference.noise import NORMAL
 
 # The same draws serve every call and point, so a prediction does not depend on its company.
 _DRAWS = 2000
@@ -29,15 +32,19 @@ class CurvePredictor(Predictor):
         Draws from a Gaussian that was fitted to the tangent would stray from a curved valley.
     f : callable or None
         None in a posterior that was read from a file.
+    noise_sd : float or None
+        If it was given, and is the same for all points.
     """
 
     model_name: ClassVar[str] = "Curve"
     noun: ClassVar[str] = "parameter"
+    column_axis: ClassVar[int] = 0
 
     low: Array
     high: Array
     linearised: bool = False
     f: Callable[..., Any] | None = None
+    noise_sd: float | None = None
 
     @np.errstate(all="ignore")
     def linear_predictor(
@@ -48,14 +55,16 @@ class CurvePredictor(Predictor):
         if self.linearised:
             half = function.slopes(q.mean) @ q._square_root()
             return function(q.mean), np.linalg.norm(half, axis=1)
-        curves = self._curves(q, function)
+        curves = self._curves(q.sample(_DRAWS, seed=0), function)
         return curves.mean(axis=1), curves.std(axis=1)
 
     @np.errstate(all="ignore")
     def predict(self, q: Distribution, X: Any, offset: Any, groups: str) -> Array:
         """Posterior mean of the curve."""
         function = self._at(q, X, offset)
-        return function(q.mean) if self.linearised else self._curves(q, function).mean(axis=1)
+        if self.linearised:
+            return function(q.mean)
+        return self._curves(q.sample(_DRAWS, seed=0), function).mean(axis=1)
 
     @np.errstate(all="ignore")
     def predict_band(
@@ -65,7 +74,23 @@ class CurvePredictor(Predictor):
         if self.linearised:
             mean, sd = self.linear_predictor(q, X, offset, groups)
             return mean[:, None] + normal_quantile(level) * sd[:, None] * [-1, 1]
-        return central(self._curves(q, self._at(q, X, offset)), level)
+        return central(self._curves(q.sample(_DRAWS, seed=0), self._at(q, X, offset)), level)
+
+    @np.errstate(all="ignore")
+    def cases(self, q: Distribution, X: Any, offset: Any, groups: str) -> Cases:
+        """Points ready to be evaluated at draws of the parameters."""
+        function = self._at(q, X, offset)
+
+        @np.errstate(all="ignore")
+        def outputs(parameters: Parameters) -> Callable[[slice], Array]:
+            if not self.linearised:
+                return self._curves(parameters.theta.T, function).__getitem__
+            curve, slopes = function(q.mean), function.slopes(q.mean)
+            moves = parameters.theta - q.mean[:, None]
+            return lambda rows: curve[rows, None] + slopes[rows] @ moves
+
+        moments = partial(self.linear_predictor, q, X, offset, groups)
+        return Cases(function.size, (), outputs, moments, np.asarray, NORMAL, self.noise_sd)
 
     def _at(self, q: Distribution, X: Any, offset: Any) -> CurveFunction:
         if offset is not None:
@@ -77,11 +102,13 @@ class CurvePredictor(Predictor):
             )
         return CurveFunction.checked(self.f, None, read_x(X), (self.low, self.high), q.mean)
 
-    def _curves(self, q: Distribution, function: CurveFunction) -> Array:
-        """Draws of the curve, as columns."""
-        check_size((function.size, _DRAWS), "Sampling the curve", "Predict fewer points at a time.")
-        curves = np.empty((_DRAWS, function.size))
-        for curve, theta in zip(curves, q.sample(_DRAWS, seed=0), strict=True):
+    def _curves(self, draws: Array, function: CurveFunction) -> Array:
+        """The curve at each row of ``draws``, as columns."""
+        check_size(
+            (function.size, len(draws)), "Sampling the curve", "Predict fewer points at a time."
+        )
+        curves = np.empty((len(draws), function.size))
+        for curve, theta in zip(curves, draws, strict=True):
             curve[:] = function(theta := np.clip(theta, self.low, self.high))
             if not np.isfinite(curve).all():
                 raise ValueError(

@@ -1,0 +1,130 @@
+"""Rows to predict, and their linear predictors: as Gaussians, and at draws."""
+
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from fastapprox._arguments import FILL_OR_DROP, check_size
+from fastapprox._types import Array
+from fastapprox.design.inputs import refuse_non_finite
+from fastapprox.design.local import LocalRows
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.exchangeable import coupling
+from fastapprox.glm.groups import NewLevel
+from fastapprox.inference.cases import Parameters
+from fastapprox.tabular.groups import GroupTerm
+
+
+class NewLevels(NamedTuple):
+    """The rows whose level a group term has not seen.
+
+    Attributes
+    ----------
+    term : GroupTerm
+    prior : NewLevel
+    codes : ndarray of shape (n,)
+        The same for rows of one new level, and -1 for the other rows.
+    values : ndarray of shape (n, effects)
+        What each effect multiplies; zero for the other rows.
+    """
+
+    term: GroupTerm
+    prior: NewLevel
+    codes: Array
+    values: Array
+
+    def draw(self, parameters: Parameters, predictors: int) -> Array:
+        """Of shape (levels, effects, predictors, draws), each under its own draw of the sds."""
+        levels, q = (
+            min(self.codes.max() + 1, parameters.levels or len(self.codes)),
+            len(self.prior.mean),
+        )
+        check_size((levels, q * predictors * parameters.draws), "New levels", "Pass fewer.")
+        variances, axes = np.linalg.eigh(self.prior.covariance)
+        white = parameters.rng.standard_normal((levels, q, predictors, parameters.draws))
+        if predictors > 1:
+            white = np.linalg.cholesky(coupling(predictors)) @ white
+        effects = np.einsum("ab,lbms->lams", axes * np.sqrt(np.maximum(variances, 0)), white)
+        for k, component in enumerate(self.term.components):
+            sds, variance = parameters.hyper.get(f"sd({component})"), self.prior.covariance[k, k]
+            if sds is not None and variance > 0:
+                effects[:, k] *= sds / np.sqrt(variance)
+        return effects + self.prior.mean[:, None, None]
+
+
+class NewRows(NamedTuple):
+    """Rows as a regression reads them.
+
+    Attributes
+    ----------
+    rows : LocalRows
+        Not centred, and with no intercept.
+    offset : ndarray or None
+    levels : tuple of NewLevels
+    names : tuple of str or None
+        Of the columns, for messages.
+    first : int
+        The number of the first row, for messages.
+    """
+
+    rows: LocalRows
+    offset: Array | None
+    levels: tuple[NewLevels, ...]
+    names: tuple[str, ...] | None
+    first: int = 0
+
+    def take(self, part: slice) -> "NewRows":
+        """Some of them."""
+        return NewRows(
+            LocalRows(self.rows.block.ready(part)),
+            None if self.offset is None else self.offset[part],
+            tuple(n._replace(codes=n.codes[part], values=n.values[part]) for n in self.levels),
+            self.names,
+            self.first + part.start,
+        )
+
+    def refuse(self) -> NoReturn:
+        """Say why a linear predictor is not finite."""
+        refuse_non_finite(self.rows, self.names, self.first)
+        raise ValueError(f"X has values so large that predictions overflow. {FILL_OR_DROP}")
+
+    def completed(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        """From the coefficients' part of the moments to the whole, as a `Family` takes them."""
+        if not np.isfinite(mean).all():
+            self.refuse()
+        predictors = mean.shape[1]
+        if self.offset is not None:
+            mean += self.offset[:, None]
+        for _, prior, _, values in self.levels:
+            mean += (values @ prior.mean)[:, None]
+            spread = np.vecdot(values @ prior.covariance, values)
+            variance += np.multiply.outer(spread, coupling(predictors).squeeze())
+        return mean[:, 0] if predictors == 1 else mean, variance
+
+    def at_draws(
+        self, intercept: bool, centring: Centring, predictors: int, parameters: Parameters
+    ) -> Callable[[slice], Array]:
+        """A function that gives some rows' linear predictors, as (rows, predictors, draws)."""
+        rows = self.rows.centred(intercept, centring.centre, centring.far)
+        bias, slopes = rows.inward(parameters.theta, predictors)
+        effects = [new.draw(parameters, predictors) for new in self.levels]
+
+        @np.errstate(invalid="ignore", over="ignore")
+        def at(part: slice) -> Array:
+            if part.start == part.stop:
+                return np.empty((0, predictors, parameters.draws))
+            eta = (
+                rows.block.ready(part).times(bias, slopes).reshape(-1, predictors, parameters.draws)
+            )
+            if not np.isfinite(eta[..., 0]).all():
+                self.refuse()
+            if self.offset is not None:
+                eta += self.offset[part, None, None]
+            for new, drawn in zip(self.levels, effects, strict=True):
+                eta += np.einsum(
+                    "na,nams->nms", new.values[part], drawn[new.codes[part] % len(drawn)]
+                )
+            return eta
+
+        return at

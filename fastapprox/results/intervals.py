@@ -1,0 +1,73 @@
+"""Intervals for new observations: quantiles of a simulation whose random numbers are even.
+
+Every row takes the same points, so its interval depends neither on its company nor on a seed.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from fastapprox._types import Array
+from fastapprox.inference.cases import Cases
+from fastapprox.inference.record import FitRecord
+from fastapprox.kernels.runtime.threads import run, using_threads
+from fastapprox.results.predictions import of_rows, representative
+
+_POINTS = 4020  # which puts one at the very end of a 95% interval
+_IN_TAIL = 40  # points beyond each end, at least
+_HIGHEST_LEVEL = 0.9999
+
+
+@cache
+def _even_shares(count: int) -> Array:
+    """Points spread over a unit cube in 4 dimensions, with one in each slice of every axis."""
+    steps = np.array([[1 / count], [(5**0.5 - 1) / 2], [2**0.5 - 1], [3**0.5 - 1]])
+    return ((np.arange(count) * steps % 1).argsort().argsort() + 0.5) / count
+
+
+def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:
+    """Normal outputs, which are independent of the hyperparameters."""
+    (mean, sd), shares = cases.moments(), _even_shares(count)
+    scores, points = ndtri(shares[0]), np.sort(record.hyper._draws._points)
+    picks = (shares[3] * points.shape[1]).astype(np.intp)
+    hyper = dict(zip(record.hyper.names, points[:, picks], strict=True))
+    return lambda rows: mean[rows, None] + sd[rows, None] * scores, hyper
+
+
+def _from_draws(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:
+    """Draws of the outputs, each used as often as it takes to make ``count``."""
+    parameters = representative(record, _POINTS, 1)
+    outputs, picks = cases.outputs(parameters), np.arange(count) * parameters.draws // count
+    hyper = {name: values[picks] for name, values in parameters.hyper.items()}
+    return lambda rows: outputs(rows)[:, picks], hyper
+
+
+def interval_of(record: FitRecord, level: float, normal: bool) -> Callable[[Cases], Array]:
+    """From rows to their intervals; ``normal`` says whether the linear predictor is."""
+    if level > _HIGHEST_LEVEL:
+        raise ValueError(f"level is {level}, but predict_interval goes up to {_HIGHEST_LEVEL}.")
+    tail = (1 - level) / 2
+    count = max(_POINTS, math.ceil(_IN_TAIL / tail))
+    ends, shares = [int(tail * count), -1 - int(tail * count)], _even_shares(count)[1:3]
+
+    def compute(cases: Cases) -> Array:
+        cases.noise.check_numeric()
+        if not cases.n:
+            return np.empty((0, 2))
+        outputs, hyper = (_from_moments if normal else _from_draws)(record, cases, count)
+        dispersion = cases.dispersion_at(hyper)
+        shared = None if np.ndim(dispersion) == 2 else cases.noise.quantiles(dispersion, shares)
+
+        def block(rows: slice) -> Array:
+            observe = shared or cases.noise.quantiles(of_rows(dispersion, rows), shares)
+            with np.errstate(over="ignore"):
+                return np.sort(observe(cases.means(outputs(rows))))[:, ends]
+
+        with using_threads():
+            return np.concatenate(run(block, cases.blocks(count)))
+
+    return compute

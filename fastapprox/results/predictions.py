@@ -1,0 +1,145 @@
+"""Predictions from draws: of the mean response, and of new observations."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._arguments import check_size, refuse_where
+from fastapprox._types import Array
+from fastapprox.design.inputs import as_rows, check_indexes, per_row_numbers
+from fastapprox.gaussian.distribution import Distribution
+from fastapprox.gaussian.draws import central
+from fastapprox.inference.cases import Cases, Parameters
+from fastapprox.inference.record import FitRecord
+from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.runtime.threads import run, using_threads
+from fastapprox.tabular import columns as frames
+
+_HELD = 2**24  # values in the draws of the coefficients that are held at once
+_DRAWS = 4000
+_FEWER = "Ask for fewer draws or rows at a time."
+
+
+def _with_hyper(
+    record: FitRecord, theta: Array, picks: Array, rng: np.random.Generator, levels: int | None
+) -> Parameters:
+    points = record.hyper._draws._points
+    hyper = dict(zip(record.hyper.names, points[:, picks], strict=True))
+    return Parameters(theta, hyper, rng, levels)
+
+
+def _random(record: FitRecord, draws: int, rng: np.random.Generator) -> Iterator[Parameters]:
+    """Fresh draws, in batches that fit in memory."""
+    q, partners = record.distribution, record.hyper._draws._points.shape[1]
+    for part in tiles(draws, step=max(1, _HELD // q.dim)):
+        yield _with_hyper(record, *q._draw_paired(rng, part.stop - part.start, partners), rng, None)
+
+
+def representative(record: FitRecord, draws: int, levels: int) -> Parameters:
+    """About so many draws to stand for the posterior: the same on every call."""
+    q, rng = record.distribution, np.random.default_rng(0)
+    with using_threads():
+        theta = q._representatives(rng, max(200, min(draws, 4 * _HELD // q.dim)))
+    count, partners = theta.shape[1], record.hyper._draws._points.shape[1]
+    picks = np.arange(count) * partners // count  # a sampler's go together, column by column
+    return _with_hyper(record, theta, picks, rng, levels)
+
+
+def of_rows(dispersion: Any, rows: slice) -> Any:
+    """The part of `Cases.dispersion_at` that these rows need."""
+    return dispersion[rows] if np.ndim(dispersion) == 2 else dispersion
+
+
+def _joint(
+    record: FitRecord,
+    cases: Cases,
+    out: Array,
+    rng: np.random.Generator,
+    finish: Callable[[Array, Parameters, slice], Array],
+) -> Array:
+    """Fill ``out``, which has the draws first, with ``finish(means, parameters, rows)``."""
+    first = 0
+    with using_threads():
+        for parameters in _random(record, len(out), rng) if cases.n else ():
+            outputs = cases.outputs(parameters)
+            part = out[first : (first := first + parameters.draws)]
+            for rows in cases.blocks(parameters.draws):
+                values = finish(cases.means(outputs(rows)), parameters, rows)
+                part[:, rows] = values.transpose(-1, *range(values.ndim - 1))
+    return out
+
+
+def draw_means(record: FitRecord, cases: Cases, draws: int, rng: np.random.Generator) -> Array:
+    """Joint draws of E[y]."""
+    check_size((draws, cases.n * max(cases.shape, default=1)), "predict_draws", _FEWER)
+    out = np.empty((draws, cases.n, *cases.shape))
+    return _joint(record, cases, out, rng, lambda means, *_: means)
+
+
+def read_trials(trials: Any, X: Any, n: int) -> Array:
+    """Whole numbers, as a column."""
+    if isinstance(trials, str):
+        if not frames.is_frame(X):
+            raise TypeError("trials names a column, but X is no data frame. Pass values.")
+        trials = frames.column(X, trials, "trials")
+    check_indexes(X=X, trials=trials)
+    values = per_row_numbers(trials, "trials", as_rows(np.empty((n, 0))))
+    refuse_where(values % 1 != 0, values, "trials", "It must be a whole number.")
+    return values.astype(np.int64)[:, None]
+
+
+def draw_observations(
+    record: FitRecord, cases: Cases, draws: int, rng: np.random.Generator, trials: Array | None
+) -> Array:
+    """Joint draws of y: successes if there are ``trials``, and else classes by their labels."""
+    check_size((draws, cases.n), "simulate", _FEWER)
+
+    def observe(means: Array, parameters: Parameters, rows: slice) -> Array:
+        if trials is not None:
+            return cases.noise.draw_trials(means, trials[rows], rng)
+        return cases.noise.draw(means, of_rows(cases.dispersion_at(parameters.hyper), rows), rng)
+
+    out = _joint(record, cases, np.empty((draws, cases.n), cases.noise.dtype), rng, observe)
+    return out if record.classes is None or trials is not None else record.classes[out]
+
+
+class FromDraws(NamedTuple):
+    """A result's predictions, as statistics of each row's values at representative draws."""
+
+    record: FitRecord
+
+    def _over(
+        self, q: Distribution, X: Any, offset: Any, groups: str, statistic: Any, linear: bool
+    ) -> Any:
+        predictor = self.record.predictor
+        # No row is compared with another, so one new level serves for all.
+        parameters = representative(self.record, _DRAWS, 1)
+
+        def compute(cases: Cases) -> Array:
+            outputs = cases.outputs(parameters.first(parameters.draws))
+            link = (lambda values: values) if linear else cases.means
+            blocks = cases.blocks(parameters.draws) or [slice(0, 0)]
+            with using_threads():
+                return np.concatenate(run(lambda rows: statistic(link(outputs(rows))), blocks))
+
+        return predictor.over_cases(compute, q, X, offset, groups)
+
+    def linear_predictor(
+        self, q: Distribution, X: Any, offset: Any, groups: str
+    ) -> tuple[Array, Array]:
+        """Mean and sd of the model's output before its link."""
+        both = self._over(
+            q, X, offset, groups, lambda at: np.stack([at.mean(-1), at.std(-1)], -1), True
+        )
+        return both[..., 0], both[..., 1]
+
+    def predict(self, q: Distribution, X: Any, offset: Any, groups: str) -> Array:
+        """Posterior predictive mean."""
+        return self._over(q, X, offset, groups, lambda at: at.mean(-1), False)
+
+    def predict_band(
+        self, q: Distribution, X: Any, level: float, offset: Any, groups: str
+    ) -> Array:
+        """Credible interval of the response's mean."""
+        return self._over(q, X, offset, groups, lambda at: central(at, level), False)

@@ -1,0 +1,60 @@
+"""Wald's test that several coefficients are all zero."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from fastapprox._arguments import check_square_size
+from fastapprox._errors import warn
+from fastapprox.inference.record import FitRecord
+from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.results.selection import random_levels, select
+
+
+class JointTest(NamedTuple):
+    """What `Posterior.joint_test` returns.
+
+    Attributes
+    ----------
+    statistic : float
+        The squared distance of zero from the mean, in posterior sds.
+    df : int
+        The number of coefficients.
+    pvalue : float
+        From the chi-squared distribution.
+    """
+
+    statistic: float
+    df: int
+    pvalue: float
+
+    def __repr__(self) -> str:
+        return f"JointTest(statistic={self.statistic:.4g}, df={self.df}, pvalue={self.pvalue:.3g})"
+
+
+def joint_test(record: FitRecord, term: Any) -> JointTest:
+    """For the coefficients that ``term`` selects."""
+    positions = select(record, term)
+    check_square_size(df := len(positions), "joint_test", "Test fewer coefficients.")
+    if record.covariance == "diagonal":
+        warn(
+            'covariance="diagonal" leaves out the correlations that this test needs, so its pvalue '
+            'may be far too small. Fit with covariance="full".'
+        )
+    if any(np.isin(positions, levels).any() for levels in random_levels(record).values()):
+        warn(
+            "Group effects are shrunk towards zero, so their pvalue is too large. See their sd in "
+            "post.hyper, or use fa.compare on models with and without them."
+        )
+    with using_threads():
+        marginal = record.distribution._marginal(positions)
+        root, sd = marginal._square_root(), marginal.sd
+        scores, _, rank, _ = np.linalg.lstsq(root / sd[:, None], marginal.mean / sd)
+    if rank < df:
+        raise ValueError(
+            f"The covariance of these {df:,} coefficients has rank {rank:,}. Test fewer, or take "
+            "more draws."
+        )
+    statistic = float(scores @ scores)
+    return JointTest(statistic, df, float(chdtrc(df, statistic)))
