@@ -43,7 +43,7 @@ class Repeated(Precision):
     @property
     def log_det(self) -> float:
         """Log det P."""
-        return -2 * self.levels * float(np.log(self.root.diagonal()).sum())
+        return -2 * self.levels * float(np.linalg.slogdet(self.root)[1])
 
     def times(self, V: Array) -> Array:
         """P V."""

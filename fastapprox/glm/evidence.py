@@ -5,7 +5,6 @@ of the expected log prior. Laplace's is not: its curvature moves with the mode, 
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -152,7 +151,7 @@ class Evidence:
             fit.log_evidence + log_prior.sum(),
             3 * fit.log_evidence_se + 30 * max(accuracy, self.settings.tol),
             gradient,
-            partial(np.multiply, gain),
+            score.preconditioner(gain, held),
             leverage,
             State(solution, information, min(sensitivity, max(100, own.max(initial=0)))),
         )

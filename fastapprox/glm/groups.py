@@ -15,11 +15,12 @@ from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihood import Likelihood
 from fastapprox.inference.named_blocks import group_blocks
+from fastapprox.priors.correlated import LKJ, LogCholesky
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
-from fastapprox.priors.terms import Correlated, PriorTerm, SharedScales
+from fastapprox.priors.terms import PriorTerm, SharedScales
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
 
 
@@ -34,13 +35,13 @@ def _correlation_names(term: GroupTerm) -> list[str]:
 
 
 def _covariates(term: GroupTerm, block: Array, likelihood: Likelihood) -> tuple[Array, Array]:
-    """The scale, and the root mean square, of what each effect multiplies."""
+    """The mean and the scale of what each effect multiplies."""
     if term.effects == (INTERCEPT,):
-        return np.ones(1), np.ones(1)
+        return np.zeros(1), np.ones(1)
     picks = np.zeros((likelihood.rows.p, block.shape[1]))
     picks[block, np.arange(block.shape[1])] = 1
     columns = column_statistics(as_rows(likelihood.rows.times(picks)), likelihood.data.weight)
-    return columns.scale, np.maximum(np.hypot(columns.mean, columns.sd), columns.scale)
+    return np.where(columns.high > columns.low, columns.mean, 0), columns.scale
 
 
 def group_terms(
@@ -50,24 +51,27 @@ def group_terms(
     prior: Any = stated if isinstance(stated, GroupPrior) else None
     unit = likelihood.unit
     for term, block in group_blocks(groups, likelihood.rows.p):
+        names, (means, steps) = _sd_names(term), _covariates(term, block, likelihood)
         scales = tuple(
             Scale.around(
-                name, unit / size, prior and prior.scale * (unit / scale if prior.autoscale else 1)
+                name, unit / size, prior and prior.scale * (unit / step if prior.autoscale else 1)
             )
-            for name, scale, size in zip(
-                _sd_names(term), *_covariates(term, block, likelihood), strict=True
-            )
+            for name, step, size in zip(names, steps, np.hypot(means, steps), strict=True)
         )
         if not term.correlated:
             yield SharedScales(block.ravel(), scales, np.tile(np.arange(len(scales)), len(block)))
-            continue
-        if likelihood.family.predictors > 1:
+        elif likelihood.family.predictors > 1:
             raise ValueError(
                 f"({term.label}) has correlated effects, which a model with several linear "
                 "predictors cannot take. Write || for uncorrelated ones."
             )
-        correlations = Correlated.lkj(_correlation_names(term), len(scales), prior and prior.lkj)
-        yield Correlated(block.ravel(), scales, correlations)
+        elif prior:
+            yield LKJ.of(block.ravel(), scales, _correlation_names(term), prior.lkj)
+        else:
+            basis = np.eye(len(names)) - np.outer(np.equal(term.effects, INTERCEPT), means)
+            yield LogCholesky.of(
+                block.ravel(), names + _correlation_names(term), unit * basis / steps
+            )
 
 
 class NewLevel(NamedTuple):

@@ -205,7 +205,7 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
         log_evidence += 0 if first else log_hyperprior(hyperparameters, mode)[0].sum()
     names = [each.name for each in hyperparameters]
     # A level's prior sd, averaged over the hyperparameters, is the root mean square of theirs.
-    averaged = objective.prior_at(np.log(np.exp(2 * draws).mean(0)) / 2)
+    averaged = objective.prior_at(mode + np.log(np.exp(2 * (draws - mode)).mean(0)) / 2)
     return replace(
         fit,
         prior=as_used(averaged, objective.rows.d),

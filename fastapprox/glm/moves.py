@@ -23,7 +23,7 @@ from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.targets import rough_settings
 from fastapprox.priors.levels import Effects, Levels
 from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import Correlated, Fixed, PriorTerm
+from fastapprox.priors.terms import Fixed, PriorTerm
 
 _PINNED = 1e-5  # the prior sd that holds a coefficient in place, in its posterior sds
 _CONFOUNDED = 2.0  # a level's variance over that given the finer terms, above which they follow
@@ -76,11 +76,7 @@ class Move:
 
 def _coupled_root(term: Any, predictors: int, values: Array) -> Array:
     """The root of the covariance of a level's effects in all the linear predictors."""
-    root = (
-        term.root(values)
-        if isinstance(term, Correlated)
-        else np.exp(values)[..., None] * np.eye(values.shape[-1])
-    )
+    root = term.root(values)
     return root if predictors == 1 else np.kron(np.linalg.cholesky(coupling(predictors)), root)
 
 

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.optimize.lbfgs import InverseHessian
 from fastapprox.optimize.line_search import Box, Point
@@ -55,7 +56,9 @@ def _step(best: Trial[S], inverse: InverseHessian, box: Box) -> tuple[Array, Arr
     # A coordinate that is making for a limit has no root for secants to find.
     local = ~held & ((np.abs(plain) < LONGEST) | np.isinf(box[0]))
     inverse.precondition = best.precondition
-    step = np.where(local, inverse.times(best.gradient * local), plain)
+    pull = best.gradient * local
+    step = plain + (inverse.times(pull) - best.precondition(pull)) * local
+    step = step if step @ best.gradient > 0 else plain
     return np.clip(step, box[0] - best.x, box[1] - best.x), local
 
 
@@ -83,14 +86,20 @@ def ascend(
         loosest = 0 if distance < 50 * tol else loosest
         radius = LONGEST * (1 if asked == np.inf else 2)
         asked = max(min(distance / 300, loosest), accuracy(best))
-        step = np.where(bounded, np.clip(step, -radius, radius), step) * damping
-        trial = evaluate(np.clip(best.x + step, *box), best, asked)
+        step *= damping * radius / np.abs(step[bounded]).max(initial=radius)
+        try:
+            trial = evaluate(np.clip(best.x + step, *box), best, asked)
+        except FitError:  # the step went where the function cannot be evaluated
+            damping /= 3
+            continue
         fall, error = best.value - trial.value, max(best.error, trial.error)
-        # A fall within the error counts only if the gradients show an overshoot too.
-        if fall > error or (fall > 0 and (best.gradient + trial.gradient) @ step < 0):
+        # A fall within the error counts only if the gradient shows an overshoot too.
+        if fall > error or (fall > 0 and trial.gradient @ step < 0):
             damping, loosest = damping / 3, asked / 3
         else:
-            damping = min(3 * damping, 1.0)
+            damping = min(2 * damping, 1.0)
         inverse.update((trial.x - best.x) * local, (best.gradient - trial.gradient) * local)
+        # Far from the maximum one secant says little of the other directions.
+        inverse.scale = min(max(inverse.scale, 0.3), 2.0)
         best = best if fall > error else trial
     return best, False

@@ -1,8 +1,7 @@
 """The parameters of a prior or a likelihood that a fit learns, on an unconstrained scale."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +14,7 @@ FLOOR, CEILING = 1e-3, 1e3
 
 
 @dataclass(frozen=True)
-class Hyperparameter(ABC):
+class Hyperparameter:
     """One unconstrained value.
 
     Attributes
@@ -37,17 +36,17 @@ class Hyperparameter(ABC):
     prior: float | None = None
     empirical: bool = False
 
-    @abstractmethod
     def log_prior(self, value: Any) -> tuple[Any, Any, Any]:
         """The log density of a proper prior, its slope, and minus its second derivative."""
+        raise NotImplementedError
 
     def step(self, gradient: float, information: float) -> float:
-        """Fisher's scoring step."""
-        return gradient / information
+        """Fisher's scoring step, shortened where it is long."""
+        return math.asinh(gradient / information)
 
-    @abstractmethod
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
+        return "On a limit, where the effects are perfectly correlated: {}."
 
 
 @dataclass(frozen=True)
@@ -92,6 +91,23 @@ class Scale(Hyperparameter):
 
 
 @dataclass(frozen=True)
+class ConditionalScale(Scale):
+    """The log sd of one of a level's effects, given the earlier ones."""
+
+    def at_limit(self, upper: bool) -> str:
+        """What it means to end on a limit, with {} for the names of those that did."""
+        return (
+            super().at_limit(upper)
+            if upper
+            else (
+                "Singular fit: the effect in {} is zero, or perfectly correlated with its term's "
+                "others. Simplify the term, or use a proper group_prior, such as "
+                "fa.GroupPrior(autoscale=True)."
+            )
+        )
+
+
+@dataclass(frozen=True)
 class PartialCorrelation(Hyperparameter):
     """The atanh of a partial correlation, whose prior is Beta(prior, prior) on (-1, 1)."""
 
@@ -101,13 +117,6 @@ class PartialCorrelation(Hyperparameter):
         b, cosh = self.prior, np.cosh(value)
         constant = math.lgamma(b + 0.5) - math.lgamma(b) - math.log(math.pi) / 2
         return constant - 2 * b * np.log(cosh), -2 * b * np.tanh(value), 2 * b / cosh**2
-
-    def at_limit(self, upper: bool) -> str:
-        """What it means to end on a limit, with {} for the names of those that did."""
-        return (
-            "Singular fit: {} ended where the effects are perfectly correlated. Write || for "
-            "uncorrelated ones, or use a proper group_prior, such as fa.GroupPrior(autoscale=True)."
-        )
 
 
 class Score(NamedTuple):
@@ -122,17 +131,43 @@ class Score(NamedTuple):
         How far the posterior moves, in its sds, for each unit of the hyperparameter.
     informed : ndarray
         The effective number of coefficients, or rows, that speak to it.
+    couplings : tuple
+        Runs of hyperparameters that the data confound: the first's position, and their information
+        matrix scaled to a unit diagonal.
     """
 
     gradient: Array
     information: Array
     leverage: Array
     informed: Array
+    couplings: tuple[tuple[int, Array], ...] = ()
 
     @classmethod
     def joined(cls, scores: Iterable["Score"]) -> "Score":
         """One after the other."""
-        return cls(*np.hstack([np.empty((4, 0)), *scores]))
+        fields, couplings = np.empty((4, 0)), []
+        for score in scores:
+            couplings += [(fields.shape[1] + first, matrix) for first, matrix in score.couplings]
+            fields = np.hstack([fields, score[:4]])
+        gradient, information, leverage, informed = fields
+        return cls(gradient, information, leverage, informed, tuple(couplings))
+
+    def preconditioner(self, gain: Array, held: Array) -> Callable[[Array], Array]:
+        """From a gradient to a step, where ``gain`` would do that for each one alone."""
+        blocks = []
+        for first, matrix in self.couplings:
+            free = np.flatnonzero(~held[first : first + len(matrix)])
+            roots = np.sqrt(gain[first + free])
+            inverse = np.linalg.inv(matrix[free][:, free] + 1e-4 * np.eye(len(free)))
+            blocks.append((first + free, roots * inverse * roots[:, None]))
+
+        def precondition(gradient: Array) -> Array:
+            step = gain * gradient
+            for positions, inverse in blocks:
+                step[positions] = inverse @ gradient[positions]
+            return step
+
+        return precondition
 
 
 def log_hyperprior(hyperparameters: Sequence[Hyperparameter], values: Array) -> Array:

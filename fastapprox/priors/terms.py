@@ -5,19 +5,15 @@ prior's. So a term needs only the first two moments of its own block to give its
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.block_diagonal import Repeated
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.form import Form, Precision
-from fastapprox.priors.hyperparameters import Hyperparameter, PartialCorrelation, Scale, Score
-
-_MOST_CORRELATED = 5.0  # atanh(0.9999)
+from fastapprox.priors.hyperparameters import Hyperparameter, Scale, Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +117,10 @@ class SharedScales(PriorTerm):
         """The log sds."""
         return self.scales
 
+    def root(self, values: Array) -> Array:
+        """The sds on the diagonal of a matrix, of shape (..., labels, labels)."""
+        return np.exp(values)[..., None] * np.eye(len(self.scales))
+
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds."""
         return np.exp(values)[self.labels] * self.units
@@ -145,76 +145,3 @@ class SharedScales(PriorTerm):
         return Score(
             (total(squares) - informed) * (informed > 1e-12), information, leverage, informed
         )
-
-
-@dataclass(frozen=True, eq=False)
-class Correlated(PriorTerm):
-    """Level after level of q effects, with one covariance: q log sds, then partial correlations."""
-
-    scales: tuple[Scale, ...]
-    correlations: tuple[PartialCorrelation, ...]
-
-    @staticmethod
-    def lkj(names: Sequence[str], q: int, shape: float | None) -> tuple[PartialCorrelation, ...]:
-        """Partial correlations under which the matrix is LKJ(``shape``), by its lower triangle."""
-        ends = -_MOST_CORRELATED, _MOST_CORRELATED
-        return tuple(
-            PartialCorrelation(name, 0.0, *ends, shape and shape + (q - 2 - column) / 2)
-            for name, column in zip(names, np.tril_indices(q, -1)[1].tolist(), strict=True)
-        )
-
-    @property
-    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
-        """The log sds and the partial correlations."""
-        return (*self.scales, *self.correlations)
-
-    def root(self, values: Array) -> Array:
-        """The covariance's Cholesky factor, of shape (..., q, q). It is analytic in ``values``."""
-        q = len(self.scales)
-        angles = np.zeros((*values.shape[:-1], q, q), values.dtype)
-        angles[..., *np.tril_indices(q, -1)] = values[..., q:]
-        cosh = np.cosh(angles)
-        left = cosh / np.cumprod(cosh, -1)  # the length that a row has left before each column
-        return np.exp(values[..., :q, None]) * (np.tanh(angles) + np.eye(q)) * left
-
-    def sds(self, values: Array) -> Array:
-        """Its coefficients' sds."""
-        return np.resize(np.exp(values[: len(self.scales)]), len(self.positions))
-
-    def precision(self, values: Array) -> Precision:
-        """Its precision."""
-        return Repeated(self.root(values), len(self.positions) // len(self.scales))
-
-    def score(self, values: Array, moments: Moments) -> Score:
-        """As for `SharedScales`, with matrices, in the coordinates that whiten the prior."""
-        q, root = len(self.scales), self.root(values)
-        at, whiten = self.positions.reshape(-1, q), np.linalg.inv(root)
-        covariances = moments.form.entries(at.repeat(q, 1).ravel(), np.tile(at, q).ravel())
-        shares = np.eye(q).ravel() - covariances.reshape(-1, q * q) @ np.kron(whiten, whiten).T
-        squares = whiten @ (moments.mean[at].T @ moments.tilted[at]) @ whiten.T
-        informed = shares.sum(0).reshape(q, q)
-        # The complex step gives the root's exact derivatives.
-        changes = whiten @ self.root(values + 1e-30j * np.eye(len(values))).imag * 1e30
-        changes = changes + changes.mT
-        pairs = (shares.T @ shares).reshape(q, q, q, q)
-        information = np.einsum("abcd,kbc,kda->k", pairs, changes, changes) / 2
-        gradient = np.einsum("kab,ab->k", changes, squares - informed) / 2
-        return Score(
-            gradient, information, np.ones(len(values)), np.full(len(values), informed.trace())
-        )
-
-    def natural(self, values: Array) -> Array:
-        """The sds, then the correlations."""
-        q = len(self.scales)
-        sds = np.exp(values[..., :q])
-        root = self.root(values) / sds[..., None]
-        return np.concatenate([sds, (root @ root.mT)[..., *np.tril_indices(q, -1)]], -1)
-
-    def unconstrained(self, natural: Array) -> Array:
-        """The inverse of `natural`, for one set of values."""
-        q = len(self.scales)
-        matrix, below = np.eye(q), np.tril_indices(q, -1)
-        matrix[below] = natural[q:]
-        root = np.linalg.cholesky(matrix + 1e-15 * np.eye(q))
-        left = np.sqrt(np.cumsum(root[:, ::-1] ** 2, 1)[:, ::-1])
-        return np.concatenate([np.log(natural[:q]), np.arctanh(root[below] / left[below])])

@@ -8,17 +8,19 @@ from numpy.testing import assert_allclose
 from scipy import integrate, linalg, stats
 
 from fastapprox.gaussian.dense import Dense
+from fastapprox.priors.correlated import LKJ, LogCholesky
 from fastapprox.priors.hyperparameters import Scale, log_hyperprior
 from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import Correlated, Fixed, Moments, SharedScales
+from fastapprox.priors.terms import Fixed, Moments, SharedScales
 
 SCALES = tuple(Scale.around(name, 1.0, 0.7) for name in "abc")
-CORRELATED = Correlated(np.arange(6, 18), SCALES, Correlated.lkj("def", 3, 2.0))
+CORRELATED = LKJ.of(np.arange(6, 15), SCALES, "def", 2.0)
 PRIOR = Prior(
     (
         Fixed(np.arange(2), np.zeros(2), np.ones(2)),
         SharedScales(np.arange(2, 6), SCALES[:2], np.array([0, 1, 1, 0]), np.arange(1.0, 5)),
         CORRELATED,
+        LogCholesky.of(np.arange(15, 19), "ghi", np.array([[1, -2], [0, 0.5]])),
     )
 )
 
@@ -27,10 +29,10 @@ PRIOR = Prior(
 @given(st.integers(0, 2**32))
 def test_the_score_is_the_gradient_of_a_linear_models_evidence(seed):
     rng = np.random.default_rng(seed)
-    Z, y, values = rng.normal(size=(25, 18)), rng.normal(0, 3, 25), rng.normal(0, 0.7, 8)
+    Z, y, values = rng.normal(size=(25, 19)), rng.normal(0, 3, 25), rng.normal(0, 0.7, 11)
 
     def precision(values):
-        return PRIOR.at(values).precision.times(np.eye(18))
+        return PRIOR.at(values).precision.times(np.eye(19))
 
     def evidence(values):
         return stats.multivariate_normal(
@@ -39,7 +41,7 @@ def test_the_score_is_the_gradient_of_a_linear_models_evidence(seed):
 
     form = Dense.from_precision(precision(values) + Z.T @ Z)
     mean = form.solve(Z.T @ y)
-    differences = [(evidence(values + h) - evidence(values - h)) / 2e-5 for h in 1e-5 * np.eye(8)]
+    differences = [(evidence(values + h) - evidence(values - h)) / 2e-5 for h in 1e-5 * np.eye(11)]
     assert_allclose(
         PRIOR.score(values, Moments(mean, form, mean, 1, 25)).gradient, differences, atol=1e-5
     )
@@ -61,6 +63,6 @@ def test_a_hyperprior_is_a_density_with_these_derivatives(hyperparameter):
 def test_every_correlation_has_the_lkj_marginal():
     """In three dimensions, LKJ(2) gives each the variance 1 / 6."""
     rng = np.random.default_rng(0)
-    partial = [2 * rng.beta(each.prior, each.prior, 50_000) - 1 for each in CORRELATED.correlations]
+    partial = [2 * rng.beta(each.prior, each.prior, 50_000) - 1 for each in CORRELATED.pairs]
     values = np.c_[np.zeros((50_000, 3)), np.arctanh(partial).T]
     assert_allclose(CORRELATED.natural(values)[:, 3:].var(0), 1 / 6, 0.02)
