@@ -194,6 +194,16 @@ class SparseBlock:
         pattern = np.tile(values, n), np.tile(columns, n), np.arange(n + 1) * len(columns)
         return _sparse_block(self.matrix() - csr_array(pattern, shape=self.shape))
 
+    def narrowed(self, columns: Array) -> "SparseBlock":
+        """Only these sorted columns, outside of which there is no entry."""
+        used, numbers = slice(self.starts[0], self.starts[-1]), np.empty(self.width, np.uint32)
+        numbers[columns] = np.arange(len(columns))
+        starts, renumbered = (
+            frozen(self.starts - self.starts[0]),
+            frozen(numbers[self.columns[used]]),
+        )
+        return SparseBlock(starts, renumbered, self.values[used], len(columns))
+
     def owned(self) -> "SparseBlock":
         """A block that later changes to the user's matrix cannot reach."""
         return _sparse_block(self.matrix().copy())
@@ -302,6 +312,11 @@ class MixedBlock:
             centre[np.searchsorted(self.dense_columns, columns[own])] = values[own]
             dense = DenseBlock(frozen(dense.X - centre), dense.centre)
         return MixedBlock(dense, self.dense_columns, self.sparse.less(columns[~own], values[~own]))
+
+    def narrowed(self, columns: Array) -> "MixedBlock | SparseBlock":
+        """Only these sorted columns, outside of which there is no entry."""
+        own, rest = np.searchsorted(columns, self.dense_columns), self.sparse.narrowed(columns)
+        return MixedBlock(self.dense, frozen(own), rest) if len(own) else rest
 
     def owned(self) -> "MixedBlock":
         """Itself, since its arrays were made from a frame and are no one else's."""

@@ -72,6 +72,21 @@ def _from_sums(sums: Array, weight: Any) -> ColumnStatistics:
     )
 
 
+def _from_stored(sums: Array, rows: int, weight: float) -> ColumnStatistics:
+    """From the sums of sparse entries. Columns without any, often most, are all zeros."""
+    width, used = sums.shape[1], np.flatnonzero((sums[-1] != 0) | (sums[FIRST] != 0))
+    sums = np.ascontiguousarray(sums.T[used].T)
+    unstored = np.where(sums[-1] < rows, weight - sums[NONZERO], 0.0)
+    zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(unstored, 0))
+    fields = vars(_from_sums(sums, sums[NONZERO]).merged(zeros))
+    whole = {name: np.zeros(width, values.dtype) for name, values in fields.items()}
+    for name, values in fields.items():
+        whole[name][used] = values
+    if not weight > 0:
+        whole["low"][:], whole["high"][:] = np.inf, -np.inf
+    return ColumnStatistics(**{**whole, "weight": weight})
+
+
 class _Tally:
     """A run of blocks' raw sums, and the statistics of the runs merged into it."""
 
@@ -107,11 +122,7 @@ class _Tally:
         if self.sums is not None:
             sums, self.sums = self.sums, None
             if self.sparse:
-                sums = np.ascontiguousarray(sums)
-                unstored = np.where(sums[-1] < self.rows, self.weight - sums[NONZERO], 0.0)
-                zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(unstored, 0))
-                merged = _from_sums(sums, sums[NONZERO]).merged(zeros)
-                self.done = ColumnStatistics(**{**vars(merged), "weight": self.weight})
+                self.done = _from_stored(sums, self.rows, self.weight)
                 if self.beside:
                     columns, tally = self.beside
                     for name, values in vars(tally.columns()).items():

@@ -1,5 +1,6 @@
 """Fits through the sparse form, against the dense form on the same numbers."""
 
+import json
 import pickle
 import warnings
 
@@ -204,3 +205,41 @@ def test_one_row_is_predicted_without_an_array_for_each_column(covariance, per_r
     band, peak = peak_bytes(lambda: post.linear_predictor(row))
     assert peak < 2**15
     assert_allclose(band, post.linear_predictor(row.toarray()), rtol=1e-8)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("intercept", [False, True])
+def test_mostly_empty_columns_in_a_chain(method, intercept):
+    X, y = problem(60, 400, 2)
+    post = dense = fa.Normal(0.1, np.linspace(0.5, 2, 400))
+    for rows in (slice(30), slice(30, 60)):
+        models = (
+            fa.Logistic(held, y[rows], prior=prior, intercept=intercept)
+            for held, prior in ((sparse.csr_array(X[rows]), post), (X[rows], dense))
+        )
+        post, dense = (method(model, tol=1e-6) for model in models)
+        assert_same(post, dense)
+        assert len(post._form.apart) > 200
+        assert_allclose(post.predict(sparse.csr_array(X)), dense.predict(X), atol=1e-5)
+
+
+def test_batches_of_one_row_fill_nothing():
+    X, y = one_hot(420, 2_000, 3)
+    post = fa.laplace(fa.Logistic(X[:400], y[:400], prior=fa.Normal()))
+    before = len(post._form.pattern.rows)
+    for row in range(400, 420):
+        post = fa.laplace(fa.Logistic(X[[row]], y[[row]], prior=post))
+    assert len(post._form.pattern.rows) < before + 600
+
+
+@pytest.mark.parametrize("field", ["order", "starts", "rows", "values"])
+def test_a_damaged_pattern_does_not_load(field, tmp_path):
+    X, y = problem()
+    fa.laplace(fa.Logistic(sparse.csr_array(X), y)).save(tmp_path / "post.npz")
+    with np.load(tmp_path / "post.npz") as file:
+        arrays = dict(file)
+    name = json.loads(arrays["header"].tobytes())["posterior"]["form"][field]
+    arrays[name] = arrays[name][1:] if field == "values" else arrays[name] + 1
+    np.savez(tmp_path / "post.npz", **arrays)
+    with pytest.raises(ValueError, match="do not fit together"):
+        fa.load(tmp_path / "post.npz")

@@ -10,6 +10,7 @@ from fastapprox.glm.solvers.matrix_free import DiagonalSolver, ImplicitSolver
 from fastapprox.glm.solvers.solver import Solver
 from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.glm.solvers.subspace import SubspaceSolver, rows_spanned
+from fastapprox.glm.solvers.touched import TouchedSolver, is_mostly_untouched
 from fastapprox.inference.settings import AUTO_FULL, Settings
 
 # Costs are those of one factorisation, in the multiply-adds of BLAS.
@@ -26,7 +27,9 @@ def _sparse_solver(objective: Regression, budget: float) -> SparseSolver | None:
     if not rows.sparse or budget <= fixed + PAIR_COST * m**2 * rows.entries**2 / (2 * rows.n):
         return None
     pattern = pattern_of(rows, objective.prior.precision, budget)
-    return SparseSolver(pattern) if pattern and pattern.cost <= budget else None
+    if pattern is None or pattern.cost > budget:
+        return None
+    return (TouchedSolver if is_mostly_untouched(objective, pattern) else SparseSolver)(pattern)
 
 
 def _warn_of_growth(objective: Regression, cost: float) -> None:
