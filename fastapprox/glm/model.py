@@ -149,7 +149,7 @@ class RegressionModel(Model):
                 _columns(design, weight, intercept, update),
                 sum(t.width for t in groups),
             )
-            centring, extent = _centring(columns, intercept, levels)
+            centring, extent = _centring(columns, intercept, levels, stated.slopes)
             rows = rows.centred(intercept, centring.centre, centring.far)
             likelihood = Likelihood.of(
                 rows, family, data, outcome, frequencies, float(columns.weight)
@@ -288,14 +288,20 @@ def _combined(rows: Rows, combine: Any, first: PerRow | None, second: PerRow | N
     return rows.place(combine(first, rows.place(second)))
 
 
-def _centring(columns: ColumnStatistics, intercept: bool, levels: int) -> tuple[Centring, Array]:
+def _centring(
+    columns: ColumnStatistics, intercept: bool, levels: int, prior: object
+) -> tuple[Centring, Array]:
     """The coordinates to fit in, and the largest value in each column of the design there."""
     centre = columns.mean * intercept
     centre[len(centre) - levels :] = 0  # or the intercept would hold part of the group effects
     extent = np.maximum(columns.high - centre, centre - columns.low)
     if not intercept:
         return Centring(), extent
-    centring = Centring(centre, np.abs(centre) > _FAR * columns.sd) if len(centre) else Centring()
+    far, known = np.abs(centre) > _FAR * columns.sd, getattr(prior, "_centring", Centring()).far
+    if known is not None and len(known) == len(far):
+        # A small batch's constant columns tell nothing, and far ones fill a sparse precision.
+        far &= known | (columns.high > columns.low) | (np.abs(centre) > _FAR**3)
+    centring = Centring(centre, far) if len(centre) else Centring()
     return centring, np.concatenate([[1.0], extent])
 
 

@@ -7,6 +7,7 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.gaussian.sparse import Sparse
+from fastapprox.glm.solvers import choice
 from tests.design.on_dask.cases import N, agree, alternating, blocks
 from tests.gaussian.test_sparse import random_design
 
@@ -20,17 +21,18 @@ def problem():
 
 def test_on_a_cluster(client):
     X, y = problem()
-    post = fa.ep(fa.Logistic(blocks(X, convert=sparse.csr_array), y), tol=1e-2)
+    post = fa.laplace(fa.Logistic(blocks(X, convert=sparse.csr_array), y))
     assert isinstance(post._form, Sparse)
-    local = fa.ep(fa.Logistic(sparse.csr_array(X), y), tol=1e-2)
+    local = fa.laplace(fa.Logistic(sparse.csr_array(X), y))
     agree(post, local, 1e-6)
     new = sparse.csr_array(X + np.roll(X, 1, 0) * (np.arange(700) > 0))
     found = post.predict(blocks(new, convert=sparse.csr_array)).compute()
     np.testing.assert_allclose(found, local.predict(new), atol=1e-6)
 
 
-@pytest.mark.parametrize("method", [fa.laplace, fa.vi])
-def test_dense_blocks_among_sparse_ones(method):
+@pytest.mark.parametrize("method", [fa.vi, fa.ep])
+def test_dense_blocks_among_sparse_ones(method, monkeypatch):
+    monkeypatch.setattr(choice, "_SPARSE_OVERHEAD", -np.inf)
     X, y = problem()
     with dask.config.set(scheduler="synchronous"):
         post = method(
