@@ -135,8 +135,8 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch, with the posterior so far as the prior.
 
-        Pass each row once: a second epoch would count it twice. The default prior takes its
-        scales from the first batch.
+        Pass each row once: a second epoch would count it twice. The default prior takes a
+        column's scale from the first batch in which it varies.
 
         Parameters
         ----------

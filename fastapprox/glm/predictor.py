@@ -24,6 +24,7 @@ from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.projection import project
+from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.family import Family
 from fastapprox.glm.groups import NewLevel
 from fastapprox.glm.new_rows import NewLevels, NewRows
@@ -57,6 +58,8 @@ class RegressionPredictor(Predictor):
         Whether the offset was given as numbers instead, which new rows do not bring along.
     unseen : tuple of NewLevel
         For each group term, the prior of a new level; empty if a plain Gaussian was the prior.
+    constants : ConstantColumns
+        The columns whose prior awaits a scale from a later batch.
     """
 
     noun = "coefficient"
@@ -69,6 +72,7 @@ class RegressionPredictor(Predictor):
     offset: str | None
     unnamed_offset: bool
     unseen: tuple[NewLevel, ...]
+    constants: ConstantColumns = NO_COLUMNS
 
     def __post_init__(self) -> None:
         family = self.family

@@ -17,6 +17,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.groups import NewLevel
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
@@ -132,7 +133,11 @@ def _regression(
             table[effect, : 2 + effect] = mean, *earlier, variance
         levels.append(NewLevel(table[:, 0], table[:, 1:] + np.tril(table[:, 1:], -1).T))
     kind = FAMILIES[family].with_predictors(predictors)
-    return RegressionPredictor(kind, unseen=tuple(levels), **rest)
+    at, values = rest.pop("constant_columns"), rest.pop("constant_values")
+    if len(at) != len(values) or ((at < 0) | (at >= rest["width"])).any():
+        raise ValueError("its constant columns are not among its columns")
+    constants = ConstantColumns(at, values)
+    return RegressionPredictor(kind, unseen=tuple(levels), constants=constants, **rest)
 
 
 def _regression_parts(predictor: RegressionPredictor) -> dict[str, Any]:
@@ -141,7 +146,12 @@ def _regression_parts(predictor: RegressionPredictor) -> dict[str, Any]:
         for term, (mean, covariance) in zip(predictor.groups, predictor.unseen, strict=False)
         for effect, name in enumerate(term.components)
     }
-    return {"family": predictor.family.name, "unseen": unseen}
+    return {
+        "family": predictor.family.name,
+        "unseen": unseen,
+        "constant_columns": predictor.constants.positions,
+        "constant_values": predictor.constants.values,
+    }
 
 
 def _reads(encoding: Any, width: int) -> bool:
@@ -224,6 +234,8 @@ RECORDS = {
             "offset": Maybe(TEXT),
             "unseen": Keyed(Many(REAL)),
             "unnamed_offset": Added(FLAG, False),
+            "constant_columns": Added(Numbers((1,), np.int64), NO_COLUMNS.positions),
+            "constant_values": Added(VECTOR, NO_COLUMNS.values),
         },
         _regression,
         _regression_parts,

@@ -1,0 +1,76 @@
+"""The prior of a column that is constant in the first batches of a chain of updates.
+
+Such a column has scale 1 for want of any other. The data say nothing about its slope until it
+varies, so the slope still has its prior, and a later batch can rescale that exactly.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._arguments import listing
+from fastapprox._errors import warn
+from fastapprox._types import Array
+from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.form import scaled
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.names import Names
+
+_NEAR = 10  # 1 stands for a scale within this factor of it, which a few rows would judge no better
+_MOST_DENSE = 2000  # coefficients, whose square root is quick to form
+
+
+class ConstantColumns(NamedTuple):
+    """The columns that have no scale yet, and the value that each has held."""
+
+    positions: Array
+    values: Array
+
+    @classmethod
+    def among(cls, columns: ColumnStatistics, candidates: Array) -> "ConstantColumns":
+        """Those of a first batch, of the ``candidates`` whose prior takes their scale."""
+        positions = candidates[(columns.low == columns.high)[candidates]]
+        return cls(positions, columns.low[positions])
+
+    def after(
+        self, columns: ColumnStatistics, q: Gaussian, names: Names, predictors: int
+    ) -> tuple["ConstantColumns", Gaussian]:
+        """Those that a later batch leaves constant, and ``q`` with the others' priors rescaled."""
+        at, values = self
+        moved = (columns.low[at] != values) | (columns.high[at] != values)
+        rest, at, values = ConstantColumns(at[~moved], values[~moved]), at[moved], values[moved]
+        if not len(at):
+            return rest, q
+        # The earlier rows count as one, which gives a batch of a single row a second value.
+        earlier = ColumnStatistics(1.0, values, 0 * values, values, values, at < 0, values != 0)
+        batch = (getattr(columns, name)[at] for name in list(vars(columns))[1:])
+        scale = ColumnStatistics(columns.weight, *batch).merged(earlier).scale
+        far = np.abs(np.log(scale)) > np.log(_NEAR)
+        # Without an intercept, a constant other than zero has already informed its slope.
+        free = (names.intercept | (values == 0)) & (q._form.independent or q.dim <= _MOST_DENSE)
+        if (stuck := far & ~free).any():
+            which = listing([names.column(j) for j in at[stuck].tolist()])
+            warn(
+                f"X's columns {which} were constant when the prior took its scales, and prove far "
+                "from the scale of 1 that they got. Start the chain with a batch in which they "
+                "vary, or with prior=fa.Normal(0, sd)."
+            )
+        if not (chosen := far & free).any():
+            return rest, q
+        factors = np.ones((predictors, q.dim // predictors))
+        factors[:, names.intercept + at[chosen]] = 1 / scale[chosen]
+        return rest, _rescaled(q, factors.ravel())
+
+
+NO_COLUMNS = ConstantColumns(np.empty(0, np.int64), np.empty(0))
+
+
+def _rescaled(q: Gaussian, factors: Array) -> Gaussian:
+    form = (
+        Diagonal(factors * np.sqrt(q._form.variances()))
+        if q._form.independent
+        else Dense.from_factor(scaled(factors, q._form.square_root()))
+    )
+    return Gaussian._of(factors * q._theta, form, q._centring)
