@@ -29,10 +29,12 @@ from fastapprox.network.predictor import coverage_of
 _BATCH = 256
 _WINDOW = 100
 _MAX_WINDOWS = 500
-_RATES = (0.1, 0.03, 0.01, 0.003)
-_FIRST_STEPS = 50
+_RATES = (0.1, 0.025, 0.006)
+# The first descent: its most rows and steps, and the step, in sds, that ends it.
+_FIRST_ROWS, _FIRST_STEPS, _FIRST_AIM = 4096, 50, 0.3
 _STEPS_TO_LEARN = 10
-_SCORED_ROWS = 4096
+# The least rows that score a window, and that give the final ELBO.
+_SCORED_ROWS, _FINAL_ROWS = 2000, 16_000
 # Drawing each normal number anew would treble a step's cost, so steps cut theirs from a stock.
 _STOCK = 2**16
 _LONGEST_UNIT = 2.0
@@ -72,11 +74,7 @@ def minibatch_vi(objective: NetworkObjective, settings: Settings) -> Fit:
         rough = replace(settings, tol=_FULL_TOL_FACTOR * settings.tol)
         fit = monte_carlo_vi(scored, mean, Dense(np.diag(sd), True), rough)
     else:
-        fresh = (
-            sampler.every_row(1, sampler.normals(min(n // 4, _SCORED_ROWS)))
-            for _ in range(max(4 * passes, 8))
-        )
-        values = _elbo(scored, average, np.array([sampler.loss(average, each) for each in fresh]))
+        values = _elbo(scored, average, sampler.independent_losses(average))
         se = float(values.std(ddof=1) / np.sqrt(len(values)))
         fit = Fit(mean, Diagonal(sd), float(values.mean()), True, se)
     fit = replace(fit, converged=fit.converged and not rates, notes=(*fit.notes, _NARROW))
@@ -126,6 +124,15 @@ class _Sampler:
         gradient = np.empty(0) if gradient is None else gradient
         return sum(expected_loss(self.data, state, each, gradient) for each in batches)
 
+    def independent_losses(self, state: Array) -> Array:
+        """Several estimates of all the rows' loss, each from fresh numbers."""
+        times = max(_BATCH // self.n, 1)
+        losses = np.empty(max(_FINAL_ROWS // (times * self.n), 8))
+        for i in range(len(losses)):
+            normals = self.normals(min(self.n // 4, _FINAL_ROWS))
+            losses[i] = self.loss(state, self.every_row(times, normals)) / times
+        return losses
+
     def _batches(self, rows: Array, normals: Array) -> Batches:
         last = len(normals) - rows.shape[1] * self.units
         return Batches(rows, normals, (self.rng.random(len(rows)) * last).astype(np.intp))
@@ -173,9 +180,9 @@ def _first_state(objective: NetworkObjective, sampler: _Sampler, settings: Setti
     mean = settings.start
     if mean is None:
         mean = objective.random_start(settings.rng)
-        if objective.n_rows <= _SCORED_ROWS:
+        if objective.n_rows <= _FIRST_ROWS:
             function = partial(_rough_loss, objective, sampler, sampler.every_row(1, sampler.stock))
-            mean = descend_weights(objective, function, mean, None, 1e-2, _FIRST_STEPS).x
+            mean = descend_weights(objective, function, mean, None, _FIRST_AIM, _FIRST_STEPS).x
     precision = objective.gauss_newton(mean, diagonal=True) + objective.precisions
     return np.array([mean, np.log(0.3) - 0.5 * np.log(precision)])
 
