@@ -15,6 +15,7 @@ from fastapprox.design.statistics import ColumnStatistics, column_statistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.constant_columns import ConstantColumns
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.family import Family, Responses
 from fastapprox.glm.groups import new_levels, with_new_levels
@@ -172,26 +173,32 @@ class RegressionModel(Model):
             earlier.unseen if earlier else (),
         )
         if update:
-            prior = self._updated(stated.slopes, names, centring)
-            self._prior = Gaussian._of(
-                stated.slopes._theta, stated.slopes._form, stated.slopes._centring
-            )
+            prior = self._updated(stated.slopes, names, centring, columns)
         else:
             prior = terms.at(terms.start)
             self._prior = as_used(prior, rows.d)
+            scaled = getattr(stated.slopes, "autoscale", False)
+            candidates = np.arange(rows.d - levels) if scaled else terms.defaults - intercept
+            constants = ConstantColumns.among(columns, candidates)
+            self._predictor = replace(self._predictor, constants=constants)
         extent, density = np.concatenate([extent] * m), columns.nonzero / columns.weight
         self._objective = Regression(
             likelihood, prior, extent, names, centring, density, terms, levels
         )
         self.dim, self._n_obs = len(extent), rows.n
 
-    def _updated(self, q: Gaussian, names: Names, centring: Centring) -> GaussianPrior:
+    def _updated(
+        self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
+    ) -> GaussianPrior:
         """An earlier posterior as the prior. Only a dispersion is learned again."""
         now, earlier = self._predictor, _earlier(q) or self._predictor
         grown = earlier.groups and now.width > earlier.width
         before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
         _check_same_coefficients(q, before, self._classes)
         self._hyper = getattr(q, "hyper", self._hyper)
+        constants, q = earlier.constants.after(columns, q, before, now.predictors)
+        self._predictor = replace(now, constants=constants)
+        self._prior = Gaussian._of(q._theta, q._form, q._centring)
         if grown and not now.unseen:
             raise ValueError(
                 "data has new group levels, for which prior knows no sd. Drop those rows."
