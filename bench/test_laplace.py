@@ -32,7 +32,7 @@ CASES = [
     case("broad", "", problems.dense, (50_000, 1_000), None, 3),
     case("wide", "", problems.dense, (500, 50_000), (100, 12_000), 3),
     case("flights_150", "flights (sparse)", problems.flights, (327_346, 150), (30_000, 150), 10),
-    case("flights_all", "flights (sparse)", problems.flights, (327_346, 4_186), None, 2),
+    case("flights_all", "flights (sparse)", problems.flights, (327_346, 4_186), None, 20),
     case("medium", "", problems.dense, (20_000, 30), None),
     case("unscaled", "unscaled columns", problems.unscaled, (300_000, 40), None),
     case("rare", "rare events", problems.rare, (500_000, 25), None),

@@ -16,6 +16,7 @@ from fastapprox.inference.settings import AUTO_FULL, Settings
 # Costs are those of one factorisation, in the multiply-adds of BLAS.
 _SPARSE_OVERHEAD = 3e6  # Python's share
 _SEARCH_OVERHEAD = 2e7  # and that in finding the pattern
+_IMPLICIT_COST = 1e4  # of a whole implicit fit, for each entry of a gradient pass
 _SLOW_UPDATE = 2e10
 
 
@@ -61,14 +62,14 @@ def choose_solver(objective: Regression, method: str, settings: Settings) -> Sol
     covariance = settings.covariance
 
     if covariance in ("auto", "full") and not sampled:
-        capped = covariance == "auto" and not (only_full or objective.flat_slopes)
-        rival = core_cost(min(size, AUTO_FULL) if capped else size)
+        budget = core_cost(size)
+        if covariance == "auto" and size > AUTO_FULL and not (only_full or objective.flat_slopes):
+            budget = max(core_cost(AUTO_FULL), _IMPLICIT_COST * m * rows.work)
         # The n x n form has more to do than factor, and keeps rows that an update must carry on.
-        slack = _SLOW_UPDATE / 2 if wide else 0
-        if solver := _sparse_solver(objective, rival + slack):
+        if solver := _sparse_solver(objective, budget + wide * _SLOW_UPDATE / 2):
             _warn_of_growth(objective, solver.pattern.cost)
             return solver
-        _warn_of_growth(objective, rival if size < dim or size > AUTO_FULL else 0)
+        _warn_of_growth(objective, budget if wide or size > AUTO_FULL else 0)
 
     if covariance == "auto":
         covariance = "full" if size <= AUTO_FULL else "implicit"
