@@ -21,6 +21,7 @@ from functools import cache
 
 import numpy as np
 
+from fastapprox._arguments import check_size
 from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
@@ -55,6 +56,7 @@ def monte_carlo_vi(objective: Objective, mean: Array, form: Form, settings: Sett
 
     ``settings.draws`` is the least number of draws in a step; more are added as ``tol`` requires.
     """
+    check_size((settings.draws or 1, objective.dim), "Each step of fa.vi", "Use fewer draws.")
     search, target = _Search(objective, mean, form, settings), _ERROR_PER_TOL * settings.tol
     search.travel()
     pairs, error = 4 * search.least_pairs, np.inf

@@ -222,3 +222,8 @@ def test_a_limited_range_without_bounds_raises():
 def test_an_improper_density_raises(rest):
     with pytest.raises(fa.FitError, match="proper prior"):
         fa.vi(fa.Density(lambda w: rest(w[1]) - w[0] ** 2, [1.0, 1.0]))
+
+
+def test_too_many_draws_are_refused():
+    with pytest.raises(ValueError, match=r"GB.*fewer draws"):
+        fa.vi(fa.Density(lambda w: -w @ w, [0.0, 0.0]), draws=10**9)

@@ -58,6 +58,8 @@ class CurveFunction:
     ) -> "CurveFunction":
         """After seeing that at ``theta`` it gives one finite number for each point."""
         values = as_real(f(x, *theta), "The result of f")
+        if size is None and values.shape[1:] == (1,) and values.shape == np.shape(x):
+            return cls.checked(f, jac, np.asarray(x)[:, 0], box, theta)  # New points, as a column.
         if size is None:
             size = len(values) if values.ndim else np.shape(x)[-1]
         if values.shape not in ((), (size,)):

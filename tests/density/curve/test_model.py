@@ -110,3 +110,8 @@ def test_prediction_where_the_curve_is_undefined_raises(method):
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         fa.Curve(**{"f": line, "x": X, "y": Y, "start": [1, 1], **options})
+
+
+def test_new_points_may_come_as_a_column():
+    post = fa.laplace(fa.Curve(line, X, Y, [0, 0]))
+    np.testing.assert_array_equal(post.predict_band(X[:, None]), post.predict_band(X))
