@@ -49,6 +49,7 @@ def problems(draw, families=("Logistic", "Probit", "Poisson", "Softmax")):
 
 
 def assert_equivalent(post, other):
+    assert np.isfinite(post.log_evidence)  # two NaNs would count as equal
     assert_close(post, other, 2e-3, 0.002 * post.dim)
 
 
