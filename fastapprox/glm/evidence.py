@@ -151,7 +151,7 @@ class Evidence:
             fit.log_evidence + log_prior.sum(),
             3 * fit.log_evidence_se + 30 * max(accuracy, self.settings.tol),
             gradient,
-            score.preconditioner(gain, held),
+            score.preconditioner(gradient, gain, held),
             leverage,
             State(solution, information, min(sensitivity, max(100, own.max(initial=0)))),
         )

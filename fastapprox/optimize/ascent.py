@@ -94,12 +94,15 @@ def ascend(
             continue
         fall, error = best.value - trial.value, max(best.error, trial.error)
         # A fall within the error counts only if the gradient shows an overshoot too.
-        if fall > error or (fall > 0 and trial.gradient @ step < 0):
-            damping, loosest = damping / 3, asked / 3
-        else:
-            damping = min(2 * damping, 1.0)
-        inverse.update((trial.x - best.x) * local, (best.gradient - trial.gradient) * local)
-        # Far from the maximum one secant says little of the other directions.
-        inverse.scale = min(max(inverse.scale, 0.3), 2.0)
-        best = best if fall > error else trial
+        overshot = fall > error or (fall > 0 and trial.gradient @ step < 0)
+        damping = damping / 3 if overshot else min(2 * damping, 1.0)
+        loosest = asked / 3 if overshot else loosest
+        # The curvature changes too much over a long step for its secant to tell of the rest.
+        far = np.abs(step[bounded]).max(initial=0) > LONGEST / 2
+        if far or overshot:
+            inverse.forget()
+        if not far:
+            inverse.update((trial.x - best.x) * local, (best.gradient - trial.gradient) * local)
+            inverse.scale = min(max(inverse.scale, 0.3), 2.0)
+        best = best if fall > error or (overshot and fall > error / 30) else trial
     return best, False

@@ -152,14 +152,19 @@ class Score(NamedTuple):
         gradient, information, leverage, informed = fields
         return cls(gradient, information, leverage, informed, tuple(couplings))
 
-    def preconditioner(self, gain: Array, held: Array) -> Callable[[Array], Array]:
+    def preconditioner(self, gradient: Array, gain: Array, held: Array) -> Callable[[Array], Array]:
         """From a gradient to a step, where ``gain`` would do that for each one alone."""
         blocks = []
         for first, matrix in self.couplings:
             free = np.flatnonzero(~held[first : first + len(matrix)])
             roots = np.sqrt(gain[first + free])
-            inverse = np.linalg.inv(matrix[free][:, free] + 1e-4 * np.eye(len(free)))
-            blocks.append((first + free, roots * inverse * roots[:, None]))
+            # The coupling holds only nearby, so it is weakened until the step is short.
+            for ridge in (1e-3, 1e-2, 0.1, 0.3, 1.0):
+                mixed = (1 - ridge) * matrix[free][:, free] + ridge * np.eye(len(free))
+                inverse = roots * np.linalg.inv(mixed) * roots[:, None]
+                if np.abs(inverse @ gradient[first + free]).max(initial=0) < 1:
+                    break
+            blocks.append((first + free, inverse))
 
         def precondition(gradient: Array) -> Array:
             step = gain * gradient
