@@ -72,6 +72,13 @@ def _fetch(index: Any, entry: int, places: Any, table: Any, width: int) -> None:
     prefetch(table, at + width - 1)
 
 
+@helper
+def _add_scaled(source: Any, count: int, factor: float, out: Any) -> None:
+    store(out, 0, count, load(out, 0, count) + factor * load(source, 0, count))
+    for c in range(LANES, count, LANES):  # apart, since a loop costs more than the usual one step
+        store(out, c, count - c, load(out, c, count - c) + factor * load(source, c, count - c))
+
+
 @kernel
 def locate(
     starts: Array,
@@ -147,9 +154,8 @@ def add_gram(
                 line[0] += factor * data[entry]
             if ones:
                 line[beside] += factor
-            for c in range(0, d, LANES):
-                at = beside + ones + c
-                store(line, at, d - c, load(line, at, d - c) + factor * load(dense, c, d - c))
+            if d > 0:
+                _add_scaled(dense, d, factor, pointer(line, beside + ones))
             for other in range(first, entry + (own < j)):
                 k = np.int64(second[index[other]])
                 slot = _slot(lookup, j, k) if 0 <= k < size else -1

@@ -11,9 +11,10 @@ from fastapprox._types import Array
 from fastapprox.kernels.dense import add_rows, dots, run_length
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
 from fastapprox.kernels.runtime.jit import helper, kernel
-from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store
+from fastapprox.kernels.simd import LANES, full, load, pointer, prefetch, store, total
 
 _CACHED = 2**17  # values
+_SHORT = 8  # entries in a row
 _AHEAD = 24  # entries between asking for a column's cache line and using it
 
 
@@ -43,6 +44,42 @@ def _fetch(columns: Array, first: int, last: int, vector: Array) -> None:
             prefetch(pointer(vector, 0), index[entry])
 
 
+@helper
+def _short_length(edges: Any, count: int) -> int:
+    """The rows' length if it is small and the same in all, as with factors; else 0."""
+    length, differences = edges[1] - edges[0], 0
+    if length > _SHORT:
+        return 0
+    for i in range(count):
+        differences |= edges[i + 1] - edges[i] - length
+    return 0 if differences else length
+
+
+@helper
+def _add_dots(edges: Any, count: int, columns: Array, data: Any, slopes: Array, out: Any) -> None:
+    """Add each row's product with the slopes to ``out``."""
+    index, w, length = pointer(columns, 0), pointer(slopes, 0), _short_length(edges, count)
+    # A loop over rows for each factor spares a loop for each row, and overlaps the cache misses.
+    for first in range(edges[0], edges[0] + length):
+        for i in range(count):
+            out[i] += data[first + i * length] * w[index[first + i * length]]
+    for i in range(0 if length else count):
+        _fetch(columns, edges[i], edges[i + 1], slopes)
+        out[i] += _dot(index, data, edges[i], edges[i + 1], w)
+
+
+@helper
+def _add_rows(edges: Any, count: int, columns: Array, data: Any, factors: Any, out: Array) -> None:
+    """Add each row times its factor to ``out``, after the intercept's entry."""
+    index, sums, length = pointer(columns, 0), pointer(out, 1), _short_length(edges, count)
+    for first in range(edges[0], edges[0] + length):
+        for i in range(count):
+            sums[index[first + i * length]] += factors[i] * data[first + i * length]
+    for i in range(0 if length else count):
+        _fetch(columns, edges[i], edges[i + 1], out)
+        _add_row(index, data, edges[i], edges[i + 1], factors[i], sums)
+
+
 @kernel
 def loss_gradient(
     starts: Array,
@@ -58,19 +95,16 @@ def loss_gradient(
     curvature: Array,
 ) -> float:
     """Return the loss, add to ``gradient``, and fill ``curvature`` unless it is empty."""
-    space, n, loss = link_space(), starts.size - 1, 0.0
-    index, data, w = pointer(columns, 0), pointer(values, 0), pointer(slopes, 0)
+    space, n, loss, data = link_space(), starts.size - 1, 0.0, pointer(values, 0)
     for start in range(0, n, RUN):
         count, edges = min(RUN, n - start), pointer(starts, start)
         for i in range(count):
-            _fetch(columns, edges[i], edges[i + 1], slopes)
-            space[i] = bias + _dot(index, data, edges[i], edges[i + 1], w)
+            space[i] = bias
+        _add_dots(edges, count, columns, data, slopes, space)
         part, slope = weighted_terms(link, start, count, y, weights, offset, space)
         loss += part
         gradient[0] += slope
-        for i in range(count):
-            _fetch(columns, edges[i], edges[i + 1], gradient)
-            _add_row(index, data, edges[i], edges[i + 1], space[SLOPE + i], pointer(gradient, 1))
+        _add_rows(edges, count, columns, data, pointer(space, SLOPE), gradient)
         if curvature.size:
             copy(pointer(space, CURVATURE), pointer(curvature, start), count)
     return loss
@@ -94,24 +128,19 @@ def mixed_loss_gradient(
 ) -> float:
     """`loss_gradient` for rows whose ``dense_columns`` are held apart, in ``X``."""
     (n, d), space, loss = X.shape, link_space(), 0.0
-    index, data, w = pointer(columns, 0), pointer(values, 0), pointer(slopes, 0)
-    dense, run = np.zeros((3, d)), run_length(d)
+    dense, run, data = np.zeros((3, d)), run_length(d), pointer(values, 0)
     origin, dense_slopes, sums = pointer(dense, 0), pointer(dense, d), pointer(dense, 2 * d)
     for j in range(d):
         dense_slopes[j] = slopes[dense_columns[j]]
     for start in range(0, n, run):
         count, edges, rows = min(run, n - start), pointer(starts, start), pointer(X, start * d)
         dots(rows, count, d, origin, dense_slopes, bias, space)
-        for i in range(count):
-            _fetch(columns, edges[i], edges[i + 1], slopes)
-            space[i] += _dot(index, data, edges[i], edges[i + 1], w)
+        _add_dots(edges, count, columns, data, slopes, space)
         part, slope = weighted_terms(link, start, count, y, weights, offset, space)
         loss += part
         gradient[0] += slope
         add_rows(rows, count, d, origin, pointer(space, SLOPE), sums)
-        for i in range(count):
-            _fetch(columns, edges[i], edges[i + 1], gradient)
-            _add_row(index, data, edges[i], edges[i + 1], space[SLOPE + i], pointer(gradient, 1))
+        _add_rows(edges, count, columns, data, pointer(space, SLOPE), gradient)
         if curvature.size:
             copy(pointer(space, CURVATURE), pointer(curvature, start), count)
     for j in range(d):
@@ -126,11 +155,13 @@ def times(
     """Fill ``out`` (n, k) with the design times k vectors: ``bias`` (k,), ``slopes`` (d, k)."""
     k, end = bias.size, columns.size - 1
     index, data, w = pointer(columns, 0), pointer(values, 0), pointer(slopes, 0)
+    if k == 1:
+        out.fill(bias[0])
+        for i in range(0, len(out), RUN):
+            count = min(RUN, len(out) - i)
+            _add_dots(pointer(starts, i), count, columns, data, slopes, pointer(out, i))
+        return
     for i in range(starts.size - 1):
-        if k == 1:
-            _fetch(columns, starts[i], starts[i + 1], slopes)
-            out[i, 0] = bias[0] + _dot(index, data, starts[i], starts[i + 1], w)
-            continue
         for j in range(0, k, LANES):
             summed = load(pointer(bias, 0), j, k - j)
             for entry in range(starts[i], starts[i + 1]):
@@ -146,12 +177,15 @@ def transpose_times(
     """Add the design's transpose times ``factors`` (n, k) to ``out`` (d + 1, k)."""
     k, end = factors.shape[1], columns.size - 1
     index, data, sums = pointer(columns, 0), pointer(values, 0), pointer(out, k)
+    if k == 1:
+        for i in range(0, len(factors), RUN):
+            count, here, summed = min(RUN, len(factors) - i), pointer(factors, i), full(0.0)
+            _add_rows(pointer(starts, i), count, columns, data, here, out)
+            for j in range(0, count, LANES):
+                summed += load(here, j, count - j)
+            out[0, 0] += total(summed)
+        return
     for i in range(starts.size - 1):
-        if k == 1:
-            out[0, 0] += factors[i, 0]
-            _fetch(columns, starts[i], starts[i + 1], out)
-            _add_row(index, data, starts[i], starts[i + 1], factors[i, 0], sums)
-            continue
         for j in range(0, k, LANES):
             factor = load(pointer(factors, i * k), j, k - j)
             store(sums, j - k, k - j, load(sums, j - k, k - j) + factor)

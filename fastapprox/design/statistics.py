@@ -1,6 +1,6 @@
 """Weighted means, sds and scales of the columns, from one pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -84,7 +84,7 @@ def _from_stored(sums: Array, rows: int, weight: float) -> ColumnStatistics:
         whole[name][used] = values
     if not weight > 0:
         whole["low"][:], whole["high"][:] = np.inf, -np.inf
-    return ColumnStatistics(**{**whole, "weight": weight})
+    return replace(ColumnStatistics(**whole), weight=weight)
 
 
 class _Tally:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -61,13 +60,11 @@ class Repeated(Precision):
         """``k`` draws of mean zero whose covariance is P."""
         return self._each(self._whiten.T, rng.standard_normal((self.dim, k)))
 
-    def sparse(self) -> Any:
+    def sparse(self) -> Entries:
         """P's lower triangle, with every entry of a block stored even if it is zero."""
-        from scipy.sparse import coo_array
-
         below, firsts = np.tril_indices(len(self.root)), np.arange(0, self.dim, len(self.root))
-        places = tuple((firsts[:, None] + index).ravel() for index in below)
-        return coo_array((np.tile(self._block[below], self.levels), places), (self.dim,) * 2)
+        i, j = ((firsts[:, None] + index).ravel() for index in below)
+        return Entries(i, j, np.tile(self._block[below], self.levels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,18 +118,14 @@ class BlockDiagonal(Precision):
         """``k`` draws of mean zero whose covariance is P."""
         return self._gathered(lambda _, part: part.noise(rng, k), k)
 
-    def sparse(self) -> Any:
+    def sparse(self) -> Entries | None:
         """P's lower triangle, if every part has a sparse one."""
-        from scipy.sparse import coo_array
-
         entries = []
         for at, part in zip(self.positions, self.parts, strict=True):
             if (lower := part.sparse()) is None:
                 return None
-            lower = lower.tocoo()
-            entries.append((lower.data, at[lower.row], at[lower.col]))
-        values, *places = map(np.concatenate, zip(*entries, strict=True))
-        return coo_array((values, tuple(places)), (self.dim,) * 2)
+            entries.append((at[lower.i], at[lower.j], lower.values))
+        return Entries(*map(np.concatenate, zip(*entries, strict=True)))
 
     def split(self, *shifts: Array | None) -> Split | None:
         """Part by part where one is an earlier posterior, which alone the shifts may then touch."""

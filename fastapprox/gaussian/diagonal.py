@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design import variances
+from fastapprox.design.pattern import Entries
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Rooted, scaled
 
@@ -64,11 +64,10 @@ class Diagonal(Rooted):
         """Add P to ``out``."""
         out.flat[:: self.dim + 1] += self._precision
 
-    def sparse(self) -> Any:
-        """P as a SciPy sparse array."""
-        from scipy.sparse import coo_array
-
-        return coo_array((self._precision, (np.arange(self.dim),) * 2), (self.dim,) * 2)
+    def sparse(self) -> Entries:
+        """P's diagonal."""
+        own = np.arange(self.dim)
+        return Entries(own, own, self._precision)
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Precision
 
@@ -64,14 +64,11 @@ class Exchangeable(Precision):
         """The diagonal of P."""
         return self._inverse[0, 0] * self._apart.precision_diagonal()
 
-    def sparse(self) -> Any:
+    def sparse(self) -> Entries:
         """P's lower triangle."""
-        from scipy.sparse import coo_array
-
         pairs, own = np.tril_indices(self.predictors), np.arange(len(self.sd))
-        places = tuple((k[:, None] * len(own) + own).ravel() for k in pairs)
-        values = np.outer(self._inverse[pairs], self.sd**-2).ravel()
-        return coo_array((values, places), (self.dim,) * 2)
+        i, j = ((k[:, None] * len(own) + own).ravel() for k in pairs)
+        return Entries(i, j, np.outer(self._inverse[pairs], self.sd**-2).ravel())
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""

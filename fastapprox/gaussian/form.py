@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
+from fastapprox.design.pattern import Entries
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
@@ -81,19 +82,21 @@ class Precision(ABC):
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``, in its lower triangle at least."""
         if (lower := self.sparse()) is not None:
-            np.add.at(out, lower.tocoo().coords, lower.tocoo().data)
+            np.add.at(out, (lower.i, lower.j), lower.values)
             return
         for part in linalg.tiles(self.dim):
             out[:, part] += self.times(units(self.dim, np.arange(part.start, part.stop)))
 
-    def sparse(self) -> Any:
-        """P's lower triangle as a SciPy sparse array; None where it is dense."""
+    def sparse(self) -> Entries | None:
+        """The entries of P's lower triangle; None where it is dense."""
         return None
 
     def split(self, *shifts: Array | None) -> Split | None:
         """P as sparse entries and a thin factor, in the coordinates of `Split.sheared`."""
         lower = self.sparse()
-        return None if lower is None else Split.of(lower).sheared(*shifts)
+        return (
+            None if lower is None else Split.plain(lower, np.zeros((self.dim, 0))).sheared(*shifts)
+        )
 
 
 class Form(Precision):

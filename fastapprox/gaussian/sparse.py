@@ -236,7 +236,16 @@ class Sparse(Rooted):
 
     def solve(self, V: Array) -> Array:
         """Σ V."""
-        return self._scattered(self._color(self._color_transpose(self._gathered(V))), V, -1)
+        factor, size = self._factor, self.pattern.size
+        placed = self._shear_gradients(self._gathered(V), 1)
+        top, bottom = placed[:size], placed[size:]
+        factor.cholesky.forward(top)
+        products = factor.mixing.T.dot(factor.solved.T.dot(top)) + factor.corner.T.dot(bottom)
+        products *= factor.signs[:, None]
+        top += factor.solved.dot(factor.mixing.dot(products))
+        factor.cholesky.backward(top)
+        bottom[:] = factor.corner.dot(products)
+        return self._scattered(self._shear(placed, 1), V, -1)
 
     def times(self, V: Array) -> Array:
         """P V."""

@@ -1,6 +1,6 @@
 """A precision as sparse entries plus a term of low rank, which is how centring leaves it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,13 +28,6 @@ class Split(NamedTuple):
     thin: Array
     outside: Array
     weights: Array
-
-    @classmethod
-    def of(cls, lower: Any) -> "Split":
-        """From the lower triangle as a SciPy sparse array."""
-        listed = lower.tocoo(copy=False)
-        entries = Entries(listed.row.astype(np.int64), listed.col.astype(np.int64), listed.data)
-        return cls.plain(entries, np.zeros((lower.shape[0], 0)))
 
     @classmethod
     def plain(cls, entries: Entries, thin: Array) -> "Split":
@@ -74,9 +67,8 @@ class Split(NamedTuple):
             return Split.plain(entries, thin)
         # Intercepts that are independent of the slopes go from A to V.
         corner, values, moved[0] = np.zeros((dim // p,) * 2), values.copy(), 1
-        np.add.at(
-            corner, (np.maximum(i[own], j[own]) // p, np.minimum(i[own], j[own]) // p), values[own]
-        )
+        for a, b, value in zip(i[own] // p, j[own] // p, values[own], strict=True):
+            corner[max(a, b), min(a, b)] += value
         values[own] = 0
         if corner.any():
             thin = np.concatenate([thin, _each(moved, np.linalg.cholesky(corner))], axis=1)

@@ -12,6 +12,7 @@ from scipy import sparse
 from fastapprox.design.blocks import read_block
 from fastapprox.design.curvature import PatternGram
 from fastapprox.design.local import LocalRows
+from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.block_diagonal import BlockDiagonal
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.diagonal import Diagonal
@@ -157,7 +158,9 @@ def test_a_posterior_is_a_sparse_prior_under_another_centring(far):
 
 class Tridiagonal(Diagonal):
     def sparse(self):
-        return sparse.diags_array([self.sd**-2, np.full(self.dim - 1, 0.4)], offsets=[0, -1])
+        own = np.arange(self.dim)
+        values = np.r_[self.sd**-2, np.full(self.dim - 1, 0.4)]
+        return Entries(np.r_[own, own[1:]], np.r_[own, own[:-1]], values)
 
 
 @pytest.mark.parametrize("intercept", [False, True])
@@ -166,7 +169,7 @@ def test_a_prior_that_ties_coefficients_together(intercept):
     X, full = random_design(rng, 40, 80, 1, 2)
     centring, tau = centring_of(X, intercept), rng.random(40)
     prior, Z = Tridiagonal(np.ones(80 + intercept)), design(X, centring)
-    lower = prior.sparse().toarray()
+    lower = np.eye(prior.dim) + 0.4 * np.eye(prior.dim, k=-1)
     form = form_of(as_rows(stored(X, full), centring), tau, prior)
     assert_is_form_of(form, Z.T * tau @ Z + lower + np.tril(lower, -1).T, rng)
 

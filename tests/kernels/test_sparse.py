@@ -17,6 +17,10 @@ def cases(heights=HEIGHTS):
             )
             starts, columns, values = csr(X)
             yield rng, (frozen(starts[2:]), columns, values), np.column_stack([np.ones(n), X[2:]])
+    for n in heights:  # rows of one length, as factors give, and one that breaks the run
+        X = np.eye(9)[rng.integers(9, size=(n, 3))].reshape(n, 27) * rng.normal(size=(n, 1))
+        X[256:257, :9] = 0
+        yield rng, csr(X), np.column_stack([np.ones(n), X])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
