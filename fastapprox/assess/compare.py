@@ -97,7 +97,7 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
         )
     kept = {name: getattr(model, "_kept", None) for name, (model, _) in models.items()}
     some = [(name, rows) for name, rows in kept.items() if rows is not None]
-    if other := [name for name, rows in some if not np.array_equal(rows, some[0][1])]:
+    if other := [name for name, rows in some if (rows != some[0][1]).any()]:
         raise ValueError(
             f'missing="drop" left {listing(other)} and {some[0][0]!r} with different rows, so they '
             "cannot be compared. Drop the rows that any of them lacks, and fit all again."

@@ -11,9 +11,10 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from fastapprox._arguments import check_real, is_sparse
+from fastapprox._arguments import as_real, check_real, is_dask, is_sparse
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block, read_block
+from fastapprox.tabular.matrix import MixedMatrix
 
 
 def new_name(what: str) -> str:
@@ -57,7 +58,7 @@ def as_dask_matrix(X: Any) -> Any:
             if dtype.kind not in "biuf":
                 raise TypeError(
                     f"X's column {name!r} has type {dtype}, but a Dask data frame must be numeric. "
-                    "Encode it first, as with dask.dataframe.get_dummies."
+                    "Use from_formula, or encode it first."
                 )
         X = X if {str(dtype) for dtype in X.dtypes} == {"float32"} else X.astype("float64")
     X = _as_array(X, "X")
@@ -98,6 +99,13 @@ def as_dask_vector(value: Any) -> Any:
     return vector
 
 
+def as_numbers(value: Any, name: str) -> Any:
+    """Per-row numbers as an array, in Dask if they are, with NaN where one is missing."""
+    vector = as_dask_vector(value) if is_dask(value) else as_real(_unmasked(value), name)
+    check_real(vector.dtype, name)
+    return vector[:, 0] if vector.shape[1:] == (1,) else vector
+
+
 def _floats(parts: Sequence[slice], *chunks: Array) -> Array:
     pieces = [chunk[part] for chunk, part in zip(chunks, parts, strict=True)]
     whole = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0), *pieces])
@@ -136,7 +144,11 @@ def joined(pieces: Sequence[Any], axis: int) -> Any:
 def _as_matrix(chunk: Any) -> Any:
     if hasattr(chunk, "to_scipy_sparse"):  # of the `sparse` package
         return chunk.to_scipy_sparse()
-    return chunk if is_sparse(chunk) else np.asarray(_unmasked(chunk))
+    return (
+        chunk
+        if is_sparse(chunk) or isinstance(chunk, MixedMatrix)
+        else np.asarray(_unmasked(chunk))
+    )
 
 
 def read_chunks(chunks: Sequence[Any], start: int, shape: tuple[int, int]) -> Block:

@@ -29,7 +29,18 @@ def shuffles(value: Any) -> frozenset[str]:
     return steps and (frozenset(filter(_RESULT.fullmatch, names)) or steps)
 
 
-def _is_per_row(value: Any) -> bool:
+def warn_of_lost_order(X: Any) -> None:
+    """For an ``X`` whose predictions are to be set beside it."""
+    if shuffles(X):
+        warn(
+            "X comes from a Dask merge, sort or shuffle, which may order its rows anew each time, "
+            "so the predictions may not line up with it. Persist X first, or use "
+            "X.map_partitions(lambda part: part.assign(p=post.predict(part)))."
+        )
+
+
+def is_per_row(value: Any) -> bool:
+    """Whether it is a collection of values, in memory or in Dask, and no single one."""
     if is_dask(value):
         return np.ndim(getattr(value, "_meta", ())) > 0 and hasattr(type(value), "npartitions")
     return value is not None and not np.isscalar(value) and getattr(value, "ndim", 1) > 0
@@ -51,7 +62,7 @@ def _persisted(collections: list[Any]) -> list[Any]:
 
 def in_step(arguments: dict[str, Any]) -> dict[str, Any]:
     """These arguments, with those that come from one shuffle computed together and kept."""
-    sources = {name: shuffles(value) for name, value in arguments.items() if _is_per_row(value)}
+    sources = {name: shuffles(value) for name, value in arguments.items() if is_per_row(value)}
     shuffled = [name for name, found in sources.items() if found]
     if not shuffled or len(sources) == 1:
         return arguments

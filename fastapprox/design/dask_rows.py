@@ -53,7 +53,7 @@ def _run(job: _Job, start: int, size: int, chunks: Sequence[Any], *vectors: Any)
 def _witness(block: Block, start: int, size: int) -> Array:
     """A random mixture of a few rows, and the size of its terms."""
     rng = np.random.default_rng(start)
-    rows, shares = block.matrix()[rng.integers(size, size=_WITNESSES)], rng.random(_WITNESSES)
+    rows, shares = block.ready(rng.integers(size, size=_WITNESSES)).matrix(), rng.random(_WITNESSES)
     with np.errstate(invalid="ignore", over="ignore"):
         return np.array([shares @ rows, shares @ abs(rows)])
 
@@ -72,7 +72,7 @@ def _add(first: Any, *others: Any) -> Any:
     return total
 
 
-class _Layer:
+class Layer:
     """The tasks of one pass, on top of the collections that they read."""
 
     def __init__(self, sources: Sequence[Any]) -> None:
@@ -86,14 +86,20 @@ class _Layer:
         self.tasks.update(new)
         return [TaskRef(key) for key in new]
 
-    def sum(self, terms: list[TaskRef]) -> TaskRef:
+    def sum(self, terms: list[TaskRef], add: Callable[..., Any] = _add) -> TaskRef:
         """Their total, in an order that no scheduling changes."""
         while len(terms) > 1:
             groups = [terms[i : i + _FAN_IN] for i in range(0, len(terms), _FAN_IN)]
-            terms = self.add("sum", _add, groups)
+            terms = self.add("sum", add, groups)
         return terms[0]
 
-    def array(self, results: list[TaskRef], sizes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    def array(
+        self,
+        results: list[TaskRef],
+        sizes: tuple[int, ...],
+        shape: tuple[int, ...],
+        dtype: Any = float,
+    ) -> Any:
         """The array whose chunks are these results' last items, with ``shape`` for each row."""
         name, rest = new_name("rows"), (0,) * len(shape)
         layer: dict[Any, Task] = {
@@ -101,7 +107,12 @@ class _Layer:
             for i, result in enumerate(results)
         }
         graph = HighLevelGraph.from_collections(name, layer, [self.value(results[0])])
-        return da.Array(graph, name, (sizes, *zip(shape)), meta=np.empty((0, *rest)))
+        return da.Array(graph, name, (sizes, *zip(shape)), meta=np.empty((0, *rest), dtype))
+
+    def gather(self, results: list[TaskRef]) -> list[Any]:
+        """Compute these results, and bring them here."""
+        (listed,) = self.add("gather", list, [(List(*results),)])
+        return self.value(listed).compute(optimize_graph=False)
 
     def value(self, result: TaskRef) -> Any:
         """One task's result."""
@@ -135,10 +146,10 @@ class DaskRows(Rows):
 
     def _each_block(
         self, run: Callable[..., Any], vectors: Sequence[Any], reads: bool = True
-    ) -> tuple[_Layer, list[TaskRef]]:
+    ) -> tuple[Layer, list[TaskRef]]:
         """Tasks that call ``run(block, first_row, size, *vectors)``."""
         X, job = self._X, new_name("job")
-        layer = _Layer([v for v in (X if reads else None, *vectors) if v is not None])
+        layer = Layer([v for v in (X if reads else None, *vectors) if v is not None])
         layer.tasks[job] = DataNode(job, _Job(run, self.d, *self._centring))
         columns, starts = range(X.numblocks[1] * reads), dask_arrays.starts_of(self._sizes)
         calls = [

@@ -1,7 +1,7 @@
 """From what users pass as ``X``, ``y``, ``weights`` and ``offset`` to rows and per-row vectors."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from fastapprox._arguments import (
     listing,
     refuse_where,
 )
-from fastapprox._errors import require, warn
+from fastapprox._errors import require
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import read_block
 from fastapprox.design.local import LocalRows
@@ -23,6 +23,7 @@ from fastapprox.design.rows import Rows
 from fastapprox.tabular import columns as frames
 from fastapprox.tabular.encoding import ColumnEncoding, Encoded, Encoding, check_groups_option
 from fastapprox.tabular.labels import as_labels
+from fastapprox.tabular.table import Table
 
 
 def read_design(X: Any, encoding: Encoding | None, groups: str = "fitted") -> Encoded:
@@ -73,12 +74,28 @@ def _is_dask_frame(X: Any) -> bool:
     return is_dask(X) and hasattr(type(X), "to_dask_array") and X.ndim == 2
 
 
+def read_table(data: Any, used: Callable[[Iterable[str]], Iterable[str]], vectors: Any) -> Any:
+    """A Dask data frame as a table of the columns that ``used`` picks; other data as it is."""
+    return (
+        _dask_table(data, "data", used(map(str, data.columns)), vectors)
+        if _is_dask_frame(data)
+        else data
+    )
+
+
+def _dask_table(frame: Any, argument: str, used: Iterable[str], vectors: dict[str, Any]) -> Any:
+    from fastapprox.design.dask_frames import DaskTable
+    from fastapprox.design.dask_order import is_per_row
+
+    return DaskTable(frame, argument, used, {k: v for k, v in vectors.items() if is_per_row(v)})
+
+
 def dask_columns(X: Any, encoding: Encoding | None) -> Any:
     """A Dask data frame's columns in the order of ``encoding``; an array as it is."""
     if encoding is not None and encoding.needs_frame:
         raise TypeError(
-            "This model encodes categories or a formula, which a Dask X cannot supply. Use "
-            "X.map_partitions(post.predict, meta=np.empty(0)), or encode the columns first."
+            "This model encodes categories or a formula, which a Dask X cannot supply. Pass a Dask "
+            "data frame, and fit it with from_formula."
         )
     if encoding is None or not _is_dask_frame(X):
         return X
@@ -100,7 +117,7 @@ class Design(NamedTuple):
     encoding: Encoding | None
     vectors: dict[str, Any]
     y: Any
-    offset: Array | None = None  # the sum of the formula's offset(...) terms
+    offset: PerRow | None = None  # the sum of the formula's offset(...) terms
 
     @property
     def names(self) -> tuple[str, ...] | None:
@@ -128,7 +145,10 @@ def read_training(
             encoding = frames.learn_encoding(predictors, intercept)
     elif named:
         raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
-    encoded = Encoded(dask_columns(X, encoding)) if is_dask(X) else read_design(X, encoding)
+    if isinstance(X, Table) and not X.in_memory:
+        encoded = cast(Any, X).encoded(encoding)
+    else:
+        encoded = Encoded(dask_columns(X, encoding)) if is_dask(X) else read_design(X, encoding)
     for term, unseen in zip(encoding.random if encoding else (), encoded.unseen, strict=True):
         if (new := unseen.codes >= 0).any():
             raise ValueError(
@@ -160,18 +180,35 @@ def read_lazily(X: Any, encoding: Encoding | None, offset: Any) -> tuple[Any, Pe
     from fastapprox.design.dask_rows import DaskRows
 
     X = dask_columns(X, encoding)
-    if dask_order.shuffles(X):
-        warn(
-            "X comes from a Dask merge, sort or shuffle, which may order its rows anew each time, "
-            "so the predictions may not line up with it. Persist X first, or use "
-            "X.map_partitions(lambda part: part.assign(p=post.predict(part)))."
-        )
+    dask_order.warn_of_lost_order(X)
     X, offset = dask_order.in_step({"X": X, "offset": offset}).values()
     with dask_arrays.same_partitions():
         matrix = dask_arrays.as_dask_matrix(X)
     if offset is not None:
         offset = per_row_numbers(offset, "offset", DaskRows(matrix), signed=True)
     return matrix, offset
+
+
+def is_encoded_lazily(X: Any, encoding: Encoding | None) -> bool:
+    """Whether ``X`` is a Dask data frame whose columns are not the design as they stand."""
+    return _is_dask_frame(X) and encoding is not None and encoding.needs_frame
+
+
+def map_partitions(
+    compute: Callable[[Table, Any], Array], X: Any, encoding: Encoding, offset: Any
+) -> Any:
+    """The lazy array of ``compute(partition, offset)`` over a Dask data frame."""
+    from fastapprox.design import dask_arrays, dask_order
+
+    dask_order.warn_of_lost_order(X)
+    used = (name for source in encoding.sources for name in source.columns)
+    with dask_arrays.same_partitions():
+        table = _dask_table(X, "X", used, {"offset": offset})
+    if (vector := table.vectors.get("offset")) is not None:
+        refuse_where(~np.isfinite(vector), vector, "offset", FILL_OR_DROP)
+    scalar = None if offset is None or table.vectors else np.asarray(offset)[()]
+    shape = compute(Table(table, "X"), None).shape[1:]  # which also finds columns that it lacks
+    return table.array(lambda part: compute(part, part.vectors.get("offset", scalar)), shape)
 
 
 def check_indexes(**arguments: Any) -> None:

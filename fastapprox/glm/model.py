@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,7 +10,13 @@ import numpy as np
 from fastapprox._arguments import as_flag, listing
 from fastapprox._errors import warn
 from fastapprox._types import Array, PerRow
-from fastapprox.design.inputs import Design, per_row_numbers, read_training, refuse_non_finite
+from fastapprox.design.inputs import (
+    Design,
+    per_row_numbers,
+    read_table,
+    read_training,
+    refuse_non_finite,
+)
 from fastapprox.design.rows import Rows
 from fastapprox.design.statistics import ColumnStatistics, column_statistics
 from fastapprox.gaussian.centring import Centring
@@ -34,6 +41,7 @@ from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import Normal
 from fastapprox.tabular.encoding import Encoding
+from fastapprox.tabular.table import Table
 
 ALL_FORMS = ("full", "diagonal", "implicit")
 _PER_ROW = "weights", "offset", "trials", "noise_sd"  # the arguments that may name a column
@@ -48,7 +56,7 @@ class RegressionModel(Model):
     _objective: Regression
     _predictor: RegressionPredictor
     _hyper = Hyper()  # an earlier posterior's
-    _kept: Array | None = None  # the positions of the rows fitted, if some were dropped
+    _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
     _encoding: Encoding | None = None  # set before __init__ by from_formula
 
     @property
@@ -79,9 +87,9 @@ class RegressionModel(Model):
         ----------
         formula : str
             Such as ``"y ~ x + C(site) + (1 + x | clinic)"``; ``- 1`` removes the intercept.
-        data : pandas, polars or Arrow centring
+        data : pandas, polars, Arrow or Dask data frame
         random : sequence of str
-            ColumnStatistics whose levels each get an effect, with a learned sd.
+            Columns whose levels each get an effect, with a learned sd.
         missing : {"raise", "drop"}
             What to do with rows that lack a value that the model needs.
         **options
@@ -91,11 +99,12 @@ class RegressionModel(Model):
         -------
         A model of this class.
         """
-        from fastapprox.tabular.formula import read_formula
+        from fastapprox.tabular.formula import columns_in, read_formula
 
         given: dict[str, Any] = {key: options[key] for key in _PER_ROW if key in options}
         earlier = _earlier(options.get("prior"))
         encoding = earlier.encoding if earlier else None
+        data = read_table(data, partial(columns_in, formula, random, given), given)
         read = read_formula(
             formula, data, random=random, missing=missing, columns=given, encoding=encoding
         )
@@ -107,7 +116,7 @@ class RegressionModel(Model):
         arguments = {**options, **read.columns, **named, "intercept": read.intercept}
         model.__init__(read.frame, read.y, **arguments)  # type: ignore[misc]
         if read.dropped:
-            model._kept = read.frame._rows
+            model._kept = read.frame.per_row(Table.positions)
             model._notes = (f"{read.dropped:,} rows with missing values were dropped.",)
         return model
 

@@ -14,6 +14,8 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock, read_block
 from fastapprox.design.inputs import (
     check_indexes,
+    is_encoded_lazily,
+    map_partitions,
     per_row_numbers,
     read_design,
     read_lazily,
@@ -213,6 +215,10 @@ class RegressionPredictor(Predictor):
         offset = self._offset(X, offset)
         if not is_dask(X):
             return compute(self._read(X, offset, groups))
+        if self.encoding and is_encoded_lazily(X, self.encoding):
+            return map_partitions(
+                lambda part, own: compute(self._read(part, own, groups)), X, self.encoding, offset
+            )
         matrix, offset = read_lazily(X, self.encoding, offset)
         self._check_width(matrix.shape, X.ndim)
         from fastapprox.design.dask_rows import map_rows

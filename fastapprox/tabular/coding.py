@@ -54,7 +54,9 @@ def spans_constant(factor: Factor, table: Table) -> bool:
     """Whether its columns sum to one, as dummies do, and a whole basis of splines."""
     if isinstance(factor, Categorical):
         return True
-    return factor.width > 1 and np.allclose(factor.read(table).values.sum(1), 1, 0, 1e-9)
+    return factor.width > 1 and all(
+        table.each(lambda part: np.allclose(factor.read(part).values.sum(1), 1, 0, 1e-9))
+    )
 
 
 def reduced(factor: Factor, contrasts: Any, table: Table) -> Factor:
@@ -92,7 +94,7 @@ def reduced(factor: Factor, contrasts: Any, table: Table) -> Factor:
 
 def _centred(basis: Numeric, table: Table) -> Numeric:
     """The curves that sum to zero over the training rows, which is mgcv's constraint."""
-    means = basis.read(table).values.mean(0)
+    means = np.sum(table.each(lambda part: basis.read(part).values.sum(0)), 0) / table.total
     rotation = np.linalg.qr(means[:, None], mode="complete").Q[:, 1:]
     parts = tuple(map(str, range(1, basis.width)))
     return replace(basis, parts=parts, rotation=tuple(map(tuple, rotation.tolist())))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastapprox._arguments import listing
-from fastapprox._types import Array
+from fastapprox._types import PerRow
 from fastapprox.tabular.encoding import ColumnEncoding, Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column
 from fastapprox.tabular.factors import (
@@ -16,7 +16,7 @@ from fastapprox.tabular.factors import (
     warn_of_saved_index,
 )
 from fastapprox.tabular.readers import is_instance
-from fastapprox.tabular.table import Table, framed, is_dictionaries, is_frame
+from fastapprox.tabular.table import Table, as_table, framed, is_dictionaries, is_frame
 
 __all__ = [
     "by_position",
@@ -96,11 +96,11 @@ def refuse_new_columns(X: Any, encoding: Encoding | None, named: Iterable[str]) 
         )
 
 
-def column(frame: Any, name: str, argument: str) -> Array:
+def column(frame: Any, name: str, argument: str) -> PerRow:
     """The column that ``argument`` names, with NaN or None where a value is missing."""
-    table = Table(frame, "X")
+    table = as_table(frame, "X")
     table.require([name], f"{argument}={name!r}")
-    return table.values(name)
+    return table.per_row(lambda part: part.values(name))
 
 
 def without(frame: Any, names: Iterable[str]) -> Any:

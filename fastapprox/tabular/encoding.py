@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastapprox._arguments import listing
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import Numeric, numbers
 from fastapprox.tabular.groups import GroupTerm, Unseen
@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
 
     matrix: Any
     unseen: tuple[Unseen, ...] = ()
-    offset: Array | None = None
+    offset: PerRow | None = None
 
 
 def check_groups_option(groups: str) -> None:

@@ -15,8 +15,9 @@ import numpy as np
 
 from fastapprox._arguments import check_size, listing
 from fastapprox._errors import require
+from fastapprox._types import Array
 from fastapprox.tabular.elementwise import ARITHMETIC, ELEMENTWISE, apply, floats, floats_if_exact
-from fastapprox.tabular.gaps import Needs
+from fastapprox.tabular.gaps import Need, Needs
 from fastapprox.tabular.readers import Categories, pandas
 from fastapprox.tabular.table import Table
 
@@ -51,7 +52,7 @@ class Expression(ABC):
     @cached_property
     def needs(self) -> Needs:
         """The columns whose gaps make a row missing: ``NaN > 15`` must not pass for False."""
-        return tuple((name,) for name in dict.fromkeys(self.columns))
+        return tuple(map(Need.of, dict.fromkeys(self.columns)))
 
     def categories(self, table: Table) -> Categories | None:
         """None unless the values are declared categorical."""
@@ -124,7 +125,9 @@ class Call(Expression):
             for argument in self.arguments
         ]
         if self.function in STATEFUL:
-            return self._transform(floats(values[0]), values[1:])
+            averages = not self.state and self.function in ("center", "scale", "standardize")
+            x = learnable(values[0], table) if averages else floats(values[0])
+            return self._transform(x, values[1:])
         return apply(self.function, values, self.options.get("order"))
 
     def _transform(self, x: Any, arguments: list[Any]) -> Any:
@@ -157,7 +160,7 @@ class Python(Expression):
         The column for which each of its variables stands.
     scope, modules : dict
         What its other names meant to the caller. Modules go by name, so that it pickles.
-    indispensable : tuple of tuple of str
+    indispensable : tuple of Need
         Its `needs`: not the columns whose gaps it fills or tests for.
     declared : dict
         The categories of its columns in training, which later frames may lack or order otherwise.
@@ -216,6 +219,15 @@ class Python(Expression):
         if new and ordered:
             raise ValueError(f"{new[0]!r} is not among the ordered levels {listing(labels)}")
         return values.astype(pd.CategoricalDtype([*labels, *new], ordered))
+
+
+def learnable(values: Any, table: Table) -> Array:
+    """Floats for a transform to learn from. One that is not finite would spoil every row."""
+    x = floats(values)
+    if len(bad := np.argwhere(~np.isfinite(x))):
+        place = table.row(bad[0, 0])
+        raise ValueError(f"its argument is not finite in {place}. Correct or drop that row.")
+    return x
 
 
 def as_json(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The variables of a design: how each is learned from training rows, and read from any rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -25,6 +25,7 @@ from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Factorized, Table, factorize, tidy
 
 Level: TypeAlias = str | int | float
+_UNITS = {str(np.timedelta64(0, u)).split()[1]: u for u in ("D", "h", "m", "s", "ms", "us", "ns")}
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class Categorical:
         positions = look_up((self.source,), self._positions, table)
         if positions is None:
             codes, distinct = read_labels(self.name, self.source, table)
-            labels = as_levels(distinct)
+            labels = as_levels(distinct, self.levels[0])
             found = map(self._positions.get, labels, repeat(-1))
             positions = np.fromiter(found, np.intp, len(labels))[codes]
             if (positions < 0).any():
@@ -153,13 +154,9 @@ def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[
     """An expression's values, and the names of its columns if it has several."""
     if isinstance(source, Column):
         return table.values(source.name), None
-    for columns in source.needs:
-        refuse_missing(columns[0], table.missing(*columns), table)
-    try:
-        with np.errstate(all="ignore"):  # `numbers` reports what is not finite, with its row
-            result = source.evaluate(table)
-    except Exception as error:
-        raise ValueError(f"Cannot compute {name!r} from {table.argument}: {error}") from error
+    for need in source.needs:
+        refuse_missing(need.name, need.unmet(table), table)
+    result = computed(name, source.evaluate, table)
     if isinstance(result, dict):
         return np.column_stack(list(result.values())), tuple(str(key) for key in result)
     values = tidy(result)
@@ -171,15 +168,28 @@ def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[
     return values, tuple(str(part) for part in parts or range(values.shape[1]))
 
 
+def computed(name: str, compute: Callable[[Table], Any], table: Table) -> Any:
+    """``compute(table)``, whose errors name the formula's variable."""
+    try:
+        with np.errstate(all="ignore"):  # `numbers` reports what is not finite, with its row
+            return compute(table)
+    except Exception as error:
+        raise ValueError(f"Cannot compute {name!r} from {table.argument}: {error}") from error
+
+
 def refuse_missing(name: str, missing: Array, table: Table) -> None:
     """Raise if any row is marked as missing."""
     if count := np.count_nonzero(missing):
-        others = f", and in {count - 1:,} more" if count > 1 else ""
-        raise ValueError(
-            f"{table.argument} has a missing value (NaN) in {table.row(int(np.argmax(missing)))}, "
-            f"column {name!r}{others}. Fill or drop such rows; when fitting a formula, "
-            'missing="drop" drops them.'
-        )
+        raise missing_error(name, int(count), table.row(int(np.argmax(missing))), table.argument)
+
+
+def missing_error(name: str, count: int, first: str, argument: str) -> ValueError:
+    """The error for ``count`` gaps in a column."""
+    others = f", and in {count - 1:,} more" if count > 1 else ""
+    return ValueError(
+        f"{argument} has a missing value (NaN) in {first}, column {name!r}{others}. Fill or drop "
+        'such rows; when fitting a formula, missing="drop" drops them.'
+    )
 
 
 def numbers(name: str, values: Array, table: Table) -> Array:
@@ -210,12 +220,20 @@ def numbers(name: str, values: Array, table: Table) -> Array:
 def learn_factor(name: str, source: Expression, table: Table, declared: bool = False) -> Factor:
     """Numbers or labels, as the values say; labels if the user has ``declared`` them so."""
     declared = declared or source.categories(table) is not None
-    if not declared and not (isinstance(source, Column) and table.is_text(source.name)):
-        values, parts = evaluate(name, source, table)
-        if values.dtype.kind != "O":
-            numbers(name, values, table)
-            return Numeric(name, source, parts)
+    if not declared and (numeric := as_numeric(name, source, table)):
+        return numeric
     return Categorical(name, source, sorted_levels(name, source, table, declared))
+
+
+def as_numeric(name: str, source: Expression, table: Table) -> Numeric | None:
+    """None if the values are text or other objects."""
+    if isinstance(source, Column) and table.is_text(source.name):
+        return None
+    values, parts = evaluate(name, source, table)
+    if values.dtype.kind == "O":
+        return None
+    numbers(name, values, table)
+    return Numeric(name, source, parts)
 
 
 def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -> tuple[Level, ...]:
@@ -271,9 +289,9 @@ def warn_if_uninformative(factor: Factor, table: Table) -> None:
     count, place = len(factor.levels), place_of(factor.name, table)
     if count == 1:
         warn(f"{place} has only the level {factor.levels[0]!r}, so its effect cannot be learned.")
-    elif count > max(5, 0.9 * len(table)):
+    elif count > max(5, 0.9 * table.total):
         warn(
-            f"{place} has {count:,} levels in {len(table):,} rows, like an id, and each gets a "
+            f"{place} has {count:,} levels in {table.total:,} rows, like an id, and each gets a "
             "coefficient. Drop the column, or fit it as a group term such as (1 | g)."
         )
 
@@ -293,8 +311,11 @@ def as_level(label: Any) -> Level:
     return label if isinstance(label, str | int | float) else str(label)
 
 
-def as_levels(labels: Array) -> list[Level]:
-    """`as_level` of each, with no loop over numbers or text."""
+def as_levels(labels: Array, like: Level | None = None) -> list[Level]:
+    """`as_level` of each, with no loop over numbers or text. Durations take ``like``'s unit."""
+    if labels.dtype.kind == "m" and (unit := _UNITS.get(str(like).partition(" ")[2])):
+        converted = labels.astype(f"m8[{unit}]")
+        return [str(new if new == old else old) for new, old in zip(converted, labels, strict=True)]
     if labels.dtype.kind in "biuf" or set(map(type, labels.tolist())) == {str}:
         return labels.tolist()
     return list(map(as_level, labels))

@@ -1,17 +1,16 @@
 """Formulas: from a string and a frame to a response and an encoding, which is kept as data."""
 
-from collections import Counter
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
 from fastapprox._arguments import listing
-from fastapprox._errors import require, warn
-from fastapprox._types import Array
+from fastapprox._errors import require
+from fastapprox._types import Array, PerRow
 from fastapprox.tabular.coding import full_rank, reduced, spans_constant
+from fastapprox.tabular.complete import attach, complete_rows, per_row_argument
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column, Expression, Python
 from fastapprox.tabular.factors import (
@@ -21,7 +20,6 @@ from fastapprox.tabular.factors import (
     as_level,
     evaluate,
     learn_factor,
-    refuse_missing,
     warn_if_uninformative,
     warn_of_saved_index,
 )
@@ -29,9 +27,11 @@ from fastapprox.tabular.grammar import Bar, Term, Terms, Variable, expand, spell
 from fastapprox.tabular.groups import GroupTerm, check_groups, learn_group
 from fastapprox.tabular.parsing import Parsed, caller_scope, parse_variable
 from fastapprox.tabular.products import Product, check_term_size, product_width, stored_width
-from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.rowwise import check_row_by_row
-from fastapprox.tabular.table import Table, tidy
+from fastapprox.tabular.survey import surveyed
+from fastapprox.tabular.table import Table, as_table
+
+_DOT = re.compile(r"(?<![\w)\]])\.(?!\w)")  # which stands for all other columns
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class FormulaData:
     frame : Table
         The rows kept, which serve wherever a frame does.
     encoding : Encoding
-    y : ndarray
+    y : ndarray or Dask array
     intercept : bool
     columns : dict
         Weights, offset and trials for the rows kept, each None if it was not given.
@@ -53,7 +53,7 @@ class FormulaData:
 
     frame: Table
     encoding: Encoding
-    y: Array
+    y: PerRow
     intercept: bool
     columns: dict[str, Any]
     dropped: int
@@ -72,10 +72,10 @@ def read_formula(
     if missing not in ("raise", "drop"):
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}.')
     require("formulaic", "formula")  # first, since this extra brings the others
-    table = Table(data, "data")
+    table = as_table(data, "data")
     groups = _names(random)
     table.require(groups, "random=")
-    per_row = {name: _per_row(name, value, table) for name, value in columns.items()}
+    attach(columns, table)
     named = [value for value in columns.values() if isinstance(value, str)]
     scope = caller_scope()
 
@@ -102,14 +102,32 @@ def read_formula(
         raise ValueError(f"{response.name!r} is both the response and a predictor. Keep one.")
     warn_of_saved_index((name for source in sources for name in source.columns), table)
 
-    keep = _complete_rows(table, [response, *sources], named, per_row, missing)
-    dropped, kept = len(table) - len(keep), table
-    if dropped:
-        kept = table.take(keep)
-        per_row = {k: v[keep] if np.ndim(v) else v for k, v in per_row.items()}
-    y = evaluate(terms.response.text, response, kept)[0]
+    kept = complete_rows(table, [response, *sources], named, missing)
+    if not kept.in_memory:
+        learned = [terms.response, *([] if encoding else _variables(terms))]
+        keys = [term.keys for term in encoding.random] if encoding else _keys(terms, parse)
+        kept = surveyed(kept, {variable.text: parse(variable) for variable in learned}, keys)
+    y = kept.per_row(partial(_values, terms.response.text, response))
     encoding = encoding or _Learner(parse, kept).encoding(terms)
-    return FormulaData(kept, encoding, y, () in terms.fixed, per_row, dropped)
+    per_row = {name: per_row_argument(name, value, kept) for name, value in columns.items()}
+    return FormulaData(kept, encoding, y, () in terms.fixed, per_row, table.total - kept.total)
+
+
+def columns_in(
+    formula: str, random: Any, columns: Mapping[str, object], names: Iterable[str]
+) -> list[str]:
+    """Those of these ``names`` that `read_formula` may read: a few too many at worst."""
+    named = {*_names(random), *(value for value in columns.values() if isinstance(value, str))}
+    everything = not isinstance(formula, str) or _DOT.search(formula)
+    return [name for name in names if everything or name in named or name in formula]
+
+
+def _values(name: str, source: Expression, table: Table) -> Array:
+    return evaluate(name, source, table)[0]
+
+
+def _keys(terms: Terms, parse: Callable[[Variable], Parsed]) -> list[tuple[Expression, ...]]:
+    return [tuple(parse(variable).source for variable in bar.group) for bar in terms.bars]
 
 
 def _names(random: Any) -> list[str]:
@@ -133,60 +151,6 @@ def _label(bar: Bar) -> str:
 def _variables(terms: Terms) -> list[Variable]:
     grouped = (term for bar in terms.bars for term in (*bar.effects, bar.group))
     return list(dict.fromkeys(v for term in (*terms.fixed, terms.offsets, *grouped) for v in term))
-
-
-def _per_row(argument: str, value: Any, table: Table) -> Any:
-    """Weights, offset or trials as an array in the frame's order, unless None or a scalar."""
-    if isinstance(value, str):
-        table.require([value], f"{argument}={value!r}")
-        return table.values(value)
-    if np.ndim(value) == 0:
-        return value
-    if len(value) != len(table):
-        raise ValueError(f"{argument} has {len(value):,} values, but data has {len(table):,} rows.")
-    if isinstance(value, pandas().Series) and table.index is not None:
-        if not value.index.equals(table.index):
-            raise ValueError(
-                f"The indexes of data and {argument} differ, so their rows may not match. "
-                f"Align them, or pass {argument}.to_numpy() to match by position."
-            )
-    elif np.ma.isMaskedArray(value):
-        value = np.ma.filled(value.astype(np.float64), np.nan)
-    return tidy(value)
-
-
-def _complete_rows(
-    table: Table,
-    sources: Sequence[Expression],
-    named: Sequence[str],
-    per_row: Mapping[str, Any],
-    missing: str,
-) -> Array:
-    """The positions of the rows to fit. Only columns that the model uses count."""
-    if not len(table):
-        raise ValueError("data has no rows. A model needs at least one.")
-    table.require(name for source in sources for name in source.columns)
-    needs = [*(need for source in sources for need in source.needs), *zip(named)]
-    gaps = {" and ".join(need): table.missing(*need) for need in dict.fromkeys(needs)}
-    if missing == "raise":
-        for name, mask in gaps.items():
-            refuse_missing(name, mask, table)
-        return np.arange(len(table))
-
-    lost = np.zeros(len(table), dtype=bool)
-    for mask in gaps.values():
-        lost |= mask
-    for argument, values in per_row.items():
-        if np.ndim(values):
-            mask = pandas().isna(values).reshape(len(table), -1).any(axis=1)
-            gaps[f"{argument}="], lost = mask & ~lost, lost | mask
-    counts = Counter({name: int(mask.sum()) for name, mask in gaps.items() if mask.any()})
-    where = ", ".join(f"{count:,} in {name}" for name, count in counts.most_common())
-    if lost.all():
-        raise ValueError(f"Every row of data has a missing value ({where}). Fill some in.")
-    if lost.any():
-        warn(f"Dropped {lost.sum():,} of {len(table):,} rows with missing values ({where}).")
-    return np.flatnonzero(~lost)
 
 
 def _check_same_model(encoding: Encoding, terms: Terms) -> None:
@@ -228,7 +192,7 @@ class _Learner:
         )
         for term in products:
             name = ":".join(factor.name for factor in term)
-            check_term_size(name, product_width(term), stored_width(term), len(self.table))
+            check_term_size(name, product_width(term), stored_width(term), self.table.total)
         return products
 
     def _group(self, bar: Bar) -> GroupTerm:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -111,7 +111,7 @@ class GroupTerm:
         if table.is_short and (known := look_up(self.keys, self._positions, table)) is not None:
             return self._columns(values, known), Unseen(np.full(n, -1), values)
 
-        codes, labels = _distinct(self.name, self.keys, table)
+        codes, labels = self._distinct(table)
         found = self._look_up(labels)
         new = found < 0
         if not new.any():
@@ -127,7 +127,7 @@ class GroupTerm:
 
     def extended(self, table: Table) -> "GroupTerm":
         """The term with the table's new levels after its own."""
-        labels = _distinct(self.name, self.keys, table)[1] if len(table) else []
+        labels = self._distinct(table)[1] if len(table) else []
         new = [labels[i] for i in np.flatnonzero(self._look_up(labels) < 0).tolist()]
         if not new:
             return self
@@ -150,6 +150,9 @@ class GroupTerm:
     def by_key(self, levels: Sequence[Any]) -> list[Sequence[Any]]:
         """For each key, its part of each of these levels."""
         return [levels] if len(self.keys) == 1 else list(zip(*levels, strict=True))
+
+    def _distinct(self, table: Table) -> tuple[Array, list[Any]]:
+        return _distinct(self.name, self.keys, table, [k[0] for k in self.by_key(self.levels[:1])])
 
     def _look_up(self, labels: Sequence[Any]) -> Array:
         if len(labels) == len(self.levels) and tuple(labels) == self.levels:  # as in training
@@ -200,12 +203,13 @@ def learn_group(
         ]
         levels = [labels[i] for i in np.lexsort(np.array(ranks[::-1])).tolist()]
     q = sum(map(product_width, products))
-    check_term_size(f"({label})", len(levels) * q, q, len(table))
+    check_term_size(f"({label})", len(levels) * q, q, table.total)
     return GroupTerm(name, keys, tuple(levels), products, correlated and q > 1, label)
 
 
 def check_groups(terms: Sequence[GroupTerm], table: Table) -> None:
     """Raise for an effect that is given twice; warn of variances that the rows cannot tell."""
+    table = table.thinned(partial(_varying_rows, terms)) if terms else table
     for position, term in enumerate(terms):
         place = f"The grouping factor {term.name!r} of {table.argument}"
         if len(term.levels) == 1:
@@ -221,6 +225,16 @@ def check_groups(terms: Sequence[GroupTerm], table: Table) -> None:
         _check_slopes(term, table)
         for other in terms[:position]:
             _check_overlap(other, term, table)
+
+
+def _varying_rows(terms: Sequence[GroupTerm], table: Table) -> Array:
+    """Rows that show all that varies within a level: each level's first, and one unlike that."""
+    codes, rows = [_distinct(term.name, term.keys, table)[0] for term in terms], []
+    for term, own in zip(terms, codes, strict=True):
+        first = np.unique(own, return_index=True)[1]
+        vectors = *term.covariates(table).T, *codes
+        rows += [first, np.array([np.argmax(v != v[first[own]]) for v in vectors])]
+    return np.concatenate(rows)
 
 
 def _check_slopes(term: GroupTerm, table: Table) -> None:
@@ -267,17 +281,25 @@ def _joined(level: tuple[Any, ...]) -> str:
     return ":".join(map(str, level))
 
 
-def _distinct(name: str, keys: Sequence[Expression], table: Table) -> tuple[Array, list[Any]]:
-    """Each row's position among the levels that occur, and those."""
+def first_of_each(name: str, keys: Sequence[Expression], table: Table) -> Array:
+    """The row in which each level first occurs."""
+    return np.unique(_distinct(name, keys, table)[0], return_index=True)[1]
+
+
+def _distinct(
+    name: str, keys: Sequence[Expression], table: Table, like: Sequence[Any] = ()
+) -> tuple[Array, list[Any]]:
+    """Each row's position among the levels that occur, and those, spelled ``like`` a known one."""
+    like = like or [None] * len(keys)
     parts = [read_labels(_key_name(name, key), key, table) for key in keys]
     codes = parts[0].codes
     if len(parts) == 1:
-        return codes, as_levels(parts[0].labels)
+        return codes, as_levels(parts[0].labels, like[0])
     for part in parts[1:]:
         codes, cells = pandas().factorize(codes * len(part.labels) + part.codes)
     example = np.empty(len(cells), np.intp)
     example[codes] = np.arange(len(codes))
-    labels = (as_levels(part.labels[part.codes[example]]) for part in parts)
+    labels = map(as_levels, (part.labels[part.codes[example]] for part in parts), like)
     return codes, list(zip(*labels, strict=True))
 
 

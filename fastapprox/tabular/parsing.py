@@ -234,7 +234,8 @@ class _Parser:
             case (Column(name), Constant(value)) | (Constant(value), Column(name)) if (
                 self.table.is_text(name)
             ):
-                labels = self.table.factorized(name).labels.tolist()
+                found = self.table.each(lambda part: part.factorized(name).labels.tolist())
+                labels = dict.fromkeys(label for each in found for label in each)
                 absent = {
                     fold(label): label for label in np.ravel(value).tolist() if label not in labels
                 }

@@ -38,7 +38,7 @@ def check_row_by_row(name: str, source: Python, table: Table) -> None:
     whole = evaluate(name, source, table)[0]
     frame = pandas().DataFrame({column: table.series(column) for column in source.columns})
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        rows = _telling_rows(whole, table, source.columns)
+        rows = telling_rows(whole, table, source.columns)
         probes = frame.iloc[rows]
         mixes = _aggregates(source, probes) or not all(_agreements(source, probes, whole[rows]))
     if mixes:
@@ -67,7 +67,7 @@ def _is_proven(source: Python) -> bool:
     )
 
 
-def _telling_rows(whole: Array, table: Table, columns: tuple[str, ...]) -> Array:
+def telling_rows(whole: Array, table: Table, columns: tuple[str, ...]) -> Array:
     """The ends of the frame; and of the result and each column, the ends and values between."""
     rows = [0, len(table) - 1]
     vectors = [*whole.reshape(len(whole), -1).T[:4], *map(table.values, dict.fromkeys(columns))]

@@ -2,14 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._arguments import decoded, is_dask, is_sparse, listing
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.tabular.readers import (
     Categories,
     NarwhalsReader,
@@ -123,7 +123,19 @@ class Table:
         The name under which the user passed it.
     rows : ndarray, optional
         Where its rows stood in the user's frame, if some have been dropped.
+
+    Attributes
+    ----------
+    vectors : dict
+        Values that go with the rows but are no column, such as weights given as an array.
+
+    Notes
+    -----
+    A table that is not ``in_memory`` holds a few rows that stand for the rest. Only `total`,
+    `each`, `where`, `thinned` and `per_row` reach them all, one partition at a time.
     """
+
+    in_memory = True
 
     def __init__(self, frame: Any, argument: str, rows: Array | None = None) -> None:
         if isinstance(frame, Table):
@@ -139,6 +151,7 @@ class Table:
                 "Rename or drop the copies."
             )
         self.argument, self._rows = argument, rows
+        self.vectors: dict[str, Any] = {}
         self._columns: dict[str, Any] = {}
         self._values: dict[str, Array] = {}
         self._factorized: dict[str, Factorized] = {}
@@ -211,10 +224,8 @@ class Table:
             return False
         return pandas().api.types.infer_dtype(getattr(column, "categories", column)) == "string"
 
-    def missing(self, name: str, *others: str) -> Array:
-        """Which rows have no value in any of these columns."""
-        if others:
-            return self.missing(name) & self.missing(*others)
+    def missing(self, name: str) -> Array:
+        """Which rows have no value in this column."""
         if not self.is_short and self.is_text(name):
             return self.factorized(name).codes < 0
         values = self.values(name)
@@ -234,8 +245,37 @@ class Table:
 
     def take(self, rows: Array) -> "Table":
         """The rows at these positions."""
-        places = rows if self._rows is None else self._rows[rows]
-        return Table(self._reader.take(rows), self.argument, places)
+        taken = Table(self._reader.take(rows), self.argument, self.positions()[rows])
+        taken.vectors = {name: vector[rows] for name, vector in self.vectors.items()}
+        return taken
+
+    def positions(self) -> Array:
+        """Where its rows stood in the user's frame."""
+        return np.arange(len(self)) if self._rows is None else self._rows
+
+    @property
+    def total(self) -> int:
+        """The number of rows in all partitions."""
+        return len(self)
+
+    def each(self, report: Callable[["Table"], Any]) -> list[Any]:
+        """What each partition that has rows reports. A frame in memory is one."""
+        return [report(self)]
+
+    def where(self, keep: Callable[["Table"], Array]) -> "Table":
+        """The rows that ``keep`` marks."""
+        return self.take(np.flatnonzero(keep(self)))
+
+    def thinned(self, telling: Callable[["Table"], Array]) -> "Table":
+        """The table, holding at least the rows at the positions that ``telling`` gives.
+
+        It is applied to each partition, and again to the rows that several of them gave.
+        """
+        return self
+
+    def per_row(self, compute: Callable[["Table"], Array]) -> PerRow:
+        """What ``compute`` gives for every row, left where the rows are."""
+        return compute(self)
 
     def select(self, names: Sequence[str]) -> Any:
         """The user's kind of frame, with only these columns."""
@@ -253,6 +293,11 @@ class Table:
         return self._columns[name]
 
 
+def as_table(frame: Any, argument: str) -> Table:
+    """The frame as a table; itself if it is one, of whatever kind."""
+    return frame if isinstance(frame, Table) else Table(frame, argument)
+
+
 def _reader(frame: Any, argument: str) -> Reader:
     if is_dictionaries(frame):
         return read_dictionaries(frame, argument)
@@ -268,8 +313,8 @@ def _reader(frame: Any, argument: str) -> Reader:
         raise TypeError(f"{argument} is a LazyFrame. Pass {argument}.collect().")
     if is_dask(frame):
         raise TypeError(
-            f"{argument} is a Dask collection, which formulas cannot read. Encode its columns, "
-            "as with dask.dataframe.get_dummies, and pass them to the model as X."
+            f"{argument} is a Dask collection, which cannot be read here. Pass a Dask data frame "
+            "to a regression's from_formula, or rows in memory."
         )
     raise TypeError(
         f"{argument} must be a pandas, polars or Arrow data frame, or a dictionary, since its "

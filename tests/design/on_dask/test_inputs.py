@@ -174,7 +174,7 @@ def test_bad_input_names_the_cause_and_the_remedy():
         'Dask X has no implicit.*covariance="diagonal"': lambda: fa.vi(
             fa.Logistic(lazy, y), covariance="implicit"
         ),
-        "Dask.*get_dummies": lambda: fa.Logistic.from_formula("y ~ a", frame),
+        "Pass a Dask data frame": lambda: fa.Logistic.from_formula("y ~ a", frame.a),
         r"Dask.*compute\(\)": lambda: fa.Network(lazy, y),
         "map_partitions": lambda: fa.vi(fa.Logistic.from_formula("y ~ C(w)", table())).predict(
             frame

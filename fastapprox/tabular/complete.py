@@ -1,0 +1,92 @@
+"""The rows that a formula can fit, and the weights, offsets and trials that go with them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastapprox._errors import warn
+from fastapprox._types import Array
+from fastapprox.tabular.expressions import Expression
+from fastapprox.tabular.factors import missing_error
+from fastapprox.tabular.gaps import Need
+from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.table import Table, tidy
+
+
+def attach(arguments: Mapping[str, Any], table: Table) -> None:
+    """Add those that are arrays to the table's vectors, so that they lose the rows that it does."""
+    for argument, value in arguments.items():
+        if isinstance(value, str):
+            table.require([value], f"{argument}={value!r}")
+        elif argument not in table.vectors and np.ndim(value):
+            table.vectors[argument] = _aligned(argument, value, table)
+
+
+def per_row_argument(argument: str, value: Any, table: Table) -> Any:
+    """An attached argument's values in the table's rows, unless it is None or a scalar."""
+    if isinstance(value, str):
+        return table.per_row(lambda part: part.values(value))
+    if argument in table.vectors:
+        return table.per_row(lambda part: part.vectors[argument])
+    return value
+
+
+def _aligned(argument: str, value: Any, table: Table) -> Array:
+    if len(value) != len(table):
+        raise ValueError(f"{argument} has {len(value):,} values, but data has {len(table):,} rows.")
+    if isinstance(value, pandas().Series) and table.index is not None:
+        if not value.index.equals(table.index):
+            raise ValueError(
+                f"The indexes of data and {argument} differ, so their rows may not match. "
+                f"Align them, or pass {argument}.to_numpy() to match by position."
+            )
+    elif np.ma.isMaskedArray(value):
+        value = np.ma.filled(value.astype(np.float64), np.nan)
+    return tidy(value)
+
+
+def complete_rows(
+    table: Table, sources: Sequence[Expression], named: Sequence[str], missing: str
+) -> Table:
+    """The rows to fit. Only columns that the model uses count."""
+    if not table.total:
+        raise ValueError("data has no rows. A model needs at least one.")
+    table.require(name for source in sources for name in source.columns)
+    needs = [*(need for source in sources for need in source.needs), *map(Need.of, named)]
+    find = partial(_gaps, list(dict.fromkeys(needs)), missing == "drop")
+    reports = table.each(partial(_report, find))
+    counts = sum((counts for counts, _, _ in reports), Counter[str]())
+    if not (lost := sum(lost for _, _, lost in reports)):
+        return table
+    if missing == "raise":
+        name = next(need.name for need in needs if counts[need.name])
+        first = next(places[name] for _, places, _ in reports if name in places)
+        raise missing_error(name, counts[name], first, table.argument)
+    where = ", ".join(f"{count:,} in {name}" for name, count in counts.most_common())
+    if lost == table.total:
+        raise ValueError(f"Every row of data has a missing value ({where}). Fill some in.")
+    warn(f"Dropped {lost:,} of {table.total:,} rows with missing values ({where}).")
+    return table.where(lambda part: ~find(part)[1])
+
+
+def _gaps(needs: Sequence[Need], vectors_too: bool, table: Table) -> tuple[dict[str, Array], Array]:
+    """The rows that are missing for each cause, and for any."""
+    gaps: dict[str, Array] = {}
+    lost = np.zeros(len(table), dtype=bool)
+    for need in needs:
+        gaps[need.name] = need.unmet(table) | gaps.get(need.name, False)
+        lost |= gaps[need.name]
+    for argument, values in table.vectors.items() if vectors_too else ():
+        mask = pandas().isna(values).reshape(len(table), -1).any(axis=1)
+        gaps[f"{argument}="], lost = mask & ~lost, lost | mask
+    return gaps, lost
+
+
+def _report(find: Any, table: Table) -> tuple[Counter[str], dict[str, str], int]:
+    """For each cause the number of rows and the first of them; and the number lost in all."""
+    gaps, lost = find(table)
+    counts = +Counter({name: int(mask.sum()) for name, mask in gaps.items()})
+    return counts, {name: table.row(gaps[name].argmax()) for name in counts}, int(lost.sum())
