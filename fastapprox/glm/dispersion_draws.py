@@ -1,5 +1,6 @@
 """A likelihood at many draws, each of which has a dispersion of its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.glm.family import Responses, weighted
 from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.objective import Regression
 
 _DEGREE = 14  # on an interval of length 1, which leaves an error near rounding
 _STEP = 1e-6  # of a forward difference. Its error costs the sampler some speed, and no exactness.
@@ -89,3 +91,40 @@ class AtDispersions:
         )
         losses, sums = rows.scan(work, *self._observed)[0]
         return losses, rows.outward(sums)
+
+
+class NoiseScaling:
+    """Whitens a linear model's coefficients exactly, under each draw's own noise sd.
+
+    With few rows to spare that sd is uncertain by a large factor, and so is the spread of all that
+    the data determine. Along each principal direction, the data supply a share s of the reference
+    precision; if the noise's precision is multiplied by r, the whole is by a = 1 + (r - 1) s.
+    """
+
+    def __init__(
+        self, objective: Regression, theta: Array, color_transpose: Callable[[Array], Array]
+    ) -> None:
+        rows, likelihood = objective.rows, objective.likelihood
+        design = rows.transposed_times(np.diag(np.sqrt(likelihood.data.weight)))
+        self._axes, sizes, _ = np.linalg.svd(color_transpose(design), full_matrices=False)
+        self._shares = np.minimum(sizes[:, None] ** 2, 1)
+        self._pull = self._axes.T @ color_transpose(likelihood.evaluate(theta).gradient[:, None])
+
+    def at(
+        self, white: Array, change: Array
+    ) -> tuple[Array, Array, Callable[[Array], tuple[Array, Array]]]:
+        """The moved points, minus the log Jacobian, and the map of a gradient back through them.
+
+        ``change`` is that in the log of the noise's sd, which is the second gradient's argument.
+        """
+        axes, shares, ratio = self._axes, self._shares, np.exp(-2 * change)
+        along, precision = axes.T @ white, (1 - shares) + ratio * shares
+        sd = precision**-0.5
+        moved = white + axes @ ((sd - 1) * along - (ratio - 1) * self._pull / precision)
+
+        def pull_back(gradient: Array) -> tuple[Array, Array]:
+            own = axes.T @ gradient
+            by_ratio = shares * (1 - own * along * sd) / 2 - own * self._pull / precision
+            return gradient + axes @ ((sd - 1) * own), -2 * ratio * (by_ratio / precision).sum(0)
+
+        return moved, np.log(precision).sum(0) / 2, pull_back

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.glm.dispersion_draws import AtDispersions
+from fastapprox.glm.dispersion_draws import AtDispersions, NoiseScaling
 from fastapprox.glm.least_squares import condensed
 from fastapprox.glm.moves import moves_of
 from fastapprox.glm.objective import Regression
@@ -14,6 +14,8 @@ from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import log_hyperprior
 from fastapprox.priors.prior import GaussianPrior
 
+_FEW_SPARE = 10  # rows for each coefficient, below which the noise's sd is very uncertain
+_MOST_WORK = 2e10  # in the singular value decomposition that then pays
 _FARTHEST = 50.0  # from an unconstrained hyperparameter's reference, lest its powers overflow
 
 
@@ -45,6 +47,11 @@ class Joint(Target):
             self._prior = GaussianPrior.from_sds(given.prior.mean, sd[: objective.rows.p])
         dispersed = given.likelihood.dispersion and self._sampled[-1]
         self._dispersed = AtDispersions(given.likelihood) if dispersed else None
+        self._scaling, rows = None, given.rows
+        few = n < _FEW_SPARE * q.dim and rows.in_memory and rows.n**2 * q.dim < _MOST_WORK
+        if dispersed and few and given.likelihood.family.quadratic and not self._moves:
+            theta = self._between.from_user(q._theta)
+            self._scaling = NoiseScaling(given, theta, self._to_white)
 
         draws = np.array(
             [objective.unconstrained(x[own]) for x in hyper.sample(64 + 8 * count, rng)]
@@ -55,6 +62,9 @@ class Joint(Target):
         self._hyper_root = np.eye(len(everything))[:, self._sampled] @ np.linalg.cholesky(spread)
         self._drift = np.zeros((q.dim, count))
         self._drift = self._measured_drift(rng)
+
+    def _to_white(self, gradients: Array) -> Array:
+        return self._whitening.color_transpose(self._between.gradient_to_user(gradients))
 
     def _likelihood_at(self, theta: Array, values: Array, by_values: Array) -> tuple[Array, Array]:
         """Its loss and gradient; that in a dispersion is added to ``by_values``."""
@@ -87,8 +97,10 @@ class Joint(Target):
         values = self._reference[:, None] + self._hyper_root @ free
         inside = np.abs(values - self._reference[:, None]).max(0) < _FARTHEST
         values = np.where(inside, values, self._reference[:, None])
-        theta = self._whitening.color(white + self._drift @ free) + self._q._theta[:, None]
-        theta = self._between.from_user(theta)
+        white = white + self._drift @ free
+        if self._scaling:
+            white, volume, unscale = self._scaling.at(white, values[-1] - self._reference[-1])
+        theta = self._between.from_user(self._whitening.color(white) + self._q._theta[:, None])
         parts = [move.apply(theta, values) for move in self._moves]
 
         log_prior, slope, _ = log_hyperprior(objective.hyperparameters, values)
@@ -102,7 +114,11 @@ class Joint(Target):
         for move, part in zip(self._moves[::-1], parts[::-1], strict=True):
             move.pull_back(part, by_theta, by_values)
 
-        by_white = self._whitening.color_transpose(self._between.gradient_to_user(by_theta))
+        by_white = self._to_white(by_theta)
+        if self._scaling:
+            by_white, by_noise = unscale(by_white)
+            loss += volume
+            by_values[-1] += by_noise
         gradient = np.vstack([by_white, self._hyper_root.T @ by_values + self._drift.T @ by_white])
         kept = np.vstack([objective.centring.to_user(theta), values[self._sampled]])
         return Points(position, np.where(inside, loss, np.inf), gradient, kept, pulls)

@@ -8,6 +8,10 @@ from tests import real
 from tests.oracles import Oracle, assert_close, by_quadrature, simulate
 
 
+def text(result):
+    return " ".join(str(result).split())
+
+
 @pytest.mark.parametrize("spread", [0.1, 1, 3, 20])
 @pytest.mark.parametrize("draws", [100, 3600])  # squares: ArviZ 0.x and 1.x round 3√n differently
 def test_smoothing_matches_arviz(spread, draws):
@@ -35,24 +39,25 @@ def test_nearly_equal_weights_are_reliable_whatever_khat_says():
     post = fa.vi(model)
     results = [fa.check(model, post, seed=seed) for seed in range(4)]
     assert all(result.reliable for result in results)
-    assert "weights are nearly" in str(max(results, key=lambda result: result.khat))
+    assert "weights are nearly" in text(max(results, key=lambda result: result.khat))
 
 
 def test_laplace_with_many_columns_and_a_wide_prior_is_unreliable():
     model = fa.Logistic(*simulate("Logistic", 330, 130), prior=fa.Normal(0, 10))
     result = fa.check(model, fa.laplace(model))
     assert not result.reliable
-    assert "Unreliable" in str(result) and "fa.vi" in str(result)
-    assert "A few draws" in str(result)
+    assert str(result).startswith("Poor") and "fa.vi" in str(result)
+    assert text(result).endswith("fa.mcmc(model, start=post).") and result.mean_error > 2
+    assert "A few draws" in text(result)
 
 
 def test_a_heavy_tail_is_not_blamed_on_few_draws():
     cauchy = fa.Density(lambda w: -np.log1p(w[:, 0] ** 2), 0.0, vectorized=True)
     q = fa.Gaussian([0.0], scale=[[1.5]])
     results = [fa.check(cauchy, q, seed=seed) for seed in range(10)]
-    tailed = [str(result) for result in results if not result.reliable and result.ess > 400]
+    tailed = [text(result) for result in results if not result.reliable and result.ess > 400]
     assert tailed
-    assert all("heavy tail" in text and "A few draws" not in text for text in tailed)
+    assert all("heavy tail" in each and "A few draws" not in each for each in tailed)
 
 
 def test_correction_reaches_the_exact_posterior():

@@ -22,6 +22,7 @@ MODELS = {
     "nested": (fa.Poisson, "count ~ x + (1 | a) + (1 | b)"),
     "correlated": (fa.Poisson, "count ~ x + (1 + x + z | a) + (1 | b)"),
     "noise": (fa.Linear, "z ~ x + (1 + x | a)"),
+    "wide": (fa.Linear, "z ~ C(b) * poly(x, 9)"),
     "counts": (fa.NegativeBinomial, "count ~ x + offset(z) + (1 | b)"),
     "amounts": (fa.Gamma, "I(count + 1) ~ x"),
     "classes": (fa.Softmax, "label ~ x + (1 + x || a)"),
