@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = "numba numpy scipy scikit-learn glum statsmodels jax numpyro dask dask-glm"
+PACKAGES = "numba numpy scipy scikit-learn glum statsmodels jax numpyro nutpie dask dask-glm"
 
 
 def number(value):

@@ -99,7 +99,7 @@ def test_against_nuts(trial, name, method):
         "Method": method,
         "Worst mean (sds)": f"{error:.3f}",
         "Worst sd": f"{sd_error:.0%}",
-        "`check` says": "reliable" if check.reliable else "unreliable",
+        "`check` says": f"{check.mean_error:.3f}, {check.sd_error:.0%}",
         "Time": report.duration(ours.seconds),
         "NUTS's time": report.duration(nuts.seconds),
         "NUTS's noise (sds)": f"{nuts.error:.3f}",

@@ -11,7 +11,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
 from fastapprox.kernels.linalg import tiles
-from fastapprox.kernels.link import LOSS, NOTHING, RUN, SLOPE, call_link, link_space
+from fastapprox.kernels.link import LOSS, NOTHING, RUN, SLOPE, call_link, copy, link_space
 from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store
 from fastapprox.kernels.tiles import TALL, add_transposed, aligned_zeros, multiply, padded
@@ -186,3 +186,26 @@ def add_sparse_losses(
     loss += losses[: len(loss)]
     if spare and gradient is not None:
         gradient += sums[:, :-spare]
+
+
+@kernel
+def packed_losses(
+    packed: Array, data: Terms, points: Array, space: Array, loss: Array, gradient: Array
+) -> None:
+    """Add to ``loss`` and set ``gradient``, for packed rows and whole vectors of draws.
+
+    ``space`` holds three aligned work arrays of at least ROWS rows, as long as those of ``packed``.
+    """
+    (size, draws), n = points.shape, len(data[1])
+    right, eta, sums = space[0], space[1], space[2]
+    for j in range(size):
+        copy(pointer(points, j * draws), pointer(right, j * right.shape[1]), draws)
+        for k in range(0, draws, LANES):
+            store(pointer(sums, j * sums.shape[1]), k, LANES, full(0.0))
+    for start in range(0, n, ROWS):
+        rows = min(ROWS, n - start)
+        multiply(packed[start:], right, eta, rows, size, draws)
+        _terms(data, start, rows, eta, draws, pointer(loss, 0))
+        add_transposed(packed[start:], eta, sums, size, rows, draws)
+    for j in range(size):
+        copy(pointer(sums, j * sums.shape[1]), pointer(gradient, j * draws), draws)

@@ -12,11 +12,11 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.inference.target import Points, Target
+from fastapprox.kernels.leapfrog import BLOCKED, DIVERGENT, acceptances, drift, kick, launch
 
 SHORTEST_PATH = 1.7  # just over a quarter turn, whose overshoot makes up for rejections
 WIDEST_ANGLE = 1.9
 _MEAN_JITTER = 0.8  # of a uniform's fourth root
-_DIVERGENT = 1000.0  # nats of error in the energy
 
 
 class Tuning(NamedTuple):
@@ -65,9 +65,9 @@ class Transition(NamedTuple):
 
 
 def _times(root: Array | None, V: Array, transposed: bool = False) -> Array:
-    if root is None:
-        return V
-    return root[:, None] * V if root.ndim == 1 else (root.T if transposed else root) @ V
+    if root is not None:
+        V = root[:, None] * V if root.ndim == 1 else (root.T if transposed else root) @ V
+    return np.ascontiguousarray(V)
 
 
 @np.errstate(all="ignore")
@@ -89,29 +89,18 @@ def transition(
     target: Target, start: Points, tuning: Tuning, rng: np.random.Generator
 ) -> Transition:
     """One trajectory for each chain, and Metropolis's test of it."""
-    dim, chains = start.position.shape
+    root, chains = tuning.root, len(start.loss)
     # Varied lengths avoid resonance, and a rare short step frees a chain from a steep region.
-    steps = max(1, round(tuning.steps * rng.uniform(0.6, 1.4)))
-    size = 2 * np.sin(
-        min(tuning.angle, tuning.path / _MEAN_JITTER) / 2 * rng.random(chains) ** 0.25
-    )
-    mass = 1 - size**2 / 4
-    momentum = rng.standard_normal((dim, chains))
-    energy = start.loss + np.einsum("ij,ij->j", momentum, momentum) / 2
-    momentum *= np.sqrt(mass)
-    end, sound, divergent = start, np.ones(chains, bool), np.zeros(chains, bool)
+    steps = max(1, round(tuning.steps * (0.6 + 0.8 * rng.random())))
+    angle, (jitters, tests) = min(tuning.angle, tuning.path / _MEAN_JITTER), rng.random((2, chains))
+    momentum, fates = rng.standard_normal(start.position.shape), np.zeros(chains, np.int8)
+    sizes, energies = launch(angle, jitters, start.loss, momentum)
+    end = start
     for step in range(steps):
-        momentum -= (size if step else size / 2) * _times(tuning.root, end.gradient, True)
-        position = end.position + size * _times(tuning.root, momentum)
-        sound &= np.isfinite(position.sum(0))
-        # A chain that has failed waits at its start, so that the model sees only numbers.
-        end = target.at(position if sound.all() else np.where(sound, position, start.position))
-        sound &= np.isfinite(end.loss)
-        divergent |= sound & (end.loss - energy > _DIVERGENT)
-    momentum -= size / 2 * _times(tuning.root, end.gradient, True)
-    error = end.loss + np.einsum("ij,ij->j", momentum, momentum) / (2 * mass) - energy
-    sound &= np.isfinite(error)
-    divergent |= sound & (error > _DIVERGENT)
-    acceptance = np.where(sound, np.exp(-np.maximum(error, 0)), 0.0)
-    points = start.replaced(rng.random(chains) < acceptance, end)
-    return Transition(points, acceptance, divergent, ~sound & ~divergent, steps)
+        kick(momentum, _times(root, end.gradient, True), sizes, 1.0 if step else 0.5)
+        state = sizes, end.loss, energies, fates
+        end = target.at(drift(np.ascontiguousarray(end.position), _times(root, momentum), *state))
+    kick(momentum, _times(root, end.gradient, True), sizes, 0.5)
+    acceptance = acceptances(momentum, sizes, end.loss, energies, fates)
+    points = start.replaced(tests < acceptance, end)
+    return Transition(points, acceptance, fates == DIVERGENT, fates == BLOCKED, steps)

@@ -83,8 +83,12 @@ def sample(
     thinning, waits = 1, np.zeros(CHAINS, int)
     while True:
         points, acceptance, divergent, _, steps = transition(target, points, tuning, rng)
-        waits = np.where(acceptance < 0.1, waits + 1, 0)
-        done, spent, divergences = done + 1, spent + steps, divergences + int(divergent.sum())
+        waits = (waits + 1) * (acceptance < 0.1)
+        done, spent, divergences = (
+            done + 1,
+            spent + steps,
+            divergences + int(np.count_nonzero(divergent)),
+        )
         report(min((efficiency * CHAINS * done) ** -0.5, 1.0))
         if (divergences or waits.max() >= _STUCK) and halvings < _MOST_HALVINGS:
             # Some region is too steep for the step, and the draws so far may have shunned it.

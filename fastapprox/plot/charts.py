@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox._arguments import listing
+from fastapprox._arguments import as_fraction, listing
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.gaussian.gaussian import Gaussian, normal_quantile
+from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Model, as_model
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.plot.grid import grid_along
-from fastapprox.results.posterior import Posterior
+from fastapprox.results.result import Result
 from fastapprox.results.selection import intercepts, random_levels, select
 from fastapprox.tabular.labels import as_labels
 
 _MOST_LABELS = 60
 _MOST_MARKS = 5000  # beyond this, marks only hide one another
-_METHODS = {"laplace": "Laplace", "vi": "VI", "ep": "EP"}
+_METHODS = {"laplace": "Laplace", "vi": "VI", "ep": "EP", "mcmc": "MCMC"}
 _MASSES = (0.95, 0.5)
 
 
 def coefficients(
-    post: Posterior | Iterable[Posterior] | Mapping[str, Posterior],
+    post: Result | Iterable[Result] | Mapping[str, Result],
     *,
     terms: str | Iterable[str] | None = None,
     level: float = 0.95,
@@ -52,7 +52,7 @@ def coefficients(
     -------
     matplotlib.axes.Axes
     """
-    posts, reach = _labelled([post], Posterior, "post"), normal_quantile(level)
+    posts, level = _labelled([post], Result, "post"), as_fraction(level, "level")
     chosen = [_chosen(one, terms) for one in posts.values()]
     means: dict[str, float] = {}
     for one, positions in zip(posts.values(), chosen, strict=True):
@@ -69,10 +69,10 @@ def coefficients(
     for k, ((label, one), positions) in enumerate(zip(posts.items(), chosen, strict=True)):
         y = np.array([rows[one._record.spelled[i]] for i in positions])
         y = y + 0.7 * (k - (len(posts) - 1) / 2) / len(posts)
-        mean, half = one.mean[positions], reach * one.sd[positions]
+        mean, ends = one.mean[positions], one._intervals(positions, level)
         (dots,) = ax.plot(scale(mean), y, "o", markersize=1.5 if crowded else 4.5, label=label)
         lines = {"linewidth": 0.5, "alpha": 0.3} if crowded else {}
-        ax.hlines(y, scale(mean - half), scale(mean + half), dots.get_color(), zorder=1, **lines)
+        ax.hlines(y, *scale(ends.T), dots.get_color(), zorder=1, **lines)
     ax.axvline(scale(0.0), color="0.5", linewidth=0.8, zorder=0)
     if crowded:
         ax.set(yticks=[], ylabel=f"{len(names):,} coefficients, by mean")
@@ -89,7 +89,7 @@ def coefficients(
     return ax
 
 
-def _chosen(post: Posterior, terms: Any) -> Array:
+def _chosen(post: Result, terms: Any) -> Array:
     if terms is not None:
         positions = select(post._record, terms)
     else:
@@ -117,7 +117,7 @@ def _ratio_axis(ax: Any) -> None:
 
 
 def predictive(
-    post: Posterior,
+    post: Result,
     X: Any,
     y: Any = None,
     *,
@@ -148,7 +148,7 @@ def predictive(
     -------
     matplotlib.axes.Axes
     """
-    (post,) = _labelled([[post]], Posterior, "post").values()
+    (post,) = _labelled([[post]], Result, "post").values()
     if offset is not None and np.ndim(offset):
         raise ValueError("offset must be one number, which holds along the whole curve.")
     path = grid_along(post, X, along)
@@ -200,9 +200,7 @@ def _responses(ax: Any, x: Array, y: Any, classes: list[Any], colors: list[Any])
         ax.plot(here, np.full(len(here), height), marker="|", color=color, **style)
 
 
-def convergence(
-    post: Posterior | Iterable[Posterior] | Mapping[str, Posterior], *, ax: Any = None
-) -> Any:
+def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: Any = None) -> Any:
     """A fit's estimated distance from its answer at each iteration, in posterior sds.
 
     Parameters
@@ -214,7 +212,7 @@ def convergence(
     -------
     matplotlib.axes.Axes
     """
-    posts, ax = _labelled([post], Posterior, "post"), _axes(ax)
+    posts, ax = _labelled([post], Result, "post"), _axes(ax)
     for label, one in posts.items():
         distances = np.maximum(
             one._record.history, np.finfo(np.float64).eps
@@ -320,8 +318,9 @@ def _labelled(given: Iterable[Any], kind: type, argument: str) -> dict[str, Any]
     result: dict[str, Any] = {}
     for key, one in pairs:
         if not isinstance(one, kind):
+            wanted = "Posterior" if kind is Result else kind.__name__
             raise TypeError(
-                f"{argument} must be a {kind.__name__}, such as fa.laplace(model) returns, not "
+                f"{argument} must be a {wanted}, such as fa.laplace(model) returns, not "
                 f"{type(one).__name__}."
             )
         label = _METHODS.get(getattr(one, "method", ""), "Gaussian") if key is None else str(key)
