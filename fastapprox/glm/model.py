@@ -31,7 +31,7 @@ from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.glm.prior import Stated, as_used, prior_terms
-from fastapprox.glm.targets import Marginalised, is_wide, starts_by_ep
+from fastapprox.glm.targets import quickest_target, starts_by_ep
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.inference.settings import Settings
@@ -229,14 +229,15 @@ class RegressionModel(Model):
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         objective, hyper = self._objective, getattr(q, "hyper", None)
         if objective.integrates:
-            if not hyper or hyper.names != [each.name for each in objective.hyperparameters]:
+            names = [each.name for each in objective.hyperparameters]
+            if not hyper or hyper.names[-len(names) :] != names:
                 raise ValueError(
                     "This model has hyperparameters, of which that Gaussian knows nothing. Pass a "
                     "fit to this model, such as fa.laplace(model)."
                 )
             return Joint(objective, hyper, rng)
         fixed: Any = self._objective_of(q)
-        return Marginalised(fixed) if marginalise and is_wide(fixed) else Whitened(fixed, q)
+        return quickest_target(fixed, q) if marginalise else Whitened(fixed, q)
 
     def _after_sampling(
         self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator
@@ -245,9 +246,8 @@ class RegressionModel(Model):
         if not objective.hyperparameters:
             hyper = self._hyper
         elif hyper:
-            prior = as_used(
-                objective.at(objective.unconstrained(hyper.mean)).prior, predictor.width
-            )
+            values = objective.unconstrained(hyper.mean[-len(objective.hyperparameters) :])
+            prior = as_used(objective.prior_at(values), predictor.width) or prior
         if predictor.groups and isinstance(prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, hyper))
         return predictor, hyper, prior

@@ -39,6 +39,16 @@ def test_skewed_and_separated_regressions(family, signal, store):
     assert_exact(post, truth.mean, truth.sd)
 
 
+@pytest.mark.parametrize("columns", [1, 30, 70])
+def test_packed_rows_give_what_a_general_pass_does(columns):
+    (X, y), rng = simulate("Poisson", 150, columns), np.random.default_rng(0)
+    model = fa.Poisson(X, y, weights=np.arange(150) % 3, offset=X[:, 0] / 9)
+    post, position = fa.laplace(model), rng.normal(size=(columns + 1, 16))
+    packed, general = (model._target(post, rng, quick).at(position) for quick in (True, False))
+    assert not len(packed.pulls) and np.ptp(packed.loss - general.loss) < 1e-9
+    assert_allclose([packed.gradient, packed.values], [general.gradient, general.values], atol=1e-9)
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_more_columns_than_rows(classes):
     """Against draws from the prior, weighted by the likelihood."""

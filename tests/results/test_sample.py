@@ -6,10 +6,12 @@ from pathlib import Path
 import arviz
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import special
 
 import fastapprox as fa
+from fastapprox import plot
 from fastapprox.assess.pareto import smooth
 from tests import hard_densities
 from tests.oracles import simulate
@@ -48,6 +50,11 @@ def test_predictions(post, draws):
     assert_allclose(post.predict(X[:5]), special.expit(eta).mean(0), atol=0.005)
     ends = np.quantile(special.expit(eta), [0.1, 0.9], 0).T
     assert_allclose(post.predict_band(X[:5], 0.8), ends, atol=0.02)
+
+
+def test_a_forest_plot_shows_its_quantiles(post):
+    ax = plot.coefficients(post, level=0.8, ax=Figure().subplots())
+    assert_allclose(np.array(ax.collections[0].get_segments())[..., 0], post.interval(0.8)[1:])
 
 
 def test_it_is_saved_and_pickled(post, tmp_path):
