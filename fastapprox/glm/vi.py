@@ -18,13 +18,22 @@ from fastapprox.gaussian.form import Form
 from fastapprox.glm import failures
 from fastapprox.glm.laplace import first_mode
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.solver import Factorisation, Solved, Solver, Warm
+from fastapprox.glm.solvers.solver import Factorisation, Mode, Solved, Solver, Warm
 from fastapprox.glm.sweeps import Sweep, iterate
 from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import Settings
 
 _WIDEST_START = 16.0  # a row's variance; from far wider, an exponential loss overflows
+
+
+def _answered(variance: Array, tau: Array, new: Array) -> Array:
+    """Sherman and Morrison's variance after a row's own change of τ, at most tripled."""
+    return variance / np.maximum(1 + variance * (new - tau), 1 / 3)
+
+
+def _squared_changes(variance: Array, *taus: Array) -> Array:
+    return np.square(np.diff(taus, axis=0) * variance).sum(1)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,29 @@ class _Sweeper:
         # The prior's expected loss has tr(P₀ Σ) = dim - Σ τ v.
         elbo = objective.log_integral(mode.loss - float(rows.sum(np.dot, tau, variances)) / 2, form)
         factor = factor if self.solver.exact else mode.factor
-        return Sweep(tau, mode.tau, variances, mode.theta, form, factor, elbo, None, mode.converged)
+        slow = self._anticipates(variances)
+        proposal = self._anticipated(tau, variances, mode, tol) if slow else mode.tau
+        return Sweep(tau, proposal, variances, mode.theta, form, factor, elbo, None, mode.converged)
+
+    def _anticipates(self, variances: PerRow) -> bool:
+        """Wide rows answer each other's changes more than their own, and would be misled."""
+        rows, slow = self.objective.rows, self.solver.factors_slowly(self.objective)
+        return slow and rows.sum(np.sum, variances) <= _WIDEST_START * rows.n
+
+    def _anticipated(self, tau: PerRow, variances: PerRow, mode: Mode, tol: float) -> PerRow:
+        """The curvatures once each row's variance has answered the change in its own τ.
+
+        With many columns that is most of what a new factor would tell, for a few passes.
+        """
+        rows = self.objective.rows
+        objective = self.objective.averaged(rows.map(_answered, (), variances, tau, mode.tau))
+        try:
+            latest = self.solver.refine(objective, mode.theta, mode.factor, tol)
+        except FitError:
+            return mode.tau
+        # A correction that rivals the plain step has overshot, and might even lead downhill.
+        step, correction = rows.sum(_squared_changes, variances, tau, mode.tau, latest.tau)
+        return latest.tau if correction < step / 4 else mode.tau
 
     def first(self, settings: Settings) -> Sweep:
         """The sweep from Laplace's Gaussian, narrowed where it is very wide."""
@@ -63,7 +94,12 @@ class _Sweeper:
         if rows.max(lambda v: v, variances) > _WIDEST_START:
             vectors = mode.tau, variances
             tau = rows.map(lambda t, v: t + (v > _WIDEST_START) / _WIDEST_START, (), *vectors)
-            sweep = self.sweep(tau, mode.theta, mode.factor)
+            sweep = None
+            if self._anticipates(variances):  # get nearer with the factor at hand
+                narrowed = rows.map(_answered, (), variances, mode.tau, tau)
+                if guess := self.given(tau, form, mode.factor, narrowed, mode.theta):
+                    sweep = self.following(guess.proposal, guess)
+            sweep = sweep or self.sweep(tau, mode.theta, mode.factor)
         else:
             sweep = self.given(mode.tau, form, mode.factor, variances, mode.theta)
         if sweep is None:

@@ -14,7 +14,7 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.gaussian.sparse import Sparse
-from fastapprox.glm.solvers import choice
+from fastapprox.glm.solvers import choice, newton
 from tests.gaussian.test_sparse import random_design
 from tests.glm.test_many_dimensions import one_hot, peak_bytes
 
@@ -243,3 +243,15 @@ def test_a_damaged_pattern_does_not_load(field, tmp_path):
     np.savez(tmp_path / "post.npz", **arrays)
     with pytest.raises(ValueError, match="do not fit together"):
         fa.load(tmp_path / "post.npz")
+
+
+@pytest.mark.parametrize(("family", "sd"), [(fa.Logistic, 1), (fa.Logistic, 3), (fa.Poisson, 1)])
+def test_vi_saves_sweeps_where_a_factor_is_slow(family, sd, monkeypatch):
+    X, y = one_hot(300, 300, 5)
+    model = family(X, 1 * y, prior=fa.Normal(0, sd))
+    plain = fa.vi(model, tol=1e-5)
+    monkeypatch.setattr(newton, "_SLOW", 0)
+    post = fa.vi(model, tol=1e-5)
+    assert post.converged and post.n_iter < plain.n_iter
+    assert_allclose((post.mean - plain.mean) / plain.sd, 0, atol=1e-4)
+    assert_allclose(post.sd, plain.sd, rtol=1e-4)

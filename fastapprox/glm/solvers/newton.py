@@ -23,6 +23,7 @@ from fastapprox.glm.solvers.solver import Factorisation, Mode, Search, Solver, S
 
 _DRIFT = 1.5  # a linear predictor may move by this many tols, as an sd moves by at most half
 _PRODUCTS_FIRST = 150  # where a factor costs more passes than this, products find the mode
+_SLOW = 600  # passes
 
 
 class Factoring(Solver):
@@ -45,6 +46,10 @@ class Factoring(Solver):
         self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
     ) -> Factorisation | None:
         """Factor the precision that these curvatures give; None if it is singular."""
+
+    def factors_slowly(self, objective: Regression) -> bool:
+        """Whether many passes over the rows are worth spending to save one factorisation."""
+        return self.refresh_cost(objective) > _SLOW
 
     def first_guess(
         self, objective: Regression, theta: Array, search: Search

@@ -147,6 +147,10 @@ class Solver(ABC):
     ) -> tuple[Form, Factorisation | None] | None:
         """The form for these curvatures, and a factor to steer by; None if it is singular."""
 
+    def factors_slowly(self, objective: Regression) -> bool:
+        """Whether many passes over the rows are worth spending to save one factorisation."""
+        return False
+
     def newton_step(self, objective: Regression, fit: Fit, gradient: Array) -> Array:
         """The whole inverse Hessian at a fit's mode, times a vector."""
         return fit.form.solve(gradient)
