@@ -12,8 +12,8 @@ from fastapprox.kernels.ordering import HALF, LOW_HALF
 from fastapprox.kernels.runtime.jit import frozen
 
 MOST_EDGES = 2**25
-_QUICK_EDGES = 2**20  # so few that trying is about as quick as guessing
-_SAMPLED_COLUMNS = 1024
+_QUICK_EDGES = 2**21  # so few that trying is about as quick as guessing
+_SAMPLED_COLUMNS = 4096
 
 
 class _Edges:
@@ -71,8 +71,9 @@ class Survey(NamedTuple):
     def is_tangled(self, most_core: int) -> bool:
         """Whether the graph is large, and looks sure to leave a core above ``most_core`` columns.
 
-        The busiest columns can go to the core. Elimination stays cheap if each of the others meets
-        only those, and about as many more as share one row with it.
+        The busiest columns can go to the core. Of the rest, those with little more than one row's
+        neighbours cost nothing. The others must meet few columns between them, as those all end
+        in the core.
         """
         degrees = np.unique(self.edges >> HALF, return_counts=True)[1]
         ranked = np.sort(degrees)
@@ -80,13 +81,15 @@ class Survey(NamedTuple):
         light = len(ranked) - most_core // self.sample
         if size > 2 * MOST_EDGES or size < _QUICK_EDGES or light <= 0:
             return bool(size > 2 * MOST_EDGES)
-        met = np.unique(self.edges[np.repeat(degrees < ranked[light - 1], degrees)] & LOW_HALF)
-        return len(met) > most_core + 2 * light * (1 + 2 * self.pairs / self.entries)
+        middling = (degrees > 2 + 4 * self.pairs / self.entries) & (degrees < ranked[light - 1])
+        return (
+            len(np.unique(self.edges[np.repeat(middling, degrees)] & LOW_HALF)) > 1.25 * most_core
+        )
 
 
 def survey(rows: Rows) -> Survey:
     """One pass, which costs about as much as a gradient however dense the graph is."""
-    sample = max(rows.d // _SAMPLED_COLUMNS, 64)
+    sample = max(rows.d // _SAMPLED_COLUMNS, 32)
 
     def step(total: Sums, block: Block) -> None:
         part = block.parted().sparse

@@ -24,6 +24,7 @@ SPARSE_COST = 25  # of one on scattered values
 PAIR_COST = 100  # of finding the place of a pair of entries
 MOST_CORE = 20_000
 _MOST_ENTRIES = 2**27
+_MOST_WORK = 2e10  # multiply-adds on scattered values
 
 
 def core_cost(size: float) -> float:
@@ -235,7 +236,7 @@ def _eliminate(
     i, j = graph >> HALF, graph & LOW_HALF
     starts, neighbours = _starts(np.concatenate([i, j]), size), np.empty(2 * len(i), np.int32)
     ordering.adjacency(i, j, starts, neighbours)
-    limits = most_core, budget / SPARSE_COST, _MOST_ENTRIES
+    limits = most_core, min(budget / SPARSE_COST, _MOST_WORK), _MOST_ENTRIES
     count, first, edges, members = ordering.minimum_degree(starts, neighbours, *limits)
     if count < 0:
         return None
