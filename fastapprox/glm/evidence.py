@@ -4,6 +4,7 @@ VI's and EP's evidences are stationary in everything that the fit chose, so thei
 of the expected log prior. Laplace's is not: its curvature moves with the mode, which adds a term.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,6 +40,10 @@ _ROW_LOSSES: dict[Method, RowLoss] = {
 }
 
 
+# From the hyperparameters and the fit for them, a term of the log evidence.
+Correction = Callable[[Array, Solved], float]
+
+
 class State(NamedTuple):
     """What an evaluation of the evidence leaves.
 
@@ -58,12 +63,16 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """The function to maximise, of x: the hyperparameters, after any coefficients in `profiled`."""
+    """The function to maximise, of x: the hyperparameters, after any coefficients in `profiled`.
+
+    ``correction`` gives what a fit's log evidence is known to lack. The gradient leaves it out.
+    """
 
     objective: Regression
     solver: Solver
     method: Method
     settings: Settings
+    correction: Correction | None = None
 
     @property
     def profiled(self) -> Array:
@@ -102,14 +111,24 @@ class Evidence:
         return min(max(accuracy / near.sensitivity, 1e-8), 0.03)
 
     def principal_moves(self, best: Trial[State]) -> Array:
-        """Moves of the `profiled` coefficients, as columns, along which to measure curvature."""
-        return np.empty((0, 0))
+        """Columns that move the `profiled` coefficients, with the others following."""
+        return np.empty((self.objective.dim, 0))
 
     def given(
         self, values: Array, start: Array, warm: Warm, curvature: Array, tol: float
     ) -> Solved:
         """The fit for these hyperparameters; ``curvature`` is that along the `principal_moves`."""
         return self.solve(self.objective.at(values), start, warm, tol)
+
+    def at_peak(
+        self, values: Array, mean: Array, warm: Warm, curvature: Array, tol: float
+    ) -> Solved:
+        """As `given`, where ``mean`` has had Newton's step along all the `principal_moves`."""
+        return self.given(values, mean, warm, curvature, tol)
+
+    def lacking(self, x: Array, solution: Solved) -> float:
+        """The correction, if there is one."""
+        return self.correction(x, solution) if self.correction else 0.0
 
     def _assessed(self, values: Array, solution: Solved, accuracy: float) -> Trial[State]:
         objective, fit = self.objective.at(values), solution.fit

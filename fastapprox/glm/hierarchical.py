@@ -17,12 +17,12 @@ from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI, units
 from fastapprox.gaussian.low_rank import updated, with_marginal
+from fastapprox.glm.ep import ep
 from fastapprox.glm.evidence import Evidence, State, is_noisy
-from fastapprox.glm.laplace import laplace
-from fastapprox.glm.least_squares import least_squares
-from fastapprox.glm.level_correction import Correction, correction_for
+from fastapprox.glm.level_correction import correction_for
 from fastapprox.glm.prior import as_used
 from fastapprox.glm.solvers.solver import Solved, Warm
+from fastapprox.glm.vi import vi
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points, wide_axes
 from fastapprox.inference.model import Fit
 from fastapprox.optimize.ascent import Trial, ascend
@@ -60,35 +60,47 @@ class _Peak(NamedTuple):
 
 def _spacing(evidence: Evidence, best: Trial[State]) -> float:
     """The step of a difference of gradients, in sds. More data make the curvature more level."""
-    if evidence.method not in (
-        laplace,
-        least_squares,
-    ):  # whose fits are too costly to take to many digits
+    if evidence.method in (vi, ep):  # whose fits are too costly to take to many digits
         return 0.3
-    return float(np.clip(1e-3 * math.sqrt(best.state.information.max(initial=0)), 0.01, 0.1))
+    return min(max(1e-3 * math.sqrt(best.state.information.max(initial=0)), 0.01), 0.1)
 
 
-def _peak(
-    evidence: Evidence,
-    best: Trial[State],
-    uncertain: Array,
-    accuracy: float,
-    correction: Correction,
-) -> _Peak:
+def _differences(
+    evidence: Evidence, best: Trial[State], directions: Array, moves: Array, accuracy: float
+) -> tuple[Array, Array, Array]:
+    """Along each direction, the rates of change in minus the gradient, the mean and the correction.
+
+    ``moves`` foretells the mean's, for the first directions.
+    """
+    (fit, warm), spacing = best.state.solution, _spacing(evidence, best)
+    lacking, count = evidence.lacking(best.x, best.state.solution), directions.shape[1]
+    turns, slopes, pull = (
+        np.empty((count, count)),
+        np.empty((len(fit.mean), count)),
+        np.empty(count),
+    )
+    for i, direction in enumerate(directions.T):
+        near = best
+        if i < moves.shape[1]:
+            foretold = Solved(
+                replace(fit, mean=fit.mean + spacing * moves[:, i]), warm._replace(close=True)
+            )
+            near = replace(best, state=best.state._replace(solution=foretold))
+        trial = evidence.evaluate(best.x + spacing * direction, near, accuracy)
+        turns[i] = (best.gradient - trial.gradient) @ directions
+        slopes[:, i] = trial.state.solution.fit.mean - fit.mean
+        pull[i] = evidence.lacking(trial.x, trial.state.solution) - lacking
+    return (turns + turns.T) / (2 * spacing), slopes / spacing, pull / spacing
+
+
+def _peak(evidence: Evidence, best: Trial[State], uncertain: Array, accuracy: float) -> _Peak:
     """Difference the exact gradient, and take a last Newton step."""
     first, mean = len(evidence.profiled), best.state.solution.fit.mean
-    moves = evidence.principal_moves(best) if evidence.solver.exact else np.empty((first, 0))
-    sds = np.minimum(best.state.information**-0.5, 1.0)
-    directions, r = block_diag(moves, np.diag(sds)[:, uncertain]), moves.shape[1]
-    spacing, count = _spacing(evidence, best), directions.shape[1]
-    turns, slopes = np.empty((count, count)), np.empty((len(mean), count))
-    lacking, pull = correction(best.x[first:], best.state.solution), np.empty(count)
-    for i, direction in enumerate(directions.T):
-        trial = evidence.evaluate(best.x + spacing * direction, best, accuracy)
-        turns[i] = (best.gradient - trial.gradient) @ directions / spacing
-        slopes[:, i] = (trial.state.solution.fit.mean - mean) / spacing
-        pull[i] = (correction(trial.x[first:], trial.state.solution) - lacking) / spacing
-    sizes, turn = np.linalg.eigh((turns + turns.T) / 2)
+    moves = evidence.principal_moves(best) if evidence.solver.exact else np.empty((len(mean), 0))
+    sds, r = np.minimum(best.state.information**-0.5, 1.0), moves.shape[1]
+    directions = block_diag(moves[evidence.profiled], np.diag(sds)[:, uncertain])
+    hessian, slopes, pull = _differences(evidence, best, directions, moves, accuracy)
+    sizes, turn = np.linalg.eigh(hessian)
     covariance = turn / np.maximum(sizes, 0.01) @ turn.T
     step = covariance @ (best.gradient @ directions)
     step *= np.abs(step).max(initial=0) < 1  # a longer one shows that the Hessian is not to be had
@@ -101,23 +113,22 @@ def _peak(
     return _Peak(values, mean + slopes @ step, own @ along[r:], slopes @ along, wide, curvature)
 
 
-def _integrated(
-    evidence: Evidence, peak: _Peak, warm: Warm, tol: float, correction: Correction
-) -> tuple[Fit, Array]:
+def _integrated(evidence: Evidence, peak: _Peak, warm: Warm, tol: float) -> tuple[Fit, Array]:
     """The mixture over the hyperparameters as one Gaussian, and draws of them."""
     objective, wide = evidence.objective, peak.wide
     low, high = limits(objective.hyperparameters)
-    matched = objective.fixed_effects[:_MOST_MATCHED]
+    matched = objective.fixed_effects[: _MOST_MATCHED * wide.any()]
     columns = units(objective.dim, matched)
+
+    solve = evidence.given if wide.any() else evidence.at_peak
 
     def given(values: Array, start: Array, warm: Warm, tol: float) -> tuple[Node, Solved]:
         inside = np.clip(values, low, high)  # past a limit, only the hyperprior still changes
-        fit, _ = solution = evidence.given(inside, start, warm, peak.curvature, tol)
+        fit, _ = solution = solve(inside, start, warm, peak.curvature, tol)
         log_density = fit.log_evidence + log_hyperprior(objective.hyperparameters, values)[0].sum()
-        log_density += correction(inside, solution)
-        return Node(
-            log_density, fit.mean, fit.form.solve(columns)[matched], fit.converged
-        ), solution
+        log_density += evidence.lacking(inside, solution)
+        covariance = fit.form.solve(columns)[matched] if columns.size else np.empty((0, 0))
+        return Node(log_density, fit.mean, covariance, fit.converged), solution
 
     def conditional(place: Array, near: Any) -> tuple[Node, Any]:
         last, start, state = near or (0 * place, peak.mean, warm)
@@ -181,19 +192,17 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
     best, converged = ascend(evidence.evaluate, best, box, tol, accuracy, most, settings.report)
 
     (fit, warm), mode = best.state.solution, best.x[first:]
-    correction = correction_for(evidence, fit)
-    uncertain |= flat & bool(correction)
-    uncertain &= proper | (low < mode) & (mode < high) & (
-        best.state.information > _LEAST_INFORMATION
-    )
+    if correction := correction_for(evidence, fit):
+        evidence, uncertain = replace(evidence, correction=correction), uncertain | flat
+    inside = (low < mode) & (mode < high) & (best.state.information > _LEAST_INFORMATION)
+    uncertain &= proper | inside
     draws = mode[None]
     if first or uncertain.any():
-        correction = correction or (lambda values, solved: 0.0)
-        peak = _peak(evidence, best, uncertain, accuracy(best), correction)
+        peak = _peak(evidence, best, uncertain, accuracy(best))
         if (flat & uncertain).any():  # These stay at their mode, so nothing is integrated.
             peak = peak._replace(wide=peak.wide & False, slopes=peak.slopes * bool(first))
         fit, draws = _integrated(
-            evidence, peak, warm, evidence.fit_tol(best.state, 3 * settings.tol), correction
+            evidence, peak, warm, evidence.fit_tol(best.state, 3 * settings.tol)
         )
         mode, spread = np.clip(peak.values, low, high), proper & uncertain
         draws = np.where(spread, draws, mode) if spread.any() else mode[None]

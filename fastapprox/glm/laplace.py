@@ -16,7 +16,8 @@ def first_mode(objective: Regression, solver: Solver, settings: Settings) -> tup
 
 def laplace(objective: Regression, solver: Solver, settings: Settings, warm: Warm | None) -> Solved:
     """The Gaussian at the mode, with the curvature there."""
-    search = Search(settings.tol, settings.max_iter or MOST_STEPS, settings.report)
+    most, close = settings.max_iter or MOST_STEPS, bool(warm and warm.close)
+    search = Search(settings.tol, most, settings.report, close=close)
     start = objective.start() if settings.start is None else settings.start
     mode, form = solver.mode(objective, start, search, warm.factor if warm else None)
     evidence, converged = objective.log_integral(mode.loss, form), mode.converged and form.solved

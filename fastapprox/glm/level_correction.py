@@ -7,7 +7,7 @@ part of its intercept that no other coefficient explains, and the rest of each Î
 independent (the factorised correction of Cseke and Heskes, 2011).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
 from fastapprox.glm.ep import ep
-from fastapprox.glm.evidence import Evidence
+from fastapprox.glm.evidence import Correction, Evidence
 from fastapprox.glm.family import linear_predictor, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.pointwise import cavity
@@ -26,10 +26,6 @@ from fastapprox.inference.model import Fit
 from fastapprox.priors.hyperparameters import Scale
 
 _NODES = 16
-
-
-# From the hyperparameters and the fit for them, what the log evidence lacks.
-Correction = Callable[[Array, Solved], float]
 
 
 def _level_intercepts(objective: Regression) -> Iterator[Array]:

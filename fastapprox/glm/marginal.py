@@ -20,12 +20,12 @@ from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.low_rank import principal_moves, updated
 from fastapprox.glm import failures
-from fastapprox.glm.evidence import Evidence, State, is_noisy, log_det_gradient
+from fastapprox.glm.evidence import Evidence, State, log_det_gradient
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Solver, Warm
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
-from fastapprox.optimize.ascent import Trial
+from fastapprox.optimize.ascent import Trial, ascend
 
 _PINNED = 1e-8  # the pinning prior's sds, relative to the posterior's
 _STALE = 0.3  # how far a hyperparameter may move before the preconditioner is renewed
@@ -60,7 +60,7 @@ class MarginalEvidence(Evidence):
     @cached_property
     def _joint_mode(self) -> Fit:
         """A start, whose search also finds any separation or collinearity."""
-        return self.solve(self.objective, self.settings.start, None, 0.03).fit
+        return self.solve(self.objective, self.settings.start, None, 0.3).fit
 
     @cached_property
     def _sds(self) -> Array:
@@ -100,7 +100,9 @@ class MarginalEvidence(Evidence):
         joint: _Joint | None,
         tol: float,
         accuracy: float,
+        restricted: bool,
     ) -> _Trial:
+        """If ``restricted``, the hyperparameters are judged with β integrated out, as in REML."""
         fixed, values = x[: len(self.profiled)], x[len(self.profiled) :]
         objective, pinned, start = (
             self.objective.at(values),
@@ -116,11 +118,16 @@ class MarginalEvidence(Evidence):
         tilt = fit.form.solve(gradient)
         gradient = (objective.operator(point.tau).times(tilt) - gradient)[self.profiled]
 
-        fit = replace(fit, log_evidence=objective.log_integral(point.loss, fit.form))
-        rest = self.scored(values, Solved(fit, warm), tilt, accuracy)
-        if joint is None or np.abs(values - joint.values).max(initial=0) > _STALE:
+        if joint is None or np.abs(values - joint.values).max(initial=0) > _STALE * (
+            not restricted
+        ):
             joint = _Joint(values, self._joint_form(objective, fit.mean, point.tau))
         form = joint.form
+        integrated = form if restricted else fit.form
+        fit = replace(
+            fit, form=integrated, log_evidence=objective.log_integral(point.loss, integrated)
+        )
+        rest = self.scored(values, Solved(fit, warm), tilt, accuracy)
 
         def precondition(gradient: Array) -> Array:
             step = self._step(form, gradient[: len(fixed)])[self.profiled]
@@ -135,6 +142,10 @@ class MarginalEvidence(Evidence):
         return _Trial(x, rest.value, rest.error, gradient, *parts)
 
     @property
+    def _proper(self) -> bool:
+        return any(each.prior is not None for each in self.objective.hyperparameters)
+
+    @property
     def _sensitivity(self) -> float:
         """The determinant sums an error in the curvature over all the levels."""
         return 1 + math.sqrt(self.objective.levels) / 3
@@ -144,14 +155,14 @@ class MarginalEvidence(Evidence):
         values, fit = np.array([h.start for h in self.objective.hyperparameters]), self._joint_mode
         x = np.append(fit.mean[self.profiled], values)
         return self._trial(
-            x, fit.mean, None, _Joint(values, fit.form), 0.01, self._sensitivity / 100
+            x, fit.mean, None, _Joint(values, fit.form), 0.01, self._sensitivity / 100, self._proper
         )
 
     def evaluate(self, x: Array, near: Trial[State], accuracy: float) -> Trial[State]:
         """The evaluation at ``x``, as `ascend` asks for it."""
         assert isinstance(near, _Trial)
         (fit, warm), tol = near.state.solution, self.fit_tol(near.state, accuracy)
-        return self._trial(x, fit.mean, warm, near.joint, tol, accuracy)
+        return self._trial(x, fit.mean, warm, near.joint, tol, accuracy, self._proper)
 
     def principal_moves(self, best: Trial[State]) -> Array:
         """Those of the first fixed effects, in which the joint covariance has unit curvature."""
@@ -159,33 +170,51 @@ class MarginalEvidence(Evidence):
         objective = self.objective.at(best.x[len(self.profiled) :])
         form = self._joint_form(objective, best.state.solution.fit.mean, best.tau)
         count = max(_LEAST_MOVES, int(_MOVES_BUDGET // (objective.rows.work + 2e5)))
-        return principal_moves(form, self.profiled[:count])[self.profiled]
+        return principal_moves(form, self.profiled[:count])
+
+    def _curved(self, joint: Form, curvature: Array) -> Form:
+        """The joint covariance with the measured ``curvature`` put in."""
+        change = np.linalg.inv(curvature) - np.eye(len(curvature))
+        return updated(joint, principal_moves(joint, self.profiled[: len(change)]), change)
+
+    def at_peak(
+        self, values: Array, mean: Array, warm: Warm, curvature: Array, tol: float
+    ) -> Solved:
+        """If those are all the moves that there are, only the covariance remains to be found."""
+        if len(curvature) < len(self.profiled):
+            return self.given(values, mean, warm, curvature, tol)
+        objective = self.objective.at(values)
+        point = objective.evaluate(mean, keep_tau=True)
+        form = self._curved(self._joint_form(objective, mean, point.tau), curvature)
+        return Solved(Fit(mean, form, objective.log_integral(point.loss, form), True), warm)
 
     def given(
         self, values: Array, start: Array, warm: Warm, curvature: Array, tol: float
     ) -> Solved:
-        """Newton's steps in β, by the joint covariance with the measured ``curvature`` put in."""
-        objective, change = (
-            self.objective.at(values),
-            np.linalg.inv(curvature) - np.eye(len(curvature)),
-        )
-        length = math.inf
-        for _ in range(50):
-            trial = self._trial(
-                np.append(start[self.profiled], values), start, warm, None, tol, tol
+        """The same search in β alone, ended by a Newton step."""
+        objective, first = self.objective.at(values), len(self.profiled)
+
+        def evaluate(x: Array, near: Any, accuracy: float) -> Trial[State]:
+            mean, state = (
+                (near.state.solution.fit.mean, near.state.solution.warm) if near else (start, warm)
             )
-            (fit, warm), form = trial.state.solution, trial.joint.form
-            form = updated(form, principal_moves(form, self.profiled[: len(change)]), change)
-            gradient = trial.gradient[: len(self.profiled)]
-            step = self._step(form, gradient)
-            last, length = length, math.sqrt(abs(gradient @ step[self.profiled]))
-            # The step's own error is a small part of its length.
-            if close := length < 100 * tol * self._sensitivity or is_noisy(fit):
-                break
-            start = fit.mean + step / (1 if length < last / 2 else 2)
-        evidence = objective.log_integral(trial.loss - length**2 / 2, form)
-        parts = fit.mean + step, form, evidence, fit.converged and close, fit.log_evidence_se
-        return Solved(Fit(*parts), warm)
+            return self._trial(x, mean, state, None, tol, tol * self._sensitivity, False)
+
+        best, converged = evaluate(np.append(start[self.profiled], values), None, 0), True
+        # The last step's own error is a small part of its length.
+        close = max(min(100 * tol * self._sensitivity, 0.5), 0.02)
+        if best.gradient[:first] @ best.precondition(best.gradient)[:first] > close**2:
+            box: Any = [np.append(np.full(first, end), values) for end in (-np.inf, np.inf)]
+            best, converged = ascend(evaluate, best, box, close, lambda _: 1.0, 50, lambda _: None)
+
+        assert isinstance(best, _Trial)
+        (fit, warm), gradient = best.state.solution, best.gradient[:first]
+        step = self._step(form := self._curved(best.joint.form, curvature), gradient)
+        evidence = objective.log_integral(best.loss - gradient @ step[self.profiled] / 2, form)
+        return Solved(
+            Fit(fit.mean + step, form, evidence, fit.converged and converged, fit.log_evidence_se),
+            warm,
+        )
 
 
 def has_marginal_mode(objective: Regression) -> bool:

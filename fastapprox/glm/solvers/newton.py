@@ -62,7 +62,7 @@ class Factoring(Solver):
     ) -> tuple[Mode, Form]:
         """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
         cost, steering = self.refresh_cost(objective), Steering(near) if near else None
-        if cost > _PRODUCTS_FIRST and search.most > 1:
+        if cost > _PRODUCTS_FIRST and search.most > 1 and not search.close:
             first = replace(search, tol=10 * search.tol, most=search.most - 1)
             start = newton_cg.find_mode(objective, theta, first, 2 * cost)
             theta, steering = start.theta, None
@@ -111,9 +111,9 @@ class Factoring(Solver):
     ) -> Mode:
         """Minimise from ``theta``. If ``with_hessian``, the last factor is of the Hessian there."""
         cost, tol, keep_tau = self.refresh_cost(objective), search.tol, search.keep_tau
-        point = first_point(
-            objective, theta, keep_tau, None if guide else self.gram(objective, None, tol)
-        )
+        near = guide.factor if guide else None
+        gram = None if guide and not search.close else self.gram(objective, near, tol)
+        point = first_point(objective, theta, keep_tau, gram)
         steering: Any = guide
         step, last, age, converged = None, math.inf, 0, False
         for count in itertools.count(1):

@@ -64,12 +64,15 @@ class Search:
         Gets each step's length in posterior sds.
     keep_tau : bool
         Whether the caller needs the rows' curvatures at the mode.
+    close : bool
+        Whether the start is likely to be the mode, so that the first pass should be the last.
     """
 
     tol: float
     most: int = MOST_STEPS
     report: Callable[[float], None] = lambda distance: None
     keep_tau: bool = False
+    close: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,10 +93,14 @@ class Mode:
 
 
 class Warm(NamedTuple):
-    """What a fit leaves for one under a nearby prior: a factor to steer by, and its sites."""
+    """What a fit leaves for one under a nearby prior: a factor to steer by, and its sites.
+
+    ``close`` is as for `Search`.
+    """
 
     factor: Factorisation | None
     sites: Callable[[], PerRow] = lambda: None
+    close: bool = False
 
 
 class Solved(NamedTuple):
