@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
+from fastapprox._arguments import check_square_size
 from fastapprox._types import Array
 from fastapprox.design import variances
 from fastapprox.design.rows import Pass, Rows
-from fastapprox.gaussian.form import Rooted, units
+from fastapprox.gaussian.form import Precision, Rooted, units
 from fastapprox.kernels import linalg
 
 
@@ -115,5 +116,20 @@ class Dense(Rooted):
             rows, self._covariance, column[rows.intercept :], float(bias @ column)
         )
 
+    def blended(self, prior: Precision, keep: float) -> tuple["Dense", Precision]:
+        """The form of keep P + (1 - keep) prior, and the prior."""
+        return dense_blend(self, prior, keep), prior
+
     def __getstate__(self) -> dict[str, object]:
         return {"root": self.root, "lower": self.lower}
+
+
+def dense_blend(own: Precision, prior: Precision, keep: float) -> Dense:
+    """The dense form of keep × own + (1 - keep) × prior; may raise LinAlgError."""
+    check_square_size(own.dim, "forget", 'Fit with covariance="diagonal" or "implicit".')
+    first, second = np.zeros((own.dim, own.dim)), np.zeros((own.dim, own.dim))
+    own.add_precision(first)
+    prior.add_precision(second)
+    first *= keep
+    second *= 1 - keep
+    return Dense.from_precision(np.add(first, second, out=first))

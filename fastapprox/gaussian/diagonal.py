@@ -9,7 +9,7 @@ from fastapprox._types import Array
 from fastapprox.design import variances
 from fastapprox.design.pattern import Entries
 from fastapprox.design.rows import Pass, Rows
-from fastapprox.gaussian.form import Rooted, scaled
+from fastapprox.gaussian.form import Precision, Rooted, scaled
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +72,12 @@ class Diagonal(Rooted):
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
         return rng.standard_normal((self.dim, k)) / self.sd[:, None]
+
+    def blended(self, prior: Precision, keep: float) -> tuple["Diagonal", Precision]:
+        """The form of keep P + (1 - keep) times the prior's diagonal, and that diagonal."""
+        diagonal = np.maximum(prior.precision_diagonal(), 1e-300)
+        sd = (keep * self._precision + (1 - keep) * diagonal) ** -0.5
+        return Diagonal(sd), Diagonal(diagonal**-0.5)
 
     def color(self, E: Array) -> Array:
         """R E."""

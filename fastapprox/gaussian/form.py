@@ -180,6 +180,10 @@ class Form(Precision):
         """Σ V."""
 
     @abstractmethod
+    def blended(self, prior: Precision, keep: float) -> tuple["Form", Precision]:
+        """The form of keep P + (1 - keep) prior, and the prior as far as this form can hold it."""
+
+    @abstractmethod
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero, as columns."""
 

@@ -12,8 +12,10 @@ from fastapprox.design import variances
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass, Rows
+from fastapprox.gaussian.blend import Blend
 from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
 from fastapprox.optimize import conjugate_gradients as krylov
 
@@ -178,6 +180,12 @@ class Implicit(Form):
         assert isinstance(curvature.rows, LocalRows)
         curvature = replace(curvature, rows=curvature.rows.owned())
         return replace(self, operator=replace(self.operator, curvature=curvature))
+
+    def blended(self, prior: Precision, keep: float) -> tuple["Implicit", Precision]:
+        """The form of keep P + (1 - keep) prior, with fresh estimates, and the prior."""
+        curvature = replace(self.operator.curvature, tau=frozen(keep * self.operator.curvature.tau))
+        operator = Operator(Blend(self.operator.prior, prior, keep), curvature)
+        return Implicit(operator, estimate(operator, 0)), prior
 
     def entries(self, i: Array, j: Array) -> Array:
         """Estimates of Σ[i, j], for arrays of indices."""

@@ -10,7 +10,7 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.form import Form, Whitening, scaled, units
+from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.gaussian.split import Split
 
 _NEGLIGIBLE = 1e-6  # a relative change in a variance
@@ -121,6 +121,12 @@ class LowRank(Form):
     def growing_cost(self) -> float:
         """The base's."""
         return self.base.growing_cost
+
+    def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:
+        """The base's blend, less ``keep`` times what the directions take from the precision."""
+        base, prior = self.base.blended(prior, keep)
+        weights = -keep * self.change / (1 + self.change)
+        return with_precision(base, self._pulls, weights) if keep else base, prior
 
     def owned(self) -> "LowRank":
         """With its own copy of any rows that it holds."""

@@ -22,7 +22,8 @@ from fastapprox.design.pattern import Entries, Pattern, find_pattern
 from fastapprox.design.pattern_variances import RowForms
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.cholesky import Cholesky
-from fastapprox.gaussian.form import Precision, Rooted, units
+from fastapprox.gaussian.dense import dense_blend
+from fastapprox.gaussian.form import Form, Precision, Rooted, units
 from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
 from fastapprox.kernels import pattern as kernels
@@ -295,6 +296,21 @@ class Sparse(Rooted):
         cholesky, corner = self._factor.cholesky, self._factor.corner
         roots = np.concatenate([cholesky.pivots, cholesky.core.diagonal(), corner.diagonal(1)])
         return self._held_diagonal() * roots**2
+
+    def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:
+        """The form of keep P + (1 - keep) prior, and the prior. It is dense if that is."""
+        split, pattern = prior.split(self.shift), self.pattern
+        if split is None or len(split.weights):
+            return dense_blend(self, prior, keep), prior
+        entries = split.entries._replace(values=(1 - keep) * split.entries.values)
+        form = Sparse.from_gram(
+            pattern, keep * self.values, split._replace(entries=entries), self.shift
+        )
+        thin = np.hstack([math.sqrt(keep) * self.thin, math.sqrt(1 - keep) * form.thin])
+        if thin.shape[1] > 1:  # both are the intercepts' prior, so a chain's rank stays as it is
+            _, sizes, axes = np.linalg.svd(thin, full_matrices=False)
+            thin = thin @ axes[sizes > 1e-12 * sizes[0]].T
+        return replace(form, thin=thin, apart=form.apart + keep * self.apart), prior
 
     def ridged(self, share: float) -> "Sparse":
         """The form whose diagonal, before the shear, is larger by this share."""

@@ -19,9 +19,9 @@ from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Pass, Rows
-from fastapprox.gaussian.dense import Dense
-from fastapprox.gaussian.exchangeable import coupling, mixed
-from fastapprox.gaussian.form import Form, Whitening, scaled
+from fastapprox.gaussian.dense import Dense, dense_blend
+from fastapprox.gaussian.exchangeable import Exchangeable, coupling, mixed
+from fastapprox.gaussian.form import Form, Precision, Whitening, scaled
 from fastapprox.kernels import linalg
 
 
@@ -122,6 +122,20 @@ class Subspace(Form):
     def owned(self) -> "Subspace":
         """With its own copy of the rows."""
         return replace(self, basis=replace(self.basis, rows=self.basis.rows.owned()))
+
+    def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:
+        """The form of keep P + (1 - keep) prior, and the prior. Dense under any but its own."""
+        m, basis = self._predictors, self.basis
+        corner = np.linalg.inv(coupling(m))[0, 0]
+        kept = np.maximum(prior.precision_diagonal()[basis.kept] / corner, 1e-300) ** -0.5
+        sd = basis.sd.copy()
+        sd[basis.kept] = kept
+        probe = np.cos(np.arange(self.dim)) * np.minimum(np.tile(sd, m), 1e100)
+        gap = (prior.times(probe) - Exchangeable(sd, m).times(probe)) * np.tile(sd, m)
+        if not np.abs(gap).max() < 1e-9:
+            return dense_blend(self, prior, keep), prior
+        small = Exchangeable(np.concatenate([kept, np.ones(basis.rows.n)]), m)
+        return Subspace(basis, dense_blend(self.inner, small, keep)), prior
 
     def _apply(
         self, V: Array, left: Array, right: Array, mix: Array, inner: Callable[[Array], Array]

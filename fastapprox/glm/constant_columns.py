@@ -4,7 +4,7 @@ Such a column has scale 1 for want of any other. The data say nothing about its 
 varies, so the slope still has its prior, and a later batch can rescale that exactly.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,14 +35,14 @@ class ConstantColumns(NamedTuple):
         return cls(positions, columns.low[positions])
 
     def after(
-        self, columns: ColumnStatistics, q: Gaussian, names: Names, predictors: int
-    ) -> tuple["ConstantColumns", Gaussian]:
-        """Those that a later batch leaves constant, and ``q`` with the others' priors rescaled."""
+        self, columns: ColumnStatistics, q: Gaussian, first: Any, names: Names, predictors: int
+    ) -> tuple["ConstantColumns", Gaussian, Any]:
+        """Those that a later batch leaves constant, and ``q`` and its first prior, rescaled."""
         at, values = self
         moved = (columns.low[at] != values) | (columns.high[at] != values)
         rest, at, values = ConstantColumns(at[~moved], values[~moved]), at[moved], values[moved]
         if not len(at):
-            return rest, q
+            return rest, q, first
         # The earlier rows count as one, which gives a batch of a single row a second value.
         earlier = ColumnStatistics(1.0, values, 0 * values, values, values, at < 0, values != 0)
         batch = (getattr(columns, name)[at] for name in list(vars(columns))[1:])
@@ -58,10 +58,11 @@ class ConstantColumns(NamedTuple):
                 "vary, or with prior=fa.Normal(0, sd)."
             )
         if not (chosen := far & free).any():
-            return rest, q
+            return rest, q, first
         factors = np.ones((predictors, q.dim // predictors))
         factors[:, names.intercept + at[chosen]] = 1 / scale[chosen]
-        return rest, _rescaled(q, factors.ravel())
+        first = first and first.scaled(names.intercept + at[chosen], 1 / scale[chosen])
+        return rest, _rescaled(q, factors.ravel()), first
 
 
 NO_COLUMNS = ConstantColumns(np.empty(0, np.int64), np.empty(0))

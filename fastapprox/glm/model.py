@@ -25,6 +25,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.constant_columns import ConstantColumns
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.family import Family, Responses
+from fastapprox.glm.first_prior import as_first
 from fastapprox.glm.groups import new_levels, with_new_levels
 from fastapprox.glm.joint import Joint
 from fastapprox.glm.likelihood import Likelihood, Outcome
@@ -37,6 +38,7 @@ from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import Normal
@@ -205,7 +207,9 @@ class RegressionModel(Model):
         before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
         _check_same_coefficients(q, before, self._classes)
         self._hyper = getattr(q, "hyper", self._hyper)
-        constants, q = earlier.constants.after(columns, q, before, now.predictors)
+        constants, q, self._first = earlier.constants.after(
+            columns, q, first_of(q), before, now.predictors
+        )
         self._predictor = replace(now, constants=constants)
         self._prior = Gaussian._of(q._theta, q._form, q._centring)
         if grown and not now.unseen:
@@ -221,6 +225,9 @@ class RegressionModel(Model):
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
         return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
+
+    def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+        return self._first or as_first(self._objective, fit.prior, self._predictor.groups)
 
     @property
     def _rough_method(self) -> str:

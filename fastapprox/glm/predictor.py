@@ -28,12 +28,14 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.projection import project
 from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.family import Family
+from fastapprox.glm.first_prior import with_levels
 from fastapprox.glm.groups import NewLevel
 from fastapprox.glm.new_rows import NewLevels, NewRows
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.first import FirstPrior
 from fastapprox.tabular import columns as frames
 from fastapprox.tabular.encoding import Encoded, Encoding
 from fastapprox.tabular.groups import GroupTerm
@@ -95,6 +97,16 @@ class RegressionPredictor(Predictor):
     def groups(self) -> tuple[GroupTerm, ...]:
         """The group terms."""
         return self.encoding.random if self.encoding else ()
+
+    @property
+    def dispersion_name(self) -> str | None:
+        """The hyperparameter that updates go on learning, if there is one."""
+        return self.family.noise.parameter
+
+    def first_gaussian(self, first: FirstPrior) -> Gaussian:
+        """A first prior, with the group levels that have come since."""
+        p = self.width + self.intercept
+        return with_levels(first, self.groups, self.unseen, p, self.predictors)
 
     def linear_predictor(
         self, q: Gaussian, X: Any, offset: Any, groups: str

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_vector, check_square_size, listing
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.form import Form
@@ -20,6 +21,7 @@ from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.pairs import Pairs
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 
 
@@ -128,6 +130,15 @@ class Predictor:
             "predict_draws for functions of its predictions."
         )
 
+    @property
+    def dispersion_name(self) -> str | None:
+        """The hyperparameter that updates go on learning, if there is one."""
+        return None
+
+    def first_gaussian(self, first: FirstPrior) -> Gaussian:
+        """A first prior on all the parameters; its form may be only a `Precision`."""
+        return Gaussian._of(first.mean, Diagonal(first.sd), first.centring)
+
     def constrain(self, draws: Array) -> Array:
         """Map parameters (last axis) from the Gaussian's scale to the model's own."""
         return draws
@@ -194,6 +205,7 @@ class Model(ABC):
     _n_obs: int | None = None
     _classes: Array | None = None
     _prior: object = None
+    _first: FirstPrior | Gaussian | None = None
     _notes: tuple[str, ...] = ()
     # The covariance forms that each method offers.
     _served: ClassVar[dict[str, tuple[str, ...]]] = {
@@ -208,6 +220,10 @@ class Model(ABC):
     @abstractmethod
     def _fit(self, method: str, settings: Settings) -> Fit:
         """Apply one of the methods that it serves."""
+
+    def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+        """The prior that began the chain of updates which ends in this fit."""
+        return self._first
 
     def _fixed_objective(self) -> Objective:
         """The objective, for uses that cannot learn a prior."""

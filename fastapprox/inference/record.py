@@ -7,7 +7,9 @@ from typing import Any
 
 from fastapprox._types import Array
 from fastapprox.gaussian.distribution import Distribution
+from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Predictor
+from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 
 
@@ -25,6 +27,10 @@ class FitRecord:
         Each iteration's distance from the answer.
     notes : tuple of str
         Sentences for the summary.
+    first_prior : FirstPrior, Gaussian or None
+        That of the chain of updates, if it is known and Gaussian.
+    kept : float
+        The weight that forgetting has left to the data since the fit.
 
     The others are the result's attributes of the same names.
     """
@@ -44,6 +50,8 @@ class FitRecord:
     n_iter: int
     history: Array
     notes: tuple[str, ...]
+    first_prior: FirstPrior | Gaussian | None = None
+    kept: float = 1.0
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

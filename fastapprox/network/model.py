@@ -23,6 +23,7 @@ from fastapprox.network.objective import NetworkObjective
 from fastapprox.network.perceptron import Perceptron
 from fastapprox.network.predictor import NetworkPredictor, dense_rows
 from fastapprox.network.vi import minibatch_vi
+from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import LearnedNormal, Normal
@@ -115,6 +116,7 @@ class Network(Model):
         self._predictor, self._n_obs = predictor, len(rows)
         self.dim, self.names = predictor.net.dim, predictor.net.names()
         self._sizes = sizes
+        self._first = first_of(prior) if isinstance(prior, Gaussian) else None
 
     def _fit(self, method: str, settings: Settings) -> Fit:
         limit_blas()
@@ -122,6 +124,15 @@ class Network(Model):
             return minibatch_vi(self._objective, with_covariance(settings, self.dim, 0))
         settings = with_covariance(settings, self.dim, _AUTO_FULL)
         return gauss_newton_laplace(self._objective, settings)
+
+    def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+        prior = self._objective.prior
+        if prior.sd is None:
+            return self._first
+        sd = prior.sd.copy()
+        if isinstance(fit.prior, Normal):
+            sd[np.r_[self._objective.net.weight_spans()]] = fit.prior.sd
+        return FirstPrior(prior.mean, sd)
 
     def __repr__(self) -> str:
         return f"Network({self._n_obs} rows, layers {self._sizes}, dim={self.dim})"

@@ -11,6 +11,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Model, as_model
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.plot.axes import axes_or_new, label_levels, legend
 from fastapprox.plot.grid import grid_along
 from fastapprox.results.result import Result
 from fastapprox.results.selection import intercepts, random_levels, select
@@ -19,7 +20,7 @@ from fastapprox.tabular.labels import as_labels
 _MOST_LABELS = 60
 _MOST_MARKS = 5000  # beyond this, marks only hide one another
 _METHODS = {"laplace": "Laplace", "vi": "VI", "ep": "EP", "mcmc": "MCMC"}
-_MASSES = (0.95, 0.5)
+_LEVELS = (0.95, 0.5)
 
 
 def coefficients(
@@ -35,7 +36,7 @@ def coefficients(
 
     Parameters
     ----------
-    post : Posterior, or a list or dict of them
+    post : Posterior or Sample, or a list or dict of them
         Several are drawn side by side, matched by name. A dict's keys label them.
     terms : str or list of str, optional
         Names, columns or factors, as in `Posterior.summary`. By default all but the intercept and
@@ -64,7 +65,7 @@ def coefficients(
     crowded = len(means) > _MOST_LABELS
     names = sorted(means, key=means.__getitem__, reverse=True) if sort or crowded else list(means)
     rows = {name: row for row, name in enumerate(names)}
-    ax = _axes(ax, height=4.8 if crowded else 1.1 + len(names) * (0.16 + 0.1 * len(posts)))
+    ax = axes_or_new(ax, height=4.8 if crowded else 1.1 + len(names) * (0.16 + 0.1 * len(posts)))
     scale = np.exp if exp else np.asarray
     for k, ((label, one), positions) in enumerate(zip(posts.items(), chosen, strict=True)):
         y = np.array([rows[one._record.spelled[i]] for i in positions])
@@ -85,7 +86,7 @@ def coefficients(
     quantity = next(iter(posts.values()))._predictor.ratio_name if exp else "mean"
     ax.set_xlabel(f"{quantity}, with {100 * level:g}% interval")
     if len(posts) > 1:  # beside the axes, where its dots cannot pass for coefficients
-        _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
+        legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 
@@ -130,7 +131,7 @@ def predictive(
 
     Parameters
     ----------
-    post : Posterior
+    post : Posterior or Sample
     X : array_like, sparse matrix or data frame
         Gives the range of that column. The others are held at their median, or their most common
         label; set a column to a constant to hold it elsewhere.
@@ -156,7 +157,7 @@ def predictive(
     bands = post.predict_band(path.rows, level, offset=offset).reshape(len(path.grid), -1, 2)
     classes = [] if post.classes is None else post.classes.tolist()
     labels = classes[-curves.shape[1] :] or ["mean"]
-    ax, colors = _axes(ax), []
+    ax, colors = axes_or_new(ax), []
     for k, label in enumerate(labels):
         if path.levels is None:
             (line,) = ax.plot(path.grid, curves[:, k], label=str(label))
@@ -167,9 +168,7 @@ def predictive(
             ax.vlines(x, *bands[:, k].T, line.get_color())
         colors.append(line.get_color())
     if path.levels is not None:
-        turn = 90 if sum(map(len, path.levels)) > 60 else 0
-        ax.set_xticks(path.grid, path.levels, parse_math=False, rotation=turn)
-        ax.set_xlim(-0.5, len(path.grid) - 0.5)
+        label_levels(ax, path.levels)
     if y is not None:
         _responses(ax, path.observed, y, classes, colors)
     quantity = f"P({labels[0]})" if len(labels) == 1 else "probability"
@@ -177,7 +176,7 @@ def predictive(
     ax.set_xlabel(path.name, parse_math=False)
     ax.set_ylabel(f"{quantity}, with {100 * level:g}% band", parse_math=False)
     if len(labels) > 1:
-        _legend(ax)
+        legend(ax)
     return ax
 
 
@@ -212,7 +211,7 @@ def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: A
     -------
     matplotlib.axes.Axes
     """
-    posts, ax = _labelled([post], Result, "post"), _axes(ax)
+    posts, ax = _labelled([post], Result, "post"), axes_or_new(ax)
     for label, one in posts.items():
         distances = np.maximum(
             one._record.history, np.finfo(np.float64).eps
@@ -222,7 +221,7 @@ def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: A
         ax.plot(np.arange(1, len(distances) + 1), distances, marker=marker, ms=4, label=label)
     ax.set(yscale="log", xlabel="iteration", ylabel="estimated distance from the answer, in sds")
     ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    _legend(ax)
+    legend(ax)
     return ax
 
 
@@ -258,7 +257,7 @@ def density(
         if q.dim != model.dim:
             raise ValueError(f"{label!r} has {q.dim} parameters, but the model has {model.dim}.")
     axes, exact = _on_grid(model, list(gaussians.values()))
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     ax.set_xlabel(model.names[0], parse_math=False)
     if model.dim == 1:
         (x,) = axes
@@ -268,18 +267,18 @@ def density(
         ax.set(ylabel="density", ylim=(0, None), xlim=(x[0], x[-1]))
     else:
         ordered = np.sort(exact, axis=None)[::-1]
-        heights = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), _MASSES)]
+        heights = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), _LEVELS)]
         ax.contourf(*axes, exact.T, [*heights, 2], colors=["0.88", "0.72"])
         ax.fill([], [], color="0.8", label="exact")
         angles = np.linspace(0, 2 * np.pi, 200)
         circle = np.stack([np.cos(angles), np.sin(angles)])
         for label, q in gaussians.items():
             ring = (np.diag(q.scale) if q.scale.ndim == 1 else q.scale) @ circle
-            outer, inner = (q.mean[:, None] + np.sqrt(-2 * np.log1p(-m)) * ring for m in _MASSES)
+            outer, inner = (q.mean[:, None] + np.sqrt(-2 * np.log1p(-m)) * ring for m in _LEVELS)
             (line,) = ax.plot(*inner, label=label)
             ax.plot(*outer, color=line.get_color(), linewidth=1)
         ax.set_ylabel(model.names[1], parse_math=False)
-    _legend(ax, title=None if model.dim == 1 else "50% and 95% regions")
+    legend(ax, title=None if model.dim == 1 else "50% and 95% regions")
     return ax
 
 
@@ -328,16 +327,3 @@ def _labelled(given: Iterable[Any], kind: type, argument: str) -> dict[str, Any]
             label += ", diagonal"
         result[f"{label} ({len(result) + 1})" if label in result else label] = one
     return result
-
-
-def _axes(ax: Any, height: float = 4.0) -> Any:
-    if ax is None:
-        pyplot = require("matplotlib.pyplot", "plot")
-        ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
-        ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _legend(ax: Any, **options: Any) -> None:
-    for text in ax.legend(frameon=False, **options).get_texts():
-        text.set_parse_math(False)

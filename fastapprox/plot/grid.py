@@ -1,21 +1,19 @@
 """Rows in which one column runs over its range while the others stay at typical values."""
 
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._arguments import is_sparse, listing
 from fastapprox._types import Array
 from fastapprox.design.inputs import read_design
-from fastapprox.tabular.encoding import Encoding, TermEncoding
-from fastapprox.tabular.expressions import Column
-from fastapprox.tabular.factors import Categorical, as_level, numbers
+from fastapprox.results.columns import factors, group_levels
+from fastapprox.results.result import Result
+from fastapprox.tabular.encoding import Encoding
+from fastapprox.tabular.factors import as_level, numbers
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table, framed, is_frame
-
-if TYPE_CHECKING:
-    from fastapprox.results.posterior import Posterior
 
 _POINTS = 200
 
@@ -33,7 +31,7 @@ class Grid(NamedTuple):
     levels: list[str] | None = None
 
 
-def grid_along(post: "Posterior", X: Any, along: Any) -> Grid:
+def grid_along(post: Result, X: Any, along: Any) -> Grid:
     """Vary the column ``along``, or if that is None the only one that varies in ``X``."""
     encoding = getattr(post._predictor, "encoding", None)
     X = framed(X) if encoding and encoding.needs_frame else X
@@ -102,20 +100,7 @@ def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str |
 
 def _orders(encoding: Encoding | None) -> dict[str, tuple[Any, ...]]:
     """The levels of each column that the model takes as labels."""
-    if not isinstance(encoding, TermEncoding):
-        return {}
-    orders: dict[str, tuple[Any, ...]] = {}
-    for group in encoding.random:
-        for key, levels in zip(group.keys, group.by_key(group.levels), strict=True):
-            if isinstance(key, Column):
-                orders[key.name] = tuple(dict.fromkeys(levels))
-    slopes = (term for group in encoding.random for term in group.products)
-    return orders | {
-        factor.source.name: factor.levels
-        for term in (*slopes, *encoding.terms)
-        for factor in term
-        if isinstance(factor, Categorical) and isinstance(factor.source, Column)
-    }
+    return group_levels(encoding) | {name: f.levels for name, f in factors(encoding).items()}
 
 
 def _choose(along: Any, varies: dict[str, bool]) -> str:

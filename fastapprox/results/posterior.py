@@ -8,6 +8,7 @@ from fastapprox._types import Array, Seed
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.results.export import to_xarray
+from fastapprox.results.forgetting import forget
 from fastapprox.results.result import Result
 
 
@@ -52,6 +53,22 @@ class Posterior(Result, Gaussian):
         errors = self._form.sd_se()
         errors[self._centring.intercepts(self.dim)] = 0  # these sds come from exact solves
         return frozen(errors)
+
+    def forget(self, keep: float) -> "Posterior":
+        """The posterior with the weight of its data times ``keep``, to follow what drifts.
+
+        Parameters
+        ----------
+        keep : float
+            1 changes nothing, and 0 gives the first prior of the chain of updates. Applied at
+            each update, it leaves a memory of about 1 / (1 - keep) of them.
+
+        Returns
+        -------
+        Posterior
+            With no evidence. Group sds stay as they were learned.
+        """
+        return self._wrap(forget(self._record, keep))
 
     def to_xarray(self, draws: int = 1000, seed: Seed = None) -> Any:
         """Draws in the layout that ArviZ takes.

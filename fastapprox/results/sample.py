@@ -1,6 +1,6 @@
 """The result of Markov chain Monte Carlo."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -50,6 +50,18 @@ class Sample(Result, Chains):
         with using_threads():
             effective = np.maximum(diagnose(self._chains).spread_ess, 1)
         return np.square(self._points - self.mean[:, None]).std(1) / (2 * self.sd * effective**0.5)
+
+    def forget(self, keep: float) -> NoReturn:
+        """Refuse, since draws have no density to temper.
+
+        Parameters
+        ----------
+        keep : float
+        """
+        raise TypeError(
+            "Draws cannot be a prior, so they cannot forget. Run the chain of updates with "
+            "fa.laplace, fa.vi or fa.ep."
+        )
 
     def to_xarray(self, draws: int | None = None, seed: Seed = None) -> Any:
         """The chains, in the layout that ArviZ takes.

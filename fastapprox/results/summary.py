@@ -197,7 +197,9 @@ def _heading(record: FitRecord) -> list[str]:
 
 def _footer(record: FitRecord) -> list[str]:
     name, value, se = _METHODS[record.method][1], record.log_evidence, record.log_evidence_se
-    if np.isnan(value):
+    if record.kept < 1:
+        evidence = f"No evidence, as the data's weight has been multiplied by {record.kept:.4g}."
+    elif np.isnan(value):
         evidence = "No evidence, as the prior is flat."
     else:
         error = f" (standard error {figure(se, se, 2)})" if se else ""

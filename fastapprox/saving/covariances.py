@@ -9,6 +9,7 @@ from fastapprox.design.blocks import DenseBlock, MixedBlock, SparseBlock, read_b
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import pattern_from
+from fastapprox.gaussian.blend import Blend
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
@@ -36,7 +37,7 @@ from fastapprox.saving.fields import (
 
 FORM = OneOf("diagonal", "full", "subspace", "implicit", "low_rank", "sparse_precision")
 CENTRING = OneOf("centring")
-_PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred", "repeated", "block_diagonal")
+_PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred", "repeated", "block_diagonal", "blend")
 _ROWS = OneOf("rows")
 
 
@@ -183,6 +184,11 @@ RECORDS = {
             and np.array_equal(np.sort(np.concatenate(prior.positions)), np.arange(prior.dim))
         ),
     ),
+    "blend": Record(
+        Blend,
+        {"own": _PRECISION, "other": _PRECISION, "keep": REAL},
+        sound=lambda prior: prior.own.dim == prior.other.dim and 0 <= prior.keep <= 1,
+    ),
     "exchangeable": Record(
         Exchangeable,
         {"sd": VECTOR, "predictors": INTEGER},
@@ -190,7 +196,7 @@ RECORDS = {
     ),
     "recentred": Record(
         Recentred,
-        {"form": FORM, "centring": CENTRING},
+        {"form": _PRECISION, "centring": CENTRING},
         lambda form, centring: Recentred(form, centring),
         lambda prior: {"centring": prior.centring},
         lambda prior: centring_fits(prior.centring, prior.dim),

@@ -24,6 +24,7 @@ from fastapprox.inference.names import Names
 from fastapprox.inference.record import FitRecord, SampleRecord
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.network.predictor import NetworkPredictor
+from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.stated import Flat, Normal
 from fastapprox.saving import covariances, encodings
@@ -203,6 +204,8 @@ RECORDS = {
         {
             **_GAUSSIAN,
             **_FIT,
+            "first_prior": Added(Maybe(OneOf("first_prior", "gaussian")), None),
+            "kept": Added(REAL, 1.0),
         },
         _posterior,
         _posterior_parts,
@@ -221,6 +224,13 @@ RECORDS = {
         sound=lambda names: names.columns is None or len(names.columns) == names.width,
     ),
     "normal": Record(Normal, {"mean": _PER_COLUMN, "sd": _PER_COLUMN, "autoscale": FLAG}, _normal),
+    "first_prior": Record(
+        FirstPrior,
+        {"mean": VECTOR, "sd": VECTOR, "centring": CENTRING, "levels": Many(INTEGER)},
+        sound=lambda first: (
+            len(first.mean) == len(first.sd) and centring_fits(first.centring, len(first.sd))
+        ),
+    ),
     "flat": Record(Flat, {}),
     "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),
     "regression": Record(

@@ -14,12 +14,14 @@ from fastapprox.density.curve import approximations
 from fastapprox.density.curve.function import CurveFunction, parameter_names, read_x
 from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.curve.predictor import CurvePredictor
-from fastapprox.density.curve.prior import read_prior
+from fastapprox.density.curve.prior import PriorRows, read_prior
 from fastapprox.density.model import read_names
 from fastapprox.design.inputs import check_indexes
+from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Fit, Model
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.line_search import Box
+from fastapprox.priors.first import FirstPrior, first_of
 
 _PAIRS = "Unlike curve_fit's (lows, highs), a Curve's bounds are a (low, high) for each parameter."
 
@@ -107,6 +109,7 @@ class Curve(Model):
         self._objective = CurveObjective(function, values, noise, rows, point, labels)
         self._predictor = CurvePredictor(*box, f=f, noise_sd=self._objective.common_noise)
         self._prior, self._n_obs = rows.stated, len(values)
+        self._first = _first_prior(prior, rows, labels)
 
     def __repr__(self) -> str:
         return f"Curve({self._n_obs} points, parameters {', '.join(self.names)})"
@@ -114,6 +117,14 @@ class Curve(Model):
     def _fit(self, method: str, settings: Settings) -> Fit:
         fit = approximations.vi if method == "vi" else approximations.laplace
         return fit(self._objective, settings)
+
+
+def _first_prior(prior: Any, rows: PriorRows, names: tuple[str, ...]) -> Any:
+    if not isinstance(prior, Gaussian):
+        return FirstPrior(rows.mean, getattr(rows.stated, "sd", np.full(len(names), np.inf)))
+    if not hasattr(prior, "_record"):
+        return rows.stated
+    return first_of(prior) if tuple(prior._record.names) == names else None
 
 
 def _read_box(bounds: Any, start: Array, names: tuple[str, ...]) -> Box:

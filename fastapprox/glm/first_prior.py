@@ -1,0 +1,56 @@
+"""A regression's first prior, for the group levels that its chain of updates has by now."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.groups import NewLevel
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.named_blocks import group_blocks
+from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.prior import GaussianPrior
+from fastapprox.priors.stated import Normal
+from fastapprox.tabular.groups import GroupTerm
+
+
+def as_first(objective: Regression, used: object, groups: Sequence[GroupTerm]) -> FirstPrior | None:
+    """The prior that a model states, where ``used`` has the slopes' sds as a fit learned them."""
+    prior, rows = objective.prior, objective.rows
+    if prior.sd is None:
+        return None
+    sd = prior.sd.copy()
+    if isinstance(used, Normal):
+        sd[rows.p - rows.d :] = used.sd
+    levels = tuple(len(term.levels) for term in groups)
+    return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels)
+
+
+def with_levels(
+    first: FirstPrior,
+    groups: Sequence[GroupTerm],
+    unseen: Sequence[NewLevel],
+    p: int,
+    predictors: int,
+) -> Gaussian:
+    """A level that came later takes a new one's prior; ``p`` counts one predictor's entries."""
+    mean, sd, old, correlated = np.empty(p), np.empty(p), np.ones(p, bool), []
+    for (term, block), count, level in zip(
+        group_blocks(groups, p), first.levels, unseen, strict=True
+    ):
+        new = block[count:]
+        old[new], mean[new], sd[new] = False, level.mean, np.sqrt(level.covariance.diagonal())
+        if term.correlated and np.tril(level.covariance, -1).any():
+            root = np.linalg.cholesky(level.covariance)
+            correlated.append((block.ravel(), Repeated(root, len(block))))
+    mean[old], sd[old], centring = first.mean, first.sd, first.centring
+    if centring.centre is not None and not old.all():  # group columns come last, and have no centre
+        centre = np.zeros(p - 1)
+        centre[old[1:]] = centring.centre
+        centring = Centring(centre)
+    prior = GaussianPrior.from_sds(np.tile(mean, predictors), sd)
+    precision: Any = BlockDiagonal.beside(correlated, sd) if correlated else prior.precision
+    return Gaussian._of(prior.mean, precision, centring)

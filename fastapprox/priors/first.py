@@ -1,0 +1,43 @@
+"""The prior with which a chain of updates began, and to which forgetting returns."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.gaussian import Gaussian
+
+
+@dataclass(frozen=True, eq=False)
+class FirstPrior:
+    """A prior that was stated by its sds, with any hyperparameters as the first fit found them.
+
+    Attributes
+    ----------
+    mean, sd : ndarray
+        For one linear predictor's coefficients. An infinite sd means flat.
+    centring : Centring
+        The first fit's coordinates, in which those hold.
+    levels : tuple of int
+        How many each group term had then.
+    """
+
+    mean: Array
+    sd: Array
+    centring: Centring = field(default_factory=Centring)
+    levels: tuple[int, ...] = ()
+
+    def scaled(self, positions: Array, factors: Array) -> "FirstPrior":
+        """With these coefficients' means and sds times ``factors``."""
+        whole = np.ones(len(self.sd))
+        whole[positions] = factors
+        return replace(self, mean=whole * self.mean, sd=whole * self.sd)
+
+
+def first_of(prior: Any) -> FirstPrior | Gaussian | None:
+    """What a model takes over from this Gaussian: a posterior's first prior, or itself."""
+    if hasattr(prior, "_record"):
+        return prior._record.first_prior
+    return Gaussian._of(prior._theta, prior._form, prior._centring)
