@@ -12,7 +12,8 @@ from fastapprox.assess.errors import Estimates, by_chains
 from fastapprox.assess.importance import target_of
 from fastapprox.assess.weights import Weighed, weigh
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.inference.model import Model
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Model, Objective
 from fastapprox.kernels.runtime.threads import limit_blas, using_threads
 
 # The most that a mean and an sd may be off, for each grade but the last.
@@ -21,6 +22,7 @@ _COSTLY = 2e8  # rows × coefficients × draws, beyond which draws are spent spa
 _CHAIN_WORK, _CHAIN_STEPS = 4e9, (400, 3000)  # in rows × coefficients × steps, and its limits
 # A density of few parameters may hide a shelf that chains take long to find.
 _FEW, _LONG, _SHORT = 30, 256, 24
+_MANY_ROWS = 100  # for each coefficient
 _DISAGREEMENT = 0.1  # between chains and corrected moments, that discredits the weights
 
 
@@ -123,7 +125,7 @@ def _sizes(model: Model, q: Gaussian, found: Estimates, resolved: bool) -> tuple
     text += f", and {sds}." if sd >= 0.005 else ", and no sd is measurably off."
     if not resolved:
         text += (
-            " These are lower bounds: the chains that measured them had not settled, and allow "
+            " These are lower bounds: the chains that measured them were cut short, and allow "
             f"{ceilings[0]:.2f} sd and {ceilings[1]:.0%} or more."
         )
         if grade != "Poor" and not (ceilings <= _GRADES["Fair"]).all():
@@ -151,13 +153,20 @@ def _corrected_draws(
     q: Gaussian, weighed: Weighed, draws: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Draws as columns, and their probabilities."""
-    if weighed.weights.size >= draws:
+    if weighed.weights.size >= draws or not weighed.nearly_equal:
         points = np.hstack([weighed.offsets, -weighed.offsets]) + q.mean[:, None]
         return points, weighed.weights.ravel() / weighed.weights.size
     # Few were weighed, since the posterior is all but Gaussian. Too few for quantiles.
     found = weighed.estimates
     points = found.mean + (q.sample(draws, rng) - q.mean) * (found.sd / q.sd)
     return points.T, np.full(draws, 1 / draws)
+
+
+def _as_if_concave(objective: Objective) -> bool:
+    """Whether it is log-concave, but for a dispersion that very many rows pin down."""
+    if isinstance(objective, Regression) and objective.rows.n > _MANY_ROWS * objective.dim:
+        return objective.log_concave or (not objective.levels and objective.integrates)
+    return objective.log_concave
 
 
 def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) -> Check:
@@ -171,7 +180,7 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     model : any model
     post : Posterior or Gaussian
     draws : int
-        To weigh; at least 100. On large data fewer are used if their weights are nearly equal.
+        To weigh; at least 100. On large data fewer are used if those settle the matter.
     seed : int or numpy.random.Generator
 
     Returns
@@ -183,10 +192,10 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     check_size((draws, post.dim), "check", "Use fewer draws, or judge the fit by fa.loo.")
     rng, work = as_rng(seed), (model._n_obs or 1) * post.dim
     # The weights are those of fixed hyperparameters, and only a log-concave tail hides nothing.
-    fixed, concave = not model._objective.integrates, model._objective.log_concave
+    fixed, concave = not model._objective.integrates, _as_if_concave(model._objective)
     with using_threads():
         limit_blas()
-        weighed = weigh(objective, post, draws, concave and work * draws > _COSTLY, rng)
+        weighed = weigh(objective, post, draws, work * draws > _COSTLY, rng)
         found, resolved = weighed.estimates, True
         reliable = weighed.nearly_equal or (weighed.light_tail and weighed.enough)
         if not (

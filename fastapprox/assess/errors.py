@@ -47,7 +47,7 @@ class Estimates(NamedTuple):
         """The most that the worst mean and the worst sd of ``q`` may be off."""
         return (self.gaps(q.mean, q.sd) + self.margins).max(1)
 
-    def resolves(self, q: Gaussian, slack: float = 0.04) -> bool:
+    def resolves(self, q: Gaussian, slack: float = 0.05) -> bool:
         """Whether the worst errors of ``q`` are known to within a factor, or to ``slack``."""
         worst = self.errors(q.mean, q.sd).max(1)
         return bool((self.ceilings(q) <= np.maximum(1.6 * worst, worst + slack)).all())
@@ -83,7 +83,7 @@ class _Sums:
         (moments, controls), q = self._totals / self.count, self._q
         means = self._totals.mean(-1) / self.count
         covariance, variance = self._products / (self.count * CHAINS) - means * means[1]
-        gains = np.clip(np.nan_to_num(covariance / variance), 0, 2) * controlled
+        gains = np.where(controlled & (variance > 1e-12), np.clip(covariance / variance, 0, 2), 0)
         first, second = moments - gains[..., None] * controls
         shift = first.mean(1)
         squares = second - 2 * shift[:, None] * first + shift[:, None] ** 2
@@ -105,9 +105,9 @@ def by_chains(
     most_steps: float,
     rng: np.random.Generator,
 ) -> tuple[Estimates, bool]:
-    """The estimates after at least ``least`` iterations, and whether the chains had settled.
+    """The estimates after at least ``least`` iterations, and whether they are precise enough.
 
-    Chains that have not settled have gone only part of the way, so they understate the errors.
+    Chains that are cut short may have gone only part of the way, so they understate the errors.
     """
     points, tuning = warm_up(target, begin(target, rng, CHAINS), rng, most_steps / 2, lambda: None)
     sums, spent, walls, due = _Sums(q, centring), 0, False, least

@@ -13,6 +13,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Objective
 
 _FIRST_PAIRS = 96
+_USELESS = 4.0  # about the log weights' sd, at which one draw in e¹⁶ would be effective
 
 
 class Weighed(NamedTuple):
@@ -80,7 +81,7 @@ def _weighed(q: Gaussian, offsets: Array, raw: Array) -> Weighed:
 def weigh(
     objective: Objective, q: Gaussian, draws: int, sparing: bool, rng: np.random.Generator
 ) -> Weighed:
-    """Weigh ``draws`` draws; if ``sparing``, stop once nearly equal weights leave no doubt."""
+    """Weigh ``draws`` draws; if ``sparing``, stop once the weights are clearly good or useless."""
     pairs, done = (draws + 1) // 2, 0
     offsets, raw = np.empty((q.dim, pairs)), np.empty((2, pairs))
     while True:
@@ -89,5 +90,6 @@ def weigh(
             part = slice(done, done := done + batch.offsets.shape[1])
             offsets[:, part], raw[:, part] = batch.offsets, batch.log_weights
         found = _weighed(q, offsets[:, :done], raw[:, :done])
-        if done == pairs or (found.nearly_equal and found.estimates.resolves(q, 0.03)):
+        good = found.nearly_equal and found.estimates.resolves(q, 0.03)
+        if done == pairs or good or np.subtract(*np.quantile(raw[:, :done], [0.9, 0.6])) > _USELESS:
             return found

@@ -69,7 +69,7 @@ def sample(
     report: Callable[[float], None],
 ) -> Run:
     """Draw until each quantity has this effective sample size; ``report`` gets the error so far."""
-    budget = _STEPS_PER_EFFECTIVE_DRAW * max(ess, 400)
+    budget = _STEPS_PER_EFFECTIVE_DRAW * max(ess, 800)
     points, tuning = warm_up(
         target, begin(target, rng, CHAINS), rng, budget / 4, lambda: report(1.0)
     )

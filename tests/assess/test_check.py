@@ -52,7 +52,9 @@ def test_laplace_with_many_columns_and_a_wide_prior_is_unreliable():
 
 
 def test_a_heavy_tail_is_not_blamed_on_few_draws():
-    cauchy = fa.Density(lambda w: -np.log1p(w[:, 0] ** 2), 0.0, vectorized=True)
+    cauchy = fa.Density(
+        lambda w: -np.log1p(w[:, 0] ** 2), 0.0, grad=lambda w: -2 * w / (1 + w * w), vectorized=True
+    )
     q = fa.Gaussian([0.0], scale=[[1.5]])
     results = [fa.check(cauchy, q, seed=seed) for seed in range(10)]
     tailed = [text(result) for result in results if not result.reliable and result.ess > 400]

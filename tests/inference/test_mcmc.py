@@ -95,6 +95,17 @@ def test_eight_schools():
     assert_exact(fa.mcmc(hard_densities.eight_schools(), ess=400), mean, sd, slice(2))
 
 
+def test_a_bounded_curve_with_a_shelf():
+    data = hard_densities.DAYS, hard_densities.DEMAND
+    model = fa.Curve(
+        lambda t, A, k: A * (1 - np.exp(-k * t)), *data, [20, 0.5], bounds=[(0, 60), (0, 6)]
+    )
+    grid = (np.indices((600, 600)).reshape(2, -1).T + 0.5) * [0.1, 0.01]
+    weights = special.softmax(hard_densities.oxygen_log_density(grid))
+    mean = weights @ grid
+    assert_exact(fa.mcmc(model, ess=200), mean, np.sqrt(weights @ grid**2 - mean**2))
+
+
 def test_a_wall_is_no_divergence():
     model = fa.Density(
         lambda w: np.where(w[:, 0] > -0.5, -(w[:, 0] ** 2) / 2, -np.inf),

@@ -15,11 +15,13 @@ from fastapprox.density.curve.function import CurveFunction, parameter_names, re
 from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.density.curve.prior import PriorRows, read_prior
+from fastapprox.density.curve.target import Freed
 from fastapprox.density.model import read_names
 from fastapprox.design.inputs import check_indexes
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Fit, Model
 from fastapprox.inference.settings import Settings
+from fastapprox.inference.target import Target
 from fastapprox.optimize.line_search import Box
 from fastapprox.priors.first import FirstPrior, first_of
 
@@ -117,6 +119,10 @@ class Curve(Model):
     def _fit(self, method: str, settings: Settings) -> Fit:
         fit = approximations.vi if method == "vi" else approximations.laplace
         return fit(self._objective, settings)
+
+    def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
+        bounded = np.isfinite(self._objective.function.box).any()
+        return Freed(self._objective, q) if bounded else super()._target(q, rng, marginalise)
 
 
 def _first_prior(prior: Any, rows: PriorRows, names: tuple[str, ...]) -> Any:
