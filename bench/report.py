@@ -13,7 +13,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = "numba numpy scipy scikit-learn glum statsmodels jax numpyro nutpie dask dask-glm"
+PACKAGES = (
+    "numba numpy scipy scikit-learn glum statsmodels jax numpyro nutpie glmm gpboost dask dask-glm"
+)
 
 
 def number(value):
@@ -48,9 +50,11 @@ def by_table(rows):
     return tables
 
 
-def table(rows):
+def table(rows, hidden=()):
     """Markdown, aligned so that it reads in a terminal too. Empty columns are left out."""
-    headings = dict.fromkeys(heading for row in rows for heading in row["cells"])
+    headings = dict.fromkeys(
+        heading for row in rows for heading in row["cells"] if heading not in hidden
+    )
     columns = [[name, *(row["cells"].get(name, "") for row in rows)] for name in headings]
     padded = []
     for heading, *cells in columns:
@@ -58,6 +62,17 @@ def table(rows):
             width = max(map(len, [heading, *cells]))
             padded.append([text.ljust(width) for text in (heading, "-" * width, *cells)])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
+
+
+def beside(row, avx2):
+    """A row of the speed table, with its ratio under AVX2 after its own."""
+    cells = {}
+    for heading, text in row["cells"].items():
+        if heading == "Times faster":
+            cells |= {"Times faster, AVX-512": text, "AVX2": avx2["cells"][heading] if avx2 else ""}
+        else:
+            cells[heading] = text
+    return {**row, "cells": cells}
 
 
 def describe_machine():
@@ -101,8 +116,6 @@ def draw(rows, path):
     ratios = [row["ratio"] for row in rows]
     colours = ["#2b6cb0" if ratio >= 1 else "#c53030" for ratio in ratios]
     axes.barh(places, [ratio - 1 for ratio in ratios], left=1, height=0.6, color=colours)
-    targets = [row["target"] or float("nan") for row in rows]
-    axes.plot(targets, places, "|", color="#dd6b20", markersize=16, mew=2, label="target")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="Times faster than the fastest peer, at equal accuracy")
     axes.set_ylim(len(rows) - 0.5, -0.5)
@@ -110,7 +123,6 @@ def draw(rows, path):
     axes.xaxis.set_minor_formatter("")
     axes.set_yticks(places, [row["cells"]["Work"] for row in rows])
     axes.secondary_yaxis("right").set_yticks(places, [f"{number(ratio)}×" for ratio in ratios])
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "fastapprox", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
 
@@ -124,8 +136,15 @@ def publish(runs, root=ROOT):
     store.write_text(json.dumps(cases, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
     tables = by_table(row for case in cases.values() for row in case["rows"])
-    blocks = {name: table(rows) for name, rows in tables.items()}
-    blocks["hardware"] = "\n\n".join(dict.fromkeys(case["machine"] for case in cases.values()))
+    if avx2 := {row["cells"]["Work"]: row for row in tables.pop("speed-haswell", ())}:
+        tables["speed"] = [beside(row, avx2.get(row["cells"]["Work"])) for row in tables["speed"]]
+    # Targets are for the terminal: the manual gives results.
+    blocks = {name: table(rows, hidden=["Target"]) for name, rows in tables.items()}
+    blocks["hardware"] = "\n\n".join(
+        dict.fromkeys(
+            case["machine"] for name, case in cases.items() if not name.endswith("-haswell")
+        )
+    )
     if "speed" in tables:
         draw(tables["speed"], root / "docs" / "speed.svg")
         blocks["chart"] = "![Times faster than the fastest peer, for each case](speed.svg)"

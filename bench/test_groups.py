@@ -90,7 +90,7 @@ def test_integration_costs_little(trial, name, method):
     ours = trial.time(fitter(case, method)[1], once=True)
     laplace = harness.measure(fitter(case, fa.laplace, prior=fa.Flat())[1])
     what = f"{name}: fa.{method.__name__} with integration, over maximum likelihood"
-    trial.ratio(what, ours, laplace, at_most=10, table="group limits")
+    trial.ratio(what, ours, laplace, at_most=10, table="group-limits")
 
 
 def test_time_is_linear_in_rows_and_levels(trial):
@@ -98,4 +98,4 @@ def test_time_is_linear_in_rows_and_levels(trial):
     fit_small, fit_large = (fitter(case, fa.laplace, prior=fa.Flat())[1] for case in (small, large))
     base = harness.measure(fit_small)
     what = "Four times the rows and levels, over the time before"
-    trial.ratio(what, trial.time(fit_large, once=True), base, at_most=5, table="group limits")
+    trial.ratio(what, trial.time(fit_large, once=True), base, at_most=5, table="group-limits")

@@ -118,9 +118,7 @@ class MarginalEvidence(Evidence):
         tilt = fit.form.solve(gradient)
         gradient = (objective.operator(point.tau).times(tilt) - gradient)[self.profiled]
 
-        if joint is None or np.abs(values - joint.values).max(initial=0) > _STALE * (
-            not restricted
-        ):
+        if restricted or joint is None or np.abs(values - joint.values).max(initial=0) > _STALE:
             joint = _Joint(values, self._joint_form(objective, fit.mean, point.tau))
         form = joint.form
         integrated = form if restricted else fit.form

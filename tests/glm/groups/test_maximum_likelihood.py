@@ -120,3 +120,10 @@ def test_separation_in_a_fixed_effect_is_named():
     data = simulated(10, 10, 1.0).assign(z=lambda t: 1.0 * (t.y & (t.index % 3 == 0)))
     with pytest.raises(fa.FitError, match="separation: 'z'"):
         fa.laplace(fa.Logistic.from_formula("y ~ z + (1 | g)", data, prior=fa.Flat()))
+
+
+def test_wide_proper_priors_come_near_flat_ones():
+    flat = fa.laplace(public("ohio", prior=fa.Flat()))
+    wide = fa.laplace(public("ohio", prior=fa.Normal(0, 100), group_prior=fa.GroupPrior(100)))
+    assert_allclose((wide.mean - flat.mean)[:3] / flat.sd[:3], 0, atol=0.25)
+    assert_allclose(wide.sd[:3], flat.sd[:3], 0.05)

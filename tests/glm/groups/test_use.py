@@ -1,5 +1,8 @@
 """Group effects as users meet them: prediction, arguments, other forms and odd data."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -153,3 +156,8 @@ def test_a_group_prior_takes_positive_numbers(options):
 def test_groups_that_do_not_differ_converge(seed):
     post = fa.laplace(fa.Poisson.from_formula("k ~ x + (1 | g)", simulated(8, 75, 0, seed, 0.7)))
     assert post.converged and post.n_iter < 20 and post.hyper.mean[0] < 0.1
+
+
+def test_the_example_finds_a_new_herd_the_less_certain():
+    bands = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "herds.py"))["bands"]
+    assert np.ptp(bands["new"]) > 1.3 * np.ptp(bands["fitted"])
