@@ -19,7 +19,7 @@ from fastapprox.families.softmax import Softmax
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.methods import ep, laplace, vi
 from fastapprox.network.model import Network
-from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal
+from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal, SpikeSlab
 from fastapprox.results.loading import load
 from fastapprox.results.posterior import Posterior
 from fastapprox.sampling import mcmc
@@ -45,6 +45,7 @@ __all__ = [
     "Posterior",
     "Probit",
     "Softmax",
+    "SpikeSlab",
     "check",
     "compare",
     "cross_entropy",

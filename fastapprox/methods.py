@@ -192,6 +192,7 @@ def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -
         n_iter=len(history),
         history=np.array(history),
         notes=(*model._notes, *fit.notes),
+        inclusion=fit.inclusion,
         first_prior=model._first_prior(fit),
     )
     return Posterior._wrap(record)

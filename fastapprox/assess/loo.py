@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
 from fastapprox.glm.doubts import crowded
 from fastapprox.glm.family import linear_predictor, weighted
+from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
@@ -63,7 +64,7 @@ def total_and_error(rows: Rows, values: PerRow, frequencies: PerRow | None) -> t
 
 def regression_of(model: Model, post: Result) -> Regression:
     """The objective that ``post`` was fitted to, if leave-one-out serves the two."""
-    if not isinstance(as_model(model)._objective, Regression):
+    if not isinstance(as_model(model), RegressionModel):
         raise TypeError(
             f"loo serves the regression models, not a {type(model).__name__}. Use log_evidence, "
             "or predict held-out data."
@@ -73,8 +74,7 @@ def regression_of(model: Model, post: Result) -> Regression:
             "post must be the result of fa.laplace, fa.vi, fa.ep or fa.mcmc on this model."
         )
     check_pair(model, post, "post", Result)
-    objective = model._objective_of(post)  # type: ignore[arg-type]
-    assert isinstance(objective, Regression)
+    objective = cast(RegressionModel, model)._objective_under(post)
     if isinstance(post, Posterior) and post._form.independent:
         raise ValueError(
             "loo needs each row's variance, which a diagonal posterior gets wrong. Refit with "
@@ -131,6 +131,8 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
         prior.precision.times(between.from_user(post._theta) - prior.mean)
     )
     pull = pull + rows.outward(sums, m)[:, 0]
+    if spiked := objective.terms.spiked:  # whose own sites, which are not kept, balance the rest
+        pull[spiked.positions] = 0
     return pointwise, within, decisive, math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
 
 

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fastapprox._arguments import listing
+from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solver
 from fastapprox.inference.model import Fit
 
 _ROWS_FOR_AN_SD = 10
+_MOST_DOUBTFUL, _MOST_INFLATION = 100, 3.0
 _FEW_COLUMNS, _ROWS_FOR_A_COLUMN = 30, 50
 # A method's bias in a log group sd, as a factor times a power of the rows' mean variance. These
 # follow its error against exact quadrature, on binary and count data with 1 to 30 rows a level.
@@ -68,9 +71,34 @@ def _shrunk_by_default(objective: Regression, fit: Fit) -> str | None:
     )
 
 
+def _interchangeable(objective: Regression, fit: Fit) -> str | None:
+    """A warning, if EP has shared an effect among columns of which one would do.
+
+    The true posterior then has a mode for each. A Gaussian spans them by a strong correlation,
+    which shows as variance inflation among the likeliest of the doubtful slopes.
+    """
+    if fit.inclusion is None:
+        return None
+    doubtful = np.flatnonzero((fit.inclusion > 0.01) & (fit.inclusion < 0.9))
+    at = np.sort(doubtful[np.argsort(-fit.inclusion[doubtful])[:_MOST_DOUBTFUL]])
+    if len(at) < 2:
+        return None
+    covariance = fit.form.solve(units(objective.dim, at))[at]
+    sd = np.sqrt(covariance.diagonal())
+    inflation = np.linalg.inv(covariance / sd / sd[:, None] + 1e-10 * np.eye(len(at))).diagonal()
+    if not (names := [objective.names[j] for j in at[inflation > _MOST_INFLATION].tolist()]):
+        return None
+    return (
+        f"{listing(names)} have near copies among the columns, so their inclusion probabilities "
+        "may be far too low, even if one of them is sure to matter. Keep one of each such set."
+    )
+
+
 def doubts_about(objective: Regression, method: str, solver: Solver, fit: Fit) -> Iterator[str]:
     """What the user should be warned of."""
     if doubt := crowded(objective):
+        yield doubt
+    if doubt := _interchangeable(objective, fit):
         yield doubt
     if fit.converged and (doubt := _shrunk_by_default(objective, fit)):
         yield doubt

@@ -17,6 +17,7 @@ from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Method, Solver
 from fastapprox.glm.solvers.subspace import rows_spanned
+from fastapprox.glm.spike_slab import solve
 from fastapprox.glm.vi import vi
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
@@ -44,7 +45,7 @@ def _fit(objective: Regression, solver: Solver, method: Method, settings: Settin
     if method is laplace and solver.correlated and has_marginal_mode(objective):
         return fit_hierarchical(MarginalEvidence(objective, solver, method, settings))
     if not objective.hyperparameters:
-        return solver.run(method, objective, settings, None).fit
+        return solve(method, objective, solver, settings, None).fit
     fit = None
     if method is laplace and isinstance(solver, Factoring) and is_served(objective, settings.tol):
         fit = fit_joint_mode(objective, solver, settings)
@@ -53,6 +54,8 @@ def _fit(objective: Regression, solver: Solver, method: Method, settings: Settin
 
 def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     """Fit by the method of this name, with any hyperparameters that the model has."""
+    if name != "ep":
+        objective.terms.refuse_spikes(f"fa.{name}")
     method, rows = _METHODS[name], objective.rows
     if rows.work * objective.dim > 1e6:
         limit_blas()
@@ -60,7 +63,8 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     if objective.likelihood.family.quadratic and settings.draws is None:
         objective, method = condensed(objective), least_squares
     objective = _in_priors_coordinates(objective)
-    solver = choose_solver(objective, "laplace" if method is least_squares else name, settings)
+    one_step = method is least_squares and not objective.terms.spiked
+    solver = choose_solver(objective, "laplace" if one_step else name, settings)
     if settings.start is not None:  # From a poor start, Newton's method crawls.
         start = given.centring.seen_from(objective.centring).to_user(settings.start)
         theirs, usual = (objective.evaluate(at).loss for at in (start, objective.start()))

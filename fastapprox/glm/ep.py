@@ -71,7 +71,20 @@ def _sweep(
     return Sweep(sites, proposal, variances, mean, form, factor, log_evidence, pull)
 
 
-def _moved(rows: Rows, sites: PerRow, move: Array) -> PerRow:
+def sweep_from(
+    objective: Regression,
+    solver: Solver,
+    reference: Array,
+    sites: PerRow,
+    near: Factorisation | None,
+    tol: float,
+) -> Sweep | None:
+    """One sweep from these sites; None if they make the precision singular."""
+    inverse = solver.invert(objective, sites[:, 0].copy(), near, tol)
+    return inverse and _sweep(objective, reference, sites, *inverse)
+
+
+def moved(rows: Rows, sites: PerRow, move: Array) -> PerRow:
     """The same sites, measured from a reference point that is ``move`` further."""
     return rows.map(lambda s, shift: s + s[:, :1] * shift * [0, 1], (2,), sites, rows.times(move))
 
@@ -80,8 +93,7 @@ def ep(objective: Regression, solver: Solver, settings: Settings, warm: Warm | N
     """The Gaussian whose moments each row's exact likelihood would leave unchanged."""
 
     def sweep(sites: PerRow, near: Factorisation | None) -> Sweep | None:
-        inverse = solver.invert(objective, sites[:, 0].copy(), near, settings.tol)
-        return inverse and _sweep(objective, reference, sites, *inverse)
+        return sweep_from(objective, solver, reference, sites, near, settings.tol)
 
     first = None
     if warm is not None and settings.start is not None:
@@ -95,5 +107,5 @@ def ep(objective: Regression, solver: Solver, settings: Settings, warm: Warm | N
         raise failures.overflow()
     last, fit = iterate(objective.rows, lambda s, last: sweep(s, last.factor), first, settings)
     # A fit that starts from this one takes its mean for the reference.
-    sites = partial(_moved, objective.rows, last.sites, fit.mean - reference)
+    sites = partial(moved, objective.rows, last.sites, fit.mean - reference)
     return Solved(fit, Warm(last.factor, sites))

@@ -23,6 +23,7 @@ from fastapprox.glm.laplace import laplace
 from fastapprox.glm.least_squares import least_squares
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Method, Solved, Solver, Warm
+from fastapprox.glm.spike_slab import solve
 from fastapprox.glm.vi import vi
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
@@ -84,7 +85,7 @@ class Evidence:
     ) -> Solved:
         """One unreported fit."""
         quiet = replace(self.settings, start=start, tol=tol, max_iter=None, report=lambda _: None)
-        return self.solver.run(self.method, objective, quiet, warm)
+        return solve(self.method, objective, self.solver, quiet, warm)
 
     def first(self) -> Trial[State]:
         """The evaluation at the hyperparameters' first guesses."""

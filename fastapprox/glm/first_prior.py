@@ -20,7 +20,7 @@ from fastapprox.tabular.groups import GroupTerm
 def as_first(objective: Regression, used: object, groups: Sequence[GroupTerm]) -> FirstPrior | None:
     """The prior that a model states, where ``used`` has the slopes' sds as a fit learned them."""
     prior, rows = objective.prior, objective.rows
-    if prior.sd is None:
+    if prior.sd is None or objective.terms.spiked:
         return None
     sd = prior.sd.copy()
     if isinstance(used, Normal):

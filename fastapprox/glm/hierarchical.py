@@ -128,7 +128,7 @@ def _integrated(evidence: Evidence, peak: _Peak, warm: Warm, tol: float) -> tupl
         log_density = fit.log_evidence + log_hyperprior(objective.hyperparameters, values)[0].sum()
         log_density += evidence.lacking(inside, solution)
         covariance = fit.form.solve(columns)[matched] if columns.size else np.empty((0, 0))
-        return Node(log_density, fit.mean, covariance, fit.converged), solution
+        return Node(log_density, fit.mean, covariance, fit.converged, fit.inclusion), solution
 
     def conditional(place: Array, near: Any) -> tuple[Node, Any]:
         last, start, state = near or (0 * place, peak.mean, warm)
@@ -152,6 +152,9 @@ def _integrated(evidence: Evidence, peak: _Peak, warm: Warm, tol: float) -> tupl
     between = np.hstack([(means - mean).T * np.sqrt(weights), peak.slopes[:, ~wide]])
     volume = np.linalg.slogdet(peak.axes.T @ peak.axes)[1] + (~wide).sum() * LOG_2PI
     failed = weights @ [not node.converged for node in mixture.nodes]
+    if fit.inclusion is not None:
+        exclusion = weights @ (1 - np.array([node.inclusion for node in mixture.nodes]))
+        fit = replace(fit, inclusion=np.clip(1 - exclusion, 0, 1))
     fit = replace(
         fit,
         mean=mean,

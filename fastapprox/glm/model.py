@@ -31,7 +31,7 @@ from fastapprox.glm.joint import Joint
 from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predictor import RegressionPredictor
-from fastapprox.glm.prior import Stated, as_used, prior_terms
+from fastapprox.glm.prior import Stated, as_used, prior_terms, with_spikes
 from fastapprox.glm.targets import quickest_target, starts_by_ep
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
 from fastapprox.inference.names import INTERCEPT, Names
@@ -41,7 +41,7 @@ from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior, Prior
-from fastapprox.priors.stated import Normal
+from fastapprox.priors.stated import Normal, SpikeSlab
 from fastapprox.tabular.encoding import Encoding
 from fastapprox.tabular.table import Table
 
@@ -212,6 +212,11 @@ class RegressionModel(Model):
         )
         self._predictor = replace(now, constants=constants)
         self._prior = Gaussian._of(q._theta, q._form, q._centring)
+        if isinstance(getattr(q, "prior", None), SpikeSlab):
+            warn(
+                "An update keeps only the Gaussian of a fit under fa.SpikeSlab, so a slope that it "
+                "held near zero stays there, whatever the new rows say. Fit all the rows at once."
+            )
         if grown and not now.unseen:
             raise ValueError(
                 "data has new group levels, for which prior knows no sd. Drop those rows."
@@ -224,6 +229,10 @@ class RegressionModel(Model):
         fit, predictor = fit_regression(self._objective, method, settings), self._predictor
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
+        if spiked := self._objective.terms.spiked:
+            fit = replace(
+                fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.intercept)
+            )
         return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
@@ -231,9 +240,11 @@ class RegressionModel(Model):
 
     @property
     def _rough_method(self) -> str:
+        self._objective.terms.refuse_spikes("fa.mcmc")
         return "ep" if "ep" in self._served and starts_by_ep(self._objective) else "laplace"
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
+        self._objective.terms.refuse_spikes("fa.mcmc or fa.check")
         objective, hyper = self._objective, getattr(q, "hyper", None)
         if objective.integrates:
             names = [each.name for each in objective.hyperparameters]
@@ -260,6 +271,7 @@ class RegressionModel(Model):
         return predictor, hyper, prior
 
     def _fixed_objective(self) -> Objective:
+        self._objective.terms.refuse_spikes("a loss or an ELBO")
         if own := self._objective.likelihood.dispersion:
             raise ValueError(
                 f"This model learns {own.name}, so it has no fixed loss. Build it with {own.name}= "
@@ -273,6 +285,11 @@ class RegressionModel(Model):
         return self._objective
 
     def _objective_of(self, q: Gaussian) -> Objective:
+        self._objective.terms.refuse_spikes("fa.check, fa.elbo or a plot of it")
+        return self._objective_under(q)
+
+    def _objective_under(self, q: Any) -> Regression:
+        """With the hyperparameters that ``q`` found."""
         objective, hyper, found = (
             self._objective,
             getattr(q, "hyper", None),
@@ -291,7 +308,9 @@ class RegressionModel(Model):
             assert sd is not None
             sd = np.concatenate([sd[: len(sd) - d], found.sd])
             return replace(objective, prior=GaussianPrior.from_sds(objective.prior.mean, sd))
-        return self._fixed_objective()
+        if objective.hyperparameters:
+            self._fixed_objective()
+        return objective
 
 
 def _earlier(prior: object) -> RegressionPredictor | None:

@@ -17,13 +17,14 @@ from fastapprox.inference.named_blocks import NamedBlocks, group_blocks
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior, Prior
-from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal
+from fastapprox.priors.spike_slab import Spiked
+from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal, SpikeSlab
 from fastapprox.priors.terms import Fixed, PriorTerm, SharedScales
 from fastapprox.tabular.groups import GroupTerm
 
-OnBlock = Normal | Flat | LearnedNormal
+OnBlock = Normal | Flat | LearnedNormal | SpikeSlab
 AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None
-_ON_BLOCK = "fa.Normal, fa.Flat, fa.LearnedNormal"
+_ON_BLOCK = "fa.Normal, fa.Flat, fa.LearnedNormal, fa.SpikeSlab"
 
 
 def _check_kind(name: str, value: Any, kinds: Any, listed: str) -> None:
@@ -167,10 +168,36 @@ def _intercept(stated: Stated, likelihood: Likelihood) -> tuple[list[float], lis
     return [np.ravel(prior.mean)[0]], [np.ravel(prior.sd)[0]]
 
 
-def _default_sds(columns: ColumnStatistics, scale: Array, fixed: int, family: Family) -> Array:
+def _default_sds(columns: ColumnStatistics, scale: Array, shares: Array, family: Family) -> Array:
+    """``shares`` has each fixed effect's probability of being in the linear predictor."""
     slope_cap, predictor_cap = family.prior_caps
-    spread = float(np.linalg.norm((columns.sd / scale)[:fixed]))
+    spread = float(np.linalg.norm((columns.sd / scale)[: len(shares)] * np.sqrt(shares)))
     return min(slope_cap, predictor_cap / max(spread, 1e-300)) / scale
+
+
+def _probabilities(entry: _Entry, family: Family) -> Array | float:
+    """The prior probability that a slope under a `SpikeSlab` is not zero."""
+    prior, count = entry.prior, len(entry.columns)
+    if family.predictors > 1:
+        raise ValueError(
+            f"fa.SpikeSlab needs fa.ep, which does not serve {family.name}. Use fa.LearnedNormal, "
+            "or fa.Logistic for each class."
+        )
+    if prior._probability is not None:
+        return prior._probability[:count]
+    if prior.expected > count:
+        raise ValueError(
+            f"{entry.argument} expects {prior.expected:g} slopes that are not zero, but has only "
+            f"{count:,} columns. Lower expected, or give several names one prior by a tuple key."
+        )
+    return prior.expected / count
+
+
+def with_spikes(used: Any, spiked: Spiked, intercept: bool) -> SpikeSlab:
+    """The slopes' prior as used, from the Gaussian that has its means and sds."""
+    sd, probability, at = used.sd.copy(), np.ones(len(used.sd)), spiked.positions - intercept
+    sd[at], probability[at] = spiked.slab, spiked.probability
+    return SpikeSlab._unchecked(used.mean, sd, probability)
 
 
 def _learned(
@@ -232,7 +259,11 @@ def prior_terms(
 
     mean, sd = np.zeros(rows.p), np.empty(rows.p)
     mean[:first], sd[:first] = _intercept(stated, likelihood)
-    sd[first:] = likelihood.unit * _default_sds(columns, scale, fixed, family)
+    probability = np.ones(rows.p)
+    for entry in entries:
+        if isinstance(entry.prior, SpikeSlab):
+            probability[entry.columns + first] = _probabilities(entry, family)
+    sd[first:] = likelihood.unit * _default_sds(columns, scale, probability[first:][:fixed], family)
     terms: list[PriorTerm] = []
     named, default = np.zeros(rows.p, bool), np.ones(rows.p, bool)
     for entry in entries:
@@ -248,6 +279,8 @@ def prior_terms(
             mean[at] = np.multiply(entry.values("mean", blocks.names), units)
             sd[at] = np.multiply(entry.values("sd", blocks.names), units)
         default[at] = False
+    if len(at := (probability < 1).nonzero()[0]):
+        terms.append(Spiked(at, probability[at], sd[at]))
     terms += _grouped(stated, groups, likelihood, named)
 
     rest, edge = np.ones(rows.p, bool), first + fixed

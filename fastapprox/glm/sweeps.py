@@ -111,6 +111,12 @@ def _mix(rows: Rows, history: Anderson) -> PerRow:
     return rows.map(mix, history.vectors[0].shape[1:], *history.vectors)
 
 
+def _goes_along(rows: Rows, current: Sweep, sites: PerRow) -> bool:
+    """Whether the step to these sites is at an acute angle to the residual."""
+    vectors = current.sites, sites, current.sites, current.proposal
+    return bool(_products(rows, current.variances, *vectors)[0, 1] > 0)
+
+
 def _improves(trial: Sweep, current: Sweep, history: Anderson, damping: float) -> bool:
     """VI's evidence must not fall. EP maximises nothing, so its residual must not leap."""
     if trial.pull is None:
@@ -125,12 +131,17 @@ def iterate(
     current: Sweep,
     settings: Settings,
     finish: Callable[[Sweep], Sweep | None] | None = None,
+    log_concave: bool = True,
 ) -> tuple[Sweep, Fit]:
     """Sweep until the sites settle.
 
     ``finish`` renews the covariance alone, which on easy data is all that a second sweep would do.
+
+    Unless every factor is ``log_concave``, the residual has false minima and unstable zeros, which
+    attract the mixer. Sweeps are then damped, may raise the residual, and must go along it.
     """
-    history, tol, dim = Anderson((current.sites, current.proposal)), settings.tol, len(current.mean)
+    tol, dim, damping = settings.tol, len(current.mean), 1.0 if log_concave else 0.5
+    history = Anderson((current.sites, current.proposal), damping=damping, ceiling=damping)
     residual, _, _, widest = _measure(rows, current, current)
     # With no history, only narrow rows bound the residual that the next sweep would leave.
     next_residual = residual * (2 * math.sqrt(dim * widest) + 100 * widest)
@@ -143,14 +154,17 @@ def iterate(
         settings.report(distance)
         if (distance <= tol and current.settled) or not left:
             break
-        trial = sweep(_mix(rows, history), current)
+        sites = _mix(rows, history)
+        if not (log_concave or _goes_along(rows, current, sites)):
+            sites = _mix(rows, history := history.restarted())
+        trial = sweep(sites, current)
         if trial is None or not math.isfinite(trial.log_evidence):
             history = history.restarted()
             continue
         longer = history.extended(
             trial.sites, trial.proposal, partial(_products, rows, trial.variances)
         )
-        if not _improves(trial, current, longer, history.damping):
+        if log_concave and not _improves(trial, current, longer, history.damping):
             history = history.restarted()
             continue
         residual, turn, move, _ = _measure(rows, trial, current)

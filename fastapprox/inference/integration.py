@@ -38,12 +38,14 @@ class Node(NamedTuple):
     covariance : ndarray
         Of the few coefficients whose mixed covariance is to be exact.
     converged : bool
+    inclusion : ndarray or None
     """
 
     log_density: float
     mean: Array
     covariance: Array
     converged: bool
+    inclusion: Array | None = None
 
 
 class Mixture(NamedTuple):

@@ -173,6 +173,8 @@ class Fit:
         Replaces the objective's, if the fit ran in other coordinates.
     hyper : Hyper
         The posterior of what the fit learned besides the coefficients.
+    inclusion : ndarray or None
+        Each coefficient's probability of not being zero, if the prior lets any be.
     """
 
     mean: Array
@@ -185,6 +187,7 @@ class Fit:
     predictor: Predictor | None = None
     centring: Centring | None = None
     hyper: Hyper = field(default_factory=Hyper)
+    inclusion: Array | None = None
 
 
 class Model(ABC):

@@ -27,6 +27,8 @@ class FitRecord:
         Each iteration's distance from the answer.
     notes : tuple of str
         Sentences for the summary.
+    inclusion : ndarray or None
+        None unless the prior lets coefficients be zero.
     first_prior : FirstPrior, Gaussian or None
         That of the chain of updates, if it is known and Gaussian.
     kept : float
@@ -50,6 +52,7 @@ class FitRecord:
     n_iter: int
     history: Array
     notes: tuple[str, ...]
+    inclusion: Array | None = None
     first_prior: FirstPrior | Gaussian | None = None
     kept: float = 1.0
 

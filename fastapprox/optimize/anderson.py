@@ -26,13 +26,14 @@ class Anderson:
         x and g(x) in turn, oldest first.
     products : ndarray
         Inner products of their residuals.
-    damping : float
-        How much of the mixed residual a step takes.
+    damping, ceiling : float
+        How much of the mixed residual a step takes, and the most that it ever may.
     """
 
     vectors: tuple[Any, ...]
     products: Array = field(default_factory=lambda: np.ones((1, 1)))
     damping: float = 1.0
+    ceiling: float = 1.0
 
     def weights(self) -> Array:
         """The weight of each of ``vectors`` in the next x."""
@@ -46,9 +47,11 @@ class Anderson:
     def extended(self, x: Any, image: Any, products: Callable[..., Array]) -> "Anderson":
         """With one more iterate; ``products(*vectors)`` gives those of the residuals."""
         vectors = (*self.vectors[-2 * _MEMORY :], x, image)
-        return Anderson(vectors, products(*vectors), min(1.0, 1.25 * self.damping))
+        damping = min(self.ceiling, 1.25 * self.damping)
+        return Anderson(vectors, products(*vectors), damping, self.ceiling)
 
     def restarted(self) -> "Anderson":
         """After a bad step: only the latest iterate, with more damping if it was already alone."""
         alone = len(self.products) == 1
-        return Anderson(self.vectors[-2:], damping=self.damping / (2 if alone else 1))
+        damping = self.damping / (2 if alone else 1)
+        return Anderson(self.vectors[-2:], damping=damping, ceiling=self.ceiling)

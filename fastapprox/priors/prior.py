@@ -16,7 +16,10 @@ from fastapprox.gaussian.form import LOG_2PI, Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.recentred import Recentred
 from fastapprox.priors.hyperparameters import Hyperparameter, Score
+from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.terms import Moments, PriorTerm
+
+Blocks = tuple[tuple[Array, Precision], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,8 @@ class GaussianPrior:
         Whether those sds tell all.
     source : Gaussian or None
         The earlier posterior, in its own coordinates.
+    blocks : tuple
+        The positions and the precision of each block that its sds do not tell all of.
     """
 
     mean: Array
@@ -40,6 +45,7 @@ class GaussianPrior:
     sd: Array | None = None
     independent: bool = False
     source: Gaussian | None = None
+    blocks: Blocks = ()
 
     @classmethod
     def from_sds(cls, mean: Array, sd: Array) -> "GaussianPrior":
@@ -49,12 +55,26 @@ class GaussianPrior:
         return cls(mean, precision, sd, True)
 
     @classmethod
+    def from_blocks(cls, mean: Array, sd: Array, blocks: Blocks) -> "GaussianPrior":
+        """Independent, but for the coefficients in any ``blocks``."""
+        if not blocks:
+            return cls.from_sds(mean, sd)
+        return cls(mean, BlockDiagonal.beside(blocks, sd), sd, blocks=blocks)
+
+    @classmethod
     def from_gaussian(cls, q: Gaussian, centring: Centring) -> "GaussianPrior":
         """A Gaussian as seen from ``centring``. Nothing else of a posterior is kept."""
         between = centring.seen_from(q._centring)
         source = Gaussian._of(q._theta, q._form, q._centring)
         precision = q._form if between.centre is None else Recentred(q._form, between)
         return cls(between.from_user(q._theta), precision, source=source)
+
+    def replaced(self, positions: Array, mean: Array, sd: Array) -> "GaussianPrior":
+        """With other means and sds for some coefficients that are independent of the rest."""
+        assert self.sd is not None
+        means, sds = self.mean.copy(), self.sd.copy()
+        means[positions], sds[positions] = mean, sd
+        return GaussianPrior.from_blocks(means, sds, self.blocks)
 
     @cached_property
     def flat(self) -> Array:
@@ -93,6 +113,19 @@ class Prior:
         """What a fit is to learn."""
         return tuple(each for term in self.terms for each in term.hyperparameters)
 
+    @cached_property
+    def spiked(self) -> Spiked | None:
+        """The term that is not Gaussian, if there is one. `at` has its mean and variance only."""
+        return next((term for term in self.terms if isinstance(term, Spiked)), None)
+
+    def refuse_spikes(self, use: str) -> None:
+        """Raise, if the prior has no density."""
+        if self.spiked:
+            raise ValueError(
+                f"fa.SpikeSlab has a point mass at zero, and so no density for {use}. Fit it with "
+                "fa.ep, and assess that with fa.loo."
+            )
+
     @property
     def start(self) -> Array:
         """The first guess at the hyperparameters."""
@@ -112,9 +145,7 @@ class Prior:
             mean[term.positions], sd[term.positions] = term.means, term.sds(own)
             if precision := term.precision(own):
                 parts.append((term.positions, precision))
-        if not parts:
-            return GaussianPrior.from_sds(np.concatenate([mean] * self.predictors), sd)
-        return GaussianPrior(mean, BlockDiagonal.beside(parts, sd), sd)
+        return GaussianPrior.from_blocks(np.concatenate([mean] * self.predictors), sd, tuple(parts))
 
     def score(self, values: Array, moments: Moments) -> Score:
         """The evidence's dependence on the hyperparameters."""

@@ -124,6 +124,55 @@ class LearnedNormal(_PerColumn):
         return f"LearnedNormal(groups={groups}, autoscale={self.autoscale})"
 
 
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class SpikeSlab(_PerColumn):
+    """Each slope is zero, or else normal with mean zero. Only `ep` fits it.
+
+    ``post.inclusion`` then has each coefficient's probability of not being zero.
+
+    Parameters
+    ----------
+    expected : float
+        How many of the slopes are expected not to be zero, before seeing the data.
+    sd : float or array_like
+        Of a slope that is not zero: one value for all columns, or one for each.
+    autoscale : bool
+        Divide ``sd`` by each column's scale, and for `Linear` multiply it by the sd of ``y``, so
+        that units do not matter.
+    """
+
+    expected: float
+    sd: Any
+    autoscale: bool
+    # As a fit reports it, it covers all columns: those that are sure to be normal have these too.
+    mean: Any = 0.0
+    _probability: Array | None = None
+
+    def __init__(self, expected: float = 5, sd: ArrayLike = 1.5, autoscale: bool = True) -> None:
+        if isinstance(expected, bool) or not (
+            isinstance(expected, Real) and 1e-9 < expected < 1e18
+        ):
+            raise ValueError(
+                f"expected must be one positive number, not {expected!r:.60}: how many slopes are "
+                "not zero."
+            )
+        vars(self).update(vars(Normal(0.0, sd, autoscale=autoscale)), expected=expected)
+
+    @classmethod
+    def _unchecked(cls, mean: Array, sd: Array, probability: Array) -> "SpikeSlab":
+        """As a fit reports it, with each column's probability of not being zero."""
+        prior, expected = object.__new__(cls), round(float(probability[probability < 1].sum()), 9)
+        vars(prior).update(vars(Normal._unchecked(mean, sd)))
+        vars(prior).update(expected=expected, _probability=frozen(probability))
+        return prior
+
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4, threshold=8):
+            return (
+                f"SpikeSlab(expected={self.expected:g}, sd={self.sd}, autoscale={self.autoscale})"
+            )
+
+
 @dataclass(frozen=True)
 class GroupPrior:
     """The prior on the sds and correlations of group effects.

@@ -30,7 +30,7 @@ class Posterior(Result, Gaussian):
         Rows of data.
     classes : ndarray or None
         The labels, in order.
-    prior : Normal, Flat, Gaussian or None
+    prior : Normal, Flat, SpikeSlab, Gaussian or None
         The slopes' prior as used.
     hyper : Hyper
         The hyperparameters that the fit learned, if any.

@@ -16,6 +16,7 @@ from fastapprox._types import Array, Seed
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.record import FitRecord
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.hyper import Hyper
 from fastapprox.results.effects import Effect, effect
 from fastapprox.results.intervals import interval_of
@@ -99,6 +100,12 @@ class Result(Distribution):
     def sd(self) -> Array:
         """Each coefficient's standard deviation, of shape (dim,)."""
         return self._held.sd  # found once, for the summary too
+
+    @cached_property
+    def inclusion(self) -> Array:
+        """Each coefficient's probability of not being zero: 1, except under a `SpikeSlab`."""
+        found = self._record.inclusion
+        return frozen(np.ones(self.dim) if found is None else found)
 
     def _position(self, name: str) -> int:
         names, index = self._record.spelled, self._record.index

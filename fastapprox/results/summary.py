@@ -62,6 +62,7 @@ class Summary:
             With the columns ``mean``, ``sd``, ``lower`` and ``upper``; with ``exp=True`` they are
             ``ratio``, ``lower`` and ``upper``. ``sign=True`` adds ``P(> 0)``. Bounded parameters
             follow, on their own scale.
+            Under a `SpikeSlab` there is a last column, ``inclusion``.
         """
         pandas = require("pandas", "frames")
         names, own = self._record.spelled, self._bounded(self._positions)
@@ -73,7 +74,9 @@ class Summary:
             "upper",
             *[_SIGN] * self._sign,
         ]
-        return pandas.DataFrame(values, pandas.Index(index, name="name"), columns)
+        frame = pandas.DataFrame(values, pandas.Index(index, name="name"), columns)
+        inclusion = self._record.inclusion
+        return frame if inclusion is None else frame.assign(inclusion=inclusion[self._positions])
 
     def _values(self, positions: Array) -> Array:
         q = self._record.distribution
@@ -116,12 +119,21 @@ class Summary:
     def _layout(self) -> Layout:
         rows: list[list[str]] = []
         shown = []
-        for part in _shortened(self._listed, _MOST_ROWS if self._chosen is None else _MOST_CHOSEN):
+        inclusion, most = (
+            self._record.inclusion,
+            _MOST_ROWS if self._chosen is None else _MOST_CHOSEN,
+        )
+        for part in _shortened(self._listed, most, inclusion):
             if isinstance(part, str):
                 rows.append([part])
                 continue
             names = [self._record.names[i] for i in part.tolist()]
             rows += map(self._cells, names, self._values(part))
+            if inclusion is not None:
+                for row, value in zip(
+                    rows[len(rows) - len(part) :], inclusion[part].tolist(), strict=True
+                ):
+                    row.append(f"{value:.3f}")
             shown.append(part)
         if own := self._bounded(np.concatenate(shown)):
             rows += [["On the model's own scale:"], *map(self._cells, own, own.values())]
@@ -130,6 +142,9 @@ class Summary:
         tails = [f"{50 * (1 + sign * self._level):.10g}%" for sign in (-1, 1)]
         header = ["", *([spoken.ratio_name] if self._exp else ["mean", "sd"]), *tails]
         header += [_SIGN] * self._sign
+        if inclusion is not None:
+            header.append("inclusion")
+            rows = [row + [""] * (len(header) - len(row)) if len(row) > 1 else row for row in rows]
         below = _footer(self._record)
         below += self._record.hyper._remarks if hyper else []
         if self._levels:
@@ -165,9 +180,12 @@ class Summary:
         return self._positions[~np.isin(self._positions, counted)]
 
 
-def _shortened(positions: Array, most: int) -> list[Array | str]:
+def _shortened(positions: Array, most: int, inclusion: Array | None) -> list[Array | str]:
     if len(positions) <= most:
         return [positions]
+    if inclusion is not None:
+        likeliest = positions[np.argsort(-inclusion[positions], kind="stable")[: 2 * _ENDS]]
+        return [likeliest, f"{GAP} {len(positions) - 2 * _ENDS:,} more, of no higher inclusion"]
     return [positions[:_ENDS], f"{GAP} {len(positions) - 2 * _ENDS:,} more", positions[-_ENDS:]]
 
 

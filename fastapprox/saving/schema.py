@@ -26,7 +26,7 @@ from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.network.predictor import NetworkPredictor
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
-from fastapprox.priors.stated import Flat, Normal
+from fastapprox.priors.stated import Flat, Normal, SpikeSlab
 from fastapprox.saving import covariances, encodings
 from fastapprox.saving.covariances import CENTRING, FORM, centring_fits
 from fastapprox.saving.encodings import ENCODING, LITERAL
@@ -104,12 +104,13 @@ def _posterior_is_sound(post: Any) -> bool:
     if isinstance(predictor, RegressionPredictor):
         dim = predictor.predictors * (predictor.width + predictor.intercept)
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
-        if isinstance(post.prior, Normal):
+        if isinstance(post.prior, Normal | SpikeSlab):
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)
     else:
         dim = predictor.net.dim if isinstance(predictor, NetworkPredictor) else len(predictor.low)
         fits = centre is None and np.size(getattr(post.prior, "sd", 0)) <= dim
     q = post.distribution
+    fits = fits and (post.inclusion is None or len(post.inclusion) == dim)
     return (
         fits
         and (isinstance(q, Chains) or _gaussian_is_sound(q))
@@ -172,7 +173,7 @@ _FIT = {
     "names": OneOf("names", "column_names"),
     "predictor": OneOf("regression", "network", "density", "curve"),
     "classes": Maybe(Many(LITERAL)),
-    "prior": Maybe(OneOf("normal", "flat", "gaussian")),
+    "prior": Maybe(OneOf("normal", "flat", "spike_slab", "gaussian")),
     "method": Plain(str, ("laplace", "vi", "ep")),
     "covariance": Plain(str, ("full", "diagonal", "implicit")),
     "log_evidence": REAL,
@@ -204,6 +205,7 @@ RECORDS = {
         {
             **_GAUSSIAN,
             **_FIT,
+            "inclusion": Added(Maybe(VECTOR), None),
             "first_prior": Added(Maybe(OneOf("first_prior", "gaussian")), None),
             "kept": Added(REAL, 1.0),
         },
@@ -230,6 +232,13 @@ RECORDS = {
         sound=lambda first: (
             len(first.mean) == len(first.sd) and centring_fits(first.centring, len(first.sd))
         ),
+    ),
+    "spike_slab": Record(
+        SpikeSlab,
+        {"mean": VECTOR, "sd": VECTOR, "probability": VECTOR},
+        SpikeSlab._unchecked,
+        lambda prior: {"probability": prior._probability},
+        lambda prior: len(prior.mean) == len(prior.sd) == len(prior._probability),
     ),
     "flat": Record(Flat, {}),
     "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),
