@@ -64,6 +64,9 @@ def _shrunk_by_default(objective: Regression, fit: Fit) -> str | None:
     moves = np.where(slopes.ravel() != 0, np.abs(move), 0) / np.sqrt(fit.form.variances())
     if (worst := moves.max()) <= 1:
         return None
+    here, doubled = (objective.likelihood.evaluate(k * fit.mean).loss for k in (1, 2))
+    if doubled < here:  # the outcomes are all but separated, and any prior decides the estimate
+        return None
     return (
         f"The default prior moves the estimate of {objective.names[int(moves.argmax())]!r} by "
         f"{worst:.1f} sds or more. If effects so large are plausible, pass a wider prior, such as "
