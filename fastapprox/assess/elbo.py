@@ -10,8 +10,9 @@ from fastapprox._arguments import as_count, as_flag, as_rng, check_size
 from fastapprox._types import Array, Seed
 from fastapprox.assess.importance import target_of, weighed_pairs
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.inference.model import Model
-from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.inference.model import Model, Objective
+from fastapprox.kernels.linalg import TILE
+from fastapprox.kernels.runtime.threads import limit_blas, using_threads
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,19 +58,23 @@ def elbo(
     """
     objective, draws = target_of(model, q, "q"), as_count(draws, "draws", 2)
     check_size((draws,), "elbo", "Use fewer draws: its error falls as their square root.")
-    scale = q.scale if as_flag(gradient, "gradient") else None
-    pairs, values = max(2, (draws + 1) // 2), []
-    by_mean, moment = np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
+    gradient, rng = as_flag(gradient, "gradient"), as_rng(seed)
     with using_threads():
-        for offsets, log_weights, pull, pulls in weighed_pairs(
-            objective, q, pairs, as_rng(seed), gradient
-        ):
-            values.append(log_weights.mean(0))
-            by_mean -= pull * offsets.shape[1] / pairs
-            if scale is not None:
-                moment -= (
-                    offsets @ pulls.T if scale.ndim == 2 else (offsets * pulls).sum(1)
-                ) / pairs
+        if q.dim <= TILE:  # BLAS's own threads would only delay such small products
+            limit_blas()
+        return _estimate(objective, q, max(2, (draws + 1) // 2), gradient, rng)
+
+
+def _estimate(
+    objective: Objective, q: Gaussian, pairs: int, gradient: bool, rng: np.random.Generator
+) -> Elbo:
+    scale, values = q.scale if gradient else None, []
+    by_mean, moment = np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
+    for offsets, log_weights, pull, pulls in weighed_pairs(objective, q, pairs, rng, gradient):
+        values.append(log_weights.mean(0))
+        by_mean -= pull * offsets.shape[1] / pairs
+        if scale is not None:
+            moment -= (offsets @ pulls.T if scale.ndim == 2 else (offsets * pulls).sum(1)) / pairs
     logs = np.concatenate(values)
     value = float(logs.mean()) if objective.proper else math.nan
     se = abs(value)

@@ -34,7 +34,10 @@ class AtDispersions:
         if index not in self._pieces:
             middle = self._own.low + index + 0.5
             series = chebyshev.chebinterpolate(
-                lambda nodes: [self._likelihood.at(middle + x / 2).constant for x in nodes], _DEGREE
+                lambda nodes: np.array(
+                    [self._likelihood.at(middle + x / 2).constant for x in nodes]
+                ),
+                _DEGREE,
             )
             self._pieces[index] = series, np.append(2 * chebyshev.chebder(series), 0)
         return self._pieces[index]
@@ -105,7 +108,8 @@ class NoiseScaling:
         self, objective: Regression, theta: Array, color_transpose: Callable[[Array], Array]
     ) -> None:
         rows, likelihood = objective.rows, objective.likelihood
-        design = rows.transposed_times(np.diag(np.sqrt(likelihood.data.weight)))
+        precisions: Any = likelihood.data.weight
+        design = rows.transposed_times(np.diag(np.sqrt(precisions)))
         self._axes, sizes, _ = np.linalg.svd(color_transpose(design), full_matrices=False)
         self._shares = np.minimum(sizes[:, None] ** 2, 1)
         self._pull = self._axes.T @ color_transpose(likelihood.evaluate(theta).gradient[:, None])
