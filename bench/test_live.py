@@ -68,6 +68,7 @@ def test_a_chain_with_forgetting(trial):
 
     early = advance(fa.laplace(fa.Logistic(X[0], y[0])), 100)
     late = advance(early, steps)
+    assert np.linalg.eigvalsh(late.cov).min() > 0
     before, after = (
         harness.measure(lambda: advance(early, 100)),
         trial.time(lambda: advance(late, 100)),

@@ -26,7 +26,9 @@ from fastapprox.tabular.labels import as_labels
 from fastapprox.tabular.table import Table
 
 
-def read_design(X: Any, encoding: Encoding | None, groups: str = "fitted") -> Encoded:
+def read_design(
+    X: Any, encoding: Encoding | None, groups: str = "fitted", dense_rows: int = 0
+) -> Encoded:
     """``X`` in memory as a 2-D array or sparse matrix; a frame is matched to ``encoding``."""
     check_groups_option(groups)
     if is_dask(X):
@@ -39,7 +41,7 @@ def read_design(X: Any, encoding: Encoding | None, groups: str = "fitted") -> En
     if type(X) is not np.ndarray and frames.is_frame(X):
         encoding = encoding or frames.by_position(X)
         assert encoding is not None
-        return encoding.transform(X, groups)
+        return encoding.transform(X, groups, dense_rows)
     if needs_frame:
         raise TypeError(
             "X must be a data frame or a dict, since this model was built from named columns with "

@@ -23,7 +23,7 @@ from fastapprox.design.inputs import (
 )
 from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.distribution import Distribution
-from fastapprox.gaussian.form import Rooted
+from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.projection import project
 from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
@@ -40,7 +40,8 @@ from fastapprox.tabular import columns as frames
 from fastapprox.tabular.encoding import Encoded, Encoding
 from fastapprox.tabular.groups import GroupTerm
 
-_FEW = 2**13  # entries of X so few that a pass's bookkeeping would cost more than its arithmetic
+_NARROW = 256  # columns up to which a few rows of dummies are quicker dense
+_FEW = 2**14  # entries of X so few that a pass's bookkeeping would cost more than its arithmetic
 _HELD = 2**22  # values in the covariances of the rows that are predicted at once
 _WIDE = 1000  # columns beyond which a formula's design is given as a sparse matrix
 
@@ -244,7 +245,8 @@ class RegressionPredictor(Predictor):
         return map_rows(task, task(np.empty((0, self.width)), None, 0).shape[1:], matrix, offset)
 
     def _matrix(self, X: Any, groups: str) -> Encoded:
-        encoded = read_design(X, self.encoding, groups)
+        few = _FEW // (1 + self.width) if self.width < _NARROW and self.predictors == 1 else 0
+        encoded = read_design(X, self.encoding, groups, few)
         self._check_width(encoded.matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
         return encoded
 
@@ -287,17 +289,23 @@ class RegressionPredictor(Predictor):
     def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
         """Shapes (n,) and (n,); with m linear predictors, (n, m) and (n, m, m)."""
         form, centre, block, m = q._form, q._centring.centre, new.rows.block, self.predictors
-        few = isinstance(block, DenseBlock) and block.entries <= _FEW and isinstance(form, Rooted)
-        if few and m == 1:
+        few = m == 1 and isinstance(block, DenseBlock) and block.entries <= _FEW
+        if few and (isinstance(form, Rooted) or (self.groups and form.name == "full")):
             design = np.ones((new.rows.n, q.dim))
             np.subtract(
                 block.matrix(), 0.0 if centre is None else centre, out=design[:, self.intercept :]
             )
             if np.isfinite(design).all():
-                roots = form.root_of(design.T)
-                return new.completed(design @ q._theta[:, None], np.square(roots, out=roots).sum(0))
+                return new.completed(design @ q._theta[:, None], _forms(form, design.T))
         with using_threads(), np.errstate(invalid="ignore", over="ignore"):
             return new.completed(*project(q, new.rows, self.intercept, m))
+
+
+def _forms(form: Form, columns: Array) -> Array:
+    """zᵀ Σ z for each column; a sum of squares keeps more digits, if there is a root."""
+    if isinstance(form, Rooted):
+        return np.square(form.root_of(columns)).sum(0)
+    return np.maximum((columns * form.solve(columns)).sum(0), 0)
 
 
 def _refuse_dask(X: Any) -> None:

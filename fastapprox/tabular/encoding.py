@@ -13,7 +13,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import Numeric, numbers
 from fastapprox.tabular.groups import GroupTerm, Unseen
-from fastapprox.tabular.matrix import assemble
+from fastapprox.tabular.matrix import TermColumns, assemble
 from fastapprox.tabular.products import Product, product_names, product_width, read_products
 from fastapprox.tabular.table import Table
 
@@ -72,17 +72,18 @@ class Encoding(ABC):
         """Everything that it reads from a frame."""
 
     @abstractmethod
-    def encode(self, table: Table, groups: str = "fitted") -> Encoded:
+    def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """`transform`, for a frame that is already wrapped."""
 
-    def transform(self, X: Any, groups: str = "fitted") -> Encoded:
+    def transform(self, X: Any, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The design for every row of the frame ``X``, whose columns are matched by name.
 
         With ``groups="new"`` every level of a group term is unseen, and with "zero" the group
-        terms have no part. Neither needs the grouping columns.
+        terms have no part. Neither needs the grouping columns. Up to ``dense_rows`` rows come as
+        an array, which for so few is quicker to make than a sparse matrix.
         """
         check_groups_option(groups)
-        return self.encode(Table(X, "X"), groups)
+        return self.encode(Table(X, "X"), groups, dense_rows)
 
     def extended(self, X: Any) -> "Encoding":
         """The encoding with the new levels in ``X`` appended to each group term."""
@@ -100,7 +101,7 @@ class ColumnEncoding(Encoding):
         """The columns."""
         return tuple(Column(name) for name in self.names)
 
-    def encode(self, table: Table, groups: str = "fitted") -> Encoded:
+    def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The columns in the order of training, without a copy where the frame allows."""
         table.require(self.names)
         matrix = table.block(self.names) if table.is_numeric(self.names) else None
@@ -175,7 +176,7 @@ class TermEncoding(Encoding):
             for groups, sources in (("zero", zero), ("new", new), ("fitted", self.sources))
         }
 
-    def encode(self, table: Table, groups: str = "fitted") -> Encoded:
+    def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The design: sparse if it has group terms or is mostly dummies."""
         table.require(self._needed["new" if groups == "fitted" else groups])
         if groups == "fitted":
@@ -190,6 +191,8 @@ class TermEncoding(Encoding):
         blocks += [block for block, _ in grouped]
         offsets = [factor.read(table).values[:, 0] for factor in self.offsets]
         offset = np.sum(offsets, axis=0) if offsets else None
+        if len(table) <= dense_rows:
+            return Encoded(_scattered(blocks, len(table), len(self.names)), unseen, offset)
         return Encoded(assemble(blocks, len(table), bool(self.random)), unseen, offset)
 
     def extended(self, X: Any) -> "TermEncoding":
@@ -201,6 +204,17 @@ class TermEncoding(Encoding):
         random = tuple(term.extended(table) for term in self.random)
         same = all(new is old for new, old in zip(random, self.random, strict=True))
         return self if same else replace(self, random=random)
+
+
+def _scattered(blocks: list[TermColumns], rows: int, width: int) -> Array:
+    matrix, each, start = np.zeros((rows, width)), np.arange(rows)[:, None], 0
+    for values, indices, size in blocks:
+        if indices is None:
+            matrix[:, start : start + size] = values
+        else:
+            matrix[each, start + indices] = values
+        start += size
+    return matrix
 
 
 def _looks_finite(matrix: Array) -> bool:

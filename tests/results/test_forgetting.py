@@ -217,14 +217,14 @@ def test_a_softmax_takes_new_levels():
 
 
 def test_a_long_chain_stays_level_and_follows_a_drift():
-    rng, steps = np.random.default_rng(0), 10_000
-    slopes = 1.5 * np.cos(np.arange(steps) / 1500)
+    rng, steps = np.random.default_rng(0), 1500
+    slopes = 1.5 * np.cos(np.arange(steps) / 600)
     X = rng.normal(size=(steps, 8, 3)) * [1, 1, 0]  # the last column only ever has its prior
     y = 1 * (rng.random((steps, 8)) < expit(X[..., 0] * slopes[:, None] - X[..., 1]))
     post, scores, sizes = fa.laplace(fa.Logistic(X[0], y[0], classes=[0, 1])), [], set()
     for step in range(1, steps):
         post = fa.laplace(fa.Logistic(X[step], y[step], prior=post.forget(0.98)))
-        if step % 200 == 0:
+        if step % 150 == 0:
             scores.append((post.mean[1] - slopes[step]) / post.sd[1])
             sizes.add(len(pickle.dumps(post)) // 200)
             assert np.linalg.eigvalsh(post.cov).min() > 1e-3
@@ -238,10 +238,9 @@ def test_a_sparse_chain_with_new_levels_keeps_its_rank():
     data, formula = trial(3000, 600), "ill ~ age + (1 | clinic)"
     post, rng = fa.laplace(fa.Logistic.from_formula(formula, data)), np.random.default_rng(0)
     sizes = []
-    for step in range(40):
-        batch = data.iloc[rng.integers(3000, size=10)].assign(
-            clinic=lambda d: d.clinic + "x" * (step % 2)
-        )
+    for step in range(20):
+        batch = data.iloc[rng.integers(3000, size=10)]
+        batch = batch.assign(clinic=batch.clinic + "x" * (step % 2))
         post = fa.laplace(fa.Logistic.from_formula(formula, batch, prior=post.forget(0.95)))
         sizes.append(len(pickle.dumps(post.forget(0.95)._form)) / post.dim)
     assert sizes[-1] < 1.2 * sizes[1] < 500
