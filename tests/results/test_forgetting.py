@@ -146,6 +146,13 @@ def test_what_knows_no_first_prior_says_so():
         fitted("mcmc")[0].forget(0.5)
 
 
+def test_a_saved_sample_still_returns_to_its_first_prior():
+    post = fa.load(Path(__file__).parents[1] / "saving" / "version2" / "forgotten.npz")
+    X = np.sin(np.arange(1, 25).reshape(12, 2) ** 2)
+    assert_blend(post, *stated(X, 0, 2), 0.5, tol=1e-3)
+    assert "multiplied by 0.5" in str(post)
+
+
 def newton(Z, y, mean, cov):
     precision, w = np.linalg.inv(cov), mean
     for _ in range(30):
