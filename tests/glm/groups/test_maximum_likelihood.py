@@ -122,9 +122,9 @@ def test_separation_in_a_fixed_effect_is_named():
         fa.laplace(fa.Logistic.from_formula("y ~ z + (1 | g)", data, prior=fa.Flat()))
 
 
-def test_wide_proper_priors_give_the_slopes_and_sds_of_flat_ones():
+def test_wide_proper_priors_give_the_slopes_of_flat_ones():
     flat = fa.laplace(public("ohio", prior=fa.Flat()))
     wide = fa.laplace(public("ohio", prior=fa.Normal(0, 100), group_prior=fa.GroupPrior(100)))
-    # Not the intercept: it falls as the group sd rises, and the sd's mean lies above its mode.
+    # Not the intercept, which moves with the group sd: one fit maximises that, one integrates it.
     assert_allclose((wide.mean - flat.mean)[1:3] / flat.sd[1:3], 0, atol=0.25)
-    assert_allclose(wide.sd[:3], flat.sd[:3], 0.05)
+    assert_allclose(wide.sd[1:3], flat.sd[1:3], 0.05)
