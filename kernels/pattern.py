@@ -61,15 +61,24 @@ def fill_ranks(starts: Array, rows: Array, core: int, ranks: Array) -> None:
 @helper
 def _fetched(columns: Array, table: Array) -> int:
     """The entries before this one should `_fetch`: none, if the table stays in cache."""
-    return columns.size - 2 * _AHEAD if table.size > _CACHED else 0
+    return columns.size - 3 * _AHEAD if table.size > _CACHED else 0
 
 
 @helper
-def _fetch(index: Any, entry: int, places: Any, table: Any, width: int) -> None:
-    prefetch(places, index[entry + 2 * _AHEAD])
-    at = places[index[entry + _AHEAD]] * width
-    prefetch(table, at)
-    prefetch(table, at + width - 1)
+def _fetch(
+    index: Any, entry: int, places: Any, lookup: Any, below: Any, table: Any, width: int
+) -> None:
+    """Ask for what later entries will need, in three stages, as each address needs the last."""
+    starts, _, words, _, stride, core = lookup
+    prefetch(places, index[entry + 3 * _AHEAD])
+    j = places[index[entry + 2 * _AHEAD]]
+    prefetch(table, j * width)
+    prefetch(table, j * width + width - 1)
+    if stride:
+        prefetch(words, j * stride)
+        prefetch(starts, j)
+        j = places[index[entry + _AHEAD]]
+        prefetch(below, starts[max(min(j, core), 0)])
 
 
 @helper
@@ -145,7 +154,7 @@ def add_gram(
         first, dense = bounds[i], pointer(X, i * d)
         for entry in range(first, bounds[i + 1]):
             if entry < fetched:
-                _fetch(index, entry, place, pointer(panel, 0), width)
+                _fetch(index, entry, place, lookup, out, pointer(panel, 0), width)
             j, factor = np.int64(place[index[entry]]), weights[i] * data[entry]
             if not 0 <= j < size:
                 continue
@@ -198,7 +207,7 @@ def quadratic_forms(
         summed, rest, found = 0.0, 0.0, True
         for entry in range(first, last):
             if entry < fetched:
-                _fetch(index, entry, place, lines, width)
+                _fetch(index, entry, place, lookup, inverse, lines, width)
             j = np.int64(place[index[entry]])
             if j < 0:
                 rest += data[entry] ** 2 * pointer(apart, 0)[index[entry]]

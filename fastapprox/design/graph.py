@@ -68,6 +68,15 @@ class Survey(NamedTuple):
     edges: Array
     sample: int
 
+    @property
+    def _degrees(self) -> Array:
+        return np.unique(self.edges >> HALF, return_counts=True)[1]
+
+    @property
+    def size(self) -> float:
+        """About how many edges there are. The top two are left out, lest a stray hub sway it."""
+        return self.sample * float(np.sort(self._degrees)[:-2].sum()) / 2
+
     def is_tangled(self, most_core: int) -> bool:
         """Whether the graph is large, and looks sure to leave a core above ``most_core`` columns.
 
@@ -75,12 +84,10 @@ class Survey(NamedTuple):
         neighbours cost nothing. The others must meet few columns between them, as those all end
         in the core.
         """
-        degrees = np.unique(self.edges >> HALF, return_counts=True)[1]
-        ranked = np.sort(degrees)
-        size = self.sample * ranked[:-2].sum() / 2  # a stray hub would sway the estimate
-        light = len(ranked) - most_core // self.sample
-        if size > 2 * MOST_EDGES or size < _QUICK_EDGES or light <= 0:
-            return bool(size > 2 * MOST_EDGES)
+        degrees = self._degrees
+        ranked, light = np.sort(degrees), len(degrees) - most_core // self.sample
+        if self.size < _QUICK_EDGES or light <= 0:
+            return False
         middling = (degrees > 2 + 4 * self.pairs / self.entries) & (degrees < ranked[light - 1])
         return (
             len(np.unique(self.edges[np.repeat(middling, degrees)] & LOW_HALF)) > 1.25 * most_core

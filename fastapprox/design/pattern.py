@@ -22,6 +22,7 @@ from fastapprox.kernels.runtime.jit import frozen
 # Costs are counted in the multiply-adds of a large BLAS product.
 SPARSE_COST = 25  # of one on scattered values
 PAIR_COST = 100  # of finding the place of a pair of entries
+_EDGE_COST = 4000  # of listing, sorting and ordering each distinct pair
 MOST_CORE = 20_000
 _MOST_ENTRIES = 2**27
 _MOST_WORK = 2e10  # multiply-adds on scattered values
@@ -202,7 +203,8 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
     most_core = int(min(MOST_CORE, (2 * budget) ** (1 / 3)))
     if rows.entries**2 * m > 2**20 * rows.n:  # enough pairs that finding them all may be slow
         glance = survey(rows)
-        if PAIR_COST * glance.pairs * m**2 > budget or glance.is_tangled(most_core // m):
+        cost = (PAIR_COST * glance.pairs + _EDGE_COST * glance.size) * m**2
+        if cost > budget or glance.size > 2 * MOST_EDGES or glance.is_tangled(most_core // m):
             return None
     graph = find_graph(rows)
     if graph is None or (len(graph.edges) + graph.touched.sum()) * m**2 > MOST_EDGES:

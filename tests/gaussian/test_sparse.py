@@ -189,7 +189,7 @@ def test_nested_factors_fill_nothing_and_crossed_ones_leave_the_smaller():
 
 
 def test_a_pattern_over_budget_is_given_up():
-    X = sparse.random_array((40_000, 40_000), density=2e-4, format="csr", rng=0)
+    X = sparse.random_array((40_000, 40_000), density=2e-4, format="csr", random_state=0)
     assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(40_000)), 1e10) is None
 
 
@@ -245,3 +245,9 @@ def test_a_prior_with_a_term_of_low_rank_and_new_coefficients_stays_sparse():
     assert_allclose(form.solve(np.eye(46)), np.linalg.inv(P), atol=1e-9)
     assert_allclose(form.log_det, np.linalg.slogdet(P)[1])
     assert_allclose(form.row_variances(rows), np.einsum("ij,ji->i", Z, np.linalg.solve(P, Z.T)))
+
+
+def test_long_rows_are_given_up_before_their_pairs_are_listed(monkeypatch):
+    monkeypatch.setattr("fastapprox.design.pattern.find_graph", None)
+    X = sparse.random_array((200, 50_000), density=0.006, format="csr", random_state=0)
+    assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(50_000)), 1e10) is None

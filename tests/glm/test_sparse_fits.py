@@ -87,8 +87,16 @@ def test_everything_after_the_fit(tmp_path):
     assert np.abs(np.cov(white) - np.eye(121)).max() < 0.1
     model, dense_model = fa.Logistic(sparse.csr_array(X), y), fa.Logistic(X, y)
     assert_allclose(fa.loo(model, post).pointwise, fa.loo(dense_model, dense).pointwise, atol=1e-5)
-    ours, theirs = fa.check(model, post, draws=400), fa.check(dense_model, dense, draws=400)
-    assert abs(ours.log_evidence - theirs.log_evidence) < 2
+    ours, theirs = fa.elbo(model, post), fa.elbo(dense_model, dense)
+    assert abs(ours.value - theirs.value) < 4 * np.hypot(ours.se, theirs.se)
+
+
+def test_check_finds_an_accurate_fit_so():
+    rng = np.random.default_rng(0)
+    X = sparse.csr_array(np.eye(12)[np.arange(600) % 12])
+    model = fa.Poisson(X, rng.poisson(5, 600), prior=fa.Normal())
+    post = fa.ep(model)
+    assert is_sparse_form(post) and fa.check(model, post).mean_error < 0.15
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -198,7 +206,8 @@ def test_too_many_columns_are_refused_at_once():
 
 
 @pytest.mark.parametrize(("covariance", "per_row"), [("full", 5), ("full", 3_000), ("diagonal", 5)])
-def test_one_row_is_predicted_without_an_array_for_each_column(covariance, per_row):
+def test_one_row_is_predicted_without_an_array_for_each_column(covariance, per_row, monkeypatch):
+    monkeypatch.setattr(choice, "_SPARSE_OVERHEAD", 0)  # so that long rows go to the n x n form
     X, y = one_hot(61, 2**15, per_row)
     post, row = fa.laplace(fa.Logistic(X[:60], y[:60]), covariance=covariance), X[[60]]
     row = sparse.csr_array((row.data[:5], row.indices[:5], [0, 5]), row.shape)

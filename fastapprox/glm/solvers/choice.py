@@ -17,6 +17,7 @@ from fastapprox.inference.settings import AUTO_FULL, Settings
 _SPARSE_OVERHEAD = 3e6  # Python's share
 _SEARCH_OVERHEAD = 2e7  # and that in finding the pattern
 _IMPLICIT_COST = 1e4  # of a whole implicit fit, for each entry of a gradient pass
+_KEEPING_ROWS = 2.5e9  # the n x n form's handicap
 _SLOW_UPDATE = 2e10
 
 
@@ -66,7 +67,7 @@ def choose_solver(objective: Regression, method: str, settings: Settings) -> Sol
         if covariance == "auto" and size > AUTO_FULL and not (only_full or objective.flat_slopes):
             budget = max(core_cost(AUTO_FULL), _IMPLICIT_COST * m * rows.work)
         # The n x n form has more to do than factor, and keeps rows that an update must carry on.
-        if solver := _sparse_solver(objective, budget + wide * _SLOW_UPDATE / 2):
+        if solver := _sparse_solver(objective, budget + wide * _KEEPING_ROWS):
             _warn_of_growth(objective, solver.pattern.cost)
             return solver
         _warn_of_growth(objective, budget if wide or size > AUTO_FULL else 0)
