@@ -189,7 +189,9 @@ def test_nested_factors_fill_nothing_and_crossed_ones_leave_the_smaller():
 
 
 def test_a_pattern_over_budget_is_given_up():
-    X = sparse.random_array((40_000, 40_000), density=2e-4, format="csr", random_state=0)
+    X = sparse.random_array(
+        (40_000, 40_000), density=2e-4, format="csr", random_state=np.random.default_rng(0)
+    )
     assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(40_000)), 1e10) is None
 
 
@@ -249,5 +251,7 @@ def test_a_prior_with_a_term_of_low_rank_and_new_coefficients_stays_sparse():
 
 def test_long_rows_are_given_up_before_their_pairs_are_listed(monkeypatch):
     monkeypatch.setattr("fastapprox.design.pattern.find_graph", None)
-    X = sparse.random_array((200, 50_000), density=0.006, format="csr", random_state=0)
+    X = sparse.random_array(
+        (200, 50_000), density=0.006, format="csr", random_state=np.random.default_rng(0)
+    )
     assert pattern_of(as_rows(X, Centring()), Diagonal(np.ones(50_000)), 1e10) is None

@@ -192,7 +192,7 @@ def test_a_chain_that_grows_says_so_once_and_the_diagonal_one_stays_level(monkey
             sizes.append(len(pickle.dumps(diagonal)))
     (warning,) = caught
     assert 'covariance="diagonal"' in str(warning.message) and is_sparse_form(full)
-    assert max(sizes[1:]) < 1.01 * sizes[1]
+    assert max(sizes[2:]) < 1.01 * sizes[2]  # by then it holds its last prior and its first
 
 
 def test_too_many_columns_are_refused_at_once():
