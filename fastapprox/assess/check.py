@@ -19,7 +19,8 @@ from fastapprox.kernels.runtime.threads import limit_blas, using_threads
 # The most that a mean and an sd may be off, for each grade but the last.
 _GRADES = {"Good": (0.1, 0.1), "Fair": (0.3, 0.2), "Poor": (math.inf, math.inf)}
 _COSTLY = 2e8  # rows × coefficients × draws, beyond which draws are spent sparingly
-_CHAIN_WORK, _CHAIN_STEPS = 4e9, (400, 3000)  # in rows × coefficients × steps, and its limits
+_CHAIN_WORK = 4e9  # rows × coefficients × steps
+_FEWEST_STEPS = 400
 # A density of few parameters may hide a shelf that chains take long to find.
 _FEW, _LONG, _SHORT = 30, 256, 24
 _MANY_ROWS = 100  # for each coefficient
@@ -202,7 +203,7 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
             reliable and concave and 2 * weighed.ess > weighed.weights.size and found.resolves(post)
         ):
             least = _SHORT if concave or post.dim > _FEW else _LONG
-            most = np.clip(_CHAIN_WORK / work, *_CHAIN_STEPS)
+            most = np.clip(_CHAIN_WORK / work, _FEWEST_STEPS, 3000 if post.dim <= _FEW else 1000)
             target = model._target(post, rng, marginalise=False)
             found, resolved = by_chains(target, post, objective.centring, least, most, rng)
         mean, sd, margins = weighed.estimates
