@@ -236,14 +236,23 @@ class Pairs(NamedTuple):
 
 
 def at_pairs(
-    X: Array, centre: Array, mean: Array, offsets: Array, terms: Terms, gradient: bool
+    X: Array,
+    centre: Array,
+    mean: Array,
+    offsets: Array,
+    terms: Terms,
+    gradient: bool,
+    single: bool = True,
 ) -> Pairs:
-    """``mean`` is (d + 1,) and ``offsets`` (d + 1, k). Gradients are zero unless asked for."""
+    """``mean`` is (d + 1,) and ``offsets`` (d + 1, k). Gradients are zero unless asked for.
+
+    With ``single``, products are in float32 unless cancellation or overflow forbids it.
+    """
     size, pairs = offsets.shape
     # Scaled columns keep float32 within its range, whatever the units.
     scale = np.maximum(np.abs(offsets).max(1), 1e-300)
     vectors = [frozen(np.concatenate([v, np.zeros(LANES)])) for v in (mean, scale)]
-    for dtype in (np.float32, np.float64):
+    for dtype in (np.float32, np.float64) if single else (np.float64,):
         points = grouped(np.vstack([offsets / scale[:, None], np.zeros((LANES, pairs))]), dtype)
         sums = zeros_for((len(points) * gradient, *points.shape[1:]))
         packed, moves = zeros_for((2, ROWS, points.shape[2]), dtype)

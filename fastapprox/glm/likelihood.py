@@ -201,7 +201,8 @@ class Likelihood:
 
         def step(total: Sums, block: Any, *data: Any) -> None:
             terms: Any = family.link.address, *Responses(*data).arrays
-            total += at_pairs(block.X, block.centre, points[:, 0], points[:, 1:], terms, gradient)
+            given = block.X, block.centre, points[:, 0], points[:, 1:]
+            total += at_pairs(*given, terms, gradient, single=rows.entries > CACHED)
 
         work = Pass(
             step,
