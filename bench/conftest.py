@@ -11,7 +11,7 @@ ROWS = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     group = parser.getgroup("fastapprox")
-    group.addoption("--quick", action="store_true", help="smaller problems, in about two minutes")
+    group.addoption("--quick", action="store_true", help="fewer and smaller problems")
     group.addoption("--ours-only", action="store_true", help="run no peer")
     group.addoption(
         "--data", action="append", default=[], metavar="FILE.npz", help="compare on your own data"

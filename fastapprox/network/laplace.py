@@ -101,7 +101,7 @@ class _Round:
         """The curvature, if it is worth its cost as a preconditioner."""
         dim = self.objective.dim
         cheap = dim <= max(_STEERING_DIM, self.objective.n_rows / 10)
-        return self.form if cheap and isinstance(self.form, Dense) else None
+        return self.form if cheap and not self.form.independent else None
 
 
 class _Search:
@@ -153,7 +153,7 @@ class _Search:
             best = self.best
             objective, n = best.objective, best.objective.n_rows
             # A diagonal counts correlated weights many times over, and so can exceed the rows.
-            freedom = max(n - _determined(best), 1.0 if isinstance(best.form, Dense) else n / 2)
+            freedom = max(n - _determined(best), n / 2 if best.form.independent else 1.0)
             ratio = np.sqrt(objective.squared_error(best.theta) / freedom) / objective.noise
             if freedom * np.log(max(ratio, 1e-3)) ** 2 < _LEAST_GAIN:
                 return
@@ -177,7 +177,7 @@ class _Search:
         gain = trial.evidence - best.evidence
         if gain > _LEAST_GAIN:
             gain -= max(trial.spill - best.spill, 0.0)
-            if isinstance(trial.form, Diagonal) and trial.misfit > best.misfit + 1:
+            if trial.form.independent and trial.misfit > best.misfit + 1:
                 gain = -np.inf
         if gain > _LEAST_GAIN:
             self.best = trial
