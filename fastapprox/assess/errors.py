@@ -19,6 +19,7 @@ from fastapprox.inference.target import Points, Target
 from fastapprox.inference.warm_up import warm_up
 
 _FALSE_ALARMS = 0.1  # the chance that noise alone takes some coefficient past its margin
+_GROSS = 0.5  # an error that no longer search could excuse
 
 
 class Estimates(NamedTuple):
@@ -105,17 +106,18 @@ def by_chains(
     most_steps: float,
     rng: np.random.Generator,
 ) -> tuple[Estimates, bool]:
-    """The estimates after at least ``least`` iterations, and whether they are precise enough.
+    """The estimates, and whether they are precise. Small errors take ``least`` iterations.
 
     Chains that are cut short may have gone only part of the way, so they understate the errors.
     """
-    points, tuning = warm_up(target, begin(target, rng, CHAINS), rng, most_steps / 2, lambda: None)
-    sums, spent, walls, due = _Sums(q, centring), 0, False, least
+    points, tuning = warm_up(target, begin(target, rng, CHAINS), rng, most_steps / 4, lambda: None)
+    sums, spent, walls, due = _Sums(q, centring), 0, False, min(least, 96)
     while True:
         points, _, divergent, blocked, steps = transition(target, points, tuning, rng)
         sums.add(points)
         spent, walls = spent + steps, walls or bool((divergent | blocked).any())
         if (exhausted := spent > most_steps and sums.count >= 8) or sums.count >= due:
             found, due = sums.estimates(not walls), math.ceil(1.5 * due)
-            if (resolved := found.resolves(q)) or exhausted:
+            long_enough = sums.count >= least or found.errors(q.mean, q.sd).max() > _GROSS
+            if ((resolved := found.resolves(q)) and long_enough) or exhausted:
                 return found, resolved
