@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,6 +23,8 @@ from fastapprox.kernels.pairs import Pairs
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
+
+_NO_HYPER = Hyper()
 
 
 class Objective(ABC):
@@ -68,7 +70,7 @@ class Objective(ABC):
 
     def hyper_given(self, draws: Array, rng: np.random.Generator) -> Hyper:
         """The hyperparameters that this loss integrates out, given draws (as rows) of the rest."""
-        return Hyper()
+        return _NO_HYPER
 
     def at_pairs(self, mean: Array, offsets: Array, gradient: bool) -> Pairs:
         """The loss at ``mean`` ± each column of ``offsets``, with zero gradients unless asked."""
@@ -186,7 +188,7 @@ class Fit:
     prior: object = None
     predictor: Predictor | None = None
     centring: Centring | None = None
-    hyper: Hyper = field(default_factory=Hyper)
+    hyper: Hyper = _NO_HYPER
     inclusion: Array | None = None
 
 

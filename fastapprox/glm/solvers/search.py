@@ -8,6 +8,8 @@ from fastapprox.glm import failures
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.optimize.line_search import line_search
 
+_MOVED = 0.02  # in a linear predictor
+
 
 def first_point(
     objective: Regression, theta: Array, keep_tau: bool, gram: Gram | None = None
@@ -35,7 +37,7 @@ def advance(
 
 def check_separation(objective: Regression, step: Array, length: float) -> None:
     """Under a flat prior, a step that is tiny in sds yet moves predictions means separation."""
-    if objective.proper or length > 1e-6:
+    if objective.proper or length > 1e-6 or abs(step) @ objective.extent <= _MOVED:
         return
-    if objective.rows.largest_product(step, objective.predictors) > 0.02:
+    if objective.rows.largest_product(step, objective.predictors) > _MOVED:
         raise failures.separation(objective, step)
