@@ -14,6 +14,8 @@ from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import run, using_threads
 
 _NARROW = 0.2  # up to this sd in all, two points an axis are right to about 1e-4
+_MANY = 16  # classes, from which points cost much and `_log_normal` is tried first
+_DOUBT = 0.02  # up to which that too is right to about 1e-4
 
 
 def softmax(logits: Array) -> Array:
@@ -64,9 +66,30 @@ def _average(mean: Array, covariance: Array, reduce: Callable[..., Array], axes:
     return out
 
 
+@np.errstate(over="ignore", invalid="ignore")
+def _log_normal(mean: Array, covariance: Array) -> tuple[Array, Array]:
+    """Expected probabilities with the log of their common denominator linearised.
+
+    That is right to second order, and for rare classes to all. Each row's second figure is the
+    mean relative variance of the probabilities, whose square bounds the error.
+    """
+    logits = np.insert(mean, 0, 0, axis=1)
+    shares = softmax(logits.copy())[:, 1:]
+    crossed = (covariance @ shares[..., None])[..., 0]
+    variances = np.insert(covariance.diagonal(0, 1, 2) - 2 * crossed, 0, 0, axis=1)
+    variances += np.vecdot(shares, crossed)[:, None]
+    out = softmax(logits + variances / 2)
+    return out, np.vecdot(out, np.expm1(variances))
+
+
 def expected(mean: Array, covariance: Array) -> Array:
     """Each class's expected probability, of shape (n, K), from contrasts with the first."""
-    return _average(mean, covariance, lambda p: p.mean(-1), 1)
+    if mean.shape[1] < _MANY:
+        return _average(mean, covariance, lambda p: p.mean(-1), 1)
+    out, doubt = _log_normal(mean, covariance)
+    if (wide := ~(doubt <= _DOUBT)).any():
+        out[wide] = _average(mean[wide], covariance[wide], lambda p: p.mean(-1), 1)
+    return out
 
 
 def products(mean: Array, covariance: Array) -> Array:

@@ -30,7 +30,6 @@ class _Classes(Family):
     """What users see of a softmax, however many classes it has."""
 
     ratio_name = "odds ratio"
-    noise = CLASSES
 
     def __init__(self, predictors: int) -> None:
         self.predictors = predictors
@@ -58,6 +57,7 @@ class _TwoClasses(_Classes, LogisticFamily):
     """The logistic likelihood, with a probability for each class."""
 
     name = "Softmax"
+    noise = CLASSES
 
     def means(self, eta: Array) -> Array:
         """Each class's probability."""
@@ -76,6 +76,7 @@ class Multinomial(_Classes):
     """A linear predictor for each class after the first; τ is a row's weighted probabilities."""
 
     name = "Softmax"
+    noise = CLASSES
 
     def __init__(self, predictors: int) -> None:
         super().__init__(predictors)

@@ -25,6 +25,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.pairs import projection_by_pairs
 from fastapprox.gaussian.projection import project
 from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.family import Family
@@ -43,6 +44,7 @@ from fastapprox.tabular.groups import GroupTerm
 _NARROW = 256  # columns up to which a few rows of dummies are quicker dense
 _FEW = 2**14  # entries of X so few that a pass's bookkeeping would cost more than its arithmetic
 _HELD = 2**22  # values in the covariances of the rows that are predicted at once
+_MOST_PAIRED = 4000  # coefficients, whose covariance matrix is then formed
 _WIDE = 1000  # columns beyond which a formula's design is given as a sparse matrix
 
 
@@ -218,8 +220,9 @@ class RegressionPredictor(Predictor):
                 return finish(*self._moments(q, new))
             out = np.empty((new.rows.n, *shape))
             with using_threads():
+                moments = self._bulk_moments(q, len(out))
                 for part in tiles(len(out), step=step):
-                    out[part] = finish(*self._moments(q, new.take(part)))
+                    out[part] = finish(*moments(new.take(part)))
             return out
 
         return self._over(compute, X, offset, groups)
@@ -285,6 +288,14 @@ class RegressionPredictor(Predictor):
         if shape[1] != self.width:
             hint = " A 1-D X is one column; for one row, pass X[None, :]." if ndim == 1 else ""
             raise ValueError(f"X has {shape[1]} columns, but the model has {self.width}.{hint}")
+
+    def _bulk_moments(self, q: Gaussian, n: int) -> Callable[[NewRows], tuple[Array, Array]]:
+        """`_moments` for the blocks of ``n`` rows, a quicker way if classes outnumber columns."""
+        m = self.predictors
+        if not (isinstance(q._form, Rooted) and 2 * q.dim < m * m and q.dim < min(n, _MOST_PAIRED)):
+            return partial(self._moments, q)
+        by_pairs = projection_by_pairs(q, self.intercept, m)
+        return lambda new: new.completed(*by_pairs(new.rows))
 
     def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
         """Shapes (n,) and (n,); with m linear predictors, (n, m) and (n, m, m)."""

@@ -131,5 +131,9 @@ class _Classes(_Labels):
         return (np.cumsum(mean[:, :-1], axis=1) <= shares).sum(1)
 
 
-NORMAL, GAMMA, POISSON, NEGATIVE_BINOMIAL = _Normal(), _Gamma(), _Poisson(), _NegativeBinomial()
-BINARY, CLASSES = _Binary(), _Classes()
+NORMAL: Noise = _Normal()
+GAMMA: Noise = _Gamma()
+POISSON: Noise = _Poisson()
+NEGATIVE_BINOMIAL: Noise = _NegativeBinomial()
+BINARY: Noise = _Binary()
+CLASSES: Noise = _Classes()

@@ -113,7 +113,7 @@ def _of_frame(X: Any, name: str, encoding: Encoding | None, offset: str | None) 
 def _of_array(X: Any, column: Any, encoding: Encoding | None, axis: int) -> RawColumn:
     if encoding and encoding.needs_frame:
         raise TypeError(f"X must be a data frame, as the model's was, not {type(X).__name__}.")
-    matrix = X.tocsc() if is_sparse(X) else np.atleast_1d(as_real(X, "X"))
+    matrix: Any = X.tocsc() if is_sparse(X) else np.atleast_1d(as_real(X, "X"))
     width = 1 if matrix.ndim == 1 else matrix.shape[axis]
     names = list(encoding.names[:width] if encoding else map("x{}".format, range(width)))
     if isinstance(column, Integral) and 0 <= int(column) < len(names):

@@ -103,7 +103,7 @@ class Averages:
 def _sides(values: Array, share: float) -> tuple[Array, Array]:
     """Points just below and above each value, but within their range, where splines end."""
     low, high = values.min(), values.max()
-    step = share * (values.std() if low < high else abs(low) or 1.0)
+    step: Any = share * (values.std() if low < high else abs(low) or 1.0)
     if low > 0:  # as under a logarithm, whose slope changes on the scale of the value itself
         step = np.clip(share * values, 1e-4 * step, step)
     step = np.maximum(step, 16 * np.spacing(np.abs(values)))

@@ -3,11 +3,13 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 from scipy.special import expit, softmax
 
 import fastapprox as fa
+from fastapprox.families import class_probabilities
 from tests.results.fits import KINDS, arrays, curve, fitted, trial
 
 
@@ -166,6 +168,47 @@ def test_an_interval_includes_the_uncertainty_of_the_noise(method):
     assert_allclose(np.diff(method(model).predict_interval(t)).ravel() / 2, half, rtol=0.04)
 
 
+@pytest.mark.parametrize("n", [600])
+def test_a_linear_model_s_interval_is_that_of_least_squares(n):
+    data = trial()[:n]
+    post = fa.laplace(fa.Linear.from_formula("weight ~ age", data, prior=fa.Flat()))
+    expected = smf.ols("weight ~ age", data).fit().get_prediction(data[:5]).conf_int(obs=True)
+    assert_allclose(post.predict_interval(data[:5]), expected, atol=0.02 * np.diff(expected).min())
+
+
+@pytest.mark.parametrize("method", [fa.laplace, fa.mcmc])
+@pytest.mark.parametrize(("model", "y"), [(fa.Gamma, "cost"), (fa.NegativeBinomial, "visits")])
+def test_an_interval_has_the_dispersion_s_uncertainty(model, y, method):
+    data = trial()[:25]
+    post = method(model.from_formula(f"{y} ~ age", data))
+    mean = post.predict_draws(data[:4], 20000, seed=0)
+    shape = post.hyper.sample(20000, seed=1)
+    gamma = model is fa.Gamma
+    y = (
+        stats.gamma(shape, scale=mean / shape)
+        if gamma
+        else stats.nbinom(shape, shape / (shape + mean))
+    )
+    low, high = post.predict_interval(data[:4], 0.9).T
+    for end, share in ((low, 0.05), (high, 0.95)):
+        assert (y.cdf(end).mean(0) > share - 0.005).all()
+        assert (y.cdf(end - (not gamma)).mean(0) < share + 0.005).all()
+    simulated = post.simulate(data[:4], 20000, seed=2)
+    assert_allclose((simulated <= high).mean(0), y.cdf(high).mean(0), atol=0.006)
+
+
+@pytest.mark.parametrize("spread", [0.5, 3, 8])
+def test_the_probabilities_of_many_classes(spread):
+    rng = np.random.default_rng(0)
+    mean = rng.normal(0, spread, (6, 20))
+    roots = rng.normal(size=(6, 20, 20)) * np.geomspace(0.01, 0.1, 6)[:, None, None]
+    white = rng.normal(size=(20, 5000))
+    white = np.linalg.solve(np.linalg.cholesky(white @ white.T / 5000), white)
+    logits = np.insert(mean[..., None] + roots @ np.c_[white, -white], 0, 0, axis=1)
+    found = class_probabilities.expected(mean, roots @ roots.mT)
+    assert_allclose(found, softmax(logits, axis=1).mean(2), atol=3e-4)
+
+
 def test_intervals_cover_new_counts_in_new_clinics():
     data = trial(12000, 400)
     old = data.clinic.isin(data.clinic.unique()[:200])
@@ -204,7 +247,7 @@ def test_many_classes_are_predicted_in_blocks_of_rows(monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(3000, 1))
     post = fa.laplace(fa.Softmax(X, rng.integers(30, size=3000)))
-    whole = post.linear_predictor(X)
+    whole = np.hstack([post.linear_predictor(part) for part in np.split(X, 2)])
     monkeypatch.setattr("fastapprox.glm.predictor._HELD", 2**15)
     tracemalloc.start()
     parts = post.linear_predictor(X)
