@@ -33,12 +33,9 @@ class AtDispersions:
         """The constant and its slope as Chebyshev series, which spares each draw a pass."""
         if index not in self._pieces:
             middle = self._own.low + index + 0.5
-            series = chebyshev.chebinterpolate(
-                lambda nodes: np.array(
-                    [self._likelihood.at(middle + x / 2).constant for x in nodes]
-                ),
-                _DEGREE,
-            )
+            nodes = chebyshev.chebpts1(_DEGREE + 1)
+            constants = [self._likelihood.at(middle + x / 2).constant for x in nodes]
+            series = chebyshev.chebfit(nodes, constants, _DEGREE)
             self._pieces[index] = series, np.append(2 * chebyshev.chebder(series), 0)
         return self._pieces[index]
 
