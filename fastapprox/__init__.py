@@ -13,6 +13,7 @@ from fastapprox.families.gamma import Gamma
 from fastapprox.families.linear import Linear
 from fastapprox.families.logistic import Logistic
 from fastapprox.families.negative_binomial import NegativeBinomial
+from fastapprox.families.ordinal.model import Ordinal
 from fastapprox.families.poisson import Poisson
 from fastapprox.families.probit import Probit
 from fastapprox.families.softmax import Softmax
@@ -41,6 +42,7 @@ __all__ = [
     "NegativeBinomial",
     "Network",
     "Normal",
+    "Ordinal",
     "Poisson",
     "Posterior",
     "Probit",

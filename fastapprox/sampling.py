@@ -12,6 +12,8 @@ from fastapprox._types import Array, Seed
 from fastapprox.density.model import Density
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.inference.progress import Progress
 from fastapprox.inference.record import SampleRecord
@@ -162,7 +164,9 @@ def _result(
     chains = Chains(run.draws[:dim], ess[:dim], rhat[:dim], run.divergences)
     hyper = _with_draws(getattr(q, "hyper", Hyper()), target.hyper_names, run.draws[dim:])
     predictor, hyper, prior = model._after_sampling(q, chains, hyper, rng)
-    notes = model._notes
+    notes, objective = model._notes, model._objective
+    if isinstance(objective, Regression):
+        notes += overdispersion(objective.likelihood, objective.centring.from_user(chains.mean))
     if not run.converged:
         notes += (_trouble(run, [*model._lazy_names, *target.hyper_names]),)
         warn(f"fa.mcmc did not converge. {notes[-1]}", ConvergenceWarning)

@@ -88,7 +88,7 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     pairs = models.values() if isinstance(models, Mapping) else ()
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError('models must be a dict such as {"name": (model, posterior), ...}.')
-    data = {name: regression_of(*pair).likelihood for name, pair in models.items()}
+    data = {name: regression_of(*pair).observations for name, pair in models.items()}
     first = next(iter(data))
     if other := [name for name in data if not _same_responses(data[first], data[name])]:
         raise ValueError(

@@ -11,10 +11,12 @@ from fastapprox._types import Array, PerRow
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
+from fastapprox.families.ordinal.objective import OrdinalRegression
 from fastapprox.glm.doubts import crowded
 from fastapprox.glm.family import linear_predictor, weighted
 from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.objective import Regression
+from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.posterior import Posterior
@@ -136,14 +138,26 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
     return pointwise, within, decisive, math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
 
 
+def _left_out(objective: Regression, post: Any) -> tuple[PerRow, float, int, float]:
+    """As `_scan`, for any result of any regression."""
+    if not isinstance(post, Posterior):
+        return *left_out_of_draws(objective, post._held._points), 0.0
+    if isinstance(objective, OrdinalRegression):
+        return *objective.left_out(post, post.method, _MOST_LEVERAGE), objective.misfit(
+            post, post.method
+        )
+    return _scan(objective, post)
+
+
 def loo(model: Model, post: Result) -> Loo:
     """Leave-one-out cross-validation, from one fit and in linear memory.
 
-    A weighted row loses one copy; a row with ``trials`` goes whole. A learned prior stays as it is.
+    A weighted row loses one copy; a row with ``trials`` goes whole. A learned prior or
+    dispersion stays as it is. The result says if Poisson or binomial counts are overdispersed.
 
     Parameters
     ----------
-    model : Logistic, Probit, Poisson or Softmax
+    model : a regression model
     post : Posterior
         A fit to ``model`` with a full or implicit covariance; or the result of `mcmc`, whose
         draws are weighed by Pareto-smoothed importance sampling.
@@ -155,14 +169,10 @@ def loo(model: Model, post: Result) -> Loo:
     """
     objective = regression_of(model, post)
     with using_threads():
-        if isinstance(post, Posterior):
-            pointwise, within, decisive, misfit = _scan(objective, post)
-        else:
-            (pointwise, within, decisive), misfit = (
-                left_out_of_draws(objective, post._held._points),
-                0,
-            )
-        elpd, se = total_and_error(objective.rows, pointwise, objective.likelihood.frequencies)
+        pointwise, within, decisive, misfit = _left_out(objective, post)
+        observed = objective.observations
+        elpd, se = total_and_error(observed.rows, pointwise, observed.frequencies)
+        spread = overdispersion(objective.likelihood, objective.centring.from_user(post.mean))
     if post.converged and not decisive and misfit > 0.5:
         raise _other_model()
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
@@ -173,4 +183,4 @@ def loo(model: Model, post: Result) -> Loo:
             f"Unreliable: {decisive:,} rows all but decide their own prediction. Use a narrower "
             "prior, or cross-validate by refitting."
         )
-    return Loo(elpd, se, within - elpd, pointwise, not doubts, tuple(doubts))
+    return Loo(elpd, se, within - elpd, pointwise, not doubts, (*doubts, *spread))

@@ -22,16 +22,13 @@ def _log_means(logs: Array) -> Array:
 
 def left_out_of_draws(objective: Regression, points: Array) -> tuple[PerRow, float, int]:
     """Pointwise terms, the in-sample density, and the number of rows whose weights fail."""
-    likelihood, rows, m = objective.likelihood, objective.rows, objective.predictors
-    family, constants, count = likelihood.family, likelihood.constants, points.shape[1]
-    bias, slopes = rows.inward(objective.centring.from_user(points), m)
+    likelihood, rows, m = objective.observations, objective.observations.rows, objective.predictors
+    constants, count, losses_of = likelihood.constants, points.shape[1], objective.losses_of(points)
 
     @np.errstate(all="ignore")  # a row of no weight may overflow
     def step(total: Sums, block: Block, y: Array, offset: Any, *counts: Any) -> Array:
         copies, trials = (np.ones(len(y)) if each is None else each for each in counts)
-        eta = block.times(bias, slopes).reshape(len(y), m, count)
-        eta += 0.0 if offset is None else offset[:, None, None]
-        losses = weighted(family.losses(eta, y).T, trials).T
+        losses = weighted(losses_of(block, y, offset).T, trials).T
         logs = weighted(losses.T, np.minimum(copies, 1)).T
         weights = np.exp(logs - logs.max(1, keepdims=True))
         for row in np.flatnonzero(weights.mean(1) ** 2 < _EVEN * np.square(weights).mean(1)):

@@ -235,6 +235,24 @@ class DaskRows(Rows):
         layer, samples = self.centred(False, None, None)._each_block(choose, vectors)
         return layer.value(*layer.add("sample", gather, [samples])).compute(optimize_graph=False)
 
+    def rebuilt(
+        self,
+        build: Callable[..., Any],
+        count: Callable[..., int],
+        width: int,
+        reads: bool,
+        *vectors: Any,
+    ) -> Any:
+        """The lazy array of the rows that ``build`` makes from each block."""
+        layer, counts = self._each_block(
+            lambda _, first, __, *v: [count(first, *v)], vectors, False
+        )
+        sizes = layer.value(layer.sum(counts)).compute(optimize_graph=False)
+        layer, parts = self._each_block(
+            lambda own, first, _, *v: [build(own, first, *v)], vectors, reads
+        )
+        return layer.array(parts, tuple(sizes), (width,))
+
     def first_non_finite(self) -> tuple[int, int, float] | None:
         """Row in the whole data, column and value of the first NaN or infinity."""
         layer, found = self.centred(False, None, None)._each_block(

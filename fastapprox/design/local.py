@@ -72,6 +72,17 @@ class LocalRows(Rows):
         sample = LocalRows(self.block.ready(chosen), self.intercept, self.shift)
         return use(sample, factors, *[v if v is None else frozen(v[chosen]) for v in vectors])
 
+    def rebuilt(
+        self,
+        build: Callable[..., Any],
+        count: Callable[..., int],
+        width: int,
+        reads: bool,
+        *vectors: Any,
+    ) -> Any:
+        """The rows that ``build`` makes from these."""
+        return build(self.block, 0, *vectors)
+
     def first_non_finite(self) -> tuple[int, int, float] | None:
         """Row, column and value of the first NaN or infinity."""
         return first_non_finite(self.source, 0)

@@ -115,6 +115,21 @@ class Rows(ABC):
         """
 
     @abstractmethod
+    def rebuilt(
+        self,
+        build: Callable[..., Any],
+        count: Callable[..., int],
+        width: int,
+        reads: bool,
+        *vectors: Any,
+    ) -> Any:
+        """A matrix of other rows, held where these are, with ``width`` columns.
+
+        ``build(block, first_row, *vectors)`` makes ``count(first_row, *vectors)`` of them from each
+        block, which it is given only if it ``reads``.
+        """
+
+    @abstractmethod
     def first_non_finite(self) -> tuple[int, int, float] | None:
         """Row, column and value of the first NaN or infinity."""
 

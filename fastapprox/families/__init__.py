@@ -4,6 +4,7 @@ from fastapprox.families.gamma import Gamma
 from fastapprox.families.linear import Linear
 from fastapprox.families.logistic import Logistic
 from fastapprox.families.negative_binomial import NegativeBinomial
+from fastapprox.families.ordinal.model import Ordinal
 from fastapprox.families.poisson import Poisson
 from fastapprox.families.probit import Probit
 from fastapprox.families.softmax import Softmax
@@ -15,6 +16,7 @@ __all__ = [
     "Linear",
     "Logistic",
     "NegativeBinomial",
+    "Ordinal",
     "Poisson",
     "Probit",
     "Softmax",

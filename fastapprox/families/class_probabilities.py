@@ -27,7 +27,7 @@ def softmax(logits: Array) -> Array:
 
 
 @functools.cache
-def _many_points(axes: int) -> Array:
+def many_points(axes: int) -> Array:
     """2,048 quasi-random points whose first three moments are exact, as columns."""
     from scipy.stats import norm, qmc
 
@@ -61,7 +61,7 @@ def _average(mean: Array, covariance: Array, reduce: Callable[..., Array], axes:
     out = np.empty((len(mean), *[m + 1] * axes))
     for rows in filter(np.any, (narrow, ~narrow)):
         few = rows is narrow
-        points = np.sqrt(m) * np.hstack([np.eye(m), -np.eye(m)]) if few else _many_points(m)
+        points = np.sqrt(m) * np.hstack([np.eye(m), -np.eye(m)]) if few else many_points(m)
         out[rows] = _at_points(mean[rows], covariance[rows], points, reduce)
     return out
 
@@ -103,4 +103,4 @@ def band(mean: Array, covariance: Array, level: float) -> Array:
     def ends(shares: Array) -> Array:
         return np.moveaxis(np.quantile(shares, [0.5 - level / 2, 0.5 + level / 2], -1), 0, -1)
 
-    return _at_points(mean, covariance, _many_points(mean.shape[1]), ends)
+    return _at_points(mean, covariance, many_points(mean.shape[1]), ends)

@@ -40,14 +40,17 @@ def as_positive(value: Any, name: str) -> float | None:
     return float(number)
 
 
-def _carried(usual: Dispersion, earlier: Any) -> Dispersion:
+def _carried(usual: Dispersion, earlier: Any, like: Likelihood) -> Dispersion:
     """With the posterior of ``earlier`` as its prior, if that learned it too."""
     hyper: Any = getattr(earlier, "hyper", None)
     if not hyper or usual.name not in hyper.names:
         return usual
     values = usual.unconstrained(hyper._draws._points[hyper.names.index(usual.name)])
-    # A value that was held at its mode was known about as well as a normal sample's sd is.
-    mean, sd = values.mean(), values.std() if np.ptp(values) else (2 * earlier.n_obs) ** -0.5
+    mean, sd = values.mean(), values.std()
+    if not np.ptp(values):  # held at its mode: so the information of as many rows like these
+        family, eta = like.dispersed, like.dispersed.predictor_for(like.share[0], like.total)
+        _, shift = family.standardised(np.zeros(1), np.zeros(1), usual.natural(mean))
+        sd = min(float(np.min((2 * earlier.n_obs) ** -0.5 / family.noise_share(eta + shift))), 3.0)
     limits = {"low": min(usual.low, mean - 10), "high": max(usual.high, mean + 10)}
     return CarriedDispersion(**{**vars(usual), **limits, "start": mean, "prior": sd})
 
@@ -66,7 +69,7 @@ class DispersedModel(RegressionModel):
         if self._known is not None:
             likelihood = replace(likelihood, family=type(likelihood.dispersed)(self._known))
             return likelihood.given(self._known)
-        dispersion = _carried(self._dispersion(likelihood), prior)
+        dispersion = _carried(self._dispersion(likelihood), prior, likelihood)
         if isinstance(prior, Flat):
             dispersion = replace(dispersion, prior=None)
         return replace(likelihood, dispersion=dispersion).at(dispersion.start)

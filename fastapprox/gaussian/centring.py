@@ -20,14 +20,18 @@ class Centring:
         The column means; None if the two coordinates are the same.
     far : ndarray or None
         Marks the columns whose mean dwarfs their spread.
+    intercept_count : int
+        How many coefficients begin a block, all of which shift alike. An ordinal model's cutpoints
+        are such; its rows are centred beforehand, so ``far`` is None.
     """
 
     centre: Array | None = None
     far: Array | None = None
+    intercept_count: int = 1
 
     def _blocks(self, V: Array) -> Array:
         assert self.centre is not None
-        size = len(self.centre) + 1
+        size = len(self.centre) + self.intercept_count
         return V.reshape(len(V) // size, size, V.size // max(len(V), 1))
 
     def to_user(self, theta: Array, sign: float = 1.0) -> Array:
@@ -35,8 +39,8 @@ class Centring:
         if self.centre is None:
             return theta
         w = np.array(theta, order="C")
-        blocks = self._blocks(w)
-        blocks[:, 0] -= sign * (self.centre @ blocks[:, 1:])
+        blocks, k = self._blocks(w), self.intercept_count
+        blocks[:, :k] -= sign * (self.centre @ blocks[:, k:])[:, None]
         return w
 
     def from_user(self, w: Array) -> Array:
@@ -48,8 +52,8 @@ class Centring:
         if self.centre is None or not gradient.size:
             return gradient
         moved = np.array(gradient, order="C")
-        blocks = self._blocks(moved)
-        blocks[:, 1:] += sign * self.centre[:, None] * blocks[:, :1]
+        blocks, k = self._blocks(moved), self.intercept_count
+        blocks[:, k:] += sign * self.centre[:, None] * blocks[:, :k].sum(1, keepdims=True)
         return moved
 
     def gradient_from_user(self, gradient: Array) -> Array:
@@ -58,11 +62,14 @@ class Centring:
 
     def intercepts(self, dim: int) -> Array:
         """Positions of the coefficients that differ between the two coordinates."""
-        return np.arange(0) if self.centre is None else np.arange(0, dim, len(self.centre) + 1)
+        if self.centre is None:
+            return np.arange(0)
+        k = self.intercept_count
+        return (np.arange(0, dim, len(self.centre) + k)[:, None] + np.arange(k)).ravel()
 
     def seen_from(self, other: "Centring") -> "Centring":
         """The map to ``other``'s coordinates, with no detour through the user's."""
         if other.centre is None:
             return self
         gap = -other.centre if self.centre is None else self.centre - other.centre
-        return Centring(gap) if gap.any() else Centring()
+        return Centring(gap, None, other.intercept_count) if gap.any() else Centring()

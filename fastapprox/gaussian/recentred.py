@@ -45,12 +45,13 @@ class Recentred(Precision):
     @cached_property
     def _diagonal(self) -> Array:
         assert self.centring.centre is not None
-        intercepts, shift = self.centring.intercepts(self.dim), self.centring.centre
-        columns = self.form.times(units(self.dim, intercepts))
+        shift, k = self.centring.centre, self.centring.intercept_count
+        intercepts = self.centring.intercepts(self.dim)
+        columns = self.form.times(units(self.dim, intercepts).reshape(self.dim, -1, k).sum(2))
         diagonal = self.form.precision_diagonal().copy()
-        for column, first in zip(columns.T, intercepts, strict=True):
-            slopes = slice(first + 1, first + 1 + len(shift))
-            diagonal[slopes] += shift * (shift * column[first] - 2 * column[slopes])
+        for column, own in zip(columns.T, intercepts.reshape(-1, k), strict=True):
+            slopes = slice(own[-1] + 1, own[-1] + 1 + len(shift))
+            diagonal[slopes] += shift * (shift * column[own].sum() - 2 * column[slopes])
         return diagonal
 
     def precision_diagonal(self) -> Array:

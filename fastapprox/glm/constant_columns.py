@@ -60,8 +60,8 @@ class ConstantColumns(NamedTuple):
         if not (chosen := far & free).any():
             return rest, q, first
         factors = np.ones((predictors, q.dim // predictors))
-        factors[:, names.intercept + at[chosen]] = 1 / scale[chosen]
-        first = first and first.scaled(names.intercept + at[chosen], 1 / scale[chosen])
+        factors[:, names.leading + at[chosen]] = 1 / scale[chosen]
+        first = first and first.scaled(names.leading + at[chosen], 1 / scale[chosen])
         return rest, _rescaled(q, factors.ravel()), first
 
 

@@ -13,6 +13,7 @@ from fastapprox.glm.laplace import laplace
 from fastapprox.glm.least_squares import condensed, least_squares
 from fastapprox.glm.marginal import MarginalEvidence, has_marginal_mode
 from fastapprox.glm.objective import Regression
+from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Method, Solver
@@ -81,5 +82,8 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     doubts = tuple(doubts_about(objective, name, solver, fit))
     for doubt in doubts:
         warn(doubt)
+    if fit.converged:
+        mean = given.centring.seen_from(fit.centring or given.centring).from_user(fit.mean)
+        doubts += overdispersion(given.likelihood, mean)
     error = math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2)
     return replace(fit, form=fit.form.owned(), log_evidence_se=error, notes=(*fit.notes, *doubts))

@@ -111,6 +111,10 @@ class Family(ABC):
         """The linear predictor's typical value and spread, in which default priors are stated."""
         return 0.0, 1.0
 
+    def indispensable(self, y: Array) -> Array:
+        """The positions of the rows that no sample may lack."""
+        return np.arange(0)
+
     @abstractmethod
     def tally(self, y: Array, weight: Array | None) -> Array:
         """The weighted sum of ``y``; with several linear predictors, each class's weight."""

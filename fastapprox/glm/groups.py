@@ -115,8 +115,8 @@ def with_new_levels(
             parts.append(((firsts + new.ravel()).ravel(), precision))
     if not parts:
         return GaussianPrior.from_gaussian(q, centring)
-    centre = None if centring.centre is None else centring.centre[old[1:]]
-    known = GaussianPrior.from_gaussian(q, Centring(centre))
+    centre = None if centring.centre is None else centring.centre[old[centring.intercept_count :]]
+    known = GaussianPrior.from_gaussian(q, Centring(centre, None, centring.intercept_count))
     mean[:, old] = known.mean.reshape(predictors, -1)
     parts.append(((firsts + np.flatnonzero(old)).ravel(), known.precision))
     return GaussianPrior(mean.ravel(), BlockDiagonal(*zip(*parts, strict=True)))

@@ -60,6 +60,7 @@ class RegressionModel(Model):
     _hyper = Hyper()  # an earlier posterior's
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
     _encoding: Encoding | None = None  # set before __init__ by from_formula
+    _order: list[Any] | None = None  # likewise: the labels of an ordered response
 
     @property
     def names(self) -> Sequence[str]:  # type: ignore[override]
@@ -115,6 +116,7 @@ class RegressionModel(Model):
         named = {key: value for key, value in given.items() if isinstance(value, str)}
         model = cls.__new__(cls)
         model._encoding = read.encoding.extended(read.frame) if earlier else read.encoding
+        model._order = read.order
         arguments = {**options, **read.columns, **named, "intercept": read.intercept}
         model.__init__(read.frame, read.y, **arguments)  # type: ignore[misc]
         if read.dropped:

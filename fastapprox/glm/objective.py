@@ -1,6 +1,6 @@
 """A regression's likelihood and prior together, in centred coordinates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block
 from fastapprox.design.curvature import Curvature, Gram
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
@@ -72,6 +73,22 @@ class Regression(Objective):
     def rows(self) -> Rows:
         """The design."""
         return self.likelihood.rows
+
+    @property
+    def observations(self) -> Likelihood:
+        """The likelihood whose rows are the user's."""
+        return self.likelihood
+
+    def losses_of(self, points: Array) -> Callable[[Block, Array, Array | None], Array]:
+        """From a block of `observations`, its y and offset, to a trial's loss at each point."""
+        family, m = self.likelihood.family, self.predictors
+        bias, slopes = self.rows.inward(self.centring.from_user(points), m)
+
+        def losses(block: Block, y: Array, offset: Array | None) -> Array:
+            eta = block.times(bias, slopes).reshape(len(y), m, -1)
+            return family.losses(eta if offset is None else eta + offset[:, None, None], y)
+
+        return losses
 
     @property
     def predictors(self) -> int:

@@ -134,12 +134,12 @@ class Pointwise(Family):
         log_integral, pull, new_tau = np.where(power > 0, tilted, 0.0)
         return Match(new_tau, pull - new_tau * (gap - spread * pull), log_integral, gap, spread)
 
-    def left_out(
-        self, method: str, mean: Array, variance: Array, y: Array, trials: Array, part: Array
-    ) -> LeftOut:
-        """Read each row's site back from the posterior, and divide it out."""
+    def site(
+        self, method: str, mean: Array, variance: Array, y: Array, power: Array
+    ) -> tuple[Array, Array]:
+        """Each row's curvature, and its slope at the mean, read back from a method's posterior."""
         terms = self.terms(mean, y) if method == "laplace" else self.expected(mean, variance, y)
-        _, slope, tau = weighted(terms, power := trials * part)
+        _, slope, tau = weighted(terms, power)
         for _ in range(_MOST_STEPS if method == "ep" else 0):
             new = self.matched_site(
                 mean, variance, np.minimum(tau, 0.99 / variance), slope, y, power
@@ -148,6 +148,13 @@ class Pointwise(Family):
             tau, slope = new.tau, new.slope
             if change.max() < 1e-4:
                 break
+        return tau, slope
+
+    def left_out(
+        self, method: str, mean: Array, variance: Array, y: Array, trials: Array, part: Array
+    ) -> LeftOut:
+        """Divide out each row's site."""
+        tau, slope = self.site(method, mean, variance, y, trials * part)
         gap, spread = cavity(variance, tau, slope)
         without = self.tilted(mean + gap, spread, y, trials)[0]
         within = self.tilted(mean, variance, y, trials)[0]

@@ -60,6 +60,8 @@ class Cases(NamedTuple):
     noise : Noise
     dispersion : float, ndarray or None
         The noise's parameter, for a fit that did not learn it: a number, or one a row.
+    linear : callable
+        From ``outputs`` to the linear predictors, where they hold more than those.
     """
 
     n: int
@@ -69,6 +71,7 @@ class Cases(NamedTuple):
     means: Callable[[Array], Array]
     noise: Noise
     dispersion: Any
+    linear: Callable[[Array], Array] = np.asarray
 
     def blocks(self, draws: int) -> list[slice]:
         """Runs of rows whose values at so many draws are small."""

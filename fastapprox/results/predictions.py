@@ -118,7 +118,7 @@ class FromDraws(NamedTuple):
 
         def compute(cases: Cases) -> Array:
             outputs = cases.outputs(parameters.first(parameters.draws))
-            link = (lambda values: values) if linear else cases.means
+            link = cases.linear if linear else cases.means
             blocks = cases.blocks(parameters.draws) or [slice(0, 0)]
             with using_threads():
                 return np.concatenate(run(lambda rows: statistic(link(outputs(rows))), blocks))

@@ -12,10 +12,11 @@ from fastapprox.inference.record import FitRecord
 
 
 def intercepts(record: FitRecord) -> Array:
-    """Their positions, one for each linear predictor."""
+    """Their positions, one for each linear predictor or cutpoint."""
     names = record.names
     if isinstance(names, Names) and names.intercept:
-        return np.arange(0, record.distribution.dim, names.width + 1)
+        firsts = np.arange(0, record.distribution.dim, names.width + names.leading)
+        return (firsts[:, None] + np.arange(names.leading)).ravel()
     return np.arange(0)
 
 

@@ -28,6 +28,7 @@ from fastapprox.saving.fields import (
     MATRIX,
     REAL,
     VECTOR,
+    Added,
     Many,
     Maybe,
     Numbers,
@@ -43,7 +44,7 @@ _ROWS = OneOf("rows")
 
 def centring_fits(centring: Centring, dim: int) -> bool:
     """Whether ``dim`` coefficients divide into this centring's blocks."""
-    return centring.centre is None or dim % (len(centring.centre) + 1) == 0
+    return centring.centre is None or dim % (len(centring.centre) + centring.intercept_count) == 0
 
 
 def _sparse(starts: Array, columns: Array, values: Array, width: int) -> Any:
@@ -110,8 +111,15 @@ def _implicit_is_sound(form: Implicit) -> bool:
 RECORDS = {
     "centring": Record(
         Centring,
-        {"centre": Maybe(VECTOR), "far": Maybe(Numbers((1,), np.bool_))},
-        sound=lambda centring: centring.far is None or len(centring.far) == len(centring.centre),
+        {
+            "centre": Maybe(VECTOR),
+            "far": Maybe(Numbers((1,), np.bool_)),
+            "intercept_count": Added(INTEGER, 1),
+        },
+        sound=lambda centring: (
+            centring.intercept_count > 0
+            and (centring.far is None or len(centring.far) == len(centring.centre))
+        ),
     ),
     "diagonal": Record(Diagonal, {"sd": VECTOR}),
     "full": Record(

@@ -5,6 +5,7 @@ adapt its record's ``join`` and ``parts``, never its ``fields``. Anything that a
 could not read needs a new ``archive.VERSION``, and a reader for this one.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fastapprox._types import Array
 from fastapprox.density.bounds import Bounds
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.families import FAMILIES
+from fastapprox.families.ordinal.predictor import OrdinalPredictor
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
@@ -102,7 +104,8 @@ def _posterior_is_sound(post: Any) -> bool:
     predictor: Any = post.predictor
     centre = post.distribution._centring.centre
     if isinstance(predictor, RegressionPredictor):
-        dim = predictor.predictors * (predictor.width + predictor.intercept)
+        leading = getattr(predictor, "cutpoints", predictor.intercept)
+        dim = predictor.predictors * (predictor.width + leading)
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
         if isinstance(post.prior, Normal | SpikeSlab):
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)
@@ -125,7 +128,7 @@ def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
 
 
 def _regression(
-    family: str, predictors: int, unseen: dict[str, tuple[float, ...]], **rest: Any
+    make: Any, family: str, predictors: int, unseen: dict[str, tuple[float, ...]], **rest: Any
 ) -> RegressionPredictor:
     levels = []
     for term in rest["encoding"].random if rest["encoding"] and unseen else ():
@@ -135,11 +138,14 @@ def _regression(
             table[effect, : 2 + effect] = mean, *earlier, variance
         levels.append(NewLevel(table[:, 0], table[:, 1:] + np.tril(table[:, 1:], -1).T))
     kind = FAMILIES[family].with_predictors(predictors)
+    if (known := rest.pop("dispersion")) is not None and not known > 0:
+        raise ValueError("its dispersion is not positive")
+    kind.dispersion = known
     at, values = rest.pop("constant_columns"), rest.pop("constant_values")
     if len(at) != len(values) or ((at < 0) | (at >= rest["width"])).any():
         raise ValueError("its constant columns are not among its columns")
     constants = ConstantColumns(at, values)
-    return RegressionPredictor(kind, unseen=tuple(levels), constants=constants, **rest)
+    return make(kind, unseen=tuple(levels), constants=constants, **rest)
 
 
 def _regression_parts(predictor: RegressionPredictor) -> dict[str, Any]:
@@ -150,6 +156,7 @@ def _regression_parts(predictor: RegressionPredictor) -> dict[str, Any]:
     }
     return {
         "family": predictor.family.name,
+        "dispersion": predictor.family.dispersion,
         "unseen": unseen,
         "constant_columns": predictor.constants.positions,
         "constant_values": predictor.constants.values,
@@ -171,7 +178,7 @@ def _network_is_sound(network: NetworkPredictor) -> bool:
 
 _FIT = {
     "names": OneOf("names", "column_names"),
-    "predictor": OneOf("regression", "network", "density", "curve"),
+    "predictor": OneOf("ordinal", "regression", "network", "density", "curve"),
     "classes": Maybe(Many(LITERAL)),
     "prior": Maybe(OneOf("normal", "flat", "spike_slab", "gaussian")),
     "method": Plain(str, ("laplace", "vi", "ep")),
@@ -185,6 +192,20 @@ _FIT = {
     "notes": TEXTS,
     "hyper": Added(OneOf("hyper"), Hyper()),
 }
+_REGRESSION = {
+    "family": Plain(str, tuple(FAMILIES)),
+    "width": INTEGER,
+    "intercept": FLAG,
+    "predictors": INTEGER,
+    "encoding": ENCODING,
+    "offset": Maybe(TEXT),
+    "unseen": Keyed(Many(REAL)),
+    "unnamed_offset": Added(FLAG, False),
+    "dispersion": Added(Maybe(REAL), None),
+    "constant_columns": Added(Numbers((1,), np.int64), NO_COLUMNS.positions),
+    "constant_values": Added(VECTOR, NO_COLUMNS.values),
+}
+
 RECORDS = {
     "sample": Record(
         SampleRecord,
@@ -222,7 +243,13 @@ RECORDS = {
     "names": Record(tuple, {"items": TEXTS}, lambda items: items, lambda names: {"items": names}),
     "column_names": Record(
         Names,
-        {"columns": Maybe(TEXTS), "width": INTEGER, "intercept": FLAG, "blocks": TEXTS},
+        {
+            "columns": Maybe(TEXTS),
+            "width": INTEGER,
+            "intercept": FLAG,
+            "blocks": TEXTS,
+            "cutpoints": Added(TEXTS, ()),
+        },
         sound=lambda names: names.columns is None or len(names.columns) == names.width,
     ),
     "normal": Record(Normal, {"mean": _PER_COLUMN, "sd": _PER_COLUMN, "autoscale": FLAG}, _normal),
@@ -244,21 +271,19 @@ RECORDS = {
     "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),
     "regression": Record(
         RegressionPredictor,
-        {
-            "family": Plain(str, tuple(FAMILIES)),
-            "width": INTEGER,
-            "intercept": FLAG,
-            "predictors": INTEGER,
-            "encoding": ENCODING,
-            "offset": Maybe(TEXT),
-            "unseen": Keyed(Many(REAL)),
-            "unnamed_offset": Added(FLAG, False),
-            "constant_columns": Added(Numbers((1,), np.int64), NO_COLUMNS.positions),
-            "constant_values": Added(VECTOR, NO_COLUMNS.values),
-        },
-        _regression,
+        _REGRESSION,
+        partial(_regression, RegressionPredictor),
         _regression_parts,
         sound=lambda predictor: _reads(predictor.encoding, predictor.width),
+    ),
+    "ordinal": Record(
+        OrdinalPredictor,
+        {**_REGRESSION, "cutpoints": INTEGER},
+        partial(_regression, OrdinalPredictor),
+        _regression_parts,
+        sound=lambda predictor: (
+            _reads(predictor.encoding, predictor.width) and predictor.cutpoints > 0
+        ),
     ),
     "network": Record(
         NetworkPredictor,

@@ -49,6 +49,8 @@ class FormulaData:
         Weights, offset and trials for the rows kept, each None if it was not given.
     dropped : int
         How many rows had missing values.
+    order : list or None
+        The response's labels, if it is an ordered categorical.
     """
 
     frame: Table
@@ -57,6 +59,7 @@ class FormulaData:
     intercept: bool
     columns: dict[str, Any]
     dropped: int
+    order: list[Any] | None
 
 
 def read_formula(
@@ -110,7 +113,9 @@ def read_formula(
     y = kept.per_row(partial(_values, terms.response.text, response))
     encoding = encoding or _Learner(parse, kept).encoding(terms)
     per_row = {name: per_row_argument(name, value, kept) for name, value in columns.items()}
-    return FormulaData(kept, encoding, y, () in terms.fixed, per_row, table.total - kept.total)
+    declared, dropped = response.categories(kept), table.total - kept.total
+    order = declared.labels if declared and declared.ordered else None
+    return FormulaData(kept, encoding, y, () in terms.fixed, per_row, dropped, order)
 
 
 def columns_in(

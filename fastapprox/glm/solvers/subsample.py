@@ -33,7 +33,7 @@ def _rare_features(objective: Regression, stride: int) -> PerRow | None:
     rare = order[np.cumsum(shares[order]) < 1 / 8]
     centre, probe = objective.centring.centre, np.zeros(rows.p)
     probe[rows.intercept + rare] = 1 / np.maximum(objective.extent[rows.intercept + rare], 1e-300)
-    if centre is not None:
+    if centre is not None and rows.intercept:
         probe[0] = centre @ probe[1:]
     return rows.times(probe)[:, 0]
 
@@ -73,6 +73,8 @@ def sample_start(
             whole = np.abs(features) > 1e-6
             groups = [(some[~whole[some]], step) for some, step in groups]
             groups.append((np.flatnonzero(whole), 1))
+        if len(needed := family.indispensable(y)):
+            groups = [*((some[~np.isin(some, needed)], step) for some, step in groups), (needed, 1)]
         factors = np.concatenate([np.full(len(some), float(step)) for some, step in groups])
         return np.concatenate([some for some, _ in groups]), factors
 

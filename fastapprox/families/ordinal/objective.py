@@ -1,0 +1,146 @@
+"""An ordinal model's objective, and what leaving an observation out does to it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import logit
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block
+from fastapprox.design.rows import Pass, Sums
+from fastapprox.families.ordinal.design import GAP_ETA, Factors
+from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, between, centred_rows
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.family import weighted
+from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.objective import Regression
+from fastapprox.priors.prior import Prior
+from fastapprox.priors.terms import Fixed
+
+
+def marginal_cutpoints(weights: Array) -> Array:
+    """Those that give the classes these weights. An empty one counts as half the lightest."""
+    weights = np.where(weights > 0, weights, weights[weights > 0].min(initial=1) / 2)
+    return logit(np.cumsum(weights)[:-1] / weights.sum())
+
+
+def with_cutpoints(prior: Prior, count: int) -> Prior:
+    """The same prior, with its intercept's part for each of so many cutpoints."""
+    if not prior.terms:
+        return prior
+    first, *others = (replace(term, positions=term.positions + count - 1) for term in prior.terms)
+    assert isinstance(first, Fixed)
+    picks = np.append(np.zeros(count - 1, np.intp), np.arange(len(first.positions)))
+    positions = np.append(np.arange(count - 1), first.positions)
+    first = replace(first, positions=positions, mean=first.mean[picks], sd=first.sd[picks])
+    return replace(prior, terms=(first, *others), defaults=prior.defaults + count - 1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OrdinalRegression(Regression):
+    """Its likelihood has the `Factors`' rows, and ``observed`` has the user's, uncentred."""
+
+    factors: Factors
+    observed: Likelihood = field(repr=False)
+
+    @property
+    def observations(self) -> Likelihood:
+        """The user's rows."""
+        return self.observed
+
+    def _with_intercepts(self, theta: Array) -> Array:
+        of, shift = self.observed, 0.0
+        if of.data.offset is not None:
+            shift = of.rows.sum(lambda o, w: weighted(o, w).sum(), of.data.offset, of.frequencies)
+        theta[: self.factors.count] = marginal_cutpoints(self.factors.weights) + shift / of.total
+        return theta
+
+    def losses_of(self, points: Array) -> Any:
+        """A function of a block of observations, their ``y`` and offset: (rows, points) losses."""
+        count, centring, theta = self.factors.count, self.centring, self.centring.from_user(points)
+        edges = np.pad(theta[:count], ((1, 1), (0, 0)), constant_values=((-np.inf, np.inf), (0, 0)))
+        # Chains may stray where a gap is shut, since the loss is finite there.
+        gaps = -np.log(np.maximum(-np.expm1(-np.diff(edges, axis=0)), 1e-12))
+
+        def losses(block: Block, y: Array, offset: Array | None) -> Array:
+            eta, k = centred_rows(block, centring, count).times(theta), y.astype(np.intp)
+            eta += 0.0 if offset is None else offset[:, None]
+            return np.logaddexp(0, edges[k] - eta) + np.logaddexp(0, eta - edges[k + 1]) + gaps[k]
+
+        return losses
+
+    def misfit(self, q: Gaussian, method: str) -> float:
+        """How far the mean is, in sds, from where the sites would balance the prior."""
+        between, objective = self.centring.seen_from(q._centring), self
+        if method != "laplace" and between.centre is None:  # EP's sites are close to VI's
+            objective = self.averaged(q._form.row_variances(self.rows))  # type: ignore[assignment]
+        pull = between.gradient_to_user(objective.evaluate(between.from_user(q._theta)).gradient)
+        return math.sqrt(abs(pull @ q._form.solve(pull)) / q.dim)
+
+    def left_out(self, q: Gaussian, method: str, most: float) -> tuple[PerRow, float, int]:
+        """Pointwise terms, the in-sample density, and the rows whose leverage is over ``most``."""
+        count, family, gaps = self.factors.count, self.likelihood.pointwise, self.factors.gaps
+        cutpoints, (theta, form, centring) = (
+            Cutpoints.of(q, count),
+            (q._theta, q._form, q._centring),
+        )
+
+        def step(total: Sums, block: Block, y: Array, copies: Any, offset: Any) -> Array:
+            rows, copies = (
+                centred_rows(block, centring, count),
+                np.ones(len(y)) if copies is None else copies,
+            )
+            eta = rows.times(theta)[:, 0] + (0.0 if offset is None else offset)
+            logits = cutpoints.logits(rows, eta, form.row_variances(rows))
+            with np.errstate(all="ignore"):  # a row of no weight may overflow
+                without, within, leverage = _divided_out(
+                    family, method, logits, gaps, y, np.minimum(copies, 1)
+                )
+            total[0] += float(weighted(within, copies).sum())
+            total[1] += int(np.count_nonzero(leverage > most))
+            return without
+
+        work = Pass(step, lambda: Sums([0.0, 0]), (), cost=10, entries=2**20, extra=50)
+        (within, decisive), pointwise = self.observed.rows.scan(work, *self.observed.data)
+        return pointwise, within, decisive
+
+
+def _divided_out(
+    family: Any, method: str, logits: Logits, gaps: Array, y: Array, part: Array
+) -> tuple[Array, Array, Array]:
+    """An observation's three sites go together. They bear on the log odds on each side of it."""
+    (n, count), k = logits.mean.shape, y.astype(np.intp)
+    first, last = k == 0, k == count
+    sides = np.arange(n)[:, None], np.column_stack([k - 1, k]).clip(0, count - 1)
+    mean, variance = logits.mean[sides], logits.variance[sides]
+    scale, apart = np.r_[1, GAP_ETA / gaps, 1][k], np.r_[0, logits.gap_variance, 0][k]
+    covariance = np.repeat((variance.sum(1) - apart) / 2, 4).reshape(n, 2, 2)
+    covariance[:, [0, 1], [0, 1]] = variance
+
+    designs = np.zeros((n, 3, 2))
+    designs[:, :2], designs[:, 2] = np.eye(2), scale[:, None] * [1, -1]
+    variances = np.column_stack([variance, apart * scale**2])
+    labels = np.column_stack([np.ones(n), np.zeros(n), -1 / scale])
+    powers = np.column_stack([~first, ~last, ~(first | last)]) * part[:, None]
+    means = (designs @ mean[..., None])[..., 0]
+    tau, slope = family.site(method, *(v.ravel() for v in (means, variances, labels, powers)))
+
+    held = covariance @ (designs.mT * tau.reshape(n, 1, 3)) @ designs
+    half = np.trace(held, 0, 1, 2) / 2
+    leverage = half + np.sqrt(np.maximum(half**2 - np.linalg.det(held), 0))
+    held *= np.minimum(1, (1 - 1e-8) / leverage)[:, None, None]
+    spread = np.linalg.solve(np.eye(2) - held, covariance)
+    moved = mean + (spread @ designs.mT @ slope.reshape(n, 3, 1))[..., 0]
+
+    def log_density(mean: Array, variance: Array) -> Array:
+        lower, upper = zip(mean.T.copy(), np.maximum(variance.T, 0).copy(), strict=True)
+        return np.log(np.maximum(between(lower, upper, first, last), 1e-300))
+
+    return log_density(moved, spread.diagonal(0, 1, 2)), log_density(mean, variance), leverage
+
+
+def ordering_constant(count: int) -> float:
+    """Minus the log of what normalises like priors on the cutpoints, once they are in order."""
+    return -math.lgamma(count + 1)
