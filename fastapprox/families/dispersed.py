@@ -48,9 +48,8 @@ def _carried(usual: Dispersion, earlier: Any, like: Likelihood) -> Dispersion:
     values = usual.unconstrained(hyper._draws._points[hyper.names.index(usual.name)])
     mean, sd = values.mean(), values.std()
     if not np.ptp(values):  # held at its mode: so the information of as many rows like these
-        family, eta = like.dispersed, like.dispersed.predictor_for(like.share[0], like.total)
-        _, shift = family.standardised(np.zeros(1), np.zeros(1), usual.natural(mean))
-        sd = min(float(np.min((2 * earlier.n_obs) ** -0.5 / family.noise_share(eta + shift))), 3.0)
+        share = like.dispersed.typical_share(like.share[0], usual.natural(mean))
+        sd = min((2 * earlier.n_obs) ** -0.5 / share, 3.0)
     limits = {"low": min(usual.low, mean - 10), "high": max(usual.high, mean + 10)}
     return CarriedDispersion(**{**vars(usual), **limits, "start": mean, "prior": sd})
 

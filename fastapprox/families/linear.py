@@ -53,7 +53,7 @@ class LinearFamily(Dispersed):
 
     def constants(self, y: Array, power: Any) -> Array:
         """The normal density's."""
-        return np.broadcast_to((LOG_2PI - np.log(power)) / 2, y.shape)
+        return np.broadcast_arrays((LOG_2PI - np.log(power)) / 2, y)[0]
 
     def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
         """The mean and sd of ``y``; with no intercept, zero and its root mean square."""

@@ -11,6 +11,7 @@ from fastapprox.families.dispersed import ShapeModel, stirling_error
 from fastapprox.families.responses import RATES, by_count, read_counts
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.dispersed import Dispersed
+from fastapprox.glm.family import weighted
 from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.pointwise import LogLink
 from fastapprox.inference.noise import NEGATIVE_BINOMIAL
@@ -49,6 +50,12 @@ class NegativeBinomialFamily(LogLink, Dispersed):
         """Minus the log of the number of ways."""
         shape = float(np.max(power, initial=0))  # which all rows share
         return -by_count(lambda counts: _log_ways(counts, shape), np.rint(y * shape))
+
+    def summed_constants(self, y: Array, frequency: Array | None, dispersions: Array) -> Array:
+        """From how often each count occurs, where they are few."""
+        if y.max() < len(y):
+            y, frequency = np.arange(y.max() + 1), np.bincount(y.astype(np.intp), frequency)
+        return -weighted(_log_ways(y, dispersions[:, None]), frequency).sum(1)
 
     def noise_share(self, eta: Array) -> Array:
         """μ / (μ + shape)."""

@@ -36,24 +36,12 @@ class Dispersed(Pointwise):
         """The part of each row's variance that is the dispersion's, from the kernel's η."""
         return 1.0
 
-    def across(
-        self, eta: Array, y: Any, frequency: Any, offset: Any, dispersions: Array
-    ) -> tuple[Array, Array]:
-        """Sums for each of some dispersions, and each row's change in slope from first to last.
+    def summed_constants(self, y: Array, frequency: Array | None, dispersions: Array) -> Array:
+        """The rows' total of `constants` at each dispersion, from the observed ``y``."""
+        powers = self.power(dispersions)[:, None]
+        return weighted(self.constants(y, powers), frequency).sum(1)
 
-        The sums, on the first axis, are of the whole loss, the curvature and `noise_share` squared.
-        """
-        sums, slopes, last = [], [], None
-        for dispersion in dispersions.tolist():
-            (z, shift), power = self.standardised(y, offset, dispersion), self.power(dispersion)
-            if z is not last:  # where only the power changes, the kernel runs once
-                at = eta if shift is None else eta + shift
-                terms, last = self.terms(at, z), z
-                loss, _, curvature = weighted(terms, frequency).sum(1)
-                shares = np.broadcast_to(self.noise_share(at) ** 2, y.shape)
-            constant, squares = (
-                weighted(each, frequency).sum() for each in (self.constants(z, power), shares)
-            )
-            sums.append([power * loss + constant, power * curvature, squares])
-            slopes.append((power, terms[1]))
-        return np.transpose(sums), np.multiply(*slopes[-1]) - np.multiply(*slopes[0])
+    def typical_share(self, mean: float, dispersion: float) -> float:
+        """`noise_share` in a row with this mean."""
+        _, shift = self.standardised(np.zeros(1), np.zeros(1), dispersion)
+        return float(np.min(self.noise_share(self.predictor_for(mean, 1e3) + shift)))

@@ -13,11 +13,11 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
-from fastapprox.design.rows import Pass, Sums
+from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import updated
 from fastapprox.glm.dispersion_score import STEP
-from fastapprox.glm.family import weighted
+from fastapprox.glm.family import Responses
 from fastapprox.glm.hierarchical import limit_notes
 from fastapprox.glm.laplace import laplace
 from fastapprox.glm.objective import Regression
@@ -26,11 +26,12 @@ from fastapprox.glm.solvers.solver import Search, Warm
 from fastapprox.inference.integration import normal_points
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.dispersion import Dispersion
 from fastapprox.priors.hyper import Hyper
 
 _MOST_ROUNDS = 60
-_SAMPLE = 5000  # rows that give a first guess at the dispersion
+_SAMPLE = 30_000  # rows that give a first guess at the dispersion
 
 
 class _Slopes(NamedTuple):
@@ -61,28 +62,34 @@ def _slopes(objective: Regression, theta: Array, value: float, stride: int = 1) 
     def step(total: Sums, block: Block, *observed: Any) -> None:
         if stride > 1:
             block = block.ready(np.arange(0, block.shape[0], stride))
-        y, frequency, offset = (v if v is None else v[::stride].copy() for v in observed)
-        with np.errstate(all="ignore"):  # a row of no weight may overflow
-            sums, change = family.across(
-                block.times(bias, slopes)[:, 0], y, frequency, offset, sides
-            )
-        total[0] += sums
-        block.add_transposed(weighted(change, frequency)[:, None], total[1])
+            observed = tuple(v if v is None else frozen(v[::stride].copy()) for v in observed)
+        y, frequency, offset = observed
+        copies = np.ones(len(y)) if frequency is None else frequency
+        for sums, gradient, side in zip(total[0], total[1], sides.tolist(), strict=True):
+            z, shift = (v if v is None else frozen(v) for v in family.standardised(y, offset, side))
+            data = Responses(z, frozen(family.power(side) * copies), shift)
+            loss, tau = family.at_point(block, bias, slopes, data, gradient, True)
+            sums += loss, tau.sum()
+        total[0][:, 0] += family.summed_constants(y, frequency, sides)
+        total[2] += copies.sum(), y @ copies
 
     def zero() -> Sums:
-        return Sums([np.zeros((3, 3)), np.zeros((rows.d + 1, 1))])
+        return Sums([np.zeros((3, 2)), np.zeros((3, rows.d + 1, 1)), np.zeros(2)])
 
-    work = Pass(step, zero, cost=3 / stride, entries=stride * 2**19)
-    sums, cross = rows.scan(work, *likelihood.observed)[0]
-    (below, middle, above), curvature, squared_shares = stride * sums
+    work = Pass(step, zero, cost=3 / stride, entries=min(stride, 16) * 4 * CACHED)
+    sums, gradients, (count, tally) = rows.scan(work, *likelihood.observed)[0]
+    if not count:  # the sample holds only rows of no weight
+        return _slopes(objective, theta, value)
+    (below, middle, above), curvature = stride * sums.T
     gradient, observed = (below - above) / (2 * STEP), (below + above - 2 * middle) / STEP**2
     if dispersion.prior is not None:
         _, slope, bend = dispersion.log_prior(value)
         # Integrating the coefficients out leaves their determinant, which grows with the curvature.
         growth = math.log(curvature[2] / curvature[0]) / (2 * STEP)
         gradient, observed = gradient + slope - objective.dim * growth / 2, observed + bend
-    cross = stride * rows.outward(cross)[:, 0] / (2 * STEP)
-    return _Slopes(gradient, observed, max(2 * squared_shares[1], 1e-200), cross)
+    cross = stride * rows.outward(gradients[2] - gradients[0])[:, 0] / (2 * STEP)
+    expected = 2 * stride * count * family.typical_share(tally / count, sides[1]) ** 2
+    return _Slopes(gradient, observed, expected, cross)
 
 
 def _step(dispersion: Dispersion, value: float, slopes: _Slopes) -> float:
@@ -106,7 +113,7 @@ def first_guess(
         return theta, value, None
     for _ in range(8):
         value += (step := _step(dispersion, value, _slopes(objective, theta, value, stride)))
-        if not abs(step) > 0.1:
+        if not abs(step) > 0.03:
             break
     if not math.isfinite(value):
         return theta, dispersion.start, None
