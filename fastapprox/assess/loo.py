@@ -142,11 +142,10 @@ def _left_out(objective: Regression, post: Any) -> tuple[PerRow, float, int, flo
     """As `_scan`, for any result of any regression."""
     if not isinstance(post, Posterior):
         return *left_out_of_draws(objective, post._held._points), 0.0
-    if isinstance(objective, OrdinalRegression):
-        return *objective.left_out(post, post.method, _MOST_LEVERAGE), objective.misfit(
-            post, post.method
-        )
-    return _scan(objective, post)
+    by_row = _scan(objective, post)
+    if isinstance(objective, OrdinalRegression):  # whose observations each have several rows
+        return *objective.left_out(post, post.method, _MOST_LEVERAGE), by_row[3]
+    return by_row
 
 
 def loo(model: Model, post: Result) -> Loo:

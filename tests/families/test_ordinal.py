@@ -164,6 +164,15 @@ def test_a_later_batch_may_lack_classes():
     assert_allclose((post.mean - whole.mean) / whole.sd, 0, atol=0.01)
 
 
+def test_loo_knows_its_own_fit_where_classes_are_rare():
+    X, y = sample(12)
+    model = fa.Ordinal(X, y)
+    assert np.isfinite(fa.loo(model, fa.ep(model)).elpd)
+    model, other = (fa.Ordinal(sample(200)[0], v) for v in (sample(200)[1], 3 - sample(200)[1]))
+    with pytest.raises(ValueError, match="other data"):
+        fa.loo(other, fa.ep(model))
+
+
 def test_the_intercept_cannot_be_dropped():
     with pytest.raises(ValueError, match="cutpoints are its intercepts"):
         fa.Ordinal(*sample(60), intercept=False)

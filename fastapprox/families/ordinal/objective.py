@@ -71,14 +71,6 @@ class OrdinalRegression(Regression):
 
         return losses
 
-    def misfit(self, q: Gaussian, method: str) -> float:
-        """How far the mean is, in sds, from where the sites would balance the prior."""
-        between, objective = self.centring.seen_from(q._centring), self
-        if method != "laplace" and between.centre is None:  # EP's sites are close to VI's
-            objective = self.averaged(q._form.row_variances(self.rows))  # type: ignore[assignment]
-        pull = between.gradient_to_user(objective.evaluate(between.from_user(q._theta)).gradient)
-        return math.sqrt(abs(pull @ q._form.solve(pull)) / q.dim)
-
     def left_out(self, q: Gaussian, method: str, most: float) -> tuple[PerRow, float, int]:
         """Pointwise terms, the in-sample density, and the rows whose leverage is over ``most``."""
         count, family, gaps = self.factors.count, self.likelihood.pointwise, self.factors.gaps
