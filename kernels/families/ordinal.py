@@ -5,7 +5,7 @@ from typing import Any
 from fastapprox.kernels.elementary import exp, log, log1p
 from fastapprox.kernels.simd import where
 
-LEAST_GAP = 0.5  # in η; below it a parabola takes over, so that a Gaussian expectation exists
+LEAST_GAP = 2.0  # in η; below it a parabola takes over, so that a Gaussian expectation exists
 
 
 def ordinal(eta: Any, y: Any) -> tuple[Any, Any, Any]:
