@@ -172,7 +172,9 @@ def loo(model: Model, post: Result) -> Loo:
         observed = objective.observations
         elpd, se = total_and_error(observed.rows, pointwise, observed.frequencies)
         spread = overdispersion(objective.likelihood, objective.centring.from_user(post.mean))
-    if post.converged and not decisive and misfit > 0.5:
+    # No one value of a very uncertain dispersion balances the prior as their mixture does.
+    vague = objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2
+    if post.converged and not decisive and not vague and misfit > 0.5:
         raise _other_model()
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
     if doubt := crowded(objective):

@@ -299,7 +299,10 @@ class RegressionModel(Model):
         )
         names = [each.name for each in objective.hyperparameters]
         if names and hyper and hyper.names[-len(names) :] == names:
-            return objective.at(objective.unconstrained(hyper.mean[-len(names) :]))
+            values = objective.unconstrained(hyper.mean[-len(names) :])
+            if own := objective.likelihood.dispersion:  # a shape's mean may be all in its tail
+                values[-1] = np.log(np.exp(own.unconstrained(hyper._draws._points[-1])).mean())
+            return objective.at(values)
         d, sd = objective.rows.d, objective.prior.sd
         if (
             names

@@ -1,5 +1,7 @@
 """Ordinal regression against statsmodels, MASS's polr, and the likelihood written out."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -13,6 +15,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import fastapprox as fa
 
+SAVED = Path(__file__).parents[1] / "saving" / "version2" / "ordinal.npz"
 CUTPOINTS = np.array([-1.0, 0.2, 1.5])
 
 
@@ -171,6 +174,22 @@ def test_loo_knows_its_own_fit_where_classes_are_rare():
     model, other = (fa.Ordinal(sample(200)[0], v) for v in (sample(200)[1], 3 - sample(200)[1]))
     with pytest.raises(ValueError, match="other data"):
         fa.loo(other, fa.ep(model))
+
+
+@pytest.mark.parametrize("n", [6, 20, 60])
+def test_vi_converges_with_classes_of_one_row(n):
+    X, y = sample(n, [0.0])
+    y *= 2
+    y[:2], y[-1] = (0, 1), 3
+    y[2] = 2
+    assert fa.vi(fa.Ordinal(X, y)).n_iter < 30
+
+
+def test_a_saved_file_keeps_loading():
+    X, y = sample(60)
+    kept, post = fa.load(SAVED), fa.laplace(fa.Ordinal(X, y))
+    assert kept.names == post.names
+    assert_allclose(kept.predict(X), post.predict(X), atol=1e-3)
 
 
 def test_the_intercept_cannot_be_dropped():

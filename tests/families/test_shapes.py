@@ -156,6 +156,17 @@ def test_counts_with_no_overdispersion_give_the_poisson_fit(method, n):
         assert prior is None or "no overdispersion" in str(post)
 
 
+def test_loo_is_not_misled_by_the_tail_of_a_vague_shape():
+    model = fa.NegativeBinomial(np.ones(12), [0, 0, 0, 0, 1, 0, 3, 0, 0, 1, 0, 0], intercept=False)
+    post = fa.ep(model)
+    median = np.median(post.hyper.sample(2000, seed=0))
+    assert post.hyper.mean[0] > 10 * median
+    known = fa.NegativeBinomial(
+        np.ones(12), [0, 0, 0, 0, 1, 0, 3, 0, 0, 1, 0, 0], intercept=False, shape=median
+    )
+    assert_allclose(fa.loo(model, post).elpd, fa.loo(known, fa.ep(known)).elpd, atol=0.3)
+
+
 @pytest.mark.parametrize("value", [0.0, -2.0])
 def test_a_gamma_response_must_be_positive(value):
     with pytest.raises(ValueError, match=r"row 1.*must be positive"):
