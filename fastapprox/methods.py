@@ -35,7 +35,7 @@ def laplace(
 
     Parameters
     ----------
-    model : Logistic, Probit, Poisson, Softmax, Density or Network
+    model : a regression, Density, Curve or Network
     covariance : {"auto", "full", "diagonal", "implicit"}
         For a regression, "auto" is full while rows or coefficients number at most 10,000, and
         else implicit. For other models it is full or diagonal, by their size.
@@ -83,7 +83,7 @@ def vi(
 ) -> Posterior:
     """Variational inference: the Gaussian with the highest evidence lower bound (ELBO).
 
-    Deterministic for `Logistic`, `Probit` and `Poisson`, and Monte Carlo for other models.
+    Deterministic for every regression but `Softmax`, and Monte Carlo for other models.
 
     Parameters
     ----------
@@ -111,7 +111,7 @@ def ep(
     threads: int | None = None,
     progress: bool | str = "auto",
 ) -> Posterior:
-    """Expectation propagation, for `Logistic`, `Probit` and `Poisson` with a full covariance.
+    """Expectation propagation, for every regression but `Softmax`, with a full covariance.
 
     A row of weight w counts as w identical sites.
 

@@ -35,8 +35,11 @@ def _skewed_levels(objective: Regression, method: str, fit: Fit) -> str | None:
     """A warning, if the levels' posteriors are so wide that their skew moves the group sds."""
     if method not in _BIAS or objective.predictors > 1 or objective.likelihood.family.quadratic:
         return None
-    rows = objective.rows
-    variance = float(rows.sum(np.sum, fit.form.row_variances(rows))) / rows.n
+    rows, family, y = objective.rows, objective.likelihood.family, objective.likelihood.data.y
+    variances = fit.form.row_variances(rows)
+    # A row that a family adds of its own, as for a gap between cutpoints, belongs to no level.
+    total = rows.sum(lambda v, y: v.sum() - v[family.indispensable(y)].sum(), variances, y)
+    variance = float(total) / rows.n
     factor, power = _BIAS[method]
     # A log sd is known to about one over the root of half the levels.
     if min(factor * variance**power, _MOST_BIAS) * math.sqrt(objective.levels / 2) < 0.5:

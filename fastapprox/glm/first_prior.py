@@ -24,7 +24,7 @@ def as_first(objective: Regression, used: object, groups: Sequence[GroupTerm]) -
         return None
     sd = prior.sd.copy()
     if isinstance(used, Normal):
-        sd[rows.p - rows.d :] = used.sd
+        sd[rows.p - objective.width :] = used.sd
     levels = tuple(len(term.levels) for term in groups)
     return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels)
 

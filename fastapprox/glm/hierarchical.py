@@ -220,7 +220,7 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
     averaged = objective.prior_at(mode + np.log(np.exp(2 * (draws - mode)).mean(0)) / 2)
     return replace(
         fit,
-        prior=as_used(averaged, objective.rows.d),
+        prior=as_used(averaged, objective.width),
         log_evidence=math.nan if flat.any() else log_evidence,
         converged=converged and fit.converged,
         notes=(*notes, *fit.notes),

@@ -233,7 +233,7 @@ class RegressionModel(Model):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
         if spiked := self._objective.terms.spiked:
             fit = replace(
-                fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.intercept)
+                fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.leading)
             )
         return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
 
@@ -303,7 +303,7 @@ class RegressionModel(Model):
             if own := objective.likelihood.dispersion:  # a shape's mean may be all in its tail
                 values[-1] = np.log(np.exp(own.unconstrained(hyper._draws._points[-1])).mean())
             return objective.at(values)
-        d, sd = objective.rows.d, objective.prior.sd
+        d, sd = objective.width, objective.prior.sd
         if (
             names
             and not objective.likelihood.dispersion

@@ -75,6 +75,11 @@ class Regression(Objective):
         return self.likelihood.rows
 
     @property
+    def width(self) -> int:
+        """Columns of the user's X."""
+        return self.observations.rows.d
+
+    @property
     def observations(self) -> Likelihood:
         """The likelihood whose rows are the user's."""
         return self.likelihood

@@ -92,6 +92,11 @@ class RegressionPredictor(Predictor):
         return self.family.predictors
 
     @property
+    def leading(self) -> int:
+        """How many of one linear predictor's coefficients come before those of X's columns."""
+        return int(self.intercept)
+
+    @property
     def columns(self) -> tuple[str, ...] | None:
         """The names of X's columns, if they have any."""
         return self.encoding.names if self.encoding else None
@@ -108,7 +113,7 @@ class RegressionPredictor(Predictor):
 
     def first_gaussian(self, first: FirstPrior) -> Gaussian:
         """A first prior, with the group levels that have come since."""
-        p = self.width + self.intercept
+        p = self.width + self.leading
         return with_levels(first, self.groups, self.unseen, p, self.predictors)
 
     def linear_predictor(

@@ -193,9 +193,9 @@ def _probabilities(entry: _Entry, family: Family) -> Array | float:
     return prior.expected / count
 
 
-def with_spikes(used: Any, spiked: Spiked, intercept: bool) -> SpikeSlab:
+def with_spikes(used: Any, spiked: Spiked, leading: int) -> SpikeSlab:
     """The slopes' prior as used, from the Gaussian that has its means and sds."""
-    sd, probability, at = used.sd.copy(), np.ones(len(used.sd)), spiked.positions - intercept
+    sd, probability, at = used.sd.copy(), np.ones(len(used.sd)), spiked.positions - leading
     sd[at], probability[at] = spiked.slab, spiked.probability
     return SpikeSlab._unchecked(used.mean, sd, probability)
 

@@ -104,8 +104,7 @@ def _posterior_is_sound(post: Any) -> bool:
     predictor: Any = post.predictor
     centre = post.distribution._centring.centre
     if isinstance(predictor, RegressionPredictor):
-        leading = getattr(predictor, "cutpoints", predictor.intercept)
-        dim = predictor.predictors * (predictor.width + leading)
+        dim = predictor.predictors * (predictor.width + predictor.leading)
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
         if isinstance(post.prior, Normal | SpikeSlab):
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)

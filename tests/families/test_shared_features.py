@@ -155,6 +155,20 @@ def test_the_sampler_and_check_agree_with_ep(kind):
     assert fa.check(model, post).mean_error < 0.15
 
 
+def test_forgetting_all_returns_to_the_prior(kind):
+    post = fa.laplace(kind.from_formula("y ~ a + b + (1 | g)", frame(kind, 200, 5, 0.5)))
+    assert_allclose(post.forget(0).sd[-7:], post.prior.sd, rtol=1e-6)
+    assert (post.forget(0.5).sd > post.sd).all()
+
+
+def test_a_spike_and_slab_finds_the_true_column(kind):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 6))
+    post = fa.ep(kind(X, DRAWS[kind][0](1 + X[:, 2], rng), prior=fa.SpikeSlab(expected=1)))
+    assert_array_equal(post.inclusion[-6:] > 0.5, np.arange(6) == 2)
+    assert_array_equal(post.inclusion[:-6], 1)
+
+
 def test_compare_prefers_the_true_columns(kind):
     data = frame(kind, 300)
     models = {f: kind.from_formula(f"y ~ {f} + offset(log(days))", data) for f in ("b", "a + b")}

@@ -26,9 +26,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.prior import AnyPrior, Stated
-from fastapprox.inference.model import Fit
 from fastapprox.inference.names import Names
-from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
@@ -174,13 +172,6 @@ class Ordinal(RegressionModel):
                 f"No row has the classes {listing(self._classes[weights == 0])}, so nothing places "
                 "their cutpoints. Pass classes= without them."
             )
-
-    def _fit(self, method: str, settings: Settings) -> Fit:
-        fit, width = super()._fit(method, settings), self._predictor.width
-        if not isinstance(learned := fit.prior, Normal):
-            return fit
-        slopes = slice(self.dim - width, None)
-        return replace(fit, prior=Normal._unchecked(learned.mean[slopes], learned.sd[slopes]))
 
 
 def _kept_centring(q: Gaussian, width: int) -> Centring:

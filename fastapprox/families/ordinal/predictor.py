@@ -27,6 +27,11 @@ class OrdinalPredictor(RegressionPredictor):
 
     cutpoints: int
 
+    @property
+    def leading(self) -> int:
+        """The cutpoints."""
+        return self.cutpoints
+
     def predict(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
         """Each class's expected probability."""
         return self._from_logits(q, X, offset, groups, Logits.expected, ())
