@@ -147,7 +147,8 @@ def test_the_sampler_and_check_agree_with_ep(kind):
     model = kind(X, y, offset=offset)
     post, exact = fa.ep(model), fa.mcmc(model)
     assert_same(exact, post, off=0.1)
-    assert_allclose(exact.predict(X, offset=0), post.predict(X, offset=0), rtol=0.05)
+    sd = post.predict_draws(X, offset=0, seed=0).std(0)
+    assert_allclose((exact.predict(X, offset=0) - post.predict(X, offset=0)) / sd, 0, atol=0.1)
     assert_allclose(
         exact.linear_predictor(X, offset=0), post.linear_predictor(X, offset=0), atol=0.05
     )
