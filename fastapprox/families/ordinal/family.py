@@ -14,7 +14,7 @@ class OrdinalFamily(LogisticFamily):
 
     name = "Ordinal"
     ratio_remarks = ("Each odds ratio is that of a higher class against a lower, at any cut.",)
-    noise = CLASSES  # type: ignore[assignment]
+    noise = CLASSES
     link = Link(ordinal)
 
     def indispensable(self, y: Array) -> Array:
