@@ -1,12 +1,12 @@
 """A regression's first prior, for the group levels that its chain of updates has by now."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
-from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.groups import NewLevel
 from fastapprox.glm.objective import Regression
@@ -48,9 +48,8 @@ def with_levels(
             correlated.append((block.ravel(), Repeated(root, len(block))))
     mean[old], sd[old], centring = first.mean, first.sd, first.centring
     if centring.centre is not None and not old.all():  # group columns come last, and have no centre
-        centre = np.zeros(p - 1)
-        centre[old[1:]] = centring.centre
-        centring = Centring(centre)
+        centre = np.pad(centring.centre, (0, np.count_nonzero(~old)))
+        centring = replace(centring, centre=centre, far=None)
     prior = GaussianPrior.from_sds(np.tile(mean, predictors), sd)
     precision: Any = BlockDiagonal.beside(correlated, sd) if correlated else prior.precision
     return Gaussian._of(prior.mean, precision, centring)

@@ -235,6 +235,12 @@ class RegressionModel(Model):
             fit = replace(
                 fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.leading)
             )
+        if fit.hyper.names[-1:] == ["noise_sd"] and not fit.hyper.sd[-1]:
+            rows, observed = self._objective.rows, self._objective.likelihood.observed
+            weight = observed and observed.weight
+            count = rows.n if weight is None else rows.sum(np.sum, weight)
+            freedom = float(count - len(self._objective.fixed_effects))
+            predictor = replace(predictor, freedom=max(freedom, 1.0))
         return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:

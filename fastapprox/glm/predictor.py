@@ -67,6 +67,8 @@ class RegressionPredictor(Predictor):
         For each group term, the prior of a new level; empty if a plain Gaussian was the prior.
     constants : ConstantColumns
         The columns whose prior awaits a scale from a later batch.
+    freedom : float or None
+        The residual degrees of freedom, if a normal noise's sd was held at its mode.
     """
 
     noun = "coefficient"
@@ -80,6 +82,7 @@ class RegressionPredictor(Predictor):
     unnamed_offset: bool
     unseen: tuple[NewLevel, ...]
     constants: ConstantColumns = NO_COLUMNS
+    freedom: float | None = None
 
     def __post_init__(self) -> None:
         family = self.family

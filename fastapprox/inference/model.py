@@ -91,6 +91,7 @@ class Predictor:
     dataclasses, so that they can be pickled and saved.
     """
 
+    freedom: float | None = None  # the degrees of freedom of a noise sd that was held at its mode
     linearised: bool  # whether its outputs are taken as linear in the parameters
 
     # How a summary speaks of the model, of its parameters, and of their exponentials.

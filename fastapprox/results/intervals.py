@@ -15,18 +15,19 @@ from fastapprox._types import Array
 from fastapprox.inference.cases import Cases
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import run, using_threads
-from fastapprox.results.predictions import of_rows, representative
+from fastapprox.results.predictions import of_rows, representative, student_ratios
 
-_POINTS = 4020  # which puts one at the very end of a 95% interval
+_POINTS = 8192
 _IN_TAIL = 40  # points beyond each end, at least
 _HIGHEST_LEVEL = 0.9999
 
 
 @cache
 def _even_shares(count: int) -> Array:
-    """Points spread over a unit cube in 4 dimensions, with one in each slice of every axis."""
-    steps = np.array([[1 / count], [(5**0.5 - 1) / 2], [2**0.5 - 1], [3**0.5 - 1]])
-    return ((np.arange(count) * steps % 1).argsort().argsort() + 0.5) / count
+    """Sobol's points in 4 dimensions, as columns, with one amid each slice of every axis."""
+    from scipy.stats import qmc
+
+    return (np.floor(qmc.Sobol(4, seed=0).random(count).T * count).copy() + 0.5) / count
 
 
 def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:
@@ -35,12 +36,15 @@ def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dic
     scores, points = ndtri(shares[0]), np.sort(record.hyper._draws._points)
     picks = (shares[3] * points.shape[1]).astype(np.intp)
     hyper = dict(zip(record.hyper.names, points[:, picks], strict=True))
+    if freedom := record.predictor.freedom:
+        ratios = student_ratios(freedom, shares[3])
+        scores, hyper["noise_sd"] = ratios * scores, ratios * hyper["noise_sd"]
     return lambda rows: mean[rows, None] + sd[rows, None] * scores, hyper
 
 
 def _from_draws(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:
     """Draws of the outputs, each used as often as it takes to make ``count``."""
-    parameters = representative(record, _POINTS, 1)
+    parameters = representative(record, _POINTS // 2, 1)
     outputs, picks = cases.outputs(parameters), np.arange(count) * parameters.draws // count
     hyper = {name: values[picks] for name, values in parameters.hyper.items()}
     return lambda rows: outputs(rows)[:, picks], hyper
@@ -51,7 +55,7 @@ def interval_of(record: FitRecord, level: float, normal: bool) -> Callable[[Case
     if level > _HIGHEST_LEVEL:
         raise ValueError(f"level is {level}, but predict_interval goes up to {_HIGHEST_LEVEL}.")
     tail = (1 - level) / 2
-    count = max(_POINTS, math.ceil(_IN_TAIL / tail))
+    count = max(_POINTS, 2 ** math.ceil(math.log2(_IN_TAIL / tail)))
     ends, shares = [int(tail * count), -1 - int(tail * count)], _even_shares(count)[1:3]
 
     def compute(cases: Cases) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import chdtri
 
 from fastapprox._arguments import check_size, refuse_where
 from fastapprox._types import Array
@@ -36,6 +37,21 @@ def _random(record: FitRecord, draws: int, rng: np.random.Generator) -> Iterator
         yield _with_hyper(record, *q._draw_paired(rng, part.stop - part.start, partners), rng, None)
 
 
+def student_ratios(freedom: float, shares: Array) -> Array:
+    """Quantiles of the true noise sd over its estimate, which make Student's t of a normal."""
+    return np.sqrt(freedom / chdtri(freedom, shares))
+
+
+def _with_student(record: FitRecord, parameters: Parameters) -> Parameters:
+    """With the uncertainty of a noise sd that the fit held at its mode."""
+    if not (freedom := record.predictor.freedom):
+        return parameters
+    ratios = student_ratios(freedom, parameters.rng.random(parameters.draws))
+    mean = record.distribution._theta[:, None]
+    hyper = {**parameters.hyper, "noise_sd": ratios * parameters.hyper["noise_sd"]}
+    return parameters._replace(theta=mean + ratios * (parameters.theta - mean), hyper=hyper)
+
+
 def representative(record: FitRecord, draws: int, levels: int) -> Parameters:
     """About so many draws to stand for the posterior: the same on every call."""
     q, rng = record.distribution, np.random.default_rng(0)
@@ -52,16 +68,15 @@ def of_rows(dispersion: Any, rows: slice) -> Any:
 
 
 def _joint(
-    record: FitRecord,
     cases: Cases,
+    batches: Iterator[Parameters],
     out: Array,
-    rng: np.random.Generator,
     finish: Callable[[Array, Parameters, slice], Array],
 ) -> Array:
     """Fill ``out``, which has the draws first, with ``finish(means, parameters, rows)``."""
     first = 0
     with using_threads():
-        for parameters in _random(record, len(out), rng) if cases.n else ():
+        for parameters in batches if cases.n else ():
             outputs = cases.outputs(parameters)
             part = out[first : (first := first + parameters.draws)]
             for rows in cases.blocks(parameters.draws):
@@ -74,7 +89,7 @@ def draw_means(record: FitRecord, cases: Cases, draws: int, rng: np.random.Gener
     """Joint draws of E[y]."""
     check_size((draws, cases.n * max(cases.shape, default=1)), "predict_draws", _FEWER)
     out = np.empty((draws, cases.n, *cases.shape))
-    return _joint(record, cases, out, rng, lambda means, *_: means)
+    return _joint(cases, _random(record, draws, rng), out, lambda means, *_: means)
 
 
 def read_trials(trials: Any, X: Any, n: int) -> Array:
@@ -100,7 +115,8 @@ def draw_observations(
             return cases.noise.draw_trials(means, trials[rows], rng)
         return cases.noise.draw(means, of_rows(cases.dispersion_at(parameters.hyper), rows), rng)
 
-    out = _joint(record, cases, np.empty((draws, cases.n), cases.noise.dtype), rng, observe)
+    batches = (_with_student(record, batch) for batch in _random(record, draws, rng))
+    out = _joint(cases, batches, np.empty((draws, cases.n), cases.noise.dtype), observe)
     return out if record.classes is None or trials is not None else record.classes[out]
 
 

@@ -203,6 +203,7 @@ _REGRESSION = {
     "dispersion": Added(Maybe(REAL), None),
     "constant_columns": Added(Numbers((1,), np.int64), NO_COLUMNS.positions),
     "constant_values": Added(VECTOR, NO_COLUMNS.values),
+    "freedom": Added(Maybe(REAL), None),
 }
 
 RECORDS = {

@@ -67,12 +67,17 @@ def fitted(kind):
         return method(fa.Network(X, y, hidden=(3,), task=task)), X[:20]
     if kind.startswith("curve"):
         return getattr(fa, kind.split()[1])(curve()), np.linspace(0, 4, 20)
+    ranked = fa.Ordinal.from_formula(
+        "grade ~ age + (1 | clinic)", data, classes=["bad", "fair", "good"]
+    )
     build = {
         "groups": lambda: fa.ep(grouped),
         "mcmc": lambda: fa.mcmc(grouped, ess=400),
         "softmax": lambda: fa.laplace(fa.Softmax.from_formula("grade ~ age + (1 | clinic)", data)),
         "two classes": lambda: fa.laplace(fa.Softmax.from_formula("ill ~ age + drug", data)),
         "linear": lambda: fa.laplace(fa.Linear.from_formula("weight ~ age + (1 | clinic)", data)),
+        "ordinal": lambda: fa.laplace(ranked),
+        "ordinal mcmc": lambda: fa.mcmc(ranked, ess=200),
         "gamma": lambda: fa.ep(fa.Gamma.from_formula("cost ~ age + drug", data)),
         "overdispersed": lambda: fa.vi(fa.NegativeBinomial.from_formula("visits ~ age", data)),
         "poisson": lambda: fa.vi(
@@ -85,6 +90,6 @@ def fitted(kind):
 KINDS = [
     *("dense", "diagonal", "implicit", "subspace", "sparse", "groups", "mcmc"),
     *("softmax", "two classes", "poisson", "curve laplace", "curve mcmc"),
-    *("linear", "gamma", "overdispersed"),
+    *("linear", "gamma", "overdispersed", "ordinal", "ordinal mcmc"),
     *("network weight", "network ill", "network grade", "network grade vi"),
 ]

@@ -179,6 +179,7 @@ def grown(mean, cov, old, new, unseen):
         ("(x | clinic) + (1 | drug)", 300, "full"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:fa.laplace is biased")
 def test_an_update_takes_new_levels_and_then_forgets(terms, clinics, covariance, tmp_path):
     data = trial(1500, clinics).assign(x=lambda d: (d.age - 45) / 20)
     late = data.clinic.isin(["c3", "c7"]) | (data.drug == "low") | (data.index % 9 == 0)
@@ -207,6 +208,20 @@ def test_an_update_takes_new_levels_and_then_forgets(terms, clinics, covariance,
     for keep in (0.6, 0):
         assert_blend(post, *first, keep, tol=2e-3)
     assert post.forget(0.6).covariance == covariance
+
+
+def test_an_ordinal_model_takes_new_levels_and_forgets():
+    before, batch = fitted("ordinal")[0], trial()[:40].assign(clinic="new", w=1e-9)
+    post = fa.laplace(
+        fa.Ordinal.from_formula("grade ~ age + (1 | clinic)", batch, prior=before, weights="w")
+    )
+    assert_allclose(post.predict(batch), before.predict(batch), atol=1e-3)
+    first = post.forget(0)
+    assert_allclose(first.sd[:-1], before.forget(0).sd)
+    assert_blend(post, first.mean, first.cov, 0.5, tol=1e-4)
+    assert_allclose(
+        np.ravel(post.design(batch) @ post.mean), np.ravel(post.linear_predictor(batch)[0])
+    )
 
 
 def test_a_softmax_takes_new_levels():

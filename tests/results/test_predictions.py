@@ -168,12 +168,21 @@ def test_an_interval_includes_the_uncertainty_of_the_noise(method):
     assert_allclose(np.diff(method(model).predict_interval(t)).ravel() / 2, half, rtol=0.04)
 
 
-@pytest.mark.parametrize("n", [600])
+@pytest.mark.parametrize("n", [15, 600])
 def test_a_linear_model_s_interval_is_that_of_least_squares(n):
     data = trial()[:n]
     post = fa.laplace(fa.Linear.from_formula("weight ~ age", data, prior=fa.Flat()))
     expected = smf.ols("weight ~ age", data).fit().get_prediction(data[:5]).conf_int(obs=True)
-    assert_allclose(post.predict_interval(data[:5]), expected, atol=0.02 * np.diff(expected).min())
+    assert_allclose(post.predict_interval(data[:5]), expected, atol=0.01 * np.diff(expected).min())
+    y = post.simulate(data[:5], 20000, seed=0)
+    assert_allclose(((expected[:, 0] < y) & (y < expected[:, 1])).mean(0), 0.95, atol=0.006)
+    twice, weighted = (
+        fa.laplace(fa.Linear.from_formula("weight ~ age", rows, prior=fa.Flat(), weights=weight))
+        for rows, weight in ((pd.concat([data, data]), 1), (data, 2))
+    )
+    assert_allclose(
+        weighted.predict_interval(data[:5]), twice.predict_interval(data[:5]), atol=2e-3
+    )
 
 
 @pytest.mark.parametrize("method", [fa.laplace, fa.mcmc])
