@@ -251,3 +251,17 @@ def test_a_label_that_misses_by_a_space_draws_a_warning(term):
         read(term, {"city": [" Oslo", "Rome"]})
     with warnings.catch_warnings(action="error"):
         read(term, {"city": ["Oslo", "Bern"]})
+
+
+@pytest.mark.parametrize("term", ["np.where(a.isna(), 0, a * b)", "(a * b).where(a.notna(), 0)"])
+def test_a_column_is_needed_only_in_the_rows_whose_branch_uses_it(term):
+    rows = pd.DataFrame({"y": 0, "a": [2, np.nan, 3], "b": [5, np.nan, 7]})
+    encoding = read(f"I({term})", rows).encoding
+    assert design(encoding, rows)[:, 0].tolist() == [10, 0, 21]
+    with pytest.raises(ValueError, match=r"missing value .* row 1, column 'b'"):
+        encoding.transform(rows.fillna({"a": 1}))
+
+
+def test_a_transform_names_the_row_that_would_spoil_its_mean():
+    with pytest.raises(ValueError, match="not finite in row 2"):
+        read("I(center(log(a)) > 0)", {"a": [1.0, 2.0, -1.0]})

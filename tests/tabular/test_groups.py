@@ -250,3 +250,24 @@ def test_random_factors_of_version_1_load_as_group_terms():
 def test_a_file_of_version_2_keeps_its_terms(data):
     post = fa.load(Path(__file__).parents[1] / "saving" / "version2" / "groups.npz")
     assert post._predictor.encoding == learn("x + offset(log(z)) + (x||g) + (1|g:f)", data)
+
+
+@pytest.mark.parametrize("term", ["(1 | wait)", "(1 | wait:site)", "C(wait)"])
+@pytest.mark.parametrize("units", [("s", "ns"), ("ns", "ms")])
+def test_durations_are_the_same_levels_in_any_unit(term, units):
+    waits = np.array([60, 120, 86_400] * 2, "m8[s]")
+    first, later = (
+        pd.DataFrame({"y": 0, "wait": waits.astype(f"m8[{unit}]"), "site": list("aaabbb")})
+        for unit in units
+    )
+    encoding = read_formula(f"y ~ {term}", first, random=(), missing="raise", columns={}).encoding
+    found, expected = (encoding.transform(rows).matrix for rows in (later, first))
+    assert abs(expected).sum() >= 4 and abs(found - expected).sum() == 0
+    assert encoding.extended(later) is encoding
+
+
+def test_a_duration_between_two_of_the_models_unit_is_a_new_level():
+    first = pd.DataFrame({"y": 0, "wait": np.array([1, 2], "m8[s]")})
+    read = read_formula("y ~ (1 | wait)", first, random=(), missing="raise", columns={})
+    (unseen,) = read.encoding.transform({"wait": np.array([1500, 2000], "m8[ms]")}).unseen
+    assert unseen.codes.tolist() == [0, -1]
