@@ -48,11 +48,6 @@ class ColumnStatistics:
         return np.sqrt(self.squares / self.weight)
 
     @property
-    def radius(self) -> Array:
-        """The furthest that a value lies from the mean."""
-        return np.maximum(self.high - self.mean, self.mean - self.low)
-
-    @property
     def scale(self) -> Array:
         """A typical step in each column, which for a rare feature is far above its sd."""
         scale, rare = self.sd, self.nonzero < self.weight / 2

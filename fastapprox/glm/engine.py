@@ -6,12 +6,12 @@ from dataclasses import replace
 from fastapprox._errors import FitError, warn
 from fastapprox.glm.doubts import doubts_about
 from fastapprox.glm.ep import ep
-from fastapprox.glm.evidence import Evidence
-from fastapprox.glm.hierarchical import fit_hierarchical
-from fastapprox.glm.joint_mode import fit_joint_mode, is_served
+from fastapprox.glm.hierarchy.evidence import Evidence
+from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
+from fastapprox.glm.hierarchy.joint_mode import fit_joint_mode, is_served
+from fastapprox.glm.hierarchy.marginal import MarginalEvidence, has_marginal_mode
 from fastapprox.glm.laplace import laplace
 from fastapprox.glm.least_squares import condensed, least_squares
-from fastapprox.glm.marginal import MarginalEvidence, has_marginal_mode
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.glm.solvers.choice import choose_solver

@@ -27,12 +27,12 @@ from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.family import Family, Responses
 from fastapprox.glm.first_prior import as_first
 from fastapprox.glm.groups import new_levels, with_new_levels
-from fastapprox.glm.joint import Joint
 from fastapprox.glm.likelihood import Likelihood, Outcome
+from fastapprox.glm.mcmc.joint import Joint
+from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.glm.prior import Stated, as_used, prior_terms, with_spikes
-from fastapprox.glm.targets import quickest_target, starts_by_ep
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.inference.settings import Settings

@@ -57,11 +57,6 @@ class Encoding(ABC):
     random: tuple[GroupTerm, ...] = ()
 
     @property
-    def groups(self) -> tuple[str | None, ...] | None:
-        """For each column its variance component or None; None if there are no group terms."""
-        return None
-
-    @property
     def needs_frame(self) -> bool:
         """False if the design is the frame's own columns, so that an array can stand for it."""
         return False
@@ -145,12 +140,6 @@ class TermEncoding(Encoding):
     def fixed_width(self) -> int:
         """The number of columns before the first group term's."""
         return sum(map(product_width, self.terms))
-
-    @cached_property
-    def groups(self) -> tuple[str | None, ...] | None:
-        """For each column its variance component or None; None if there are no group terms."""
-        labels = (term.components * len(term.levels) for term in self.random)
-        return sum(labels, (None,) * self.fixed_width) if self.random else None
 
     @cached_property
     def needs_frame(self) -> bool:

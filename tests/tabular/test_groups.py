@@ -131,7 +131,8 @@ def test_new_levels_are_numbered_and_have_no_entries(data):
     assert_array_equal(first.values, np.c_[np.ones(4), NEW.x])
     assert_array_equal(dense(matrix)[:, 1:3], [[0, 0], [1, 2], [0, 0], [0, 0]])
     assert not dense(matrix)[:, 3:].any()
-    assert encoding.groups[:4] == (None, "g", "x|g", "g") and encoding.groups[-1] == "g:k"
+    components = [term.components for term in encoding.random]
+    assert encoding.fixed_width == 1 and components == [("g", "x|g"), ("g:k",)]
 
 
 @pytest.mark.parametrize("fixed", ["x", "1"])

@@ -20,7 +20,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.low_rank import principal_moves, updated
 from fastapprox.glm import failures
-from fastapprox.glm.evidence import Evidence, State, log_det_gradient
+from fastapprox.glm.hierarchy.evidence import Evidence, State, log_det_gradient
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Solver, Warm
 from fastapprox.inference.model import Fit

@@ -3,11 +3,11 @@
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.glm.dispersion_draws import AtDispersions, NoiseScaling
 from fastapprox.glm.least_squares import condensed
-from fastapprox.glm.moves import moves_of
+from fastapprox.glm.mcmc.dispersion_draws import AtDispersions, NoiseScaling
+from fastapprox.glm.mcmc.moves import moves_of
+from fastapprox.glm.mcmc.targets import rough_fit
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.targets import rough_fit
 from fastapprox.inference.target import Points, Target
 from fastapprox.priors.dispersion import integrable
 from fastapprox.priors.hyper import Hyper

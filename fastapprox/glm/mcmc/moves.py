@@ -18,9 +18,9 @@ from fastapprox.gaussian.exchangeable import coupling
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.laplace import laplace
+from fastapprox.glm.mcmc.targets import rough_settings
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver
-from fastapprox.glm.targets import rough_settings
 from fastapprox.priors.levels import Effects, Levels
 from fastapprox.priors.prior import Prior
 from fastapprox.priors.terms import Fixed, PriorTerm

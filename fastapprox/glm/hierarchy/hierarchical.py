@@ -18,8 +18,8 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI, units
 from fastapprox.gaussian.low_rank import updated, with_marginal
 from fastapprox.glm.ep import ep
-from fastapprox.glm.evidence import Evidence, State, is_noisy
-from fastapprox.glm.level_correction import correction_for
+from fastapprox.glm.hierarchy.evidence import Evidence, State, is_noisy
+from fastapprox.glm.hierarchy.level_correction import correction_for
 from fastapprox.glm.prior import as_used
 from fastapprox.glm.solvers.solver import Solved, Warm
 from fastapprox.glm.vi import vi

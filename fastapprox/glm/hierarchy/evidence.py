@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.glm.dispersion_score import (
+from fastapprox.glm.ep import ep
+from fastapprox.glm.hierarchy.dispersion_score import (
     RowLoss,
     at_mode,
     dispersion_score,
     on_average,
     over_cavity,
 )
-from fastapprox.glm.ep import ep
 from fastapprox.glm.laplace import laplace
 from fastapprox.glm.least_squares import least_squares
 from fastapprox.glm.objective import Regression

@@ -16,9 +16,9 @@ from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import updated
-from fastapprox.glm.dispersion_score import STEP
 from fastapprox.glm.family import Responses
-from fastapprox.glm.hierarchical import limit_notes
+from fastapprox.glm.hierarchy.dispersion_score import STEP
+from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.laplace import laplace
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring

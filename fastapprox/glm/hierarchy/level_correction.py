@@ -17,8 +17,8 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
 from fastapprox.glm.ep import ep
-from fastapprox.glm.evidence import Correction, Evidence
 from fastapprox.glm.family import linear_predictor, weighted
+from fastapprox.glm.hierarchy.evidence import Correction, Evidence
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.pointwise import cavity
 from fastapprox.glm.solvers.solver import Solved

@@ -1,0 +1,1 @@
+"""Learning a regression's hyperparameters: their evidence, its mode, and the integral."""

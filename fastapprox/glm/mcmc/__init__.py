@@ -1,0 +1,1 @@
+"""A regression's posterior, in the coordinates in which a sampler moves."""
