@@ -14,8 +14,8 @@ def projection_by_pairs(
 ) -> Callable[[LocalRows], tuple[Array, Array]]:
     """Like `project`, but a row costs (columns × predictors)², not columns × predictors³."""
     root, p = q._square_root(), q.dim // predictors
-    table = (root @ root.T).reshape(predictors, p, predictors, p).transpose(1, 3, 0, 2)
-    table, identity = table.reshape(p * p, -1), np.eye(p)
+    blocks = (root @ root.T).reshape(predictors, p, predictors, p).transpose(1, 3, 0, 2)
+    table, identity = blocks.reshape(p * p, -1), np.eye(p)
 
     @np.errstate(invalid="ignore", over="ignore")
     def project(rows: LocalRows) -> tuple[Array, Array]:

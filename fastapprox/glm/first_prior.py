@@ -48,7 +48,7 @@ def with_levels(
             correlated.append((block.ravel(), Repeated(root, len(block))))
     mean[old], sd[old], centring = first.mean, first.sd, first.centring
     if centring.centre is not None and not old.all():  # group columns come last, and have no centre
-        centre = np.pad(centring.centre, (0, np.count_nonzero(~old)))
+        centre = np.pad(centring.centre, (0, p - len(first.sd)))
         centring = replace(centring, centre=centre, far=None)
     prior = GaussianPrior.from_sds(np.tile(mean, predictors), sd)
     precision: Any = BlockDiagonal.beside(correlated, sd) if correlated else prior.precision
