@@ -178,10 +178,11 @@ def test_compare_prefers_the_true_columns(kind):
     assert table.loc["b", "evidence_diff"] < -5
 
 
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi])
 @pytest.mark.parametrize("covariance", ["diagonal", "implicit"])
-def test_the_other_forms_find_the_same_mean(kind, covariance):
+def test_the_other_forms_find_the_same_mean(kind, covariance, method):
     X, y, offset = arrays(kind, 300)
     model = kind(X, y, offset=offset)
-    post, full = fa.laplace(model, covariance=covariance), fa.laplace(model)
+    post, full = method(model, covariance=covariance), method(model)
     assert_allclose((post.mean - full.mean) / full.sd, 0, atol=0.1)
     assert_allclose(post.hyper.mean, full.hyper.mean, rtol=0.05)

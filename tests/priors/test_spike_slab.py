@@ -304,3 +304,13 @@ def test_a_saved_file_keeps_its_meaning():
     again = fa.ep(fa.Logistic(TestUse.X, TestUse.y, prior=post.prior))
     assert post.prior.expected == 2
     assert_allclose(post.inclusion, again.inclusion, atol=2e-3)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_many_strong_slopes_are_not_taken_for_noise(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(100, 500))
+    y = X[:, :20] @ rng.choice([-2, 2], 20) + rng.normal(size=100)
+    post = fa.ep(fa.Linear(X, y, prior=fa.SpikeSlab(20)))
+    assert np.flatnonzero(post.inclusion[1:] > 0.9).tolist() == list(range(20))
+    assert abs(post.hyper.mean[0] - 1) < 3 * post.hyper.sd[0]

@@ -5,11 +5,13 @@ of the expected log prior. Laplace's is not: its curvature moves with the mode, 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.glm.ep import ep
 from fastapprox.glm.hierarchy.dispersion_score import (
@@ -33,6 +35,8 @@ from fastapprox.priors.hyperparameters import Score, limits, log_hyperprior
 from fastapprox.priors.terms import Moments
 
 _LEAST_INFORMATION = 1e-200
+# A rival is sought if the noise is over 0.8 of its first guess, and begins at a fifth of it.
+_LOUD, _QUIETER, _RIVAL_SWEEPS = np.log(1.25), np.log(5), 100
 _ROW_LOSSES: dict[Method, RowLoss] = {
     laplace: at_mode,
     least_squares: at_mode,
@@ -81,10 +85,15 @@ class Evidence:
         return np.arange(0)
 
     def solve(
-        self, objective: Regression, start: Array | None, warm: Warm | None, tol: float
+        self,
+        objective: Regression,
+        start: Array | None,
+        warm: Warm | None,
+        tol: float,
+        most: int | None = None,
     ) -> Solved:
         """One unreported fit."""
-        quiet = replace(self.settings, start=start, tol=tol, max_iter=None, report=lambda _: None)
+        quiet = replace(self.settings, start=start, tol=tol, max_iter=most, report=lambda _: None)
         return solve(self.method, objective, self.solver, quiet, warm)
 
     def first(self) -> Trial[State]:
@@ -94,6 +103,23 @@ class Evidence:
         return self._assessed(
             x, self.solve(self.objective.at(x), self.settings.start, None, tol), tol
         )
+
+    def rival(self, best: Trial[State]) -> Trial[State] | None:
+        """A point higher than the mode ``best``, from the one place where another mode is likely.
+
+        Under spikes, with few rows, noise can stand in for many slopes that are not zero.
+        """
+        objective, tol = self.objective, 100 * self.settings.tol
+        own, few = objective.likelihood.dispersion, objective.rows.n < 2 * objective.dim
+        if not (objective.terms.spiked and own and few and best.x[-1] > own.start - _LOUD):
+            return None
+        x = np.append(best.x[:-1], max(best.x[-1] - _QUIETER, own.low))
+        with suppress(FitError):
+            solution = self.solve(objective.at(x), None, None, tol, _RIVAL_SWEEPS)
+            if solution.fit.converged:
+                trial = self._assessed(x, solution, tol)
+                return trial if trial.value > best.value + 1 else None
+        return None
 
     def evaluate(self, x: Array, near: Trial[State], accuracy: float) -> Trial[State]:
         """The evaluation at ``x``, as `ascend` asks for it."""

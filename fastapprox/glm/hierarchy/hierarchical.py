@@ -193,6 +193,10 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
     tol = settings.tol * (20 if noisy else _ROUGH if rough else 1)
     most = settings.max_iter or _MOST_ROUNDS
     best, converged = ascend(evidence.evaluate, best, box, tol, accuracy, most, settings.report)
+    if rival := evidence.rival(best):
+        best, converged = ascend(
+            evidence.evaluate, rival, box, tol, accuracy, most, settings.report
+        )
 
     (fit, warm), mode = best.state.solution, best.x[first:]
     if correction := correction_for(evidence, fit):
