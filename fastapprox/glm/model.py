@@ -11,17 +11,16 @@ from fastapprox._arguments import as_flag, listing
 from fastapprox._errors import warn
 from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import (
-    Design,
     per_row_numbers,
     read_table,
     read_training,
-    refuse_non_finite,
 )
 from fastapprox.design.rows import Rows
-from fastapprox.design.statistics import ColumnStatistics, column_statistics
+from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.columns import centring_for, checked_columns
 from fastapprox.glm.constant_columns import ConstantColumns
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.family import Family, Responses
@@ -34,7 +33,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.predictor import RegressionPredictor
 from fastapprox.glm.prior import Stated, as_used, prior_terms, with_spikes
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
-from fastapprox.inference.names import INTERCEPT, Names
+from fastapprox.inference.names import Names
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.runtime.threads import using_threads
@@ -47,7 +46,6 @@ from fastapprox.tabular.table import Table
 
 ALL_FORMS = ("full", "diagonal", "implicit")
 _PER_ROW = "weights", "offset", "trials", "noise_sd"  # the arguments that may name a column
-_FAR = 10  # a mean this many sds from zero is subtracted before any product is taken
 
 
 class RegressionModel(Model):
@@ -153,17 +151,13 @@ class RegressionModel(Model):
             )
             if design.offset is not None and "offset" not in vectors:
                 raise ValueError(f"{family.name} has no offset. Take it out of the formula.")
-            frequencies, offset = (
-                _numbers(given, "weights", rows),
-                _numbers(given, "offset", rows, True),
-            )
+            frequencies = _numbers(given, "weights", rows)
+            offset = _numbers(given, "offset", rows, signed=True)
             weight = _combined(rows, np.multiply, frequencies, outcome.trials)
             data = Responses(outcome.y, weight, _combined(rows, np.add, offset, design.offset))
-            columns, levels = (
-                _columns(design, weight, intercept, update),
-                sum(t.width for t in groups),
-            )
-            centring, extent = _centring(columns, intercept, levels, stated.slopes)
+            columns = checked_columns(design, weight, intercept, update)
+            levels = sum(term.width for term in groups)
+            centring, extent = centring_for(columns, intercept, levels, stated.slopes)
             rows = rows.centred(intercept, centring.centre, centring.far)
             likelihood = Likelihood.of(
                 rows, family, data, outcome, frequencies, float(columns.weight)
@@ -298,11 +292,8 @@ class RegressionModel(Model):
 
     def _objective_under(self, q: Any) -> Regression:
         """With the hyperparameters that ``q`` found."""
-        objective, hyper, found = (
-            self._objective,
-            getattr(q, "hyper", None),
-            getattr(q, "prior", None),
-        )
+        objective = self._objective
+        hyper, found = getattr(q, "hyper", None), getattr(q, "prior", None)
         names = [each.name for each in objective.hyperparameters]
         if names and hyper and hyper.names[-len(names) :] == names:
             values = objective.unconstrained(hyper.mean[-len(names) :])
@@ -339,48 +330,6 @@ def _combined(rows: Rows, combine: Any, first: PerRow | None, second: PerRow | N
     if first is None or second is None:
         return first if second is None else rows.place(second)
     return rows.place(combine(first, rows.place(second)))
-
-
-def _centring(
-    columns: ColumnStatistics, intercept: bool, levels: int, prior: object
-) -> tuple[Centring, Array]:
-    """The coordinates to fit in, and the largest value in each column of the design there."""
-    centre = columns.mean * intercept
-    centre[len(centre) - levels :] = 0  # or the intercept would hold part of the group effects
-    extent = np.maximum(columns.high - centre, centre - columns.low)
-    if not intercept:
-        return Centring(), extent
-    far, known = np.abs(centre) > _FAR * columns.sd, getattr(prior, "_centring", Centring()).far
-    if known is not None and len(known) == len(far):
-        # A small batch's constant columns tell nothing, and far ones fill a sparse precision.
-        far &= known | (columns.high > columns.low) | (np.abs(centre) > _FAR**3)
-    centring = Centring(centre, far) if len(centre) else Centring()
-    return centring, np.concatenate([[1.0], extent])
-
-
-def _columns(
-    design: Design, weight: PerRow | None, intercept: bool, update: bool
-) -> ColumnStatistics:
-    """The column statistics, once the columns have passed their checks."""
-    rows, names = design.rows, Names(design.names, design.rows.d, intercept)
-    if not rows.d and not intercept:
-        raise ValueError("X has no columns and there is no intercept, so there is nothing to fit.")
-    if intercept and INTERCEPT in (design.names or ()):
-        raise ValueError(f"X has a column named {INTERCEPT!r}. Drop it, or pass intercept=False.")
-    columns = column_statistics(rows, weight)
-    if not columns.weight > 0:
-        raise ValueError("Every row has zero weight or zero trials. A model needs at least one.")
-    span = columns.high - columns.low
-    usable = (columns.squares < 1e280) & (np.abs(columns.mean) < 1e140)
-    if not (usable := usable & ((span > 1e-140) | (span == 0))).all():
-        refuse_non_finite(rows, design.names)
-        name = names.column(int(usable.argmin()))
-        raise ValueError(f"X's column {name!r} is too large or too small to square. Rescale it.")
-    # In one batch of an update, a column may well be constant.
-    if intercept and not update and (constant := (span == 0) & (columns.mean != 0)).any():
-        which = listing([names.column(j) for j in np.flatnonzero(constant).tolist()])
-        warn(f"X has constant columns beside the intercept: {which}. Drop them, or the intercept.")
-    return columns
 
 
 def _check_same_coefficients(prior: Gaussian, names: Names, classes: Array | None) -> None:

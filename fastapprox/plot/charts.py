@@ -1,4 +1,4 @@
-"""Pictures of a posterior, drawn with matplotlib."""
+"""Pictures of a fit: its coefficients, predictions, convergence and density."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Version 1 of the format: every record that a file may hold.
+"""The format: every record that a file may hold.
 
 Tags and field names are a promise to users, and docs/saving.md lists them. When a class changes,
 adapt its record's ``join`` and ``parts``, never its ``fields``. Anything that an earlier release

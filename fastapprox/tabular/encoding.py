@@ -137,11 +137,6 @@ class TermEncoding(Encoding):
         object.__setattr__(self, "names", tuple(names))
 
     @cached_property
-    def fixed_width(self) -> int:
-        """The number of columns before the first group term's."""
-        return sum(map(product_width, self.terms))
-
-    @cached_property
     def needs_frame(self) -> bool:
         """True unless every term is a numeric column as it stands."""
         return bool(self.random or self.offsets) or not all(

@@ -105,7 +105,7 @@ def test_arithmetic_does_not_overflow_and_variables_do_not_hide_functions():
 def test_random_factors_keep_every_level_and_mark_new_ones(data):
     encoding = read("y ~ x", data, random=["a", "k"]).encoding
     terms = [(term.components, len(term.levels)) for term in encoding.random]
-    assert encoding.fixed_width == 1 and terms == [(("a",), 3), (("k",), 4)]
+    assert len(encoding.names) == 8 and terms == [(("a",), 3), (("k",), 4)]
     new = pd.DataFrame({"x": [5.0, 6.0], "a": ["new", "q"], "k": [4.0, 9.0]})
     matrix, unseen, _ = encoding.transform(new)
     assert_array_equal(matrix.toarray(), [[5, 0, 0, 0, 0, 0, 0, 1], [6, 0, 1, 0, 0, 0, 0, 0]])

@@ -132,7 +132,7 @@ def test_new_levels_are_numbered_and_have_no_entries(data):
     assert_array_equal(dense(matrix)[:, 1:3], [[0, 0], [1, 2], [0, 0], [0, 0]])
     assert not dense(matrix)[:, 3:].any()
     components = [term.components for term in encoding.random]
-    assert encoding.fixed_width == 1 and components == [("g", "x|g"), ("g:k",)]
+    assert encoding.names[0] == "x" and components == [("g", "x|g"), ("g:k",)]
 
 
 @pytest.mark.parametrize("fixed", ["x", "1"])
