@@ -2,8 +2,13 @@
 
 With one linear predictor, W is a number τ for each row. With K classes each row holds its weighted
 class probabilities c, and W = diag(c) - c cᵀ / Σc over the classes after the first.
+
+An average of such matrices needs a number τ for each pair of classes, held in shape (n, 1, pairs).
+Each acts on the difference of the two linear predictors as one τ does on one, so W is the Laplacian
+of a graph with these weights, less the first class's row and column.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,10 +29,48 @@ def _shares(tau: Array) -> Array:
     return tau / np.maximum(tau.sum(1, keepdims=True), 1e-300)
 
 
+def _links(tau: Array) -> Array:
+    """Values for pairs of classes as symmetric matrices (n, K, K), with a diagonal of zero."""
+    classes = _predictors(tau) + 1
+    out, (k, j) = np.zeros((len(tau), classes, classes)), np.tril_indices(classes, -1)
+    out[:, k, j] = out[:, j, k] = tau[:, 0]
+    return out
+
+
+def _predictors(tau: Array) -> int:
+    if tau.ndim == 3:
+        return math.isqrt(2 * tau.shape[2])
+    return 1 if tau.ndim == 1 else tau.shape[1] - 1
+
+
+def site_shape(predictors: int) -> tuple[int, ...]:
+    """That of one row's average curvature, and of its `site_variances`."""
+    return () if predictors == 1 else (1, len(_pairs(predictors)))
+
+
+def as_sites(tau: Array) -> Array:
+    """Curvatures at a point, in the shape of their averages."""
+    if tau.ndim != 2:
+        return tau
+    k, j = np.tril_indices(tau.shape[1], -1)
+    return (tau[:, k] * _shares(tau)[:, j])[:, None]
+
+
+def site_variances(covariance: Array) -> Array:
+    """The variance of what each τ acts on, from that of each row's linear predictors."""
+    if covariance.ndim == 1:
+        return covariance
+    whole = np.pad(covariance, ((0, 0), (1, 0), (1, 0)))
+    k, j = np.tril_indices(whole.shape[1], -1)
+    return np.maximum(whole[:, k, k] + whole[:, j, j] - 2 * whole[:, k, j], 0)[:, None]
+
+
 def _own(tau: Array) -> Array:
     """The diagonal of each row's W, of shape (n, predictors)."""
     if tau.ndim == 1:
         return tau[:, None]
+    if tau.ndim == 3:
+        return _links(tau)[:, 1:].sum(2)
     # Summing the other classes, since 1 - p cancels where p is near 1.
     return tau[:, 1:] * (_shares(tau) @ (1 - np.eye(tau.shape[1]))[:, 1:])
 
@@ -41,7 +84,12 @@ def _by_pair(tau: Array) -> Iterator[Array]:
     if tau.ndim == 1:
         yield tau
         return
-    own, shares = _own(tau).T.copy(), _shares(tau).T.copy()
+    own = _own(tau).T.copy()
+    if tau.ndim == 3:
+        for k, j in _pairs(len(own)):
+            yield own[k] if k == j else tau[:, 0, (k + 1) * k // 2 + j + 1].copy()
+        return
+    shares = _shares(tau).T.copy()
     for k, j in _pairs(len(own)):
         yield own[k] if k == j else tau[:, k + 1] * shares[j + 1]
 
@@ -51,7 +99,11 @@ def weigh(tau: Array, products: Array) -> Array:
     if tau.ndim == 1:
         products *= tau[:, None]
         return products
-    stacked = products.reshape(len(tau), tau.shape[1] - 1, -1)
+    stacked = products.reshape(len(tau), _predictors(tau), -1)
+    if tau.ndim == 3:
+        links = _links(tau)[:, 1:]
+        weighed = links.sum(2, keepdims=True) * stacked - links[:, :, 1:] @ stacked
+        return weighed.reshape(products.shape)
     stacked -= np.einsum("ij,ijk->ik", _shares(tau)[:, 1:], stacked)[:, None]
     stacked *= tau[:, 1:, None]
     return stacked.reshape(products.shape)
@@ -149,7 +201,7 @@ class Curvature:
     @property
     def predictors(self) -> int:
         """Linear predictors for each row."""
-        return 1 if self.tau.ndim == 1 else self.tau.shape[1] - 1
+        return _predictors(self.tau)
 
     def matrix(self, dtype: Any = np.float64) -> Array:
         """Its lower triangle."""
@@ -195,7 +247,7 @@ class Curvature:
         return np.maximum(squares[not rows.intercept :].T.ravel(), 0)
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
-        """``k`` draws of mean zero whose covariance is Zᵀ W Z."""
+        """``k`` draws of mean zero whose covariance is Zᵀ W Z, but not for pairs of classes."""
         if self.tau.ndim == 1:
             factors = rng.standard_normal((self.rows.n, k))
             factors *= np.sqrt(self.tau)[:, None]

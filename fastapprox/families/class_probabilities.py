@@ -11,7 +11,9 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, using_threads
+from fastapprox.kernels.tiles import aligned_zeros
 
 _NARROW = 0.2  # up to this sd in all, two points an axis are right to about 1e-4
 _MANY = 16  # classes, from which points cost much and `_log_normal` is tried first
@@ -35,6 +37,39 @@ def many_points(axes: int) -> Array:
     values, vectors = np.linalg.eigh(half @ half.T / 1024)
     half = (vectors / np.sqrt(values)) @ vectors.T @ half
     return np.hstack([half, -half])
+
+
+def _rule(axes: int, pairs: int, seed: int, stretch: float) -> Array:
+    """Weighted quasi-random points for a standard normal, drawn with ``stretch`` times its sd.
+
+    The first three moments are exact, and the fourth on average over directions.
+    """
+    from scipy.stats import norm, qmc
+
+    points = stretch * norm.ppf(qmc.Sobol(axes, seed=seed).random(pairs) + 2.0**-31).T
+    weights = softmax((stretch**-2 - 1) / 2 * np.square(points).sum(0)[None])[0]
+    out = aligned_zeros((axes + 1, pairs))
+    for _ in range(12):
+        values, vectors = np.linalg.eigh(points * weights @ points.T)
+        out[:-1] = (vectors / np.sqrt(values)) @ vectors.T @ points
+        # Whitening thins the tails, alike for every seed, so that their spread would not show it.
+        squares = np.square(out[:-1]).sum(0)
+        points = out[:-1] * squares ** (np.log(2 * axes / (weights @ (squares - axes) ** 2)) / 5)
+    out[-1] = np.sqrt(weights / 2)
+    return frozen(out)
+
+
+@functools.lru_cache(64)
+def rules(axes: int, level: int, seed: int) -> tuple[Array, ...]:
+    """The points that `softmax_average` takes, four times as many at each level."""
+    few = max(16, 2 ** (4 * axes - 1).bit_length())
+    sizes = few, max(64, 2 * few), max(256, 4 * few)
+    # Most of a wide, well-classified row's expected loss lies far out, so its points look there.
+    stretches = np.sqrt(1 + np.array([0, 0.6, 1.2]) / np.sqrt(axes))
+    return tuple(
+        _rule(axes, size * 4**level, seed, stretch)
+        for size, stretch in zip(sizes, stretches, strict=True)
+    )
 
 
 def _at_points(

@@ -20,6 +20,7 @@ from fastapprox.glm.pointwise import Pointwise
 from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.inference.noise import CLASSES
 from fastapprox.kernels.families.softmax import softmax_terms
+from fastapprox.kernels.families.softmax_average import softmax_average, tile
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 
@@ -77,10 +78,15 @@ class Multinomial(_Classes):
 
     name = "Softmax"
     noise = CLASSES
+    averages_exactly = False
 
-    def __init__(self, predictors: int) -> None:
+    def __init__(self, predictors: int, level: int = 0, seed: int = 0) -> None:
         super().__init__(predictors)
-        self.tau_shape = self.mean_shape
+        self.tau_shape, self._level, self._seed = self.mean_shape, level, seed
+
+    def on_points(self, level: int, seed: int) -> Family:
+        """The family that averages on another set of points, four times as many at each level."""
+        return Multinomial(self.predictors, level, seed)
 
     def tally(self, y: Array, weight: Array | None) -> Array:
         """Each class's weight."""
@@ -106,6 +112,19 @@ class Multinomial(_Classes):
         loss = np.zeros(1)
         shares = block.through(bias, slopes, partial(self._terms, data, loss), gradient)
         return float(loss[0]), shares
+
+    def on_average(
+        self, block: Block, eta: Array, variance: Array, data: Responses, gradient: Array
+    ) -> tuple[float, Array]:
+        """As `at_point`, but expected; ``variance`` and the curvature are for pairs of classes."""
+        m = self.predictors
+        rules = class_probabilities.rules(m, self._level, self._seed)
+        weight = np.ones(len(eta)) if data.weight is None else data.weight
+        given = (frozen(np.ascontiguousarray(part)) for part in (eta, variance, data.y, weight))
+        slopes, tau = np.zeros(eta.shape), np.zeros(variance.shape)
+        loss = softmax_average(*given, rules, (slopes, tau, np.empty((m, m)), tile(m)))
+        block.add_transposed(slopes, gradient)
+        return loss, tau
 
     def at_draws(
         self, block: Block, bias: Array, slopes: Array, data: Responses, loss: Array, gradient: Any

@@ -73,6 +73,8 @@ class Family(ABC):
         The value of the noise's parameter, for a fit that did not learn it.
     quadratic : bool
         Whether the loss is quadratic in the linear predictor, so that Laplace's method is exact.
+    averages_exactly : bool
+        Whether the error of `on_average` is too small to count.
     predictors : int
         Linear predictors for each row.
     predictor_shape, mean_shape, tau_shape : tuple
@@ -88,6 +90,7 @@ class Family(ABC):
     noise: ClassVar[Noise]
     dispersion: float | None = None
     quadratic: ClassVar[bool] = False
+    averages_exactly: ClassVar[bool] = True
     predictors: int = 1
     predictor_shape: tuple[int, ...] = ()
     mean_shape: tuple[int, ...] = ()
@@ -128,6 +131,16 @@ class Family(ABC):
         self, block: Block, bias: Array, slopes: Array, data: Responses, gradient: Array, tau: bool
     ) -> tuple[float, Array]:
         """Add to ``gradient``; return the loss and, if asked, each row's curvature."""
+
+    @abstractmethod
+    def on_average(
+        self, block: Block, eta: Array, variance: Array, data: Responses, gradient: Array
+    ) -> tuple[float, Array]:
+        """As `at_point`, but expected over Gaussian linear predictors; see `site_variances`."""
+
+    def on_points(self, level: int, seed: int) -> "Family":
+        """The family that averages on another set of points, four times as many at each level."""
+        return self
 
     @abstractmethod
     def at_draws(

@@ -142,7 +142,7 @@ class Likelihood:
         rows, family, m = self.rows, self.family, self.family.predictors
         bias, slopes = rows.inward(theta, m)
         shape, wanted = (rows.d + 1, m), keep_tau or bool(gram)
-        on_average = None if self.variances is None else self.pointwise.on_average
+        on_average = None if self.variances is None else family.on_average
 
         def step(total: Sums, block: Block, variance: Any, *vectors: Any) -> Array:
             data = Responses(*vectors)
@@ -160,9 +160,11 @@ class Likelihood:
             return Sums([0.0, np.zeros(shape), gram.zero() if gram else 0.0])
 
         entries = 2 * CACHED if on_average else family.block_entries
-        plain = {"entries": entries, "cost": m, "total_size": shape[0] * m}
+        cost = m if family.averages_exactly or not on_average else m * (1 + 200 / (rows.d + 1))
+        plain = {"entries": entries, "cost": cost, "total_size": shape[0] * m}
         sizing = gram.sizing(rows) if gram else plain
-        work = Pass(step, zero, family.tau_shape if keep_tau else None, **sizing)
+        tau_shape = family.tau_shape if self.variances is None else self.variances.shape[1:]
+        work = Pass(step, zero, tau_shape if keep_tau else None, **sizing)
         (loss, gradient, sums), tau = rows.scan(work, self.variances, *self.data)
         return Evaluation(loss, rows.outward(gradient, m)[:, 0], tau, sums)
 

@@ -30,7 +30,8 @@ class Sweep:
     Attributes
     ----------
     sites, proposal : per-row values
-        Each row's curvature τ; for EP, a second column holds its slope.
+        Each row's curvature τ; for EP, a second column holds its slope. With several linear
+        predictors, a τ for each pair of classes.
     variances : per-row values
     mean : ndarray
     form : Form
@@ -40,6 +41,8 @@ class Sweep:
         The gradient that the proposal would add at the mean, where the mean has not yet followed.
     settled : bool
         False if the search for the mean gave up.
+    slack : float
+        How far the error of the rows' expectations may put ``log_evidence`` out.
     """
 
     sites: PerRow
@@ -51,10 +54,11 @@ class Sweep:
     log_evidence: float
     pull: Array | None = None
     settled: bool = True
+    slack: float = 0.0
 
 
 def _tau(sites: Array) -> Array:
-    return sites if sites.ndim == 1 else sites[:, 0]
+    return sites[:, 0] if sites.ndim == 2 else sites
 
 
 def _pull_in_sds(form: Form, pull: Array) -> float:
@@ -70,7 +74,7 @@ def _measure(rows: Rows, new: Sweep, old: Sweep) -> tuple[float, float, float, f
         # Half the relative change in τ bounds that in any sd, but for rows too light to matter.
         scale, residual = v / (2 * (tau * v + floor)), proposed - tau
         changes = np.abs([residual, residual - (old_proposed - old_tau), tau - old_tau]) * scale
-        return np.append(changes.max(1), v.max())[:, None]
+        return np.append(changes.reshape(3, -1).max(1), v.max())[:, None]
 
     vectors = new.variances, new.sites, new.proposal, old.sites, old.proposal
     residual, turn, move, widest = rows.max(compare, *vectors).tolist()
@@ -86,7 +90,7 @@ def _products(rows: Rows, variances: PerRow, *vectors: PerRow) -> Array:
     """Inner products of the residuals, in which each site counts by its effect on its own row."""
 
     def products(v: Array, *sites: Array) -> Array:
-        scale = v if sites[0].ndim == 1 else np.stack([v, np.sqrt(v)], 1)
+        scale = np.stack([v, np.sqrt(v)], 1) if sites[0].ndim == 2 else v
         residuals = np.empty((len(sites) // 2, *scale.shape))
         for out, old, proposal in zip(residuals, sites[::2], sites[1::2], strict=True):
             np.subtract(proposal, old, out=out)
@@ -120,7 +124,7 @@ def _goes_along(rows: Rows, current: Sweep, sites: PerRow) -> bool:
 def _improves(trial: Sweep, current: Sweep, history: Anderson, damping: float) -> bool:
     """VI's evidence must not fall. EP maximises nothing, so its residual must not leap."""
     if trial.pull is None:
-        noise = trial.form.log_det_se / 2 + trial.form.row_variance_error
+        noise = trial.form.log_det_se / 2 + trial.form.row_variance_error + trial.slack
         slack = noise + 1e-9 * (abs(trial.log_evidence) + 100)
         return trial.log_evidence >= current.log_evidence - slack
     return bool(history.products[-1, -1] <= 4 * history.products[-2, -2] / damping**2)

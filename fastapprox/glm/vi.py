@@ -5,6 +5,9 @@ At the optimum, a row's τ is its expected curvature (Opper and Archambeau, 2009
     Σ = (P₀ + Zᵀ diag(τ) Z)⁻¹,   vᵢ = zᵢᵀ Σ zᵢ
     m = argmin  Σᵢ E ℓᵢ(ηᵢ) + ½ (m - m₀)ᵀ P₀ (m - m₀),   ηᵢ ~ N(zᵢᵀ m, vᵢ), which is convex
     τᵢ ← E ℓᵢ″(ηᵢ).
+
+With over two classes a row has a τ and a v for each pair of them, and its expectations are taken at
+fixed points. Other sets of points show the error of that, and more are used until it is small.
 """
 
 import math
@@ -14,10 +17,12 @@ import numpy as np
 
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
+from fastapprox.design.curvature import as_sites, site_shape, site_variances
 from fastapprox.gaussian.form import Form
 from fastapprox.glm import failures
 from fastapprox.glm.laplace import first_mode
 from fastapprox.glm.objective import Regression
+from fastapprox.glm.replicates import Replicates, on_points
 from fastapprox.glm.solvers.solver import Factorisation, Mode, Solved, Solver, Warm
 from fastapprox.glm.sweeps import Sweep, iterate
 from fastapprox.inference.model import Fit
@@ -25,6 +30,17 @@ from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import Settings
 
 _WIDEST_START = 16.0  # a row's variance; from far wider, an exponential loss overflows
+_ERROR_PER_TOL = 20.0  # allowed to fixed points, as to random draws
+_LEVELS = 4
+_REPLICATES = 8
+_MOST_SITES = 2**24  # in memory, where mixing keeps about twenty numbers for each
+
+
+def is_sampled(objective: Regression, settings: Settings) -> bool:
+    """Whether VI is Monte Carlo: if asked, or if sites for all pairs of classes would not fit."""
+    rows, shape = objective.rows, site_shape(objective.predictors)
+    crowded = bool(shape) and rows.in_memory and rows.n * math.prod(shape) > _MOST_SITES
+    return settings.draws is not None or crowded
 
 
 def _answered(variance: Array, tau: Array, new: Array) -> Array:
@@ -41,12 +57,19 @@ class _Sweeper:
     objective: Regression
     solver: Solver
     tol: float
+    tightening: float = 1e4  # the most that the search for the mean divides tol by
+    slack: float = 0.0
+
+    def _variances(self, form: Form) -> PerRow:
+        rows, m = self.objective.rows, self.objective.predictors
+        variances = form.row_variances(rows, m)
+        return variances if m == 1 else rows.map(site_variances, site_shape(m), variances)
 
     def sweep(self, tau: PerRow, mean: Array, near: Factorisation | None) -> Sweep | None:
         """All three lines; None if the precision is singular or the loss overflows."""
         if (inverse := self.solver.invert(self.objective, tau, near, self.tol)) is None:
             return None
-        return self.given(tau, *inverse, inverse[0].row_variances(self.objective.rows), mean)
+        return self.given(tau, *inverse, self._variances(inverse[0]), mean)
 
     def given(
         self, tau: PerRow, form: Form, factor: Factorisation | None, variances: PerRow, mean: Array
@@ -54,22 +77,26 @@ class _Sweeper:
         """The last two lines."""
         objective, rows = self.objective, self.objective.rows
         # Wide rows magnify an error in the mean, through τ and then from sweep to sweep.
-        widest = float(rows.max(lambda v: v, variances))
-        tol = self.tol / min(1 + 5 * math.sqrt(widest) + 10 * widest, 1e4)
+        widest = float(rows.max(np.ravel, variances))
+        tol = self.tol / min(1 + 5 * math.sqrt(widest) + 10 * widest, self.tightening)
         try:
             mode = self.solver.refine(objective.averaged(variances), mean, factor, tol)
         except FitError:
             return None
         # The prior's expected loss has tr(P₀ Σ) = dim - Σ τ v.
-        elbo = objective.log_integral(mode.loss - float(rows.sum(np.dot, tau, variances)) / 2, form)
+        elbo = objective.log_integral(
+            mode.loss - float(rows.sum(np.vdot, tau, variances)) / 2, form
+        )
         factor = factor if self.solver.exact else mode.factor
         slow = self._anticipates(variances)
         proposal = self._anticipated(tau, variances, mode, tol) if slow else mode.tau
-        return Sweep(tau, proposal, variances, mode.theta, form, factor, elbo, None, mode.converged)
+        gaussian = mode.theta, form, factor
+        return Sweep(tau, proposal, variances, *gaussian, elbo, None, mode.converged, self.slack)
 
     def _anticipates(self, variances: PerRow) -> bool:
         """Wide rows answer each other's changes more than their own, and would be misled."""
         rows, slow = self.objective.rows, self.solver.factors_slowly(self.objective)
+        slow = slow and self.objective.predictors == 1  # a row's pairs answer each other too
         return slow and rows.sum(np.sum, variances) <= _WIDEST_START * rows.n
 
     def _anticipated(self, tau: PerRow, variances: PerRow, mode: Mode, tol: float) -> PerRow:
@@ -90,8 +117,11 @@ class _Sweeper:
     def first(self, settings: Settings) -> Sweep:
         """The sweep from Laplace's Gaussian, narrowed where it is very wide."""
         rows, (mode, form) = self.objective.rows, first_mode(self.objective, self.solver, settings)
-        variances = form.row_variances(rows)
-        if rows.max(lambda v: v, variances) > _WIDEST_START:
+        variances = self._variances(form)
+        if shape := site_shape(self.objective.predictors):  # whose loss cannot overflow
+            tau = rows.map(as_sites, shape, mode.tau)
+            sweep = self.given(tau, form, mode.factor, variances, mode.theta)
+        elif rows.max(lambda v: v, variances) > _WIDEST_START:
             vectors = mode.tau, variances
             tau = rows.map(lambda t, v: t + (v > _WIDEST_START) / _WIDEST_START, (), *vectors)
             sweep = None
@@ -129,18 +159,50 @@ def _debiased(objective: Regression, fit: Fit, variances: PerRow) -> Fit:
     return replace(fit, log_evidence=fit.log_evidence - bias, log_evidence_se=error)
 
 
+def _settled(sweeper: _Sweeper, first: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
+    finish = sweeper.finish if sweeper.solver.exact else None
+    return iterate(sweeper.objective.rows, sweeper.following, first, settings, finish)
+
+
+def _refined(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
+    """Settle on ever more points, until their error is small enough."""
+    objective, target = sweeper.objective, _ERROR_PER_TOL * settings.tol
+    found = Replicates.of(objective, 0, last, 2)
+    for level in range(_LEVELS):
+        # The sites are not quite the gradient of the ELBO on the points, so that may fall a little.
+        slack = float(np.ptp(found.losses))
+        sweeper = replace(sweeper, objective=on_points(objective, level), slack=slack)
+        if level:
+            gaussian = last.form, last.factor, last.variances, last.mean
+            last = sweeper.given(last.sites, *gaussian) or last
+        last, fit = _settled(sweeper, last, replace(settings, tol=sweeper.tol))
+        found = Replicates.of(objective, level, last, _REPLICATES)
+        typical, worst = found.errors(objective, last)
+        if (accurate := max(typical, worst / 4) <= target) or not fit.converged:
+            break
+    optimism, se = found.optimism()
+    return last, replace(
+        fit,
+        log_evidence=fit.log_evidence - optimism,
+        log_evidence_se=se,
+        converged=fit.converged and accurate,
+        notes=(f"Quadrature error of the means: about {max(worst, 1e-6):.1g} sd.",),
+    )
+
+
 def vi(objective: Regression, solver: Solver, settings: Settings, warm: Warm | None) -> Solved:
     """The Gaussian with the highest ELBO."""
-    if settings.draws is not None or objective.predictors > 1:
+    if is_sampled(objective, settings):
         mode, form = first_mode(objective, solver, settings)
         return Solved(monte_carlo_vi(objective, mode.theta, form, settings), Warm(None))
     settings = replace(settings, tol=max(settings.tol, solver.finest_tol))
-    sweeper, first = _Sweeper(objective, solver, settings.tol), None
+    sweeper, settle, first = _Sweeper(objective, solver, settings.tol), _settled, None
+    if not objective.likelihood.family.averages_exactly:
+        # Costly passes would only chase the points' own error.
+        tol = settings.tol * _ERROR_PER_TOL / 2
+        sweeper, settle = replace(sweeper, tol=tol, tightening=1), _refined
     if warm is not None and settings.start is not None:
         first = sweeper.sweep(warm.sites(), settings.start, warm.factor)
-    finish = sweeper.finish if solver.exact else None
-    last, fit = iterate(
-        objective.rows, sweeper.following, first or sweeper.first(settings), settings, finish
-    )
+    last, fit = settle(sweeper, first or sweeper.first(settings), settings)
     sites = last.sites
     return Solved(_debiased(objective, fit, last.variances), Warm(last.factor, lambda: sites))

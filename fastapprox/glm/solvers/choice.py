@@ -11,6 +11,7 @@ from fastapprox.glm.solvers.solver import Solver
 from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.glm.solvers.subspace import SubspaceSolver, rows_spanned
 from fastapprox.glm.solvers.touched import TouchedSolver, is_mostly_untouched
+from fastapprox.glm.vi import is_sampled
 from fastapprox.inference.settings import AUTO_FULL, Settings
 
 # Costs are those of one factorisation, in the multiply-adds of BLAS.
@@ -58,8 +59,9 @@ def choose_solver(objective: Regression, method: str, settings: Settings) -> Sol
     # With only a few more columns than rows, the direct way is the cheaper.
     wide = spanned is not None and rows.d > spanned * (1.5 if dim <= AUTO_FULL else 1)
     size = m * spanned if wide and spanned else dim
-    sampled = method == "vi" and (m > 1 or settings.draws is not None)
-    only_full = method == "ep" or sampled or not rows.in_memory
+    sampled = method == "vi" and is_sampled(objective, settings)
+    classes = method == "vi" and m > 1
+    only_full = method == "ep" or sampled or classes or not rows.in_memory
     covariance = settings.covariance
 
     if covariance in ("auto", "full") and not sampled:
@@ -77,6 +79,7 @@ def choose_solver(objective: Regression, method: str, settings: Settings) -> Sol
     instead = 'covariance="diagonal"' + ("" if method != "ep" else " with fa.vi")
     if covariance == "implicit" and only_full:
         who = "fa.ep" if method == "ep" else "Monte Carlo VI" if sampled else "A Dask X"
+        who = "VI with over two classes" if classes else who
         why = f", which {size:,} dimensions call for" if settings.covariance == "auto" else ""
         other = "fa.laplace" if rows.in_memory else "an X in memory"
         raise ValueError(
