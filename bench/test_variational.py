@@ -1,6 +1,9 @@
 """VI against NumPyro, and the Monte Carlo ELBO against JAX. Errors here are in nats."""
 
+import math
+
 import pytest
+from sklearn.datasets import load_digits
 
 import fastapprox as fa
 from bench import harness, problems, reference
@@ -52,3 +55,13 @@ def test_monte_carlo_elbo(trial, problem):
         peer.name, peer.error = "JAX", abs(float(peer.result[0]) - exact)
         assert peer.error < 4  # six standard errors
     trial.versus(f"ELBO and gradient, 64 draws, {problem.shape}", ours, peer, 5)
+
+
+def test_softmax_vi(trial):
+    model = fa.Softmax(*load_digits(return_X_y=True))
+    ours, laplace = trial.time(lambda: fa.vi(model)), harness.measure(lambda: fa.laplace(model))
+    post = ours.result
+    drawn = fa.elbo(model, post, draws=4000, seed=0)
+    assert post.converged
+    assert abs(post.log_evidence - drawn.value) < 5 * math.hypot(drawn.se, post.log_evidence_se)
+    trial.ratio("Softmax on digits: VI's time over Laplace's", ours, laplace, at_most=20)

@@ -36,7 +36,7 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
     Parameters
     ----------
     method : {"vi", "laplace", "ep"}
-        With more than two classes, "vi" is Monte Carlo, "laplace" is much faster, and "ep" is
+        With more than two classes, "laplace" is several times faster than "vi", and "ep" is
         not available.
     prior : Normal, Flat, LearnedNormal or Gaussian, optional
         On the slopes. The default adapts to each column's scale, so ``X`` needs no scaler.
@@ -294,7 +294,7 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
 def _distinct_rows(X: Any, y: Array, weights: Array | None) -> tuple[Any, Array, Array]:
     """Each distinct labelled row once, in a fixed order, with its total weight.
 
-    Ordering, repeating or weighting rows changes a fit by up to ``tol``, or its Monte Carlo error,
+    Ordering, repeating or weighting rows changes a fit by up to ``tol``, or its quadrature error,
     and scikit-learn asks for seven equal digits. This gives them wherever sorting costs little.
     """
     weights = np.ones(len(y)) if weights is None else weights

@@ -30,10 +30,10 @@ def expected(mean, cov, y, nodes=24):
 def optimum(oracle, diagonal):
     """Damped natural-gradient steps."""
     theta, design = oracle._mode(), np.array([np.kron(np.eye(oracle.m), z) for z in oracle.Z])
-    precision = oracle.derivatives(theta)[2]
+    precision, nodes = oracle.derivatives(theta)[2], 16 if len(design) > 999 else 100
     for _ in range(300):
         cov = np.diag(1 / np.diag(precision)) if diagonal else np.linalg.inv(precision)
-        loss, slope, hessian = expected(design @ theta, design @ cov @ design.mT, oracle.y)
+        loss, slope, hessian = expected(design @ theta, design @ cov @ design.mT, oracle.y, nodes)
         target = oracle.prior + (design.mT @ hessian @ design).sum(0)
         step = np.linalg.solve(target, np.tensordot(slope, design, 2) + oracle.prior @ theta)
         if step @ target @ step < 1e-9 and np.allclose(target, precision, 1e-4, 1e-4):
@@ -90,7 +90,7 @@ def test_a_smaller_tol_takes_more_points():
 
 
 def test_the_elbo_is_honest_and_no_lower_than_monte_carlo_finds():
-    model = fa.Softmax(*five_classes())
+    model = fa.Softmax(*five_classes(), prior=fa.Normal(0, 3))
     post, sampled = fa.vi(model), fa.vi(model, draws=64, seed=0)
     ours, theirs = (fa.elbo(model, q, draws=40_000, seed=1) for q in (post, sampled))
     assert abs(post.log_evidence - ours.value) < 4 * np.hypot(ours.se, post.log_evidence_se)
@@ -100,7 +100,8 @@ def test_the_elbo_is_honest_and_no_lower_than_monte_carlo_finds():
 
 def test_the_order_of_the_classes_is_within_the_error():
     (X, y), order = five_classes(), [3, 0, 4, 2, 1]
-    first, second = fa.vi(fa.Softmax(X, y)), fa.vi(fa.Softmax(X, y, classes=order))
+    prior = fa.Normal(0, 3)
+    first, second = (fa.vi(fa.Softmax(X, y, prior=prior, classes=c)) for c in (None, order))
     error = np.hypot(first.log_evidence_se, second.log_evidence_se)
     assert abs(first.log_evidence - second.log_evidence) < 4 * error
     np.testing.assert_allclose(first.predict(X)[:, order], second.predict(X), atol=0.01)

@@ -23,7 +23,7 @@ def test_each_method_gives_the_exact_posterior(family, method, covariance):
             fit(model, covariance=covariance)
         return
     post = fit(model, covariance=covariance)
-    if (family, method) == ("Softmax", "vi"):  # Monte Carlo, with the same draws
+    if (family, method) == ("Softmax", "vi"):  # on the same fixed points
         agree(post, fit(fa.Softmax(X, y, prior=fa.Normal()), covariance=covariance))
     else:
         options = {"diagonal": True} if covariance == "diagonal" else {}
