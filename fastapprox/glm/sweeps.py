@@ -65,19 +65,30 @@ def _pull_in_sds(form: Form, pull: Array) -> float:
     return form.distance(form.solve(pull))
 
 
+def _changes(*sites: Array) -> Array:
+    """The sizes of each τ's residual, of the change in that, and of its own change."""
+    tau, proposed, old_tau, old_proposed = map(_tau, sites)
+    residual = proposed - tau
+    return np.abs([residual, residual - (old_proposed - old_tau), tau - old_tau])
+
+
 def _measure(rows: Rows, new: Sweep, old: Sweep) -> tuple[float, float, float, float]:
     """The residual, how far it and the posterior moved since ``old``, and the widest variance."""
-    floor = 0.1 / rows.n
+    # Most pairs of classes matter little to a row, so theirs count singly only by their leverage.
+    paired = new.sites.ndim == 3
+    floor = 1.0 if paired else 0.1 / rows.n
 
     def compare(v: Array, *sites: Array) -> Array:
-        tau, proposed, old_tau, old_proposed = map(_tau, sites)
         # Half the relative change in τ bounds that in any sd, but for rows too light to matter.
-        scale, residual = v / (2 * (tau * v + floor)), proposed - tau
-        changes = np.abs([residual, residual - (old_proposed - old_tau), tau - old_tau]) * scale
+        changes = _changes(*sites) * (v / (2 * (_tau(sites[0]) * v + floor)))
         return np.append(changes.reshape(3, -1).max(1), v.max())[:, None]
 
     vectors = new.variances, new.sites, new.proposal, old.sites, old.proposal
     residual, turn, move, widest = rows.max(compare, *vectors).tolist()
+    if paired:  # and together, over all rows
+        sums = rows.sum(lambda v, *sites: (np.r_[_changes(*sites), [sites[0]]] * v).sum(1), *vectors)
+        together = (sums[:3] / (2 * sums[3] + 0.2)).max((1, 2))
+        residual, turn, move = np.maximum([residual, turn, move], together).tolist()
     if new.pull is not None and old.pull is not None:
         residual = max(residual, _pull_in_sds(new.form, new.pull))
         turn = max(turn, _pull_in_sds(new.form, new.pull - old.pull))

@@ -27,11 +27,12 @@ from fastapprox.glm.solvers.solver import Factorisation, Mode, Solved, Solver, W
 from fastapprox.glm.sweeps import Sweep, iterate
 from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
-from fastapprox.inference.settings import Settings
+from fastapprox.inference.settings import AUTO_FULL, Settings
 
 _WIDEST_START = 16.0  # a row's variance; from far wider, an exponential loss overflows
 _ERROR_PER_TOL = 20.0  # allowed to fixed points, as to random draws
 _LEVELS = 4
+_SWEEPS_A_LEVEL = 60
 _REPLICATES = 8
 _MOST_SITES = 2**24  # in memory, where mixing keeps about twenty numbers for each
 
@@ -167,6 +168,7 @@ def _settled(sweeper: _Sweeper, first: Sweep, settings: Settings) -> tuple[Sweep
 def _refined(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
     """Settle on ever more points, until their error is small enough."""
     objective, target = sweeper.objective, _ERROR_PER_TOL * settings.tol
+    limits = replace(settings, tol=sweeper.tol, max_iter=settings.max_iter or _SWEEPS_A_LEVEL)
     found = Replicates.of(objective, 0, last, 2)
     for level in range(_LEVELS):
         # The sites are not quite the gradient of the ELBO on the points, so that may fall a little.
@@ -175,12 +177,16 @@ def _refined(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep,
         if level:
             gaussian = last.form, last.factor, last.variances, last.mean
             last = sweeper.given(last.sites, *gaussian) or last
-        last, fit = _settled(sweeper, last, replace(settings, tol=sweeper.tol))
+        last, fit = _settled(sweeper, last, limits)
         found = Replicates.of(objective, level, last, _REPLICATES)
         typical, worst = found.errors(objective, last)
         if (accurate := max(typical, worst / 4) <= target) or not fit.converged:
             break
     optimism, se = found.optimism()
+    affordable = objective.dim <= AUTO_FULL or fit.form.independent
+    if not (fit.converged and accurate) and settings.max_iter is None and affordable:
+        # In rows of vast variance the curvature is a spike that few points hit; gradients have none.
+        return last, monte_carlo_vi(objective, fit.mean, fit.form, settings)
     return last, replace(
         fit,
         log_evidence=fit.log_evidence - optimism,

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from scipy import sparse, special
+from sklearn.datasets import load_digits
 
 import fastapprox as fa
 from fastapprox.design.blocks import read_block
@@ -30,7 +31,8 @@ def expected(mean, cov, y, nodes=24):
 def optimum(oracle, diagonal):
     """Damped natural-gradient steps."""
     theta, design = oracle._mode(), np.array([np.kron(np.eye(oracle.m), z) for z in oracle.Z])
-    precision, nodes = oracle.derivatives(theta)[2], 16 if len(design) > 999 else 100
+    precision = oracle.derivatives(theta)[2]
+    nodes = 10 + 1200 // len(design)  # fewer rows are wider
     for _ in range(300):
         cov = np.diag(1 / np.diag(precision)) if diagonal else np.linalg.inv(precision)
         loss, slope, hessian = expected(design @ theta, design @ cov @ design.mT, oracle.y, nodes)
@@ -125,3 +127,16 @@ def test_the_sparse_form_serves():
 def test_too_many_sites_leave_it_to_monte_carlo(monkeypatch):
     monkeypatch.setattr(vi, "_MOST_SITES", 100)
     assert "Monte Carlo error" in str(fa.vi(fa.Softmax(*simulate("Softmax", 60, 2))))
+
+
+def test_monte_carlo_finishes_sweeps_that_do_not_settle(monkeypatch):
+    monkeypatch.setattr(vi, "_SWEEPS_A_LEVEL", 1)
+    X, y = simulate("Softmax", 60, 3, signal=2)
+    post = fa.vi(fa.Softmax(X, y, prior=fa.Normal()), seed=0)
+    assert post.converged and "Monte Carlo error" in str(post)
+    assert_close(post, optimum(Oracle("Softmax", X, y), False), 0.06, 0.1)
+
+
+def test_pairs_of_little_weight_do_not_hold_up_the_sweeps():
+    X, y = load_digits(n_class=6, return_X_y=True)
+    assert fa.vi(fa.Softmax(X[:150, ::2], y[:150], prior=fa.Normal()), max_iter=25).converged
