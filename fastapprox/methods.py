@@ -83,7 +83,8 @@ def vi(
 ) -> Posterior:
     """Variational inference: the Gaussian with the highest evidence lower bound (ELBO).
 
-    Deterministic for every regression but `Softmax`, and Monte Carlo for other models.
+    Deterministic for regressions, and Monte Carlo for other models. With over two classes,
+    `Softmax` averages at fixed points, and the summary states their error.
 
     Parameters
     ----------

@@ -86,7 +86,9 @@ def _measure(rows: Rows, new: Sweep, old: Sweep) -> tuple[float, float, float, f
     vectors = new.variances, new.sites, new.proposal, old.sites, old.proposal
     residual, turn, move, widest = rows.max(compare, *vectors).tolist()
     if paired:  # and together, over all rows
-        sums = rows.sum(lambda v, *sites: (np.r_[_changes(*sites), [sites[0]]] * v).sum(1), *vectors)
+        sums = rows.sum(
+            lambda v, *sites: (np.r_[_changes(*sites), [sites[0]]] * v).sum(1), *vectors
+        )
         together = (sums[:3] / (2 * sums[3] + 0.2)).max((1, 2))
         residual, turn, move = np.maximum([residual, turn, move], together).tolist()
     if new.pull is not None and old.pull is not None:

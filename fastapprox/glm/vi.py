@@ -160,9 +160,9 @@ def _debiased(objective: Regression, fit: Fit, variances: PerRow) -> Fit:
     return replace(fit, log_evidence=fit.log_evidence - bias, log_evidence_se=error)
 
 
-def _settled(sweeper: _Sweeper, first: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
+def _settled(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
     finish = sweeper.finish if sweeper.solver.exact else None
-    return iterate(sweeper.objective.rows, sweeper.following, first, settings, finish)
+    return iterate(sweeper.objective.rows, sweeper.following, last, settings, finish)
 
 
 def _refined(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
@@ -185,7 +185,7 @@ def _refined(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep,
     optimism, se = found.optimism()
     affordable = objective.dim <= AUTO_FULL or fit.form.independent
     if not (fit.converged and accurate) and settings.max_iter is None and affordable:
-        # In rows of vast variance the curvature is a spike that few points hit; gradients have none.
+        # In a very wide row the curvature is a spike that few points hit; a gradient has none.
         return last, monte_carlo_vi(objective, fit.mean, fit.form, settings)
     return last, replace(
         fit,
