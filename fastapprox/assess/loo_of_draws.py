@@ -25,18 +25,18 @@ def left_out_of_draws(objective: Regression, points: Array) -> tuple[PerRow, flo
     likelihood, rows, m = objective.observations, objective.observations.rows, objective.predictors
     constants, count, losses_of = likelihood.constants, points.shape[1], objective.losses_of(points)
 
-    @np.errstate(all="ignore")  # a row of no weight may overflow
     def step(total: Sums, block: Block, y: Array, offset: Any, *counts: Any) -> Array:
-        copies, trials = (np.ones(len(y)) if each is None else each for each in counts)
-        losses = weighted(losses_of(block, y, offset).T, trials).T
-        logs = weighted(losses.T, np.minimum(copies, 1)).T
-        weights = np.exp(logs - logs.max(1, keepdims=True))
-        for row in np.flatnonzero(weights.mean(1) ** 2 < _EVEN * np.square(weights).mean(1)):
-            logs[row], khat = smooth(logs[row])
-            total[1] += khat > _MOST_KHAT
-        constant = constants(y, trials) if constants else 0.0
-        total[0] += float(weighted(_log_means(-losses) - constant, copies).sum())
-        return _log_means(logs - losses) - _log_means(logs) - constant
+        with np.errstate(all="ignore"):  # a row of no weight may overflow
+            copies, trials = (np.ones(len(y)) if each is None else each for each in counts)
+            losses = weighted(losses_of(block, y, offset).T, trials).T
+            logs = weighted(losses.T, np.minimum(copies, 1)).T
+            weights = np.exp(logs - logs.max(1, keepdims=True))
+            for row in np.flatnonzero(weights.mean(1) ** 2 < _EVEN * np.square(weights).mean(1)):
+                logs[row], khat = smooth(logs[row])
+                total[1] += khat > _MOST_KHAT
+            constant = constants(y, trials) if constants else 0.0
+            total[0] += float(weighted(_log_means(-losses) - constant, copies).sum())
+            return _log_means(logs - losses) - _log_means(logs) - constant
 
     work = Pass(step, lambda: Sums([0.0, 0]), (), cost=count, entries=2**19, extra=m * count)
     y, _, offset = likelihood.data

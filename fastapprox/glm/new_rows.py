@@ -110,21 +110,23 @@ class NewRows(NamedTuple):
         bias, slopes = rows.inward(parameters.theta, predictors)
         effects = [new.draw(parameters, predictors) for new in self.levels]
 
-        @np.errstate(invalid="ignore", over="ignore")
         def at(part: slice) -> Array:
-            if part.start == part.stop:
-                return np.empty((0, predictors, parameters.draws))
-            eta = (
-                rows.block.ready(part).times(bias, slopes).reshape(-1, predictors, parameters.draws)
-            )
-            if not np.isfinite(eta[..., 0]).all():
-                self.refuse()
-            if self.offset is not None:
-                eta += self.offset[part, None, None]
-            for new, drawn in zip(self.levels, effects, strict=True):
-                eta += np.einsum(
-                    "na,nams->nms", new.values[part], drawn[new.codes[part] % len(drawn)]
+            with np.errstate(invalid="ignore", over="ignore"):
+                if part.start == part.stop:
+                    return np.empty((0, predictors, parameters.draws))
+                eta = (
+                    rows.block.ready(part)
+                    .times(bias, slopes)
+                    .reshape(-1, predictors, parameters.draws)
                 )
-            return eta
+                if not np.isfinite(eta[..., 0]).all():
+                    self.refuse()
+                if self.offset is not None:
+                    eta += self.offset[part, None, None]
+                for new, drawn in zip(self.levels, effects, strict=True):
+                    eta += np.einsum(
+                        "na,nams->nms", new.values[part], drawn[new.codes[part] % len(drawn)]
+                    )
+                return eta
 
         return at

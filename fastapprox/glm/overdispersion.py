@@ -43,10 +43,10 @@ def overdispersion(likelihood: Likelihood, theta: Array) -> tuple[str, ...]:
             chosen += np.random.default_rng(first).integers(stride, size=len(chosen))
         return (chosen := chosen[chosen < len(y)]), np.ones(len(chosen))
 
-    @np.errstate(all="ignore")  # a row of no weight may overflow
     def summed(rows: Rows, _: Array, y: Array, offset: Any, trials: Any, copies: Any) -> Array:
-        eta = rows.times(theta)[:, 0] + (0.0 if offset is None else offset)
-        return weighted(_parts(family.response(eta), y, trials), copies).sum(1)
+        with np.errstate(all="ignore"):  # a row of no weight may overflow
+            eta = rows.times(theta)[:, 0] + (0.0 if offset is None else offset)
+            return weighted(_parts(family.response(eta), y, trials), copies).sum(1)
 
     vectors = likelihood.data.y, likelihood.data.offset, likelihood.trials, likelihood.frequencies
     variance, excess, spread = likelihood.rows.on_sample(pick, summed, *vectors).tolist()

@@ -14,7 +14,7 @@ from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import Numeric, numbers
 from fastapprox.tabular.groups import GroupTerm, Unseen
 from fastapprox.tabular.matrix import TermColumns, assemble
-from fastapprox.tabular.products import Product, product_names, product_width, read_products
+from fastapprox.tabular.products import Product, product_names, read_products
 from fastapprox.tabular.table import Table
 
 

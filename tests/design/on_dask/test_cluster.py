@@ -103,3 +103,12 @@ def test_persisted_rows_live_as_long_as_the_model_or_the_prediction(client):
     gc.collect()
     agree(fa.laplace(model), post)
     np.testing.assert_allclose(lazy.compute(), post.predict(X), 1e-8)
+
+
+def test_a_samplers_result_is_assessed_and_predicts_on_a_cluster(client):
+    X, y = simulate("Poisson", N, 2)
+    post, lazy = fa.mcmc(fa.Poisson(X, y), ess=100), blocks(X)
+    assert fa.loo(fa.Poisson(lazy, y), post).elpd == pytest.approx(
+        fa.loo(fa.Poisson(X, y), post).elpd
+    )
+    np.testing.assert_allclose(post.predict(lazy).compute(), post.predict(X))

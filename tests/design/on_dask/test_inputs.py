@@ -167,7 +167,7 @@ def test_bad_input_names_the_cause_and_the_remedy():
         "weights holds values": lambda: fa.Logistic(lazy, y, weights=blocks(y.astype(str))),
         "table of rows and columns": lambda: fa.Logistic(lazy[:, :, None], y),
         "one value for each row": lambda: fa.Logistic(lazy, frame[["y", "w"]]),
-        "'a' has type.*get_dummies": lambda: fa.Logistic(frame.astype({"a": str}), y),
+        "'a' has type.*from_formula": lambda: fa.Logistic(frame.astype({"a": str}), y),
         "more than one column named 'a'": lambda: fa.Logistic(frame[["a", "a"]], y),
         "from_delayed": lambda: fa.Logistic(dask.delayed(X), y),
         r"from row 151 has shape \(200, 3\)": lambda: fa.Logistic(wrong, y),
@@ -176,9 +176,6 @@ def test_bad_input_names_the_cause_and_the_remedy():
         ),
         "Pass a Dask data frame": lambda: fa.Logistic.from_formula("y ~ a", frame.a),
         r"Dask.*compute\(\)": lambda: fa.Network(lazy, y),
-        "map_partitions": lambda: fa.vi(fa.Logistic.from_formula("y ~ C(w)", table())).predict(
-            frame
-        ),
         "separation": lambda: fa.laplace(fa.Logistic(lazy, X[:, 0] > 0, prior=fa.Flat())),
         "collinear": lambda: fa.laplace(fa.Logistic(lazy[:, [0, 1, 1]], y, prior=fa.Flat())),
     }.items():

@@ -51,7 +51,9 @@ def density(size):
 
 def check(size):
     model = fa.Logistic(*dense(20_000 + size * 100_000, 10))
-    return partial(fa.check, model, fa.laplace(model), draws=200 + size * 50_000)
+    post = fa.laplace(model)  # a good fit would be passed after a few draws
+    poor = fa.Gaussian(post.mean, scale=post.sd / 3)
+    return partial(fa.check, model, poor, draws=200 + size * 50_000)
 
 def on_dask(size):
     import dask.array as da
