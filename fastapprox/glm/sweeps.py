@@ -75,7 +75,7 @@ def _changes(*sites: Array) -> Array:
 def _measure(rows: Rows, new: Sweep, old: Sweep) -> tuple[float, float, float, float]:
     """The residual, how far it and the posterior moved since ``old``, and the widest variance."""
     # Most pairs of classes matter little to a row, so theirs count singly only by their leverage.
-    paired = new.sites.ndim == 3
+    paired = len(new.sites.shape) == 3
     floor = 1.0 if paired else 0.1 / rows.n
 
     def compare(v: Array, *sites: Array) -> Array:
