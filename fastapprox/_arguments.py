@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -125,11 +126,21 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def lazy_rng(seed: Seed) -> Callable[[], np.random.Generator]:
+    """Check ``seed`` now; the result makes one generator from it, when first called."""
+    if seed is not None and not isinstance(seed, np.random.Generator):
+        seed = as_count(seed, "seed (if not a numpy.random.Generator)", 0)
+
+    def generator() -> np.random.Generator:
+        nonlocal seed
+        return (seed := np.random.default_rng(seed))  # which passes a generator through
+
+    return generator
+
+
 def as_rng(seed: Seed) -> np.random.Generator:
     """A generator from an integer, a generator, or None for fresh entropy."""
-    if seed is None or isinstance(seed, np.random.Generator):
-        return np.random.default_rng(seed)
-    return np.random.default_rng(as_count(seed, "seed (if not a numpy.random.Generator)", 0))
+    return lazy_rng(seed)()
 
 
 def check_size(shape: tuple[int, ...], what: str, remedy: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastapprox._arguments import as_count, as_fraction, as_rng
+from fastapprox._arguments import as_count, as_fraction, lazy_rng
 from fastapprox._errors import ConvergenceWarning, warn
 from fastapprox._types import Seed
 from fastapprox.gaussian.gaussian import Gaussian
@@ -158,7 +158,7 @@ def _fit(
         as_fraction(tol, "tol", 0.001),
         None if max_iter is None else as_count(max_iter, "max_iter"),
         None if start is None else model._point(start, "start"),
-        as_rng(seed),
+        lazy_rng(seed),
     )
     progress = Progress(show, method)
     settings = Settings(covariance, *arguments, draws, progress)  # type: ignore[call-arg]

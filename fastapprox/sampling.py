@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastapprox._arguments import as_count, as_rng, check_size
+from fastapprox._arguments import as_count, as_rng, check_size, lazy_rng
 from fastapprox._errors import ConvergenceWarning, FitError, warn
 from fastapprox._types import Array, Seed
 from fastapprox.density.model import Density
@@ -112,7 +112,7 @@ def _approximation(model: Model, rng: np.random.Generator) -> Gaussian:
     method = model._rough_method
     try:
         with warnings.catch_warnings(action="ignore"):  # they are of the approximation's faults
-            fit = model._fit(method, Settings("auto", 0.05, None, None, rng))
+            fit = model._fit(method, Settings("auto", 0.05, None, None, lazy_rng(rng)))
     except FitError:
         if not isinstance(model, Density):
             raise
@@ -166,7 +166,7 @@ def _result(
     predictor, hyper, prior = model._after_sampling(q, chains, hyper, rng)
     notes, objective = model._notes, model._objective
     if isinstance(objective, Regression):
-        notes += overdispersion(objective.likelihood, objective.centring.from_user(chains.mean))
+        notes += overdispersion(objective, chains.mean)
     if not run.converged:
         notes += (_trouble(run, [*model._lazy_names, *target.hyper_names]),)
         warn(f"fa.mcmc did not converge. {notes[-1]}", ConvergenceWarning)

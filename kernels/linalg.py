@@ -63,7 +63,7 @@ def triangular_times(T: Array, lower: bool, V: Array, step: int = TILE) -> Array
     """T @ V, skipping the tiles of T that are zero."""
     if len(T) <= step:
         return T @ V
-    out = np.empty((len(T), *V.shape[1:]))
+    out = np.empty((len(T), *V.shape[1:]), np.result_type(T, V))
 
     def fill(i: slice) -> None:
         checkpoint()

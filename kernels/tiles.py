@@ -1,5 +1,6 @@
 """Small matrix products that stay in registers, and the aligned buffers that feed them."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,8 @@ def aligned_zeros(shape: tuple[int, int], dtype: Any = np.float64) -> Array:
     """Zeros that start on a cache line; NumPy's own would split every vector between two."""
     size = shape[0] * shape[1] * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # far quicker than raw.ctypes
+    return np.ndarray(shape, dtype, raw, -address % 64)
 
 
 def padded(width: int, dtype: Any = np.float64) -> int:

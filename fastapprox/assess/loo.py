@@ -171,7 +171,7 @@ def loo(model: Model, post: Result) -> Loo:
         pointwise, within, decisive, misfit = _left_out(objective, post)
         observed = objective.observations
         elpd, se = total_and_error(observed.rows, pointwise, observed.frequencies)
-        spread = overdispersion(objective.likelihood, objective.centring.from_user(post.mean))
+        spread = overdispersion(objective, post.mean)
     # No one value of a very uncertain dispersion balances the prior as their mixture does.
     vague = objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2
     if post.converged and not decisive and not vague and misfit > 0.5:

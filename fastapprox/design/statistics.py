@@ -59,9 +59,12 @@ class ColumnStatistics:
 
 
 def _from_sums(sums: Array, weight: Any) -> ColumnStatistics:
-    offset = sums[FIRST] / np.where(weight > 0, weight, 1)
+    divisor, low, high = weight, sums[LOW], sums[HIGH]
+    if np.count_nonzero(empty := weight <= 0):
+        divisor = np.where(empty, 1, weight)
+        low, high = np.where(empty, np.inf, low), np.where(empty, -np.inf, high)
+    offset = sums[FIRST] / divisor
     squares = np.maximum(sums[SECOND] - offset * sums[FIRST], 0)
-    low, high = np.where(weight > 0, sums[LOW], np.inf), np.where(weight > 0, sums[HIGH], -np.inf)
     return ColumnStatistics(
         weight, sums[ORIGIN] + offset, squares, low, high, sums[VARIED] > 0, sums[NONZERO]
     )

@@ -17,6 +17,8 @@ from fastapprox.kernels import linalg, sparse
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import checkpoint, run, thread_count
 
+_WORTH_SINGLE = 1e9  # multiply-adds
+
 
 def _over_panels(
     block: DenseBlock, use: Callable[..., None], zero: Callable[[], Any], least: int
@@ -112,19 +114,37 @@ def cross_products(rows: LocalRows, others: Rows, weights: Array) -> Callable[[B
     return scattered
 
 
-def column_forms(rows: LocalRows, matrix: Array) -> Array:
-    """xᵀ A x for each centred column x, for a symmetric n x n matrix A."""
-    out = np.empty(rows.d)
+def _dense_column_forms(block: DenseBlock, matrix: Array, weights: Array) -> Array:
+    (n, d), half = block.shape, np.tril(matrix)
+    half[np.diag_indices(n)] /= 2
+    out, norm = np.empty(d), max(np.abs(matrix).sum(1).max(), 1e-300)
+    single = (half / norm).astype(np.float32) if n * n * d > _WORTH_SINGLE else None
+
+    def forms(half: Array, panel: Array) -> Array:
+        products = linalg.triangular_times(half, True, panel, 64 if n < 2048 else 256)
+        return 2 * np.einsum("ij,ij->j", panel, products)
+
+    def fill(_: None, columns: slice, panel: Array) -> None:
+        squares = np.einsum("ij,ij->j", panel, panel) + 1e-300
+        if single is not None and (weights[columns] * norm * squares).max() < 0.5:
+            panel *= squares**-0.5  # so that nothing leaves float32's range
+            out[columns] = norm * squares * forms(single, panel.astype(np.float32))
+        else:
+            out[columns] = forms(half, panel)
+
+    _over_panels(block, fill, lambda: None, 512)
+    return out
+
+
+def column_forms(rows: LocalRows, matrix: Array, weights: Array) -> Array:
+    """xᵀ A x for each centred column x, for a symmetric n x n matrix A.
+
+    Times its weight, each is to be added to 1. Where a bound shows it to be the lesser part of that
+    sum, it is found in float32, which keeps seven of the sum's digits.
+    """
     if isinstance(rows.block, DenseBlock):
-        half = np.tril(matrix)
-        half[np.diag_indices(rows.n)] /= 2
-
-        def fill(_: None, columns: slice, panel: Array) -> None:
-            products = linalg.triangular_times(half, True, panel, 64 if rows.n < 2048 else 256)
-            out[columns] = 2 * np.einsum("ij,ij->j", panel, products)
-
-        _over_panels(rows.block, fill, lambda: None, 512)
-        return out
+        return _dense_column_forms(rows.block, matrix, weights)
+    out = np.empty(rows.d)
     columns = _by_column(rows.block)
     for part in linalg.tiles(rows.d, step=max(1, rows.d * 2**12 // (rows.entries + 1))):
         block = columns.ready(part)

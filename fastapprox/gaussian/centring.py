@@ -65,7 +65,7 @@ class Centring:
         if self.centre is None:
             return np.arange(0)
         k = self.intercept_count
-        return (np.arange(0, dim, len(self.centre) + k)[:, None] + np.arange(k)).ravel()
+        return np.array([at + j for at in range(0, dim, len(self.centre) + k) for j in range(k)])
 
     def seen_from(self, other: "Centring") -> "Centring":
         """The map to ``other``'s coordinates, with no detour through the user's."""

@@ -182,8 +182,8 @@ class Subspace(Form):
             change = block[count:, count:] - outside * np.eye(basis.rows.n)
             for _ in range(2):
                 change = linalg.triangular_times(basis.inverse.T, False, change.T)
-            forms = np.zeros(len(scale))
-            forms[basis.rows.intercept :] = wide.column_forms(basis.rows, change)
+            forms, slopes = np.zeros(len(scale)), slice(int(basis.rows.intercept), None)
+            forms[slopes] = wide.column_forms(basis.rows, change, basis.sd[slopes] ** 2 / outside)
             parts.append(scale**2 * (outside + basis.sd**2 * forms))
             parts[-1][basis.kept] = block.diagonal()[:count]
         return np.concatenate(parts)

@@ -11,6 +11,7 @@ from fastapprox.design.inputs import (
 )
 from fastapprox.design.statistics import ColumnStatistics, column_statistics
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.names import INTERCEPT, Names
 
 _FAR = 10  # a mean this many sds from zero is subtracted before any product is taken
@@ -25,7 +26,8 @@ def centring_for(
     extent = np.maximum(columns.high - centre, centre - columns.low)
     if not intercept:
         return Centring(), extent
-    far, known = np.abs(centre) > _FAR * columns.sd, getattr(prior, "_centring", Centring()).far
+    far = np.abs(centre) > _FAR * columns.sd
+    known = prior._centring.far if isinstance(prior, Gaussian) else None
     if known is not None and len(known) == len(far):
         # A small batch's constant columns tell nothing, and far ones fill a sparse precision.
         far &= known | (columns.high > columns.low) | (np.abs(centre) > _FAR**3)
@@ -47,12 +49,13 @@ def checked_columns(
         raise ValueError("Every row has zero weight or zero trials. A model needs at least one.")
     span = columns.high - columns.low
     usable = (columns.squares < 1e280) & (np.abs(columns.mean) < 1e140)
-    if not (usable := usable & ((span > 1e-140) | (span == 0))).all():
+    constant = span == 0
+    if np.count_nonzero(usable := usable & ((span > 1e-140) | constant)) < rows.d:
         refuse_non_finite(rows, design.names)
         name = names.column(int(usable.argmin()))
         raise ValueError(f"X's column {name!r} is too large or too small to square. Rescale it.")
     # In one batch of an update, a column may well be constant.
-    if intercept and not update and (constant := (span == 0) & (columns.mean != 0)).any():
-        which = listing([names.column(j) for j in np.flatnonzero(constant).tolist()])
+    if intercept and not update and np.count_nonzero(held := columns.mean[constant]):
+        which = listing([names.column(j) for j in np.flatnonzero(constant)[held != 0].tolist()])
         warn(f"X has constant columns beside the intercept: {which}. Drop them, or the intercept.")
     return columns

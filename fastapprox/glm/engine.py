@@ -72,8 +72,7 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
         settings = replace(settings, start=start if theirs <= usual else None)
 
     fit = _fit(objective, solver, method, settings)
-    fit = replace(fit, centring=fit.centring or objective.centring)
-    own = objective.likelihood.dispersion
+    own, centring = objective.likelihood.dispersion, fit.centring or objective.centring
     if own and own.essential:
         saturated = own.prior is None and objective.prior.flat.sum() >= rows.n
         if saturated or own.unconstrained(fit.hyper.mode[-1]) < own.low + 1:
@@ -83,7 +82,7 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     for doubt in doubts:
         warn(doubt)
     if fit.converged:
-        mean = given.centring.seen_from(fit.centring or given.centring).from_user(fit.mean)
-        doubts += overdispersion(given.likelihood, mean)
+        doubts += overdispersion(given, fit.mean, centring)
     error = math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2)
-    return replace(fit, form=fit.form.owned(), log_evidence_se=error, notes=(*fit.notes, *doubts))
+    form, notes = fit.form.owned(), (*fit.notes, *doubts)
+    return replace(fit, form=form, centring=centring, log_evidence_se=error, notes=notes)

@@ -53,6 +53,8 @@ class Regression(Objective):
         fixed effects whose prior is known.
     levels : int
         How many of one linear predictor's last coefficients are group effects.
+    rows, predictors
+        The likelihood's design, and its linear predictors for each row.
     """
 
     likelihood: Likelihood
@@ -63,16 +65,15 @@ class Regression(Objective):
     density: Array | None = None
     terms: Prior = field(default_factory=lambda: Prior(()))
     levels: int = 0
+    rows: Rows = field(init=False)
+    predictors: int = field(init=False)
 
     def __post_init__(self) -> None:
+        rows, predictors = self.likelihood.rows, self.likelihood.family.predictors
         integrates = any(map(integrable, self.hyperparameters))
-        vars(self).update(dim=len(self.extent), proper=not self.prior.flat.any())
+        vars(self).update(rows=rows, predictors=predictors, dim=len(self.extent))
+        vars(self).update(proper=not np.count_nonzero(self.prior.flat))
         vars(self).update(integrates=integrates, log_concave=not integrates)
-
-    @property
-    def rows(self) -> Rows:
-        """The design."""
-        return self.likelihood.rows
 
     @property
     def width(self) -> int:
@@ -95,15 +96,10 @@ class Regression(Objective):
 
         return losses
 
-    @property
-    def predictors(self) -> int:
-        """Linear predictors for each row."""
-        return self.likelihood.family.predictors
-
-    @property
+    @cached_property
     def flat_slopes(self) -> bool:
         """Whether any coefficient but the intercepts has a flat prior."""
-        return bool(self.prior.flat.sum() > self.predictors * self.rows.intercept)
+        return bool(np.count_nonzero(self.prior.flat) > self.predictors * self.rows.intercept)
 
     @property
     def fixed_effects(self) -> Array:

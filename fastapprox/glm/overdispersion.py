@@ -11,8 +11,9 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.rows import Rows
+from fastapprox.gaussian.centring import Centring
 from fastapprox.glm.family import weighted
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.objective import Regression
 from fastapprox.inference.noise import POISSON
 
 _SAMPLE = 10_000  # rows, which are plenty to see a ratio that matters
@@ -29,12 +30,19 @@ def _parts(mean: Array, y: Array, trials: Array | None) -> Array:
     return np.stack([variance, excess, 2 * variance**2 * (1 - 1 / np.maximum(trials, 1))])
 
 
-def overdispersion(likelihood: Likelihood, theta: Array) -> tuple[str, ...]:
-    """A sentence on the counts' spread about the fit at ``theta``, if it is clearly too wide."""
+def overdispersion(
+    objective: Regression, mean: Array, centring: Centring | None = None
+) -> tuple[str, ...]:
+    """A sentence on the counts' spread about a fit's ``mean``, if it is clearly too wide.
+
+    The mean is in the user's coordinates, unless it has a ``centring``.
+    """
+    likelihood = objective.likelihood
     family, stride = likelihood.family, 1 + likelihood.rows.n // _SAMPLE
     counts = family.noise is POISSON
     if not counts and (likelihood.trials is None or likelihood.observed):
         return ()
+    theta = objective.centring.seen_from(centring or Centring()).from_user(mean)
 
     def pick(first: int, y: Array, *_: Any) -> tuple[Array, Array]:
         # One from each run of rows, at random, since data may have a period.

@@ -168,9 +168,9 @@ def _intercept(stated: Stated, likelihood: Likelihood) -> tuple[list[float], lis
     return [np.ravel(prior.mean)[0]], [np.ravel(prior.sd)[0]]
 
 
-def _default_sds(columns: ColumnStatistics, scale: Array, shares: Array, family: Family) -> Array:
+def _default_sds(columns: ColumnStatistics, shares: Array, family: Family) -> Array:
     """``shares`` has each fixed effect's probability of being in the linear predictor."""
-    slope_cap, predictor_cap = family.prior_caps
+    (slope_cap, predictor_cap), scale = family.prior_caps, columns.scale
     spread = float(np.linalg.norm((columns.sd / scale)[: len(shares)] * np.sqrt(shares)))
     return min(slope_cap, predictor_cap / max(spread, 1e-300)) / scale
 
@@ -251,19 +251,21 @@ def prior_terms(
     stated: Stated, likelihood: Likelihood, columns: ColumnStatistics, design: Design
 ) -> Prior:
     """Any prior but an earlier posterior."""
-    rows, family, scale = likelihood.rows, likelihood.family, columns.scale
+    rows, family = likelihood.rows, likelihood.family
     groups, first = design.encoding.random if design.encoding else (), int(rows.intercept)
     fixed = rows.d - sum(term.width for term in groups)
     blocks = NamedBlocks(Names(design.names, rows.d, False), design.encoding)
     entries = _entries(stated, blocks, fixed)
 
-    mean, sd = np.zeros(rows.p), np.empty(rows.p)
+    mean, sd = np.zeros((2, rows.p))
     mean[:first], sd[:first] = _intercept(stated, likelihood)
     probability = np.ones(rows.p)
     for entry in entries:
         if isinstance(entry.prior, SpikeSlab):
             probability[entry.columns + first] = _probabilities(entry, family)
-    sd[first:] = likelihood.unit * _default_sds(columns, scale, probability[first:][:fixed], family)
+    if not isinstance(stated.slopes, Normal | Flat):  # which leave no column to the default
+        shares = probability[first:][:fixed]
+        sd[first:] = likelihood.unit * _default_sds(columns, shares, family)
     terms: list[PriorTerm] = []
     named, default = np.zeros(rows.p, bool), np.ones(rows.p, bool)
     for entry in entries:
@@ -275,7 +277,7 @@ def prior_terms(
         elif isinstance(prior, Flat):
             sd[at] = np.inf
         else:
-            units = likelihood.unit / scale[entry.columns] if prior.autoscale else 1.0
+            units = likelihood.unit / columns.scale[entry.columns] if prior.autoscale else 1.0
             mean[at] = np.multiply(entry.values("mean", blocks.names), units)
             sd[at] = np.multiply(entry.values("sd", blocks.names), units)
         default[at] = False

@@ -23,7 +23,8 @@ class Settings:
         None leaves the limit to the method.
     start : ndarray or None
         In the objective's coordinates.
-    rng : numpy.random.Generator
+    generator : callable
+        Gives `rng`. Most fits draw nothing, and seeding is a twentieth of a small one.
     draws : int or None
         Draws for each Monte Carlo step.
     report : callable
@@ -35,6 +36,11 @@ class Settings:
     tol: float
     max_iter: int | None
     start: Array | None
-    rng: np.random.Generator
+    generator: Callable[[], np.random.Generator]
     draws: int | None = None
     report: Callable[[float], None] = field(default=lambda distance: None)
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The fit's one source of draws."""
+        return self.generator()

@@ -96,12 +96,12 @@ class _Round:
         loss = objective.at_draws(self.theta[None], False)[0][0]
         return float(loss - prior.penalty(self.theta)[0] - prior.constant + self.spill)
 
-    @property
+    @cached_property
     def steering(self) -> Form | None:
-        """The curvature, if it is worth its cost as a preconditioner."""
-        dim = self.objective.dim
-        cheap = dim <= max(_STEERING_DIM, self.objective.n_rows / 10)
-        return self.form if cheap and not self.form.independent else None
+        """The full curvature, if it is worth its cost as a preconditioner. A diagonal never is."""
+        if self.objective.dim > max(_STEERING_DIM, self.objective.n_rows / 10):
+            return None
+        return _curvature(self.objective, self.theta, False) if self.form.independent else self.form
 
 
 class _Search:

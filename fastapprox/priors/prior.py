@@ -81,7 +81,7 @@ class GaussianPrior:
         """Marks the coefficients that have no prior."""
         if self.sd is None:
             return np.zeros(len(self.mean), bool)
-        return np.tile(self.sd == np.inf, len(self.mean) // len(self.sd))
+        return np.concatenate([self.sd == np.inf] * (len(self.mean) // len(self.sd)))
 
     @cached_property
     def constant(self) -> float:

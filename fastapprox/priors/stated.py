@@ -17,6 +17,8 @@ _WIDEST = 1e150  # whose square, and its inverse, float64 still holds
 
 
 def _scalar_or_vector(value: ArrayLike, name: str) -> Any:
+    if isinstance(value, int | float) and abs(value) < _WIDEST:
+        return float(value)
     vector = as_vector(value, name)
     return frozen(vector) if np.ndim(value) else float(vector[0])
 
@@ -61,11 +63,11 @@ class Normal(_PerColumn):
     ) -> None:
         self._keep_labels(mean=mean, sd=sd)
         mean, sd = _scalar_or_vector(mean, "mean"), _scalar_or_vector(sd, "sd")
-        sds = np.atleast_1d(sd)
-        if (bad := (sds < 1 / _WIDEST) | (sds > _WIDEST)).any():
+        if np.count_nonzero(bad := (sd < 1 / _WIDEST) | (sd > _WIDEST)):
+            at = np.argmax(bad)
             raise ValueError(
-                f"sd must be positive, between 1e-150 and 1e150, but is {sds[bad][0]} at position "
-                f"{bad.argmax()}. For no prior at all, use fa.Flat()."
+                f"sd must be positive, between 1e-150 and 1e150, but is {np.ravel(sd)[at]} at "
+                f"position {at}. For no prior at all, use fa.Flat()."
             )
         vars(self).update(mean=mean, sd=sd, autoscale=as_flag(autoscale, "autoscale"))
 

@@ -64,9 +64,10 @@ def _distinct(y: Array) -> Array:
     if y.dtype.kind in "OT":
         return np.array(list(dict.fromkeys(y.tolist())), dtype=object)
     if y.dtype.kind in "biuf" and len(y):
-        low, high = y.min(), y.max()
-        if np.count_nonzero(y == low) + np.count_nonzero(y == high) == len(y):
-            return np.array([low, high], dtype=y.dtype)
+        others = y != y[0]
+        second = others.argmax()
+        if second and np.count_nonzero(y == y[second]) == np.count_nonzero(others):
+            return y[[0, second]]
     return np.unique(y)
 
 
@@ -74,7 +75,7 @@ def _found(y: PerRow) -> list[Any]:
     if y.dtype.kind == "c":
         check_real(y.dtype, "y")
     found = _distinct(y.map_blocks(_distinct, dtype=y.dtype).compute() if is_dask(y) else y)
-    if _missing(found).any():
+    if np.count_nonzero(_missing(found)):
         bad = y.map_blocks(_missing, dtype=bool) if is_dask(y) else _missing(y)
         refuse_where(bad, y, "y", f"A label is missing. {FILL_OR_DROP}")
     return found.tolist()

@@ -135,5 +135,5 @@ def callback(function: Callable[..., Any], signature: Any, digest: bytes) -> Any
 def frozen(array: Array) -> Array:
     """A read-only view, so that writable and read-only input share one compiled signature."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view

@@ -26,16 +26,22 @@ class _Team:
     """
 
     def __init__(self, count: int | None) -> None:
-        # A limit that the user has put on BLAS, as joblib does, is meant for us too.
-        self.size = count or min([allowed_cores(), *blas.users_limits()])
+        self._size = count
         self._helpers: list[threading.Thread] = []
         self._limits, self._blas = ExitStack(), _CORES
         self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.cancelled = False
         self.busy = False
 
+    def size(self) -> int:
+        """Asked only on need, which a small fit never has."""
+        # A limit that the user has put on BLAS, as joblib does, is meant for us too.
+        self._size = self._size or min([allowed_cores(), *blas.users_limits()])
+        return self._size
+
     def limit_blas(self, count: int) -> None:
         if count < self._blas:
+            self.size()  # before our own limit hides the user's
             self._blas = count
             self._limits.enter_context(blas.limited(count))
 
@@ -99,7 +105,7 @@ def limit_blas() -> None:
 def thread_count() -> int:
     """How many threads `run` would use here."""
     team = _local.team
-    return 1 if team is None or team.busy else team.size
+    return 1 if team is None or team.busy else team.size()
 
 
 def checkpoint() -> None:
@@ -110,7 +116,7 @@ def checkpoint() -> None:
 
 def run(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Apply ``task`` to each item, on the calling thread and its team; results keep their order."""
-    team, workers = _local.team, min(thread_count(), len(items))
+    team, workers = _local.team, min(thread_count(), len(items)) if len(items) > 1 else 1
     if team is None or workers <= 1:
         return [task(item) for item in items]
     helpers = team.recruit(workers - 1)

@@ -33,6 +33,15 @@ def test_curved_classes_are_learned_as_well_as_by_a_tuned_mlp(make):
         )
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_diagonal_laplace_converges_in_few_rounds(seed):
+    """Steered by the prior alone, it could crawl for hundreds."""
+    x = np.linspace(-2, 2, 80)
+    y = np.sin(2 * x) + 0.1 * np.random.default_rng(seed).normal(size=80)
+    model = fa.Network(x, y, task="regression")
+    assert fa.laplace(model, covariance="diagonal", max_iter=60).converged
+
+
 def test_diagonal_laplace_does_not_shrink_to_a_straight_line():
     X, y = make_moons(1300, noise=0.2, random_state=0)
     post = fa.laplace(fa.Network(X[:300], y[:300]), covariance="diagonal")

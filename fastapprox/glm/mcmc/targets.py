@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._arguments import lazy_rng
 from fastapprox._types import Array
 from fastapprox.design.blocks import TILED_COLUMNS
 from fastapprox.gaussian.centring import Centring
@@ -37,7 +38,7 @@ def starts_by_ep(objective: Regression) -> bool:
 
 def rough_settings(start: Array | None = None) -> Settings:
     """For a fit that need only come near."""
-    return Settings("auto", 0.05, 50, start, np.random.default_rng(0))
+    return Settings("auto", 0.05, 50, start, lazy_rng(0))
 
 
 def rough_fit(objective: Regression) -> Gaussian:

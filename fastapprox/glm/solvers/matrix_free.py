@@ -1,7 +1,7 @@
 """The diagonal and implicit solvers, which never store the precision."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from fastapprox._types import Array, PerRow
@@ -32,9 +32,9 @@ class MatrixFree(Solver):
     ) -> tuple[Mode, Form]:
         """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
         if objective.dim <= _ALWAYS_FACTOR or objective.flat_slopes:
-            mode = DenseSolver().mode(objective, theta, replace(search, keep_tau=True), near)[0]
+            mode = DenseSolver().mode(objective, theta, search._replace(keep_tau=True), near)[0]
         else:
-            search = replace(search, tol=search.tol / self._tightening)
+            search = search._replace(tol=search.tol / self._tightening)
             mode = newton_cg.find_mode(objective, theta, search)
         return mode, self._form(objective.operator(mode.tau))
 

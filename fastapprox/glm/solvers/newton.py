@@ -8,7 +8,6 @@ be the last, since the posterior needs the exact one.
 import itertools
 import math
 from abc import abstractmethod
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,20 +62,20 @@ class Factoring(Solver):
         """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
         cost, steering = self.refresh_cost(objective), Steering(near) if near else None
         if cost > _PRODUCTS_FIRST and search.most > 1 and not search.close:
-            first = replace(search, tol=10 * search.tol, most=search.most - 1)
+            first = search._replace(tol=10 * search.tol, most=search.most - 1)
             start = newton_cg.find_mode(objective, theta, first, 2 * cost)
             theta, steering = start.theta, None
-            search = replace(search, most=search.most - start.steps)
+            search = search._replace(most=search.most - start.steps)
         elif near is None:
             lengths: list[float] = []
             theta, steering = self.first_guess(
-                objective, theta, replace(search, report=lengths.append)
+                objective, theta, search._replace(report=lengths.append)
             )
             for length in lengths:
                 search.report(length)
-            search = replace(search, most=search.most - len(lengths))
+            search = search._replace(most=search.most - len(lengths))
         if objective.rows.work < 1e5 and cost < 2:
-            search = replace(search, tol=search.tol / 10)  # a step more costs next to nothing
+            search = search._replace(tol=search.tol / 10)  # a step more costs next to nothing
         mode = self.search(objective, theta, steering, search, with_hessian=True)
         assert mode.factor is not None
         return mode, mode.factor.form
@@ -168,7 +167,7 @@ def _likely_drift(
     objective: Regression, step: Array, length: float, factor: Factorisation
 ) -> float:
     """About how far a step moves the linear predictors, and so the sds, without a pass."""
-    rare = float(np.max(np.abs(step) * objective.extent))
+    rare = float((np.abs(step) * objective.extent).max())
     return max(3 * length / math.sqrt(max(factor.curvature, 1e-300)), rare)
 
 

@@ -50,8 +50,7 @@ class Steering(InverseHessian):
         self.factor = factor
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(NamedTuple):
     """How far to search.
 
     Attributes
