@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
-# A file stays on one worker, so that its clusters, fits and kernels are made once.
+# A file stays on one worker, so that its clusters, fits and kernels are made once. Idle BLAS and
+# OpenMP threads sleep, since spinning would take the other workers' cores.
 test: .venv/installed-test
+	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: .venv/installed-test

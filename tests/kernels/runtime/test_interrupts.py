@@ -17,6 +17,9 @@ from functools import partial
 from scipy import sparse
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+# Python drops an interrupt that lands in a finaliser, such as LLVM's. A user would press again.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.01)
 rng = np.random.default_rng(0)
 
 def dense(n, d, classes=2):
@@ -72,7 +75,8 @@ for line in sys.stdin:
         print(time.process_time(), flush=True)
         call()
         print("null", flush=True)
-        time.sleep(600)
+        time.sleep(40)
+        sys.exit("the signal was swallowed")
     except KeyboardInterrupt:
         stopped = time.process_time()
     left = [thread.name for thread in set(threading.enumerate()) - before]
