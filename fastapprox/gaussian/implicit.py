@@ -20,6 +20,7 @@ from fastapprox.kernels.runtime.threads import run
 from fastapprox.optimize import conjugate_gradients as krylov
 
 BATCH = 8  # right-hand sides that fill one cache line for each coefficient
+_SMALL = 2**15  # entries
 _DRAW_ERROR = 0.02  # bound on a draw's squared error in all directions together, in sds
 
 
@@ -40,6 +41,11 @@ class Operator:
     def diagonal(self) -> Array:
         """The diagonal of P."""
         return np.maximum(self.prior.precision_diagonal() + self.curvature.diagonal(), 1e-300)
+
+    @property
+    def width(self) -> int:
+        """Columns to solve for at once: more where a product is so small that Python would rule."""
+        return BATCH * max(1, _SMALL // (self.curvature.rows.work + self.prior.dim))
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
@@ -91,16 +97,18 @@ def estimate(operator: Operator, seed: int) -> Estimates:
     factor = np.empty((dim, count))
 
     def solve(part: slice) -> tuple[bool, Array, list[tuple[Array, Array]]]:
-        noise = operator.noise(np.random.default_rng([seed, part.start]), BATCH)
+        streams = (np.random.default_rng([seed, at]) for at in range(part.start, part.stop, BATCH))
+        noise = np.hstack([operator.noise(rng, BATCH) for rng in streams])
         solution = operator.solve(noise, absolute=_DRAW_ERROR)
         np.divide(solution.x, np.sqrt(count), out=factor[:, part])
         # A coefficient's variance is 1 / Pᵢᵢ plus that of its mean given the others.
         noise /= diagonal[:, None]
         noise -= solution.x
         spread = np.einsum("ij,ij->i", noise, noise)
-        return solution.solved, spread, [krylov.spectrum(solution, j) for j in range(BATCH)]
+        spectra = [krylov.spectrum(solution, j) for j in range(noise.shape[1])]
+        return solution.solved, spread, spectra
 
-    solved, spreads, spectra = zip(*run(solve, tiles(count, step=BATCH)), strict=True)
+    solved, spreads, spectra = zip(*run(solve, tiles(count, step=operator.width)), strict=True)
     moments = [pair for batch in spectra for pair in batch]
     spread = np.sum(spreads, axis=0) / count
     variance = 1 / diagonal + spread
@@ -219,7 +227,7 @@ class Implicit(Form):
             out[:, part] = solution.x
             return solution.solved
 
-        if not all(run(solve, tiles(columns.shape[1], step=BATCH))):
+        if not all(run(solve, tiles(columns.shape[1], step=self.operator.width))):
             warn(
                 "A matrix-free solve did not converge, so variances may be too small. Use a "
                 'narrower prior, or covariance="full".',
