@@ -128,10 +128,12 @@ def fastest(solvers, error_of, *, accuracy=ACCURACY, then=None, patience=60.0):
             result = winner.run(best.details["setting"])
             return then(result) if then else result
 
-        final = measure(whole, best.seconds)
+        timed_once = schedule(best.seconds)[0] == 1
+        final = best if timed_once and not then else measure(whole, best.seconds)
         with threadpool_limits(1):  # on small or sparse problems, threads can cost a peer time
-            if time_once(whole).seconds < final.seconds + 0.01:
-                final = min(final, measure(whole, final.seconds), key=lambda run: run.seconds)
+            if (alone := time_once(whole)).seconds < final.seconds + 0.01:
+                alone = alone if timed_once else measure(whole, final.seconds)
+                final = min(final, alone, key=lambda run: run.seconds)
     return Timing(final.seconds, final.result, best.name, best.error, tried)
 
 

@@ -1,6 +1,7 @@
 """Tables of results. ``python -m bench.report [RUN.json ...]`` publishes saved runs in docs/.
 
 Published rows are kept in bench/results.json. A run replaces only the cases that it measured.
+The first instruction set there fills the tables; each further one adds a column to that of speed.
 A table goes between ``<!-- bench:NAME -->`` and ``<!-- /bench:NAME -->``, on any page.
 """
 
@@ -13,6 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+SIMD = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 PACKAGES = (
     "numba numpy scipy scikit-learn glum statsmodels jax numpyro nutpie glmm gpboost dask dask-glm"
 )
@@ -64,12 +66,13 @@ def table(rows, hidden=()):
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
 
-def beside(row, avx2):
-    """A row of the speed table, with its ratio under AVX2 after its own."""
+def beside(row, ratios):
+    """A row of the speed table, with a column for each instruction set in `ratios`."""
     cells = {}
     for heading, text in row["cells"].items():
         if heading == "Times faster":
-            cells |= {"Times faster, AVX-512": text, "AVX2": avx2["cells"][heading] if avx2 else ""}
+            work = row["cells"]["Work"]
+            cells |= {f"{heading}, {name}": own.get(work, "") for name, own in ratios.items()}
         else:
             cells[heading] = text
     return {**row, "cells": cells}
@@ -92,15 +95,15 @@ def describe_machine():
 def cases_of(run):
     """The cases of a saved pytest-benchmark run that are fit to publish."""
     cpu, ours = run["machine_info"]["cpu"], run["machine_info"]["fastapprox"]
-    simd = [name for name in ("avx512f", "avx2", "asimd") if name in cpu.get("flags", ())]
-    hardware = [cpu.get("brand_raw", cpu["arch"]), *simd[:1], f"{cpu['count']} logical cores"]
-    machine = f"{', '.join(hardware)}, {ours['memory']}. {ours['software']}."
-    # Kernels compiled for another CPU get tables of their own, such as "speed-haswell".
-    suffix = f"-{ours['target']}" if ours["target"] else ""
+    own = next((name for flag, name in SIMD.items() if flag in cpu.get("flags", ())), cpu["arch"])
+    simd = "AVX2" if ours["target"] == "haswell" else own
+    hardware = [cpu.get("brand_raw", cpu["arch"]), simd if simd == own else f"held to {simd}"]
+    machine = f"{', '.join(hardware)}, {cpu['count']} logical cores, {ours['memory']}. "
     return {
-        case["fullname"] + suffix: {
-            "machine": machine,
-            "rows": [{**row, "table": row["table"] + suffix} for row in case["extra_info"]["rows"]],
+        f"{case['fullname']}, {simd}": {
+            "machine": f"{machine}{ours['software']}.",
+            "simd": simd,
+            "rows": case["extra_info"]["rows"],
         }
         for case in run["benchmarks"]
         if case["extra_info"].get("publish") and case["extra_info"]["rows"]
@@ -135,16 +138,20 @@ def publish(runs, root=ROOT):
     cases = (json.loads(store.read_text("utf-8")) if store.exists() else {}) | new
     store.write_text(json.dumps(cases, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
-    tables = by_table(row for case in cases.values() for row in case["rows"])
-    if avx2 := {row["cells"]["Work"]: row for row in tables.pop("speed-haswell", ())}:
-        tables["speed"] = [beside(row, avx2.get(row["cells"]["Work"])) for row in tables["speed"]]
+    by_simd = {
+        simd: by_table(row for c in cases.values() if c["simd"] == simd for row in c["rows"])
+        for simd in dict.fromkeys(case["simd"] for case in cases.values())
+    }
+    ratios = {
+        simd: {row["cells"]["Work"]: row["cells"]["Times faster"] for row in own.get("speed", ())}
+        for simd, own in by_simd.items()
+    }
+    tables = next(iter(by_simd.values()))
+    if "speed" in tables:
+        tables["speed"] = [beside(row, ratios) for row in tables["speed"]]
     # Targets are for the terminal: the manual gives results.
     blocks = {name: table(rows, hidden=["Target"]) for name, rows in tables.items()}
-    blocks["hardware"] = "\n\n".join(
-        dict.fromkeys(
-            case["machine"] for name, case in cases.items() if not name.endswith("-haswell")
-        )
-    )
+    blocks["hardware"] = "\n\n".join(dict.fromkeys(case["machine"] for case in cases.values()))
     if "speed" in tables:
         draw(tables["speed"], root / "docs" / "speed.svg")
         blocks["chart"] = "![Times faster than the fastest peer, for each case](speed.svg)"

@@ -49,7 +49,8 @@ def least_sds(X):
 
 @pytest.mark.parametrize("family", PEERS)
 def test_family(trial, family):
-    X, y = problem(trial.size(500_000, 5000 if family == "Ordinal" else None), family)
+    # statsmodels differences its ordinal loss, which takes it minutes on the full size.
+    X, y = problem(trial.size(50_000 if family == "Ordinal" else 500_000), family)
 
     def fit():
         post = fa.laplace(getattr(fa, family)(X, y, prior=fa.Flat()))
@@ -67,7 +68,7 @@ def test_family(trial, family):
     assert ours.error <= harness.ACCURACY
     if trial.peers:
         solvers = PEERS[family](X, y, shape)
-        peer = harness.fastest(solvers, error, then=lambda _: least_sds(X), patience=600)
+        peer = harness.fastest(solvers, error, then=lambda _: least_sds(X), patience=120)
     trial.versus(f"Laplace, {family}, {len(y):,} × {COLUMNS}", ours, peer, 5)
 
 
