@@ -12,6 +12,7 @@ from fastapprox.design.rows import Rows
 from fastapprox.families.dispersed import ShapeModel, stirling_error
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.dispersed import Dispersed
+from fastapprox.glm.family import weighted
 from fastapprox.glm.likelihood import Likelihood, Outcome
 from fastapprox.glm.pointwise import LogLink
 from fastapprox.inference.noise import GAMMA
@@ -36,6 +37,13 @@ class GammaFamily(LogLink, Dispersed):
     def constants(self, y: Array, power: Any) -> Array:
         """The loss where the mean is ``y``."""
         return np.log(y) + ((LOG_2PI - np.log(power)) / 2 + stirling_error(power))
+
+    def summed_constants(self, y: Array, frequency: Array | None, dispersions: Array) -> Array:
+        """The rows' part and the shape's are separate."""
+        count = len(y) if frequency is None else frequency.sum()
+        return weighted(np.log(y), frequency).sum() + count * self.constants(
+            np.ones(1), dispersions
+        )
 
     def predictor_for(self, share: float, weight: float) -> float:
         """The log of the mean."""

@@ -53,8 +53,9 @@ class NegativeBinomialFamily(LogLink, Dispersed):
 
     def summed_constants(self, y: Array, frequency: Array | None, dispersions: Array) -> Array:
         """From how often each count occurs, where they are few."""
-        if y.max() < len(y):
-            y, frequency = np.arange(y.max() + 1), np.bincount(y.astype(np.intp), frequency)
+        if y.max() < 30 * len(y):
+            tally = np.bincount(y.astype(np.intp), frequency)
+            y, frequency = np.flatnonzero(tally).astype(float), tally[tally != 0]
         return -weighted(_log_ways(y, dispersions[:, None]), frequency).sum(1)
 
     def noise_share(self, eta: Array) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
-from fastapprox.design.rows import Pass, Rows, Sums
+from fastapprox.design.rows import CACHED, Pass, Rows, Sums
 from fastapprox.gaussian.form import Form
 from fastapprox.glm import failures
 from fastapprox.glm.family import linear_predictor, weighted
@@ -61,8 +61,8 @@ def _sweep(
             block.add_transposed((new_slope - slope)[:, None], total[1])
             return np.stack([new_tau, new_slope - new_tau * shift], 1)
 
-    shape = rows.d + 1, 1
-    work = Pass(step, lambda: Sums([0.0, np.zeros(shape)]), (2,), cost=4, extra=20)
+    shape, entries = (rows.d + 1, 1), CACHED * (4 if rows.sparse else 1)
+    work = Pass(step, lambda: Sums([0.0, np.zeros(shape)]), (2,), cost=4, entries=entries, extra=20)
     vectors = sites, variances, likelihood.frequencies, *likelihood.data
     (log_sites, pull), proposal = rows.scan(work, *vectors)
     log_evidence = objective.log_integral(prior.penalty(mean)[0] - log_sites, form)

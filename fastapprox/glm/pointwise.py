@@ -67,6 +67,8 @@ class Pointwise(Family):
         # Whether an offset's mean, its largest value or neither matters depends on the family.
         mean = rows.sum(lambda o, w: weighted(o, w).sum(), offset, weight) / total
         levels = level - np.array([0, mean, rows.max(lambda o: o, offset)])
+        if np.ptp(levels) < 0.1:
+            return levels[1:2]
 
         def losses(y: Array, weight: Array | None, offset: Array) -> Array:
             return np.array([weighted(self.terms(offset + a, y)[0], weight).sum() for a in levels])

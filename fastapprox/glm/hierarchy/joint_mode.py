@@ -16,7 +16,7 @@ from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import updated
-from fastapprox.glm.family import Responses
+from fastapprox.glm.family import Responses, weighted
 from fastapprox.glm.hierarchy.dispersion_score import STEP
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.laplace import laplace
@@ -64,19 +64,22 @@ def _slopes(objective: Regression, theta: Array, value: float, stride: int = 1) 
             block = block.ready(np.arange(0, block.shape[0], stride))
             observed = tuple(v if v is None else frozen(v[::stride].copy()) for v in observed)
         y, frequency, offset = observed
-        copies = np.ones(len(y)) if frequency is None else frequency
-        for sums, gradient, side in zip(total[0], total[1], sides.tolist(), strict=True):
-            z, shift = (v if v is None else frozen(v) for v in family.standardised(y, offset, side))
-            data = Responses(z, frozen(family.power(side) * copies), shift)
-            loss, tau = family.at_point(block, bias, slopes, data, gradient, True)
-            sums += loss, tau.sum()
+        for i, side in enumerate(sides.tolist()):
+            (z, shift), power = family.standardised(y, offset, side), family.power(side)
+            if not (i and z is y):  # else the dispersion only multiplies the loss
+                pull = np.zeros((rows.d + 1, 1))
+                data = Responses(frozen(z), frequency, shift if shift is None else frozen(shift))
+                loss, tau = family.at_point(block, bias, slopes, data, pull, True)
+                terms = np.array([loss, tau.sum()])
+            total[0][i] += power * terms
+            total[1][i] += power * pull
         total[0][:, 0] += family.summed_constants(y, frequency, sides)
-        total[2] += copies.sum(), y @ copies
+        total[2] += len(y) if frequency is None else frequency.sum(), weighted(y, frequency).sum()
 
     def zero() -> Sums:
         return Sums([np.zeros((3, 2)), np.zeros((3, rows.d + 1, 1)), np.zeros(2)])
 
-    work = Pass(step, zero, cost=3 / stride, entries=min(stride, 16) * 4 * CACHED)
+    work = Pass(step, zero, cost=3 / stride, entries=16 * CACHED * min(stride, 4))
     sums, gradients, (count, tally) = rows.scan(work, *likelihood.observed)[0]
     if not count:  # the sample holds only rows of no weight
         return _slopes(objective, theta, value)
