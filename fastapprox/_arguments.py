@@ -21,7 +21,8 @@ def is_dask(value: Any) -> bool:
 
 def is_sparse(value: Any) -> bool:
     """Whether this is a SciPy sparse matrix or array, without importing that module."""
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+    module = sys.modules.get("scipy.sparse")
+    return module is not None and type(value) is not np.ndarray and module.issparse(value)
 
 
 def _place(index: Any) -> str:

@@ -91,7 +91,7 @@ class NewRows(NamedTuple):
 
     def completed(self, mean: Array, variance: Array) -> tuple[Array, Array]:
         """From the coefficients' part of the moments to the whole, as a `Family` takes them."""
-        if not np.isfinite(mean).all():
+        if np.count_nonzero(np.isfinite(mean)) < mean.size:
             self.refuse()
         predictors = mean.shape[1]
         if self.offset is not None:

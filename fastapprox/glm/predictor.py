@@ -310,11 +310,12 @@ class RegressionPredictor(Predictor):
         form, centre, block, m = q._form, q._centring.centre, new.rows.block, self.predictors
         few = m == 1 and isinstance(block, DenseBlock) and block.entries <= _FEW
         if few and (isinstance(form, Rooted) or (self.groups and form.name == "full")):
-            design = np.ones((new.rows.n, q.dim))
+            design = np.empty((new.rows.n, q.dim))
+            design[:, 0] = 1
             np.subtract(
                 block.matrix(), 0.0 if centre is None else centre, out=design[:, self.intercept :]
             )
-            if np.isfinite(design).all():
+            if np.count_nonzero(np.isfinite(design)) == design.size:
                 return new.completed(design @ q._theta[:, None], _forms(form, design.T))
         with using_threads(), np.errstate(invalid="ignore", over="ignore"):
             return new.completed(*project(q, new.rows, self.intercept, m))
@@ -323,7 +324,8 @@ class RegressionPredictor(Predictor):
 def _forms(form: Form, columns: Array) -> Array:
     """zᵀ Σ z for each column; a sum of squares keeps more digits, if there is a root."""
     if isinstance(form, Rooted):
-        return np.square(form.root_of(columns)).sum(0)
+        root = form.root_of(columns).T
+        return np.vecdot(root, root)
     return np.maximum((columns * form.solve(columns)).sum(0), 0)
 
 
