@@ -79,6 +79,11 @@ for line in sys.stdin:
         sys.exit("the signal was swallowed")
     except KeyboardInterrupt:
         stopped = time.process_time()
+    if make is on_dask:  # Dask lets the tasks that have begun run on, and they hold BLAS's limit
+        from dask.threaded import default_pool as pool
+
+        barrier = threading.Barrier(pool._max_workers, timeout=20)
+        list(pool.map(lambda _: barrier.wait(), range(barrier.parties)))
     left = [thread.name for thread in set(threading.enumerate()) - before]
     print(json.dumps([stopped, left, blas() == BLAS, fit() == expected]), flush=True)
 """
