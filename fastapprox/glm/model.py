@@ -184,9 +184,7 @@ class RegressionModel(Model):
         else:
             prior = terms.at(terms.start)
             self._prior = as_used(prior, rows.d)
-            scaled = getattr(stated.slopes, "autoscale", False)
-            candidates = np.arange(rows.d - levels) if scaled else terms.defaults - intercept
-            constants = ConstantColumns.among(columns, candidates)
+            constants = ConstantColumns.among(columns, terms.autoscaled - intercept)
             self._predictor = replace(self._predictor, constants=constants)
         extent, density = np.concatenate([extent] * m), columns.nonzero / columns.weight
         self._objective = Regression(

@@ -267,7 +267,8 @@ def prior_terms(
         shares = probability[first:][:fixed]
         sd[first:] = likelihood.unit * _default_sds(columns, shares, family)
     terms: list[PriorTerm] = []
-    named, default = np.zeros(rows.p, bool), np.ones(rows.p, bool)
+    named = np.zeros(rows.p, bool)
+    default, autoscaled = np.ones((2, rows.p), bool)
     for entry in entries:
         prior, at = entry.prior, entry.columns + first
         named[at] = True
@@ -280,7 +281,7 @@ def prior_terms(
             units = likelihood.unit / columns.scale[entry.columns] if prior.autoscale else 1.0
             mean[at] = np.multiply(entry.values("mean", blocks.names), units)
             sd[at] = np.multiply(entry.values("sd", blocks.names), units)
-        default[at] = False
+        default[at], autoscaled[at] = False, getattr(prior, "autoscale", False)
     if len(at := (probability < 1).nonzero()[0]):
         terms.append(Spiked(at, probability[at], sd[at]))
     terms += _grouped(stated, groups, likelihood, named)
@@ -290,4 +291,7 @@ def prior_terms(
         rest[term.positions] = False
     known = [rest[:edge].nonzero()[0], edge + rest[edge:].nonzero()[0]][: 1 + rest[edge:].any()]
     terms[:0] = (Fixed(at, mean[at], sd[at]) for at in known)
-    return Prior(tuple(terms), family.predictors, first + default[first:edge].nonzero()[0])
+    slopes = np.arange(first, edge)
+    return Prior(
+        tuple(terms), family.predictors, slopes[default[first:edge]], slopes[autoscaled[first:edge]]
+    )

@@ -101,12 +101,14 @@ class Prior:
     """Terms whose blocks cover one linear predictor's coefficients; further predictors share them.
 
     Arguments ``values`` have the terms' hyperparameters in order, on their last axis.
-    ``defaults`` has the positions of the slopes whose prior the user left to the library.
+    ``defaults`` has the positions of the slopes whose prior the user left to the library, and
+    ``autoscaled`` of those whose prior, default or stated, takes its column's scale.
     """
 
     terms: tuple[PriorTerm, ...]
     predictors: int = 1
     defaults: Array = field(default_factory=lambda: np.arange(0))
+    autoscaled: Array = field(default_factory=lambda: np.arange(0))
 
     @cached_property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:

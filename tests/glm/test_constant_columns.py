@@ -61,7 +61,22 @@ def test_a_saved_posterior_remembers_its_constant_columns(tmp_path):
     assert_near(chain(fa.Logistic, X, y, between=reloaded), fa.laplace(fa.Logistic(X, y)))
 
 
-@pytest.mark.parametrize(("sd", "prior"), [(0.002, fa.Normal(0, 2.5)), (0.5, None)])
+@pytest.mark.parametrize(
+    "prior",
+    [
+        {"x1": fa.Normal(0, 2.5, autoscale=True)},
+        {("x0", "x1"): fa.LearnedNormal(autoscale=True)},
+        {"x0": fa.Normal(0, 1)},
+    ],
+)
+def test_priors_by_name_wait_for_a_scale_too(prior):
+    X, y = data()
+    assert_near(chain(fa.Logistic, X, y, prior), fa.laplace(fa.Logistic(X, y, prior=prior)))
+
+
+@pytest.mark.parametrize(
+    ("sd", "prior"), [(0.002, fa.Normal(0, 2.5)), (0.002, {"x1": fa.Normal(0, 2.5)}), (0.5, None)]
+)
 def test_a_stated_sd_stays_and_so_does_a_scale_near_one(sd, prior):
     X, y = data(sd)
     plain = chain(fa.Logistic, X, y, prior, lambda post: fa.Gaussian(post.mean, cov=post.cov))

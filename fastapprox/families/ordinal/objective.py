@@ -35,7 +35,8 @@ def with_cutpoints(prior: Prior, count: int) -> Prior:
     picks = np.append(np.zeros(count - 1, np.intp), np.arange(len(first.positions)))
     positions = np.append(np.arange(count - 1), first.positions)
     first = replace(first, positions=positions, mean=first.mean[picks], sd=first.sd[picks])
-    return replace(prior, terms=(first, *others), defaults=prior.defaults + count - 1)
+    defaults, autoscaled = prior.defaults + count - 1, prior.autoscaled + count - 1
+    return replace(prior, terms=(first, *others), defaults=defaults, autoscaled=autoscaled)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
