@@ -8,6 +8,7 @@ import pytest
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.gaussian import implicit
 from tests.oracles import Oracle, assert_close, assert_same, simulate
 
 BINARY, FAMILIES = ["Logistic", "Probit"], ["Logistic", "Probit", "Poisson", "Softmax"]
@@ -34,6 +35,12 @@ every_cell = pytest.mark.parametrize(
 every_storage = pytest.mark.parametrize(
     "store", [np.asarray, sparse.csr_array], ids=["dense", "sparse"]
 )
+
+
+@pytest.fixture
+def exact_implicit_draws(monkeypatch):
+    """Rounding decides whether a rough solve takes one more step, which can move an sd by 0.5%."""
+    monkeypatch.setattr(implicit, "_DRAW_ERROR", 1e-6)
 
 
 def is_sound(post):
@@ -143,6 +150,7 @@ def test_a_million_float32_rows_with_all_but_constant_columns(fit):
 @every_cell
 @every_storage
 @pytest.mark.parametrize("shape", [(200, 3), (15, 40)])
+@pytest.mark.usefixtures("exact_implicit_draws")
 def test_a_columns_units_do_not_matter(family, fit, store, shape):
     X, y = simulate(family, *shape)
     units = np.r_[1e6, 1e-6, np.ones(shape[1] - 2)]
@@ -155,6 +163,7 @@ def test_a_columns_units_do_not_matter(family, fit, store, shape):
 @every_storage
 @pytest.mark.parametrize("spread", [100, 1])
 @pytest.mark.parametrize("shape", [(200, 3), (16, 40)])
+@pytest.mark.usefixtures("exact_implicit_draws")
 def test_a_timestamp(family, fit, store, spread, shape, tmp_path):
     raw, y = simulate(family, *shape)
     shift = np.r_[1.7e9, np.zeros(shape[1] - 1)]
