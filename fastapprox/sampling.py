@@ -12,8 +12,8 @@ from fastapprox._types import Array, Seed
 from fastapprox.density.model import Density
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.diagnosing.overdispersion import overdispersion
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.inference.progress import Progress
 from fastapprox.inference.record import SampleRecord

@@ -11,7 +11,7 @@ from fastapprox._errors import require
 from fastapprox._layout import Layout
 from fastapprox._types import PerRow
 from fastapprox.assess.loo import loo, regression_of, total_and_error
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.model import Model
 from fastapprox.results.result import Result
 

@@ -12,11 +12,11 @@ from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
 from fastapprox.families.ordinal.objective import OrdinalRegression
-from fastapprox.glm.doubts import crowded
-from fastapprox.glm.family import linear_predictor, weighted
+from fastapprox.glm.diagnosing.doubts import crowded
+from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.posterior import Posterior

@@ -8,7 +8,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.assess.pareto import smooth
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
-from fastapprox.glm.family import weighted
+from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.objective import Regression
 
 _MOST_KHAT = 0.7

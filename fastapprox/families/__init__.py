@@ -8,7 +8,7 @@ from fastapprox.families.ordinal.model import Ordinal
 from fastapprox.families.poisson import Poisson
 from fastapprox.families.probit import Probit
 from fastapprox.families.softmax import Softmax
-from fastapprox.glm.family import FAMILIES
+from fastapprox.glm.likelihoods.family import FAMILIES
 
 __all__ = [
     "FAMILIES",

@@ -8,9 +8,9 @@ from fastapprox._arguments import refuse_where
 from fastapprox._types import Array
 from fastapprox.design.rows import Rows
 from fastapprox.families.responses import log_factorial, read_classes, read_counts
-from fastapprox.glm.likelihood import Outcome
+from fastapprox.glm.building.prior import AnyPrior, Stated
+from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.glm.model import RegressionModel
-from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from fastapprox._arguments import as_real
 from fastapprox._types import Array
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.building.prior import AnyPrior, Stated
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.model import RegressionModel
-from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.priors.dispersion import CarriedDispersion, Dispersion
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 

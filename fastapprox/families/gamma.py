@@ -11,10 +11,10 @@ from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.families.dispersed import ShapeModel, stirling_error
 from fastapprox.gaussian.form import LOG_2PI
-from fastapprox.glm.dispersed import Dispersed
-from fastapprox.glm.family import weighted
-from fastapprox.glm.likelihood import Likelihood, Outcome
-from fastapprox.glm.pointwise import LogLink
+from fastapprox.glm.likelihoods.dispersed import Dispersed
+from fastapprox.glm.likelihoods.family import weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
+from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.inference.noise import GAMMA
 from fastapprox.kernels.families.gamma import gamma
 from fastapprox.kernels.link import Link

@@ -12,10 +12,10 @@ from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.families.dispersed import DispersedModel, as_positive
 from fastapprox.gaussian.form import LOG_2PI
-from fastapprox.glm.dispersed import Dispersed
-from fastapprox.glm.family import Responses, weighted
-from fastapprox.glm.likelihood import Likelihood, Outcome
-from fastapprox.glm.prior import AnyPrior, Stated
+from fastapprox.glm.building.prior import AnyPrior, Stated
+from fastapprox.glm.likelihoods.dispersed import Dispersed
+from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.inference.noise import NORMAL
 from fastapprox.kernels.families.linear import linear
 from fastapprox.kernels.link import Link

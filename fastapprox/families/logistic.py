@@ -6,7 +6,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.families.binary import BinaryModel
-from fastapprox.glm.pointwise import Pointwise
+from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.inference.noise import BINARY
 from fastapprox.kernels.families.logistic import logistic
 from fastapprox.kernels.link import Link

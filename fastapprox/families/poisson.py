@@ -5,10 +5,10 @@ from typing import Any
 from fastapprox._types import Array
 from fastapprox.design.rows import Rows
 from fastapprox.families.responses import RATES, log_factorial, read_counts
-from fastapprox.glm.likelihood import Outcome
+from fastapprox.glm.building.prior import AnyPrior, Stated
+from fastapprox.glm.likelihoods.likelihood import Outcome
+from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.glm.model import RegressionModel
-from fastapprox.glm.pointwise import LogLink
-from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.inference.noise import POISSON
 from fastapprox.kernels.families.poisson import poisson
 from fastapprox.kernels.link import Link

@@ -9,7 +9,7 @@ from fastapprox._arguments import refuse_where
 from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import per_row, per_row_numbers
 from fastapprox.design.rows import Rows
-from fastapprox.glm.likelihood import Outcome
+from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.tabular.labels import encode_labels
 
 RATES = "For rates, pass the counts as y, with offset=np.log(exposure)."

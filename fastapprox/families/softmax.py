@@ -13,11 +13,11 @@ from fastapprox.design.rows import Rows
 from fastapprox.families import class_probabilities
 from fastapprox.families.logistic import LogisticFamily
 from fastapprox.families.responses import read_classes
-from fastapprox.glm.family import Family, LeftOut, Responses
-from fastapprox.glm.likelihood import Outcome
+from fastapprox.glm.building.prior import AnyPrior, Stated
+from fastapprox.glm.likelihoods.family import Family, LeftOut, Responses
+from fastapprox.glm.likelihoods.likelihood import Outcome
+from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.glm.model import ALL_FORMS, RegressionModel
-from fastapprox.glm.pointwise import Pointwise
-from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.inference.noise import CLASSES
 from fastapprox.kernels.families.softmax import softmax_terms
 from fastapprox.kernels.families.softmax_average import softmax_average, tile

@@ -4,22 +4,22 @@ import math
 from dataclasses import replace
 
 from fastapprox._errors import FitError, warn
-from fastapprox.glm.doubts import doubts_about
-from fastapprox.glm.ep import ep
+from fastapprox.glm.diagnosing.doubts import doubts_about
+from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.fitting.ep import ep
+from fastapprox.glm.fitting.laplace import laplace
+from fastapprox.glm.fitting.least_squares import condensed, least_squares
+from fastapprox.glm.fitting.spike_slab import solve
+from fastapprox.glm.fitting.vi import vi
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
 from fastapprox.glm.hierarchy.joint_mode import fit_joint_mode, is_served
 from fastapprox.glm.hierarchy.marginal import MarginalEvidence, has_marginal_mode
-from fastapprox.glm.laplace import laplace
-from fastapprox.glm.least_squares import condensed, least_squares
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.overdispersion import overdispersion
 from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Method, Solver
 from fastapprox.glm.solvers.subspace import rows_spanned
-from fastapprox.glm.spike_slab import solve
-from fastapprox.glm.vi import vi
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import limit_blas

@@ -20,18 +20,18 @@ from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.columns import centring_for, checked_columns
-from fastapprox.glm.constant_columns import ConstantColumns
+from fastapprox.glm.building.columns import centring_for, checked_columns
+from fastapprox.glm.building.constant_columns import ConstantColumns
+from fastapprox.glm.building.first_prior import as_first
+from fastapprox.glm.building.groups import new_levels, with_new_levels
+from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
 from fastapprox.glm.engine import fit_regression
-from fastapprox.glm.family import Family, Responses
-from fastapprox.glm.first_prior import as_first
-from fastapprox.glm.groups import new_levels, with_new_levels
-from fastapprox.glm.likelihood import Likelihood, Outcome
+from fastapprox.glm.likelihoods.family import Family, Responses
+from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.predictor import RegressionPredictor
-from fastapprox.glm.prior import Stated, as_used, prior_terms, with_spikes
+from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
 from fastapprox.inference.names import Names
 from fastapprox.inference.settings import Settings

@@ -14,7 +14,7 @@ from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.implicit import Operator
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.model import Objective
 from fastapprox.kernels import linalg
 from fastapprox.kernels.pairs import Pairs

@@ -19,9 +19,9 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
-from fastapprox.glm.groups import NewLevel
-from fastapprox.glm.predictor import RegressionPredictor
+from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
+from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
 from fastapprox.inference.record import FitRecord, SampleRecord
 from fastapprox.kernels.runtime.jit import frozen

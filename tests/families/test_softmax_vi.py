@@ -11,8 +11,8 @@ import fastapprox as fa
 from fastapprox.design.blocks import read_block
 from fastapprox.design.curvature import as_sites, site_variances, weigh
 from fastapprox.families.softmax import Multinomial
-from fastapprox.glm import vi
-from fastapprox.glm.family import Responses
+from fastapprox.glm.fitting import vi
+from fastapprox.glm.likelihoods.family import Responses
 from tests.oracles import Oracle, assert_close, assert_same, simulate
 
 

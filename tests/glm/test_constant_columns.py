@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import fastapprox as fa
-from fastapprox.glm import constant_columns
+from fastapprox.glm.building import constant_columns
 from fastapprox.sklearn import BayesianLogisticRegression
 
 pytestmark = pytest.mark.filterwarnings("ignore:X has constant", "error:.*were constant")

@@ -257,7 +257,7 @@ def test_many_classes_are_predicted_in_blocks_of_rows(monkeypatch):
     X = rng.normal(size=(3000, 1))
     post = fa.laplace(fa.Softmax(X, rng.integers(30, size=3000)))
     whole = np.hstack([post.linear_predictor(part) for part in np.split(X, 2)])
-    monkeypatch.setattr("fastapprox.glm.predictor._HELD", 2**15)
+    monkeypatch.setattr("fastapprox.glm.predicting.predictor._HELD", 2**15)
     tracemalloc.start()
     parts = post.linear_predictor(X)
     peak = tracemalloc.get_traced_memory()[1]

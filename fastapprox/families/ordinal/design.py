@@ -14,7 +14,7 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.inputs import as_rows
 from fastapprox.design.rows import Rows
-from fastapprox.glm.family import Responses
+from fastapprox.glm.likelihoods.family import Responses
 from fastapprox.kernels.families.ordinal import LEAST_GAP
 from fastapprox.kernels.linalg import tiles
 

@@ -23,9 +23,9 @@ from fastapprox.families.ordinal.predictor import OrdinalPredictor
 from fastapprox.families.responses import read_classes
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.likelihood import Likelihood, Outcome
+from fastapprox.glm.building.prior import AnyPrior, Stated
+from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.model import RegressionModel
-from fastapprox.glm.prior import AnyPrior, Stated
 from fastapprox.inference.names import Names
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.prior import GaussianPrior

@@ -13,8 +13,8 @@ from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.ordinal.design import GAP_ETA, Factors
 from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, between, centred_rows
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.family import weighted
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.likelihoods.family import weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
 from fastapprox.priors.prior import Prior
 from fastapprox.priors.terms import Fixed

@@ -12,8 +12,8 @@ from fastapprox._types import Array
 from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, centred_rows, of_logits
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.new_rows import NewRows
-from fastapprox.glm.predictor import RegressionPredictor
+from fastapprox.glm.predicting.new_rows import NewRows
+from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import using_threads

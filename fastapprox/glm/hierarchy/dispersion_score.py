@@ -13,10 +13,10 @@ import numpy as np
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
-from fastapprox.glm.dispersed import Dispersed
-from fastapprox.glm.family import weighted
-from fastapprox.glm.likelihood import Likelihood
-from fastapprox.glm.pointwise import cavity
+from fastapprox.glm.likelihoods.dispersed import Dispersed
+from fastapprox.glm.likelihoods.family import weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.glm.likelihoods.pointwise import cavity
 from fastapprox.priors.hyperparameters import Score
 
 STEP = 1e-3  # in the log dispersion; it misplaces the mode by about STEP² / 3

@@ -13,7 +13,11 @@ import numpy as np
 
 from fastapprox._errors import FitError
 from fastapprox._types import Array
-from fastapprox.glm.ep import ep
+from fastapprox.glm.fitting.ep import ep
+from fastapprox.glm.fitting.laplace import laplace
+from fastapprox.glm.fitting.least_squares import least_squares
+from fastapprox.glm.fitting.spike_slab import solve
+from fastapprox.glm.fitting.vi import vi
 from fastapprox.glm.hierarchy.dispersion_score import (
     RowLoss,
     at_mode,
@@ -21,12 +25,8 @@ from fastapprox.glm.hierarchy.dispersion_score import (
     on_average,
     over_cavity,
 )
-from fastapprox.glm.laplace import laplace
-from fastapprox.glm.least_squares import least_squares
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Method, Solved, Solver, Warm
-from fastapprox.glm.spike_slab import solve
-from fastapprox.glm.vi import vi
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.ascent import Trial

@@ -17,12 +17,12 @@ from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI, units
 from fastapprox.gaussian.low_rank import updated, with_marginal
-from fastapprox.glm.ep import ep
+from fastapprox.glm.building.prior import as_used
+from fastapprox.glm.fitting.ep import ep
+from fastapprox.glm.fitting.vi import vi
 from fastapprox.glm.hierarchy.evidence import Evidence, State, is_noisy
 from fastapprox.glm.hierarchy.level_correction import correction_for
-from fastapprox.glm.prior import as_used
 from fastapprox.glm.solvers.solver import Solved, Warm
-from fastapprox.glm.vi import vi
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points, wide_axes
 from fastapprox.inference.model import Fit
 from fastapprox.optimize.ascent import Trial, ascend

@@ -16,10 +16,10 @@ from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import updated
-from fastapprox.glm.family import Responses, weighted
+from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.hierarchy.dispersion_score import STEP
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
-from fastapprox.glm.laplace import laplace
+from fastapprox.glm.likelihoods.family import Responses, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Search, Warm

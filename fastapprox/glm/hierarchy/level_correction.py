@@ -16,11 +16,11 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
-from fastapprox.glm.ep import ep
-from fastapprox.glm.family import linear_predictor, weighted
+from fastapprox.glm.fitting.ep import ep
 from fastapprox.glm.hierarchy.evidence import Correction, Evidence
+from fastapprox.glm.likelihoods.family import linear_predictor, weighted
+from fastapprox.glm.likelihoods.pointwise import cavity
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.pointwise import cavity
 from fastapprox.glm.solvers.solver import Solved
 from fastapprox.inference.model import Fit
 from fastapprox.priors.hyperparameters import Scale

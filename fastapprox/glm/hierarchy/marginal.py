@@ -19,7 +19,7 @@ import numpy as np
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.low_rank import principal_moves, updated
-from fastapprox.glm import failures
+from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.hierarchy.evidence import Evidence, State, log_det_gradient
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Solver, Warm

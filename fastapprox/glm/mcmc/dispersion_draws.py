@@ -9,8 +9,8 @@ from numpy.polynomial import chebyshev
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
-from fastapprox.glm.family import Responses, weighted
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
 
 _DEGREE = 14  # on an interval of length 1, which leaves an error near rounding

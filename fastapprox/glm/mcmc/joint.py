@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.glm.least_squares import condensed
+from fastapprox.glm.fitting.least_squares import condensed
 from fastapprox.glm.mcmc.dispersion_draws import AtDispersions, NoiseScaling
 from fastapprox.glm.mcmc.moves import moves_of
 from fastapprox.glm.mcmc.targets import rough_fit

@@ -17,7 +17,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import coupling
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.laplace import laplace
+from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.mcmc.targets import rough_settings
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver

@@ -11,9 +11,9 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.subspace import Subspace
-from fastapprox.glm.ep import ep
-from fastapprox.glm.laplace import laplace
-from fastapprox.glm.least_squares import condensed
+from fastapprox.glm.fitting.ep import ep
+from fastapprox.glm.fitting.laplace import laplace
+from fastapprox.glm.fitting.least_squares import condensed
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.solvers.solver import Solved

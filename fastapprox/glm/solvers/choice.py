@@ -4,6 +4,7 @@ from fastapprox._arguments import check_square_size
 from fastapprox._errors import FitError, warn
 from fastapprox.design.pattern import PAIR_COST, core_cost
 from fastapprox.gaussian.sparse import pattern_of
+from fastapprox.glm.fitting.vi import is_sampled
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.dense import DenseSolver
 from fastapprox.glm.solvers.matrix_free import DiagonalSolver, ImplicitSolver
@@ -11,7 +12,6 @@ from fastapprox.glm.solvers.solver import Solver
 from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.glm.solvers.subspace import SubspaceSolver, rows_spanned
 from fastapprox.glm.solvers.touched import TouchedSolver, is_mostly_untouched
-from fastapprox.glm.vi import is_sampled
 from fastapprox.inference.settings import AUTO_FULL, Settings
 
 # Costs are those of one factorisation, in the multiply-adds of BLAS.

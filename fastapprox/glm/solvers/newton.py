@@ -14,7 +14,7 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
-from fastapprox.glm import failures
+from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.glm.solvers import newton_cg
 from fastapprox.glm.solvers.search import advance, check_separation, first_point

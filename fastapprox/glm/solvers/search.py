@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapprox._types import Array
 from fastapprox.design.curvature import Gram
-from fastapprox.glm import failures
+from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.optimize.line_search import line_search
 

@@ -12,8 +12,8 @@ import numpy as np
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.design.rows import Rows
-from fastapprox.glm.family import Responses, weighted
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Search, Steering

@@ -10,9 +10,9 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
-from fastapprox.glm.dispersed import Dispersed
-from fastapprox.glm.family import Family, Responses, linear_predictor, weighted
-from fastapprox.glm.pointwise import Pointwise
+from fastapprox.glm.likelihoods.dispersed import Dispersed
+from fastapprox.glm.likelihoods.family import Family, Responses, linear_predictor, weighted
+from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.kernels.pairs import Pairs, at_pairs
 from fastapprox.priors.dispersion import Dispersion
 

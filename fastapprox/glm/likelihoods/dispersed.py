@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.glm.family import weighted
-from fastapprox.glm.pointwise import Pointwise
+from fastapprox.glm.likelihoods.family import weighted
+from fastapprox.glm.likelihoods.pointwise import Pointwise
 
 
 class Dispersed(Pointwise):

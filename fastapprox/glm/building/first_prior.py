@@ -8,7 +8,7 @@ import numpy as np
 
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.groups import NewLevel
+from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.priors.first import FirstPrior

@@ -19,12 +19,12 @@ from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import as_sites, site_shape, site_variances
 from fastapprox.gaussian.form import Form
-from fastapprox.glm import failures
-from fastapprox.glm.laplace import first_mode
+from fastapprox.glm.diagnosing import failures
+from fastapprox.glm.fitting.laplace import first_mode
+from fastapprox.glm.fitting.replicates import Replicates, on_points
+from fastapprox.glm.fitting.sweeps import Sweep, iterate
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.replicates import Replicates, on_points
 from fastapprox.glm.solvers.solver import Factorisation, Mode, Solved, Solver, Warm
-from fastapprox.glm.sweeps import Sweep, iterate
 from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import AUTO_FULL, Settings

@@ -17,12 +17,12 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
 from fastapprox.gaussian.form import Form
-from fastapprox.glm import failures
-from fastapprox.glm.family import linear_predictor, weighted
-from fastapprox.glm.laplace import first_mode
+from fastapprox.glm.diagnosing import failures
+from fastapprox.glm.fitting.laplace import first_mode
+from fastapprox.glm.fitting.sweeps import Sweep, iterate
+from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Factorisation, Mode, Solved, Solver, Warm
-from fastapprox.glm.sweeps import Sweep, iterate
 from fastapprox.inference.settings import Settings
 
 

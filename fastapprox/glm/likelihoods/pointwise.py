@@ -10,7 +10,7 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.design.rows import CACHED, Rows
 from fastapprox.gaussian.gaussian import normal_quantile
-from fastapprox.glm.family import Family, LeftOut, Responses, weighted
+from fastapprox.glm.likelihoods.family import Family, LeftOut, Responses, weighted
 from fastapprox.kernels import link, quadrature
 from fastapprox.kernels.draws import FEWEST, add_losses, add_sparse_losses
 from fastapprox.kernels.link import NOWHERE, Link

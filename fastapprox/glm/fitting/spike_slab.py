@@ -15,11 +15,11 @@ import numpy as np
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.design.rows import Rows
-from fastapprox.glm import failures
-from fastapprox.glm.ep import ep, moved, sweep_from
+from fastapprox.glm.diagnosing import failures
+from fastapprox.glm.fitting.ep import ep, moved, sweep_from
+from fastapprox.glm.fitting.sweeps import Sweep, iterate
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Factorisation, Method, Solved, Solver, Warm
-from fastapprox.glm.sweeps import Sweep, iterate
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.priors.prior import Prior

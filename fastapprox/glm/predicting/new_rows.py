@@ -11,7 +11,7 @@ from fastapprox.design.inputs import refuse_non_finite
 from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.exchangeable import coupling
-from fastapprox.glm.groups import NewLevel
+from fastapprox.glm.building.groups import NewLevel
 from fastapprox.inference.cases import Parameters
 from fastapprox.tabular.groups import GroupTerm
 

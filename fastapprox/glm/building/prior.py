@@ -10,9 +10,9 @@ from fastapprox._types import Array
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.family import Family
-from fastapprox.glm.groups import group_terms
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.building.groups import group_terms
+from fastapprox.glm.likelihoods.family import Family
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.named_blocks import NamedBlocks, group_blocks
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale

@@ -27,11 +27,11 @@ from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.pairs import projection_by_pairs
 from fastapprox.gaussian.projection import project
-from fastapprox.glm.constant_columns import NO_COLUMNS, ConstantColumns
-from fastapprox.glm.family import Family
-from fastapprox.glm.first_prior import with_levels
-from fastapprox.glm.groups import NewLevel
-from fastapprox.glm.new_rows import NewLevels, NewRows
+from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
+from fastapprox.glm.building.first_prior import with_levels
+from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.likelihoods.family import Family
+from fastapprox.glm.predicting.new_rows import NewLevels, NewRows
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
 from fastapprox.kernels.linalg import tiles

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.glm.fitting.sweeps import Sweep
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.sweeps import Sweep
 
 
 def on_points(objective: Regression, level: int, seed: int = 0) -> Regression:

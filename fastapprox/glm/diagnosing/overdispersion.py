@@ -12,7 +12,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
-from fastapprox.glm.family import weighted
+from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.noise import POISSON
 

@@ -11,9 +11,9 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import read_block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.local import LocalRows
-from fastapprox.glm import failures
-from fastapprox.glm.family import Responses, weighted
-from fastapprox.glm.laplace import laplace
+from fastapprox.glm.diagnosing import failures
+from fastapprox.glm.fitting.laplace import laplace
+from fastapprox.glm.likelihoods.family import Responses, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Solver, Warm
 from fastapprox.inference.model import Fit

@@ -13,7 +13,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.likelihood import Likelihood
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.priors.correlated import LKJ, LogCholesky
 from fastapprox.priors.hyper import Hyper

@@ -1,0 +1,1 @@
+"""From the columns and the stated priors to the parts of a regression."""

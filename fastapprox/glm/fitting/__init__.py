@@ -1,0 +1,1 @@
+"""Laplace, VI and EP for a regression whose hyperparameters are given."""

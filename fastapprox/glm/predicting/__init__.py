@@ -1,0 +1,1 @@
+"""From a posterior and new rows to predictions."""
