@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from fastapprox._types import Array
 
 FORMAT = "fastapprox.posterior"
-VERSION = 2
+VERSION = 3
 _READABLE = range(1, VERSION + 1)
 _HEADER = "header"
 

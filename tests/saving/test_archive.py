@@ -107,8 +107,8 @@ def test_foreign_files(path, make):
 
 
 def test_a_newer_version(path):
-    write(path, {"format": "fastapprox.posterior", "version": 3}, {})
-    with pytest.raises(ValueError, match=r"version 3, from a newer fastapprox.*upgrade"):
+    write(path, {"format": "fastapprox.posterior", "version": 4}, {})
+    with pytest.raises(ValueError, match=r"version 4, from a newer fastapprox.*upgrade"):
         fa.load(path)
 
 
