@@ -7,9 +7,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fastapprox._arguments import as_flag, listing
-from fastapprox._errors import warn
-from fastapprox._types import Array, PerRow
+from fastapprox._arguments import as_flag
+from fastapprox._types import PerRow
 from fastapprox.design.inputs import (
     per_row_numbers,
     read_table,
@@ -23,8 +22,9 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.columns import centring_for, checked_columns
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
-from fastapprox.glm.building.groups import new_levels, with_new_levels
+from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
+from fastapprox.glm.building.update import earlier_predictor, update_from
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.likelihoods.family import Family, Responses
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
@@ -37,10 +37,10 @@ from fastapprox.inference.names import Names
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.first import FirstPrior, first_of
+from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior, Prior
-from fastapprox.priors.stated import Normal, SpikeSlab
+from fastapprox.priors.stated import Normal
 from fastapprox.tabular.encoding import Encoding
 from fastapprox.tabular.table import Table
 
@@ -103,7 +103,7 @@ class RegressionModel(Model):
         from fastapprox.tabular.formula import columns_in, read_formula
 
         given: dict[str, Any] = {key: options[key] for key in _PER_ROW if key in options}
-        earlier = _earlier(options.get("prior"))
+        earlier = earlier_predictor(options.get("prior"))
         encoding = earlier.encoding if earlier else None
         data = read_table(data, partial(columns_in, formula, random, given), given)
         read = read_formula(
@@ -132,7 +132,7 @@ class RegressionModel(Model):
     def _build(
         self, X: Any, y: Any, intercept: bool, stated: Stated, classes: Any = None, **vectors: Any
     ) -> None:
-        intercept, earlier = as_flag(intercept, "intercept"), _earlier(stated.slopes)
+        intercept, earlier = as_flag(intercept, "intercept"), earlier_predictor(stated.slopes)
         update = isinstance(stated.slopes, Gaussian)
         if classes is None and earlier and vectors.get("trials") is None:
             classes = getattr(stated.slopes, "classes", None)
@@ -195,29 +195,13 @@ class RegressionModel(Model):
     def _updated(
         self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
     ) -> GaussianPrior:
-        """An earlier posterior as the prior. Only a dispersion is learned again."""
-        now, earlier = self._predictor, _earlier(q) or self._predictor
-        grown = earlier.groups and now.width > earlier.width
-        before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
-        _check_same_coefficients(q, before, self._classes)
-        self._hyper = getattr(q, "hyper", self._hyper)
-        constants, q, self._first = earlier.constants.after(
-            columns, q, first_of(q), before, now.predictors
-        )
-        self._predictor = replace(now, constants=constants)
-        self._prior = Gaussian._of(q._theta, q._form, q._centring)
-        if isinstance(getattr(q, "prior", None), SpikeSlab):
-            warn(
-                "An update keeps only the Gaussian of a fit under fa.SpikeSlab, so a slope that it "
-                "held near zero stays there, whatever the new rows say. Fit all the rows at once."
-            )
-        if grown and not now.unseen:
-            raise ValueError(
-                "data has new group levels, for which prior knows no sd. Drop those rows."
-            )
-        if not grown:
-            return GaussianPrior.from_gaussian(q, centring)
-        return with_new_levels(q, earlier.groups, now.groups, now.unseen, centring, now.predictors)
+        """Take over what an earlier posterior knows, and return it as the prior."""
+        update = update_from(q, self._predictor, names, self._classes, centring, columns)
+        self._prior = update.reported
+        self._predictor = update.predictor
+        self._hyper = update.hyper
+        self._first = update.first
+        return update.prior
 
     def _fit(self, method: str, settings: Settings) -> Fit:
         fit, predictor = fit_regression(self._objective, method, settings), self._predictor
@@ -313,11 +297,6 @@ class RegressionModel(Model):
         return objective
 
 
-def _earlier(prior: object) -> RegressionPredictor | None:
-    predictor = getattr(prior, "_predictor", None)
-    return predictor if isinstance(predictor, RegressionPredictor) else None
-
-
 def _numbers(given: dict[str, Any], name: str, rows: Rows, signed: bool = False) -> PerRow:
     value = given.get(name)
     return None if value is None else rows.place(per_row_numbers(value, name, rows, signed))
@@ -328,25 +307,3 @@ def _combined(rows: Rows, combine: Any, first: PerRow | None, second: PerRow | N
     if first is None or second is None:
         return first if second is None else rows.place(second)
     return rows.place(combine(first, rows.place(second)))
-
-
-def _check_same_coefficients(prior: Gaussian, names: Names, classes: Array | None) -> None:
-    if prior.dim != len(names):
-        raise ValueError(
-            f"prior has {prior.dim} coefficients, but the model has {len(names)}. A Gaussian prior "
-            "covers all of them, intercept first."
-        )
-    prior._check_density()
-    theirs = names if prior._labels is None else prior._labels
-    if theirs != names and (pairs := [p for p in zip(theirs, names, strict=True) if p[0] != p[1]]):
-        raise ValueError(
-            f"The names in prior do not match the model's: {pairs[0][0]!r} against "
-            f"{pairs[0][1]!r}. Give the same columns, or pass fa.Gaussian(post.mean, "
-            "scale=post.scale) to match by position."
-        )
-    known = getattr(prior, "classes", None)
-    if known is not None and classes is not None and known.tolist() != classes.tolist():
-        raise ValueError(
-            f"classes are {listing(classes)}, but those of prior are {listing(known)}. Leave "
-            "classes out."
-        )

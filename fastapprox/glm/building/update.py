@@ -1,0 +1,98 @@
+"""An earlier posterior as a regression's prior."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from fastapprox._arguments import listing
+from fastapprox._errors import warn
+from fastapprox._types import Array
+from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.groups import with_new_levels
+from fastapprox.glm.predicting.predictor import RegressionPredictor
+from fastapprox.inference.names import Names
+from fastapprox.priors.first import FirstPrior, first_of
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.prior import GaussianPrior
+from fastapprox.priors.stated import SpikeSlab
+
+
+class Update(NamedTuple):
+    """What a model takes over from an earlier posterior.
+
+    Attributes
+    ----------
+    prior : GaussianPrior
+        In the model's coordinates, with any group levels that are new.
+    reported : Gaussian
+        The prior that the result shows.
+    predictor : RegressionPredictor
+    hyper : Hyper
+    first : FirstPrior, Gaussian or None
+        The prior with which the chain of updates began.
+    """
+
+    prior: GaussianPrior
+    reported: Gaussian
+    predictor: RegressionPredictor
+    hyper: Hyper
+    first: FirstPrior | Gaussian | None
+
+
+def earlier_predictor(prior: object) -> RegressionPredictor | None:
+    """The predictor of the regression whose posterior ``prior`` is, if it is one."""
+    predictor = getattr(prior, "_predictor", None)
+    return predictor if isinstance(predictor, RegressionPredictor) else None
+
+
+def update_from(
+    q: Gaussian,
+    now: RegressionPredictor,
+    names: Names,
+    classes: Array | None,
+    centring: Centring,
+    columns: ColumnStatistics,
+) -> Update:
+    """``q`` as the prior of the model that the other arguments describe."""
+    earlier = earlier_predictor(q) or now
+    grown = earlier.groups and now.width > earlier.width
+    before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
+    _check_same_coefficients(q, before, classes)
+    hyper = getattr(q, "hyper", Hyper())
+    constants, q, first = earlier.constants.after(columns, q, first_of(q), before, now.predictors)
+    if isinstance(getattr(q, "prior", None), SpikeSlab):
+        warn(
+            "An update keeps only the Gaussian of a fit under fa.SpikeSlab, so a slope that it "
+            "held near zero stays there, whatever the new rows say. Fit all the rows at once."
+        )
+    if grown and not now.unseen:
+        raise ValueError("data has new group levels, for which prior knows no sd. Drop those rows.")
+    if grown:
+        prior = with_new_levels(q, earlier.groups, now.groups, now.unseen, centring, now.predictors)
+    else:
+        prior = GaussianPrior.from_gaussian(q, centring)
+    reported = Gaussian._of(q._theta, q._form, q._centring)
+    return Update(prior, reported, replace(now, constants=constants), hyper, first)
+
+
+def _check_same_coefficients(prior: Gaussian, names: Names, classes: Array | None) -> None:
+    if prior.dim != len(names):
+        raise ValueError(
+            f"prior has {prior.dim} coefficients, but the model has {len(names)}. A Gaussian prior "
+            "covers all of them, intercept first."
+        )
+    prior._check_density()
+    theirs = names if prior._labels is None else prior._labels
+    if theirs != names and (pairs := [p for p in zip(theirs, names, strict=True) if p[0] != p[1]]):
+        raise ValueError(
+            f"The names in prior do not match the model's: {pairs[0][0]!r} against "
+            f"{pairs[0][1]!r}. Give the same columns, or pass fa.Gaussian(post.mean, "
+            "scale=post.scale) to match by position."
+        )
+    known = getattr(prior, "classes", None)
+    if known is not None and classes is not None and known.tolist() != classes.tolist():
+        raise ValueError(
+            f"classes are {listing(classes)}, but those of prior are {listing(known)}. Leave "
+            "classes out."
+        )
