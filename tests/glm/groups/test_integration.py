@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
-from tests.glm.building.groups.cases import public, simulated
 
 import fastapprox as fa
+from tests.glm.groups.cases import public, simulated
 
 PRIORS = {"prior": fa.Normal(0, 2.5), "group_prior": fa.GroupPrior()}
 # Means and sds of the fixed effects, then the hyperparameters, under PRIORS: 8,000 to 12,000 draws

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg, optimize
 from statsmodels.tools.numdiff import approx_hess3
-from tests.glm.building.groups.cases import public, simulated
 
 import fastapprox as fa
+from tests.glm.groups.cases import public, simulated
 from tests.oracles import terms
 
 pytestmark = pytest.mark.filterwarnings("ignore:fa.laplace is biased")

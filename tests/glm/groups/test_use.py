@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from tests.glm.building.groups.cases import simulated
 
 import fastapprox as fa
+from tests.glm.groups.cases import simulated
 
 DATA = simulated(12, 30, 0.7, intercept=1)
 NEW = pd.DataFrame({"x": [2.0, 2.0], "g": [3, 99]})
