@@ -67,7 +67,7 @@ def in_step(arguments: dict[str, Any]) -> dict[str, Any]:
     if not shuffled or len(sources) == 1:
         return arguments
     if apart := [name for name in sources if sources[name] != sources[shuffled[0]]]:
-        warn(
+        raise ValueError(
             f"{shuffled[0]} comes from a Dask merge, sort or shuffle, which may order its rows "
             f"anew each time, and {apart[0]} does not come from the same computation. Their rows "
             "may not correspond. Persist the whole table, or write it to Parquet, and take both "

@@ -38,7 +38,7 @@ class BinaryModel(RegressionModel):
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
         if trials is None:
-            return read_classes(y, rows, classes, binary=True)
+            return read_classes(y, rows, classes, binary=True, order=self._order)
         if classes is not None:
             raise ValueError("With trials, y counts successes and has no classes. Leave them out.")
         return _read_successes(y, trials, rows)

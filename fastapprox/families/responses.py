@@ -10,7 +10,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import per_row, per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.glm.likelihoods.likelihood import Outcome
-from fastapprox.tabular.labels import encode_labels
+from fastapprox.tabular.labels import declared_order, encode_labels
 
 RATES = "For rates, pass the counts as y, with offset=np.log(exposure)."
 
@@ -39,7 +39,11 @@ def read_counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:
     return rows.place(whole)
 
 
-def read_classes(y: Any, rows: Rows, classes: Any, binary: bool) -> Outcome:
-    """Each row's class."""
-    codes, classes = encode_labels(per_row(y, "y", rows), classes, binary)
+def read_classes(
+    y: Any, rows: Rows, classes: Any, binary: bool, order: list[Any] | None = None
+) -> Outcome:
+    """Each row's class. ``order`` is that of an ordered categorical which a formula has read."""
+    if classes is None and order is None:
+        order = declared_order(y)
+    codes, classes = encode_labels(per_row(y, "y", rows), classes, binary, order)
     return Outcome(rows.place(codes), classes)

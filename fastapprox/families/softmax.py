@@ -212,7 +212,7 @@ class Softmax(RegressionModel):
         )
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
-        outcome = read_classes(y, rows, classes, binary=False)
+        outcome = read_classes(y, rows, classes, binary=False, order=self._order)
         assert outcome.classes is not None
         if rows.in_memory and (count := len(outcome.classes)) > _MANY_CLASSES:
             remedy = "If y is an id, it cannot be the response; else merge the rare classes."

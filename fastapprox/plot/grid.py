@@ -11,7 +11,8 @@ from fastapprox.design.inputs import read_design
 from fastapprox.results.columns import factors, group_levels
 from fastapprox.results.result import Result
 from fastapprox.tabular.encoding import Encoding
-from fastapprox.tabular.factors import as_level, numbers
+from fastapprox.tabular.factors import numbers
+from fastapprox.tabular.levels import as_level
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table, framed, is_frame
 

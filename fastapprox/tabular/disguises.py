@@ -19,6 +19,8 @@ _NUMBER = re.compile(
 )
 _BOUND = re.compile("[<>]")
 _RANGE = re.compile(r"[^\w<>]*\d[\d\s,.%]*(-|–|to)[\s<$€£¥]*\d[\d\s,.%]*")
+_OR_MORE = re.compile(r"\d+ ?\+")  # the last of a few counts, as in 0, 1, 2, 3+
+_MOST_BANDS = 12
 _DATE = re.compile(
     r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][a-z]{3,9}[- ,]+\d{2,4}"
     r"|[a-z]{3,9}\.? \d{1,2},? \d{4})([T ].*)?",
@@ -46,6 +48,8 @@ def _are_numbers(labels: Sequence[str]) -> bool:
     numbers = list(filter(_NUMBER.fullmatch, labels))
     exact = [label for label in numbers if not _BOUND.search(label)]
     banded = not exact or any(map(_RANGE.fullmatch, labels))
+    if len(labels) <= _MOST_BANDS and any(map(_OR_MORE.fullmatch, labels)):
+        return False
     return len(exact if banded else numbers) > len(labels) / 2
 
 

@@ -20,12 +20,10 @@ from fastapprox.tabular.disguises import (
 )
 from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.labels import fold_loosely
+from fastapprox.tabular.levels import Level, Spellings, as_level, as_levels, refuse_rounded
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Factorized, Table, factorize, tidy
-
-Level: TypeAlias = str | int | float
-_UNITS = {str(np.timedelta64(0, u)).split()[1]: u for u in ("D", "h", "m", "s", "ms", "us", "ns")}
 
 
 @dataclass(frozen=True)
@@ -112,6 +110,10 @@ class Categorical:
         return dict(zip(self.levels, range(len(self.levels)), strict=True))
 
     @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.levels)
+
+    @cached_property
     def _coding(self) -> TermColumns:
         """Its columns, with a row for each level."""
         if self.contrasts is not None:
@@ -126,16 +128,23 @@ class Categorical:
         """Its columns; a level that training did not see raises."""
         positions = look_up((self.source,), self._positions, table)
         if positions is None:
-            codes, distinct = read_labels(self.name, self.source, table)
-            labels = as_levels(distinct, self.levels[0])
-            found = map(self._positions.get, labels, repeat(-1))
-            positions = np.fromiter(found, np.intp, len(labels))[codes]
-            if (positions < 0).any():
-                row = int(np.argmax(positions < 0))
-                raise self._unknown(labels[codes[row]], row, table)
+            positions = self._match(table)
         values, indices, width = self._coding
         indices = None if indices is None else indices.take(positions, 0)
         return TermColumns(values.take(positions, 0), indices, width)
+
+    def _match(self, table: Table) -> Array:
+        """Each row's position among the levels."""
+        codes, distinct = read_labels(self.name, self.source, table)
+        if tuple(as_levels(distinct)) == self.levels:
+            return codes
+        labels = self._spellings.respelled(distinct, place_of(self.name, table))
+        found = map(self._positions.get, labels, repeat(-1))
+        positions = np.fromiter(found, np.intp, len(labels))[codes]
+        if (positions < 0).any():
+            row = int(np.argmax(positions < 0))
+            raise self._unknown(labels[codes[row]], row, table)
+        return positions
 
     def _unknown(self, label: Level, row: int, table: Table) -> ValueError:
         alike = [level for level in self.levels if fold_loosely(level) == fold_loosely(label)]
@@ -242,12 +251,8 @@ def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -
     if not declared:
         refuse_disguises(name, codes, list(labels), table)
     if labels.dtype.kind != "O":
+        refuse_rounded(labels, place_of(name, table))
         levels = as_levels(np.sort(labels))
-        if labels.dtype.kind == "f" and np.abs(labels).max() >= 2**53:
-            warn(
-                f"{place_of(name, table)} holds labels as floats too large to keep every digit, so "
-                "different ones may have merged. Read the column as text."
-            )
     else:
         text = pandas().api.types.infer_dtype(labels) == "string"
         ordered = sorted(labels, key=None if text else lambda v: (isinstance(v, str), v))
@@ -300,22 +305,3 @@ def warn_of_saved_index(columns: Iterable[str], table: Table) -> None:
     """Warn of the row numbers that pandas leaves in CSV, Parquet and Arrow data."""
     for name in sorted({"Unnamed: 0", "__index_level_0__"}.intersection(columns)):
         warn(f"{place_of(name, table)} looks like a saved index, yet gets a coefficient. Drop it.")
-
-
-def as_level(label: Any) -> Level:
-    """A label as a JSON value that is the same for every kind of frame."""
-    if isinstance(label, np.datetime64):
-        return str(np.datetime_as_string(label, unit="auto"))
-    if isinstance(label, np.generic) and not isinstance(label, np.timedelta64):
-        label = label.item()
-    return label if isinstance(label, str | int | float) else str(label)
-
-
-def as_levels(labels: Array, like: Level | None = None) -> list[Level]:
-    """`as_level` of each, with no loop over numbers or text. Durations take ``like``'s unit."""
-    if labels.dtype.kind == "m" and (unit := _UNITS.get(str(like).partition(" ")[2])):
-        converted = labels.astype(f"m8[{unit}]")
-        return [str(new if new == old else old) for new, old in zip(converted, labels, strict=True)]
-    if labels.dtype.kind in "biuf" or set(map(type, labels.tolist())) == {str}:
-        return labels.tolist()
-    return list(map(as_level, labels))

@@ -17,7 +17,6 @@ from fastapprox.tabular.factors import (
     Categorical,
     Factor,
     Numeric,
-    as_level,
     evaluate,
     learn_factor,
     warn_if_uninformative,
@@ -25,6 +24,7 @@ from fastapprox.tabular.factors import (
 )
 from fastapprox.tabular.grammar import Bar, Term, Terms, Variable, expand, spelled
 from fastapprox.tabular.groups import GroupTerm, check_groups, learn_group
+from fastapprox.tabular.levels import as_level
 from fastapprox.tabular.parsing import Parsed, caller_scope, parse_variable
 from fastapprox.tabular.products import Product, check_term_size, product_width, stored_width
 from fastapprox.tabular.rowwise import check_row_by_row

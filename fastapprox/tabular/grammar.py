@@ -155,15 +155,16 @@ class _Algebra:
                 return self._power(self.terms(node.operands[0]), _bare(node.operands[1]))
             case "|" | "||":
                 raise Malformed(f"a bar is out of place. {BAR_FORM}")
-        left, right = map(self.terms, node.operands[:: -1 if node.kind == "in" else 1])
+        left, right = map(self.terms, node.operands)
         if len(left) == len(right) == 1 and (twice := next(iter(left)) & next(iter(right))):
             raise _squared(min(twice).text, "2")
         if node.kind == ":":
             return _product(left, right)
         if node.kind == "*":
             return _set([*left.values(), *right.values(), *_product(left, right).values()])
-        parent = tuple(dict.fromkeys(variable for term in left.values() for variable in term))
-        return _set([*left.values(), *_product(_set([parent]), right).values()])
+        if node.kind == "in":
+            return _product(left, _merged(right))
+        return _set([*left.values(), *_product(_merged(left), right).values()])
 
     def _power(self, base: _Set, exponent: Node) -> _Set:
         if exponent.kind != "number" or not exponent.text.isdigit() or not int(exponent.text):
@@ -220,6 +221,11 @@ def _is_column(variable: Variable) -> bool:
     """Whether it is a column as it stands, however quoted or coded."""
     pattern = r"(C\()?(\w+|`[^`]+`|Q\('[^']+'\))(?(1)(, .*)?\))"
     return not variable.is_code or bool(re.fullmatch(pattern, variable.text))
+
+
+def _merged(terms: _Set) -> _Set:
+    """The one product of all their variables, within which another term is nested."""
+    return _set([tuple(dict.fromkeys(variable for term in terms.values() for variable in term))])
 
 
 def _product(left: _Set, right: _Set) -> _Set:

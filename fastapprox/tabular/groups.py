@@ -11,9 +11,11 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._errors import warn
 from fastapprox._types import Array
+from fastapprox.tabular.disguises import place_of
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.factors import as_levels, look_up, read_labels, sorted_levels
+from fastapprox.tabular.factors import look_up, read_labels, sorted_levels
 from fastapprox.tabular.labels import fold_loosely
+from fastapprox.tabular.levels import Spellings, as_levels
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.products import (
     Product,
@@ -111,8 +113,7 @@ class GroupTerm:
         if table.is_short and (known := look_up(self.keys, self._positions, table)) is not None:
             return self._columns(values, known), Unseen(np.full(n, -1), values)
 
-        codes, labels = self._distinct(table)
-        found = self._look_up(labels)
+        codes, labels, found = self._match(table)
         new = found < 0
         if not new.any():
             return self._columns(values, found[codes]), Unseen(np.full(n, -1), values)
@@ -127,8 +128,10 @@ class GroupTerm:
 
     def extended(self, table: Table) -> "GroupTerm":
         """The term with the table's new levels after its own."""
-        labels = self._distinct(table)[1] if len(table) else []
-        new = [labels[i] for i in np.flatnonzero(self._look_up(labels) < 0).tolist()]
+        if not len(table):
+            return self
+        _, labels, found = self._match(table)
+        new = [labels[i] for i in np.flatnonzero(found < 0).tolist()]
         if not new:
             return self
         self._check_new(new, table)
@@ -151,12 +154,25 @@ class GroupTerm:
         """For each key, its part of each of these levels."""
         return [levels] if len(self.keys) == 1 else list(zip(*levels, strict=True))
 
-    def _distinct(self, table: Table) -> tuple[Array, list[Any]]:
-        return _distinct(self.name, self.keys, table, [k[0] for k in self.by_key(self.levels[:1])])
+    @cached_property
+    def _spellings(self) -> list[Spellings]:
+        return [Spellings(labels) for labels in self.by_key(self.levels)]
+
+    def _match(self, table: Table) -> tuple[Array, list[Any], Array]:
+        """Each row's position among the table's levels; those; and their positions here, or -1."""
+        codes, parts = _distinct(self.name, self.keys, table)
+        labels = _as_levels(parts)
+        if tuple(labels) == self.levels:  # as in training
+            return codes, labels, np.arange(len(labels))
+        found = self._look_up(labels)
+        if found.min() < 0 or any(part.dtype.kind == "f" for part in parts):
+            place = place_of(self.name, table)
+            pairs = zip(self._spellings, parts, strict=True)
+            labels = _zipped([known.respelled(part, place) for known, part in pairs])
+            found = self._look_up(labels)
+        return codes, labels, found
 
     def _look_up(self, labels: Sequence[Any]) -> Array:
-        if len(labels) == len(self.levels) and tuple(labels) == self.levels:  # as in training
-            return np.arange(len(labels))
         return np.fromiter(map(self._positions.get, labels, repeat(-1)), np.intp, len(labels))
 
     def _columns(self, values: Array, positions: Array) -> TermColumns:
@@ -196,7 +212,7 @@ def learn_group(
     orders = [sorted_levels(_key_name(name, key), key, table, declared=True) for key in keys]
     levels: Sequence[Any] = orders[0]
     if len(keys) > 1:
-        labels = _distinct(name, keys, table)[1]
+        labels = _as_levels(_distinct(name, keys, table)[1])
         ranks = [
             list(map(dict(zip(order, range(len(order)), strict=True)).get, part))
             for order, part in zip(orders, zip(*labels, strict=True), strict=True)
@@ -286,21 +302,26 @@ def first_of_each(name: str, keys: Sequence[Expression], table: Table) -> Array:
     return np.unique(_distinct(name, keys, table)[0], return_index=True)[1]
 
 
-def _distinct(
-    name: str, keys: Sequence[Expression], table: Table, like: Sequence[Any] = ()
-) -> tuple[Array, list[Any]]:
-    """Each row's position among the levels that occur, and those, spelled ``like`` a known one."""
-    like = like or [None] * len(keys)
+def _distinct(name: str, keys: Sequence[Expression], table: Table) -> tuple[Array, list[Array]]:
+    """Each row's position among the levels that occur, and each key's label in those levels."""
     parts = [read_labels(_key_name(name, key), key, table) for key in keys]
     codes = parts[0].codes
     if len(parts) == 1:
-        return codes, as_levels(parts[0].labels, like[0])
+        return codes, [parts[0].labels]
     for part in parts[1:]:
         codes, cells = pandas().factorize(codes * len(part.labels) + part.codes)
     example = np.empty(len(cells), np.intp)
     example[codes] = np.arange(len(codes))
-    labels = map(as_levels, (part.labels[part.codes[example]] for part in parts), like)
-    return codes, list(zip(*labels, strict=True))
+    return codes, [part.labels[part.codes[example]] for part in parts]
+
+
+def _as_levels(parts: Sequence[Array]) -> list[Any]:
+    return _zipped([as_levels(part) for part in parts])
+
+
+def _zipped(parts: Sequence[list[Any]]) -> list[Any]:
+    """Levels from each key's part of them: the inverse of `GroupTerm.by_key`."""
+    return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
 
 
 def _dense(block: TermColumns) -> Array:

@@ -1,6 +1,7 @@
 """Class labels, as users hold them, to integer codes."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from fastapprox._arguments import (
     refuse_where,
 )
 from fastapprox._types import Array, PerRow
+from fastapprox.tabular.readers import is_instance
+from fastapprox.tabular.table import Table, is_frame
 
 _MANY_CLASSES = 256
 _IDLE_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)|(?<=\d)\.0+$")
@@ -31,6 +34,28 @@ def as_labels(y: Any, name: str = "y") -> PerRow:
     if isinstance(y, list | tuple) and array.dtype.kind == "U":
         return np.array(y, dtype=object)
     return array
+
+
+def declared_order(y: Any) -> list[Any] | None:
+    """The labels of an ordered categorical, from the lowest; None for any other ``y``."""
+    if isinstance(y, np.ndarray):
+        return None
+    if is_dask(y):
+        if not getattr(getattr(y, "dtype", None), "ordered", False):
+            return None
+        return y.cat.as_known().dtype.categories.tolist()
+    if is_instance(y, "pandas", "Series", "Categorical", "CategoricalIndex"):
+        if y.dtype.kind in "biuf":
+            return None
+        y = sys.modules["pandas"].DataFrame({"y": y})
+    elif is_instance(y, "polars", "Series"):
+        y = y.to_frame()
+    elif is_instance(y, "pyarrow", "Array", "ChunkedArray"):
+        y = sys.modules["pyarrow"].table({"y": y})
+    if not is_frame(y) or len((table := Table(y, "y")).names) != 1:
+        return None
+    declared = table.categories(table.names[0])
+    return declared.labels if declared and declared.ordered else None
 
 
 def fold(label: Any) -> str:
@@ -109,15 +134,30 @@ def _default_classes(found: list[Any], binary: bool) -> list[Any]:
     return classes
 
 
-def encode_labels(y: Any, classes: Any, binary: bool) -> tuple[PerRow, Array]:
+def _declared_classes(found: list[Any], declared: list[Any], binary: bool) -> list[Any]:
+    """Those that occur, as for a predictor; but of two, the other may be absent."""
+    if len(declared) == 2:
+        return declared
+    occurring = set(found)
+    classes = [label for label in declared if label in occurring]
+    return classes if len(classes) > 1 else _default_classes(found, binary)
+
+
+def encode_labels(
+    y: Any, classes: Any, binary: bool, declared: list[Any] | None = None
+) -> tuple[PerRow, Array]:
     """Each label's position in the classes, and the classes.
 
-    ``binary`` demands two classes, and lets a lone 0 or 1 stand for itself.
+    ``binary`` demands two classes, and lets a lone 0 or 1 stand for itself. Without ``classes``,
+    they are in the ``declared`` order of an ordered categorical, or else sorted.
     """
     y = as_labels(y)
     found = _found(y)
     if classes is None:
-        order = _default_classes(found, binary)
+        if declared and set(found) <= set(declared):
+            order = _declared_classes(found, declared, binary)
+        else:
+            order = _default_classes(found, binary)
         if not binary and len(order) > max(_MANY_CLASSES, len(y) / 2):
             raise ValueError(
                 f"y has {len(order):,} labels in {len(y):,} rows, like an id or a measurement, and "

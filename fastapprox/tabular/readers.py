@@ -15,6 +15,8 @@ from fastapprox._arguments import decoded
 from fastapprox._errors import require
 from fastapprox._types import Array
 
+_ARROW_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
+
 
 def pandas() -> ModuleType:
     """The pandas module, whose hashing and tests for missing values serve every kind of frame."""
@@ -96,17 +98,18 @@ class PandasReader(Reader):
         series = self.series(position)
         if isinstance(series.dtype, np.dtype):
             return series.values
-        if (arrow := _arrow_dictionary(series)) is not None:
-            return np.asarray(decoded(arrow))
-        if isinstance(series.dtype, pandas().StringDtype | pandas().CategoricalDtype):
+        if hasattr(series.dtype, "pyarrow_dtype"):
+            return _arrow_values(series.array.__arrow_array__())
+        pd = pandas()
+        if isinstance(series.dtype, pd.StringDtype | pd.CategoricalDtype | pd.DatetimeTZDtype):
             return series.array
         return series.to_numpy()
 
     def categories(self, position: int) -> Categories | None:
         """Those of pandas' own dtype, or of an Arrow dictionary inside it."""
         series = self.series(position)
-        if (arrow := _arrow_dictionary(series)) is not None:
-            return _arrow_categories(arrow)
+        if hasattr(series.dtype, "pyarrow_dtype"):
+            return _arrow_categories(series.array.__arrow_array__())
         if isinstance(series.dtype, pandas().CategoricalDtype):
             return Categories(series.dtype.categories.tolist(), bool(series.dtype.ordered))
         return None
@@ -153,21 +156,23 @@ class NarwhalsReader(Reader):
     def column(self, position: int) -> Any:
         """As an array."""
         column = self.native[self.labels[position]]
-        return column.to_numpy() if self._is_polars else np.asarray(decoded(column))
+        return _polars_values(column) if self._is_polars else _arrow_values(column)
 
     def categories(self, position: int) -> Categories | None:
         """A polars Categorical has no order: all such columns share one pool of labels."""
         column = self.native[self.labels[position]]
         if not self._is_polars:
-            return _arrow_categories(column) if hasattr(column.type, "index_type") else None
+            return _arrow_categories(column)
         if is_instance(column.dtype, "polars", "Enum"):
             return Categories(column.dtype.categories.to_list(), True)
         return Categories([]) if is_instance(column.dtype, "polars", "Categorical") else None
 
     def is_numeric(self, positions: Sequence[int]) -> bool:
-        """Decimals do not count."""
+        """Decimals and 128-bit integers do not count."""
         schema = self._frame.schema
         dtypes = {schema[self.labels[position]] for position in positions}
+        if any(dtype in (self._nw.Int128, self._nw.UInt128) for dtype in dtypes):
+            return False
         return bool(dtypes) and all(
             d.is_float() or d.is_integer() or d == self._nw.Boolean for d in dtypes
         )
@@ -183,7 +188,10 @@ class NarwhalsReader(Reader):
 
     def take(self, rows: Array) -> Any:
         """A copy."""
-        return self._frame[rows].to_native()
+        if self._is_polars:
+            return self.native[rows]
+        columns = [_without_views(column) for column in self.native.columns]
+        return self.native.from_arrays(columns, self.labels).take(rows)
 
     @property
     def _is_polars(self) -> bool:
@@ -214,7 +222,7 @@ class DictReader(Reader):
                 if (array := np.array(items)).dtype.kind in "biuf":
                     return array
         if items and isinstance(items[0], datetime | timedelta):
-            return pandas().Series(items).to_numpy()  # to be spelled as a frame's are
+            return pandas().Series(items).to_numpy()  # to be read as a frame's are
         return np.fromiter(items, object, self.rows)
 
     def categories(self, position: int) -> Categories | None:
@@ -259,12 +267,42 @@ def read_dictionaries(given: Any, argument: str) -> Reader:
     return DictReader(given, next(iter(lengths), 1))
 
 
-def _arrow_dictionary(series: Any) -> Any:
-    """The Arrow array behind a pandas Series, if it is dictionary-encoded."""
-    kind = getattr(series.dtype, "pyarrow_dtype", None)
-    return series.array.__arrow_array__() if hasattr(kind, "index_type") else None
+def _polars_values(column: Any) -> Any:
+    if is_instance(column.dtype, "polars", "Int128", "UInt128"):  # which NumPy lacks
+        return np.array(column.to_list(), object)
+    return _in_zone(column.to_numpy(), getattr(column.dtype, "time_zone", None))
 
 
-def _arrow_categories(column: Any) -> Categories:
+def _arrow_values(column: Any) -> Any:
+    column = decoded(_without_views(column))
+    return _in_zone(np.asarray(column), getattr(column.type, "tz", None))
+
+
+def _in_zone(values: Array, zone: str | None) -> Any:
+    """Times in their own zone again. NumPy has none, and receives them in UTC."""
+    if zone is None:
+        return values
+    return pandas().DatetimeIndex(values, tz="UTC").tz_convert(zone).array
+
+
+def _without_views(column: Any) -> Any:
+    """Arrow can neither take rows of its view types, which polars exports, nor decode them."""
+    arrow = sys.modules["pyarrow"]
+    kind = column.type
+    is_dictionary = arrow.types.is_dictionary(kind)
+    plain = _ARROW_VIEWS.get(str(kind.value_type if is_dictionary else kind))
+    if plain is None:
+        return column
+    if is_dictionary:
+        return column.cast(arrow.dictionary(kind.index_type, plain, kind.ordered))
+    return column.cast(plain)
+
+
+def _arrow_categories(column: Any) -> Categories | None:
+    """An unordered dictionary lists its labels as the rows brought them, which declares nothing."""
+    if not hasattr(column.type, "index_type"):
+        return None
+    if not column.type.ordered:
+        return Categories([])
     labels = (label for chunk in column.chunks for label in chunk.dictionary.to_pylist())
-    return Categories(list(dict.fromkeys(labels)), column.type.ordered)
+    return Categories(list(dict.fromkeys(labels)), True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fastapprox._errors import require
 
-_PRECEDENCE = {"~": 1, "|": 2, "||": 2, "+": 3, "-": 3, "*": 4, "/": 4, "in": 4, ":": 5, "**": 6}
+_PRECEDENCE = {"~": 1, "|": 2, "||": 2, "+": 3, "-": 3, "*": 4, "/": 4, "in": 5, ":": 6, "**": 7}
 BARS = ("|", "||")
 BAR_FORM = "Write each group term in its own brackets and add it, as in y ~ x + (1 + x | g)."
 _BACKTICKS_OR_TEXT = re.compile(r"""`([^`]+)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")

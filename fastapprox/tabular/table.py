@@ -34,6 +34,7 @@ __all__ = [
 # What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _FEW_ROWS = 512
+_EXACT_FLOAT32 = 2**24  # it holds every integer below this
 
 
 def is_frame(X: object) -> bool:
@@ -213,6 +214,10 @@ class Table:
         columns = [self._reader.items(self._positions[name]) for name in names]
         keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
         try:
+            for column in columns:
+                # A rounded id may equal another level exactly.
+                if column and type(column[0]) is float and max(map(abs, column)) >= _EXACT_FLOAT32:
+                    return None
             return np.array([positions[key] for key in keys], np.intp)
         except (KeyError, TypeError):
             return None

@@ -241,7 +241,7 @@ def test_ids_stay_apart_and_small_integers_do_not_overflow_in_ones_own_code():
     rows = {"k": np.arange(4) + 2**60, "small": np.arange(100, 104, dtype=np.int8)}
     assert len(read("C(k + 1)", rows).encoding.names) == 3
     assert design(read("cube(small)", rows).encoding, rows)[0, 0] == 10**6
-    with pytest.warns(UserWarning, match="too large to keep every digit"):
+    with pytest.raises(ValueError, match="too large to keep every digit"):
         read("(1 | k)", {"k": [2.0**60, 2.0**61]})
 
 

@@ -79,7 +79,7 @@ def test_nullable_types_are_read_and_their_gaps_found(backend):
 
 def test_declared_order_sets_the_reference_and_unused_categories_go():
     order, values = ["none", "low", "mid", "high"], ["high", "low", "mid", "low"]
-    frame = pd.DataFrame({"dose": pd.Categorical(values, order)})
+    frame = pd.DataFrame({"dose": pd.Categorical(values, order, ordered=True)})
     enum = pl.DataFrame({"dose": pl.Series(values, dtype=pl.Enum(order))})
     for each in (frame, pa.Table.from_pandas(frame), enum):
         names, matrix = design(each)
@@ -87,6 +87,14 @@ def test_declared_order_sets_the_reference_and_unused_categories_go():
         assert_array_equal(matrix, [[0, 1], [0, 0], [1, 0], [0, 0]])
     unordered = pl.DataFrame({"dose": pl.Series(values, dtype=pl.Categorical)})
     assert design(unordered)[0] == ("dose[T.low]", "dose[T.mid]")
+    assert design(frame.assign(dose=frame.dose.cat.as_unordered()))[0] == names
+
+
+@pytest.mark.parametrize("rows", [["b", "a", "c"], ["c", "b", "a"]])
+def test_the_reference_of_an_unordered_arrow_dictionary_does_not_hang_on_the_rows(rows):
+    table = pa.table({"site": pa.array(rows).dictionary_encode()})
+    for frame in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
+        assert design(frame)[0] == ("site[T.b]", "site[T.c]")
 
 
 def test_a_gap_in_a_categorical_column_is_found():
@@ -230,6 +238,7 @@ def test_named_columns_are_split_off(make):
         ["<65", ">=65"],
         ["0", "1", "2 to 5", ">5"],
         ["<$5", "$5-$9", ">$9"],
+        ["0", "1", "2", "3+"],
     ],
 )
 def test_bands_are_labels_but_a_detection_limit_is_not(bands):
@@ -241,7 +250,7 @@ def test_bands_are_labels_but_a_detection_limit_is_not(bands):
 @pytest.mark.parametrize("rows", [1, 300])
 @pytest.mark.parametrize("labels", [["low", "high"], [2, 1]])
 def test_arrow_backed_categoricals(labels, rows):
-    plain = pd.DataFrame({"dose": pd.Categorical(labels[::-1] * rows, labels)})
+    plain = pd.DataFrame({"dose": pd.Categorical(labels[::-1] * rows, labels, ordered=True)})
     frame = pa.Table.from_pandas(plain).to_pandas(types_mapper=pd.ArrowDtype)
     names, matrix = design(frame)
     assert names == (f"dose[T.{labels[1]}]",) and matrix[:2, 0].tolist() == [1, 0]

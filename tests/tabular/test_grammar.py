@@ -41,7 +41,7 @@ VARIABLES = st.sampled_from(["age", "z", "g", "h", "log(z)", "C(h)"])
 
 
 def joined(parts):
-    operators = st.sampled_from([" + ", " + ", ":", " * ", " / ", " %in% "])
+    operators = st.sampled_from([" + ", " + ", ":", " * ", " / "])
     return st.one_of(
         st.tuples(parts, operators, parts).map("".join),
         st.tuples(parts, operators, parts).map(lambda each: f"({''.join(each)})"),
@@ -64,6 +64,23 @@ def test_the_columns_are_formulaics_unless_a_term_would_vanish(start, terms, end
     expected = formulaic.model_matrix(text, DATA).astype(float)
     assert ["Intercept"] * result.intercept + list(result.encoding.names) == list(expected.columns)
     assert_allclose(design(result), expected)
+
+
+@pytest.mark.parametrize(
+    ("terms", "in_r"),
+    [
+        ("age %in% g", "age:g"),
+        ("g + h %in% g", "g + h:g"),
+        ("(age + z) %in% g", "age:g + z:g"),
+        ("age %in% (g + h)", "age:g:h"),
+        ("age %in% g:h", "age:g:h"),
+        ("z * age %in% g", "z + age:g + z:age:g"),
+        ("z / age %in% g", "z + z:age:g"),
+    ],
+)
+def test_in_has_the_terms_that_r_gives_it(terms, in_r):
+    """The right-hand forms are from model.matrix in R."""
+    assert read(f"y ~ {terms}").encoding == read(f"y ~ {in_r}").encoding
 
 
 AGE, Z, P = DATA.age, DATA.z, 1.0 * (DATA.g == "p")

@@ -48,7 +48,7 @@ class Curve(Model):
     prior : Normal, Flat, dict or Gaussian, optional
         A dictionary goes by name, and leaves the other parameters flat. A `Gaussian` may be an
         earlier posterior.
-    bounds : sequence of (low, high), optional
+    bounds : sequence of (low, high), or scipy.optimize.Bounds, optional
         One pair for each parameter, with None for an open end. They cut the prior off, and ``f``
         is never called outside them. Parameters keep their own scale and names.
     jac : callable, optional
@@ -143,7 +143,26 @@ def _read_box(bounds: Any, start: Array, names: tuple[str, ...]) -> Box:
             f"start has {names[i]} = {start[i]:g}, outside its bounds ({low[i]:g}, {high[i]:g}). "
             f"Move it inside. {_PAIRS}"
         )
+    if len(start) == 2 and isinstance(bounds, Sequence | np.ndarray):
+        _refuse_two_readings(bounds, start)
     return low, high
+
+
+def _refuse_two_readings(bounds: Any, start: Array) -> None:
+    """Two pairs are also ``curve_fit``'s lows and highs, unless ``start`` lies outside those."""
+    limits = [v for pair in bounds if pair is not None for v in pair]
+    if len(limits) < 4 or any(limit is None for limit in limits):
+        return
+    rows = np.reshape(np.array(limits, np.float64), (2, 2))
+    lows, highs = rows
+    is_possible = np.all((lows < highs) & (lows <= start) & (start <= highs))
+    if is_possible and not np.array_equal(rows, rows.T):
+        as_pairs = ", ".join(str(column.tolist()) for column in rows.T)
+        raise ValueError(
+            "bounds may be a (low, high) pair for each parameter, or curve_fit's (lows, highs). "
+            f"For pairs, pass scipy.optimize.Bounds({as_pairs}); for lows and highs, "
+            f"scipy.optimize.Bounds({lows.tolist()}, {highs.tolist()})."
+        )
 
 
 def _read_noise(noise_sd: Any, n: int) -> Array | None:

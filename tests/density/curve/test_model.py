@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.optimize import Bounds
 
 import fastapprox as fa
 
@@ -115,3 +116,16 @@ def test_bad_input(options, error, message):
 def test_new_points_may_come_as_a_column():
     post = fa.laplace(fa.Curve(line, X, Y, [0, 0]))
     np.testing.assert_array_equal(post.predict_band(X[:, None]), post.predict_band(X))
+
+
+@pytest.mark.parametrize("bounds", [([0, 2], [3, 20]), [(0, 2), (3, 20)]])
+def test_two_pairs_that_curve_fit_would_read_otherwise_are_refused(bounds):
+    with pytest.raises(ValueError, match=r"For pairs.*Bounds\(\[0.0, 3.0\], \[2.0, 20.0\]\)"):
+        fa.Curve(line, X, Y, [1, 5], bounds=bounds)
+    post = fa.laplace(fa.Curve(line, X, Y, [1, 5], bounds=Bounds([0, 1], [3, 20])))
+    assert post.mean == pytest.approx(np.polyfit(X, Y, 1)[::-1], 1e-4)
+
+
+@pytest.mark.parametrize("bounds", [[(0, 9), (0, 9)], [(0, 2), (2, 9)], [(0, 2), (3, None)]])
+def test_two_pairs_with_one_reading_are_taken(bounds):
+    assert fa.Curve(line, X, Y, [1, 5], bounds=bounds).dim == 2

@@ -70,8 +70,8 @@ def test_slices_of_one_shuffled_array(whole, stored):
         lambda s: (s[["a", "c"]].compute(), s.y),
     ],
 )
-def test_parts_that_were_already_taken_apart_get_a_warning(whole, stored, parts):
-    with pytest.warns(UserWarning, match="Dask merge.*may not correspond. Persist"):
+def test_parts_that_were_already_taken_apart_are_refused(whole, stored, parts):
+    with pytest.raises(ValueError, match=r"Dask merge.*may not correspond. Persist"):
         fa.Logistic(*parts(merged(stored)))
     post = fa.laplace(fa.Logistic(*parts(merged(stored).persist())))
     agree(post, fa.laplace(fa.Logistic(*parts(dd.from_pandas(whole, 1)))))
