@@ -10,12 +10,15 @@ import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numba
 from numba.core import caching, ccallback
+from numba.extending import register_jitable
 
 from fastapprox._types import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Named flags: ``fastmath=True`` would also assume that no value is NaN or infinite.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
@@ -120,6 +123,17 @@ def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, and inline it there."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
     return numba.njit(**options, **_OPTIONS)(function)
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call, and that is too long to inline at each call."""
+    compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return _cached(compiled, function, sources_digest(function.__module__))
+
+
+def portable(function: F) -> F:
+    """Leave a function as Python for Python's callers, and compile it for kernels that call it."""
+    return register_jitable(**_OPTIONS)(function)
 
 
 def callback(function: Callable[..., Any], signature: Any, digest: bytes) -> Any:
