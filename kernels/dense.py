@@ -81,7 +81,7 @@ def loss_gradient(
     centre: Array,
     bias: float,
     slopes: Array,
-    link: int,
+    link: Array,
     y: Array,
     weights: Array,
     offset: Array,

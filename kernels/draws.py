@@ -11,16 +11,27 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
 from fastapprox.kernels.linalg import tiles
-from fastapprox.kernels.link import LOSS, NOTHING, RUN, SLOPE, call_link, copy, link_space
+from fastapprox.kernels.link import (
+    LOSS,
+    NOTHING,
+    RUN,
+    SLOPE,
+    WIDTH,
+    call_link,
+    copy,
+    link_space,
+    repeat_row,
+    rows_from,
+    y_space,
+)
 from fastapprox.kernels.runtime.jit import frozen, helper, kernel
-from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store
+from fastapprox.kernels.simd import LANES, full, load, pointer, store
 from fastapprox.kernels.tiles import TALL, add_transposed, aligned_zeros, multiply, padded
 
 FEWEST = 8  # fewer draws would leave lanes idle
 ROWS = 64  # at a time
 GROUP = 96  # draws at a time: a whole number of tiles at any vector width
-Terms = tuple[int, Array, Array, Array]  # link, y, weights, offset
-y_space = scratch_space(RUN)
+Terms = tuple[Array, Array, Array, Array]  # link, y, weights, offset
 
 
 def grouped(points: Array, dtype: Any = np.float64) -> Array:
@@ -51,10 +62,11 @@ def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Any
     for top in range(0, rows, RUN // width):  # as many rows as one call of the link takes
         height = min(RUN // width, rows - top)
         for i in range(height):
-            line, value = pointer(eta, (top + i) * eta.shape[1]), full(y[start + top + i])
+            line = pointer(eta, (top + i) * eta.shape[1])
+            values = rows_from(link, y, start + top + i)
+            repeat_row(link, values, rows_from(link, ys, i * width), width)
             shift = offset[start + top + i] if offset.size else 0.0
             for j in range(0, width, LANES):
-                store(ys, i * width + j, LANES, value)
                 store(space, i * width + j, LANES, load(line, j, LANES) + shift)
         call_link(link, height * width, space, ys, space)
         for i in range(height):
@@ -196,7 +208,8 @@ def packed_losses(
 
     ``space`` holds three aligned work arrays of at least ROWS rows, as long as those of ``packed``.
     """
-    (size, draws), n = points.shape, len(data[1])
+    size, draws = points.shape
+    n = len(data[1]) // int(data[0][WIDTH])
     right, eta, sums = space[0], space[1], space[2]
     for j in range(size):
         copy(pointer(points, j * draws), pointer(right, j * right.shape[1]), draws)

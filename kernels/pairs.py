@@ -15,8 +15,19 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.dense import transpose_times
-from fastapprox.kernels.draws import GROUP, ROWS, Terms, grouped, ungrouped, y_space, zeros_for
-from fastapprox.kernels.link import CURVATURE, LOSS, SLOPE, call_link, link_space
+from fastapprox.kernels.draws import GROUP, ROWS, Terms, grouped, ungrouped, zeros_for
+from fastapprox.kernels.link import (
+    CURVATURE,
+    LOSS,
+    SLOPE,
+    WIDTH,
+    call_link,
+    copy,
+    link_space,
+    repeat_row,
+    rows_from,
+    y_space,
+)
 from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.simd import (
     LANES,
@@ -72,13 +83,17 @@ def _both_sides(space: Any, at: int, apart: int) -> tuple[Any, Any]:
 
 
 @helper
-def _fit_series(link: int, eta: Array, y: Any, rows: int, series: Any) -> None:
+def _fit_series(link: Array, eta: Array, y: Any, rows: int, series: Any) -> None:
     """Put the coefficient of x ** k for row i at ``k * ROWS + i``."""
     space, ys = link_space(), y_space()
     for i in range(0, ROWS, LANES):
         for side, step in enumerate((0.0, _NODE, -_NODE)):
             store(space, side * ROWS + i, LANES, load(pointer(eta, 0), i, LANES) + step)
-            store(ys, side * ROWS + i, LANES, load(y, i if i < rows else 0, max(rows - i, 1)))
+    for side in range(3):
+        target = rows_from(link, ys, side * ROWS)
+        if rows < ROWS:  # the spare rows need valid values too
+            repeat_row(link, y, target, ROWS)
+        copy(y, target, rows * int(link[WIDTH]))
     call_link(link, 3 * ROWS, space, ys, space)
     for i in range(0, rows, LANES):
         c0, c1 = load(space, LOSS + i, LANES), load(space, SLOPE + i, LANES)
@@ -145,14 +160,14 @@ def _by_series(series: Any, weight: float, line: Any, count: int, losses: Any) -
 
 @helper
 def _by_link(
-    link: int, eta: float, y: float, series: Any, weight: float, line: Any, count: int, losses: Any
+    link: Array, eta: float, y: Any, series: Any, weight: float, line: Any, count: int, losses: Any
 ) -> Any:
     """As `_by_series`, for a row that the draws move too far."""
     space, ys, width, summed = link_space(), y_space(), count + -count % LANES, full(0.0)
     for j in range(0, count, LANES):
         for at, sign in ((j, 1.0), (width + j, -1.0)):
             store(space, at, LANES, eta + sign * load(line, j, LANES))
-            store(ys, at, LANES, full(y))
+    repeat_row(link, y, ys, 2 * width)
     call_link(link, 2 * width, space, ys, space)
     for j in range(0, count, LANES):
         even, odd = _both_sides(space, LOSS + j, width)
@@ -191,7 +206,7 @@ def _accumulate(
             row, out = pointer(X, (start + i) * d), pointer(packed, i * stride)
             eta[i], squares[i] = _pack(row, d, vectors[0], vectors[1], vectors[2], out)
             eta[i] += offset[start + i] if offset.size else 0.0
-        _fit_series(link, eta, pointer(y, start), rows, series)
+        _fit_series(link, eta, rows_from(link, y, start), rows, series)
         slopes[:] = 0
         for group in range(len(points)):
             count, totals = min(GROUP, pairs - group * GROUP), pointer(losses, 2 * group * GROUP)
@@ -205,7 +220,8 @@ def _accumulate(
                 if _is_near(line, count) and abs(own[8 * ROWS]) < np.inf:
                     summed = _by_series(own, weight, line, count, totals)
                 else:
-                    summed = _by_link(link, eta[i], y[start + i], own, weight, line, count, totals)
+                    values = rows_from(link, y, start + i)
+                    summed = _by_link(link, eta[i], values, own, weight, line, count, totals)
                 slopes[i] += total(summed) / pairs
                 if group == 0:
                     slopes[i] += weight * own[ROWS]

@@ -4,6 +4,9 @@ Narrow rows take a Gauss-Hermite rule, with fewer nodes the narrower they are. A
 step over the likelihood's bend, so it takes the trapezoid rule in t, where η = knee × sinh(t): fine
 steps at the bend and long ones in the tails. Both converge exponentially; errors are below 1e-6,
 or 1e-4 for a probit row of very many trials.
+
+`expected_terms` and `tilted_terms` serve other kernels too. Each overwrites the first columns of
+``out``. If that has rows after the third, they get derivatives in the family's own parameters.
 """
 
 import functools
@@ -14,7 +17,23 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp
-from fastapprox.kernels.link import CURVATURE, LOSS, RUN, SLOPE, call_link, copy, link_space
+from fastapprox.kernels.link import (
+    COUNT,
+    CURVATURE,
+    LOSS,
+    LOSS_BY_OWN,
+    MOST_OWN,
+    OWN_STRIDE,
+    RUN,
+    SLOPE,
+    call_derivatives,
+    call_link,
+    copy,
+    derivative_space,
+    repeat_row,
+    rows_from,
+    y_space,
+)
 from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store, total, where
 
@@ -23,16 +42,17 @@ _WIDEST = (0.004, 0.035, 0.1, 0.25, 0.5, 0.8, 1.1, 1.5)  # the sd that each orde
 _NARROW = _WIDEST[-1]
 _GROUP = 64  # rows that share a rule
 _run_space = scratch_space(RUN)
-_sums_space = scratch_space(6 * RUN)
+_sums_space = scratch_space((6 + MOST_OWN) * RUN)
 
 
 @functools.cache
-def _rules() -> Array:
-    rules = np.zeros((len(_ORDERS), 2, max(_ORDERS)))
-    for rule, order in zip(rules, _ORDERS, strict=True):
+def rules() -> Array:
+    """The nodes and weights of the Gauss-Hermite rules."""
+    table = np.zeros((len(_ORDERS), 2, max(_ORDERS)))
+    for rule, order in zip(table, _ORDERS, strict=True):
         nodes, weights = np.polynomial.hermite_e.hermegauss(order)
         rule[:, :order] = nodes, weights / weights.sum()
-    return rules
+    return table
 
 
 @helper
@@ -44,31 +64,54 @@ def _rule_for(width: float) -> int:
 
 
 @helper
-def _at_node(link: int, count: int, mean: Any, sd: Any, node: float, y: Any, space: Any) -> None:
-    for i in range(0, count, LANES):
-        store(space, i, LANES, load(mean, i, count - i) + node * load(sd, i, count - i))
-    call_link(link, count, space, y, space)
+def _place(term: int) -> int:
+    """Where the link leaves the integrand for this row of ``out``."""
+    return LOSS + term * RUN if term < 3 else LOSS_BY_OWN + (term - 3) * OWN_STRIDE
 
 
 @helper
-def _sinh_nodes(
-    link: int, y: float, knee: float, t: float, step: float, count: int, space: Any, widths: Any
-) -> None:
-    """The link at ``count`` nodes from ``t``, and the length that each stands for."""
+def _evaluate(link: Array, terms: int, count: int, y: Any, space: Any) -> None:
+    """The link at the η in ``space``, with all that so many rows of ``out`` need."""
+    if terms > 3:
+        call_derivatives(link, count, space, y, space)
+    else:
+        call_link(link, count, space, y, space)
+
+
+@helper
+def _hermite_nodes(count: int, mean: Any, sd: Any, node: float, space: Any) -> None:
+    """Put each row's η at one node in ``space``."""
+    for i in range(0, count, LANES):
+        store(space, i, LANES, load(mean, i, count - i) + node * load(sd, i, count - i))
+
+
+@helper
+def _sinh_nodes(knee: float, t: float, step: float, count: int, space: Any, widths: Any) -> None:
+    """Put η at ``count`` nodes from ``t`` in ``space``, and the lengths that they stand for."""
     for i in range(count):
         space[i] = t + i * step
     for i in range(0, count, LANES):
         grown = exp(load(space, i, count - i))
         store(space, i, LANES, 0.5 * knee * (grown - 1.0 / grown))
         store(widths, i, LANES, 0.5 * knee * step * (grown + 1.0 / grown))
-        store(space, LOSS + i, LANES, full(y))
-    call_link(link, count, space, pointer(space, LOSS), space)
+
+
+@helper
+def _weighted_sum(weights: Any, values: Any, count: int) -> float:
+    """A node of no weight adds nothing, even if its value overflowed."""
+    sums = full(0.0)
+    for i in range(0, count, LANES):
+        weight = load(weights, i, count - i)
+        sums += where(weight > 0.0, weight * load(values, i, count - i), 0.0)
+    return total(sums)
 
 
 @helper
 def _expect_wide(
-    link: int, mean: float, sd: float, y: float, space: Any, widths: Any
-) -> tuple[float, float, float]:
+    link: Array, mean: float, sd: float, y: Any, space: Any, out: Array, row: int
+) -> None:
+    ys = y_space()
+    weights = _run_space()
     knee = 4.0
     # An exponential tail draws the integrand's peak up to sd² towards the bend.
     peak = mean - math.copysign(min(abs(mean), sd * sd, 38 * sd), mean)
@@ -76,60 +119,68 @@ def _expect_wide(
     high = math.asinh((max(mean, peak) + 7.5 * sd) / knee)
     step = min(0.14, 0.7 * sd / math.hypot(knee, abs(mean) + 3 * sd))
     nodes = int((high - low) / step) + 2
-    loss = slope = curvature = full(0.0)
+    scale = 1 / (sd * math.sqrt(2 * math.pi))
+    repeat_row(link, y, ys, min(RUN, nodes))
+    for term in range(len(out)):
+        out[term, row] = 0.0
     for done in range(0, nodes, RUN):
         count = min(RUN, nodes - done)
-        _sinh_nodes(link, y, knee, low + done * step, step, count, space, widths)
+        _sinh_nodes(knee, low + done * step, step, count, space, weights)
+        _evaluate(link, len(out), count, ys, space)
         for i in range(0, count, LANES):
             z = (load(space, i, count - i) - mean) * (1 / sd)
-            weight = exp(-0.5 * z * z) * load(widths, i, count - i)
-            loss += weight * load(space, LOSS + i, count - i)
-            slope += weight * load(space, SLOPE + i, count - i)
-            curvature += weight * load(space, CURVATURE + i, count - i)
-    scale = 1 / (sd * math.sqrt(2 * math.pi))
-    return total(loss) * scale, total(slope) * scale, total(curvature) * scale
+            store(weights, i, LANES, exp(-0.5 * z * z) * load(weights, i, LANES))
+        for term in range(len(out)):
+            out[term, row] += scale * _weighted_sum(weights, pointer(space, _place(term)), count)
 
 
 @kernel
-def _expected(link: int, rules: Array, mean: Array, sd: Array, y: Array, out: Array) -> None:
-    space, widths, n = link_space(), _run_space(), mean.size
-    for start in range(0, n, _GROUP):
-        count, widest = min(_GROUP, n - start), 0.0
+def expected_terms(link: Array, rules: Array, mean: Array, sd: Array, y: Array, out: Array) -> None:
+    """The expected loss, slope and curvature; then the expected loss's own derivatives."""
+    space = derivative_space()
+    terms, stride = out.shape
+    for start in range(0, mean.size, _GROUP):
+        count = min(_GROUP, mean.size - start)
+        widest = 0.0
         for i in range(start, start + count):
             if widest < sd[i] <= _NARROW:
                 widest = sd[i]
         rule = _rule_for(widest)
-        means, sds, labels = pointer(mean, start), pointer(sd, start), pointer(y, start)
         for k in range(_ORDERS[rule]):
-            _at_node(link, count, means, sds, rules[rule, 0, k], labels, space)
-            for term in range(3):
-                sums = pointer(out, term * n + start)
+            node = rules[rule, 0, k]
+            _hermite_nodes(count, pointer(mean, start), pointer(sd, start), node, space)
+            _evaluate(link, terms, count, rows_from(link, y, start), space)
+            for term in range(terms):
+                values = pointer(space, _place(term))
+                sums = pointer(out, term * stride + start)
                 for i in range(0, count, LANES):
-                    value = rules[rule, 1, k] * load(space, LOSS + term * RUN + i, LANES)
-                    store(sums, i, count - i, load(sums, i, count - i) + value)
+                    before = load(sums, i, count - i) if k else full(0.0)
+                    store(sums, i, count - i, before + rules[rule, 1, k] * load(values, i, LANES))
         for i in range(start, start + count):
             if _NARROW < sd[i] < math.inf and abs(mean[i]) < 1e6 * sd[i]:
-                terms = _expect_wide(link, mean[i], sd[i], y[i], space, widths)
-                out[0, i], out[1, i], out[2, i] = terms
+                _expect_wide(link, mean[i], sd[i], rows_from(link, y, i), space, out, i)
 
 
-def expected(link: int, mean: Array, variance: Array, y: Array) -> Array:
-    """Expected loss, slope and curvature under each row's Gaussian, of shape (3, n)."""
-    out = np.zeros((3, len(mean)))
-    _expected(link, _rules(), frozen(mean), np.sqrt(variance), frozen(y), out)
+def expected(link: Array, mean: Array, variance: Array, y: Array, by_own: bool = False) -> Array:
+    """Expected loss, slope and curvature under each row's Gaussian, of shape (3, n).
+
+    With ``by_own``, further rows have the expected loss's derivative in each own parameter.
+    """
+    out = np.empty((3 + int(link[COUNT]) if by_own else 3, len(mean)))
+    expected_terms(link, rules(), frozen(mean), np.sqrt(variance), frozen(y.ravel()), out)
     return out
 
 
 @helper
-def _at_point(link: int, eta: float, y: float, space: Any) -> tuple[float, float, float]:
-    space[0], space[LOSS] = eta, y
-    call_link(link, 1, space, pointer(space, LOSS), space)
+def _at_point(link: Array, eta: float, y: Any, space: Any) -> tuple[float, float, float]:
+    space[0] = eta
+    call_link(link, 1, space, y, space)
     return space[LOSS], space[SLOPE], space[CURVATURE]
 
 
 @helper
 def _tilted_mode(
-    link: int, mean: float, variance: float, y: float, power: float, space: Any
+    link: Array, mean: float, variance: float, y: Any, power: float, space: Any
 ) -> tuple[float, float, float]:
     """Mode, minus log density and sd there, by Newton steps kept inside a shrinking bracket."""
     low, high, eta, last = -math.inf, math.inf, min(mean, 300.0), math.inf
@@ -157,8 +208,20 @@ def _tilted_mode(
 
 @helper
 def _tilt_wide(
-    link: int, mean: float, variance: float, y: float, power: float, space: Any, widths: Any
+    link: Array,
+    mean: float,
+    variance: float,
+    y: Any,
+    power: float,
+    space: Any,
+    out: Array,
+    row: int,
 ) -> tuple[float, float, float]:
+    """The log integral, the pull and the variance's shrinkage; own derivatives go in ``out``."""
+    ys = y_space()
+    widths = _run_space()
+    for term in range(3, len(out)):
+        out[term, row] = 0.0
     mode, height, width = _tilted_mode(link, mean, variance, y, power, space)
     if not (math.isfinite(height) and width > 1e-12 * abs(mode)):
         return math.nan, math.nan, math.nan
@@ -178,10 +241,12 @@ def _tilt_wide(
     if not high - low < 1e5 * step:  # only a wild cavity, which the caller takes back
         return math.nan, math.nan, math.nan
     nodes = int((high - low) / step) + 2
+    repeat_row(link, y, ys, min(RUN, nodes))
     integral = first = second = full(0.0)
     for done in range(0, nodes, RUN):
         count = min(RUN, nodes - done)
-        _sinh_nodes(link, y, knee, low + done * step, step, count, space, widths)
+        _sinh_nodes(knee, low + done * step, step, count, space, widths)
+        _evaluate(link, len(out), count, ys, space)
         for i in range(0, count, LANES):
             eta, length = load(space, i, count - i), load(widths, i, count - i)
             drop = power * load(space, LOSS + i, LANES) + (eta - mean) * (eta - mean) * (
@@ -191,6 +256,11 @@ def _tilt_wide(
             integral += weight
             first += weight * (eta - mode)
             second += weight * (eta - mode) * (eta - mode)
+            store(widths, i, LANES, weight)
+        for term in range(3, len(out)):
+            out[term, row] += _weighted_sum(widths, pointer(space, _place(term)), count)
+    for term in range(3, len(out)):
+        out[term, row] *= -power / total(integral)
     shift = total(first) / total(integral)
     spread = total(second) / total(integral) - shift * shift
     log_integral = math.log(total(integral) / math.sqrt(2 * math.pi * variance)) - height
@@ -198,15 +268,20 @@ def _tilt_wide(
 
 
 @kernel
-def _tilted(
-    link: int, rules: Array, mean: Array, sd: Array, y: Array, power: Array, out: Array
+def tilted_terms(
+    link: Array, rules: Array, mean: Array, sd: Array, y: Array, power: Array, out: Array
 ) -> None:
-    space, widths, sums, n = link_space(), _run_space(), _sums_space(), mean.size
+    """The three rows of `tilted`; then the log integral's own derivatives."""
+    space = derivative_space()
+    sums = _sums_space()
+    own_sums = pointer(sums, 6 * RUN)
+    own = len(out) - 3
+    n = mean.size
     base, centre, sharpness = pointer(sums, 3 * RUN), pointer(sums, 4 * RUN), pointer(sums, 5 * RUN)
     for start in range(0, n, _GROUP):
         count, widest = min(_GROUP, n - start), 0.0
-        means, sds, labels = pointer(mean, start), pointer(sd, start), pointer(y, start)
-        _at_node(link, count, means, sds, 0.0, labels, space)
+        means, sds, labels = pointer(mean, start), pointer(sd, start), rows_from(link, y, start)
+        call_link(link, count, means, labels, space)
         copy(pointer(space, LOSS), base, count)
         copy(pointer(space, SLOPE), centre, count)
         for i in range(count):
@@ -217,9 +292,12 @@ def _tilted(
             if widest < sharpness[i] <= _NARROW:
                 widest = sharpness[i]
             sums[i] = sums[RUN + i] = sums[2 * RUN + i] = 0.0
+            for j in range(own):
+                own_sums[j * RUN + i] = 0.0
         rule = _rule_for(widest)
         for k in range(_ORDERS[rule]):
-            _at_node(link, count, means, sds, rules[rule, 0, k], labels, space)
+            _hermite_nodes(count, means, sds, rules[rule, 0, k], space)
+            _evaluate(link, len(out), count, labels, space)
             for i in range(0, count, LANES):
                 times = load(pointer(power, start), i, count - i)
                 rise = load(space, LOSS + i, LANES) - load(base, i, LANES)
@@ -229,6 +307,9 @@ def _tilted(
                 store(sums, i, LANES, load(sums, i, LANES) + weight)
                 store(sums, RUN + i, LANES, load(sums, RUN + i, LANES) + weight * slope)
                 store(sums, 2 * RUN + i, LANES, load(sums, 2 * RUN + i, LANES) + weight * bend)
+                for j in range(own):
+                    value = weight * load(space, _place(3 + j) + i, LANES)
+                    store(own_sums, j * RUN + i, LANES, load(own_sums, j * RUN + i, LANES) + value)
         for i in range(count):
             row, variance = start + i, sds[i] * sds[i]
             if sharpness[i] <= _NARROW:
@@ -237,23 +318,29 @@ def _tilted(
                 bend = sums[2 * RUN + i] / sums[i] + extra * extra
                 log_integral, shrink = math.log(sums[i]) - power[row] * base[i], 1 - bend * variance
                 pull = power[row] * centre[i] + extra
+                for j in range(own):
+                    out[3 + j, row] = -power[row] * own_sums[j * RUN + i] / sums[i]
             else:
                 log_integral, pull, shrink = _tilt_wide(
-                    link, mean[row], variance, y[row], power[row], space, widths
+                    link, mean[row], variance, rows_from(link, y, row), power[row], space, out, row
                 )
                 bend = (1 - shrink) / variance
             out[0, row], out[1, row], out[2, row] = log_integral, pull, max(bend / shrink, 0.0)
 
 
-def tilted(link: int, mean: Array, variance: Array, y: Array, power: Array) -> Array:
+def tilted(
+    link: Array, mean: Array, variance: Array, y: Array, power: Array, by_own: bool = False
+) -> Array:
     """Match a Gaussian to each row's N(η; mean, variance) × exp(-power × loss).
 
     Returns
     -------
     ndarray of shape (3, n)
         The log of its integral; the pull, such that its mean is ``mean - variance × pull``; and
-        the precision that it has beyond ``1 / variance``.
+        the precision that it has beyond ``1 / variance``. With ``by_own``, further rows have the
+        log integral's derivative in each own parameter.
     """
-    out = np.empty((3, len(mean)))
-    _tilted(link, _rules(), frozen(mean), np.sqrt(variance), frozen(y), frozen(power), out)
+    out = np.empty((3 + int(link[COUNT]) if by_own else 3, len(mean)))
+    sd = np.sqrt(variance)
+    tilted_terms(link, rules(), frozen(mean), sd, frozen(y.ravel()), frozen(power), out)
     return out

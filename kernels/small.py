@@ -31,7 +31,7 @@ def _solve(A: Array, b: Array) -> float:
 @kernel
 def newton_steps(
     rows: tuple[Array, Array],
-    link: int,
+    link: Array,
     data: tuple[Array, Array, Array],
     prior: tuple[Array, Array],
     theta: tuple[Array, Array, Array],

@@ -11,6 +11,7 @@ from fastapprox._errors import require
 from fastapprox._layout import Layout
 from fastapprox._types import PerRow
 from fastapprox.assess.loo import loo, regression_of, total_and_error
+from fastapprox.glm.likelihoods.family import response_column
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.model import Model
 from fastapprox.results.result import Result
@@ -65,8 +66,8 @@ class Comparison:
 
 def _same_responses(first: Likelihood, second: Likelihood) -> bool:
     def vectors(of: Likelihood) -> list[PerRow]:
-        y, trials = (of.observed.y, None) if of.observed else (of.data.y, of.trials)
-        return [1.0 if v is None else v for v in (y, of.frequencies, trials)]
+        y = response_column(of.data.y)
+        return [1.0 if v is None else v for v in (y, of.frequencies, of.trials)]
 
     pairs = zip(vectors(first), vectors(second), strict=True)
     return first.rows.n == second.rows.n and all(np.all(a == b) for a, b in pairs)

@@ -1,6 +1,5 @@
 """What the models with a dispersion share: it is given, learned, or carried from an earlier fit."""
 
-import math
 from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
@@ -8,24 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastapprox._arguments import as_real
-from fastapprox._types import Array
 from fastapprox.glm.building.prior import AnyPrior, Stated
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.model import RegressionModel
 from fastapprox.priors.dispersion import CarriedDispersion, Dispersion
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
-
-_SERIES = 15.0  # from here on, four terms of Stirling's series err by under 1e-13
-
-
-def stirling_error(x: Any) -> Array:
-    """Log Γ(x) less Stirling's formula, with none of the cancellation in that difference."""
-    from scipy.special import gammaln
-
-    s = 1 / np.square(x)
-    series = (1 / 12 - s * (1 / 360 - s * (1 / 1260 - s / 1680))) / x
-    direct = gammaln(x) - (x - 0.5) * np.log(x) + x - math.log(2 * math.pi) / 2
-    return np.where(x < _SERIES, direct, series)
 
 
 def as_positive(value: Any, name: str) -> float | None:
@@ -48,7 +34,7 @@ def _carried(usual: Dispersion, earlier: Any, like: Likelihood) -> Dispersion:
     values = usual.unconstrained(hyper._draws._points[hyper.names.index(usual.name)])
     mean, sd = values.mean(), values.std()
     if not np.ptp(values):  # held at its mode: so the information of as many rows like these
-        share = like.dispersed.typical_share(like.share[0], usual.natural(mean))
+        share = like.dispersed.at(max(mean, usual.low)).typical_share(like.share[0])
         sd = min((2 * earlier.n_obs) ** -0.5 / share, 3.0)
     limits = {"low": min(usual.low, mean - 10), "high": max(usual.high, mean + 10)}
     return CarriedDispersion(**{**vars(usual), **limits, "start": mean, "prior": sd})
@@ -64,10 +50,8 @@ class DispersedModel(RegressionModel):
         """The hyperparameter, with its default prior."""
 
     def _with_dispersion(self, likelihood: Likelihood, prior: Any, vectors: Any) -> Likelihood:
-        likelihood = replace(likelihood, observed=likelihood.data)
         if self._known is not None:
-            likelihood = replace(likelihood, family=type(likelihood.dispersed)(self._known))
-            return likelihood.given(self._known)
+            return likelihood.with_family(type(likelihood.dispersed)(self._known))
         dispersion = _carried(self._dispersion(likelihood), prior, likelihood)
         if isinstance(prior, Flat):
             dispersion = replace(dispersion, prior=None)

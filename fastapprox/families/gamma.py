@@ -9,15 +9,16 @@ from fastapprox._arguments import refuse_where
 from fastapprox._types import Array
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
-from fastapprox.families.dispersed import ShapeModel, stirling_error
+from fastapprox.families.dispersed import ShapeModel
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.inference.noise import GAMMA
-from fastapprox.kernels.families.gamma import gamma
+from fastapprox.kernels.families.gamma import gamma, gamma_derivatives
 from fastapprox.kernels.link import Link
+from fastapprox.kernels.log_gamma import stirling_error
 from fastapprox.priors.dispersion import Dispersion
 
 _PERFECT = (
@@ -32,18 +33,25 @@ class GammaFamily(LogLink, Dispersed):
     name = "Gamma"
     noise = GAMMA
     ratio_name = "mean ratio"
-    link = Link(gamma)
+    exponent = -2.0
+    scales_loss = True
+    link = Link(gamma, gamma_derivatives, own=1)
 
-    def constants(self, y: Array, power: Any) -> Array:
-        """The loss where the mean is ``y``."""
-        return np.log(y) + ((LOG_2PI - np.log(power)) / 2 + stirling_error(power))
+    def constant_terms(self, y: Array) -> Array:
+        """The loss where the mean is ``y``, and its derivatives."""
+        shape = self.loss_scale
+        error, first, second = stirling_error(shape)
+        out = np.empty((3, len(y)))
+        out[0] = np.log(y) + (LOG_2PI / 2 + self.own[0] + error)
+        out[1] = 1 - 2 * shape * first
+        out[2] = 4 * shape * (first + shape * second)
+        return out
 
-    def summed_constants(self, y: Array, frequency: Array | None, dispersions: Array) -> Array:
-        """The rows' part and the shape's are separate."""
+    def merged(self, y: Array, frequency: Array | None) -> Array:
+        """The geometric mean."""
         count = len(y) if frequency is None else frequency.sum()
-        return weighted(np.log(y), frequency).sum() + count * self.constants(
-            np.ones(1), dispersions
-        )
+        mean_log = weighted(np.log(y), frequency).sum() / count if count else 0.0
+        return np.array([[math.exp(mean_log)], [count]])
 
     def predictor_for(self, share: float, weight: float) -> float:
         """The log of the mean."""
@@ -52,7 +60,7 @@ class GammaFamily(LogLink, Dispersed):
     def expected(self, mean: Array, variance: Array, y: Array) -> Array:
         """In closed form: the terms at η - variance / 2, with that shift put back in the loss."""
         out = self.terms(mean - variance / 2, y)
-        out[0] += variance / 2
+        out[0] += self.loss_scale * variance / 2
         return out
 
 
@@ -83,4 +91,6 @@ class Gamma(ShapeModel):
     def _dispersion(self, likelihood: Likelihood) -> Dispersion:
         limits = math.log(1e-5), math.log(1e2)
         words: Any = {"vanishing": _PERFECT, "essential": True}
-        return Dispersion("shape", math.log(0.7), *limits, 1.0, exponent=-2, **words)
+        return Dispersion(
+            "shape", math.log(0.7), *limits, 1.0, exponent=GammaFamily.exponent, **words
+        )

@@ -7,17 +7,23 @@ from typing import Any
 import numpy as np
 
 from fastapprox._arguments import is_dask, refuse_where
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.families.dispersed import DispersedModel, as_positive
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.building.prior import AnyPrior, Stated
 from fastapprox.glm.likelihoods.dispersed import Dispersed
-from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.family import Responses, response_column, weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
+from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.inference.noise import NORMAL
-from fastapprox.kernels.families.linear import linear
+from fastapprox.kernels.families.linear import (
+    known_sds,
+    known_sds_derivatives,
+    linear,
+    linear_derivatives,
+)
 from fastapprox.kernels.link import Link
 from fastapprox.priors.dispersion import Dispersion
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
@@ -32,28 +38,19 @@ def _mean(rows: Rows, data: Responses, total: float, about: float = 0.0, power: 
     """A moment of ``y`` less its offset."""
 
     def summed(y: Array, weight: Array | None, offset: Array | None) -> Any:
+        y = response_column(y)
         gaps = y - about if offset is None else y - offset - about
         return weighted(gaps**power, weight).sum()
 
     return float(rows.sum(summed, *data)) / total
 
 
-class LinearFamily(Dispersed):
+class NormalNoise(Pointwise):
     """y is normal about η."""
 
-    name = "Linear"
     noise = NORMAL
     prior_caps = 2.5, 2.5
     quadratic = True
-    link = Link(linear)
-
-    def power(self, dispersion: Any) -> Any:
-        """The noise's precision."""
-        return dispersion**-2.0
-
-    def constants(self, y: Array, power: Any) -> Array:
-        """The normal density's."""
-        return np.broadcast_arrays((LOG_2PI - np.log(power)) / 2, y)[0]
 
     def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
         """The mean and sd of ``y``; with no intercept, zero and its root mean square."""
@@ -80,13 +77,67 @@ class LinearFamily(Dispersed):
     def expected(self, mean: Array, variance: Array, y: Array) -> Array:
         """In closed form."""
         out = self.terms(mean, y)
-        out[0] += variance / 2
+        out[0] += out[2] * variance / 2
         return out
 
     def tilted(self, mean: Array, variance: Array, y: Array, power: Array) -> Array:
         """In closed form."""
-        pull = (mean - y) * power / (1 + power * variance)
-        return np.stack([-(np.log1p(power * variance) + pull * (mean - y)) / 2, pull, power])
+        loss, slope, precision = power * self.terms(mean, y)
+        ratio = precision * variance
+        return np.stack([-np.log1p(ratio) / 2 - loss / (1 + ratio), slope / (1 + ratio), precision])
+
+
+class LinearFamily(NormalNoise, Dispersed):
+    """All rows have the same noise sd."""
+
+    name = "Linear"
+    exponent = 1.0
+    scales_loss = True
+    link = Link(linear, linear_derivatives, own=1)
+
+    def constant_terms(self, y: Array) -> Array:
+        """The normal density's constant, and its derivatives."""
+        return np.array([[LOG_2PI / 2 + self.own[0]], [1.0], [0.0]]).repeat(len(y), 1)
+
+    def merged(self, y: Array, frequency: Array | None) -> Array:
+        """Only their number matters."""
+        return np.array([[0.0], [len(y) if frequency is None else frequency.sum()]])
+
+
+class KnownSdsFamily(NormalNoise):
+    """Each row has a known noise sd, in the second column of ``y``."""
+
+    name = "Linear"
+    link = Link(known_sds, known_sds_derivatives, width=2)
+
+    def __init__(self, mean_precision: float) -> None:
+        self._mean_precision = mean_precision
+
+    @property
+    def loss_scale(self) -> float:
+        """The rows' mean precision."""
+        return self._mean_precision
+
+
+def _known_sd_constants(y: Array, trials: None) -> Array:
+    return np.log(y[:, 1]) + LOG_2PI / 2
+
+
+def _with_known_sds(likelihood: Likelihood, sd: PerRow) -> Likelihood:
+    rows = likelihood.rows
+    y = rows.place(rows.map(lambda *columns: np.column_stack(columns), (2,), likelihood.data.y, sd))
+
+    def sums(y: Array, frequency: Array | None) -> Array:
+        return weighted(np.stack([y[:, 1] ** -2, _known_sd_constants(y, None)]), frequency).sum(1)
+
+    precision, constant = rows.sum(sums, y, likelihood.frequencies).tolist()
+    return replace(
+        likelihood,
+        family=KnownSdsFamily(precision / likelihood.total),
+        data=likelihood.data._replace(y=y),
+        constant=constant,
+        constants=_known_sd_constants,
+    )
 
 
 class Linear(DispersedModel):
@@ -147,4 +198,4 @@ class Linear(DispersedModel):
             return super()._with_dispersion(likelihood, prior, vectors)
         sd = per_row_numbers(vectors["noise_sd"], "noise_sd", likelihood.rows, signed=True)
         refuse_where((sd < 1e-140) | (sd > 1e140), sd, "noise_sd", "It must be positive.")
-        return replace(likelihood, observed=likelihood.data).given(likelihood.rows.place(sd))
+        return _with_known_sds(likelihood, likelihood.rows.place(sd))

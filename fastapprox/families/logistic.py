@@ -8,7 +8,7 @@ from fastapprox._types import Array
 from fastapprox.families.binary import BinaryModel
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.inference.noise import BINARY
-from fastapprox.kernels.families.logistic import logistic
+from fastapprox.kernels.families.logistic import logistic, logistic_derivatives
 from fastapprox.kernels.link import Link
 
 
@@ -17,7 +17,7 @@ class LogisticFamily(Pointwise):
 
     name = "Logistic"
     ratio_name = "odds ratio"
-    link = Link(logistic)
+    link = Link(logistic, logistic_derivatives)
     noise = BINARY
 
     def response(self, eta: Array) -> Array:

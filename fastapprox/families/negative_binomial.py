@@ -4,63 +4,66 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from fastapprox._types import Array
 from fastapprox.design.rows import Rows
-from fastapprox.families.dispersed import ShapeModel, stirling_error
+from fastapprox.families.dispersed import ShapeModel
 from fastapprox.families.responses import RATES, by_count, read_counts
-from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.likelihoods.dispersed import Dispersed
-from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.inference.noise import NEGATIVE_BINOMIAL
-from fastapprox.kernels.families.negative_binomial import negative_binomial
+from fastapprox.kernels.families.negative_binomial import (
+    negative_binomial,
+    negative_binomial_derivatives,
+)
 from fastapprox.kernels.link import Link
+from fastapprox.kernels.log_gamma import log_ways
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.dispersion import Dispersion
 
+# From the log ways and their derivatives in log(shape), which is -2 own, to the constant's.
+_BY_OWN = np.array([[-1.0], [2.0], [-4.0]])
 _POISSON = (
     "The counts show no overdispersion, so {} runs to infinity and this is the Poisson fit. "
     "fa.Poisson gives it directly."
 )
 
 
-def _log_ways(counts: Array, shape: Any) -> Array:
-    """The log of Γ(count + shape) / (Γ(shape) count!), with the large terms cancelled by hand."""
-    from scipy.special import xlog1py
-
-    rising = (shape - 0.5) * np.log1p(counts / shape) + xlog1py(counts, (shape - 1) / (counts + 1))
-    errors = stirling_error(counts + shape) - stirling_error(shape) - stirling_error(counts + 1)
-    return rising + errors + 1 - (LOG_2PI + np.log1p(counts)) / 2
-
-
 class NegativeBinomialFamily(LogLink, Dispersed):
-    """E[y] = exp(η). The kernel takes the count and its mean over the shape."""
+    """E[y] = exp(η), with the variance μ + μ² / shape."""
 
     name = "NegativeBinomial"
     noise = NEGATIVE_BINOMIAL
     ratio_name = "rate ratio"
-    link = Link(negative_binomial)
+    exponent = -2.0
+    link = Link(negative_binomial, negative_binomial_derivatives, own=1)
 
-    def standardised(self, y: Any, offset: Any, dispersion: Any) -> tuple[Any, Any]:
-        """Both over the shape."""
-        return y / dispersion, (np.zeros_like(y) if offset is None else offset) - np.log(dispersion)
+    def constant_terms(self, y: Array) -> Array:
+        """Minus the log of the number of ways, and its derivatives."""
+        out = np.empty((3, len(y)))
+        log_ways(frozen(np.ascontiguousarray(y)), math.exp(-2 * self.own[0]), out)
+        out *= _BY_OWN
+        return out
 
-    def constants(self, y: Array, power: Any) -> Array:
-        """Minus the log of the number of ways."""
-        shape = float(np.max(power, initial=0))  # which all rows share
-        return -by_count(lambda counts: _log_ways(counts, shape), np.rint(y * shape))
+    def constants(self, y: Array, trials: Any) -> Array:
+        """From a table, where the counts are small."""
+        return by_count(lambda counts: self.constant_terms(counts)[0], y)
 
-    def summed_constants(self, y: Array, frequency: Array | None, dispersions: Array) -> Array:
-        """From how often each count occurs, where they are few."""
-        if y.max() < 30 * len(y):
-            tally = np.bincount(y.astype(np.intp), frequency)
-            y, frequency = np.flatnonzero(tally).astype(float), tally[tally != 0]
-        return -weighted(_log_ways(y, dispersions[:, None]), frequency).sum(1)
+    def merged(self, y: Array, frequency: Array | None) -> Array:
+        """How often each count occurs."""
+        if y.max(initial=0) < 30 * len(y):
+            places = y.astype(np.intp)
+            counts = np.arange(y.max() + 1)
+        else:
+            counts, places = np.unique(y, return_inverse=True)
+        totals = np.bincount(places, frequency)
+        return np.array([counts[totals > 0], totals[totals > 0]])
 
     def noise_share(self, eta: Array) -> Array:
         """μ / (μ + shape)."""
-        return self.terms(eta, np.zeros(len(eta)))[1]
+        return expit(eta + 2 * self.own[0])
 
 
 class NegativeBinomial(ShapeModel):
@@ -83,4 +86,7 @@ class NegativeBinomial(ShapeModel):
         # At the floor, the dispersion adds a ten-thousandth to the largest count's variance.
         largest = float(likelihood.rows.max(lambda y: y, likelihood.data.y))
         limits = math.log(1e-4 / (1 + largest)) / 2, math.log(1e3)
-        return Dispersion("shape", math.log(0.7), *limits, 1.0, exponent=-2, vanishing=_POISSON)
+        exponent = NegativeBinomialFamily.exponent
+        return Dispersion(
+            "shape", math.log(0.7), *limits, 1.0, exponent=exponent, vanishing=_POISSON
+        )

@@ -10,7 +10,7 @@ from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.glm.model import RegressionModel
 from fastapprox.inference.noise import POISSON
-from fastapprox.kernels.families.poisson import poisson
+from fastapprox.kernels.families.poisson import poisson, poisson_derivatives
 from fastapprox.kernels.link import Link
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 
@@ -20,7 +20,7 @@ class PoissonFamily(LogLink):
 
     name = "Poisson"
     ratio_name = "rate ratio"
-    link = Link(poisson)
+    link = Link(poisson, poisson_derivatives)
     noise = POISSON
 
     def expected(self, mean: Array, variance: Array, y: Array) -> Array:

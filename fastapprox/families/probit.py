@@ -8,7 +8,7 @@ from fastapprox._types import Array
 from fastapprox.families.binary import BinaryModel
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.inference.noise import BINARY
-from fastapprox.kernels.families.probit import probit
+from fastapprox.kernels.families.probit import probit, probit_derivatives
 from fastapprox.kernels.link import Link
 
 
@@ -17,7 +17,7 @@ class ProbitFamily(Pointwise):
 
     name = "Probit"
     ratio_remarks = ("A probit model's exp(mean) is not an odds ratio.",)
-    link = Link(probit)
+    link = Link(probit, probit_derivatives)
     noise = BINARY
 
     def response(self, eta: Array) -> Array:

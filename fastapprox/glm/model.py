@@ -212,8 +212,8 @@ class RegressionModel(Model):
                 fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.leading)
             )
         if fit.hyper.names[-1:] == ["noise_sd"] and not fit.hyper.sd[-1]:
-            rows, observed = self._objective.rows, self._objective.likelihood.observed
-            weight = observed and observed.weight
+            rows = self._objective.rows
+            weight = self._objective.likelihood.frequencies
             count = rows.n if weight is None else rows.sum(np.sum, weight)
             freedom = float(count - len(self._objective.fixed_effects))
             predictor = replace(predictor, freedom=max(freedom, 1.0))

@@ -1,12 +1,23 @@
-"""The gamma likelihood with a log link, for a shape of 1."""
+"""The gamma likelihood with a log link. Its own parameter is log(1 / √shape)."""
 
 from typing import Any
 
 from fastapprox.kernels.elementary import exp, log
+from fastapprox.kernels.runtime.jit import helper
 
 
-def gamma(eta: Any, y: Any) -> tuple[Any, Any, Any]:
-    """Half the deviance, which stays small when a large shape multiplies it."""
+def gamma(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:
+    """The shape times half the deviance, which stays small however large the shape is."""
+    shape = exp(-2.0 * own)
     log_ratio = log(y) - eta
     ratio = exp(log_ratio)
-    return (ratio - 1.0) - log_ratio, 1.0 - ratio, ratio
+    return shape * ((ratio - 1.0) - log_ratio), shape * (1.0 - ratio), shape * ratio
+
+
+_gamma = helper(gamma)
+
+
+def gamma_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]:
+    """Every term is proportional to exp(-2 own)."""
+    loss, slope, curvature = _gamma(eta, y, own)
+    return -curvature, -2.0 * loss, -2.0 * slope, -2.0 * curvature, 4.0 * loss

@@ -1,11 +1,35 @@
-"""The normal likelihood, for noise of unit variance."""
+"""The normal likelihood. The noise's log sd is its own parameter, or each row has a known sd."""
 
 from typing import Any
 
+from fastapprox.kernels.elementary import exp
+from fastapprox.kernels.runtime.jit import helper
 from fastapprox.kernels.simd import full
 
 
-def linear(eta: Any, y: Any) -> tuple[Any, Any, Any]:
-    """Half the squared residual."""
-    residual = eta - y
-    return 0.5 * residual * residual, residual, full(1.0)
+def linear(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:
+    """Half the squared residual, over the noise's variance."""
+    precision = exp(-2.0 * own)
+    slope = precision * (eta - y)
+    return 0.5 * slope * (eta - y), slope, precision
+
+
+_linear = helper(linear)
+
+
+def linear_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]:
+    """Every term is proportional to exp(-2 own)."""
+    loss, slope, curvature = _linear(eta, y, own)
+    return full(0.0), -2.0 * loss, -2.0 * slope, -2.0 * curvature, 4.0 * loss
+
+
+def known_sds(eta: Any, y: Any, sd: Any) -> tuple[Any, Any, Any]:
+    """Half the squared residual, over the row's variance."""
+    precision = 1.0 / (sd * sd)
+    slope = precision * (eta - y)
+    return 0.5 * slope * (eta - y), slope, precision
+
+
+def known_sds_derivatives(eta: Any, y: Any, sd: Any) -> tuple[Any]:
+    """The loss is quadratic."""
+    return (full(0.0),)

@@ -15,3 +15,12 @@ def logistic(eta: Any, y: Any) -> tuple[Any, Any, Any]:
     against = where(positive, 1.0 - y, y)
     slope = against - rarer
     return log1p(tail) + against * abs(eta), where(positive, slope, -slope), rarer * likelier
+
+
+def logistic_derivatives(eta: Any, y: Any) -> tuple[Any]:
+    """The third derivative is p (1 - p) (1 - 2p)."""
+    tail = exp(-abs(eta))
+    likelier = 1.0 / (1.0 + tail)
+    rarer = tail * likelier
+    third = rarer * likelier * (rarer - likelier)
+    return (where(eta > 0.0, third, -third),)

@@ -1,20 +1,49 @@
-"""The negative binomial likelihood, for each unit of its shape."""
+"""The negative binomial likelihood with a log link. Its own parameter is log(1 / √shape).
+
+With the log odds x = η - log(shape), the loss is the logistic one of ``y`` successes and ``shape``
+failures: y softplus(-x) + shape softplus(x).
+"""
 
 from typing import Any
 
 from fastapprox.kernels.elementary import exp, log1p
+from fastapprox.kernels.runtime.jit import helper
 from fastapprox.kernels.simd import where
 
 
-def negative_binomial(eta: Any, y: Any) -> tuple[Any, Any, Any]:
-    """The logistic loss of ``y`` successes and one failure; both arguments are over the shape.
-
-    The share y / (1 + y) is never formed, since it would round away the failure of a huge count.
-    """
-    tail = exp(-abs(eta))
+@helper
+def _logistic(x: Any) -> tuple[Any, Any, Any, Any]:
+    """σ(x), σ(-x), softplus(x) and softplus(-x), none by a subtraction."""
+    tail = exp(-abs(x))
     likelier = 1.0 / (1.0 + tail)
     rarer = tail * likelier
-    positive = eta > 0.0
-    loss = (1.0 + y) * log1p(tail) + where(positive, 1.0, y) * abs(eta)
-    slope = where(positive, likelier - y * rarer, rarer - y * likelier)
-    return loss, slope, (1.0 + y) * rarer * likelier
+    least = log1p(tail)
+    positive = x > 0.0
+    return (
+        where(positive, likelier, rarer),
+        where(positive, rarer, likelier),
+        least + where(positive, x, 0.0),
+        least - where(positive, 0.0, x),
+    )
+
+
+def negative_binomial(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:
+    """The loss without the log of the number of ways."""
+    shape = exp(-2.0 * own)
+    p, q, failure_loss, success_loss = _logistic(eta + 2.0 * own)
+    return shape * failure_loss + y * success_loss, shape * p - y * q, (shape + y) * p * q
+
+
+def negative_binomial_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]:
+    """The own parameter multiplies the shape by exp(-2 own), and adds 2 own to x."""
+    shape = exp(-2.0 * own)
+    p, q, failure_loss, _ = _logistic(eta + 2.0 * own)
+    slope = shape * p - y * q
+    third = (shape + y) * p * q * (q - p)
+    return (
+        third,
+        2.0 * (slope - shape * failure_loss),
+        -2.0 * p * slope,
+        2.0 * (third - shape * p * q),
+        4.0 * (shape * (failure_loss - p) - p * slope),
+    )

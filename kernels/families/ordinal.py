@@ -31,3 +31,16 @@ def ordinal(eta: Any, y: Any) -> tuple[Any, Any, Any]:
         where(gap, pull + bend * beyond, slope),
         where(gap, bend, rarer * likelier),
     )
+
+
+def ordinal_derivatives(eta: Any, y: Any) -> tuple[Any]:
+    """The third derivative, which is zero on the parabola."""
+    gap = y < 0.0
+    power = where(gap, -y * eta, abs(eta))
+    tail = exp(-power)
+    likelier = 1.0 / (1.0 + tail)
+    rarer = tail * likelier
+    third = rarer * likelier * (rarer - likelier)
+    ratio = y / where(power < 1e-4, power * (1.0 - power * (0.5 - power * (1 / 6))), 1.0 - tail)
+    of_gap = where(eta > LEAST_GAP, ratio * ratio * ratio * tail * (1.0 + tail), 0.0)
+    return (where(gap, of_gap, where(eta > 0.0, third, -third)),)

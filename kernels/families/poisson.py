@@ -9,3 +9,8 @@ def poisson(eta: Any, y: Any) -> tuple[Any, Any, Any]:
     """The loss without log y!."""
     rate = exp(eta)
     return rate - y * eta, rate - y, rate
+
+
+def poisson_derivatives(eta: Any, y: Any) -> tuple[Any]:
+    """The third derivative is the rate too."""
+    return (exp(eta),)

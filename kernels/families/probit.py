@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox.kernels.elementary import exp, log, log1p, polynomial
+from fastapprox.kernels.runtime.jit import helper
 from fastapprox.kernels.simd import where
 
 _BEND = 5.0  # t = (a - _BEND) / (a + _BEND) maps the half line to [-1, 1)
@@ -32,19 +33,38 @@ def _interpolate(degree: int = 26) -> list[float]:
 _scaled_excess = polynomial(_interpolate())
 
 
-def probit(eta: Any, y: Any) -> tuple[Any, Any, Any]:
-    """Both outcomes' terms follow from the hazard at |η|, with no cancellation in either tail."""
-    a = abs(eta)
+@helper
+def _hazards(a: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """For a ≥ 0: φ / Φ(-a), that less a, φ / Φ(a), Φ(-a), and -log φ."""
     inverse = 1.0 / (a + _BEND)
     excess = _scaled_excess((a - _BEND) * inverse) * inverse
     hazard = a + excess
     surprise = 0.5 * a * a + _LOG_ROOT_2PI
     density = exp(-surprise)
     rarer = density / hazard
-    pull = density / (1.0 - rarer)
+    return hazard, excess, density / (1.0 - rarer), rarer, surprise
+
+
+def probit(eta: Any, y: Any) -> tuple[Any, Any, Any]:
+    """Both outcomes' terms follow from the hazard at |η|, with no cancellation in either tail."""
+    a = abs(eta)
+    hazard, excess, reverse, rarer, surprise = _hazards(a)
     positive = eta > 0.0
-    against, along = where(positive, 1.0 - y, y), where(positive, y, 1.0 - y)
+    against = where(positive, 1.0 - y, y)
+    along = where(positive, y, 1.0 - y)
     loss = against * (surprise + log(hazard)) - along * log1p(-rarer)
-    slope = against * hazard - along * pull
-    curvature = against * hazard * excess + along * pull * (pull + a)
+    slope = against * hazard - along * reverse
+    curvature = against * hazard * excess + along * reverse * (reverse + a)
     return loss, where(positive, slope, -slope), curvature
+
+
+def probit_derivatives(eta: Any, y: Any) -> tuple[Any]:
+    """The third derivative, from the hazard's own: hazard × excess."""
+    a = abs(eta)
+    hazard, excess, reverse, _, _ = _hazards(a)
+    positive = eta > 0.0
+    # Far out, the exact form cancels all its digits, and its leading term takes over.
+    unlikely = where(a < 300.0, hazard * (excess * (excess + hazard) - 1.0), 2.0 / (a * a * a))
+    likely = reverse * (1.0 - (reverse + a) * (2.0 * reverse + a))
+    third = where(positive, 1.0 - y, y) * unlikely + where(positive, y, 1.0 - y) * likely
+    return (where(positive, third, -third),)

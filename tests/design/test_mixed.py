@@ -33,7 +33,7 @@ def test_every_pass(intercept, dense):
 
     y, (bias, slopes) = frozen(1.0 * (tau > 0.5)), rows.inward(V[:, 0])
     gradient, second = np.zeros((31, 1)), np.empty(700)
-    point = bias[0], frozen(slopes[:, 0]), LogisticFamily.link.address
+    point = bias[0], frozen(slopes[:, 0]), LogisticFamily().handle
     loss = rows.block.loss_gradient(*point, y, NOTHING, NOTHING, gradient[:, 0], second)
     eta = Z @ V[:, 0]
     p = 1 / (1 + np.exp(-eta))

@@ -20,7 +20,7 @@ def cases(dtype, heights=HEIGHTS):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_gradient(dtype, family):
-    address = FAMILIES[family].link.address
+    address = FAMILIES[family].handle
     for rng, rows, Z in cases(dtype, HEIGHTS if family == "logistic" else [9, 257]):
         n, p = Z.shape
         w, y, plain = rng.normal(0, p**-0.5, p), rng.random(n), rng.random() < 0.5

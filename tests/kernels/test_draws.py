@@ -17,7 +17,7 @@ def compare(family, n, d, k, dtype=np.float64, plain=False):
     design = np.c_[np.ones(n), X - centre]
     losses, slopes, _ = weights * terms(family, (design @ W).T + offset, y)
     vectors = [NOTHING] * 2 if plain else [given(weights), given(offset)]
-    data = FAMILIES[family].link.address, given(y), *vectors
+    data = FAMILIES[family].handle, given(y), *vectors
     for gradient in (None, output(np.ones((d + 1, k)))):
         loss = output(np.ones(k))
         add_losses(given(X, dtype), given(centre), W[0], W[1:], data, loss, gradient)
@@ -41,7 +41,7 @@ def test_any_number_of_columns_and_draws(k, dtype):
 
 def test_a_row_of_weight_zero_may_overflow():
     X, y, weights = given([[1e4], [1.0]]), given([1.0, 1.0]), given([0.0, 1.0])
-    data = FAMILIES["poisson"].link.address, y, weights, NOTHING
+    data = FAMILIES["poisson"].handle, y, weights, NOTHING
     loss, gradient = np.zeros(8), np.zeros((2, 8))
     add_losses(X, given([0.0]), np.zeros(8), np.ones((1, 8)), data, loss, gradient)
     np.testing.assert_allclose([loss, *gradient], np.e - 1)
@@ -62,7 +62,7 @@ def test_sparse_rows(k):
         rest = read_block(sparse.csr_array(X * ~np.isin(np.arange(9), apart)))
         arrays = *rest.arrays, given(X[:, apart]), apart
         losses, slopes, _ = weights * terms("logistic", (design @ W).T + offset, y)
-        data = FAMILIES["logistic"].link.address, given(y), given(weights), given(offset)
+        data = FAMILIES["logistic"].handle, given(y), given(weights), given(offset)
         for gradient in (None, output(np.ones((10, k)))):
             loss = output(np.ones(k))
             add_sparse_losses(arrays, W[0], W[1:], data, loss, gradient)

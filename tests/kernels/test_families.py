@@ -60,7 +60,7 @@ def test_the_response_and_its_inverse(family, mean):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_number_of_rows_and_draws(family):
-    rng, address = np.random.default_rng(0), FAMILIES[family].link.address
+    rng, address = np.random.default_rng(0), FAMILIES[family].handle
     for n in HEIGHTS:
         eta, y, out = rng.normal(size=(3, n)), rng.random(n), output(np.zeros((3, n)))
         link.pointwise(address, given(eta[0]), given(y), out)

@@ -15,7 +15,7 @@ def compare(family, X, mean, offsets, dtype=np.float64):
     design = np.c_[np.ones(n), X - centre]
     eta, moves = design @ mean + shift, (design @ offsets).T
     above, below = (weights * terms(family, eta + sign * moves, y) for sign in (1, -1))
-    data = FAMILIES[family].link.address, given(y), given(weights), given(shift)
+    data = FAMILIES[family].handle, given(y), given(weights), given(shift)
     found = at_pairs(given(X, dtype), given(centre), mean, offsets, data, True)
     change = np.abs(above - below).sum(2).max(1)
     assert_allclose(found.losses, [above[0].sum(1), below[0].sum(1)], 1e-12, 2e-6 * change[0])
@@ -63,6 +63,6 @@ def test_terms_that_cancel_are_multiplied_in_float64():
 def test_overflow_is_an_infinite_loss_unless_the_weight_is_zero():
     X, y, offsets = given([[1e4], [1.0]]), given([1.0, 1.0]), np.array([[0.0], [1.0]])
     for weights, expected in ([0.0, 1.0], np.e - 1), ([1.0, 1.0], np.inf):
-        data = FAMILIES["poisson"].link.address, y, given(weights), NOTHING
+        data = FAMILIES["poisson"].handle, y, given(weights), NOTHING
         found = at_pairs(X, given([0.0]), np.zeros(2), offsets, data, True)
         assert found.losses[0, 0] == pytest.approx(expected)

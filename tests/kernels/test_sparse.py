@@ -25,7 +25,7 @@ def cases(heights=HEIGHTS):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_gradient(family):
-    address = FAMILIES[family].link.address
+    address = FAMILIES[family].handle
     for rng, rows, Z in cases():
         n, p = Z.shape
         w, y, plain = rng.normal(0, p**-0.5, p), rng.random(n), rng.random() < 0.5

@@ -5,7 +5,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.families.logistic import LogisticFamily
 from fastapprox.inference.noise import CLASSES
-from fastapprox.kernels.families.ordinal import ordinal
+from fastapprox.kernels.families.ordinal import ordinal, ordinal_derivatives
 from fastapprox.kernels.link import Link
 
 
@@ -15,7 +15,7 @@ class OrdinalFamily(LogisticFamily):
     name = "Ordinal"
     ratio_remarks = ("Each odds ratio is that of a higher class against a lower, at any cut.",)
     noise = CLASSES
-    link = Link(ordinal)
+    link = Link(ordinal, ordinal_derivatives)
 
     def indispensable(self, y: Array) -> Array:
         """The gaps, without which nothing keeps the cutpoints in order."""

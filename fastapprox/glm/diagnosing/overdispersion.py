@@ -40,7 +40,7 @@ def overdispersion(
     likelihood = objective.likelihood
     family, stride = likelihood.family, 1 + likelihood.rows.n // _SAMPLE
     counts = family.noise is POISSON
-    if not counts and (likelihood.trials is None or likelihood.observed):
+    if not counts and likelihood.trials is None:
         return ()
     theta = objective.centring.seen_from(centring or Centring()).from_user(mean)
 

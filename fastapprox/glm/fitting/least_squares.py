@@ -13,7 +13,7 @@ from fastapprox.design.curvature import Gram
 from fastapprox.design.local import LocalRows
 from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.fitting.laplace import laplace
-from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.family import Responses, response_column
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Solver, Warm
 from fastapprox.inference.model import Fit
@@ -29,12 +29,13 @@ def least_squares(
     """What Laplace, VI and EP all give: one factor, and one step."""
     if not solver.exact:
         return laplace(objective, solver, settings, warm)
-    y, weight, _ = objective.likelihood.data
-    if (inverse := solver.invert(objective, weight, None, settings.tol)) is None:
+    precisions = objective.likelihood.precisions()
+    if (inverse := solver.invert(objective, precisions, None, settings.tol)) is None:
         raise failures.singular(objective, objective.prior.mean, None)
     (form, factor), start = inverse, objective.start() if settings.start is None else settings.start
     # The rounding of each residual moves the mean by up to this many sds.
-    rounding = 1e-15 * math.sqrt(objective.rows.sum(lambda y, w: (y * y) @ w, y, weight))
+    y = response_column(objective.likelihood.data.y)
+    rounding = 1e-15 * math.sqrt(objective.rows.sum(lambda y, w: (y * y) @ w, y, precisions))
     mode = solver.refine(objective, start, factor, max(settings.tol, rounding))
     settings.report(0.0)
     evidence = objective.log_integral(mode.loss, form)
@@ -71,7 +72,8 @@ def condensed(objective: Regression) -> Regression:
     if 4 * count**2 > rows.entries or count**3 > 10 * rows.work * rows.gram_cost:
         return objective
     theta, products = _moments(objective)
-    table = _root(products) * math.sqrt(count / likelihood.total)
+    precision = likelihood.family.loss_scale
+    table = _root(products) * math.sqrt(count / (likelihood.total * precision))
     if rows.intercept:  # a reflection keeps the products, and makes the first column all ones
         sign = -math.copysign(1, table[:, 0].sum())
         normal = table[:, 0] - sign
@@ -79,12 +81,10 @@ def condensed(objective: Regression) -> Regression:
         table[:, 0] = 1
     X = np.ascontiguousarray(table[:, rows.intercept : -1])
     few = LocalRows(read_block(X), rows.intercept)
-    y, each = few.place(table[:, :-1] @ theta + table[:, -1]), np.full(count, 1 / count)
-    data, frequencies = Responses(y, few.place(each * likelihood.total)), None
-    if observed := likelihood.observed:
-        total = rows.sum(lambda y, w: weighted(np.ones(len(y)), w).sum(), *observed[:2])
-        observed = Responses(y, frequencies := few.place(each * total))
-    likelihood = replace(
-        likelihood, rows=few, data=data, observed=observed, frequencies=frequencies, trials=None
-    )
+    y = table[:, :-1] @ theta + table[:, -1]
+    if likelihood.data.y.ndim == 2:  # the rows have known sds, and the few get their average
+        y = np.column_stack([y, np.full(count, precision**-0.5)])
+    frequencies = few.place(np.full(count, likelihood.total / count))
+    data = Responses(few.place(y), frequencies)
+    likelihood = replace(likelihood, rows=few, data=data, frequencies=frequencies)
     return replace(objective, likelihood=likelihood, density=None)

@@ -17,9 +17,8 @@ from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import updated
 from fastapprox.glm.fitting.laplace import laplace
-from fastapprox.glm.hierarchy.dispersion_score import STEP
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
-from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Search, Warm
@@ -54,45 +53,39 @@ class _Slopes(NamedTuple):
 def _slopes(objective: Regression, theta: Array, value: float, stride: int = 1) -> _Slopes:
     """From every ``stride``-th row."""
     likelihood, rows = objective.likelihood, objective.rows
-    family, dispersion = likelihood.dispersed, likelihood.dispersion
-    assert dispersion is not None and likelihood.observed is not None
+    family, dispersion = likelihood.dispersed.at(value), likelihood.dispersion
+    assert dispersion is not None
     bias, slopes = rows.inward(theta)
-    sides = np.exp(dispersion.exponent * (value + STEP * np.array([-1, 0, 1])))
 
-    def step(total: Sums, block: Block, *observed: Any) -> None:
+    def step(total: Sums, block: Block, *data: Any) -> None:
         if stride > 1:
             block = block.ready(np.arange(0, block.shape[0], stride))
-            observed = tuple(v if v is None else frozen(v[::stride].copy()) for v in observed)
-        y, frequency, offset = observed
-        for i, side in enumerate(sides.tolist()):
-            (z, shift), power = family.standardised(y, offset, side), family.power(side)
-            if not (i and z is y):  # else the dispersion only multiplies the loss
-                pull = np.zeros((rows.d + 1, 1))
-                data = Responses(frozen(z), frequency, shift if shift is None else frozen(shift))
-                loss, tau = family.at_point(block, bias, slopes, data, pull, True)
-                terms = np.array([loss, tau.sum()])
-            total[0][i] += power * terms
-            total[1][i] += power * pull
-        total[0][:, 0] += family.summed_constants(y, frequency, sides)
-        total[2] += len(y) if frequency is None else frequency.sum(), weighted(y, frequency).sum()
+            data = tuple(v if v is None else frozen(v[::stride].copy()) for v in data)
+        y, frequency, offset = data
+        eta = linear_predictor(block, bias, slopes, offset)
+        terms = weighted(family.derivatives(eta, y), frequency)
+        counts, copies = family.merged(y, frequency)
+        total[0] += terms.sum(1)
+        total[1] += family.constant_terms(counts) @ copies
+        total[2] += copies.sum(), weighted(y, frequency).sum()
+        block.add_transposed(terms[5][:, None], total[3])
 
     def zero() -> Sums:
-        return Sums([np.zeros((3, 2)), np.zeros((3, rows.d + 1, 1)), np.zeros(2)])
+        return Sums([np.zeros(8), np.zeros(3), np.zeros(2), np.zeros((rows.d + 1, 1))])
 
-    work = Pass(step, zero, cost=3 / stride, entries=16 * CACHED * min(stride, 4))
-    sums, gradients, (count, tally) = rows.scan(work, *likelihood.observed)[0]
+    work = Pass(step, zero, cost=3 / stride, entries=4 * CACHED * min(stride, 4), extra=8)
+    sums, constant, (count, tally), cross = rows.scan(work, *likelihood.data)[0]
     if not count:  # the sample holds only rows of no weight
         return _slopes(objective, theta, value)
-    (below, middle, above), curvature = stride * sums.T
-    gradient, observed = (below - above) / (2 * STEP), (below + above - 2 * middle) / STEP**2
+    gradient = -stride * (sums[4] + constant[1])
+    observed = stride * (sums[7] + constant[2])
     if dispersion.prior is not None:
         _, slope, bend = dispersion.log_prior(value)
         # Integrating the coefficients out leaves their determinant, which grows with the curvature.
-        growth = math.log(curvature[2] / curvature[0]) / (2 * STEP)
+        growth = sums[6] / sums[2]
         gradient, observed = gradient + slope - objective.dim * growth / 2, observed + bend
-    cross = stride * rows.outward(gradients[2] - gradients[0])[:, 0] / (2 * STEP)
-    expected = 2 * stride * count * family.typical_share(tally / count, sides[1]) ** 2
-    return _Slopes(gradient, observed, expected, cross)
+    expected = 2 * stride * count * family.typical_share(tally / count) ** 2
+    return _Slopes(gradient, observed, expected, stride * rows.outward(cross)[:, 0])
 
 
 def _step(dispersion: Dispersion, value: float, slopes: _Slopes) -> float:

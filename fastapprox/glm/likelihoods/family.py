@@ -15,7 +15,11 @@ FAMILIES: dict[str, type["Family"]] = {}  # by the name that saved files hold
 
 
 class Responses(NamedTuple):
-    """Per-row values, as kernels take them. ``y`` is a class, a count or a share of trials."""
+    """Per-row values, as kernels take them.
+
+    ``y`` is a class, a number or a share of trials. If the family has further values for each row,
+    ``y`` is a matrix that has them after that first column. A weight is a frequency times trials.
+    """
 
     y: PerRow
     weight: PerRow | None = None
@@ -23,8 +27,18 @@ class Responses(NamedTuple):
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        """With an empty array for what is absent."""
-        return tuple(NOTHING if vector is None else vector for vector in self)
+        """With an empty array for what is absent, and ``y`` flat."""
+        y, weight, offset = self
+        return (
+            y if y.ndim == 1 else y.ravel(),
+            NOTHING if weight is None else weight,
+            NOTHING if offset is None else offset,
+        )
+
+
+def response_column(y: PerRow) -> PerRow:
+    """The responses, without any further values for each row."""
+    return y if y.ndim == 1 else y[:, 0]
 
 
 class LeftOut(NamedTuple):
@@ -99,7 +113,12 @@ class Family(ABC):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            FAMILIES[cls.name] = cls
+            FAMILIES.setdefault(cls.name, cls)  # variants that predict alike share a name
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that the noise's size puts on the loss of an average row."""
+        return 1.0
 
     @classmethod
     def with_predictors(cls, predictors: int) -> "Family":

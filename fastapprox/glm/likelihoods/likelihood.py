@@ -56,9 +56,8 @@ class Likelihood:
         If given, the loss is the expected one, over linear predictors with these variances.
     location, unit : float
         The family's `units`.
-    observed : Responses or None
-        For a family with a dispersion, the responses before that changes them. Its power is then
-        in ``trials``.
+    merged : ndarray or None
+        For a family with a dispersion, its `Dispersed.merged` responses.
     dispersion : Dispersion or None
         If it is to be learned.
     """
@@ -75,7 +74,7 @@ class Likelihood:
     variances: PerRow | None = None
     location: float = 0.0
     unit: float = 1.0
-    observed: Responses | None = None
+    merged: Array | None = None
     dispersion: Dispersion | None = None
 
     @classmethod
@@ -98,30 +97,42 @@ class Likelihood:
             rows, family, data, total, share, constant, *counts, *family.units(rows, data, total)
         )
 
-    def given(self, dispersion: Any) -> "Likelihood":
-        """For this dispersion, as users state it: one number, or one for each row."""
-        rows, family, each = self.rows, self.dispersed, np.ndim(dispersion) > 0
-        assert self.observed is not None
-        (y, frequencies, offset), power = self.observed, family.power(dispersion)
-        trials = rows.place(power if each else np.full_like(y, power))
-        weight = trials if frequencies is None else rows.place(frequencies * power)
-        y, offset = (
-            v if v is None else rows.place(v) for v in family.standardised(y, offset, dispersion)
+    def with_family(self, family: Dispersed) -> "Likelihood":
+        """With the same family at another value of its dispersion."""
+        merged = self._merged_responses() if self.merged is None else self.merged
+        constant = float(family.constant_terms(merged[0])[0] @ merged[1])
+        return replace(
+            self, family=family, constant=constant, constants=family.constants, merged=merged
         )
 
-        def sums(y: Array, weight: Array, frequencies: Any, trials: Array) -> Array:
-            constants = family.constants(y, trials if each else power)
-            return np.array([weight.sum(), y @ weight, weighted(constants, frequencies).sum()])
+    def _merged_responses(self) -> Array:
+        family = self.dispersed
 
-        total, tally, constant = rows.sum(sums, y, weight, frequencies, trials).tolist()
-        changed = {"total": total, "share": np.array([tally / total]), "constant": constant}
-        data = Responses(y, weight, offset)
-        return replace(self, data=data, trials=trials, constants=family.constants, **changed)
+        def step(parts: list[Array], _: None, y: Array, frequency: Array | None) -> None:
+            parts.append(family.merged(y, frequency))
+
+        parts = self.rows.scan(Pass(step, list, reads=False), self.data.y, self.frequencies)[0]
+        return parts[0] if len(parts) == 1 else family.merged(*np.hstack(parts))
 
     def at(self, value: float) -> "Likelihood":
-        """For this value of the hyperparameter ``dispersion``."""
+        """For this value of the hyperparameter ``dispersion``. Nothing changes below its floor."""
         assert self.dispersion is not None
-        return self.given(float(self.dispersion.natural(value)))
+        return self.with_family(self.dispersed.at(max(float(value), self.dispersion.low)))
+
+    def constant_at(self, value: float) -> Array:
+        """``constant`` at this value of the dispersion, and its first two derivatives."""
+        assert self.merged is not None
+        y, frequency = self.merged
+        return self.dispersed.at(value).constant_terms(y) @ frequency
+
+    def precisions(self) -> PerRow:
+        """Each row's weighted curvature, for a quadratic loss."""
+        family = self.pointwise
+
+        def curvatures(y: Array, weight: Array | None) -> Array:
+            return weighted(family.terms(np.zeros(len(y)), y)[2], weight)
+
+        return self.rows.place(self.rows.map(curvatures, (), self.data.y, self.data.weight))
 
     @property
     def dispersed(self) -> Dispersed:
@@ -202,7 +213,7 @@ class Likelihood:
         size = len(points)
 
         def step(total: Sums, block: Any, *data: Any) -> None:
-            terms: Any = family.link.address, *Responses(*data).arrays
+            terms: Any = family.handle, *Responses(*data).arrays
             given = block.X, block.centre, points[:, 0], points[:, 1:]
             total += at_pairs(*given, terms, gradient, single=rows.entries > CACHED)
 

@@ -29,6 +29,16 @@ class Pointwise(Family):
     link: ClassVar[Link]
     block_entries = 16 * CACHED  # the kernel keeps its own rows in cache
 
+    @property
+    def own(self) -> tuple[float, ...]:
+        """The family's own parameters, on their hyperparameters' unconstrained scales."""
+        return ()
+
+    @property
+    def handle(self) -> Array:
+        """What kernels take as ``link``."""
+        return self.link.handle(self.own)
+
     @abstractmethod
     def response(self, eta: Array) -> Array:
         """E[y] given η, which must increase with η."""
@@ -44,16 +54,25 @@ class Pointwise(Family):
     def terms(self, eta: Array, y: Array) -> Array:
         """Each row's loss and its two derivatives, of shape (3, n)."""
         out = np.empty((3, len(eta)))
-        link.pointwise(self.link.address, frozen(eta), frozen(y), out)
+        link.pointwise(self.handle, frozen(eta), frozen(y.ravel()), out)
+        return out
+
+    def derivatives(self, eta: Array, y: Array) -> Array:
+        """`terms` and the third derivative; then four rows for each own parameter.
+
+        Those are the derivatives in it of the three terms, and the loss's second derivative in it.
+        """
+        out = np.empty((4 + 4 * len(self.own), len(eta)))
+        link.pointwise(self.handle, frozen(eta), frozen(y.ravel()), out)
         return out
 
     def expected(self, mean: Array, variance: Array, y: Array) -> Array:
         """Expectations of `terms` over a Gaussian η."""
-        return quadrature.expected(self.link.address, mean, variance, y)
+        return quadrature.expected(self.handle, mean, variance, y)
 
     def tilted(self, mean: Array, variance: Array, y: Array, power: Array) -> Array:
         """Match a Gaussian to N(η) exp(-power × loss); see `quadrature.tilted`."""
-        return quadrature.tilted(self.link.address, mean, variance, y, power)
+        return quadrature.tilted(self.handle, mean, variance, y, power)
 
     def tally(self, y: Array, weight: Array | None) -> Array:
         """The weighted sum of ``y``."""
@@ -81,7 +100,7 @@ class Pointwise(Family):
     ) -> tuple[float, Array]:
         """Add to ``gradient``; return the loss and, if asked, each row's curvature."""
         curvature = np.empty(len(data.y)) if tau else NOWHERE
-        point = bias[0], frozen(slopes[:, 0]), self.link.address
+        point = bias[0], frozen(slopes[:, 0]), self.handle
         return block.loss_gradient(*point, *data.arrays, gradient[:, 0], curvature), curvature
 
     def on_average(
@@ -97,7 +116,7 @@ class Pointwise(Family):
         self, block: Block, bias: Array, slopes: Array, data: Responses, loss: Array, gradient: Any
     ) -> None:
         """Add to each draw's ``loss``, and to its ``gradient`` unless that is None."""
-        terms: Any = self.link.address, *data.arrays
+        terms: Any = self.handle, *data.arrays
         if isinstance(block, DenseBlock) and len(bias) >= FEWEST and len(slopes) <= TILED_COLUMNS:
             add_losses(block.X, block.centre, bias, slopes, terms, loss, gradient)
         elif not isinstance(block, DenseBlock) and len(bias) >= FEWEST:
@@ -110,13 +129,12 @@ class Pointwise(Family):
             )
 
     def curvature_slope(self, mean: Array, variance: Array, data: Responses) -> Array:
-        """The loss's third derivative, by a central difference, times the variance."""
-        above, below = (self.terms(mean + side, data.y)[2] for side in (1e-4, -1e-4))
-        return weighted(variance * (above - below) / 2e-4, data.weight)[:, None]
+        """The loss's third derivative, times the variance."""
+        return weighted(variance * self.derivatives(mean, data.y)[3], data.weight)[:, None]
 
     def losses(self, eta: Array, y: Array) -> Array:
         """One trial's loss, less its constant, at linear predictors (n, 1, draws): (n, draws)."""
-        return self.terms(eta.ravel(), y.repeat(eta.shape[2]))[0].reshape(len(y), -1)
+        return self.terms(eta.ravel(), y.repeat(eta.shape[2], 0))[0].reshape(len(y), -1)
 
     def predict(self, mean: Array, variance: Array) -> Array:
         """E[y] over a Gaussian η."""

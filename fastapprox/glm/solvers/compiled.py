@@ -33,7 +33,7 @@ def head_start(objective: Regression, theta: Array, search: Search) -> Array:
     tau, lengths = np.empty(rows.n), np.empty(_MOST_STEPS)
     count = small.newton_steps(
         (X, block.centre),
-        likelihood.pointwise.link.address,
+        likelihood.pointwise.handle,
         likelihood.data.arrays,
         (mean, precision),
         (point, frozen(point[1:]), step),

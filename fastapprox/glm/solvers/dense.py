@@ -36,11 +36,12 @@ class DenseSolver(Factoring):
         """In float32 where that is worth having, and ``tol`` or ``near`` shows that it will do."""
         rows, single = objective.rows, False
         if not rows.sparse and rows.entries * rows.d >= 2e7 and rows.d >= 12:
+            likelihood = objective.likelihood
             extent = objective.extent[objective.extent > 0]
             single = (
                 extent.min(initial=1) > 1e-6
                 and extent.max(initial=1) < 1e10
-                and 1e-6 < objective.likelihood.total / rows.n < 1e10
+                and 1e-6 < likelihood.total * likelihood.family.loss_scale / rows.n < 1e10
                 and 2 * _SINGLE_ERROR * (near.inflation if near else 1e6) < tol
             )
         return Gram(rows.d, objective.predictors, np.float32 if single else np.float64)

@@ -12,7 +12,7 @@ import numpy as np
 from fastapprox._errors import FitError
 from fastapprox._types import Array, PerRow
 from fastapprox.design.rows import Rows
-from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.family import Responses, response_column, weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring
@@ -61,6 +61,7 @@ def sample_start(
     noise = math.sqrt(objective.dim * stride)
 
     def pick(first: int, y: Array, _: Any, __: Any, features: Array | None) -> tuple[Array, Array]:
+        y = response_column(y)
         starts = np.arange(0, len(y), _RUN * stride)
         rng = np.random.default_rng(first + len(y))  # or short blocks might all give no row
         starts += _RUN * rng.integers(stride, size=len(starts))

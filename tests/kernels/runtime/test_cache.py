@@ -9,12 +9,13 @@ from tests.processes import FIT, copy_package, run
 # In place of a fit, a link and three kernels that compile in a fraction of its time.
 QUICK = """
 from fastapprox.kernels import krylov, link
-from fastapprox.kernels.families.logistic import logistic
+from fastapprox.kernels.families.logistic import logistic, logistic_derivatives
 from fastapprox.kernels.runtime import threads
 
 def work(_):
-    terms, dots, family = np.empty((3, 2)), np.empty(2), link.Link(logistic)
-    link.pointwise(family.address, np.zeros(2), np.array([0.0, 1.0]), terms)
+    terms, dots = np.empty((3, 2)), np.empty(2)
+    family = link.Link(logistic, logistic_derivatives)
+    link.pointwise(family.handle(), np.zeros(2), np.array([0.0, 1.0]), terms)
     krylov.column_dots(terms[1:], terms[1:], dots)
     krylov.add_outer(dots, np.ones(2), terms[1:])
     return terms[1:].tolist()

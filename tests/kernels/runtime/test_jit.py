@@ -24,7 +24,10 @@ def value():
 def terms(eta, y):
     return full(between.VALUE), eta, y
 
-link = Link(terms)
+def derivatives(eta, y):
+    return (eta,)
+
+link = Link(terms, derivatives)
 """,
 }
 IMPORT = "from fastapprox.kernels import apart, toy\n"
@@ -32,7 +35,8 @@ REPORT = """
 import ctypes, json
 
 space = (ctypes.c_double * 1024)()
-ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 3)(toy.link.address)(1, *[space] * 3)
+function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 4)
+function(int(toy.link.handle()[0]))(0, 1, *[space] * 4)
 print(json.dumps([toy.value(), space[256], sum(toy.value.stats.cache_hits.values())]))
 """
 
@@ -70,12 +74,13 @@ def test_with_numba_switched_off_the_import_works_and_a_fit_says_why_it_cannot(t
     code = """
 import json
 import fastapprox as fa
-from fastapprox.kernels.families.logistic import logistic
+from fastapprox.kernels.families.logistic import logistic, logistic_derivatives
 from fastapprox.kernels.link import Link
 
 errors = []
 X, y = [0.0, 1.0, 2.0], [0, 1, 0]
-for call in (lambda: fa.laplace(fa.Logistic(X, y)), lambda: Link(logistic).address):
+link = Link(logistic, logistic_derivatives)
+for call in (lambda: fa.laplace(fa.Logistic(X, y)), link.handle):
     try:
         call()
     except RuntimeError as error:
