@@ -102,24 +102,25 @@ class TestLostOffset:
         return fa.laplace(fa.Poisson(self.X, self.y, offset=self.offset))
 
     @pytest.mark.parametrize("call", ["predict", "predict_band", "linear_predictor"])
-    def test_every_prediction_warns_even_after_saving(self, post, call, tmp_path):
+    def test_every_prediction_needs_it_even_after_saving(self, post, call, tmp_path):
         post.save(tmp_path / "post.npz")
         for result in (post, fa.load(tmp_path / "post.npz")):
-            with pytest.warns(UserWarning, match="offset=0 to mean none"):
-                lost = getattr(result, call)(self.X)
-            assert_allclose(getattr(result, call)(self.X, offset=0), lost)
+            with pytest.raises(ValueError, match="offset=0 to mean none"):
+                getattr(result, call)(self.X)
+            none = getattr(post, call)(self.X, offset=np.zeros(50))
+            assert_allclose(getattr(result, call)(self.X, offset=0), none)
 
     def test_passing_it_gives_the_counts(self, post):
         assert_allclose(post.predict(self.X, offset=self.offset).sum(), self.y.sum(), rtol=0.01)
 
-    def test_an_update_warns_and_the_chain_remembers(self, post):
-        with pytest.warns(UserWarning, match="fitted with an offset"):
+    def test_an_update_needs_it_and_the_chain_remembers(self, post):
+        with pytest.raises(ValueError, match="fitted with an offset"):
             fa.Poisson(self.X, self.y, prior=post)
         later = fa.laplace(fa.Poisson(self.X[:1], self.y[:1], prior=post, offset=[0.0]))
-        with pytest.warns(UserWarning, match="fitted with an offset"):
+        with pytest.raises(ValueError, match="fitted with an offset"):
             later.predict(self.X)
 
-    def test_a_formula_warns_unless_it_can_find_the_offset_again(self):
+    def test_a_formula_needs_it_unless_it_can_find_the_offset_again(self):
         data = self.X.assign(y=self.y, o=self.offset)
         data.loc[3, "x"] = np.nan
 
@@ -127,7 +128,7 @@ class TestLostOffset:
             return fa.laplace(fa.Poisson.from_formula(formula, data, missing="drop", **options))
 
         post = fit("y ~ x", offset=self.offset)
-        with pytest.warns(UserWarning, match="fitted with an offset"):
+        with pytest.raises(ValueError, match="fitted with an offset"):
             post.predict(data[:3])
         named = fit("y ~ x", offset="o").predict(data[:3])
         assert_allclose(fit("y ~ x + offset(o)").predict(data[:3]), named)

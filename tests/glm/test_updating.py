@@ -82,3 +82,14 @@ def test_refusals():
         fa.Logistic(X[:, :1], y, prior=post)
     with pytest.raises(ValueError, match="classes"):
         fa.Logistic(X, y, prior=post, classes=[1, 0])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(fa.Gamma, fa.NegativeBinomial), (fa.Poisson, fa.Linear)]
+)
+def test_another_family_takes_only_the_coefficients(first, second):
+    X, y = simulate("Poisson", 100, 2)
+    post = fa.laplace(first(X, y + 1))
+    with pytest.raises(ValueError, match=f"posterior of fa.{first.__name__}.*marginal"):
+        second(X, y + 1, prior=post)
+    assert fa.laplace(second(X, y + 1, prior=post.marginal(slice(None)))).converged

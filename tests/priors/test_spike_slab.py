@@ -283,10 +283,10 @@ class TestUse:
         with pytest.raises(ValueError, match=r"fa\.ep, which does not serve Softmax"):
             fa.Softmax(self.X, np.arange(150) % 3, prior=self.prior)
 
-    def test_forgetting_is_refused_and_an_update_warns(self, fitted):
+    def test_forgetting_and_updating_are_refused(self, fitted):
         with pytest.raises(ValueError, match="forget needs a Gaussian prior"):
             fitted[1].forget(0.5)
-        with pytest.warns(UserWarning, match="held near zero stays there"):
+        with pytest.raises(ValueError, match="SpikeSlab cannot be updated"):
             fa.Logistic(self.X, self.y, prior=fitted[1])
 
     def test_wrong_arguments_are_refused(self):

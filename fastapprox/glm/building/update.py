@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastapprox._arguments import listing
-from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
@@ -59,13 +58,9 @@ def update_from(
     grown = earlier.groups and now.width > earlier.width
     before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
     _check_same_coefficients(q, before, classes)
+    _check_can_be_updated(q, now)
     hyper = getattr(q, "hyper", Hyper())
     constants, q, first = earlier.constants.after(columns, q, first_of(q), before, now.predictors)
-    if isinstance(getattr(q, "prior", None), SpikeSlab):
-        warn(
-            "An update keeps only the Gaussian of a fit under fa.SpikeSlab, so a slope that it "
-            "held near zero stays there, whatever the new rows say. Fit all the rows at once."
-        )
     if grown and not now.unseen:
         raise ValueError("data has new group levels, for which prior knows no sd. Drop those rows.")
     if grown:
@@ -74,6 +69,20 @@ def update_from(
         prior = GaussianPrior.from_gaussian(q, centring)
     reported = Gaussian._of(q._theta, q._form, q._centring)
     return Update(prior, reported, replace(now, constants=constants), hyper, first)
+
+
+def _check_can_be_updated(q: Gaussian, now: RegressionPredictor) -> None:
+    earlier = earlier_predictor(q) or now
+    if earlier.model_name != now.model_name:
+        raise ValueError(
+            f"prior is the posterior of fa.{earlier.model_name}, which fa.{now.model_name} cannot "
+            "update. To use its coefficients alone as a prior, pass post.marginal(slice(None))."
+        )
+    if isinstance(getattr(q, "prior", None), SpikeSlab):
+        raise ValueError(
+            "A fit under fa.SpikeSlab cannot be updated: its Gaussian would hold the excluded "
+            "slopes at zero, whatever the new rows say. Fit all the rows at once."
+        )
 
 
 def _check_same_coefficients(prior: Gaussian, names: Names, classes: Array | None) -> None:

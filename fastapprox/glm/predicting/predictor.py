@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from fastapprox._arguments import check_size, is_dask, is_sparse
-from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock, read_block
 from fastapprox.design.inputs import (
@@ -147,13 +146,13 @@ class RegressionPredictor(Predictor):
             raise ValueError(
                 f"prior was fitted with offset={self.offset!r}. Pass that again, or offset=0."
             )
-        self._warn_of_lost_offset()
+        self._refuse_lost_offset()
 
-    def _warn_of_lost_offset(self) -> None:
+    def _refuse_lost_offset(self) -> None:
         if self.unnamed_offset:
-            warn(
-                "The model was fitted with an offset, but these rows have none, so it counts as 0. "
-                "Pass theirs as offset=, or offset=0 to mean none."
+            raise ValueError(
+                "The model was fitted with an offset, but these rows have none. Pass theirs as "
+                "offset=, or offset=0 to mean none."
             )
 
     def cases(self, q: Distribution, X: Any, offset: Any, groups: str) -> Cases:
@@ -278,7 +277,7 @@ class RegressionPredictor(Predictor):
 
     def _offset(self, X: Any, offset: Any) -> Any:
         if offset is None and self.offset is None:
-            self._warn_of_lost_offset()
+            self._refuse_lost_offset()
             return None
         if self.family.predictor_shape:
             raise ValueError(f"{self.family.name} has no offset. Leave it out.")
