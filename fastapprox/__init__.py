@@ -18,7 +18,7 @@ from fastapprox.families.poisson import Poisson
 from fastapprox.families.probit import Probit
 from fastapprox.families.softmax import Softmax
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.methods import ep, laplace, vi
+from fastapprox.methods import ep, fit, laplace, vi
 from fastapprox.network.model import Network
 from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal, SpikeSlab
 from fastapprox.results.loading import load
@@ -54,6 +54,7 @@ __all__ = [
     "elbo",
     "entropy",
     "ep",
+    "fit",
     "kl_divergence",
     "laplace",
     "load",

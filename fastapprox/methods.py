@@ -1,23 +1,76 @@
-"""The three methods, as users call them."""
+"""The three methods, and `fit`, which chooses among them."""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_count, as_fraction, lazy_rng
-from fastapprox._errors import ConvergenceWarning, warn
+from fastapprox._errors import ConvergenceWarning, FitError, warn
 from fastapprox._types import Seed
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.diagnosing.accuracy import RegressionAccuracy
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.accuracy import Accuracy, MeanError
 from fastapprox.inference.model import Fit, Model, as_model
 from fastapprox.inference.progress import Progress
 from fastapprox.inference.record import FitRecord
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.network.accuracy import NetworkAccuracy
+from fastapprox.network.objective import NetworkObjective
 from fastapprox.results.posterior import Posterior
 
 _FORMS = ("auto", "full", "diagonal", "implicit")
+# Errors of a mean, in posterior sds: the most that `fit` accepts, and at which `laplace` warns.
+_ACCEPTED = 0.1
+_ALARMING = 0.5
+
+
+def fit(
+    model: Model,
+    *,
+    covariance: str = "auto",
+    tol: float = 1e-3,
+    max_iter: int | None = None,
+    start: ArrayLike | None = None,
+    seed: Seed = 0,
+    threads: int | None = None,
+    progress: bool | str = "auto",
+) -> Posterior:
+    """The posterior, by the cheapest method whose means should be within 0.1 sd of the exact ones.
+
+    It fits Laplace's approximation and estimates that fit's error. If the error is too large, `ep`
+    or `vi` goes on from there. Under a flat prior it is `laplace`: maximum likelihood.
+
+    Parameters
+    ----------
+    model, covariance, tol, max_iter, start, seed, threads, progress
+        As for `laplace`.
+
+    Returns
+    -------
+    Posterior
+        Its ``method`` says which was used.
+
+    Warns
+    -----
+    UserWarning
+        If the posterior is too skewed for any Gaussian, so that `mcmc` is needed.
+    """
+    accuracy = _accuracy_of(as_model(model))
+    method = accuracy.first_method(covariance)
+    settings = _settings(model, method, covariance, tol, max_iter, start, seed)
+    with using_threads(_thread_count(threads)):
+        if method != "laplace":
+            run = _run(model, method, settings, progress)
+        elif accuracy.asks_for_mode:
+            run = _checked_laplace(model, settings, progress)
+        else:
+            run = _accurate_run(model, settings, progress)
+    return _reported(model, run)
 
 
 def laplace(
@@ -65,8 +118,13 @@ def laplace(
     -----
     ConvergenceWarning
         If the fit stops short of ``tol``.
+    UserWarning
+        If it estimates that the mode is over half an sd from the posterior mean.
     """
-    return _fit("laplace", model, covariance, tol, max_iter, start, seed, threads, progress)
+    settings = _settings(model, "laplace", covariance, tol, max_iter, start, seed)
+    with using_threads(_thread_count(threads)):
+        run = _checked_laplace(model, settings, progress)
+    return _reported(model, run)
 
 
 def vi(
@@ -98,7 +156,10 @@ def vi(
     Posterior
     """
     draws = None if draws is None else as_count(draws, "draws")
-    return _fit("vi", model, covariance, tol, max_iter, start, seed, threads, progress, draws)
+    settings = _settings(model, "vi", covariance, tol, max_iter, start, seed, draws)
+    with using_threads(_thread_count(threads)):
+        run = _run(model, "vi", settings, progress)
+    return _reported(model, run)
 
 
 def ep(
@@ -125,7 +186,10 @@ def ep(
     -------
     Posterior
     """
-    return _fit("ep", model, covariance, tol, max_iter, start, seed, threads, progress)
+    settings = _settings(model, "ep", covariance, tol, max_iter, start, seed)
+    with using_threads(_thread_count(threads)):
+        run = _run(model, "ep", settings, progress)
+    return _reported(model, run)
 
 
 def _check_pairing(model: Model, method: str, covariance: str) -> None:
@@ -140,38 +204,126 @@ def _check_pairing(model: Model, method: str, covariance: str) -> None:
         raise ValueError(f"fa.{method} has no {covariance} form for {name}. Use {forms}{others}.")
 
 
-def _fit(
-    method: str,
+def _settings(
     model: Model,
+    method: str,
     covariance: str,
     tol: float,
     max_iter: int | None,
     start: ArrayLike | None,
     seed: Seed,
-    threads: int | None,
-    show: bool | str,
     draws: int | None = None,
-) -> Posterior:
+) -> Settings:
     _check_pairing(as_model(model), method, covariance)
-    threads = None if threads is None else as_count(threads, "threads")
-    arguments: tuple[Any, ...] = (
+    return Settings(
+        covariance,
         as_fraction(tol, "tol", 0.001),
         None if max_iter is None else as_count(max_iter, "max_iter"),
         None if start is None else model._point(start, "start"),
         lazy_rng(seed),
+        draws,
     )
+
+
+def _thread_count(threads: int | None) -> int | None:
+    return None if threads is None else as_count(threads, "threads")
+
+
+def _accuracy_of(model: Model) -> Accuracy:
+    objective = model._objective
+    if isinstance(objective, Regression):
+        return RegressionAccuracy(objective)
+    if isinstance(objective, NetworkObjective):
+        return NetworkAccuracy(objective)
+    return Accuracy(objective)
+
+
+class _Run(NamedTuple):
+    """One method's fit, of which the user has been told nothing yet."""
+
+    method: str
+    fit: Fit
+    history: list[float]
+
+    def warning(self, message: str) -> "_Run":
+        """With one more warning."""
+        return self._replace(fit=replace(self.fit, warnings=(*self.fit.warnings, message)))
+
+
+def _run(model: Model, method: str, settings: Settings, show: bool | str) -> _Run:
     progress = Progress(show, method)
-    settings = Settings(covariance, *arguments, draws, progress)  # type: ignore[call-arg]
     try:
-        with using_threads(threads):
-            fit = model._fit(method, settings)
+        found = model._fit(method, replace(settings, report=progress))
     finally:
         progress.close()
-    if not fit.converged:
+    return _Run(method, found, progress.history)
+
+
+def _checked_laplace(model: Model, settings: Settings, show: bool | str) -> _Run:
+    """Laplace's method, with a warning if it is far off."""
+    run = _run(model, "laplace", settings, show)
+    if not run.fit.converged:
+        return run
+    accuracy = _accuracy_of(model)
+    error = accuracy.laplace_error(run.fit, _ALARMING)
+    if error.size <= _ALARMING:
+        return run
+    remedy = "Use fa.fit with a proper prior" if accuracy.asks_for_mode else "Use fa.fit"
+    return run.warning(f"{_described(model, error)} {remedy}, or fa.mcmc.")
+
+
+def _described(model: Model, error: MeanError) -> str:
+    # The estimate is the first term of a series, and overshoots once it is large.
+    size = f"about {error.size:.1f} sd" if error.size < 1 else "an sd or more"
+    worst = "" if error.position is None else f", most of all in {_name(model, error.position)}"
+    return f"Laplace's approximation is biased here: its means are off by {size}{worst}."
+
+
+def _name(model: Model, position: int) -> str:
+    return repr(model._lazy_names[position])
+
+
+def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
+    """Laplace's fit if that will do, and else the first better method's that converges."""
+    accuracy = _accuracy_of(model)
+    first = _run(model, "laplace", settings, show)
+    if not first.fit.converged:
+        return first
+    error = accuracy.laplace_error(first.fit, _ACCEPTED)
+    if error.size <= _ACCEPTED:
+        return first
+
+    own = model._objective.centring
+    mode = own.seen_from(first.fit.centring or own).from_user(first.fit.mean)
+    settings = replace(settings, start=mode, start_form=None if first.fit.hyper else first.fit.form)
+    for method in accuracy.better_methods(first.fit, error):
+        if first.fit.form.name not in model._served.get(method, ()):
+            continue
+        try:
+            run = _run(model, method, settings, show)
+        except FitError:
+            continue
+        if not run.fit.converged:
+            continue
+        skewed = accuracy.too_skewed(first.fit, run.fit)
+        if skewed is None:
+            return run
+        return run.warning(
+            f"The posterior of {_name(model, skewed)} is too skewed for a Gaussian, so its sd and "
+            "intervals may be poor. Use fa.mcmc."
+        )
+    return first.warning(f"{_described(model, error)} No other Gaussian was found. Use fa.mcmc.")
+
+
+def _reported(model: Model, run: _Run) -> Posterior:
+    """Give the run's warnings, and its result."""
+    for message in run.fit.warnings:
+        warn(message)
+    if not run.fit.converged:
         advice = "Raise max_iter or tol, or use a narrower prior."
-        stopped = f"fa.{method} stopped at iteration {len(progress.history)}, not converged."
-        warn(" ".join([stopped, *fit.notes, advice]), ConvergenceWarning)
-    return build_posterior(model, method, fit, progress.history)
+        stopped = f"fa.{run.method} stopped at iteration {len(run.history)}, not converged."
+        warn(" ".join([stopped, *run.fit.notes, advice]), ConvergenceWarning)
+    return build_posterior(model, run.method, run.fit, run.history)
 
 
 def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -> Posterior:
@@ -192,7 +344,7 @@ def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -
         converged=bool(fit.converged),
         n_iter=len(history),
         history=np.array(history),
-        notes=(*model._notes, *fit.notes),
+        notes=(*model._notes, *fit.notes, *fit.warnings),
         inclusion=fit.inclusion,
         first_prior=model._first_prior(fit),
     )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fastapprox._errors import FitError, warn
+from fastapprox._errors import FitError
 from fastapprox.glm.diagnosing.doubts import doubts_about
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
 from fastapprox.glm.fitting.ep import ep
@@ -79,10 +79,9 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
             raise FitError(own.vanishing.format(own.name))
 
     doubts = tuple(doubts_about(objective, name, solver, fit))
-    for doubt in doubts:
-        warn(doubt)
-    if fit.converged:
-        doubts += overdispersion(given, fit.mean, centring)
+    notes = fit.notes + (overdispersion(given, fit.mean, centring) if fit.converged else ())
     error = math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2)
-    form, notes = fit.form.owned(), (*fit.notes, *doubts)
-    return replace(fit, form=form, centring=centring, log_evidence_se=error, notes=notes)
+    form = fit.form.owned()
+    return replace(
+        fit, form=form, centring=centring, log_evidence_se=error, notes=notes, warnings=doubts
+    )

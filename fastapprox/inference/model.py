@@ -178,6 +178,8 @@ class Fit:
         The posterior of what the fit learned besides the coefficients.
     inclusion : ndarray or None
         Each coefficient's probability of not being zero, if the prior lets any be.
+    warnings : tuple of str
+        Sentences for the summary that are also warned of, once the fit is known to be the last.
     """
 
     mean: Array
@@ -191,6 +193,7 @@ class Fit:
     centring: Centring | None = None
     hyper: Hyper = _NO_HYPER
     inclusion: Array | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Model(ABC):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.gaussian.form import Form
 
 AUTO_FULL = 10_000  # the largest dimension at which "auto" means a full covariance
 
@@ -30,6 +31,8 @@ class Settings:
     report : callable
         Called once an iteration with the estimated distance to the answer, in posterior sds. It
         counts ``n_iter``, moves the progress bar and feeds the convergence plot.
+    start_form : Form or None
+        Laplace's covariance, if ``start`` is known to be the mode and nothing else is learned.
     """
 
     covariance: str
@@ -39,6 +42,7 @@ class Settings:
     generator: Callable[[], np.random.Generator]
     draws: int | None = None
     report: Callable[[float], None] = field(default=lambda distance: None)
+    start_form: Form | None = None
 
     @property
     def rng(self) -> np.random.Generator:

@@ -1,12 +1,12 @@
 """The cases in which a fit converges, and yet is known to be off."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox.gaussian.form import units
+from fastapprox.glm.diagnosing.laplace_error import group_sd_error
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solver
 from fastapprox.inference.model import Fit
@@ -14,9 +14,6 @@ from fastapprox.inference.model import Fit
 _ROWS_FOR_AN_SD = 10
 _MOST_DOUBTFUL, _MOST_INFLATION = 100, 3.0
 _FEW_COLUMNS, _ROWS_FOR_A_COLUMN = 30, 50
-# A method's bias in a log group sd, as a factor times a power of the rows' mean variance. These
-# follow its error against exact quadrature, on binary and count data with 1 to 30 rows a level.
-_BIAS, _MOST_BIAS = {"laplace": (0.15, 2), "vi": (0.07, 4)}, 0.12
 
 
 def crowded(objective: Regression) -> str | None:
@@ -28,25 +25,6 @@ def crowded(objective: Regression) -> str | None:
     return (
         f"{count:,} learned sds are too many for {n:,} rows: they fit the noise, so slopes may be "
         "far too large and their sds too small. Use fewer groups, or fa.SpikeSlab with fa.ep."
-    )
-
-
-def _skewed_levels(objective: Regression, method: str, fit: Fit) -> str | None:
-    """A warning, if the levels' posteriors are so wide that their skew moves the group sds."""
-    if method not in _BIAS or objective.predictors > 1 or objective.likelihood.family.quadratic:
-        return None
-    rows, family, y = objective.rows, objective.likelihood.family, objective.likelihood.data.y
-    variances = fit.form.row_variances(rows)
-    # A row that a family adds of its own, as for a gap between cutpoints, belongs to no level.
-    total = rows.sum(lambda v, y: v.sum() - v[family.indispensable(y)].sum(), variances, y)
-    variance = float(total) / rows.n
-    factor, power = _BIAS[method]
-    # A log sd is known to about one over the root of half the levels.
-    if min(factor * variance**power, _MOST_BIAS) * math.sqrt(objective.levels / 2) < 0.5:
-        return None
-    return (
-        f"fa.{method} is biased here, in the group sds and the fixed effects: each level has "
-        "little data for so large an sd. Use fa.ep, or fa.mcmc."
     )
 
 
@@ -113,5 +91,8 @@ def doubts_about(objective: Regression, method: str, solver: Solver, fit: Fit) -
             'covariance="diagonal" ignores that group effects correlate with each other and the '
             'intercept, so the group sds can be far too small. Use covariance="auto".'
         )
-    elif objective.levels and (doubt := _skewed_levels(objective, method, fit)):
-        yield doubt
+    elif objective.levels and method == "vi" and group_sd_error(objective, method, fit) > 0.5:
+        yield (
+            "fa.vi is biased here, in the group sds and the fixed effects: each level has little "
+            "data for so large an sd. Use fa.ep, or fa.mcmc."
+        )

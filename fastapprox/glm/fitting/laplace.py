@@ -1,8 +1,18 @@
 """Laplace's method for a regression."""
 
+from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.solver import MOST_STEPS, Mode, Search, Solved, Solver, Warm
+from fastapprox.glm.solvers.solver import (
+    MOST_STEPS,
+    Factorisation,
+    Mode,
+    Search,
+    Solved,
+    Solver,
+    Steering,
+    Warm,
+)
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 
@@ -10,6 +20,9 @@ from fastapprox.inference.settings import Settings
 def first_mode(objective: Regression, solver: Solver, settings: Settings) -> tuple[Mode, Form]:
     """The mode, roughly and unreported, as the start of another method."""
     start = objective.start() if settings.start is None else settings.start
+    if isinstance(form := settings.start_form, Dense):  # other forms change coordinates
+        point = objective.evaluate(start, keep_tau=True)
+        return Mode(start, point.loss, point.tau, Steering(Factorisation(form)), True, 0), form
     # With a factor to steer by, a few cheap steps more can save a whole sweep.
     return solver.mode(objective, start, Search(0.005 if solver.exact else 0.02, keep_tau=True))
 

@@ -97,9 +97,9 @@ def test_known_correlated_effects_are_recovered(method):
 
 @pytest.mark.parametrize("method", [fa.laplace, fa.vi])
 def test_few_binary_rows_in_a_group_draw_a_warning(method):
-    with pytest.warns(UserWarning, match="biased here.*fa.ep"):
+    with pytest.warns(UserWarning, match="biased here.*fa.(ep|fit)"):
         post = method(public("ohio"))
-    assert "fa.ep" in str(post)
+    assert "biased here" in str(post)
     with warnings.catch_warnings(action="error"):
         method(public("cbpp")), method(public("Contraception"))
 
