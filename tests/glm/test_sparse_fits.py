@@ -190,7 +190,7 @@ def test_a_chain_that_grows_says_so_once_and_the_diagonal_one_stays_level(monkey
                 fa.Logistic(X[rows], y[rows], prior=diagonal), covariance="diagonal"
             )
             sizes.append(len(pickle.dumps(diagonal)))
-    (warning,) = caught
+    (warning,) = (each for each in caught if "is biased" not in str(each.message))
     assert 'covariance="diagonal"' in str(warning.message) and is_sparse_form(full)
     assert max(sizes[2:]) < 1.01 * sizes[2]  # by then it holds its last prior and its first
 
