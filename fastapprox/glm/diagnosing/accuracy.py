@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastapprox._types import Array
 from fastapprox.design.curvature import site_shape, site_variances
 from fastapprox.gaussian.form import units
 from fastapprox.gaussian.gaussian import variances_in
@@ -17,6 +18,7 @@ from fastapprox.inference.model import Fit
 _LEAST_MOVE = 0.25
 _MOST_SUSPECTS = 3
 _MOST_SKEWNESS = 0.6
+_STEP = 0.3  # sds
 
 
 class RegressionAccuracy(Accuracy):
@@ -44,35 +46,42 @@ class RegressionAccuracy(Accuracy):
         return laplace_error(self.objective, fit, limit)
 
     def too_skewed(self, laplace: Fit, fit: Fit) -> int | None:
-        """The fixed effect of greatest skewness, if that is too great for a Gaussian's intervals.
-
-        The skewness is about minus the loss's expected third derivative, along the move of one sd
-        in that coefficient which the others follow.
-        """
+        """The fixed effect of greatest skewness, if that is too great for Gaussian intervals."""
         objective = self.objective
         centring = fit.centring or objective.centring
-        sd = np.sqrt(variances_in(fit.form, centring))
         mode = (laplace.centring or objective.centring).to_user(laplace.mean)
+        sd = np.sqrt(variances_in(fit.form, centring))
         moves = np.abs(centring.to_user(fit.mean) - mode) / sd
         fixed = objective.fixed_effects
         suspects = fixed[np.argsort(-moves[fixed])[:_MOST_SUSPECTS]]
         suspects = suspects[moves[suspects] > _LEAST_MOVE]
         if not len(suspects):
             return None
+        skewness = self._skewness(fit, suspects)
+        return None if skewness.max() <= _MOST_SKEWNESS else int(suspects[skewness.argmax()])
 
+    def _skewness(self, fit: Fit, positions: Array) -> Array:
+        """The size of these coefficients' skewness.
+
+        To first order it is the loss's expected third derivative, along the move of one sd in the
+        coefficient that the others follow. That is a second difference of expected gradients.
+        """
+        objective = self.objective
         likelihood = likelihood_of(objective, fit)
         rows = likelihood.rows
         variances = fit.form.row_variances(rows, objective.predictors)
         if objective.predictors > 1:
             variances = rows.map(site_variances, site_shape(objective.predictors), variances)
         expected = replace(likelihood, variances=variances)
-        contrasts = centring.gradient_from_user(units(objective.dim, suspects))
-        directions = fit.form.solve(contrasts) / sd[suspects]
-        step = 0.3
+        centring = fit.centring or objective.centring
+        contrasts = centring.gradient_from_user(units(objective.dim, positions))
+        directions = fit.form.solve(contrasts)
+        directions = directions / np.sqrt(np.einsum("ij,ij->j", contrasts, directions))
+
         middle = expected.evaluate(fit.mean).gradient
-        skewness = np.empty(len(suspects))
+        skewness = np.empty(len(positions))
         for i, direction in enumerate(directions.T):
-            above = expected.evaluate(fit.mean + step * direction).gradient
-            below = expected.evaluate(fit.mean - step * direction).gradient
-            skewness[i] = abs(direction @ (above + below - 2 * middle)) / step**2
-        return None if skewness.max() <= _MOST_SKEWNESS else int(suspects[skewness.argmax()])
+            above = expected.evaluate(fit.mean + _STEP * direction).gradient
+            below = expected.evaluate(fit.mean - _STEP * direction).gradient
+            skewness[i] = abs(direction @ (above + below - 2 * middle)) / _STEP**2
+        return skewness
