@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose
 
 import fastapprox as fa
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Dropped 1 of")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Dropped 1 of", "ignore:Laplace.s approximation is biased"
+)
 METHODS = [fa.laplace, fa.vi, fa.ep]
 
 
