@@ -106,6 +106,9 @@ class Network(Model):
                 f"this one has {sizes}. Give the same columns, hidden and task."
             )
 
+        if regression and noise_sd is None and earlier is not None:
+            learned = "noise_sd" in prior.hyper.names
+            noise_sd = None if learned else earlier.noise * earlier.y_scale
         noise = 1.0 if not regression else noise_sd and noise_sd / predictor.y_scale
         terms, self._prior = _read_prior(prior, predictor.net)
         inputs = predictor.standardise(rows)

@@ -93,3 +93,39 @@ def test_another_family_takes_only_the_coefficients(first, second):
     with pytest.raises(ValueError, match=f"posterior of fa.{first.__name__}.*marginal"):
         second(X, y + 1, prior=post)
     assert fa.laplace(second(X, y + 1, prior=post.marginal(slice(None)))).converged
+
+
+@pytest.mark.parametrize(("build", "name"), [(fa.Linear, "noise_sd"), (fa.Gamma, "shape")])
+def test_a_known_dispersion_stays_known(build, name, tmp_path):
+    X, y = simulate("Poisson", 100, 2)
+    fa.laplace(build(X[2:], y[2:] + 1, **{name: 1.5})).save(tmp_path / "post.npz")
+    first = fa.load(tmp_path / "post.npz")
+    post = fa.laplace(build(X[:2], y[:2] + 1, prior=first))
+    assert_same(post, fa.laplace(build(X[:2], y[:2] + 1, prior=first, **{name: 1.5})))
+    assert not post.hyper.names
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        fa.Linear,
+        lambda x, y, **options: fa.Curve(lambda x, a, b: a + b * x, x, y, [0, 0], **options),
+    ],
+)
+def test_noise_sds_that_were_known_for_each_row_are_asked_for(build):
+    x = np.arange(20.0)
+    y = x + np.sin(x)
+    post = fa.laplace(build(x, y, noise_sd=1 + x))
+    with pytest.raises(ValueError, match="known noise_sd"):
+        build(x[:2], y[:2], prior=post)
+    post = fa.laplace(build(x, y, noise_sd=2.0))
+    expected = fa.laplace(build(x[:2], y[:2], prior=post, noise_sd=2.0))
+    assert_same(fa.laplace(build(x[:2], y[:2], prior=post)), expected)
+
+
+def test_a_network_keeps_a_known_noise_sd():
+    x = np.linspace(-1, 1, 30)
+    post = fa.laplace(fa.Network(x, x**2, hidden=[2], task="regression", noise_sd=0.3))
+    later = fa.laplace(fa.Network(x[:2], x[:2] ** 2, hidden=[2], task="regression", prior=post))
+    assert "noise_sd" not in later.hyper.names
+    assert np.ptp(later.predict_interval(x[:1])) > 2 * 1.96 * 0.3

@@ -19,6 +19,7 @@ from fastapprox.density.curve.target import Freed
 from fastapprox.density.model import read_names
 from fastapprox.design.inputs import check_indexes
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.given_dispersion import given_before
 from fastapprox.inference.model import Fit, Model
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target
@@ -97,7 +98,11 @@ class Curve(Model):
         self.names = labels = read_names(own if names is None else names, self.dim)
         point = np.array(by_label(start, labels, "start"), np.float64, ndmin=1)
         box = _read_box(bounds, point, labels)
-        rows, noise = read_prior(prior, labels, box), _read_noise(noise_sd, len(values))
+        rows = read_prior(prior, labels, box)
+        earlier = getattr(prior, "_predictor", None)
+        if noise_sd is None and isinstance(earlier, CurvePredictor):
+            noise_sd = given_before(prior, "noise_sd", earlier.noise_sd)
+        noise = _read_noise(noise_sd, len(values))
         flat = self.dim - len(rows.rows)
         if len(values) < flat + (noise is None):
             raise ValueError(
