@@ -416,17 +416,21 @@ def _sparse_block(matrix: Any) -> SparseBlock:
     if not csr.has_canonical_format:
         csr = csr.copy()
         csr.sum_duplicates()
+    return _canonical_block(csr)
+
+
+def _canonical_block(csr: Any) -> SparseBlock:
     # Unsigned indices spare the kernels a test for negative ones.
     columns = np.ascontiguousarray(csr.indices, np.int32).view(np.uint32)
     starts, values = np.ascontiguousarray(csr.indptr, np.int64), np.ascontiguousarray(csr.data)
-    return SparseBlock(frozen(starts), frozen(columns), frozen(values), width)
+    return SparseBlock(frozen(starts), frozen(columns), frozen(values), csr.shape[1])
 
 
 def read_block(matrix: Any) -> Block:
     """A block over a 2-D array or a sparse or mixed matrix, which is never modified."""
     if isinstance(matrix, MixedMatrix):
         dense = DenseBlock(frozen(matrix.dense), frozen(np.zeros(matrix.dense.shape[1])))
-        return MixedBlock(dense, frozen(matrix.dense_columns), _sparse_block(matrix.sparse))
+        return MixedBlock(dense, frozen(matrix.dense_columns), _canonical_block(matrix.sparse))
     check_real(matrix.dtype, "X")
     if is_sparse(matrix):
         return _sparse_block(matrix)

@@ -1,7 +1,8 @@
 """Which factors of each term lose a column, so that the design has full rank, and how."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,9 +18,8 @@ Key = TypeVar("Key", bound=Hashable)
 Coded: TypeAlias = tuple[tuple[Key, bool], ...]  # each factor, and whether it loses a column
 
 
-def full_rank(
-    terms: Iterable[Sequence[Key]], sums_to_one: Callable[[Key], bool]
-) -> list[Coded[Key]]:
+@lru_cache(maxsize=256)
+def full_rank(terms: tuple[tuple[Key, ...], ...], sum_to_one: frozenset[Key]) -> list[Coded[Key]]:
     """The products to form, by patsy's rule, which gives formulaic's and statsmodels' columns.
 
     A factor whose columns sum to one is split into the constant and the rest. Each term keeps the
@@ -28,7 +28,7 @@ def full_rank(
     covered: set[frozenset[tuple[Key, bool]]] = set()
     coded = []
     for term in terms:
-        choices = [[((f, True),), ()] if sums_to_one(f) else [((f, False),)] for f in term]
+        choices = [[((f, True),), ()] if f in sum_to_one else [((f, False),)] for f in term]
         pieces = [sum(parts, ()) for parts in product(*choices)]
         coded += _joined([piece for piece in pieces if frozenset(piece) not in covered])
         covered.update(map(frozenset, pieces))

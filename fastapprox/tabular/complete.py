@@ -10,10 +10,11 @@ import numpy as np
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.expressions import Expression
+from fastapprox.tabular.factorizing import tidy
 from fastapprox.tabular.factors import missing_error
 from fastapprox.tabular.gaps import Need
 from fastapprox.tabular.readers import pandas
-from fastapprox.tabular.table import Table, tidy
+from fastapprox.tabular.table import Table
 
 
 def attach(arguments: Mapping[str, Any], table: Table) -> None:
@@ -58,9 +59,9 @@ def complete_rows(
     needs = [*(need for source in sources for need in source.needs), *map(Need.of, named)]
     find = partial(_gaps, list(dict.fromkeys(needs)), missing == "drop")
     reports = table.each(partial(_report, find))
-    counts = sum((counts for counts, _, _ in reports), Counter[str]())
     if not (lost := sum(lost for _, _, lost in reports)):
         return table
+    counts = sum((Counter(counts) for counts, _, _ in reports), Counter[str]())
     if missing == "raise":
         name = next(need.name for need in needs if counts[need.name])
         first = next(places[name] for _, places, _ in reports if name in places)
@@ -77,6 +78,8 @@ def _gaps(needs: Sequence[Need], vectors_too: bool, table: Table) -> tuple[dict[
     gaps: dict[str, Array] = {}
     lost = np.zeros(len(table), dtype=bool)
     for need in needs:
+        if not all(map(table.has_missing, need.lacking)):
+            continue
         gaps[need.name] = need.unmet(table) | gaps.get(need.name, False)
         lost |= gaps[need.name]
     for argument, values in table.vectors.items() if vectors_too else ():
@@ -85,8 +88,9 @@ def _gaps(needs: Sequence[Need], vectors_too: bool, table: Table) -> tuple[dict[
     return gaps, lost
 
 
-def _report(find: Any, table: Table) -> tuple[Counter[str], dict[str, str], int]:
+def _report(find: Any, table: Table) -> tuple[dict[str, int], dict[str, str], int]:
     """For each cause the number of rows and the first of them; and the number lost in all."""
     gaps, lost = find(table)
-    counts = +Counter({name: int(mask.sum()) for name, mask in gaps.items()})
-    return counts, {name: table.row(gaps[name].argmax()) for name in counts}, int(lost.sum())
+    counts = {name: int(mask.sum()) for name, mask in gaps.items() if mask.any()}
+    places = {name: table.row(int(gaps[name].argmax())) for name in counts}
+    return counts, places, int(np.count_nonzero(lost))

@@ -59,7 +59,7 @@ def refuse_disguises(name: str, codes: Array, labels: list[Any], table: Table) -
     dates = [
         isinstance(v, date | time | timedelta) or bool(_DATE.fullmatch(str(v))) for v in labels
     ]
-    if np.mean(dates) > 0.5:
+    if sum(dates) > len(dates) / 2:
         example = str(labels[dates.index(True)])
         raise TypeError(f"{place} holds dates or durations, such as {example!r}. {AS_TIME}")
     if _are_numbers(list(map(str, labels))):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._types import Array
-from fastapprox.tabular.table import factorize, tidy
+from fastapprox.tabular.factorizing import factorize, tidy
 
 _KEEP_INTEGERS = frozenset(
     {"add", "subtract", "multiply", "floor_divide", "mod", "power", "negative"}

@@ -1,19 +1,19 @@
 """How the columns of a frame become a design matrix, at fitting and ever after."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._arguments import listing
 from fastapprox._types import Array, PerRow
+from fastapprox.tabular.column_names import ColumnNames
 from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import Numeric, numbers
 from fastapprox.tabular.groups import GroupTerm, Unseen
-from fastapprox.tabular.matrix import TermColumns, assemble
+from fastapprox.tabular.matrix import assemble, side_by_side
 from fastapprox.tabular.products import Product, product_names, read_products
 from fastapprox.tabular.table import Table
 
@@ -47,13 +47,13 @@ class Encoding(ABC):
 
     Attributes
     ----------
-    names : tuple of str
+    names : sequence of str
         The design's columns, without the intercept.
     random : tuple of GroupTerm
         Whose columns come last.
     """
 
-    names: tuple[str, ...]
+    names: Sequence[str]
     random: tuple[GroupTerm, ...] = ()
 
     @property
@@ -126,15 +126,10 @@ class TermEncoding(Encoding):
     offsets: tuple[Numeric, ...] = ()
 
     def __post_init__(self) -> None:
-        names = [name for term in self.terms for name in product_names(term)]
-        for group in self.random:
-            names += group.names
-        if len(set(names)) < len(names):
-            repeated = [name for name, count in Counter(names).items() if count > 1]
-            raise ValueError(
-                f"Two coefficients would be named {listing(repeated)}. Rename a column or level."
-            )
-        object.__setattr__(self, "names", tuple(names))
+        fixed = tuple(name for term in self.terms for name in product_names(term))
+        names = ColumnNames(fixed, self.random)
+        names.check_distinct()
+        object.__setattr__(self, "names", names if self.random else fixed)
 
     @cached_property
     def needs_frame(self) -> bool:
@@ -151,20 +146,23 @@ class TermEncoding(Encoding):
         return (*fixed, *(source for term in self.random for source in term.sources))
 
     @cached_property
-    def _needed(self) -> dict[str, tuple[str, ...]]:
-        """The columns that each value of ``groups`` reads."""
-        zero = [factor.source for term in (*self.terms, self.offsets) for factor in term]
-        new = zero + [f.source for group in self.random for term in group.products for f in term]
-        return {
-            groups: tuple(dict.fromkeys(name for source in sources for name in source.columns))
-            for groups, sources in (("zero", zero), ("new", new), ("fitted", self.sources))
-        }
+    def _columns(self) -> dict[str, None]:
+        return dict.fromkeys([name for source in self.sources for name in source.columns])
+
+    def _require(self, table: Table, groups: str) -> None:
+        """Raise unless the table has the columns that this value of ``groups`` reads."""
+        if table.has_all(self._columns):
+            return
+        terms = [*self.terms, self.offsets]
+        if groups != "zero":
+            terms += [term for group in self.random for term in group.products]
+        table.require(name for term in terms for f in term for name in f.source.columns)
+        if groups == "fitted":
+            table.require(self._columns, 'the model, unless groups="new" or "zero",')
 
     def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The design: sparse if it has group terms or is mostly dummies."""
-        table.require(self._needed["new" if groups == "fitted" else groups])
-        if groups == "fitted":
-            table.require(self._needed[groups], 'the model, unless groups="new" or "zero",')
+        self._require(table, groups)
         # The columns of an empty frame may have any dtype.
         blocks = read_products(self.terms, table) if len(table) else []
         grouped = [term.read(table, groups) for term in self.random]
@@ -176,7 +174,7 @@ class TermEncoding(Encoding):
         offsets = [factor.read(table).values[:, 0] for factor in self.offsets]
         offset = np.sum(offsets, axis=0) if offsets else None
         if len(table) <= dense_rows:
-            return Encoded(_scattered(blocks, len(table), len(self.names)), unseen, offset)
+            return Encoded(side_by_side(blocks, len(table)), unseen, offset)
         return Encoded(assemble(blocks, len(table), bool(self.random)), unseen, offset)
 
     def extended(self, X: Any) -> "TermEncoding":
@@ -184,21 +182,10 @@ class TermEncoding(Encoding):
         if not self.random:
             return self
         table = Table(X, "X")
-        table.require(self._needed["fitted"])
+        table.require(self._columns)
         random = tuple(term.extended(table) for term in self.random)
         same = all(new is old for new, old in zip(random, self.random, strict=True))
         return self if same else replace(self, random=random)
-
-
-def _scattered(blocks: list[TermColumns], rows: int, width: int) -> Array:
-    matrix, each, start = np.zeros((rows, width)), np.arange(rows)[:, None], 0
-    for values, indices, size in blocks:
-        if indices is None:
-            matrix[:, start : start + size] = values
-        else:
-            matrix[each, start + indices] = values
-        start += size
-    return matrix
 
 
 def _looks_finite(matrix: Array) -> bool:

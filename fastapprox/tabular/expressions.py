@@ -8,7 +8,7 @@ import importlib
 from abc import ABC, abstractmethod
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ FUNCTIONS = ELEMENTWISE | STATEFUL
 _MOST_BASIS = 64  # columns of a basis that are granted for any number of rows
 
 
+@cache
 def transforms() -> dict[str, Any]:
     """The names that every formula knows. Formulaic's own exp10 is the tenth power."""
     return {**require("formulaic.transforms", "formula").TRANSFORMS, "exp10": exp10}

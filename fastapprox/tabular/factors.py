@@ -19,11 +19,12 @@ from fastapprox.tabular.disguises import (
     refuse_disguises,
 )
 from fastapprox.tabular.expressions import Column, Expression
+from fastapprox.tabular.factorizing import Factorized, are_text, factorize, tidy
 from fastapprox.tabular.labels import fold_loosely
 from fastapprox.tabular.levels import Level, Spellings, as_level, as_levels, refuse_rounded
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.readers import pandas
-from fastapprox.tabular.table import Factorized, Table, factorize, tidy
+from fastapprox.tabular.table import Table
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Numeric:
 
     def read(self, table: Table) -> TermColumns:
         """Its columns, all finite."""
-        values = numbers(self.name, evaluate(self.name, self.source, table)[0], table)
+        values = _finite_numbers(self.name, self.source, table)
         if self.rotation is not None:
             values = values @ np.array(self.rotation)
         if values.shape[1] != self.width:
@@ -118,11 +119,14 @@ class Categorical:
         """Its columns, with a row for each level."""
         if self.contrasts is not None:
             return TermColumns(np.array(list(self.contrasts.values())).T, None, self.width)
-        positions = np.arange(len(self.levels))
-        present = positions != self.reference
-        shifted = np.maximum(np.cumsum(present) - 1, 0)
-        keep = slice(0, min(self.width, 1))  # a lone reference level leaves no column to point at
-        return TermColumns(present[:, None][:, keep] * 1.0, shifted[:, None][:, keep], self.width)
+        if self.width == 0:  # a lone reference level leaves no column to point at
+            return TermColumns(np.zeros((1, 0)), np.zeros((1, 0), np.intp), 0)
+        values = np.ones((len(self.levels), 1))
+        indices = np.arange(len(self.levels))[:, None]
+        if self.reference is not None:
+            values[self.reference] = 0
+            indices[max(self.reference, 1) :] -= 1
+        return TermColumns(values, indices, self.width)
 
     def read(self, table: Table) -> TermColumns:
         """Its columns; a level that training did not see raises."""
@@ -163,6 +167,13 @@ def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[
     """An expression's values, and the names of its columns if it has several."""
     if isinstance(source, Column):
         return table.values(source.name), None
+    if id(source) not in table.computed:
+        # The expression is kept beside its values, so that no other can take its id.
+        table.computed[id(source)] = source, _evaluate(name, source, table)
+    return table.computed[id(source)][1]
+
+
+def _evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[str, ...] | None]:
     for need in source.needs:
         refuse_missing(need.name, need.unmet(table), table)
     result = computed(name, source.evaluate, table)
@@ -215,7 +226,7 @@ def numbers(name: str, values: Array, table: Table) -> Array:
             "Convert the column to a numeric dtype."
         )
     floats = (values[:, None] if values.ndim == 1 else values).astype(np.float64, copy=False)
-    if np.count_nonzero(np.isfinite(floats)) < floats.size:
+    if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(floats)) < floats.size:
         if name in table:
             refuse_missing(name, np.isnan(floats[:, 0]), table)
         row, part = np.argwhere(~np.isfinite(floats))[0]
@@ -224,6 +235,14 @@ def numbers(name: str, values: Array, table: Table) -> Array:
             f"{table.row(row)}, column {name!r}. Correct or drop that row."
         )
     return floats
+
+
+def _finite_numbers(name: str, source: Expression, table: Table) -> Array:
+    """`numbers` of an expression, which are converted and checked once for each table."""
+    key = "numbers", id(source)
+    if key not in table.computed:
+        table.computed[key] = source, numbers(name, evaluate(name, source, table)[0], table)
+    return table.computed[key][1]
 
 
 def learn_factor(name: str, source: Expression, table: Table, declared: bool = False) -> Factor:
@@ -241,7 +260,7 @@ def as_numeric(name: str, source: Expression, table: Table) -> Numeric | None:
     values, parts = evaluate(name, source, table)
     if values.dtype.kind == "O":
         return None
-    numbers(name, values, table)
+    _finite_numbers(name, source, table)
     return Numeric(name, source, parts)
 
 
@@ -254,7 +273,7 @@ def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -
         refuse_rounded(labels, place_of(name, table))
         levels = as_levels(np.sort(labels))
     else:
-        text = pandas().api.types.infer_dtype(labels) == "string"
+        text = are_text(labels)
         ordered = sorted(labels, key=None if text else lambda v: (isinstance(v, str), v))
         levels = ordered if text else list(map(as_level, ordered))
         check_spelling(name, levels, table, declared)

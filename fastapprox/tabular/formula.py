@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 from fastapprox._arguments import listing
 from fastapprox._errors import require
@@ -32,6 +32,7 @@ from fastapprox.tabular.survey import surveyed
 from fastapprox.tabular.table import Table, as_table
 
 _DOT = re.compile(r"(?<![\w)\]])\.(?!\w)")  # which stands for all other columns
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,7 @@ def read_formula(
     table.require(groups, "random=")
     attach(columns, table)
     named = [value for value in columns.values() if isinstance(value, str)]
-    scope = caller_scope()
-
-    @cache
-    def parse(variable: Variable) -> Parsed:
-        return parse_variable(variable, table, scope)
-
+    parse = _Memo(partial(parse_variable, table=table, scope=caller_scope())).__getitem__
     available = [name for name in table.names if name not in groups + named]
     terms = expand(formula, available, lambda variable: parse(variable).source.columns)
     bars = (*terms.bars, *(Bar(((),), (Variable(name),), True) for name in groups))
@@ -142,12 +138,14 @@ def _names(random: Any) -> list[str]:
     return [str(name) for name in random]
 
 
+@lru_cache(maxsize=256)
 def _identity(bar: Bar) -> Any:
     """What a group term shares with itself written again, as a term may be."""
     correlated = bar.correlated or bar.effects == ((),)
     return frozenset(map(frozenset, bar.effects)), frozenset(bar.group), correlated
 
 
+@lru_cache(maxsize=256)
 def _label(bar: Bar) -> str:
     effects = [*["0"] * (() not in bar.effects), *map(spelled, bar.effects)]
     return f"{' + '.join(effects)} {'|' if _identity(bar)[2] else '||'} {spelled(bar.group)}"
@@ -172,14 +170,25 @@ def _check_same_model(encoding: Encoding, terms: Terms) -> None:
         )
 
 
+class _Memo(dict[Variable, _Value]):
+    """A function's value for each variable. It costs less to make than `functools.cache`."""
+
+    def __init__(self, compute: Callable[[Variable], _Value]) -> None:
+        self.compute = compute
+
+    def __missing__(self, variable: Variable) -> _Value:
+        value = self[variable] = self.compute(variable)
+        return value
+
+
 class _Learner:
     """Learns each variable once from the training rows, however many terms it is in."""
 
     def __init__(self, parse: Callable[[Variable], Parsed], table: Table) -> None:
-        self.parse, self.table = parse, table
-        self.full = cache(lambda v: _learn_factor(v.text, parse(v), table))
-        self.reduced = cache(lambda v: reduced(self.full(v), parse(v).contrasts, table))
-        self.spans_constant = cache(lambda v: spans_constant(self.full(v), table))
+        self.parse = parse
+        self.table = table
+        self.full = full = _Memo(lambda v: _learn_factor(v.text, parse(v), table)).__getitem__
+        self.reduced = _Memo(lambda v: reduced(full(v), parse(v).contrasts, table)).__getitem__
 
     def encoding(self, terms: Terms) -> TermEncoding:
         for bar in terms.bars:
@@ -190,10 +199,12 @@ class _Learner:
         labels = tuple(spelled(term) for term in terms.fixed if term)
         return TermEncoding(fixed, random, labels, tuple(map(self._offset, terms.offsets)))
 
-    def _products(self, terms: Sequence[Term]) -> tuple[Product, ...]:
+    def _products(self, terms: tuple[Term, ...]) -> tuple[Product, ...]:
+        variables = dict.fromkeys(variable for term in terms for variable in term)
+        spanning = frozenset(v for v in variables if spans_constant(self.full(v), self.table))
         products = tuple(
             tuple(self.reduced(v) if less else self.full(v) for v, less in term)
-            for term in full_rank(terms, self.spans_constant)
+            for term in full_rank(terms, spanning)
         )
         for term in products:
             name = ":".join(factor.name for factor in term)

@@ -6,7 +6,7 @@ word.
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple, TypeAlias
 
 from fastapprox._errors import warn
@@ -59,9 +59,23 @@ def expand(
     if not isinstance(formula, str):
         raise TypeError(f'formula must be a string like "y ~ x", not a {type(formula).__name__}.')
     try:
-        return _expand(parse(formula), available, columns_of)
+        return _expand_alone(formula) or _expand(parse(formula), available, columns_of)
     except Malformed as error:
         raise ValueError(f"Cannot read the formula {formula!r}: {error}") from None
+
+
+@lru_cache(maxsize=256)
+def _expand_alone(formula: str) -> Terms | None:
+    """The terms, if they are the same for any data."""
+    tree = parse(formula)
+    return None if _depends_on_columns(tree) else _expand(tree, (), lambda variable: ())
+
+
+def _depends_on_columns(node: Node) -> bool:
+    """A dot does, and so does a subtraction, which may spell its term another way."""
+    if node.kind == "." or (node.kind == "-" and node.operands != (ONE,)):
+        return True
+    return any(map(_depends_on_columns, node.operands))
 
 
 _Set: TypeAlias = dict[frozenset[Variable], Term]  # in order of writing; a:b is b:a
@@ -82,6 +96,21 @@ def _addends(node: Node) -> list[Node]:
     return list(node.operands) if node.kind == "+" else [node]
 
 
+def _top_addends(node: Node) -> list[Node]:
+    """With the brackets of ``((1 | g) + (1 | h))`` opened, which only gather group terms."""
+    found = []
+    for addend in _addends(node):
+        inner = _bare(addend)
+        gathered = _top_addends(inner) if addend.kind == "(" and inner.kind == "+" else []
+        is_sum = all(each.kind != "-" for each in gathered)
+        found += gathered if is_sum and any(map(_is_bar, gathered)) else [addend]
+    return found
+
+
+def _is_bar(node: Node) -> bool:
+    return node.kind == "(" and _bare(node).kind in BARS
+
+
 def _is_offset(node: Node) -> bool:
     return node.kind == "code" and node.text.startswith("offset(")
 
@@ -99,8 +128,8 @@ def _expand(
         )
     response = _variable(left)
     fixed, bars, offsets = [], [], []
-    for node in _addends(right):
-        if node.kind == "(" and _bare(node).kind in BARS:
+    for node in _top_addends(right):
+        if _is_bar(node):
             bars.append(_bare(node))
         elif _is_offset(_bare(node)):
             offsets.append(_variable(_bare(node)))
@@ -219,7 +248,7 @@ class _Algebra:
 
 def _is_column(variable: Variable) -> bool:
     """Whether it is a column as it stands, however quoted or coded."""
-    pattern = r"(C\()?(\w+|`[^`]+`|Q\('[^']+'\))(?(1)(, .*)?\))"
+    pattern = r"((?:C|factor)\()?(\w+|`[^`]+`|Q\('[^']+'\))(?(1)(, .*)?\))"
     return not variable.is_code or bool(re.fullmatch(pattern, variable.text))
 
 

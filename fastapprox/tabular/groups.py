@@ -16,7 +16,7 @@ from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import look_up, read_labels, sorted_levels
 from fastapprox.tabular.labels import fold_loosely
 from fastapprox.tabular.levels import Spellings, as_levels
-from fastapprox.tabular.matrix import TermColumns
+from fastapprox.tabular.matrix import TermColumns, side_by_side
 from fastapprox.tabular.products import (
     Product,
     check_term_size,
@@ -82,7 +82,7 @@ class GroupTerm:
         """The names of the variance components, one for each effect: "g" and "x|g"."""
         return tuple(self.name if e == INTERCEPT else f"{e}|{self.name}" for e in self.effects)
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of its columns."""
         return len(self.levels) * len(self.effects)
@@ -114,6 +114,8 @@ class GroupTerm:
             return self._columns(values, known), Unseen(np.full(n, -1), values)
 
         codes, labels, found = self._match(table)
+        if labels is self.levels:
+            return self._columns(values, codes), Unseen(np.full(n, -1), values)
         new = found < 0
         if not new.any():
             return self._columns(values, found[codes]), Unseen(np.full(n, -1), values)
@@ -123,8 +125,10 @@ class GroupTerm:
 
     def covariates(self, table: Table) -> Array:
         """What each effect multiplies, of shape (rows, effects)."""
-        blocks = [_dense(block) for block in read_products(self.products, table)]
-        return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+        if id(self) not in table.computed:
+            blocks = read_products(self.products, table)
+            table.computed[id(self)] = self, side_by_side(blocks, len(table))
+        return table.computed[id(self)][1]
 
     def extended(self, table: Table) -> "GroupTerm":
         """The term with the table's new levels after its own."""
@@ -158,12 +162,12 @@ class GroupTerm:
     def _spellings(self) -> list[Spellings]:
         return [Spellings(labels) for labels in self.by_key(self.levels)]
 
-    def _match(self, table: Table) -> tuple[Array, list[Any], Array]:
+    def _match(self, table: Table) -> tuple[Array, Sequence[Any], Array]:
         """Each row's position among the table's levels; those; and their positions here, or -1."""
         codes, parts = _distinct(self.name, self.keys, table)
         labels = _as_levels(parts)
         if tuple(labels) == self.levels:  # as in training
-            return codes, labels, np.arange(len(labels))
+            return codes, self.levels, np.arange(len(labels))
         found = self._look_up(labels)
         if found.min() < 0 or any(part.dtype.kind == "f" for part in parts):
             place = place_of(self.name, table)
@@ -177,6 +181,8 @@ class GroupTerm:
 
     def _columns(self, values: Array, positions: Array) -> TermColumns:
         q = values.shape[1]
+        if q == 1:
+            return TermColumns(values, positions[:, None], self.width)
         return TermColumns(values, positions[:, None] * q + np.arange(q), self.width)
 
     def _no_columns(self, rows: int) -> TermColumns:
@@ -274,7 +280,8 @@ def _check_overlap(first: GroupTerm, second: GroupTerm, table: Table) -> None:
     if set(first.name.split(":")) == set(second.name.split(":")):
         raise ValueError(
             f"({first.label}) and ({second.label}) both give each level of {first.name!r} the "
-            f"effect {shared[0]!r}. Keep it in one: (0 + x | g) has no intercept."
+            f"effect {shared[0]!r}. Join them, as in (x + z | g), or keep it in one: (0 + z | g) "
+            "has no intercept."
         )
     if _constant_within(*(_distinct(t.name, t.keys, table)[0] for t in (first, second))):
         warn(
@@ -286,7 +293,7 @@ def _check_overlap(first: GroupTerm, second: GroupTerm, table: Table) -> None:
 def _constant_within(codes: Array, values: Array) -> bool:
     last = np.empty(codes.max() + 1, values.dtype)
     last[codes] = values
-    return np.array_equal(last[codes], values)
+    return not np.count_nonzero(last[codes] != values)
 
 
 def _key_name(name: str, key: Expression) -> str:
@@ -322,11 +329,3 @@ def _as_levels(parts: Sequence[Array]) -> list[Any]:
 def _zipped(parts: Sequence[list[Any]]) -> list[Any]:
     """Levels from each key's part of them: the inverse of `GroupTerm.by_key`."""
     return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
-
-
-def _dense(block: TermColumns) -> Array:
-    if block.indices is None:
-        return block.values
-    values = np.zeros((len(block.values), block.width))
-    np.put_along_axis(values, block.indices, block.values, axis=1)
-    return values

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,28 @@ class TermColumns(NamedTuple):
         return self.indices
 
 
+class SparseRows(NamedTuple):
+    """The arrays of a canonical CSR matrix, which cost less than SciPy's checks of them."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    shape: tuple[int, int]
+
+    @property
+    def nnz(self) -> int:
+        """The number of its entries."""
+        return len(self.data)
+
+    def tocsr(self) -> Any:
+        """As a SciPy array."""
+        from scipy.sparse import csr_array
+
+        index = np.int32 if max(self.nnz, *self.shape) < 2**31 else np.int64
+        arrays = self.data, self.indices.astype(index, copy=False), self.indptr.astype(index)
+        return csr_array(arrays, self.shape)
+
+
 @dataclass(frozen=True, eq=False)
 class MixedMatrix:
     """Dense columns beside sparse ones.
@@ -32,13 +54,13 @@ class MixedMatrix:
     dense : ndarray of shape (n, k)
     dense_columns : ndarray of shape (k,)
         Where those lie in the whole, in increasing order.
-    sparse : scipy.sparse.csr_array
+    sparse : SparseRows
         Of the whole shape, and empty in the dense columns.
     """
 
     dense: Array
     dense_columns: Array
-    sparse: Any
+    sparse: SparseRows
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,11 +70,11 @@ class MixedMatrix:
     def tocsr(self) -> Any:
         """The whole as a SciPy array."""
         columns = np.broadcast_to(self.dense_columns, self.dense.shape)
-        return self.sparse + _csr(self.dense.copy(), columns, self.shape[1])
+        return self.sparse.tocsr() + _sparse_rows(self.dense, columns, self.shape[1]).tocsr()
 
     def toarray(self) -> Array:
         """The whole as a NumPy array."""
-        whole = self.sparse.toarray()
+        whole = self.sparse.tocsr().toarray()
         whole[:, self.dense_columns] = self.dense
         return whole
 
@@ -61,6 +83,8 @@ class MixedMatrix:
 _DENSE_SHARE = 1 / 3
 _NARROW = 64
 _SMALL = 2**22
+_CACHED = 2**15  # entries
+_FEWEST_ROWS = 1024
 
 
 def assemble(blocks: Sequence[TermColumns], rows: int, grouped: bool) -> Any:
@@ -68,46 +92,62 @@ def assemble(blocks: Sequence[TermColumns], rows: int, grouped: bool) -> Any:
 
     With group effects, or mostly dummies, a factor stays one index for each row.
     """
-    width, stored = sum(b.width for b in blocks), sum(b.values.shape[1] for b in blocks)
+    width = sum(block.width for block in blocks)
+    stored = sum(block.values.shape[1] for block in blocks)
     small = width < _NARROW and rows * width <= _SMALL
     if not grouped and (small or stored >= _DENSE_SHARE * width):
-        return _dense(blocks, rows, width)
-    starts = np.cumsum([0, *(block.width for block in blocks[:-1])])
-    indexed, full = [], []
-    for block, start in zip(blocks, starts.tolist(), strict=True):
-        if block.indices is not None and block.values.shape[1] < _DENSE_SHARE * block.width:
-            indexed.append((block.values, block.indices + start))
-        elif block.width:
-            values = block.values if block.indices is None else _dense([block], rows, block.width)
-            full.append((values, np.arange(block.width) + start))
-    if not indexed:
-        return _dense(blocks, rows, width)
-    values, indices = map(np.hstack, zip(*indexed, strict=True))
-    sparse = _csr(values, indices, width)
-    if not full:
-        return sparse
-    values, columns = map(np.hstack, zip(*full, strict=True))
-    return MixedMatrix(np.ascontiguousarray(values, np.float64), columns.astype(np.int64), sparse)
-
-
-def _dense(blocks: Sequence[TermColumns], rows: int, width: int) -> Array:
-    matrix, start = np.zeros((rows, width), order="F"), 0
+        return side_by_side(blocks, rows, "F")
+    dense: list[TermColumns] = []
+    dense_columns: list[int] = []
+    values: list[Array] = []
+    indices: list[Array] = []
+    start = 0
     for block in blocks:
-        target = matrix[:, start : start + block.width]
-        if block.indices is None:
-            target[:] = block.values
-        else:
-            np.put_along_axis(target, block.indices, block.values, axis=1)
+        if block.indices is not None and block.values.shape[1] < _DENSE_SHARE * block.width:
+            values.append(block.values)
+            indices.append(block.indices + start)
+        elif block.width:
+            dense.append(block)
+            dense_columns += range(start, start + block.width)
         start += block.width
+    if not values:
+        return side_by_side(blocks, rows, "F")
+    sparse = _sparse_rows(
+        np.concatenate(values, 1), np.concatenate(indices, 1, dtype=np.int32), width
+    )
+    if not dense:
+        return sparse.tocsr()
+    return MixedMatrix(side_by_side(dense, rows), np.array(dense_columns, np.int64), sparse)
+
+
+def side_by_side(blocks: Sequence[TermColumns], rows: int, order: Literal["C", "F"] = "C") -> Array:
+    """The blocks as one new array."""
+    width = sum(block.width for block in blocks)
+    matrix = np.zeros((rows, width), order=order)
+    # By rows, a narrow block touches every cache line, so all blocks fill a few rows at a time.
+    step = max(_CACHED // max(width, 1), _FEWEST_ROWS) if order == "C" else max(rows, 1)
+    for first in range(0, rows, step):
+        part = slice(first, first + step)
+        target = matrix[part]
+        start = 0
+        for values, indices, size in blocks:
+            if indices is None:
+                target[:, start : start + size] = values[part]
+            else:
+                target[np.arange(len(target))[:, None], start + indices[part]] = values[part]
+            start += size
     return matrix
 
 
-def _csr(values: Array, indices: Array, width: int) -> Any:
-    """The matrix whose row i has ``values[i]``, which are overwritten, at ``indices[i]``."""
-    from scipy.sparse import csr_array
-
-    rows, index = len(values), np.int32 if max(values.size, width) < 2**31 else np.int64
-    starts = np.arange(rows + 1, dtype=index) * values.shape[1]
-    matrix = csr_array((values.ravel(), indices.astype(index).ravel(), starts), (rows, width))
-    matrix.eliminate_zeros()
-    return matrix
+def _sparse_rows(values: Array, indices: Array, width: int) -> SparseRows:
+    """The matrix whose row i has ``values[i]`` at the rising ``indices[i]``, less its zeros."""
+    rows, each = values.shape
+    starts = np.arange(rows + 1) * each
+    values = values.ravel()
+    indices = indices.ravel()
+    if np.count_nonzero(values) < len(values):
+        kept = np.flatnonzero(values)
+        starts = np.append(0, np.cumsum(values != 0))[starts]
+        values = values[kept]
+        indices = indices[kept]
+    return SparseRows(values, indices, starts, (rows, width))

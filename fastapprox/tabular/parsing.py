@@ -5,8 +5,9 @@ import builtins
 import re
 from collections import ChainMap
 from collections.abc import Mapping
+from functools import cache, lru_cache
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +28,8 @@ from fastapprox.tabular.expressions import (
 from fastapprox.tabular.gaps import needs
 from fastapprox.tabular.grammar import Variable
 from fastapprox.tabular.labels import fold
-from fastapprox.tabular.syntax import unquoted
+from fastapprox.tabular.r_names import SAME_AS_IN_R, our_spelling
+from fastapprox.tabular.syntax import unquoted, with_dotted_columns_quoted
 from fastapprox.tabular.table import Table
 
 _OPERATORS: dict[type, str] = {
@@ -76,33 +78,89 @@ def parse_variable(variable: Variable, table: Table, scope: Mapping[str, Any]) -
     """Read a column's name, or code; ``offset(x)`` gives ``x``."""
     if not variable.is_code:
         table.require([variable.text], "the formula")
-        return Parsed(Column(variable.text))
+        return Parsed(_column(variable.text))
     return _Parser(variable.text, table, scope).parse()
+
+
+_column = lru_cache(maxsize=1024)(Column)  # so that its needs are found once
+
+
+class _Code(NamedTuple):
+    """What a piece of code is, whatever the data and the caller.
+
+    Attributes
+    ----------
+    tree : ast.expr
+    quoted : dict
+        The column for which each alias of a name in backticks stands.
+    names : dict
+        By the id of each node, the names at or under it.
+    called : set of int
+        The ids of the nodes that are called.
+    bound : set of str
+        A lambda's arguments, which are neither columns nor the caller's.
+    """
+
+    tree: ast.expr
+    quoted: dict[str, str]
+    names: dict[int, list[ast.Name]]
+    called: set[int]
+    bound: set[str]
+
+
+@lru_cache(maxsize=1024)
+def _read_code(text: str) -> _Code:
+    code, quoted = unquoted(_Q.sub(lambda name: f"`{name[1] or name[2]}`", text))
+    tree = ast.parse(code, mode="eval").body
+    match tree:
+        case ast.Call(ast.Name("offset"), [argument], []):
+            tree = argument
+    nodes = list(ast.walk(tree))
+    names = {id(node): [n for n in ast.walk(node) if isinstance(n, ast.Name)] for node in nodes}
+    called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return _Code(tree, quoted, names, called, bound)
+
+
+@cache
+def _last_resorts() -> dict[str, Any]:
+    """The names that mean something unless the caller has them."""
+    numpy = {name: getattr(np, name) for name in FUNCTIONS - STATEFUL}
+    return {"factor": transforms()["C"], **SAME_AS_IN_R, **numpy, **vars(builtins)}
+
+
+@cache
+def _listed_functions() -> dict[int, str]:
+    """The name of each function that the interpreter runs, by its id."""
+    listed = [*FUNCTIONS, "C", "I", "exp10"]
+    names = {id(transforms().get(name) or getattr(np, name)): name for name in listed}
+    return names | {id(builtins.abs): "abs"}
+
+
+def _meanings(names: list[ast.Name], scope: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of those names that have one."""
+    found = {}
+    for name in {node.id for node in names}:
+        # A notebook's C = 1.0 or scale = 2 must not hide the formula's functions.
+        if name in transforms() and not (name in scope and callable(scope[name])):
+            found[name] = transforms()[name]
+        elif name in scope:
+            found[name] = scope[name]
+        elif name in _last_resorts():
+            found[name] = _last_resorts()[name]
+    return found
 
 
 class _Parser:
     def __init__(self, text: str, table: Table, scope: Mapping[str, Any]) -> None:
-        self.text, self.table, self.transforms = text, table, transforms()
-        code, self.quoted = unquoted(_Q.sub(lambda name: f"`{name[1] or name[2]}`", text))
-        self.tree = ast.parse(code, mode="eval").body
-        match self.tree:
-            case ast.Call(ast.Name("offset"), [argument], []):
-                self.tree = argument
-        self.called = {id(n.func) for n in ast.walk(self.tree) if isinstance(n, ast.Call)}
-        # A lambda's arguments are neither columns nor the caller's.
-        self.bound = {n.arg for n in ast.walk(self.tree) if isinstance(n, ast.arg)}
-        # A notebook's C = 1.0 or scale = 2 must not hide the formula's functions.
-        hidden = {name for name in self.transforms if not callable(scope.get(name))}
-        self.names = ChainMap[str, Any](
-            {name: self.transforms[name] for name in hidden},
-            cast(dict[str, Any], scope),
-            vars(builtins),
-            {name: getattr(np, name) for name in FUNCTIONS - STATEFUL},
-        )
+        self.text = text
+        self.table = table
+        self.code = _read_code(with_dotted_columns_quoted(text, table))
+        self.names = _meanings(self._names_in(self.code.tree), scope)
 
     def parse(self) -> Parsed:
         self._check()
-        node = self.tree
+        node = self.code.tree
         if not (isinstance(node, ast.Call) and self._function(node) == "C" and node.args):
             return Parsed(self._expression(node))
         options = {keyword.arg: self._value(keyword.value) for keyword in node.keywords}
@@ -113,18 +171,18 @@ class _Parser:
         return Parsed(self._expression(node.args[0]), True, contrasts, levels)
 
     def _check(self) -> None:
-        self.table.require(self.quoted.values(), "the formula")
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.BitXor):
-                raise ValueError(f"In the formula's {self.text!r}, write ** for a power, not ^.")
-            if not isinstance(node, ast.Name) or node.id in self.bound:
-                continue
-            if node.id not in self.names and not self._column(node):
-                if id(node) in self.called:
-                    hint = _OFFSET_FORM * (node.id == "offset")
+        self.table.require(self.code.quoted.values(), "the formula")
+        for node in self._names_in(self.code.tree):
+            if (
+                node.id not in self.code.bound
+                and node.id not in self.names
+                and not self._column(node)
+            ):
+                if id(node) in self.code.called:
+                    hint = _OFFSET_FORM if node.id == "offset" else our_spelling(f"{node.id}(")
                     raise ValueError(f"The formula calls {node.id}, which is not defined.{hint}")
                 self.table.require([node.id], "the formula")
-        if not self._variables(self.tree):
+        if not self._variables(self.code.tree):
             raise ValueError(
                 f"The formula's {self.text!r} uses no column of {self.table.argument}. "
                 "Add its values to the frame as a column."
@@ -132,16 +190,23 @@ class _Parser:
 
     def _column(self, node: ast.AST) -> str | None:
         """The column that a node names. In ``scale(scale)`` only the inner name is one."""
-        if not isinstance(node, ast.Name) or id(node) in self.called:
+        if not isinstance(node, ast.Name) or id(node) in self.code.called:
             return None
-        return self.quoted.get(node.id, node.id if node.id in self.table else None)
+        return self.code.quoted.get(node.id, node.id if node.id in self.table else None)
+
+    def _names_in(self, tree: ast.AST) -> list[ast.Name]:
+        return self.code.names.get(id(tree), [])
 
     def _variables(self, tree: ast.AST) -> dict[str, str]:
-        names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+        names = self._names_in(tree)
         return {node.id: column for node in names if (column := self._column(node))}
 
     def _value(self, node: ast.expr) -> Any:
         """Evaluate a part that reads no column."""
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.Name) and node.id in self.names:
+            return self.names[node.id]
         try:
             return eval(
                 compile(ast.fix_missing_locations(ast.Expression(node)), "<formula>", "eval"),
@@ -155,21 +220,16 @@ class _Parser:
         """The listed name of the function called, known by identity, so ``numpy.log`` counts."""
         if self._variables(call.func):
             return None
-        function = self._value(call.func)
-        known = {name: self.transforms.get(name) or getattr(np, name) for name in FUNCTIONS}
-        known |= {name: self.transforms[name] for name in ("C", "I", "exp10")}
-        if function is builtins.abs:
-            return "abs"
-        return next((name for name, listed in known.items() if listed is function), None)
+        return _listed_functions().get(id(self._value(call.func)))
 
     def _expression(self, node: ast.expr) -> Expression:
         try:
             return self._data(node)
         except _NotData:
             variables, source = self._variables(node), ast.unparse(node)
-            used = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} - set(variables)
-            used -= self.bound - self.names.keys()
-            values = {n: self.names[n] for n in used if self.names[n] is not self.transforms.get(n)}
+            used = {name.id for name in self._names_in(node)} - set(variables)
+            used -= self.code.bound - self.names.keys()
+            values = {n: self.names[n] for n in used if self.names[n] is not transforms().get(n)}
             modules = {n: v.__name__ for n, v in values.items() if isinstance(v, ModuleType)}
             scope = {name: value for name, value in values.items() if name not in modules}
             found = {name: self.table.categories(name) for name in variables.values()}
@@ -188,7 +248,7 @@ class _Parser:
         if not self._variables(node):
             return Constant(self._constant(node))
         if column := self._column(node):
-            return Column(column)
+            return _column(column)
         match node:
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
                 type(op) in _OPERATORS
@@ -223,6 +283,11 @@ class _Parser:
                     f"In the formula's {self.text!r}, {ast.unparse(node)} is an array from outside "
                     f"{self.table.argument}. Add it to the frame, so that new rows can have it too."
                 )
+        if function.startswith("logical_") and any(isinstance(n, ast.Constant) for n in nodes):
+            raise ValueError(
+                f"In the formula's {self.text!r}, & and | join conditions, and bind more tightly "
+                "than a comparison. Put each in its own brackets, as in (x > 1) & (z < 2)."
+            )
         if function in ("equal", "not_equal", "isin"):
             self._check_labels(arguments)
         order = self._order(arguments) if function in INEQUALITIES else None

@@ -20,6 +20,8 @@ _FEW_COLUMNS = 64  # dense ones, which are granted for any number of rows
 
 def product_names(term: Product) -> list[str]:
     """The first factor varies fastest, as in R."""
+    if len(term) == 1:
+        return term[0].names
     return [":".join(reversed(parts)) for parts in product(*(f.names for f in reversed(term)))]
 
 

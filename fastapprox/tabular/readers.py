@@ -26,7 +26,7 @@ def pandas() -> ModuleType:
 def is_instance(X: object, library: str, *classes: str) -> bool:
     """A library that is not loaded cannot have made ``X``."""
     module = sys.modules.get(library)
-    return module is not None and any(isinstance(X, getattr(module, c, ())) for c in classes)
+    return module is not None and isinstance(X, tuple([getattr(module, c, ()) for c in classes]))
 
 
 class Categories(NamedTuple):
@@ -108,6 +108,8 @@ class PandasReader(Reader):
     def categories(self, position: int) -> Categories | None:
         """Those of pandas' own dtype, or of an Arrow dictionary inside it."""
         series = self.series(position)
+        if isinstance(series.dtype, np.dtype):
+            return None
         if hasattr(series.dtype, "pyarrow_dtype"):
             return _arrow_categories(series.array.__arrow_array__())
         if isinstance(series.dtype, pandas().CategoricalDtype):

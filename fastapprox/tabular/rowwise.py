@@ -17,9 +17,10 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.tabular.elementwise import ELEMENTWISE
 from fastapprox.tabular.expressions import Python
+from fastapprox.tabular.factorizing import tidy
 from fastapprox.tabular.factors import evaluate
 from fastapprox.tabular.readers import pandas
-from fastapprox.tabular.table import Table, tidy
+from fastapprox.tabular.table import Table
 
 _BY_ROW = (ELEMENTWISE - {"isin"}) | frozenset(
     {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "between", "round"}

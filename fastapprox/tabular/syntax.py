@@ -2,15 +2,19 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from fastapprox._errors import require
+from fastapprox.tabular.r_names import our_spelling
 
 _PRECEDENCE = {"~": 1, "|": 2, "||": 2, "+": 3, "-": 3, "*": 4, "/": 4, "in": 5, ":": 6, "**": 7}
 BARS = ("|", "||")
 BAR_FORM = "Write each group term in its own brackets and add it, as in y ~ x + (1 + x | g)."
 _BACKTICKS_OR_TEXT = re.compile(r"""`([^`]+)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+_TEXT_OR_CARET = re.compile(rf"{_BACKTICKS_OR_TEXT.pattern}|\^")
+_TEXT_OR_DOTTED = re.compile(rf"{_BACKTICKS_OR_TEXT.pattern}|(?<![\w.])[^\W\d]\w*(\.\w+)+")
 _ALIAS = re.compile(r"\b_quoted_\d+_\b")
 
 
@@ -32,6 +36,7 @@ class Malformed(Exception):
 ONE = Node("number", text="1")
 
 
+@lru_cache(maxsize=256)
 def parse(formula: str) -> Node:
     """The formula's tree; `Malformed` if it has none."""
     return _Reader(formula).tree()
@@ -48,6 +53,22 @@ def unquoted(code: str) -> tuple[str, dict[str, str]]:
         return identifier
 
     return _BACKTICKS_OR_TEXT.sub(alias, code), quoted
+
+
+def with_dotted_columns_quoted(code: str, columns: Container[str]) -> str:
+    """The code with backticks around names like ``Sepal.Width``, where they are ``columns``."""
+
+    def quoted(match: re.Match[str]) -> str:
+        name = match[0]
+        if match[2] is None:
+            return name
+        if code.startswith("(", match.end()):  # its last part is a method or a function
+            name = name.rpartition(".")[0]
+        while "." in name and name not in columns:
+            name = name.rpartition(".")[0]
+        return f"`{name}`{match[0][len(name) :]}" if "." in name else match[0]
+
+    return _TEXT_OR_DOTTED.sub(quoted, code) if "." in code else code
 
 
 def _tokens(formula: str) -> Iterator[Node]:
@@ -79,10 +100,13 @@ def _tokens(formula: str) -> Iterator[Node]:
 def _normalised(text: str) -> str:
     """One spelling for each piece of code, so that a term is known when it is written again."""
     code, quoted = unquoted(text)
+    # R's power. It is replaced as text, since Python's ^ binds more loosely.
+    code = _TEXT_OR_CARET.sub(lambda match: "**" if match[0] == "^" else match[0], code)
     try:
         code = ast.unparse(ast.parse(code.strip(), mode="eval"))
     except SyntaxError as error:
-        raise Malformed(f"{text!r} is not valid Python ({error.msg}).") from error
+        hint = our_spelling(text) or " Put a name that has spaces or signs in backticks."
+        raise Malformed(f"{text!r} is not valid Python ({error.msg}).{hint}") from error
     return _ALIAS.sub(lambda alias: f"`{quoted[alias[0]]}`", code)
 
 

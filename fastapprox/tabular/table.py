@@ -3,13 +3,15 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fastapprox._arguments import decoded, is_dask, is_sparse, listing
+from fastapprox._arguments import is_dask, is_sparse, listing
 from fastapprox._types import Array, PerRow
+from fastapprox.tabular.factorizing import Factorized, are_text, factorize, tidy
 from fastapprox.tabular.readers import (
     Categories,
     NarwhalsReader,
@@ -20,19 +22,6 @@ from fastapprox.tabular.readers import (
     read_dictionaries,
 )
 
-__all__ = [
-    "Factorized",
-    "Table",
-    "factorize",
-    "framed",
-    "is_dictionaries",
-    "is_frame",
-    "pandas",
-    "tidy",
-]
-
-# What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
-_NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _FEW_ROWS = 512
 _EXACT_FLOAT32 = 2**24  # it holds every integer below this
 
@@ -61,58 +50,6 @@ def framed(X: Any) -> Any:
     return X
 
 
-class Factorized(NamedTuple):
-    """The distinct ``labels``, and each row's position among them; -1 where it is missing."""
-
-    codes: Array
-    labels: Array
-
-
-def factorize(values: Any) -> Factorized:
-    """Hash a column once; all else is done on its distinct labels, sorted where they can be."""
-    if not isinstance(values, np.ndarray) or values.dtype.kind != "O":
-        codes, labels = pandas().factorize(values, sort=True)
-    else:
-        codes, labels = pandas().factorize(values)
-        if _is_text(text := labels.tolist()):  # which Python sorts much faster than NumPy does
-            order = np.array(sorted(range(len(text)), key=text.__getitem__))
-            codes, labels = np.append(np.argsort(order), -1)[codes], labels[order]
-    labels = np.asarray(labels)
-    if labels.dtype.kind != "O":
-        return Factorized(codes, labels)
-    labels = tidy(labels)
-    present = pandas().notna(labels)
-    if present.all():
-        return Factorized(codes, labels)
-    renumbered = np.append(np.where(present, np.cumsum(present) - 1, -1), -1)
-    return Factorized(renumbered[codes], labels[present])
-
-
-def _is_text(items: list[Any]) -> bool:
-    """Whether all are strings, and none is blank."""
-    return set(map(type, items)) == {str} and all(map(str.strip, items))
-
-
-def tidy(values: Any) -> Array:
-    """An array in which numbers have a numeric dtype, and a missing value is NaN, NaT or None."""
-    array = np.asarray(decoded(values))
-    if array.dtype.kind not in "OUST":
-        return array
-    pd, array = pandas(), array.astype(object, copy=False)
-    if _is_text(array.tolist()):
-        return array
-    kind = pd.api.types.infer_dtype(array, skipna=True)
-    missing = pd.isna(array)
-    if kind == "string":
-        # Arrow reads an empty cell of a text column as "", where the others read a null.
-        missing[~missing] = [not label.strip() for label in array[~missing]]
-    elif kind in ("boolean", "integer") and not missing.any():
-        return np.array(array.tolist())
-    elif kind in _NUMBERS or missing.all():
-        return np.where(missing, np.nan, array).astype(np.float64)
-    return np.where(missing, np.array(None), array) if missing.any() else array
-
-
 class Table:
     """A frame, what has been read from it, and what to call it and its rows in messages.
 
@@ -129,6 +66,8 @@ class Table:
     ----------
     vectors : dict
         Values that go with the rows but are no column, such as weights given as an array.
+    computed : dict
+        What has been computed from the columns, so that learning and encoding share the work.
 
     Notes
     -----
@@ -153,6 +92,7 @@ class Table:
             )
         self.argument, self._rows = argument, rows
         self.vectors: dict[str, Any] = {}
+        self.computed: dict[Any, Any] = {}
         self._columns: dict[str, Any] = {}
         self._values: dict[str, Array] = {}
         self._factorized: dict[str, Factorized] = {}
@@ -172,6 +112,10 @@ class Table:
     def is_short(self) -> bool:
         """Whether it has so few rows that the cost of each call outweighs theirs."""
         return self._reader.rows <= _FEW_ROWS
+
+    def has_all(self, names: Iterable[str]) -> bool:
+        """Whether the frame has all these columns."""
+        return all(map(self._positions.__contains__, names))
 
     def require(self, names: Iterable[str], user: str = "the model") -> None:
         """Raise unless the frame has all these columns."""
@@ -195,7 +139,11 @@ class Table:
     def values(self, name: str) -> Array:
         """A column, as `tidy` leaves it."""
         if name not in self._values:
-            self._values[name] = tidy(self._column(name))
+            found = self._factorized.get(name)
+            if found and are_text(found.labels):  # which spares a look at every row's type
+                self._values[name] = np.append(found.labels, np.array(None)).take(found.codes)
+            else:
+                self._values[name] = tidy(self._column(name))
         return self._values[name]
 
     def factorized(self, name: str) -> Factorized:
@@ -207,9 +155,9 @@ class Table:
     def look_up(self, names: Sequence[str], positions: Mapping[Any, int]) -> Array | None:
         """Each row's position, if the rows are few and all are found; several names make tuples.
 
-        For so few, hashing the columns would cost many times more than this.
+        For so few, hashing the columns would cost many times more, unless that is already done.
         """
-        if not self.is_short:
+        if not self.is_short or names[0] in self._factorized:
             return None
         columns = [self._reader.items(self._positions[name]) for name in names]
         keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
@@ -227,14 +175,25 @@ class Table:
         column = self._column(name)
         if column.dtype.kind != "O":
             return False
+        if name in self._factorized or (len(column) and isinstance(column[0], str)):
+            with suppress(TypeError):  # of nested values
+                return are_text(self.factorized(name).labels)
         return pandas().api.types.infer_dtype(getattr(column, "categories", column)) == "string"
 
     def missing(self, name: str) -> Array:
         """Which rows have no value in this column."""
-        if not self.is_short and self.is_text(name):
+        if name in self._factorized or (not self.is_short and self.is_text(name)):
             return self.factorized(name).codes < 0
         values = self.values(name)
         return pandas().isna(values) if values.dtype.kind == "O" else values != values
+
+    def has_missing(self, name: str) -> bool:
+        """Whether any row has no value in this column."""
+        if self._column(name).dtype.kind in "biu":
+            return False
+        if self.is_text(name):
+            return bool(np.count_nonzero(self.factorized(name).codes < 0))
+        return bool(np.count_nonzero(self.missing(name)))
 
     def categories(self, name: str) -> Categories | None:
         """None unless the column is declared categorical."""

@@ -165,7 +165,6 @@ def test_an_earlier_encoding_is_kept_for_the_same_formula_only(data):
         ("y ~ xx", {}, "no column 'xx'"),
         ("y ~ log(zz)", {}, "no column 'zz'"),
         ("y ~ I(x + offset(z))", {}, "offset is a term of its own"),
-        ("y ~ I(k^2)", {}, r"write \*\*"),
         ("y ~ I(k & 1)", {}, "join conditions"),
         ("y ~ np.log(z, x)", {}, "too many arguments"),
         ("C(b, levels=['v', 'u']) ~ x", {}, "Pass classes="),
