@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from fastapprox._arguments import listing
 from fastapprox._layout import paragraphs
 from fastapprox._types import Array, PerRow
+from fastapprox.assess.loo_dispersion import Precision
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
@@ -91,19 +93,43 @@ def _other_model() -> ValueError:
     return ValueError("post was fitted to other data or another model. Pass its own, or refit.")
 
 
-def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, float]:
-    """Pointwise terms, in-sample density, rows of high leverage, and the mean's misfit in sds."""
-    likelihood, m, centring, method = (
-        objective.likelihood,
-        objective.predictors,
-        post._centring,
-        post.method,
-    )
+class _Terms(NamedTuple):
+    """What leaving each row out gives.
+
+    Attributes
+    ----------
+    pointwise : per-row values
+    within : float
+        The in-sample log density.
+    decisive : int
+        How many rows all but decide their own prediction.
+    marks : per-row values or None
+        Not zero for those rows.
+    misfit : float
+        How far the mean is from that of a fit to these rows, in sds.
+    """
+
+    pointwise: PerRow
+    within: float
+    decisive: int
+    marks: PerRow | None = None
+    misfit: float = 0.0
+
+
+def _scan(objective: Regression, post: Posterior) -> _Terms:
+    """Divide each row's site out of the Gaussian."""
+    likelihood = objective.likelihood
+    family = likelihood.family
+    m = objective.predictors
+    method = post.method
+    centring = post._centring
     rows = objective.rows
     if centring is not objective.centring:
         rows = rows.centred(rows.intercept, centring.centre, centring.far)
     bias, slopes = rows.inward(post._theta, m)
-    family, constants = likelihood.family, likelihood.constants
+    constants = likelihood.constants
+    variances = post._form.row_variances(rows, m)
+    precision = Precision.of(objective, post, variances)
 
     def step(total: Sums, block: Block, v: Array, y: Array, offset: Any, *counts: Any) -> Array:
         copies, trials = (np.ones(len(y)) if count is None else count for count in counts)
@@ -111,22 +137,24 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
         with np.errstate(all="ignore"):  # a row of no weight may overflow
             eta = linear_predictor(block, bias, slopes, offset)
             terms = family.left_out(method, eta, v, y, trials, part)
+            without = terms.without
+            decisive = terms.leverage > _MOST_LEVERAGE
+            if precision:
+                tau = np.where(v > 0, terms.leverage / v, 0.0)
+                gain, decides = precision.correction(eta, v, tau, terms.slope[:, 0], y, part)
+                without = without + gain
+                decisive |= decides
         constant = constants(y, trials) if constants else 0.0
         total[0] += float(weighted(terms.within - constant, copies).sum())
-        total[1] += int(np.count_nonzero(terms.leverage > _MOST_LEVERAGE))
+        total[1] += int(np.count_nonzero(decisive))
         block.add_transposed(terms.slope * np.maximum(copies, 1)[:, None], total[2])
-        return terms.without - constant
+        return np.column_stack([without - constant, decisive])
 
-    shape, (y, _, offset) = (rows.d + 1, m), likelihood.data
-    work = Pass(step, lambda: Sums([0.0, 0, np.zeros(shape)]), (), cost=4, extra=20 * m * m)
-    vectors = (
-        post._form.row_variances(rows, m),
-        y,
-        offset,
-        likelihood.frequencies,
-        likelihood.trials,
-    )
-    (within, decisive, sums), pointwise = rows.scan(work, *vectors)
+    shape = rows.d + 1, m
+    y, _, offset = likelihood.data
+    work = Pass(step, lambda: Sums([0.0, 0, np.zeros(shape)]), (2,), cost=4, extra=20 * m * m)
+    vectors = variances, y, offset, likelihood.frequencies, likelihood.trials
+    (within, decisive, sums), found = rows.scan(work, *vectors)
     # In the model that was fitted, the sites balance the prior at the mean.
     between, prior = objective.centring.seen_from(centring), objective.prior
     pull = between.gradient_to_user(
@@ -135,24 +163,38 @@ def _scan(objective: Regression, post: Posterior) -> tuple[PerRow, float, int, f
     pull = pull + rows.outward(sums, m)[:, 0]
     if spiked := objective.terms.spiked:  # whose own sites, which are not kept, balance the rest
         pull[spiked.positions] = 0
-    return pointwise, within, decisive, math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
+    misfit = math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
+    return _Terms(objective.rows.place(found[:, 0]), within, decisive, found[:, 1], misfit)
 
 
-def _left_out(objective: Regression, post: Any) -> tuple[PerRow, float, int, float]:
-    """As `_scan`, for any result of any regression."""
+def _left_out(objective: Regression, post: Any) -> _Terms:
+    """For any result of any regression."""
     if not isinstance(post, Posterior):
-        return *left_out_of_draws(objective, post._held._points), 0.0
+        return _Terms(*left_out_of_draws(objective, post))
     by_row = _scan(objective, post)
     if isinstance(objective, OrdinalRegression):  # whose observations each have several rows
-        return *objective.left_out(post, post.method, _MOST_LEVERAGE), by_row[3]
+        return _Terms(*objective.left_out(post, post.method, _MOST_LEVERAGE), None, by_row.misfit)
     return by_row
+
+
+def _decisive_rows(terms: _Terms, model: Model) -> str:
+    """A sentence that names them by their positions in the user's data."""
+    if terms.marks is None or not terms.decisive:
+        return f"{terms.decisive:,} rows all but decide their own prediction."
+    positions = np.flatnonzero(np.asarray(terms.marks))
+    if (kept := getattr(model, "_kept", None)) is not None:
+        positions = np.asarray(kept)[positions].astype(np.int64)
+    if len(positions) == 1:
+        return f"row {positions[0]} all but decides its own prediction."
+    return f"rows {listing(positions.tolist())} all but decide their own prediction."
 
 
 def loo(model: Model, post: Result) -> Loo:
     """Leave-one-out cross-validation, from one fit and in linear memory.
 
-    A weighted row loses one copy; a row with ``trials`` goes whole. A learned prior or
-    dispersion stays as it is. The result says if Poisson or binomial counts are overdispersed.
+    A weighted row loses one copy; a row with ``trials`` goes whole. A dispersion is learned
+    without the row; a learned prior stays as it is. The result says if Poisson or binomial counts
+    are overdispersed.
 
     Parameters
     ----------
@@ -168,20 +210,20 @@ def loo(model: Model, post: Result) -> Loo:
     """
     objective = regression_of(model, post)
     with using_threads():
-        pointwise, within, decisive, misfit = _left_out(objective, post)
+        terms = _left_out(objective, post)
         observed = objective.observations
-        elpd, se = total_and_error(observed.rows, pointwise, observed.frequencies)
+        elpd, se = total_and_error(observed.rows, terms.pointwise, observed.frequencies)
         spread = overdispersion(objective, post.mean)
     # No one value of a very uncertain dispersion balances the prior as their mixture does.
     vague = objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2
-    if post.converged and not decisive and not vague and misfit > 0.5:
+    if post.converged and not terms.decisive and not vague and terms.misfit > 0.5:
         raise _other_model()
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
     if doubt := crowded(objective):
         doubts.append(f"Unreliable: {doubt}")
-    if decisive or not math.isfinite(elpd):
+    if terms.decisive or not math.isfinite(elpd):
         doubts.append(
-            f"Unreliable: {decisive:,} rows all but decide their own prediction. Use a narrower "
-            "prior, or cross-validate by refitting."
+            f"Unreliable: {_decisive_rows(terms, model)} Refit without each such row to predict "
+            "it, or if there are many, use a narrower prior."
         )
-    return Loo(elpd, se, within - elpd, pointwise, not doubts, (*doubts, *spread))
+    return Loo(elpd, se, terms.within - elpd, terms.pointwise, not doubts, (*doubts, *spread))

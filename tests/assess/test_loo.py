@@ -89,7 +89,7 @@ def test_a_row_that_decides_its_own_prediction_is_flagged():
     y[0] = 500
     model = fa.Poisson(np.c_[X, np.arange(50) == 0], y, prior=fa.Normal(0, 10))
     result = fa.loo(model, fa.laplace(model))
-    assert not result.reliable and "1 rows" in str(result)
+    assert not result.reliable and "row 0 " in str(result)
 
 
 def test_refusals():
