@@ -134,20 +134,24 @@ def _sizes(model: Model, q: Gaussian, found: Estimates, resolved: bool) -> tuple
     return grade, f"{grade}: {text}"
 
 
-def _correction(weighed: Weighed, reliable: bool, doubt: str) -> str:
-    """What the weights show."""
-    figures = (
-        f"k-hat is {weighed.khat:.2f}, and {weighed.ess:,.0f} of {weighed.weights.size:,} draws "
-        "are effective."
-    )
+def _correction(weighed: Weighed, reliable: bool, fixed: bool, grade: str) -> str:
+    """What the importance weights show; ``fixed`` says that the model learns no hyperparameter."""
+    effective = f"{weighed.ess:,.0f} of {weighed.weights.size:,} draws are effective"
     if reliable:
         aside = "" if weighed.light_tail else " The weights are nearly equal, so k-hat says little."
+        figures = f"k-hat is {weighed.khat:.2f}, and {effective}."
         return f"The corrected figures can be used: {figures}{aside}"
     if not weighed.enough:
-        doubt = "A few draws carry the weight, as in many dimensions they do even for a good fit."
+        cause = f"only {effective}, as in many dimensions happens even to a good fit"
     elif not (weighed.light_tail or weighed.nearly_equal):
-        doubt = "The weights have a heavy tail; a k-hat near 0.7 varies with the seed."
-    return f"The corrected figures cannot be used: {figures} {doubt}"
+        cause = f"the weights have a heavy tail, with a k-hat of {weighed.khat:.2f}"
+    elif fixed:
+        cause = "the chains that measured those errors found mass that its draws missed"
+    else:
+        cause = "it holds the hyperparameters fixed, unlike the chains that measured those errors"
+    if grade == "Good":
+        return f"The fit needs no correction, and importance sampling gives none: {cause}."
+    return f"Importance sampling cannot correct the fit: {cause}."
 
 
 def _corrected_draws(
@@ -212,12 +216,8 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
         kept = _corrected_draws(post, weighed, draws, rng)
 
     grade, sizes = _sizes(model, post, found, resolved)
-    doubt = (
-        "The chains found what those draws missed."
-        if fixed
-        else "They hold the hyperparameters fixed."
-    )
-    verdict, evidence, se = [sizes, _correction(weighed, reliable, doubt)], math.nan, math.nan
+    verdict = [sizes, _correction(weighed, reliable, fixed, grade)]
+    evidence = se = math.nan
     if objective.proper and fixed:
         evidence = weighed.log_mean
         se = math.hypot(weighed.log_mean_se, post._form.log_det_se / 2)

@@ -54,8 +54,12 @@ def checked_columns(
         refuse_non_finite(rows, design.names)
         name = names.column(int(usable.argmin()))
         raise ValueError(f"X's column {name!r} is too large or too small to square. Rescale it.")
-    # In one batch of an update, a column may well be constant.
-    if intercept and not update and np.count_nonzero(held := columns.mean[constant]):
+    # In one batch of an update a column may well be constant, and in a single row each one is.
+    held = columns.mean[constant]
+    if intercept and not update and rows.n > 1 and np.count_nonzero(held):
         which = listing([names.column(j) for j in np.flatnonzero(constant)[held != 0].tolist()])
-        warn(f"X has constant columns beside the intercept: {which}. Drop them, or the intercept.")
+        warn(
+            f"X has constant columns beside the intercept: {which}. These rows say nothing of "
+            "their slopes. Unless they vary in a later batch, drop them."
+        )
     return columns
