@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from fastapprox._types import Array, Seed
 from fastapprox.density.model import Density
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.student import Student
+from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.inference.progress import Progress
@@ -152,6 +156,17 @@ def _with_draws(hyper: Hyper, names: Sequence[str], draws: Array) -> Hyper:
     return Hyper(hyper.names, hyper.mode, values.T)
 
 
+def _doubts_about_model(objective: Regression, hyper: Hyper, mean: Array) -> tuple[str, ...]:
+    """What every method says of this model, however exactly it is fitted."""
+    notes: tuple[str, ...] = ()
+    if learned := objective.hyperparameters:
+        notes += limit_notes(learned, objective.unconstrained(hyper.mode[-len(learned) :]))
+    if doubt := crowded(objective):
+        warn(doubt)
+        notes += (doubt,)
+    return notes + overdispersion(objective, mean)
+
+
 def _result(
     model: Model,
     q: Gaussian,
@@ -164,9 +179,11 @@ def _result(
     chains = Chains(run.draws[:dim], ess[:dim], rhat[:dim], run.divergences)
     hyper = _with_draws(getattr(q, "hyper", Hyper()), target.hyper_names, run.draws[dim:])
     predictor, hyper, prior = model._after_sampling(q, chains, hyper, rng)
+    if q._student:
+        predictor = replace(predictor, student=Student.of_draws(q._student.freedom))
     notes, objective = model._notes, model._objective
     if isinstance(objective, Regression):
-        notes += overdispersion(objective, chains.mean)
+        notes += _doubts_about_model(objective, hyper, chains.mean)
     if not run.converged:
         notes += (_trouble(run, [*model._lazy_names, *target.hyper_names]),)
         warn(f"fa.mcmc did not converge. {notes[-1]}", ConvergenceWarning)

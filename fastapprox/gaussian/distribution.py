@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fastapprox._arguments import (
 from fastapprox._labelled import by_label
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.student import Student
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import using_threads
 
@@ -31,6 +32,7 @@ class Distribution(ABC):
     _theta: Array  # the mean
     _centring: Centring
     _labels: Sequence[Hashable] | None = None  # what a labelled argument is matched with
+    _student: Student | None = None  # the t that it stands for, if any
 
     @abstractmethod
     def _variances(self) -> Array:
@@ -117,6 +119,18 @@ class Distribution(ABC):
         """What the reader of its sds should know."""
         return ()
 
+    def _standing_for(self, student: Student | None) -> Self:
+        """The same distribution, with the intervals and tests of this t."""
+        if student == self._student:
+            return self
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _student=student)
+        return copy
+
+    def _as_student(self, ends: Array, level: float) -> Array:
+        """Central intervals of what is linear in the entries, with the tails of any t."""
+        return ends
+
     def _factor(self, what: str) -> Array:
         check_square_size(self.dim, what, INSTEAD_OF_COV)
         with using_threads():
@@ -181,7 +195,7 @@ class Distribution(ABC):
             Or, from `mcmc`'s result, the draws of those entries.
         """
         positions = self._positions(indices)
-        marginal = self._marginal(positions)
+        marginal = self._marginal(positions)._standing_for(self._student)
         if self._labels is not None:
             vars(marginal).update(_labels=tuple(self._labels[i] for i in positions.tolist()))
         return marginal
@@ -215,4 +229,5 @@ class Distribution(ABC):
         """
         if is_sparse(matrix):
             check_size(matrix.shape, "contrast", "Ask for fewer rows at a time.")
-        return self._mapped(self._centring.gradient_from_user(self._weights(matrix).T))
+        columns = self._centring.gradient_from_user(self._weights(matrix).T)
+        return self._mapped(columns)._standing_for(self._student)

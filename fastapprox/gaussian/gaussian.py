@@ -131,7 +131,10 @@ class Gaussian(Distribution):
 
     @property
     def _remarks(self) -> tuple[str, ...]:
-        return self._form.remarks
+        if not self._student:
+            return self._form.remarks
+        tails = f"Intervals are Student's t, on {self._student.freedom:,.6g} degrees of freedom."
+        return (*self._form.remarks, tails)
 
     def _variances(self) -> Array:
         return variances_in(self._form, self._centring)
@@ -141,7 +144,10 @@ class Gaussian(Distribution):
 
     def _intervals(self, positions: Array | slice, level: float) -> Array:
         mean, half = self.mean[positions], normal_quantile(level) * self.sd[positions]
-        return np.stack([mean - half, mean + half], axis=1)
+        return self._as_student(np.stack([mean - half, mean + half], axis=1), level)
+
+    def _as_student(self, ends: Array, level: float) -> Array:
+        return self._student.widened(ends, level) if self._student else ends
 
     def _draw(self, rng: np.random.Generator, size: int) -> Array:
         draws = self._form.draw(rng, size)
@@ -165,7 +171,8 @@ class Gaussian(Distribution):
         return np.hstack([half, -half]) + self._theta[:, None]
 
     def _positive(self, positions: Array) -> Array:
-        return ndtr(self.mean[positions] / self.sd[positions])
+        scores = self.mean[positions] / self.sd[positions]
+        return self._student.positive(scores) if self._student else ndtr(scores)
 
     @np.errstate(over="ignore", invalid="ignore")
     def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:

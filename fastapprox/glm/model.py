@@ -19,11 +19,13 @@ from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.columns import centring_for, checked_columns
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
+from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.building.update import earlier_predictor, update_from
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.likelihoods.family import Family, Responses
@@ -117,6 +119,9 @@ class RegressionModel(Model):
         model._order = read.order
         arguments = {**options, **read.columns, **named, "intercept": read.intercept}
         model.__init__(read.frame, read.y, **arguments)  # type: ignore[misc]
+        if missing == "drop":
+            remembered = replace(model._predictor.arguments, drops_missing=True)
+            model._predictor = replace(model._predictor, arguments=remembered)
         if read.dropped:
             model._kept = read.frame.per_row(Table.positions)
             model._notes = (f"{read.dropped:,} rows with missing values were dropped.",)
@@ -156,6 +161,12 @@ class RegressionModel(Model):
             weight = _combined(rows, np.multiply, frequencies, outcome.trials)
             data = Responses(outcome.y, weight, _combined(rows, np.add, offset, design.offset))
             columns = checked_columns(design, weight, intercept, update)
+            if earlier:
+                uninformed = earlier.uninformed.after(rows, weight, columns)
+            elif update:  # a Gaussian of the user's own may stand for any earlier data
+                uninformed = ALL_INFORMED
+            else:
+                uninformed = Uninformed.find(rows, weight, columns, design.encoding, intercept)
             levels = sum(term.width for term in groups)
             centring, extent = centring_for(columns, intercept, levels, stated.slopes)
             rows = rows.centred(intercept, centring.centre, centring.far)
@@ -178,6 +189,8 @@ class RegressionModel(Model):
             named,
             unnamed,
             earlier.unseen if earlier else (),
+            arguments=(earlier or Predictor).arguments.updated(vectors),
+            uninformed=uninformed,
         )
         if update:
             prior = self._updated(stated.slopes, names, centring, columns)
@@ -211,12 +224,10 @@ class RegressionModel(Model):
             fit = replace(
                 fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.leading)
             )
-        if fit.hyper.names[-1:] == ["noise_sd"] and not fit.hyper.sd[-1]:
-            rows = self._objective.rows
-            weight = self._objective.likelihood.frequencies
-            count = rows.n if weight is None else rows.sum(np.sum, weight)
-            freedom = float(count - len(self._objective.fixed_effects))
-            predictor = replace(predictor, freedom=max(freedom, 1.0))
+        if freedom := _residual_freedom(self._objective):
+            # With group effects, a coefficient's degrees of freedom are not the residuals'.
+            student = None if self._objective.levels else Student(freedom)
+            predictor = replace(predictor, freedom=freedom, student=student)
         return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
@@ -295,6 +306,17 @@ class RegressionModel(Model):
         if objective.hyperparameters:
             self._fixed_objective()
         return objective
+
+
+def _residual_freedom(objective: Regression) -> float | None:
+    """The degrees of freedom of a noise sd with a flat prior, at whose estimate a fit holds."""
+    likelihood = objective.likelihood
+    noise = likelihood.dispersion
+    if not (noise and noise.prior is None and likelihood.family.quadratic):
+        return None
+    weight = likelihood.frequencies
+    count = objective.rows.n if weight is None else objective.rows.sum(np.sum, weight)
+    return max(float(count - len(objective.fixed_effects)), 1.0)
 
 
 def _numbers(given: dict[str, Any], name: str, rows: Rows, signed: bool = False) -> PerRow:

@@ -87,6 +87,7 @@ class Cases(NamedTuple):
         if given is None:
             raise ValueError(
                 f"{self.noise.parameter} was given for each training row, so that of a new row is "
-                "unknown. Add your own noise to predict_draws."
+                "unknown. Give it as the name of a column, and pass an X in memory that has that "
+                "column; or add your own noise to predict_draws."
             )
         return given[:, None] if np.ndim(given) else given

@@ -16,7 +16,9 @@ from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.student import Student
 from fastapprox.inference.cases import Cases
+from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.pairs import Pairs
@@ -91,7 +93,9 @@ class Predictor:
     dataclasses, so that they can be pickled and saved.
     """
 
-    freedom: float | None = None  # the degrees of freedom of a noise sd that was held at its mode
+    freedom: float | None = None  # the residual ones, if the covariance is at an estimated noise sd
+    student: Student | None = None  # the t for which the coefficients' distribution stands
+    arguments: RowArguments = RowArguments()
     linearised: bool  # whether its outputs are taken as linear in the parameters
 
     # How a summary speaks of the model, of its parameters, and of their exponentials.

@@ -56,6 +56,9 @@ class FitRecord:
     first_prior: FirstPrior | Gaussian | None = None
     kept: float = 1.0
 
+    def __post_init__(self) -> None:
+        vars(self).update(distribution=self.distribution._standing_for(self.predictor.student))
+
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 

@@ -10,21 +10,14 @@ from fastapprox._types import Array
 from fastapprox.design.inputs import check_indexes
 from fastapprox.gaussian.draws import central
 from fastapprox.gaussian.gaussian import normal_quantile
-from fastapprox.plot.axes import axes_or_new, label_levels, legend
-from fastapprox.results.columns import raw_column
-from fastapprox.results.effects import Averages, quantity
+from fastapprox.plot.axes import axes_or_new, caption, check_result, label_levels, legend
+from fastapprox.plot.responses import read_responses
+from fastapprox.results.effects import Question, quantity
 from fastapprox.results.result import Result
-from fastapprox.tabular.labels import as_labels
+from fastapprox.results.rows import complete_rows, row_counts
 
 _POINTS, _MOST_LEVELS = 25, 200
 _MOST_CLASSES = 10  # beyond this, calibration pools them
-
-
-def _check_result(post: Any) -> None:
-    if not isinstance(post, Result):
-        raise TypeError(
-            f"post must be a fit, such as fa.laplace(model), not {type(post).__name__}."
-        )
 
 
 def calibration(
@@ -34,6 +27,7 @@ def calibration(
     *,
     bins: int = 10,
     level: float = 0.95,
+    weights: Any = None,
     offset: Any = None,
     groups: str = "fitted",
     ax: Any = None,
@@ -48,25 +42,26 @@ def calibration(
     X, offset, groups
         As for `Posterior.predict`, but in memory.
     y : array_like of shape (n,)
-        Labels or numbers; for a model fitted with ``trials``, each row's share of successes.
+        Labels or numbers; for a model fitted with ``trials``, each row's successes or their share.
     bins : int
-        They hold about equal numbers of rows, but equal predictions share one.
+        They hold about equal numbers of observations, but equal predictions share one.
     level : float
         Of the interval around each bin's observed mean.
+    weights
+        As for `Posterior.effect`.
     ax : matplotlib.axes.Axes, optional
 
     Returns
     -------
     matplotlib.axes.Axes
     """
-    _check_result(post)
+    check_result(post)
     check_indexes(X=X, y=y)
     bins, level = as_count(bins, "bins"), as_fraction(level, "level")
-    predicted, y = np.asarray(post.predict(X, offset=offset, groups=groups)), np.ravel(as_labels(y))
-    if len(y) != len(predicted) or not len(y):
-        raise ValueError(
-            f"X has {len(predicted)} rows and y has {len(y)}. Pass some, as many of each."
-        )
+    X, vectors, _ = complete_rows(post._predictor, X, y=y, weights=weights, offset=offset)
+    predicted = np.asarray(post.predict(X, offset=vectors["offset"], groups=groups))
+    y, shares = read_responses(post, X, vectors["y"], len(predicted))
+    counts = row_counts(post._predictor, X, len(y), vectors["weights"]).values
     predicted = predicted.reshape(len(y), -1)
     spoken, labels = quantity(post._record, predicted.shape[1])
     observed = (
@@ -75,10 +70,14 @@ def calibration(
         else as_vector(y, "y")[:, None]
     )
     if len(labels) > _MOST_CLASSES:
-        predicted, observed, labels = predicted.reshape(-1, 1), observed.reshape(-1, 1), []
+        counts = counts.repeat(len(labels))
+        predicted = predicted.reshape(-1, 1)
+        observed = observed.reshape(-1, 1)
+        labels = []
+    present = counts > 0
     ax = axes_or_new(ax)
     for k, (own, seen) in enumerate(zip(predicted.T, observed.T, strict=True)):
-        x, mean, ends = _binned(own, seen, bins, level, post.classes is not None)
+        x, mean, ends = _binned(own[present], seen[present], counts[present], bins, level, shares)
         (line,) = ax.plot(x, mean, "o-", label=str(labels[k]) if labels else None)
         ax.vlines(x, *ends, line.get_color())
     ax.axline((x[0], x[0]), slope=1, color="0.5", linewidth=0.8, zorder=0)
@@ -96,20 +95,23 @@ def _indicators(y: Array, classes: list[Any], shown: list[Any]) -> Array:
 
 
 def _binned(
-    predicted: Array, observed: Array, bins: int, level: float, shares: bool
+    predicted: Array, observed: Array, counts: Array, bins: int, level: float, shares: bool
 ) -> tuple[Array, Array, Array]:
     """Each bin's mean prediction and observation, and Clopper-Pearson's or the normal interval."""
-    edges = np.quantile(predicted, np.arange(1, bins) / bins)
+    edges = np.quantile(predicted, np.arange(1, bins) / bins, method="inverted_cdf", weights=counts)
     codes = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]
-    count, total = np.bincount(codes), np.bincount(codes, observed)
-    x, mean = np.bincount(codes, predicted) / count, total / count
+    count = np.bincount(codes, counts)
+    total = np.bincount(codes, counts * observed)
+    x = np.bincount(codes, counts * predicted) / count
+    mean = total / count
     if shares:
         pairs = ((total, count - total + 1), (count - total, total + 1))
         low, rest = (
-            np.where(a > 0, betaincinv(np.maximum(a, 1), b, (1 - level) / 2), 0) for a, b in pairs
+            np.where(a > 0, betaincinv(np.where(a > 0, a, 1), b, (1 - level) / 2), 0)
+            for a, b in pairs
         )
         return x, mean, np.array([low, 1 - rest])
-    squares = np.bincount(codes, np.square(observed - predicted - (mean - x)[codes]))
+    squares = np.bincount(codes, counts * np.square(observed - predicted - (mean - x)[codes]))
     half = normal_quantile(level) * np.sqrt(squares / count / np.maximum(count - 1, 1))
     return x, mean, np.array([mean - half, mean + half])
 
@@ -120,8 +122,9 @@ def effect(
     column: str | int,
     *,
     level: float = 0.95,
+    weights: Any = None,
     offset: Any = None,
-    groups: str = "fitted",
+    groups: str | None = None,
     ax: Any = None,
 ) -> Any:
     """The mean response, averaged over the rows of ``X``, as one column is set to each value.
@@ -131,7 +134,7 @@ def effect(
     Parameters
     ----------
     post : Posterior or Sample
-    X, column, offset, groups
+    X, column, weights, offset, groups
         As for `Posterior.effect`. A number runs over its range in ``X``.
     level : float
         The probability inside the band.
@@ -141,21 +144,24 @@ def effect(
     -------
     matplotlib.axes.Axes
     """
-    _check_result(post)
-    level, raw = as_fraction(level, "level"), raw_column(post._predictor, X, column)
+    check_result(post)
+    level = as_fraction(level, "level")
+    question = Question.read(post._record, X, column, weights, offset, groups)
+    raw = question.column
     values: Any = raw.levels
     if values is None:
-        values = np.unique(as_vector(raw.values, f"Column {raw.name!r} of X"))
+        values = np.unique(as_vector(raw.values, f"Column {raw.name!r} of X")[question.shares > 0])
         values = values if len(values) <= _POINTS else np.linspace(values[0], values[-1], _POINTS)
     elif len(values) > _MOST_LEVELS:
         raise ValueError(
             f"{raw.name!r} has {len(values):,} levels, too many to draw. Use plot.coefficients."
         )
-    averages = Averages.of(post._record, len(raw.values) * len(values), offset, groups)
-    draws = np.stack([averages.over(averages.read(raw.held_at(value))) for value in values], 1)
+    means = question.means(post._record, len(values))
+    draws = np.stack([question.held_at(means, value) for value in values], 1)
     (spoken, labels), ax = quantity(post._record, len(draws)), axes_or_new(ax)
     for k, own in enumerate(draws):
-        label, ends = str(labels[k]) if labels else None, central(own, level).T
+        label = str(labels[k]) if labels else None
+        ends = post._as_student(central(own, level), level).T
         if raw.levels is None and len(values) > 1:
             (line,) = ax.plot(values, own.mean(1), label=label)
             ax.fill_between(values, *ends, color=line.get_color(), alpha=0.25, lw=0)
@@ -166,6 +172,7 @@ def effect(
             label_levels(ax, list(map(str, values)))
     ax.set_xlabel(raw.name, parse_math=False)
     ax.set_ylabel(f"{spoken}, averaged, with {100 * level:g}% band", parse_math=False)
+    caption(ax, question.phrase)
     if len(draws) > 1:
         legend(ax)
     return ax

@@ -1,9 +1,21 @@
 """What the pictures share."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from fastapprox._errors import require
+from fastapprox.results.result import Result
+
+MOST_MARKS = 5000  # beyond this, marks only hide one another
+
+
+def check_result(post: object) -> None:
+    """Refuse anything but a fit."""
+    if not isinstance(post, Result):
+        raise TypeError(
+            f"post must be a fit, such as fa.laplace(model), not {type(post).__name__}."
+        )
 
 
 def axes_or_new(ax: Any, height: float = 4.0) -> Any:
@@ -13,6 +25,12 @@ def axes_or_new(ax: Any, height: float = 4.0) -> Any:
         ax = pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def caption(ax: Any, text: str) -> None:
+    """Say above the axes what they show."""
+    lines = textwrap.fill(text[0].upper() + text[1:], 70)
+    ax.set_title(lines, fontsize="medium", parse_math=False)
 
 
 def legend(ax: Any, **options: Any) -> None:

@@ -1,24 +1,21 @@
-"""Pictures of a fit: its coefficients, predictions, convergence and density."""
+"""Pictures of a fit: its coefficients, convergence and density."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from fastapprox._arguments import as_fraction, listing
+from fastapprox._arguments import as_fraction
 from fastapprox._errors import require
 from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Model, as_model
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.plot.axes import axes_or_new, label_levels, legend
-from fastapprox.plot.grid import grid_along
+from fastapprox.plot.axes import MOST_MARKS, axes_or_new, legend
 from fastapprox.results.result import Result
-from fastapprox.results.selection import intercepts, random_levels, select
-from fastapprox.tabular.labels import as_labels
+from fastapprox.results.selection import intercepts, random_levels, select, uninformed
 
 _MOST_LABELS = 60
-_MOST_MARKS = 5000  # beyond this, marks only hide one another
 _METHODS = {"laplace": "Laplace", "vi": "VI", "ep": "EP", "mcmc": "MCMC"}
 _LEVELS = (0.95, 0.5)
 
@@ -78,7 +75,9 @@ def coefficients(
     if crowded:
         ax.set(yticks=[], ylabel=f"{len(names):,} coefficients, by mean")
     else:
-        ax.set_yticks(range(len(names)), names, parse_math=False)
+        marked = {one._record.spelled[i] for one in posts.values() for i in uninformed(one._record)}
+        labels = [f"{name} (not informed)" if name in marked else name for name in names]
+        ax.set_yticks(range(len(names)), labels, parse_math=False)
     margin = 0.6 + crowded * len(names) / 100
     ax.set_ylim(len(names) - 1 + margin, -margin)
     if exp:
@@ -97,8 +96,8 @@ def _chosen(post: Result, terms: Any) -> Array:
         hidden = [intercepts(post._record), *random_levels(post._record).values()]
         positions = np.setdiff1d(np.arange(post.dim), np.concatenate(hidden))
         positions = positions if len(positions) else np.arange(post.dim)
-    if len(positions) > _MOST_MARKS:  # evenly by rank, with both extremes
-        ranks = np.linspace(0, len(positions) - 1, _MOST_MARKS).astype(int)
+    if len(positions) > MOST_MARKS:  # evenly by rank, with both extremes
+        ranks = np.linspace(0, len(positions) - 1, MOST_MARKS).astype(int)
         positions = positions[np.argsort(post.mean[positions])[ranks]]
     return positions
 
@@ -115,88 +114,6 @@ def _ratio_axis(ax: Any) -> None:
         ax.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_locator(ticker.NullLocator())
-
-
-def predictive(
-    post: Result,
-    X: Any,
-    y: Any = None,
-    *,
-    along: str | int | None = None,
-    level: float = 0.95,
-    offset: float | None = None,
-    ax: Any = None,
-) -> Any:
-    """The predictive mean and its credible band, as one column varies.
-
-    Parameters
-    ----------
-    post : Posterior or Sample
-    X : array_like, sparse matrix or data frame
-        Gives the range of that column. The others are held at their median, or their most common
-        label; set a column to a constant to hold it elsewhere.
-    y : array_like, optional
-        Responses to draw at the rows of ``X``.
-    along : str or int, optional
-        The column's name, or in an array its position. Needed if several columns vary.
-    level : float
-        The probability inside the band, which is for the mean response and not for new data.
-    offset : float, optional
-        One offset for the whole curve. By default a model's offset column is held at its median.
-    ax : matplotlib.axes.Axes, optional
-
-    Returns
-    -------
-    matplotlib.axes.Axes
-    """
-    (post,) = _labelled([[post]], Result, "post").values()
-    if offset is not None and np.ndim(offset):
-        raise ValueError("offset must be one number, which holds along the whole curve.")
-    path = grid_along(post, X, along)
-    curves = post.predict(path.rows, offset=offset).reshape(len(path.grid), -1)
-    bands = post.predict_band(path.rows, level, offset=offset).reshape(len(path.grid), -1, 2)
-    classes = [] if post.classes is None else post.classes.tolist()
-    labels = classes[-curves.shape[1] :] or ["mean"]
-    ax, colors = axes_or_new(ax), []
-    for k, label in enumerate(labels):
-        if path.levels is None:
-            (line,) = ax.plot(path.grid, curves[:, k], label=str(label))
-            ax.fill_between(path.grid, *bands[:, k].T, color=line.get_color(), alpha=0.25, lw=0)
-        else:
-            x = path.grid + 0.5 * (k - (len(labels) - 1) / 2) / len(labels)
-            (line,) = ax.plot(x, curves[:, k], "o", label=str(label))
-            ax.vlines(x, *bands[:, k].T, line.get_color())
-        colors.append(line.get_color())
-    if path.levels is not None:
-        label_levels(ax, path.levels)
-    if y is not None:
-        _responses(ax, path.observed, y, classes, colors)
-    quantity = f"P({labels[0]})" if len(labels) == 1 else "probability"
-    quantity = quantity if classes else "mean response"
-    ax.set_xlabel(path.name, parse_math=False)
-    ax.set_ylabel(f"{quantity}, with {100 * level:g}% band", parse_math=False)
-    if len(labels) > 1:
-        legend(ax)
-    return ax
-
-
-def _responses(ax: Any, x: Array, y: Any, classes: list[Any], colors: list[Any]) -> None:
-    """Numbers as dots; two classes as ticks at 0 and 1, and more as a strip of ticks for each."""
-    y = np.ravel(as_labels(y))
-    if len(y) != len(x):
-        raise ValueError(f"X has {len(x)} rows but y has {len(y)}. Their lengths differ.")
-    shown = np.random.default_rng(0).permutation(len(y))[:_MOST_MARKS]
-    x, y = x[shown], y[shown]
-    style = {"linestyle": "", "alpha": float(np.clip(10 / np.sqrt(len(y)), 0.1, 0.6)), "zorder": 1}
-    if not classes:
-        ax.plot(x, y, marker=".", color="0.3", **style)
-        return
-    if unknown := [label for label in dict.fromkeys(y.tolist()) if label not in classes]:
-        raise ValueError(f"y has {listing(unknown)}, but the classes are {listing(classes)}.")
-    for k, label in enumerate(classes):
-        height, color = (k, "0.3") if len(colors) == 1 else (-0.04 * (k + 1), colors[k])
-        here = x[y == label]
-        ax.plot(here, np.full(len(here), height), marker="|", color=color, **style)
 
 
 def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: Any = None) -> Any:

@@ -9,8 +9,10 @@ from fastapprox._arguments import is_sparse, listing
 from fastapprox._types import Array
 from fastapprox.design.inputs import read_design
 from fastapprox.results.columns import factors, group_levels
+from fastapprox.results.levels import key_columns
 from fastapprox.results.result import Result
-from fastapprox.tabular.encoding import Encoding
+from fastapprox.results.rows import remembered_counts
+from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.factors import numbers
 from fastapprox.tabular.levels import as_level
 from fastapprox.tabular.readers import pandas
@@ -22,6 +24,8 @@ _POINTS = 200
 class Grid(NamedTuple):
     """``grid`` places each of ``rows`` on an axis, and ``observed`` each of the user's rows.
 
+    ``present`` marks the user's rows that have any weight, and ``chosen`` names the columns whose
+    values are the user's choice: the one that varies, and those that are constant in ``X``.
     ``levels`` labels the grid of a categorical column, and is None for numbers.
     """
 
@@ -29,6 +33,8 @@ class Grid(NamedTuple):
     rows: Any
     grid: Array
     observed: Array
+    present: Array
+    chosen: tuple[str, ...] = ()
     levels: list[str] | None = None
 
 
@@ -37,8 +43,7 @@ def grid_along(post: Result, X: Any, along: Any) -> Grid:
     encoding = getattr(post._predictor, "encoding", None)
     X = framed(X) if encoding and encoding.needs_frame else X
     if is_frame(X):
-        offset = getattr(post._predictor, "offset", None)
-        return _of_frame(Table(X, "X"), encoding, along, offset)
+        return _of_frame(post, Table(X, "X"), encoding, along)
     matrix = read_design(X, encoding).matrix
     _check_rows(matrix.shape[0])
     if is_sparse(matrix):
@@ -56,28 +61,38 @@ def grid_along(post: Result, X: Any, along: Any) -> Grid:
         along = names[int(along)]
     j = names.index(_choose(along, dict(zip(names, varies, strict=False))))
     observed = np.ravel(matrix[:, [j]].toarray() if is_sparse(matrix) else matrix[:, j])
+    present = np.ones(len(observed), bool)
     grid = np.linspace(np.nanmin(observed), np.nanmax(observed), _POINTS)
     if is_sparse(matrix):
         from scipy.sparse import csr_array
 
         typical[j] = 0
         moving = csr_array((grid, ([*range(_POINTS)], [j] * _POINTS)), (_POINTS, len(typical)))
-        return Grid(names[j], csr_array(typical[None])[[0] * _POINTS] + moving, grid, observed)
+        rows = csr_array(typical[None])[[0] * _POINTS] + moving
+        return Grid(names[j], rows, grid, observed, present)
     rows = np.tile(typical, (_POINTS, 1))
     rows[:, j] = grid
-    return Grid(names[j], rows, grid, observed)
+    return Grid(names[j], rows, grid, observed, present)
 
 
-def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str | None) -> Grid:
+def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any) -> Grid:
     pd = pandas()
     _check_rows(len(table))
+    grouping = _only_grouping(encoding)
     used = [name for s in encoding.sources for name in s.columns] if encoding else table.names
+    used = [name for name in used if name in table or name not in grouping]
     table.require(used)
+    offset = getattr(post._predictor, "offset", None)
     used = [*used, offset] if offset and offset in table else used
-    present = {name: table.values(name)[pd.notna(table.values(name))] for name in used}
+    counts = remembered_counts(post._predictor, table, len(table)).values
+    known = {name: pd.notna(table.values(name)) & (counts > 0) for name in used}
+    present = {name: table.values(name)[rows] for name, rows in known.items()}
     for name in (name for name, values in present.items() if not len(values)):
         raise ValueError(f"Column {name!r} of X has only missing values. Give it a value.")
     varies = {name: bool((values != values[0]).any()) for name, values in present.items()}
+    moving = [name for name in varies if varies[name] and name not in grouping]
+    if along is None and len(moving) == 1:
+        along = moving[0]
     name = _choose(along if along is None else str(along), varies)
     orders = _orders(encoding)
     labelled = {
@@ -95,8 +110,23 @@ def _of_frame(table: Table, encoding: Encoding | None, along: Any, offset: str |
     else:
         finite, observed, levels = numbers(name, present[name], table), table.values(name), None
         values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
-    held = {key: _mode(v) if key in labelled else _median(v) for key, v in present.items()}
-    return Grid(name, pd.DataFrame({**held, name: values}), grid, observed, levels)
+    held = {}
+    for key, own in present.items():
+        typical = _mode if key in labelled else _median
+        held[key] = typical(own, counts[known[key]])
+    chosen = (name, *(key for key in varies if not varies[key]))
+    rows = pd.DataFrame({**held, name: values})
+    return Grid(name, rows, grid, observed, counts > 0, chosen, levels)
+
+
+def _only_grouping(encoding: Encoding | None) -> set[str]:
+    """The columns that the model reads for nothing but a group term's levels."""
+    if not isinstance(encoding, TermEncoding):
+        return set()
+    keys = {name for term in encoding.random for name in key_columns(term)}
+    slopes = [product for term in encoding.random for product in term.products]
+    products = *encoding.terms, encoding.offsets, *slopes
+    return keys - {name for product in products for each in product for name in each.source.columns}
 
 
 def _orders(encoding: Encoding | None) -> dict[str, tuple[Any, ...]]:
@@ -122,11 +152,13 @@ def _check_rows(count: int) -> None:
         raise ValueError("X has no rows. Pass some that span the range to draw.")
 
 
-def _median(values: Array) -> Any:
+def _median(values: Array, counts: Array | None = None) -> Any:
     """The lower one, which is a value that occurs: a dummy stays 0 or 1."""
-    return np.nanquantile(values, 0.5, axis=0, method="lower") if values.size else np.empty(0)
+    if not values.size:
+        return np.empty(0)
+    return np.nanquantile(values, 0.5, axis=0, method="inverted_cdf", weights=counts)
 
 
-def _mode(values: Array) -> Any:
+def _mode(values: Array, counts: Array) -> Any:
     codes, labels = pandas().factorize(values)
-    return labels[np.bincount(codes).argmax()]
+    return labels[np.bincount(codes, counts).argmax()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,18 @@ from fastapprox._arguments import as_vector, listing
 from fastapprox._layout import Layout, estimate_cells
 from fastapprox._types import Array
 from fastapprox.gaussian.draws import Draws
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.student import Student
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import run, using_threads
 from fastapprox.results.columns import RawColumn, raw_column
+from fastapprox.results.levels import Levels, levels_of_effect
 from fastapprox.results.predictions import representative
+from fastapprox.results.rows import Counts, complete_rows, row_counts
 
 _DRAWS, _FEWEST_DRAWS, _EVALUATIONS = 4000, 1000, 10**8
+_POPULATION_COST = 25  # evaluations, for a row's integral over group effects
 _NEW_LEVELS = 4096  # an average over so many is as steady as one over more
 _STEP = 1e-5  # of a central difference, in the column's sds
 
@@ -32,10 +37,19 @@ class Effect:
     """
 
     def __init__(
-        self, names: Sequence[str], draws: Array, title: str, remarks: Sequence[str]
+        self,
+        names: Sequence[str],
+        draws: Array,
+        title: str,
+        remarks: Sequence[str],
+        student: Student | None,
     ) -> None:
-        self.names, self._draws, self._words = list(names), Draws(draws), ([title], remarks)
-        self.mean, self.sd = self._draws.mean, self._draws.sd
+        self.names = list(names)
+        self._draws = Draws(draws)
+        self._words = [title], remarks
+        self._student = student  # the t for which normal draws stand
+        self.mean = self._draws.mean
+        self.sd = self._draws.sd
 
     def __repr__(self) -> str:
         return self._layout().text()
@@ -60,44 +74,104 @@ class Effect:
         -------
         ndarray of shape (k, 2)
         """
-        return self._draws.interval(level)
+        ends = self._draws.interval(level)
+        return self._student.widened(ends, level) if self._student else ends
 
 
 @dataclass(frozen=True)
-class Averages:
-    """Averages of E[y] over rows, at draws that stay the same however the rows are changed."""
+class Means:
+    """E[y] at draws that stay the same however the rows are changed."""
 
     record: FitRecord
     parameters: Parameters
     offset: Any
-    groups: str
+    levels: Levels
 
     @classmethod
-    def of(cls, record: FitRecord, rows: int, offset: Any, groups: str) -> "Averages":
+    def of(cls, record: FitRecord, rows: int, offset: Any, levels: Levels) -> "Means":
         """With fewer draws for very many rows."""
-        draws = int(np.clip(_EVALUATIONS // rows, _FEWEST_DRAWS, _DRAWS))
-        return cls(record, representative(record, draws, _NEW_LEVELS), offset, groups)
+        work = rows * _POPULATION_COST if levels.averaged else rows
+        draws = int(np.clip(_EVALUATIONS // work, _FEWEST_DRAWS, _DRAWS))
+        return cls(record, representative(record, draws, _NEW_LEVELS), offset, levels)
 
     def read(self, X: Any) -> Cases:
         """The rows as the model reads them."""
-        return self.record.predictor.cases(self.record.distribution, X, self.offset, self.groups)
+        predictor: Any = self.record.predictor
+        q = self.record.distribution
+        if self.levels.averaged:
+            return predictor.population_cases(q, X, self.offset, self.levels.averaged)
+        return predictor.cases(q, X, self.offset, self.levels.groups)
 
-    def over(self, cases: Cases, weights: Array | None = None, few: bool = False) -> Array:
-        """Of shape (classes or 1, draws); with ``few``, at only the first draws."""
+    def each(self, cases: Cases) -> Array:
+        """Of shape (rows, classes or 1, draws)."""
+        draws = self.parameters.draws
+        outputs = cases.outputs(self.parameters.first(draws))
+        with using_threads():
+            blocks = run(lambda rows: cases.means(outputs(rows)), cases.blocks(draws))
+        return np.concatenate(blocks).reshape(cases.n, -1, draws)
+
+    def total(self, cases: Cases, factors: Array, few: bool = False) -> Array:
+        """The rows' sum times ``factors``: (classes or 1, draws), or with ``few`` at four draws."""
         parameters = self.parameters.first(4 if few else self.parameters.draws)
-        outputs, factors = (
-            cases.outputs(parameters),
-            np.ones(cases.n) if weights is None else weights,
-        )
+        outputs = cases.outputs(parameters)
 
-        def total(rows: slice) -> Array:
+        def part(rows: slice) -> Array:
             return np.tensordot(factors[rows], cases.means(outputs(rows)), 1)
 
         with using_threads():
-            average = sum(run(total, cases.blocks(parameters.draws))) / cases.n
-        if not np.isfinite(average).all():
+            total = sum(run(part, cases.blocks(parameters.draws)))
+        if not np.isfinite(total).all():
             raise ValueError("X has values so large that predictions overflow. Leave them out.")
-        return np.reshape(average, (-1, parameters.draws))
+        return np.reshape(total, (-1, parameters.draws))
+
+
+class Question(NamedTuple):
+    """A column, and the rows and levels over which its effect is averaged."""
+
+    column: RawColumn
+    counts: Counts
+    dropped: int
+    offset: Any
+    levels: Levels
+
+    @classmethod
+    def read(
+        cls, record: FitRecord, X: Any, name: Any, weights: Any, offset: Any, groups: str | None
+    ) -> "Question":
+        """From the arguments of `Posterior.effect`."""
+        predictor = record.predictor
+        X, vectors, dropped = complete_rows(predictor, X, weights=weights, offset=offset)
+        column = raw_column(predictor, X, name)
+        counts = row_counts(predictor, X, len(column.values), vectors["weights"])
+        levels = levels_of_effect(predictor, column, groups)
+        return cls(column, counts, dropped, vectors["offset"], levels)
+
+    @property
+    def shares(self) -> Array:
+        """Each row's part in the average."""
+        return self.counts.values / self.counts.values.sum()
+
+    @property
+    def phrase(self) -> str:
+        """What is averaged over, for a title."""
+        rows = len(self.column.values)
+        noun = "row" if rows == 1 else "rows"
+        parts = [f"averaged over {rows:,} {noun}"]
+        if self.dropped:
+            parts = [f"averaged over {rows:,} complete {noun} of {rows + self.dropped:,}"]
+        if self.counts.source:
+            parts.append(f"weighted by {self.counts.source}")
+        if self.levels.phrase:
+            parts.append(self.levels.phrase)
+        return ", ".join(parts)
+
+    def means(self, record: FitRecord, values: int = 1) -> Means:
+        """The draws at which to evaluate so many values of the column."""
+        return Means.of(record, values * len(self.column.values), self.offset, self.levels)
+
+    def held_at(self, means: Means, value: Any) -> Array:
+        """The average E[y] if every row had this value, of shape (classes or 1, draws)."""
+        return means.total(means.read(self.column.held_at(value)), self.shares)
 
 
 def _sides(values: Array, share: float) -> tuple[Array, Array]:
@@ -112,16 +186,18 @@ def _sides(values: Array, share: float) -> tuple[Array, Array]:
     return np.maximum(values - step, low), np.minimum(values + step, high)
 
 
-def _slope(averages: Averages, column: RawColumn) -> Array:
+def _slope(means: Means, question: Question) -> Array:
+    column = question.column
     values = as_vector(column.values, f"Column {column.name!r} of X")
 
     def slope(sides: Sequence[Cases], width: Array, few: bool) -> Array:
-        return averages.over(sides[1], 1 / width, few) - averages.over(sides[0], 1 / width, few)
+        factors = question.shares / width
+        return means.total(sides[1], factors, few) - means.total(sides[0], factors, few)
 
     checks = []
     for share in (3 * _STEP, _STEP):
         below, above = _sides(values, share)
-        sides = [averages.read(column.replaced(side)) for side in (below, above)]
+        sides = [means.read(column.replaced(side)) for side in (below, above)]
         checks.append(slope(sides, above - below, True))
     if not np.abs(checks[0] - checks[1]).max() < 0.05 * np.abs(checks[1]).max():
         raise ValueError(
@@ -160,22 +236,27 @@ def quantity(record: FitRecord, count: int) -> tuple[str, list[Any]]:
     return f"P({classes[-1]})" if classes else "the mean response", classes[-1:]
 
 
-def effect(record: FitRecord, X: Any, name: Any, values: Any, offset: Any, groups: str) -> Effect:
+def effect(record: FitRecord, question: Question, values: Any) -> Effect:
     """The slope of a numeric column, or else the differences between values."""
-    column = raw_column(record.predictor, X, name)
-    rows, remarks = len(column.values), list(record.distribution._remarks)
-    averages = Averages.of(record, rows, offset, groups)
+    column = question.column
+    means = question.means(record)
+    remarks = [*record.distribution._remarks, *question.counts.remarks]
     if values is None and column.levels is None:
-        names, draws, kind = [column.name], _slope(averages, column)[:, None], "Slope of"
+        kind = "Slope of"
+        names = [column.name]
+        draws = _slope(means, question)[:, None]
         if np.array_equal(np.unique(column.values), [0, 1]):
             remarks.append("The column holds only 0 and 1. For the difference, pass values=(0, 1).")
     else:
-        first, *others = compared = _compared(column, values)
-        base, *rest = (averages.over(averages.read(column.held_at(value))) for value in compared)
+        kind = "Difference in"
+        first, *others = _compared(column, values)
         names = [f"{column.name}: {_spelled(value)} vs {_spelled(first)}" for value in others]
-        draws, kind = np.stack(rest, 1) - base[:, None], "Difference in"
+        base = question.held_at(means, first)
+        draws = np.stack([question.held_at(means, value) - base for value in others], 1)
     spoken, labels = quantity(record, len(draws))
     if len(draws) > 1:
         names = [f"{label}:{name}" for label in labels for name in names]
-    title = f"{kind} {spoken}, averaged over {rows:,} row{'s' * (rows > 1)}"
-    return Effect(names, draws.reshape(len(names), -1), title, remarks)
+    title = f"{kind} {spoken}, {question.phrase}"
+    q = record.distribution
+    student = q._student if isinstance(q, Gaussian) else None
+    return Effect(names, draws.reshape(len(names), -1), title, remarks, student)

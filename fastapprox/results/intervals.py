@@ -15,7 +15,7 @@ from fastapprox._types import Array
 from fastapprox.inference.cases import Cases
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import run, using_threads
-from fastapprox.results.predictions import of_rows, representative, student_ratios
+from fastapprox.results.predictions import estimated_noise, of_rows, representative, student_ratios
 
 _POINTS = 8192
 _IN_TAIL = 40  # points beyond each end, at least
@@ -38,7 +38,8 @@ def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dic
     hyper = dict(zip(record.hyper.names, points[:, picks], strict=True))
     if freedom := record.predictor.freedom:
         ratios = student_ratios(freedom, shares[3])
-        scores, hyper["noise_sd"] = ratios * scores, ratios * hyper["noise_sd"]
+        scores = ratios * scores
+        hyper["noise_sd"] = ratios * estimated_noise(record)
     return lambda rows: mean[rows, None] + sd[rows, None] * scores, hyper
 
 

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from fastapprox._arguments import check_size, refuse_where
+from fastapprox._arguments import check_size
 from fastapprox._types import Array
-from fastapprox.design.inputs import as_rows, check_indexes, per_row_numbers
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import central
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import run, using_threads
-from fastapprox.tabular import columns as frames
 
 _HELD = 2**24  # values in the draws of the coefficients that are held at once
 _DRAWS = 4000
@@ -42,13 +40,18 @@ def student_ratios(freedom: float, shares: Array) -> Array:
     return np.sqrt(freedom / chdtri(freedom, shares))
 
 
+def estimated_noise(record: FitRecord) -> float:
+    """The noise sd at which the covariance holds, in a fit that has ``freedom``."""
+    return float(record.hyper.mode[record.hyper.names.index("noise_sd")])
+
+
 def _with_student(record: FitRecord, parameters: Parameters) -> Parameters:
-    """With the uncertainty of a noise sd that the fit held at its mode."""
+    """With the uncertainty of the noise sd, if the covariance is that at its estimate."""
     if not (freedom := record.predictor.freedom):
         return parameters
     ratios = student_ratios(freedom, parameters.rng.random(parameters.draws))
     mean = record.distribution._theta[:, None]
-    hyper = {**parameters.hyper, "noise_sd": ratios * parameters.hyper["noise_sd"]}
+    hyper = {**parameters.hyper, "noise_sd": ratios * estimated_noise(record)}
     return parameters._replace(theta=mean + ratios * (parameters.theta - mean), hyper=hyper)
 
 
@@ -89,19 +92,10 @@ def draw_means(record: FitRecord, cases: Cases, draws: int, rng: np.random.Gener
     """Joint draws of E[y]."""
     check_size((draws, cases.n * max(cases.shape, default=1)), "predict_draws", _FEWER)
     out = np.empty((draws, cases.n, *cases.shape))
-    return _joint(cases, _random(record, draws, rng), out, lambda means, *_: means)
-
-
-def read_trials(trials: Any, X: Any, n: int) -> Array:
-    """Whole numbers, as a column."""
-    if isinstance(trials, str):
-        if not frames.is_frame(X):
-            raise TypeError("trials names a column, but X is no data frame. Pass values.")
-        trials = frames.column(X, trials, "trials")
-    check_indexes(X=X, trials=trials)
-    values = per_row_numbers(trials, "trials", as_rows(np.empty((n, 0))))
-    refuse_where(values % 1 != 0, values, "trials", "It must be a whole number.")
-    return values.astype(np.int64)[:, None]
+    batches = _random(record, draws, rng)
+    if record.predictor.student:
+        batches = (_with_student(record, batch) for batch in batches)
+    return _joint(cases, batches, out, lambda means, *_: means)
 
 
 def draw_observations(
@@ -112,7 +106,7 @@ def draw_observations(
 
     def observe(means: Array, parameters: Parameters, rows: slice) -> Array:
         if trials is not None:
-            return cases.noise.draw_trials(means, trials[rows], rng)
+            return cases.noise.draw_trials(means, trials[rows, None], rng)
         return cases.noise.draw(means, of_rows(cases.dispersion_at(parameters.hyper), rows), rng)
 
     batches = (_with_student(record, batch) for batch in _random(record, draws, rng))

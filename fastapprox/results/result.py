@@ -14,13 +14,15 @@ from fastapprox._arguments import as_count, as_fraction, as_rng, as_vector, chec
 from fastapprox._labelled import by_label
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.distribution import Distribution
+from fastapprox.inference.cases import Cases
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.hyper import Hyper
-from fastapprox.results.effects import Effect, effect
+from fastapprox.results.effects import Effect, Question, effect
 from fastapprox.results.intervals import interval_of
-from fastapprox.results.predictions import FromDraws, draw_means, draw_observations, read_trials
+from fastapprox.results.predictions import FromDraws, draw_means, draw_observations
+from fastapprox.results.rows import read_trials, with_noise_sds
 from fastapprox.results.selection import select
 from fastapprox.results.summary import Summary, summarise
 from fastapprox.results.wald import JointTest, joint_test
@@ -203,9 +205,9 @@ class Result(Distribution):
         ndarray
             `predict`'s shape, with a last axis of 2.
         """
-        return self._forecast.predict_band(
-            self._held, X, as_fraction(level, "level"), offset, groups
-        )
+        level = as_fraction(level, "level")
+        band = self._forecast.predict_band(self._held, X, level, offset, groups)
+        return self._as_student(band, level)
 
     def linear_predictor(
         self, X: Any, *, offset: Any = None, groups: str = "fitted"
@@ -267,14 +269,17 @@ class Result(Distribution):
         X, draws, seed, offset, groups
             As for `predict_draws`.
         trials : int, array_like of shape (n,) or str, optional
-            For a model of two outcomes, count the successes in so many trials.
+            For a model of two outcomes, count the successes in so many trials. By default, the
+            model's own: the column that it named, or its one number. An array must be given again.
 
         Returns
         -------
         ndarray of shape (draws, n)
         """
         cases = self._predictor.cases(self._held, X, offset, groups)
-        counts = None if trials is None else read_trials(trials, X, cases.n)
+        cases = with_noise_sds(cases, self._predictor, X)
+        remedy = "Pass trials=, or trials=1 for single outcomes."
+        counts = read_trials(self._predictor, X, cases.n, trials, remedy)
         draws, rng = as_count(draws, "draws"), as_rng(seed)
         return draw_observations(self._record, cases, draws, rng, counts)
 
@@ -294,7 +299,11 @@ class Result(Distribution):
         -------
         ndarray of shape (n, 2)
         """
-        compute = interval_of(self._record, as_fraction(level, "level"), self._normal_outputs)
+        intervals = interval_of(self._record, as_fraction(level, "level"), self._normal_outputs)
+
+        def compute(cases: Cases) -> Array:
+            return intervals(with_noise_sds(cases, self._predictor, X))
+
         return self._predictor.over_cases(compute, self._held, X, offset, groups)
 
     def design(self, X: Any, *, groups: str = "fitted") -> Any:
@@ -319,8 +328,9 @@ class Result(Distribution):
         column: str | int,
         values: Any = None,
         *,
+        weights: Any = None,
         offset: Any = None,
-        groups: str = "fitted",
+        groups: str | None = None,
     ) -> Effect:
         """The effect of a raw column on the response's mean, averaged over the rows of ``X``.
 
@@ -328,20 +338,27 @@ class Result(Distribution):
 
         Parameters
         ----------
-        X, offset, groups
-            As for `predict`, but in memory.
+        X, offset
+            As for `predict`, but in memory. After ``missing="drop"``, incomplete rows are left out.
         column : str or int
             Its name, or in an array its position.
         values : pair, optional
             ``(a, b)`` compares b with a. By default, a number's slope, or each level of a factor
             against the reference.
+        weights : float, array_like of shape (n,) or str, optional
+            How many observations each row stands for. By default, the model's weights times its
+            trials, from the columns that it named. If it had arrays, this is required.
+        groups : {"fitted", "new", "zero"}, optional
+            As for `predict`. By default an effect that varies by level, as under a random slope,
+            is the population's. "fitted" gives that of the levels in ``X`` alone.
 
         Returns
         -------
         Effect
             With ``names``, ``mean``, ``sd`` and ``interval()``. It prints as a table.
         """
-        return effect(self._record, X, column, values, offset, groups)
+        question = Question.read(self._record, X, column, weights, offset, groups)
+        return effect(self._record, question, values)
 
     def joint_test(self, term: Any) -> JointTest:
         """Wald's test of whether all of a term's coefficients are zero.

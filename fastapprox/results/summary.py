@@ -10,11 +10,15 @@ from fastapprox._errors import require
 from fastapprox._layout import GAP, Layout, estimate_cells, figure
 from fastapprox._types import Array
 from fastapprox.inference.record import FitRecord
-from fastapprox.results.selection import random_levels, select
+from fastapprox.results.selection import level_counts, random_levels, select, uninformed
 
 # The most rows shown whole, and how many stay at each end of a longer table.
 _MOST_ROWS, _MOST_CHOSEN, _ENDS = 60, 200, 10
 _SIGN = "P(> 0)"
+_UNINFORMED = (
+    "* Not informed by the data, so the prior decides it: the column is constant, or a combination "
+    "of others, as where a cell has no rows."
+)
 _METHODS = {
     "laplace": ("Laplace's method", "Log evidence"),
     "vi": ("variational inference", "Log evidence (ELBO, a lower bound)"),
@@ -62,7 +66,8 @@ class Summary:
             With the columns ``mean``, ``sd``, ``lower`` and ``upper``; with ``exp=True`` they are
             ``ratio``, ``lower`` and ``upper``. ``sign=True`` adds ``P(> 0)``. Bounded parameters
             follow, on their own scale.
-            Under a `SpikeSlab` there is a last column, ``inclusion``.
+            Under a `SpikeSlab` there is a last column, ``inclusion``. If the data leave some
+            coefficients to the prior, a column ``informed`` is False for those.
         """
         pandas = require("pandas", "frames")
         names, own = self._record.spelled, self._bounded(self._positions)
@@ -75,6 +80,8 @@ class Summary:
             *[_SIGN] * self._sign,
         ]
         frame = pandas.DataFrame(values, pandas.Index(index, name="name"), columns)
+        if (marked := np.isin(self._positions, uninformed(self._record))).any():
+            frame = frame.assign(informed=~marked)
         inclusion = self._record.inclusion
         return frame if inclusion is None else frame.assign(inclusion=inclusion[self._positions])
 
@@ -119,6 +126,7 @@ class Summary:
     def _layout(self) -> Layout:
         rows: list[list[str]] = []
         shown = []
+        marked = set(uninformed(self._record).tolist())
         inclusion, most = (
             self._record.inclusion,
             _MOST_ROWS if self._chosen is None else _MOST_CHOSEN,
@@ -127,7 +135,7 @@ class Summary:
             if isinstance(part, str):
                 rows.append([part])
                 continue
-            names = [self._record.names[i] for i in part.tolist()]
+            names = [self._record.names[i] + (" *" if i in marked else "") for i in part.tolist()]
             rows += map(self._cells, names, self._values(part))
             if inclusion is not None:
                 for row, value in zip(
@@ -146,9 +154,13 @@ class Summary:
             header.append("inclusion")
             rows = [row + [""] * (len(header) - len(row)) if len(row) > 1 else row for row in rows]
         below = _footer(self._record)
+        if marked.intersection(np.concatenate(shown).tolist()):
+            below.insert(0, _UNINFORMED)
         below += self._record.hyper._remarks if hyper else []
         if self._levels:
-            counts = (f"{name}, {_count(len(at), 'level')}" for name, at in self._levels.items())
+            counts = (
+                f"{name}, {_count(n, 'level')}" for name, n in level_counts(self._record).items()
+            )
             below.insert(
                 0, f"Group effects: {'; '.join(counts)}. To see them, use summary(terms=...)."
             )

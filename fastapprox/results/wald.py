@@ -9,7 +9,7 @@ from fastapprox._arguments import check_square_size
 from fastapprox._errors import warn
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.results.selection import random_levels, select
+from fastapprox.results.selection import estimable, random_levels, select
 
 
 class JointTest(NamedTuple):
@@ -20,9 +20,9 @@ class JointTest(NamedTuple):
     statistic : float
         The squared distance of zero from the mean, in posterior sds.
     df : int
-        The number of coefficients.
+        The number of coefficients, less those that the data do not inform.
     pvalue : float
-        From the chi-squared distribution.
+        From the chi-squared distribution; for least squares, from the F distribution.
     """
 
     statistic: float
@@ -47,8 +47,17 @@ def joint_test(record: FitRecord, term: Any) -> JointTest:
             "Group effects are shrunk towards zero, so their pvalue is too large. See their sd in "
             "post.hyper, or use fa.compare on models with and without them."
         )
+    combinations = estimable(record, positions)
+    if combinations is not None and not len(combinations):
+        raise ValueError(
+            f"{term!r:.80} is not informed by the data, so there is nothing to test. Its columns "
+            "are constant, or combinations of others."
+        )
     with using_threads():
         marginal = record.distribution._marginal(positions)
+        if combinations is not None:
+            marginal = marginal.contrast(combinations)
+            df = len(combinations)
         root, sd = marginal._square_root(), marginal.sd
         scores, _, rank, _ = np.linalg.lstsq(root / sd[:, None], marginal.mean / sd)
     if rank < df:
@@ -57,4 +66,6 @@ def joint_test(record: FitRecord, term: Any) -> JointTest:
             "more draws."
         )
     statistic = float(scores @ scores)
-    return JointTest(statistic, df, float(chdtrc(df, statistic)))
+    student = record.distribution._student
+    pvalue = student.pvalue(statistic, df) if student else float(chdtrc(df, statistic))
+    return JointTest(statistic, df, pvalue)

@@ -85,7 +85,7 @@ def test_an_effect_is_the_change_in_the_average_prediction(kind):
         low, high = np.array([X.toarray() if sparse.issparse(X) else X] * 2)
         low.T[0 if X.ndim == 2 else ...], high.T[0 if X.ndim == 2 else ...] = values
     draws = (post.predict_draws(high, 3000, seed=0) - post.predict_draws(low, 3000, seed=0)).mean(1)
-    effect = post.effect(X, column, values)
+    effect = post.effect(X, column, values, groups="fitted")
     assert_allclose((effect.mean - draws.mean(0)) / effect.sd, 0, atol=0.1)
     assert_allclose(effect.sd, draws.std(0), rtol=0.1)
     assert np.isfinite(post.effect(X, column).interval()).all()

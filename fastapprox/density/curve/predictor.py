@@ -13,6 +13,7 @@ from fastapprox.density.curve.function import CurveFunction, read_x
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import central
 from fastapprox.gaussian.gaussian import normal_quantile
+from fastapprox.gaussian.student import Student
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.noise import NORMAL
@@ -34,6 +35,8 @@ class CurvePredictor(Predictor):
         None in a posterior that was read from a file.
     noise_sd : float or None
         If it was given, and is the same for all points.
+    freedom, student
+        As in `Predictor`.
     """
 
     model_name: ClassVar[str] = "Curve"
@@ -45,6 +48,8 @@ class CurvePredictor(Predictor):
     linearised: bool = False
     f: Callable[..., Any] | None = None
     noise_sd: float | None = None
+    freedom: float | None = None
+    student: Student | None = None
 
     @np.errstate(all="ignore")
     def linear_predictor(

@@ -24,11 +24,13 @@ from fastapprox.priors.terms import PriorTerm, SharedScales
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
 
 
-def _sd_names(term: GroupTerm) -> list[str]:
+def sd_names(term: GroupTerm) -> list[str]:
+    """Among the hyperparameters, one for each effect."""
     return [f"sd({component})" for component in term.components]
 
 
-def _correlation_names(term: GroupTerm) -> list[str]:
+def correlation_names(term: GroupTerm) -> list[str]:
+    """Among the hyperparameters, in the order of `numpy.tril_indices`."""
     pairs = zip(*np.tril_indices(len(term.effects), -1), strict=True)
     names = [f"cor({term.effects[j]},{term.effects[i]}|{term.name})" for i, j in pairs]
     return names if term.correlated else []
@@ -51,7 +53,7 @@ def group_terms(
     prior: Any = stated if isinstance(stated, GroupPrior) else None
     unit = likelihood.unit
     for term, block in group_blocks(groups, likelihood.rows.p):
-        names, (means, steps) = _sd_names(term), _covariates(term, block, likelihood)
+        names, (means, steps) = sd_names(term), _covariates(term, block, likelihood)
         scales = tuple(
             Scale.around(
                 name, unit / size, prior and prior.scale * (unit / step if prior.autoscale else 1)
@@ -66,11 +68,11 @@ def group_terms(
                 "predictors cannot take. Write || for uncorrelated ones."
             )
         elif prior:
-            yield LKJ.of(block.ravel(), scales, _correlation_names(term), prior.lkj)
+            yield LKJ.of(block.ravel(), scales, correlation_names(term), prior.lkj)
         else:
             basis = np.eye(len(names)) - np.outer(np.equal(term.effects, INTERCEPT), means)
             yield LogCholesky.of(
-                block.ravel(), names + _correlation_names(term), unit * basis / steps
+                block.ravel(), names + correlation_names(term), unit * basis / steps
             )
 
 
@@ -86,9 +88,9 @@ def new_levels(groups: Sequence[GroupTerm], prior: Normal, hyper: Hyper) -> tupl
     draws, found = dict(zip(hyper.names, hyper._draws._points, strict=True)), []
     for term, block in group_blocks(groups, len(prior.sd)):
         q, covariance = block.shape[1], np.diag(np.square(prior.sd[block]).mean(0))
-        if draws.keys() >= set(_sd_names(term)):
-            sds = np.array([draws[name] for name in _sd_names(term)])
-            for name, i, j in zip(_correlation_names(term), *np.tril_indices(q, -1), strict=False):
+        if draws.keys() >= set(sd_names(term)):
+            sds = np.array([draws[name] for name in sd_names(term)])
+            for name, i, j in zip(correlation_names(term), *np.tril_indices(q, -1), strict=False):
                 covariance[i, j] = covariance[j, i] = np.mean(sds[i] * sds[j] * draws[name])
         found.append(NewLevel(prior.mean[block].mean(0), covariance))
     return tuple(found)

@@ -1,7 +1,7 @@
 """Predictions from a regression's posterior."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,13 +26,18 @@ from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.pairs import projection_by_pairs
 from fastapprox.gaussian.projection import project
+from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.first_prior import with_levels
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.predicting.new_rows import NewLevels, NewRows
+from fastapprox.glm.predicting.population import Population, over_populations
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
+from fastapprox.inference.named_blocks import group_blocks
+from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.first import FirstPrior
@@ -67,7 +72,11 @@ class RegressionPredictor(Predictor):
     constants : ConstantColumns
         The columns whose prior awaits a scale from a later batch.
     freedom : float or None
-        The residual degrees of freedom, if a normal noise's sd was held at its mode.
+        The residual degrees of freedom, if the covariance is that at an estimated noise sd.
+    student : Student or None
+        The t for which the coefficients' distribution stands.
+    arguments : RowArguments
+    uninformed : Uninformed
     """
 
     noun = "coefficient"
@@ -82,6 +91,9 @@ class RegressionPredictor(Predictor):
     unseen: tuple[NewLevel, ...]
     constants: ConstantColumns = NO_COLUMNS
     freedom: float | None = None
+    student: Student | None = None
+    arguments: RowArguments = Predictor.arguments
+    uninformed: Uninformed = ALL_INFORMED
 
     def __post_init__(self) -> None:
         family = self.family
@@ -159,6 +171,25 @@ class RegressionPredictor(Predictor):
         """Rows in memory, ready to be evaluated at draws."""
         _refuse_dask(X)
         return self._cases(q, self._read(X, self._offset(X, offset), groups))
+
+    def population_cases(
+        self, q: Distribution, X: Any, offset: Any, averaged: Sequence[int]
+    ) -> Cases:
+        """As `cases`, with E[y] averaged over the populations of these group terms' levels."""
+        _refuse_dask(X)
+        groups = "new" if len(averaged) == len(self.groups) else "fitted"
+        new = self._read(X, self._offset(X, offset), groups, averaged)
+        p = self.width + self.leading
+        blocks = {term.label: block for term, block in group_blocks(self.groups, p)}
+        labels = {self.groups[k].label for k in averaged}
+        populations = []
+        for rows in new.levels:
+            if rows.term.label in labels:
+                positions = [blocks[rows.term.label] + first for first in range(0, q.dim, p)]
+                populations.append(Population(rows, np.vstack(positions)))
+        others = tuple(rows for rows in new.levels if rows.term.label not in labels)
+        cases = self._cases(q, new._replace(levels=others))
+        return over_populations(cases, self.family, populations, not isinstance(q, Gaussian))
 
     def over_cases(
         self, compute: Callable[[Cases], Array], q: Distribution, X: Any, offset: Any, groups: str
@@ -260,14 +291,17 @@ class RegressionPredictor(Predictor):
         self._check_width(encoded.matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
         return encoded
 
-    def _read(self, X: Any, offset: Any, groups: str) -> NewRows:
+    def _read(self, X: Any, offset: Any, groups: str, averaged: Sequence[int] = ()) -> NewRows:
+        """In the ``averaged`` terms, every row is also listed as having a new level."""
         matrix, unseen, total = self._matrix(X, groups)
         rows, levels = LocalRows(read_block(matrix)), []
         if offset is not None and rows.n:
             given = per_row_numbers(offset, "offset", rows, signed=True)
             total = given if total is None else total + given
-        for term, (codes, values), prior in itertools.zip_longest(self.groups, unseen, self.unseen):
-            if (new := codes >= 0).any():
+        terms = itertools.zip_longest(self.groups, unseen, self.unseen)
+        for k, (term, (codes, values), prior) in enumerate(terms):
+            new = np.ones(rows.n, bool) if k in averaged else codes >= 0
+            if new.any():
                 if prior is None:
                     raise ValueError(
                         f"X has a new level of {term.name!r}, for which no prior is known."

@@ -1,0 +1,123 @@
+"""E[y] averaged over the distribution of group effects, at each draw of the rest.
+
+The effects add a normal term to a row's linear predictor, and that term is integrated out. Drawing
+new levels instead would add the variance of one more sample of levels to that of the posterior.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from fastapprox._types import Array
+from fastapprox.gaussian.exchangeable import coupling
+from fastapprox.glm.building.groups import correlation_names, sd_names
+from fastapprox.glm.likelihoods.family import Family
+from fastapprox.glm.predicting.new_rows import NewLevels
+from fastapprox.inference.cases import Cases, Parameters
+
+# Under a log link E[y] grows as exp(sd² / 2), so with few levels its posterior mean is infinite.
+# Capping an sd at the end of its 95% interval keeps that mean finite, and moves intervals little.
+_SD_CAP = 0.975
+_POINTS = 1024  # quasi-random pairs for an average of classes' probabilities, shared among the rows
+_FEWEST_POINTS = 4  # for each row
+
+
+class Population(NamedTuple):
+    """A group term to average over, and the positions of its fitted effects.
+
+    Attributes
+    ----------
+    rows : NewLevels
+    positions : ndarray of shape (levels × predictors, effects)
+    """
+
+    rows: NewLevels
+    positions: Array
+
+    def covariances(self, parameters: Parameters, paired: bool) -> Array:
+        """Of one level's effects, with the shape (effects, effects, draws)."""
+        term = self.rows.term
+        average = self.rows.prior.covariance
+        if not parameters.hyper.keys() >= set(sd_names(term)):
+            return average[:, :, None]
+        sds = np.array([parameters.hyper[name] for name in sd_names(term)])
+        sds = np.minimum(sds, np.quantile(sds, _SD_CAP, axis=1, keepdims=True))
+        if not paired:
+            sds = self._paired_with_effects(sds, parameters)
+        correlations = np.tile(np.eye(len(sds))[:, :, None], parameters.draws)
+        below = zip(*np.tril_indices(len(sds), -1), strict=True)
+        for name, (i, j) in zip(correlation_names(term), below, strict=False):
+            correlations[i, j] = correlations[j, i] = parameters.hyper[name]
+        return sds[:, None] * sds[None] * correlations
+
+    def _paired_with_effects(self, sds: Array, parameters: Parameters) -> Array:
+        """The draws of each sd, reordered to go with the draws of the coefficients.
+
+        A Gaussian posterior holds the two apart, but they are far from independent: under a logit
+        link a larger sd goes with larger coefficients, and the two cancel in the population's
+        mean. Given the effects, a variance is their sum of squares over a chi-squared variable,
+        and that gives each draw its rank.
+        """
+        squares = np.square(parameters.theta[self.positions]).sum(0)
+        variances = squares / parameters.rng.chisquare(len(self.positions), squares.shape)
+        ranks = variances.argsort(1).argsort(1)
+        return np.take_along_axis(np.sort(sds), ranks, 1)
+
+
+@cache
+def _normal_points(predictors: int) -> Array:
+    """Sobol's points as normal contrasts between classes, of shape (points, predictors)."""
+    from scipy.stats import qmc
+
+    shares = (np.floor(qmc.Sobol(predictors, seed=0).random(_POINTS) * _POINTS) + 0.5) / _POINTS
+    return ndtri(shares) @ np.linalg.cholesky(coupling(predictors)).T
+
+
+def _class_probabilities(
+    cases: Cases, predictors: int, eta: Array, variance: Array, rows: slice
+) -> Array:
+    """By quasi-random points. Rows take runs of them in turn, so that their errors cancel."""
+    each = max(_FEWEST_POINTS, _POINTS >> (cases.n - 1).bit_length())
+    firsts = np.arange(cases.n)[rows] * each
+    sd = np.sqrt(variance)[:, None]
+    total = np.zeros((len(eta), *cases.shape, eta.shape[-1]))
+    for k in range(each):
+        shift = sd * _normal_points(predictors)[(firsts + k) % _POINTS, :, None]
+        total += cases.means(eta + shift)
+        total += cases.means(eta - shift)
+    return total / (2 * each)
+
+
+def over_populations(
+    cases: Cases, family: Family, populations: Sequence[Population], paired: bool
+) -> Cases:
+    """Cases whose outputs are E[y], from ``cases`` that read no level of these terms.
+
+    ``paired`` says that the draws of the hyperparameters go with those of the coefficients.
+    """
+
+    def outputs(parameters: Parameters) -> Callable[[slice], Array]:
+        covariances = [each.covariances(parameters, paired) for each in populations]
+        theta = parameters.theta.copy()
+        for each in populations:
+            theta[each.positions] = 0
+        rest = cases.outputs(parameters._replace(theta=theta))
+
+        def means(rows: slice) -> Array:
+            eta = rest(rows)
+            variance = np.zeros((len(eta), parameters.draws))
+            for each, covariance in zip(populations, covariances, strict=True):
+                values = each.rows.values[rows]
+                eta = (eta.T + values @ each.rows.prior.mean).T
+                variance += np.tensordot(values[:, :, None] * values[:, None], covariance)
+            np.maximum(variance, 0, out=variance)  # rounding, at a correlation of ±1
+            if cases.shape:
+                return _class_probabilities(cases, family.predictors, eta, variance, rows)
+            return family.predict(eta.ravel(), variance.ravel()).reshape(eta.shape)
+
+        return means
+
+    return cases._replace(outputs=outputs, means=np.asarray)
