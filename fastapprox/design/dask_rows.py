@@ -67,8 +67,9 @@ def _scan(work: Pass, block: Any, start: int, size: int, *vectors: Any) -> Any:
 
 def _add(first: Any, *others: Any) -> Any:
     total = copy.deepcopy(first)  # a task must not change its inputs: it may be run again
-    for other in others:
-        total += other
+    with np.errstate(over="ignore", invalid="ignore"):  # as within a kernel: callers check
+        for other in others:
+            total += other
     return total
 
 

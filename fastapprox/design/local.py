@@ -43,8 +43,9 @@ class LocalRows(Rows):
         total, *others = run(
             lambda i: work.over(self.block, edges[i], edges[i + 1], vectors, out), range(lanes)
         )
-        for other in others:
-            total += other
+        with np.errstate(over="ignore", invalid="ignore"):  # as within a kernel: callers check
+            for other in others:
+                total += other
         return total, out
 
     def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "LocalRows":

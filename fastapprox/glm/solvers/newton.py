@@ -127,7 +127,7 @@ class Factoring(Solver):
             if not with_hessian:
                 converged = length <= tol
             elif fresh:
-                check_separation(objective, step, length)
+                check_separation(objective, step, length, last)
                 converged = _hessian_holds(
                     objective, step, drift, tol / max(length, 1), factor, old
                 )
@@ -144,6 +144,7 @@ class Factoring(Solver):
             gram = self.gram(objective, factor, tol) if pays or ending else None
             moved = advance(objective, point, step, keep_tau, gram)
             if moved is None and fresh:
+                check_separation(objective, step, length, length)
                 break
             if moved is None:  # the steering is at fault
                 moved = objective.evaluate(point.x, keep_tau, self.gram(objective, factor, 0))

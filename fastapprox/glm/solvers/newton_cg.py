@@ -14,6 +14,7 @@ def find_mode(
     """Minimise from ``theta``, giving up after this many Hessian products."""
     point, tol = first_point(objective, theta, True), search.tol
     count, converged, drift = 0, False, math.inf
+    last = math.inf
     while not converged and count < search.most and products > 0:
         # Newton's own error is about a step times its drift, so solving more finely is waste.
         rough = min(drift / 20, 0.2) ** 2
@@ -24,7 +25,8 @@ def find_mode(
         length = math.sqrt(max(-float(step @ point.gradient), 0))
         search.report(length)
         count, products = count + 1, products - len(solution.steps) - 3
-        check_separation(objective, step, length)
+        check_separation(objective, step, length, last)
+        last = length
         drift = objective.rows.largest_product(step, objective.predictors)
         moved = advance(objective, point, step, True)
         if moved is None:

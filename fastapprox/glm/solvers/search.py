@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from fastapprox._types import Array
 from fastapprox.design.curvature import Gram
 from fastapprox.glm.diagnosing import failures
@@ -9,15 +11,36 @@ from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.optimize.line_search import line_search
 
 _MOVED = 0.02  # in a linear predictor
+# Lengths of steps in sds: one that rounding may keep from shrinking, and one that is nothing.
+_SHORT = 1e-6
+_SETTLED = 1e-9
+
+
+def _is_swamped(objective: Regression, point: Iterate) -> bool:
+    """Whether the rows' slopes are so steep that a few of the rows may be far up an exponential.
+
+    A start from a sample can put an outlier there. Its curvature then hides all other rows', and
+    Newton's steps lower its linear predictor by only 1 each.
+    """
+    likelihood = objective.likelihood
+    if likelihood.family.quadratic:
+        return False
+    steepest = likelihood.total * likelihood.family.loss_scale * objective.extent
+    steep = np.count_nonzero(np.abs(point.gradient) > steepest)
+    return bool(steep) and np.count_nonzero(point.x) > objective.predictors
 
 
 def first_point(
     objective: Regression, theta: Array, keep_tau: bool, gram: Gram | None = None
 ) -> Iterate:
-    """The evaluation at ``theta``; or if that overflows, at the baseline."""
+    """The evaluation at ``theta``; or if that overflows or all but does, at the baseline."""
     point = objective.evaluate(theta, keep_tau, gram)
-    if not point.finite and objective.likelihood.variances is None:
-        point = objective.evaluate(objective.baseline(), keep_tau, gram)
+    if objective.likelihood.variances is None and (
+        not point.finite or _is_swamped(objective, point)
+    ):
+        baseline = objective.evaluate(objective.baseline(), keep_tau, gram)
+        if not point.finite or baseline.loss < point.loss:
+            point = baseline
     if not point.finite:
         raise failures.overflow()
     return point
@@ -35,9 +58,16 @@ def advance(
     return line_search(evaluate, point, step, convex=True)
 
 
-def check_separation(objective: Regression, step: Array, length: float) -> None:
-    """Under a flat prior, a step that is tiny in sds yet moves predictions means separation."""
-    if objective.proper or length > 1e-6 or abs(step) @ objective.extent <= _MOVED:
+def check_separation(objective: Regression, step: Array, length: float, last: float) -> None:
+    """Under a flat prior, a step that is tiny in sds yet moves predictions means separation.
+
+    An outlier's linear predictor runs off in the same way, but only until its curvature has fallen
+    to that of the other rows. So the search goes on while each step is shorter than the ``last``.
+    """
+    stalled = 0.9 * last < length <= _SHORT
+    if objective.proper or not (stalled or length <= _SETTLED):
+        return
+    if abs(step) @ objective.extent <= _MOVED:
         return
     if objective.rows.largest_product(step, objective.predictors) > _MOVED:
         raise failures.separation(objective, step)
