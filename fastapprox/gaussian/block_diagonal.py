@@ -13,6 +13,8 @@ from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.split import Split
 
+Blocks = tuple[tuple[Array, Precision], ...]  # each with the rising positions that it covers
+
 
 @dataclass(frozen=True, eq=False)
 class Repeated(Precision):

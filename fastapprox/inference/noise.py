@@ -46,11 +46,23 @@ class Noise(ABC):
         """
         raise NotImplementedError
 
+    def events(self, share: Array) -> float:
+        """The events in an average row, which limit what the rows can tell of the coefficients.
+
+        ``share`` is the mean of y, or each class's share of the rows.
+        """
+        return 1.0
+
     def check_numeric(self) -> None:  # noqa: B027
         """Raise unless y is a number, and so has `quantiles`."""
 
 
 class _Labels(Noise):
+    def events(self, share: Array) -> float:
+        if len(share) > 1:
+            return 1 - float(share.max())
+        return min(float(share[0]), abs(1 - float(share[0])), 0.5)
+
     def check_numeric(self) -> None:
         raise ValueError(
             "predict_interval needs a y that is a number, but this model's is a class. Use "
@@ -81,6 +93,9 @@ class _Gamma(Noise):
 
 
 class _Poisson(Noise):
+    def events(self, share: Array) -> float:
+        return float(share[0])
+
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         if (huge := ~(mean < _LARGEST_RATE)).any():
             raise ValueError(
@@ -104,6 +119,9 @@ class _NegativeBinomial(Noise):
     """A Poisson whose rate has gamma noise."""
 
     parameter = "shape"
+
+    def events(self, share: Array) -> float:
+        return min(float(share[0]), 1.0)
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         return POISSON.draw(GAMMA.draw(mean, dispersion, rng), None, rng)

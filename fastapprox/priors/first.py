@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 
@@ -22,15 +23,18 @@ class FirstPrior:
         The first fit's coordinates, in which those hold.
     levels : tuple of int
         How many each group term had then.
+    blocks : tuple
+        The positions and the precision of each set of fixed effects that correlate.
     """
 
     mean: Array
     sd: Array
     centring: Centring = field(default_factory=Centring)
     levels: tuple[int, ...] = ()
+    blocks: Blocks = ()
 
     def scaled(self, positions: Array, factors: Array) -> "FirstPrior":
-        """With these coefficients' means and sds times ``factors``."""
+        """With these independent coefficients' means and sds times ``factors``."""
         whole = np.ones(len(self.sd))
         whole[positions] = factors
         return replace(self, mean=whole * self.mean, sd=whole * self.sd)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.block_diagonal import BlockDiagonal
+from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import LOG_2PI, Precision
@@ -18,8 +19,6 @@ from fastapprox.gaussian.recentred import Recentred
 from fastapprox.priors.hyperparameters import Hyperparameter, Score
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.terms import Moments, PriorTerm
-
-Blocks = tuple[tuple[Array, Precision], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,10 @@ class GaussianPrior:
         """Independent, but for the coefficients in any ``blocks``."""
         if not blocks:
             return cls.from_sds(mean, sd)
-        return cls(mean, BlockDiagonal.beside(blocks, sd), sd, blocks=blocks)
+        precision: Precision = BlockDiagonal.beside(blocks, sd)
+        if (predictors := len(mean) // len(sd)) > 1:
+            precision = Coupled(precision, predictors)
+        return cls(mean, precision, sd, blocks=blocks)
 
     @classmethod
     def from_gaussian(cls, q: Gaussian, centring: Centring) -> "GaussianPrior":

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_flag, as_vector
 from fastapprox._labelled import Labelled, by_label, labels_of
 from fastapprox._types import Array
+from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.kernels.runtime.jit import frozen
 
 _WIDEST = 1e150  # whose square, and its inverse, float64 still holds
@@ -27,6 +28,7 @@ class _PerColumn:
     """A prior whose arguments may hold a value for each column, under that column's label."""
 
     _labels: Mapping[str, tuple[Hashable, ...] | None] = {}
+    _blocks: Blocks = ()  # in a prior that a fit reports, the columns that correlate
 
     def _keep_labels(self, **arguments: Any) -> None:
         vars(self)["_labels"] = {name: labels_of(value) for name, value in arguments.items()}
@@ -45,6 +47,9 @@ class _PerColumn:
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Normal(_PerColumn):
     """Independent normal priors on the slopes.
+
+    The one that a fit reports as ``post.prior`` also holds any correlations that the fit's prior
+    had. Its ``sd`` are then the marginal sds.
 
     Parameters
     ----------
@@ -72,16 +77,21 @@ class Normal(_PerColumn):
         vars(self).update(mean=mean, sd=sd, autoscale=as_flag(autoscale, "autoscale"))
 
     @classmethod
-    def _unchecked(cls, mean: Array, sd: Array, autoscale: bool = False) -> "Normal":
+    def _unchecked(
+        cls, mean: Array, sd: Array, autoscale: bool = False, blocks: Blocks = ()
+    ) -> "Normal":
         """As a fit reports it: the checks would refuse flat slopes beside learned ones."""
         normal = object.__new__(cls)
         mean, sd = (frozen(value) if value.ndim else value.item() for value in (mean, sd))
-        vars(normal).update(mean=mean, sd=sd, autoscale=autoscale)
+        vars(normal).update(mean=mean, sd=sd, autoscale=autoscale, _blocks=blocks)
         return normal
 
     def __repr__(self) -> str:
         with np.printoptions(precision=4, threshold=8):
-            return f"Normal(mean={self.mean}, sd={self.sd}{', autoscale=True' * self.autoscale})"
+            text = f"mean={self.mean}, sd={self.sd}"
+        if self.autoscale:
+            text += ", autoscale=True"
+        return f"Normal({text}) with correlations" if self._blocks else f"Normal({text})"
 
 
 @dataclass(frozen=True)
@@ -161,10 +171,12 @@ class SpikeSlab(_PerColumn):
         vars(self).update(vars(Normal(0.0, sd, autoscale=autoscale)), expected=expected)
 
     @classmethod
-    def _unchecked(cls, mean: Array, sd: Array, probability: Array) -> "SpikeSlab":
+    def _unchecked(
+        cls, mean: Array, sd: Array, probability: Array, blocks: Blocks = ()
+    ) -> "SpikeSlab":
         """As a fit reports it, with each column's probability of not being zero."""
         prior, expected = object.__new__(cls), round(float(probability[probability < 1].sum()), 9)
-        vars(prior).update(vars(Normal._unchecked(mean, sd)))
+        vars(prior).update(vars(Normal._unchecked(mean, sd, blocks=blocks)))
         vars(prior).update(expected=expected, _probability=frozen(probability))
         return prior
 

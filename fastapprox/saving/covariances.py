@@ -10,11 +10,13 @@ from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import pattern_from
 from fastapprox.gaussian.blend import Blend
-from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
+from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks, Repeated
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator
 from fastapprox.gaussian.low_rank import LowRank
@@ -38,13 +40,34 @@ from fastapprox.saving.fields import (
 
 FORM = OneOf("diagonal", "full", "subspace", "implicit", "low_rank", "sparse_precision")
 CENTRING = OneOf("centring")
-_PRECISION = OneOf(*FORM.tags, "exchangeable", "recentred", "repeated", "block_diagonal", "blend")
+_PRIORS = "exchangeable", "coupled", "recentred", "repeated", "factored", "block_diagonal", "blend"
+_PRECISION = OneOf(*FORM.tags, *_PRIORS)
+_INDICES = Numbers((1,), np.int64)
+BLOCKS = Added(Many(OneOf("block")), ())
 _ROWS = OneOf("rows")
 
 
 def centring_fits(centring: Centring, dim: int) -> bool:
     """Whether ``dim`` coefficients divide into this centring's blocks."""
     return centring.centre is None or dim % (len(centring.centre) + centring.intercept_count) == 0
+
+
+def blocks_fit(blocks: Blocks, dim: int) -> bool:
+    """Whether they cover distinct coefficients, out of ``dim``."""
+    positions = np.concatenate([[-1], *(at for at, _ in blocks), [dim]])
+    distinct = np.unique(positions)
+    return len(distinct) == len(positions) and distinct[0] == -1 and distinct[-1] == dim
+
+
+def _factored(rows: Array, columns: Array, values: Array, sd: Array, log_det: float) -> Factored:
+    indices = np.stack([rows, columns])
+    if ((indices < 0) | (indices >= len(sd))).any():
+        raise ValueError("its prior has entries outside its matrix")
+    return Factored(square_matrix(len(sd), rows, columns, values), sd, log_det / 2)
+
+
+def _factored_parts(prior: Factored) -> dict[str, Any]:
+    return dict(zip(("rows", "columns", "values"), entries_of(prior.whitener), strict=True))
 
 
 def _sparse(starts: Array, columns: Array, values: Array, width: int) -> Any:
@@ -183,6 +206,24 @@ RECORDS = {
         Repeated,
         {"root": MATRIX, "levels": INTEGER},
         sound=lambda prior: prior.levels > 0 and prior.root.shape == prior.root.T.shape,
+    ),
+    "factored": Record(
+        Factored,
+        {"rows": _INDICES, "columns": _INDICES, "values": VECTOR, "sd": VECTOR, "log_det": REAL},
+        _factored,
+        _factored_parts,
+    ),
+    "block": Record(
+        tuple,
+        {"positions": _INDICES, "precision": OneOf("factored", "repeated")},
+        lambda positions, precision: (positions, precision),
+        lambda block: {"positions": block[0], "precision": block[1]},
+        lambda block: len(block[0]) == block[1].dim > 0,
+    ),
+    "coupled": Record(
+        Coupled,
+        {"one": _PRECISION, "predictors": INTEGER},
+        sound=lambda prior: prior.predictors > 0,
     ),
     "block_diagonal": Record(
         BlockDiagonal,

@@ -15,6 +15,7 @@ from fastapprox.density.bounds import Bounds
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.families import FAMILIES
 from fastapprox.families.ordinal.predictor import OrdinalPredictor
+from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
@@ -30,7 +31,7 @@ from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.stated import Flat, Normal, SpikeSlab
 from fastapprox.saving import covariances, encodings
-from fastapprox.saving.covariances import CENTRING, FORM, centring_fits
+from fastapprox.saving.covariances import BLOCKS, CENTRING, FORM, blocks_fit, centring_fits
 from fastapprox.saving.encodings import ENCODING, LITERAL
 from fastapprox.saving.fields import (
     FLAG,
@@ -120,10 +121,10 @@ def _posterior_is_sound(post: Any) -> bool:
     )
 
 
-def _normal(mean: Array, sd: Array, autoscale: bool) -> Normal:
+def _normal(mean: Array, sd: Array, autoscale: bool, blocks: Blocks) -> Normal:
     if np.ndim(mean) and np.ndim(sd) and len(mean) != len(sd):
         raise ValueError("its prior's mean and sd differ in length")
-    return Normal._unchecked(mean, sd, autoscale)
+    return Normal._unchecked(mean, sd, autoscale, blocks)
 
 
 def _regression(
@@ -252,20 +253,37 @@ RECORDS = {
         },
         sound=lambda names: names.columns is None or len(names.columns) == names.width,
     ),
-    "normal": Record(Normal, {"mean": _PER_COLUMN, "sd": _PER_COLUMN, "autoscale": FLAG}, _normal),
+    "normal": Record(
+        Normal,
+        {"mean": _PER_COLUMN, "sd": _PER_COLUMN, "autoscale": FLAG, "blocks": BLOCKS},
+        _normal,
+        lambda prior: {"blocks": prior._blocks},
+        lambda prior: blocks_fit(prior._blocks, np.size(prior.sd)),
+    ),
     "first_prior": Record(
         FirstPrior,
-        {"mean": VECTOR, "sd": VECTOR, "centring": CENTRING, "levels": Many(INTEGER)},
+        {
+            "mean": VECTOR,
+            "sd": VECTOR,
+            "centring": CENTRING,
+            "levels": Many(INTEGER),
+            "blocks": BLOCKS,
+        },
         sound=lambda first: (
-            len(first.mean) == len(first.sd) and centring_fits(first.centring, len(first.sd))
+            len(first.mean) == len(first.sd)
+            and centring_fits(first.centring, len(first.sd))
+            and blocks_fit(first.blocks, len(first.sd))
         ),
     ),
     "spike_slab": Record(
         SpikeSlab,
-        {"mean": VECTOR, "sd": VECTOR, "probability": VECTOR},
+        {"mean": VECTOR, "sd": VECTOR, "probability": VECTOR, "blocks": BLOCKS},
         SpikeSlab._unchecked,
-        lambda prior: {"probability": prior._probability},
-        lambda prior: len(prior.mean) == len(prior.sd) == len(prior._probability),
+        lambda prior: {"probability": prior._probability, "blocks": prior._blocks},
+        lambda prior: (
+            len(prior.mean) == len(prior.sd) == len(prior._probability)
+            and blocks_fit(prior._blocks, len(prior.sd))
+        ),
     ),
     "flat": Record(Flat, {}),
     "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),

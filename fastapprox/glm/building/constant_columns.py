@@ -50,6 +50,8 @@ class ConstantColumns(NamedTuple):
         far = np.abs(np.log(scale)) > np.log(_NEAR)
         # Without an intercept, a constant other than zero has already informed its slope.
         free = (names.intercept | (values == 0)) & (q._form.independent or q.dim <= _MOST_DENSE)
+        for tied, _ in getattr(first, "blocks", ()):  # their slopes cannot be rescaled alone
+            free &= ~np.isin(names.leading + at, tied)
         if (stuck := far & ~free).any():
             which = listing([names.column(j) for j in at[stuck].tolist()])
             warn(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
+from fastapprox.gaussian.block_diagonal import Repeated
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.objective import Regression
@@ -26,7 +26,8 @@ def as_first(objective: Regression, used: object, groups: Sequence[GroupTerm]) -
     if isinstance(used, Normal):
         sd[rows.p - objective.width :] = used.sd
     levels = tuple(len(term.levels) for term in groups)
-    return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels)
+    fixed = tuple(block for block in prior.blocks if block[0][-1] < rows.p - objective.levels)
+    return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels, fixed)
 
 
 def with_levels(
@@ -37,19 +38,26 @@ def with_levels(
     predictors: int,
 ) -> Gaussian:
     """A level that came later takes a new one's prior; ``p`` counts one predictor's entries."""
-    mean, sd, old, correlated = np.empty(p), np.empty(p), np.ones(p, bool), []
+    mean = np.empty(p)
+    sd = np.empty(p)
+    old = np.ones(p, bool)
+    correlated = list(first.blocks)
     for (term, block), count, level in zip(
         group_blocks(groups, p), first.levels, unseen, strict=True
     ):
         new = block[count:]
-        old[new], mean[new], sd[new] = False, level.mean, np.sqrt(level.covariance.diagonal())
+        old[new] = False
+        mean[new] = level.mean
+        sd[new] = np.sqrt(level.covariance.diagonal())
         if term.correlated and np.tril(level.covariance, -1).any():
             root = np.linalg.cholesky(level.covariance)
             correlated.append((block.ravel(), Repeated(root, len(block))))
-    mean[old], sd[old], centring = first.mean, first.sd, first.centring
+    mean[old] = first.mean
+    sd[old] = first.sd
+    centring = first.centring
     if centring.centre is not None and not old.all():  # group columns come last, and have no centre
         centre = np.pad(centring.centre, (0, p - len(first.sd)))
         centring = replace(centring, centre=centre, far=None)
-    prior = GaussianPrior.from_sds(np.tile(mean, predictors), sd)
-    precision: Any = BlockDiagonal.beside(correlated, sd) if correlated else prior.precision
+    prior = GaussianPrior.from_blocks(np.tile(mean, predictors), sd, tuple(correlated))
+    precision: Any = prior.precision
     return Gaussian._of(prior.mean, precision, centring)

@@ -5,32 +5,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._arguments import is_missing, listing
+from fastapprox._arguments import is_missing
 from fastapprox._types import Array
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.default_prior.slopes import default_prior
+from fastapprox.glm.building.entries import ON_BLOCK, Entry, OnBlock, check_kind, entries_of
 from fastapprox.glm.building.groups import group_terms
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.named_blocks import NamedBlocks, group_blocks
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale
+from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal, SpikeSlab
 from fastapprox.priors.terms import Fixed, PriorTerm, SharedScales
 from fastapprox.tabular.groups import GroupTerm
 
-OnBlock = Normal | Flat | LearnedNormal | SpikeSlab
 AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None
-_ON_BLOCK = "fa.Normal, fa.Flat, fa.LearnedNormal, fa.SpikeSlab"
-
-
-def _check_kind(name: str, value: Any, kinds: Any, listed: str) -> None:
-    if not isinstance(value, kinds):
-        hint = " Add the parentheses." if isinstance(value, type) else ""
-        raise TypeError(f"{name} must be {listed}, not {value!r:.80}.{hint}")
+_ON_SLOPES = OnBlock | Gaussian | Mapping | None
+_ON_INTERCEPT = Normal | Flat | None
+_ON_GROUPS = GroupPrior | Flat | None
+_INTERCEPT_WIDTH = 10.0
 
 
 class Stated(NamedTuple):
@@ -42,142 +41,73 @@ class Stated(NamedTuple):
 
     def check(self, intercept: bool, grouped: bool) -> None:
         """Raise for a prior of the wrong kind, or one that has nothing to apply to."""
-        for name, value, kinds, listed in (
-            (
-                "prior",
-                self.slopes,
-                OnBlock | Mapping | Gaussian | None,
-                f"None, {_ON_BLOCK}, a dictionary of those, or a Gaussian",
-            ),
-            ("intercept_prior", self.intercept, Normal | Flat | None, "fa.Normal or fa.Flat()"),
-            ("group_prior", self.groups, GroupPrior | Flat | None, "fa.GroupPrior or fa.Flat()"),
-        ):
-            _check_kind(name, value, kinds, listed)
-        whole = isinstance(self.slopes, Gaussian)
-        for name, value, present, part, absent in (
-            ("intercept_prior", self.intercept, intercept, "intercept", "there is none"),
-            ("group_prior", self.groups, grouped, "levels", "there is no term such as (1 | g)"),
-        ):
-            if value is not None and (whole or not present):
-                reason = f"a Gaussian prior covers the {part}" if present else absent
-                raise ValueError(f"{name} has nothing to apply to: {reason}. Leave it out.")
+        listed = f"None, {ON_BLOCK}, a dictionary of those, or a Gaussian"
+        check_kind("prior", self.slopes, _ON_SLOPES, listed)
+        if self.intercept is not None:
+            check_kind("intercept_prior", self.intercept, _ON_INTERCEPT, "fa.Normal or fa.Flat()")
+            self._check_applies("intercept_prior", intercept, "intercept", "there is none")
+        if self.groups is not None:
+            check_kind("group_prior", self.groups, _ON_GROUPS, "fa.GroupPrior or fa.Flat()")
+            absent = "there is no term such as (1 | g)"
+            self._check_applies("group_prior", grouped, "levels", absent)
+
+    def _check_applies(self, argument: str, present: bool, part: str, absent: str) -> None:
+        if present and not isinstance(self.slopes, Gaussian):
+            return
+        reason = f"a Gaussian prior covers the {part}" if present else absent
+        raise ValueError(f"{argument} has nothing to apply to: {reason}. Leave it out.")
 
 
 def as_used(prior: GaussianPrior, d: int) -> object:
-    """The slopes' prior, as a user would state it; None if it is an earlier posterior."""
+    """The prior of the last ``d`` coefficients, which a model takes back as its ``prior``.
+
+    None if it is an earlier posterior.
+    """
     if prior.sd is None:
         return None
-    slopes = slice(len(prior.sd) - d, len(prior.sd))
-    if d and np.isinf(prior.sd[slopes]).all():
+    leading = len(prior.sd) - d
+    sd = prior.sd[leading:]
+    if d and sd.min() == np.inf:
         return Flat()
-    return Normal._unchecked(prior.mean[slopes], prior.sd[slopes])
+    blocks = tuple((positions - leading, block) for positions, block in prior.blocks)
+    return Normal._unchecked(prior.mean[leading : leading + d], sd, blocks=blocks)
 
 
-class _Entry(NamedTuple):
-    """A stated prior, the columns of X that it applies to, and the key that named them, if any."""
-
-    prior: Any
-    columns: Array
-    key: Any = None
-
-    @property
-    def argument(self) -> str:
-        return "prior" if self.key is None else f"prior[{self.key!r:.60}]"
-
-    def values(self, name: str, names: Sequence[str]) -> Any:
-        """One of the prior's arguments: a scalar, or a value for each column."""
-        value, count = getattr(self.prior, name), len(self.columns)
-        if np.isscalar(value):
-            return value
-        # One for all of X's columns may or may not run on over the group effects.
-        own = range(len(value)) if self.key is None else self.columns.tolist()
-        value = self.prior._ordered(name, lambda: [names[j] for j in own])
-        return value[:count] if len(value) >= count else np.pad(value, (0, count - len(value)))
+def with_spikes(used: Any, spiked: Spiked, leading: int) -> SpikeSlab:
+    """The slopes' prior as used, from the Gaussian that has its means and sds."""
+    at = spiked.positions - leading
+    sd = used.sd.copy()
+    sd[at] = spiked.slab
+    probability = np.ones(len(sd))
+    probability[at] = spiked.probability
+    return SpikeSlab._unchecked(used.mean, sd, probability, used._blocks)
 
 
-def _check_lengths(entry: _Entry, *allowed: int) -> int:
-    """The most values that any argument of the entry's prior has; 0 if they are scalars."""
-    vectors = {name: getattr(entry.prior, name, None) for name in ("mean", "sd", "groups")}
-    lengths = {k: len(v) for k, v in vectors.items() if v is not None and not np.isscalar(v)}
-    for name, length in lengths.items():
-        if length not in allowed:
-            has = f"{entry.argument} has {length} values of {name}"
-            has = f"groups has {length} labels" if name == "groups" else has
-            raise ValueError(
-                f"{has}, but {'X' if entry.key is None else 'that name'} has {allowed[0]} columns. "
-                "Give one a column, or a single one for all; the intercept has intercept_prior."
-            )
-    return max(lengths.values(), default=0)
-
-
-def _by_name(priors: Mapping[Any, Any], blocks: NamedBlocks, fixed: int) -> Iterator[_Entry]:
-    """The entries of a dictionary, whose ``blocks`` are those of X's columns."""
-    taken = np.zeros(len(blocks.names), bool)
-    for key, prior in priors.items():
-        wanted = key if isinstance(key, tuple) else (key,)
-        if not wanted or not all(isinstance(name, str) for name in wanted):
-            raise TypeError(
-                f"prior's keys must be names or tuples of names, not {key!r:.60}. The columns of "
-                'an array are named "x0", "x1" and so on.'
-            )
-        runs = [blocks.find(name, "prior") for name in wanted]
-        # A factor that has group effects too, as in g + (0 + x | g), means its fixed ones.
-        runs = [run[run < fixed] if run[0] < fixed else run for run in runs]
-        entry = _Entry(prior, np.concatenate(runs), key)
-        _check_kind(entry.argument, prior, OnBlock, f"one of {_ON_BLOCK}")
-        _check_lengths(entry, len(entry.columns))
-        for run in runs:
-            if twice := [blocks.names[j] for j in run[taken[run]].tolist()]:
-                raise ValueError(f"prior names {listing(twice)} twice. Give each one prior.")
-            taken[run] = True
-        yield entry
-
-
-def _entries(stated: Stated, blocks: NamedBlocks, fixed: int) -> list[_Entry]:
-    """What was stated of X's columns. Those of no entry keep their default."""
-    prior, d = stated.slopes, len(blocks.names)
-    if isinstance(prior, Mapping):
-        return list(_by_name({k: v for k, v in prior.items() if k != INTERCEPT}, blocks, fixed))
-    if prior is None:
-        return []
-    entry = _Entry(prior, np.arange(fixed))
-    if _check_lengths(entry, fixed, d) <= fixed:
-        return [entry]
-    # An sd or a label for every column, as a fit reports them, leaves the group terms nothing.
-    covers = isinstance(prior, LearnedNormal) or (np.size(prior.sd) == d and not stated.groups)
-    return [entry._replace(columns=np.arange(d)) if covers else entry]
-
-
-def _intercept(stated: Stated, likelihood: Likelihood) -> tuple[list[float], list[float]]:
-    """Its mean and sd, if there is one."""
-    prior, present = stated.intercept, likelihood.rows.intercept
+def _intercept(stated: Stated, likelihood: Likelihood) -> tuple[float, float]:
+    """The mean and sd that it has, or would have if there were one."""
+    prior = stated.intercept
     if isinstance(stated.slopes, Mapping) and INTERCEPT in stated.slopes:
-        if prior is not None or not present:
-            reason = "intercept_prior is given too" if present else "there is none"
-            raise ValueError(f"prior names the intercept, but {reason}. Leave it out.")
+        if not likelihood.rows.intercept:
+            raise ValueError("prior names the intercept, but there is none. Leave it out.")
+        if prior is not None:
+            raise ValueError(
+                "prior names the intercept, but intercept_prior is given too. Leave it out."
+            )
         prior = stated.slopes[INTERCEPT]
-        _check_kind(f"prior[{INTERCEPT!r}]", prior, Normal | Flat, "fa.Normal or fa.Flat()")
-    if not present:
-        return [], []
+        check_kind(f"prior[{INTERCEPT!r}]", prior, Normal | Flat, "fa.Normal or fa.Flat()")
     if prior is None and not isinstance(stated.slopes, Flat):
-        return [likelihood.location], [10.0 * likelihood.unit]
+        return likelihood.location, _INTERCEPT_WIDTH * likelihood.unit
     if not isinstance(prior, Normal):
-        return [0.0], [np.inf]
+        return 0.0, np.inf
     if np.size(prior.mean) != 1 or np.size(prior.sd) != 1:
         raise ValueError("intercept_prior must have a single mean and sd.")
-    return [np.ravel(prior.mean)[0]], [np.ravel(prior.sd)[0]]
+    return np.ravel(prior.mean)[0], np.ravel(prior.sd)[0]
 
 
-def _default_sds(columns: ColumnStatistics, shares: Array, family: Family) -> Array:
-    """``shares`` has each fixed effect's probability of being in the linear predictor."""
-    (slope_cap, predictor_cap), scale = family.prior_caps, columns.scale
-    spread = float(np.linalg.norm((columns.sd / scale)[: len(shares)] * np.sqrt(shares)))
-    return min(slope_cap, predictor_cap / max(spread, 1e-300)) / scale
-
-
-def _probabilities(entry: _Entry, family: Family) -> Array | float:
+def _probabilities(entry: Entry, family: Family) -> Array | float:
     """The prior probability that a slope under a `SpikeSlab` is not zero."""
-    prior, count = entry.prior, len(entry.columns)
+    prior = entry.prior
+    count = len(entry.columns)
     if family.predictors > 1:
         raise ValueError(
             f"fa.SpikeSlab needs fa.ep, which does not serve {family.name}. Use fa.LearnedNormal, "
@@ -193,38 +123,33 @@ def _probabilities(entry: _Entry, family: Family) -> Array | float:
     return prior.expected / count
 
 
-def with_spikes(used: Any, spiked: Spiked, leading: int) -> SpikeSlab:
-    """The slopes' prior as used, from the Gaussian that has its means and sds."""
-    sd, probability, at = used.sd.copy(), np.ones(len(used.sd)), spiked.positions - leading
-    sd[at], probability[at] = spiked.slab, spiked.probability
-    return SpikeSlab._unchecked(used.mean, sd, probability)
-
-
 def _learned(
-    entry: _Entry,
+    entry: Entry,
     names: Sequence[str],
     columns: ColumnStatistics,
     fixed: int,
     likelihood: Likelihood,
 ) -> SharedScales:
     """The term for the columns that have a label."""
-    prior, key, intercept = entry.prior, entry.key, likelihood.rows.intercept
-    if prior.groups is not None:
+    intercept = likelihood.rows.intercept
+    if entry.prior.groups is not None:
         labels = entry.values("groups", names)
     else:
-        label = f"{key[0]},..." if isinstance(key, tuple) else key or "slopes"
+        label = f"{entry.key[0]},..." if isinstance(entry.key, tuple) else entry.key or "slopes"
         labels = (label,) * len(entry.columns)
-    found = [label for label in dict.fromkeys(labels) if not is_missing(label)]
-    numbers = {label: number for number, label in enumerate(found)}
+    distinct = [label for label in dict.fromkeys(labels) if not is_missing(label)]
+    numbers = {label: number for number, label in enumerate(distinct)}
     codes = np.array([numbers.get(label, -1) for label in labels], np.intp)
-    own, codes = entry.columns[codes >= 0], codes[codes >= 0]
-    units = np.where(own < fixed, 1 / columns.scale[own], 1.0) if prior.autoscale else 1.0
+    own = entry.columns[codes >= 0]
+    codes = codes[codes >= 0]
+
+    units = np.where(own < fixed, 1 / columns.scale[own], 1.0) if entry.prior.autoscale else 1.0
     sizes = (columns.sd if intercept else np.hypot(columns.sd, columns.mean))[own] * units
     # At its typical sd, a group spreads the linear predictor by its unit.
-    spreads = np.sqrt(np.bincount(codes, sizes**2, len(found))).tolist()
+    spreads = np.sqrt(np.bincount(codes, sizes**2, len(distinct))).tolist()
     scales = (
         Scale.around(f"sd({label})", likelihood.unit / (spread or 1), None, empirical=True)
-        for label, spread in zip(found, spreads, strict=True)
+        for label, spread in zip(distinct, spreads, strict=True)
     )
     return SharedScales(own + intercept, tuple(scales), codes, units)
 
@@ -247,51 +172,120 @@ def _grouped(
             )
 
 
+class _Assembly:
+    """One linear predictor's prior, as it is filled in.
+
+    Attributes
+    ----------
+    first, fixed : int
+        The position of X's first column, and the number of its columns that are fixed effects.
+    terms : list of PriorTerm
+    mean, sd : ndarray
+        Of the coefficients that end up in none of those terms.
+    inclusion : ndarray
+        Each coefficient's probability of not being zero.
+    named, default, autoscaled : ndarray of bool
+        Whether an entry covers it; whether its prior is left to the library; and whether that
+        prior takes its column's scale.
+    """
+
+    def __init__(self, likelihood: Likelihood, columns: ColumnStatistics, fixed: int) -> None:
+        size = likelihood.rows.p
+        self.likelihood = likelihood
+        self.columns = columns
+        self.first = int(likelihood.rows.intercept)
+        self.fixed = fixed
+        self.terms: list[PriorTerm] = []
+        self.mean = np.zeros(size)
+        self.sd = np.zeros(size)
+        self.inclusion = np.ones(size)
+        self.named = np.zeros(size, bool)
+        self.default = ~self.named
+        self.autoscaled = ~self.named
+
+    @property
+    def slopes(self) -> slice:
+        """The positions of the fixed effects, but for the intercept."""
+        return slice(self.first, self.first + self.fixed)
+
+    def add_stated(self, entry: Entry, names: Sequence[str]) -> None:
+        """Give the entry's columns its prior."""
+        at = entry.columns + self.first
+        self.named[at] = True
+        if isinstance(entry.prior, LearnedNormal):
+            term = _learned(entry, names, self.columns, self.fixed, self.likelihood)
+            self.terms.append(term)
+            at = term.positions  # columns without a label keep the default
+        elif isinstance(entry.prior, Flat):
+            self.sd[at] = np.inf
+        else:
+            self._add_normal(entry, names)
+        if isinstance(entry.prior, SpikeSlab):
+            self.inclusion[at] = _probabilities(entry, self.likelihood.family)
+        self.default[at] = False
+        self.autoscaled[at] = getattr(entry.prior, "autoscale", False)
+
+    def _add_normal(self, entry: Entry, names: Sequence[str]) -> None:
+        at = entry.columns + self.first
+        units: Array | float = 1.0
+        if entry.prior.autoscale:
+            units = self.likelihood.unit / self.columns.scale[entry.columns]
+        self.mean[at] = np.multiply(entry.values("mean", names), units)
+        self.sd[at] = np.multiply(entry.values("sd", names), units)
+        for places, block in entry.prior._blocks:
+            if places[-1] < len(at):  # or else group_prior takes the place of these
+                self.terms.append(FixedCorrelated(at[places], self.mean[at[places]], block))
+
+    def add_default(self, design: Design) -> None:
+        """Give the default prior to the columns that have no other."""
+        left = self.default[self.first :]
+        chosen = left[: self.fixed].nonzero()[0]
+        inclusion = self.inclusion[self.slopes]
+        default = default_prior(design, self.likelihood, self.columns, chosen, inclusion)
+        np.copyto(self.sd[self.first :], default.sd, where=left)
+        if default.tied:
+            self.terms.append(default.tied)
+            self.autoscaled[self.first + default.products] = False
+
+    def add_spikes(self) -> None:
+        """One term serves all the slopes that may be zero."""
+        if len(at := (self.inclusion < 1).nonzero()[0]):
+            self.terms.append(Spiked(at, self.inclusion[at], self.sd[at]))
+
+    def prior(self) -> Prior:
+        """Its first term holds the fixed effects that are independent, with known sds."""
+        independent = np.ones(len(self.sd), bool)
+        for term in self.terms:
+            independent[term.positions] = False
+        edge = self.slopes.stop
+        known = [independent[:edge].nonzero()[0]]
+        if len(levels := independent[edge:].nonzero()[0]):
+            known.append(edge + levels)
+        terms = (*(Fixed(at, self.mean[at], self.sd[at]) for at in known), *self.terms)
+        defaults = self.first + self.default[self.slopes].nonzero()[0]
+        autoscaled = self.first + self.autoscaled[self.slopes].nonzero()[0]
+        return Prior(terms, self.likelihood.family.predictors, defaults, autoscaled)
+
+
 def prior_terms(
     stated: Stated, likelihood: Likelihood, columns: ColumnStatistics, design: Design
 ) -> Prior:
     """Any prior but an earlier posterior."""
-    rows, family = likelihood.rows, likelihood.family
-    groups, first = design.encoding.random if design.encoding else (), int(rows.intercept)
-    fixed = rows.d - sum(term.width for term in groups)
-    blocks = NamedBlocks(Names(design.names, rows.d, False), design.encoding)
-    entries = _entries(stated, blocks, fixed)
+    width = likelihood.rows.d
+    groups = design.encoding.random if design.encoding else ()
+    fixed = width - sum(term.width for term in groups)
+    assembly = _Assembly(likelihood, columns, fixed)
 
-    mean, sd = np.zeros((2, rows.p))
-    mean[:first], sd[:first] = _intercept(stated, likelihood)
-    probability = np.ones(rows.p)
-    for entry in entries:
-        if isinstance(entry.prior, SpikeSlab):
-            probability[entry.columns + first] = _probabilities(entry, family)
+    if stated.slopes is not None:
+        blocks = NamedBlocks(Names(design.names, width, False), design.encoding)
+        for entry in entries_of(stated.slopes, stated.groups, blocks, fixed):
+            assembly.add_stated(entry, blocks.names)
+        assembly.add_spikes()
+    mean, sd = _intercept(stated, likelihood)
+    if likelihood.rows.intercept:
+        assembly.mean[0] = mean
+        assembly.sd[0] = sd
     if not isinstance(stated.slopes, Normal | Flat):  # which leave no column to the default
-        shares = probability[first:][:fixed]
-        sd[first:] = likelihood.unit * _default_sds(columns, shares, family)
-    terms: list[PriorTerm] = []
-    named = np.zeros(rows.p, bool)
-    default, autoscaled = np.ones((2, rows.p), bool)
-    for entry in entries:
-        prior, at = entry.prior, entry.columns + first
-        named[at] = True
-        if isinstance(prior, LearnedNormal):
-            terms.append(_learned(entry, blocks.names, columns, fixed, likelihood))
-            at = terms[-1].positions
-        elif isinstance(prior, Flat):
-            sd[at] = np.inf
-        else:
-            units = likelihood.unit / columns.scale[entry.columns] if prior.autoscale else 1.0
-            mean[at] = np.multiply(entry.values("mean", blocks.names), units)
-            sd[at] = np.multiply(entry.values("sd", blocks.names), units)
-        default[at], autoscaled[at] = False, getattr(prior, "autoscale", False)
-    if len(at := (probability < 1).nonzero()[0]):
-        terms.append(Spiked(at, probability[at], sd[at]))
-    terms += _grouped(stated, groups, likelihood, named)
-
-    rest, edge = np.ones(rows.p, bool), first + fixed
-    for term in terms:
-        rest[term.positions] = False
-    known = [rest[:edge].nonzero()[0], edge + rest[edge:].nonzero()[0]][: 1 + rest[edge:].any()]
-    terms[:0] = (Fixed(at, mean[at], sd[at]) for at in known)
-    slopes = np.arange(first, edge)
-    return Prior(
-        tuple(terms), family.predictors, slopes[default[first:edge]], slopes[autoscaled[first:edge]]
-    )
+        assembly.add_default(design)
+    assembly.terms += _grouped(stated, groups, likelihood, assembly.named)
+    return assembly.prior()

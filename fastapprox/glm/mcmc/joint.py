@@ -44,7 +44,9 @@ class Joint(Target):
             sd = np.tile(given.prior.sd, objective.predictors)
             for move in self._moves:
                 sd[move.block] = np.inf
-            self._prior = GaussianPrior.from_sds(given.prior.mean, sd[: objective.rows.p])
+            sd = sd[: objective.rows.p]
+            blocks = tuple(block for block in given.prior.blocks if sd[block[0][0]] < np.inf)
+            self._prior = GaussianPrior.from_blocks(given.prior.mean, sd, blocks)
         dispersed = given.likelihood.dispersion and self._sampled[-1]
         self._dispersed = AtDispersions(given.likelihood) if dispersed else None
         self._scaling, rows = None, given.rows

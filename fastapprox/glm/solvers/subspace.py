@@ -24,11 +24,18 @@ from fastapprox.priors.prior import GaussianPrior
 
 
 def rows_spanned(objective: Regression) -> int | None:
-    """How many rows the n x n form would hold; None if the prior or storage rules it out."""
-    source, rows = objective.prior.source, objective.rows
-    if not rows.in_memory or not (source or objective.prior.independent):
+    """How many rows the n x n form would hold; None if the prior or storage rules it out.
+
+    A coefficient that correlates under the prior is kept as it is, and counts as a row.
+    """
+    prior = objective.prior
+    source = prior.source
+    rows = objective.rows
+    if not rows.in_memory or not (source or prior.independent or prior.blocks):
         return None
-    if source is None or (isinstance(source._form, Diagonal) and objective.predictors == 1):
+    if source is None:
+        return rows.n + sum(len(positions) for positions, _ in prior.blocks)
+    if isinstance(source._form, Diagonal) and objective.predictors == 1:
         return rows.n
     return rows.n + source._form.basis.rows.n if isinstance(source._form, Subspace) else None
 
@@ -73,10 +80,13 @@ def _reduce(objective: Regression) -> _Reduction:
     if (shift := objective.centring.seen_from(centring).centre) is not None:
         extent[1:] += np.abs(shift)
     present = np.ones(rows.n) if weight is None else 1.0 * (weight > 0)
-    basis, design, ridge = span(rows, sd, choose_kept(rows, sd, extent, present))
-    sds = np.concatenate([sd[basis.kept], np.ones(rows.n)])
+    correlated = (positions for positions, _ in prior.blocks)
+    kept = np.unique(np.concatenate([choose_kept(rows, sd, extent, present), *correlated]))
+    basis, design, ridge = span(rows, sd, kept)
+    sds = np.concatenate([sd[kept], np.ones(rows.n)])
+    blocks = tuple((np.searchsorted(kept, positions), block) for positions, block in prior.blocks)
     return _Reduction(
-        basis, design, ridge, mean, centring, lambda at: GaussianPrior.from_sds(at, sds)
+        basis, design, ridge, mean, centring, lambda at: GaussianPrior.from_blocks(at, sds, blocks)
     )
 
 

@@ -1,0 +1,69 @@
+"""The softmax prior, for a linear predictor whose coefficients correlate."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.pattern import Entries
+from fastapprox.gaussian.exchangeable import coupling, mixed, uncoupled
+from fastapprox.gaussian.form import Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Coupled(Precision):
+    """Σ = coupling ⊗ Σ₁, where ``one`` is the precision for one linear predictor."""
+
+    one: Precision
+    predictors: int
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return np.linalg.inv(coupling(self.predictors))
+
+    @property
+    def dim(self) -> int:
+        """Number of coefficients."""
+        return self.predictors * self.one.dim
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log det P, over the coefficients that are not flat."""
+        proper = int(np.count_nonzero(self.one.variances() < np.inf))
+        between = float(np.linalg.slogdet(self._inverse)[1])
+        return self.predictors * self.one.log_det + proper * between
+
+    def times(self, V: Array) -> Array:
+        """P V."""
+        side_by_side = V.reshape(self.predictors, self.one.dim, -1).swapaxes(0, 1)
+        products = self.one.times(side_by_side.reshape(self.one.dim, -1))
+        stacked = products.reshape(side_by_side.shape).swapaxes(0, 1).reshape(V.shape)
+        return uncoupled(stacked, self.predictors)
+
+    def variances(self) -> Array:
+        """The diagonal of Σ."""
+        return np.tile(self.one.variances(), self.predictors)
+
+    def precision_diagonal(self) -> Array:
+        """The diagonal of P."""
+        return self._inverse[0, 0] * np.tile(self.one.precision_diagonal(), self.predictors)
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P."""
+        apart = np.vstack([self.one.noise(rng, k) for _ in range(self.predictors)])
+        return mixed(np.linalg.cholesky(self._inverse), apart)
+
+    def sparse(self) -> Entries | None:
+        """P's lower triangle."""
+        if (lower := self.one.sparse()) is None:
+            return None
+        off = lower.i != lower.j
+        upper = Entries(lower.j[off], lower.i[off], lower.values[off])
+        size = self.one.dim
+        parts = []
+        for a, b in zip(*np.tril_indices(self.predictors), strict=True):
+            # A block below P's diagonal holds both triangles of the one predictor's precision.
+            for i, j, values in [lower] if a == b else [lower, upper]:
+                parts.append((i + a * size, j + b * size, values * self._inverse[a, b]))
+        return Entries(*map(np.concatenate, zip(*parts, strict=True)))

@@ -1,0 +1,1 @@
+"""The default prior on the fixed effects. `slopes.py` puts it together."""

@@ -1,0 +1,168 @@
+"""Room in the default prior for the combinations of columns that nearly cancel.
+
+Under independent slopes, the prior variance of the linear predictor along an eigenvector of the
+columns' correlation matrix is proportional to its eigenvalue. For a year and its square that is a
+millionth of the usual, which no amount of data overrides. So the variance along such a *narrow*
+direction is raised to what it would be at the eigenvalue ``floor``. Other directions keep theirs.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.factored import MOST_DENSE, Matrix
+from fastapprox.kernels import default_prior, gram, linalg
+from fastapprox.kernels.runtime.jit import frozen
+
+# A direction with a smaller eigenvalue is rounding error: its columns are exact copies, the data
+# say nothing of it, and it keeps its prior. The widening sets in over the next factor of ten.
+_EXACT_COPY = 1e-13
+_STRONG = 0.5  # a correlation that puts two columns in one set; over 5 sds in a sketch
+_SKETCH_ROWS = 128
+_LEAST_ENTRIES = 3  # in a sampled sparse column; fewer would fit any other column by chance
+
+
+class Widening(NamedTuple):
+    """The factor I + axes diag(stretches - 1) axesᵀ on some slopes, in units of their prior sds."""
+
+    columns: Array
+    axes: Array
+    stretches: Array
+
+    def excess(self, power: int) -> Array:
+        """That factor to a power, less the identity."""
+        return (self.axes * (self.stretches**power - 1)) @ self.axes.T
+
+
+class Sample(NamedTuple):
+    """Some rows of the columns, their weights, and whether an intercept absorbs their means."""
+
+    X: Matrix
+    weights: Array
+    intercept: bool
+
+
+def _has_narrow_direction(sample: Sample, floor: float) -> bool:
+    """The usual answer is no, and costs a tenth of an eigendecomposition."""
+    X = frozen(np.ascontiguousarray(sample.X))
+    origin = X[0] if sample.intercept else frozen(np.zeros(X.shape[1]))
+    products = np.zeros((X.shape[1] + 1, X.shape[1] + 1))
+    gram.add_gram(X, origin, sample.weights, products, np.float64)
+    return not default_prior.eigenvalues_exceed(products, sample.intercept, floor)
+
+
+def _standardised(sample: Sample) -> tuple[Array, Array]:
+    """Dense columns about their means, over their sds; and those sds, infinite if constant."""
+    shares = sample.weights / sample.weights.sum()
+    X = sample.X
+    if sample.intercept:
+        X = X - X[0]  # which leaves a constant column exactly zero
+        X -= shares @ X
+    sd = np.sqrt(shares @ np.square(X))
+    sd[sd == 0] = np.inf
+    return X / sd, sd
+
+
+def _widening(
+    sample: Sample, columns: Array, scale: Array, sd: Array, floor: float
+) -> Widening | None:
+    """For a set of dense columns, which have these scales and prior sds."""
+    shares = sample.weights / sample.weights.sum()
+    Z, spread = _standardised(sample)
+    eigenvalues, vectors = np.linalg.eigh((Z.T * shares) @ Z)
+    narrow = (eigenvalues < floor) & (eigenvalues > _EXACT_COPY)
+    vectors = vectors[:, narrow]
+    squares = np.square(Z @ vectors)
+    eigenvalues = shares @ squares  # more accurate than eigh's, when they are tiny
+
+    # A combination that is non-zero in few rows, as for a rare reference level, has a small
+    # variance but an ordinary effect on those rows. So measure it as a column's scale would: by
+    # half the root of E u⁴ / E u², which for a rare 0/1 column is a half.
+    directions = vectors / spread[:, None]
+    lengths = np.square(directions * scale[:, None]).sum(0)
+    steps = np.maximum(eigenvalues, shares @ np.square(squares) / eigenvalues / 4)
+    ratios = floor / np.maximum(eigenvalues, steps / lengths)
+    ratios **= np.clip(np.log10(eigenvalues / _EXACT_COPY), 0, 1)
+    if not (wanted := ratios > 1).any():
+        return None
+
+    # In units of the prior sds, the covariance becomes I + Σ (ratio - 1) u uᵀ, for unit vectors u.
+    units = directions[:, wanted] / sd[:, None]
+    units *= np.sqrt(ratios[wanted] - 1) / np.linalg.norm(units, axis=0)
+    varying = spread < np.inf
+    axes, sizes, _ = np.linalg.svd(units[varying], full_matrices=False)
+    return Widening(columns[varying], axes, np.hypot(1, sizes))
+
+
+def _dense_pairs(sample: Sample) -> tuple[Array, Array]:
+    """Strongly correlated columns, from sums of rows with random signs (a CountSketch).
+
+    Fewer rows would miss rare features, which the sums keep.
+    """
+    Z = _standardised(sample)[0].astype(np.float32)
+    signs = np.random.default_rng(0).choice([-1, 1], len(Z))
+    Z *= (signs * np.sqrt(sample.weights / sample.weights.max()))[:, None]
+    sketch = np.array([Z[k::_SKETCH_ROWS].sum(0) for k in range(_SKETCH_ROWS)])
+    sketch /= np.maximum(np.linalg.norm(sketch, axis=0), 1e-30)
+    pairs = []
+    for part in linalg.tiles(sketch.shape[1]):
+        strong = np.abs(sketch[:, part].T @ sketch[:, : part.stop]) > _STRONG
+        i, j = np.divmod(np.flatnonzero(strong), part.stop)
+        pairs.append(np.stack([i + part.start, j]))
+    first, second = np.hstack(pairs)
+    return first, second
+
+
+def _sparse_pairs(sample: Sample, varied: Array) -> tuple[Array, Array]:
+    """Strongly correlated columns. A pair of two-valued ones is never narrow, and is left out."""
+    X = sample.X.tocsc()
+    shares = sample.weights / sample.weights.sum()
+    mean = X.T @ shares if sample.intercept else np.zeros(X.shape[1])
+    variance = (X * X).T @ shares - mean**2
+    usable = np.flatnonzero((np.diff(X.indptr) >= _LEAST_ENTRIES) & (variance > 0))
+    partners = usable[varied[usable]]
+    products = (X[:, usable].T @ (X[:, partners] * shares[:, None])).tocoo()
+    i = usable[products.row]
+    j = partners[products.col]
+    strong = np.square(products.data - mean[i] * mean[j]) > _STRONG**2 * variance[i] * variance[j]
+    return i[strong], j[strong]
+
+
+def _sets(sample: Sample, varied: Array) -> Iterator[tuple[Array, Array]]:
+    """The sets of columns to look at together, each with its dense rows.
+
+    Few columns are one set. Many are split into those that strong correlations connect.
+    """
+    X = sample.X
+    count = X.shape[1]
+    if count <= MOST_DENSE:
+        yield np.arange(count), X
+        return
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    dense = isinstance(X, np.ndarray)
+    i, j = _dense_pairs(sample) if dense else _sparse_pairs(sample, varied)
+    if not len(paired := np.unique([i[i != j], j[i != j]])):
+        return
+    graph = coo_array((np.ones(len(i), bool), (i, j)), shape=(count, count))
+    components = connected_components(graph, directed=False)[1][paired]
+    order = np.argsort(components, kind="stable")
+    X = X if dense else X.tocsc()
+    for component in np.split(paired[order], np.flatnonzero(np.diff(components[order])) + 1):
+        for columns in np.array_split(component, -(-len(component) // MOST_DENSE)):
+            yield columns, X[:, columns] if dense else X[:, columns].toarray()
+
+
+def widenings(
+    sample: Sample, scale: Array, varied: Array, sd: Array, floor: float
+) -> Iterator[Widening]:
+    """Those of disjoint sets of the columns, which have these scales and prior sds."""
+    for columns, X in _sets(sample, varied):
+        own = Sample(X, sample.weights, sample.intercept)
+        if not _has_narrow_direction(own, floor):
+            continue
+        if found := _widening(own, columns, scale[columns], sd[columns], floor):
+            yield found

@@ -1,0 +1,30 @@
+"""Coefficients whose prior is known, and correlated."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.form import Precision
+from fastapprox.priors.terms import PriorTerm
+
+
+@dataclass(frozen=True, eq=False)
+class FixedCorrelated(PriorTerm):
+    """Coefficients with a known mean, and the known precision ``block``."""
+
+    mean: Array
+    block: Precision
+
+    @property
+    def means(self) -> Array:
+        """Its coefficients' means."""
+        return self.mean
+
+    def sds(self, values: Array) -> Array:
+        """Its coefficients' marginal sds."""
+        return np.sqrt(self.block.variances())
+
+    def precision(self, values: Array) -> Precision:
+        """Its precision."""
+        return self.block
