@@ -44,10 +44,16 @@ def test_each_kind_of_column_has_its_scale(store):
 
 
 @pytest.mark.parametrize(
-    ("family", "d", "sd"), [("Logistic", 4, 2.5), ("Logistic", 100, 1), ("Poisson", 4, 0.5)]
+    ("family", "n", "d", "sd"),
+    [
+        ("Logistic", 40, 4, 2.5),
+        ("Logistic", 100, 100, 1),
+        ("Poisson", 200, 4, 2.5),
+        ("Poisson", 16, 16, 0.25),
+    ],
 )
-def test_the_default_prior_narrows_with_many_columns(family, d, sd):
-    X, y = simulate(family, 200, d)
+def test_the_default_prior_narrows_with_many_columns(family, n, d, sd):
+    X, y = simulate(family, n, d)
     np.testing.assert_allclose(fa.laplace(getattr(fa, family)(X, y)).prior.sd, sd / X.std(0))
 
 
