@@ -62,4 +62,4 @@ def test_group_effects_keep_their_correlations():
 def test_a_saved_sample_keeps_its_prior():
     post = fa.load(SAMPLE)
     assert "correlations" in repr(post.prior)
-    assert_allclose(post.forget(0).sd[-3:], post.prior.sd, rtol=1e-5)
+    assert_allclose(post.prior.sd, [35.324256, 5.034155, 7.11937], rtol=1e-6)

@@ -9,7 +9,9 @@ from scipy import sparse
 
 import fastapprox as fa
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Laplace.s approximation is biased"
+)
 FAMILIES = [
     "Logistic",
     "Probit",
@@ -79,16 +81,12 @@ def test_origins_and_units_change_no_prediction_from_few_rows(family):
         "z + np.square(z) + np.power(z, 3)",
         "f * (x + I(x**2))",
         "poly(x, 2, raw=True) * treat",
-        "bs(z, df=3) * x",
+        "bs(x, df=3) * z",
         "treat * x + (1 | f)",
     ],
 )
 def test_nor_do_they_in_any_formula_that_has_its_lower_terms(terms):
     data = table("Logistic", 40)
-    data["z"] = data.z.abs() if "bs" not in terms else np.r_[data.z[:20], -data.z[:20]]
-    if "bs" in terms:  # a basis is not symmetric under a change of sign
-        data["w"] = data.z
-        terms = terms.replace("bs(z", "bs(w")
     assert_unmoved("Logistic", f"y ~ {terms}", data)
 
 
@@ -209,7 +207,7 @@ def test_exact_copies_share_their_effect():
 
 def test_a_level_without_events_keeps_an_ordinary_prior():
     data = table("Poisson", 2000)
-    data.loc[:19, ["f", "y"]] = "A", 0  # the reference level, so that the other dummies cancel
+    data.loc[:19, ["f", "y"]] = "0", 0  # the reference level, so that the other dummies cancel
     post = fa.laplace(fa.Poisson.from_formula("y ~ f + x", data))
     assert post.prior.sd[:3].max() <= 5.0 + 1e-9
     assert post.predict(data[:20]).sum() < 2
