@@ -58,8 +58,8 @@ def assert_unmoved(family, formula, data):
     predictions = []
     for frame in (data, moved(data)):
         post = fa.laplace(getattr(fa, family).from_formula(formula, frame), tol=1e-5)
-        predictions.append(post.linear_predictor(frame))
-    assert_allclose(*predictions, atol=1e-3)
+        predictions.append(post.predict(frame))
+    assert_allclose(*predictions, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -99,7 +99,7 @@ def test_nor_with_more_columns_than_rows():
     model = fa.Logistic.from_formula(formula, data)
     post = fa.laplace(model, tol=1e-6)
     assert type(post._form).__name__ == "Subspace"
-    assert_allclose(post.cov, np.linalg.inv(model.hessian(post.mean)), atol=1e-5)
+    assert_allclose(post.cov, np.linalg.inv(model.loss_hessian(post.mean)), atol=1e-5)
 
 
 def test_nor_with_many_levels():
