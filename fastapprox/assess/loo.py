@@ -9,7 +9,7 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._layout import paragraphs
 from fastapprox._types import Array, PerRow
-from fastapprox.assess.loo_dispersion import Precision
+from fastapprox.assess.loo_dispersion import learned_precision
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows, Sums
@@ -129,7 +129,7 @@ def _scan(objective: Regression, post: Posterior) -> _Terms:
     bias, slopes = rows.inward(post._theta, m)
     constants = likelihood.constants
     variances = post._form.row_variances(rows, m)
-    precision = Precision.of(objective, post, variances)
+    precision = learned_precision(objective, post, variances)
 
     def step(total: Sums, block: Block, v: Array, y: Array, offset: Any, *counts: Any) -> Array:
         copies, trials = (np.ones(len(y)) if count is None else count for count in counts)
@@ -140,8 +140,7 @@ def _scan(objective: Regression, post: Posterior) -> _Terms:
             without = terms.without
             decisive = terms.leverage > _MOST_LEVERAGE
             if precision:
-                tau = np.where(v > 0, terms.leverage / v, 0.0)
-                gain, decides = precision.correction(eta, v, tau, terms.slope[:, 0], y, part)
+                gain, decides = precision.correction(eta, v, terms, y, part)
                 without = without + gain
                 decisive |= decides
         constant = constants(y, trials) if constants else 0.0

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array, PerRow
+from fastapprox.assess.loo_dispersion import binned
 from fastapprox.assess.pareto import smooth
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
@@ -32,10 +33,9 @@ def _by_dispersion(objective: Regression, post: Result) -> Iterator[tuple[Regres
         yield objective, points
         return
     values = dispersion.unconstrained(post.hyper._draws._points[-1])
-    bins = np.digitize(values, np.linspace(values.min(), values.max(), _BINS))
-    for each in np.unique(bins):
-        likelihood = objective.likelihood.at(values[bins == each].mean())
-        yield replace(objective, likelihood=likelihood), points[:, bins == each]
+    for members in binned(values, _BINS):
+        likelihood = objective.likelihood.at(values[members].mean())
+        yield replace(objective, likelihood=likelihood), points[:, members]
 
 
 def left_out_of_draws(objective: Regression, post: Result) -> tuple[PerRow, float, int, PerRow]:

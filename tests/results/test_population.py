@@ -76,7 +76,7 @@ def test_the_population_s_effect_is_the_change_in_a_new_level_s_mean(family, y, 
     prior = {"clinic": fa.Normal(0, 0.8)}
     post = fa.laplace(family.from_formula(f"{y} ~ x + (x || clinic)", data, prior=prior, **options))
     low, high = (post.predict({"x": x}, groups="new") for x in (-1, 2))
-    for rows in (1, 40):
+    for rows in (1, 300) if family is fa.Softmax else (1,):
         effect = post.effect({"x": np.zeros(rows)}, "x", (-1, 2))
         assert_allclose((effect.mean - np.ravel(high - low)) / effect.sd, 0, atol=0.08)
 

@@ -21,8 +21,13 @@ from fastapprox.inference.cases import Cases, Parameters
 # Under a log link E[y] grows as exp(sd² / 2), so with few levels its posterior mean is infinite.
 # Capping an sd at the end of its 95% interval keeps that mean finite, and moves intervals little.
 _SD_CAP = 0.975
-_POINTS = 1024  # quasi-random pairs for an average of classes' probabilities, shared among the rows
-_FEWEST_POINTS = 4  # for each row
+# Classes' probabilities are averaged at antithetic pairs of quasi-random points. A few rows share
+# one set, so that a curve through them is smooth. Many take short runs of a longer set in turn,
+# and their errors cancel in the average.
+_FEW_ROWS = 256
+_SHARED_POINTS = 32
+_POINTS = 1024
+_RUN = 4
 
 
 class Population(NamedTuple):
@@ -68,24 +73,31 @@ class Population(NamedTuple):
 
 
 @cache
-def _normal_points(predictors: int) -> Array:
-    """Sobol's points as normal contrasts between classes, of shape (points, predictors)."""
+def _normal_points(count: int, predictors: int) -> Array:
+    """Sobol's points as normal contrasts between classes, of shape (count, predictors)."""
     from scipy.stats import qmc
 
-    shares = (np.floor(qmc.Sobol(predictors, seed=0).random(_POINTS) * _POINTS) + 0.5) / _POINTS
-    return ndtri(shares) @ np.linalg.cholesky(coupling(predictors)).T
+    points = ndtri((np.floor(qmc.Sobol(predictors, seed=0).random(count) * count) + 0.5) / count)
+    if count >= 2 * predictors:  # enough to be given the exact covariance
+        points = np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T
+    return points @ np.linalg.cholesky(coupling(predictors)).T
 
 
 def _class_probabilities(
     cases: Cases, predictors: int, eta: Array, variance: Array, rows: slice
 ) -> Array:
-    """By quasi-random points. Rows take runs of them in turn, so that their errors cancel."""
-    each = max(_FEWEST_POINTS, _POINTS >> (cases.n - 1).bit_length())
-    firsts = np.arange(cases.n)[rows] * each
+    """Their averages over normal terms with these variances."""
+    if cases.n <= _FEW_ROWS:
+        count = each = _SHARED_POINTS
+    else:
+        count = _POINTS
+        each = _RUN
+    points = _normal_points(count, predictors)
+    firsts = np.arange(*rows.indices(cases.n)) * each
     sd = np.sqrt(variance)[:, None]
     total = np.zeros((len(eta), *cases.shape, eta.shape[-1]))
     for k in range(each):
-        shift = sd * _normal_points(predictors)[(firsts + k) % _POINTS, :, None]
+        shift = sd * points[(firsts + k) % count, :, None]
         total += cases.means(eta + shift)
         total += cases.means(eta - shift)
     return total / (2 * each)
