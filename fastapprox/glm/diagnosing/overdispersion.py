@@ -65,5 +65,5 @@ def overdispersion(
     return (
         f"The counts are overdispersed: their variance is {ratio:,.1f} times what this model "
         f"allows, so its intervals should be about {math.sqrt(ratio):,.1f} times as wide. {remedy} "
-        "an effect for each row, as (1 | row).",
+        "an effect for each row, as (1 | row), where that column numbers the rows.",
     )
