@@ -276,6 +276,8 @@ def _described(model: Model, error: MeanError) -> str:
     # The estimate is the first term of a series, and overshoots once it is large.
     size = f"about {error.size:.1f} sd" if error.size < 1 else "an sd or more"
     worst = "" if error.position is None else f", most of all in {_name(model, error.position)}"
+    if error.centred:
+        worst += " with the columns at their means"
     return f"Laplace's approximation is biased here: its means are off by {size}{worst}."
 
 

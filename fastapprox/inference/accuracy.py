@@ -19,7 +19,6 @@ from fastapprox.inference.model import Fit, Objective
 
 _STEP = 0.25  # in sds: short enough to stay where a user's function is defined
 _PAIRS = (2, 16)  # of gradients, in each round of an estimate
-_NOISE_SHARE = 0.3
 _VI_REACH = 0.5  # sds; a density whose mean is further than this from its mode is too skewed
 
 
@@ -32,10 +31,13 @@ class MeanError(NamedTuple):
         In posterior sds.
     position : int or None
         The coefficient, if the error lies in one.
+    centred : bool
+        Whether that is an intercept, and the error is in its value at the column means.
     """
 
     size: float
     position: int | None = None
+    centred: bool = False
 
 
 NO_ERROR = MeanError(0.0)
@@ -46,19 +48,13 @@ def largest_shift(shift: Array, form: Form, centring: Centring) -> MeanError:
 
     An intercept counts both as reported and at the column means, where predictions depend on it.
     """
-    sizes = np.abs(shift) / np.sqrt(form.variances())
-    if centring.centre is not None:
-        reported = np.abs(centring.to_user(shift)) / np.sqrt(variances_in(form, centring))
-        sizes = np.maximum(sizes, reported)
+    centred = np.abs(shift) / np.sqrt(form.variances())
+    reported = np.abs(centring.to_user(shift)) / np.sqrt(variances_in(form, centring))
+    sizes = np.maximum(centred, reported)
     if not np.isfinite(sizes).all():
         return MeanError(math.inf)
-    position = int(sizes.argmax())
-    return MeanError(float(sizes[position]), position)
-
-
-def is_settled(error: float, noise: float, limit: float) -> bool:
-    """Whether a random estimate is clearly under the limit, or is precise in itself."""
-    return error + noise < limit or noise < _NOISE_SHARE * error
+    at = int(sizes.argmax())
+    return MeanError(float(sizes[at]), at, bool(centred[at] > reported[at]))
 
 
 class Accuracy:

@@ -14,6 +14,8 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError
 from fastapprox.inference.model import Fit
 
+_ROWS_FOR_VI = 10  # for each coefficient
+_WORTH_SAVING = 1e5  # entries
 # A posterior's mean is about half its skewness from its mode, so only those that moved can be bad.
 _LEAST_MOVE = 0.25
 _MOST_SUSPECTS = 3
@@ -38,8 +40,15 @@ class RegressionAccuracy(Accuracy):
         return "ep" if self.objective.terms.spiked else "laplace"
 
     def better_methods(self, laplace: Fit, error: MeanError) -> Sequence[str]:
-        """EP is the more accurate, and VI serves more forms and always converges."""
-        return "ep", "vi"
+        """EP is the more accurate. VI takes half the time, and is as good where rows are narrow."""
+        objective = self.objective
+        rows = objective.rows
+        tall = rows.n > _ROWS_FOR_VI * objective.dim and rows.work > _WORTH_SAVING
+        if objective.levels or not tall or not rows.intercept:
+            return "ep", "vi"
+        # It is dim over the rows' summed curvature, which is about the intercept's precision.
+        mean_row_variance = objective.dim * laplace.form.variances()[0]
+        return ("vi", "ep") if mean_row_variance < 1 else ("ep", "vi")
 
     def laplace_error(self, fit: Fit, limit: float) -> MeanError:
         """The error of a converged fit by Laplace's method. Under ``limit`` it may be a bound."""

@@ -5,14 +5,11 @@ The mean is near mode - Σ g, where g = ½ Zᵀ (third derivative × row varianc
 the first that settles the matter is the last:
 
 1. a rough bound, from the sds alone;
-2. g from a sample of the rows;
-3. g from all rows, with variances estimated from a few draws.
-
-The random ways are run as two independent halves, whose difference shows their noise.
+2. g from a sample of the rows, whose two halves show its noise by their difference;
+3. g from all rows. With many columns, their variances are estimated from a few draws.
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,20 +18,24 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
-from fastapprox.design.rows import Pass, Rows
+from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.design.variances import by_factor
-from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.form import units
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.form import Form, units
 from fastapprox.glm.likelihoods.family import Family, Responses, linear_predictor, weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.accuracy import NO_ERROR, MeanError, is_settled, largest_shift
+from fastapprox.inference.accuracy import NO_ERROR, MeanError, largest_shift
 from fastapprox.inference.model import Fit
+from fastapprox.kernels import laplace_error as kernel
+from fastapprox.kernels.runtime.jit import frozen
 
-_LEAST_SAMPLE = 2000  # rows
-_LEAST_STRIDE, _MOST_STRIDE = 8, 64
-_DRAWS = 8  # in each half
-_CHEAP = 1e6  # entries: work that is not worth avoiding
+_LEAST_SAMPLE = 2000  # rows, outside the kernel
+_DRAWS = 12
+_TINY = 30_000  # entries
+_CHEAP = 1e6  # entries that are not worth threads
+_MOST_COMPILED = 400  # columns
 _MOST_FIXED = 200  # fixed effects whose share of the row variances is worked out
 # A method's bias in a log group sd, as a factor times a power of the rows' mean variance. These
 # follow its error against exact quadrature, on binary and count data with 1 to 30 rows a level.
@@ -60,22 +61,38 @@ def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
         return NO_ERROR
     if objective.levels:
         return _with_levels(objective, fit)
-    # How many units one coefficient's sd can move a linear predictor by.
-    reach = objective.extent * np.sqrt(fit.form.variances())
-    bound = _rough_bound(objective, reach)
-    if bound < limit:
-        return MeanError(bound)
-    # A sample would miss a column with few non-zeros, which can be off by half its reach.
-    sample_serves = float(reach.max()) < limit
-    centring = fit.centring or objective.centring
-    for halves in _gradients(likelihood_of(objective, fit), fit, sample_serves):
-        error = _error_from(halves.mean(1), objective, fit, centring)
-        if halves.shape[1] == 1:
-            break
-        noise = _error_from((halves[:, 0] - halves[:, 1]) / 2, objective, fit, centring)
-        if is_settled(error.size, noise.size, limit):
-            break
-    return error
+    rows = objective.rows
+    likelihood = likelihood_of(objective, fit)
+    compiled = _is_compiled(likelihood, fit)
+    if compiled and rows.entries <= _TINY:  # the bound would take as long
+        return _compiled_error(objective, likelihood, fit, limit) or MeanError(math.inf)
+
+    sample_serves = False
+    if not _is_wide(objective):
+        # How far one sd of each coefficient can move a linear predictor.
+        reach = objective.extent * np.sqrt(fit.form.variances())
+        bound = _rough_bound(objective, reach)
+        if bound < limit:
+            return MeanError(bound)
+        if compiled and (found := _compiled_error(objective, likelihood, fit, limit)):
+            return found
+        # A sample would miss a column with few non-zeros, which can be off by half its reach.
+        sample_serves = not compiled and float(reach.max()) < limit
+
+    variances = _variance_pass(likelihood, fit.form)
+    stride = min(rows.n // _LEAST_SAMPLE, kernel.MOST_STRIDE)
+    if sample_serves and stride >= kernel.LEAST_STRIDE:
+        use = partial(_from_halves, likelihood.family, fit.mean, variances)
+        even, odd = likelihood.rows.on_sample(partial(_every, stride), use, *likelihood.data)
+        error = _error_from(even + odd, objective, fit)
+        if kernel.is_settled(error.size, _error_from(even - odd, objective, fit).size, limit):
+            return error
+    gradient = _gradient(likelihood.rows, likelihood.family, fit.mean, variances, likelihood.data)
+    return _error_from(gradient, objective, fit)
+
+
+def _is_wide(objective: Regression) -> bool:
+    return objective.rows.d > objective.rows.n
 
 
 def _rough_bound(objective: Regression, reach: Array) -> float:
@@ -90,36 +107,67 @@ def _rough_bound(objective: Regression, reach: Array) -> float:
     return float(objective.dim * intercept_sd + math.sqrt(reach @ reach)) / 2
 
 
-def _error_from(gradient: Array, objective: Regression, fit: Fit, centring: Centring) -> MeanError:
+def _is_compiled(likelihood: Likelihood, fit: Fit) -> bool:
+    """Whether the kernel serves: for few dense columns that it can read where they lie."""
+    rows = likelihood.rows
+    if not isinstance(rows, LocalRows) or rows.sparse or rows.d > min(rows.n, _MOST_COMPILED):
+        return False
+    in_place = rows.entries <= _TINY or rows.block.most_entries == math.inf
+    return in_place and isinstance(fit.form, Dense) and likelihood.family.predictors == 1
+
+
+def _compiled_error(
+    objective: Regression, likelihood: Likelihood, fit: Fit, limit: float
+) -> MeanError | None:
+    """None if it would take so many rows that passes on all threads are faster."""
+    rows: Any = likelihood.rows
+    form: Any = fit.form
+    block = rows.block.ready(slice(None))
+    size, at = kernel.estimate(
+        (block.X, block.centre),
+        likelihood.pointwise.handle,
+        likelihood.data.arrays,
+        (frozen(fit.mean), frozen(np.ascontiguousarray(form.root.T)), not form.lower),
+        frozen(objective.extent),
+        limit,
+        rows.n if rows.entries * rows.d <= 30 * _CHEAP else rows.n // 4,
+    )
+    if math.isnan(size):
+        return None
+    if at < rows.p:
+        return MeanError(size, at, centred=rows.intercept and at == 0)
+    return MeanError(size, 0 if at == rows.p else None)
+
+
+def _error_from(gradient: Array, objective: Regression, fit: Fit) -> MeanError:
     if not np.isfinite(gradient).all():
         return MeanError(math.inf)
-    shift = -fit.form.solve(gradient)
-    worst = largest_shift(shift, fit.form, centring)
-    # With wide or collinear data every coefficient is vague, and the error shows only in the
-    # directions that the rows inform. This is its root mean square over those.
-    directions = min(objective.dim, objective.rows.n * objective.predictors)
-    typical = math.sqrt(max(-float(shift @ gradient), 0.0) / directions)
+    if _is_wide(objective):  # where all the sds would cost as much as the fit
+        first = units(objective.dim, np.arange(1))
+        shift, covariances = fit.form.solve(np.column_stack([gradient, first])).T
+        worst = MeanError(abs(shift[0]) / math.sqrt(covariances[0]), 0, objective.rows.intercept)
+    else:
+        shift = fit.form.solve(gradient)
+        worst = largest_shift(shift, fit.form, fit.centring or objective.centring)
+    # With wide or collinear data every slope is vague, and the error shows only in the directions
+    # that the rows inform. This is its root mean square over those.
+    directions = min(objective.rows.p, objective.rows.n) * objective.predictors
+    typical = math.sqrt(max(float(shift @ gradient), 0.0) / directions)
     return worst if worst.size >= typical else MeanError(typical)
 
 
-def _gradients(likelihood: Likelihood, fit: Fit, sample_serves: bool) -> Iterator[Array]:
-    """Ever costlier estimates of g: a column for each half, and at last one exact column."""
+def _variance_pass(likelihood: Likelihood, form: Form) -> Pass:
+    """The form's own row variances, or an estimate from draws where that is much cheaper."""
     rows = likelihood.rows
-    family = likelihood.family
-    exact = fit.form.variance_pass(rows, family.predictors)
-    variances = [exact]
-    # An implicit form's row variances already come from draws, and new ones would need solves.
-    costly = exact.cost > 3 * _DRAWS * family.predictors and rows.work * exact.cost > _CHEAP
-    if costly and not fit.form.row_variance_error:
-        draws = fit.form.draw(np.random.default_rng(0), 2 * _DRAWS) / math.sqrt(_DRAWS)
-        variances = [by_factor(rows, half, family.predictors) for half in np.hsplit(draws, 2)]
-    stride = min(rows.n // _LEAST_SAMPLE, _MOST_STRIDE)
-    if sample_serves and stride >= _LEAST_STRIDE:
-        use = partial(_on_sample, family, fit.mean, variances)
-        yield rows.on_sample(partial(_every, stride), use, *likelihood.data)
-    yield _summed(rows, family, fit.mean, variances, likelihood.data)
-    if len(variances) > 1:
-        yield _summed(rows, family, fit.mean, [exact], likelihood.data)
+    m = likelihood.family.predictors
+    # What an exact variance costs for each entry of its row.
+    cost = m * (rows.entries / rows.n if rows.d <= rows.n else rows.n)
+    # An implicit form's variances come from draws already, and new draws would need solves.
+    cheap = form.independent or form.row_variance_error > 0
+    if cheap or cost < 6 * _DRAWS or rows.work * cost < 10 * _CHEAP:
+        return form.variance_pass(rows, m)
+    draws = form.draw(np.random.default_rng(0), _DRAWS)
+    return by_factor(rows, draws / math.sqrt(_DRAWS), m)
 
 
 def _every(stride: int, first: int, y: Array, *_: Any) -> tuple[Array, Array]:
@@ -130,44 +178,43 @@ def _every(stride: int, first: int, y: Array, *_: Any) -> tuple[Array, Array]:
     return chosen, np.full(len(chosen), float(stride))
 
 
-def _on_sample(
-    family: Family, theta: Array, variances: list[Pass], rows: Rows, factors: Array, *vectors: Any
-) -> Array:
-    """The estimates of g from the even and from the odd rows of a sample."""
+def _from_halves(
+    family: Family, theta: Array, variances: Pass, rows: Rows, factors: Array, *vectors: Any
+) -> list[Array]:
+    """What the even and the odd rows of a sample add to g."""
     data = Responses(*vectors)
     halves = []
-    for parity, variance in enumerate((variances[0], variances[-1])):
-        weight = 2 * weighted(factors, data.weight)
+    for parity in (0, 1):
+        weight = np.array(weighted(factors, data.weight))
         weight[parity::2] = 0
         half = data._replace(weight=rows.place(weight))
-        halves.append(_summed(rows, family, theta, [variance], half))
-    return np.hstack(halves)
+        halves.append(_gradient(rows, family, theta, variances, half))
+    return halves
 
 
-def _summed(
-    rows: Rows, family: Family, theta: Array, variances: Sequence[Pass], data: Responses
-) -> Array:
-    """G for each way of finding the row variances, as columns, in one pass."""
+def _gradient(rows: Rows, family: Family, theta: Array, variances: Pass, data: Responses) -> Array:
+    """g, in the same pass that finds the row variances."""
     m = family.predictors
     bias, slopes = rows.inward(theta, m)
-    shape = rows.d + 1, m * len(variances)
+    shape = rows.d + 1, m
 
     def step(total: Array, block: Block, *vectors: Any) -> None:
         own = Responses(*vectors)
         eta = linear_predictor(block, bias, slopes, own.offset)
         with np.errstate(all="ignore"):  # a row of no weight may overflow
-            parts = [family.curvature_slope(eta, v.step(None, block), own) for v in variances]
-            block.add_transposed(np.stack(parts, 2).reshape(len(eta), -1), total)
+            terms = family.curvature_slope(eta, variances.step(None, block), own)
+            block.add_transposed(terms, total)
 
     work = replace(
-        variances[0],
+        variances,
         step=step,
         zero=lambda: np.zeros(shape),
         per_row=None,
-        cost=2 + sum(each.cost for each in variances),
-        total_size=shape[0] * shape[1],
+        cost=2 + variances.cost,
+        total_size=shape[0] * m,
+        entries=max(variances.entries, 2 * CACHED),
     )
-    return rows.outward(rows.scan(work, *data)[0], m) / 2
+    return rows.outward(rows.scan(work, *data)[0], m)[:, 0] / 2
 
 
 def _with_levels(objective: Regression, fit: Fit) -> MeanError:
@@ -185,12 +232,12 @@ def _with_levels(objective: Regression, fit: Fit) -> MeanError:
     sd = np.sqrt(columns[fixed].diagonal())
     values, vectors = np.linalg.eigh(columns[fixed] / sd / sd[:, None])
     explained = columns / sd @ (vectors / np.sqrt(np.maximum(values, 1e-12)))
-    variances = [fit.form.variance_pass(rows, m)]
+    gradient = partial(_gradient, rows, likelihood.family, fit.mean, data=likelihood.data)
+    whole = gradient(fit.form.variance_pass(rows, m))
+    shift = fit.form.solve(whole)
     if len(fixed):
-        variances.append(by_factor(rows, explained, m))
-    gradients = _summed(rows, likelihood.family, fit.mean, variances, likelihood.data)
-    of_levels = gradients[:, 0] - gradients[:, -1]
-    shift = explained @ (explained.T @ of_levels) - fit.form.solve(gradients[:, 0])
+        of_levels = whole - gradient(by_factor(rows, explained, m))
+        shift -= explained @ (explained.T @ of_levels)
     skew = largest_shift(shift, fit.form, fit.centring or objective.centring)
     bias = group_sd_error(objective, "laplace", fit)
     return skew if skew.size >= bias else MeanError(bias)
