@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_count, as_fraction, lazy_rng
 from fastapprox._errors import ConvergenceWarning, FitError, warn
 from fastapprox._types import Seed
+from fastapprox.density.curve.accuracy import CurveAccuracy
+from fastapprox.density.curve.objective import CurveObjective
+from fastapprox.density.objective import DensityObjective
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.diagnosing.accuracy import RegressionAccuracy
 from fastapprox.glm.objective import Regression
@@ -235,6 +238,8 @@ def _accuracy_of(model: Model) -> Accuracy:
         return RegressionAccuracy(objective)
     if isinstance(objective, NetworkObjective):
         return NetworkAccuracy(objective)
+    if isinstance(objective, CurveObjective):
+        return CurveAccuracy(objective)
     return Accuracy(objective)
 
 
@@ -288,7 +293,15 @@ def _name(model: Model, position: int) -> str:
 def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
     """Laplace's fit if that will do, and else the first better method's that converges."""
     accuracy = _accuracy_of(model)
-    first = _run(model, "laplace", settings, show)
+    try:
+        first = _run(model, "laplace", settings, show)
+    except FitError:
+        if not isinstance(model._objective, DensityObjective):
+            raise
+        return _run(model, "vi", settings, show).warning(
+            "This density has no smooth peak, as a funnel or a kink has none, so even its best "
+            "Gaussian may be poor. Use fa.mcmc."
+        )
     if not first.fit.converged:
         return first
     error = accuracy.laplace_error(first.fit, _ACCEPTED)

@@ -121,26 +121,30 @@ def _sum_gradients(
     sums = np.zeros(2 * p * LANES)
     columns = pointer(batch, 0)
     slopes = pointer(batch, (p - d) * _BATCH)
+    entries = pointer(X, 0)
+    values = pointer(y, 0)
     space = derivative_space()
     responses = y_space()
     terms = _batch_space()
     noises = _batch_space()
     for start in range(0, len(chosen), _BATCH):
         count = min(_BATCH, len(chosen) - start)
-        for i in range(count):
-            row = pointer(X, chosen[start + i] * d)
-            for j in range(d):
-                slopes[j * _BATCH + i] = row[j] - centre[j]
-            for j in range(width):
-                responses[i * width + j] = y[chosen[start + i] * width + j]
+        taken = pointer(chosen, start)
+        for j in range(d):
+            middle = centre[j]
+            for i in range(count):
+                slopes[j * _BATCH + i] = entries[taken[i] * d + j] - middle
+        for j in range(width):
+            for i in range(count):
+                responses[i * width + j] = values[taken[i] * width + j]
         _store_batch(space, _products(pointer(theta, 0), columns, 0, p))
         if offset.size:
             for i in range(count):
-                space[i] += offset[chosen[start + i]]
+                space[i] += offset[taken[i]]
         call_derivatives(link, count, space, responses, space)
         _row_variances(whitener, lower, columns, terms)
         for i in range(count):
-            weight = weights[chosen[start + i]] if weights.size else 1.0
+            weight = weights[taken[i]] if weights.size else 1.0
             # A row of no weight counts for nothing, even if its loss overflowed.
             term = weight * space[THIRD + i] * terms[i] / 2 if weight > 0 else 0.0
             sign = signs[start + i]

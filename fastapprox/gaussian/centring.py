@@ -39,7 +39,11 @@ class Centring:
         if self.centre is None:
             return theta
         w = np.array(theta, order="C")
-        blocks, k = self._blocks(w), self.intercept_count
+        k = self.intercept_count
+        if len(w) == len(self.centre) + k and w.ndim == 1:  # the usual case, in a third of the time
+            w[:k] -= sign * (self.centre @ w[k:])
+            return w
+        blocks = self._blocks(w)
         blocks[:, :k] -= sign * (self.centre @ blocks[:, k:])[:, None]
         return w
 
@@ -66,6 +70,15 @@ class Centring:
             return np.arange(0)
         k = self.intercept_count
         return np.array([at + j for at in range(0, dim, len(self.centre) + k) for j in range(k)])
+
+    def intercept_contrasts(self, dim: int) -> Array:
+        """Columns whose products with a point are its `intercepts` in the user's coordinates."""
+        assert self.centre is not None
+        k = self.intercept_count
+        block = np.zeros((len(self.centre) + k, k))
+        block.flat[: k * k : k + 1] = 1
+        block[k:] = -self.centre[:, None]
+        return block if len(block) == dim else np.kron(np.eye(dim // len(block)), block)
 
     def seen_from(self, other: "Centring") -> "Centring":
         """The map to ``other``'s coordinates, with no detour through the user's."""

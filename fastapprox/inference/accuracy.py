@@ -14,12 +14,15 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form
-from fastapprox.gaussian.gaussian import variances_in
+from fastapprox.gaussian.recentred import variances_in
 from fastapprox.inference.model import Fit, Objective
 
 _STEP = 0.25  # in sds: short enough to stay where a user's function is defined
-_PAIRS = (2, 16)  # of gradients, in each round of an estimate
-_VI_REACH = 0.5  # sds; a density whose mean is further than this from its mode is too skewed
+_PAIRS = (4, 32)  # of gradients, in each round of an estimate
+_LEAST_MOVE = 0.25  # sds
+_MOST_SUSPECTS = 3
+_MOST_SKEWNESS = 0.6  # beyond, an end of a 95% interval is off by about half an sd
+_SKEWNESS_PAIRS = 100
 
 
 class MeanError(NamedTuple):
@@ -79,16 +82,14 @@ class Accuracy:
     def laplace_error(self, fit: Fit, limit: float) -> MeanError:
         """The error of a converged fit by Laplace's method. Under ``limit`` it may be a bound."""
         dim = self.objective.dim
-        rng = np.random.default_rng(0)
-        at_mode = self.objective.at_draws(fit.mean[None], True)[1]
-        assert at_mode is not None
         for pairs in _PAIRS:
             exact = dim <= pairs
             if exact:
                 offsets = fit.form.square_root() * math.sqrt(dim)
             else:
-                offsets = fit.form.whitening().color(rng.choice([-1.0, 1.0], (dim, pairs)))
-            shifts = self._shifts(fit, offsets, at_mode[0])
+                signs = np.random.default_rng(0).choice([-1.0, 1.0], (dim, pairs))
+                offsets = fit.form.whitening().color(signs)
+            shifts = self._shifts(fit, offsets)
             if not np.isfinite(shifts).all():
                 return MeanError(math.inf)
             error = largest_shift(shifts.mean(1), fit.form, Centring())
@@ -101,19 +102,56 @@ class Accuracy:
         return error
 
     @np.errstate(all="ignore")
-    def _shifts(self, fit: Fit, offsets: Array, at_mode: Array) -> Array:
+    def _shifts(self, fit: Fit, offsets: Array) -> Array:
         """-½ Σ T[d, d] for each column d of ``offsets``, by a second difference of gradients."""
         steps = _STEP * offsets.T
-        points = np.vstack([fit.mean + steps, fit.mean - steps])
+        points = np.vstack([fit.mean, fit.mean + steps, fit.mean - steps])
         losses, gradients = self.objective.at_draws(points, True)
         assert gradients is not None
         if not np.isfinite(losses).all():  # the density ends within a step of its mode
             return np.full(offsets.shape, np.inf)
-        above, below = np.split(gradients, 2)
-        third = (above + below - 2 * at_mode) / _STEP**2
+        above, below = np.split(gradients[1:], 2)
+        third = (above + below - 2 * gradients[0]) / _STEP**2
         return -fit.form.solve(np.ascontiguousarray(third.T)) / 2
 
     def too_skewed(self, laplace: Fit, fit: Fit) -> int | None:
-        """A coefficient whose posterior no Gaussian suits, judged from a better method's fit."""
-        moved = largest_shift(fit.mean - laplace.mean, fit.form, Centring())
-        return moved.position if moved.size > _VI_REACH else None
+        """The coefficient of greatest skewness, if that is too great for Gaussian intervals.
+
+        ``fit`` is a better method's. A mean is about half its skewness from the mode, so only
+        coefficients that have moved are looked at.
+        """
+        centring = fit.centring or self.objective.centring
+        mode = (laplace.centring or self.objective.centring).to_user(laplace.mean)
+        moves = np.abs(centring.to_user(fit.mean) - mode) / np.sqrt(
+            variances_in(fit.form, centring)
+        )
+        moved = self._of_interest()
+        moved = moved[moves[moved] > _LEAST_MOVE]
+        if not len(moved):
+            return None
+        suspects = moved[np.argsort(-moves[moved])[:_MOST_SUSPECTS]]
+        skewness = self._skewness(fit, suspects)
+        return None if skewness.max() <= _MOST_SKEWNESS else int(suspects[skewness.argmax()])
+
+    def _of_interest(self) -> Array:
+        """The positions of the coefficients whose intervals matter."""
+        return np.arange(self.objective.dim)
+
+    @np.errstate(all="ignore")
+    def _skewness(self, fit: Fit, positions: Array) -> Array:
+        """The size of these coefficients' skewness, or of a bend or funnel that does as much harm.
+
+        The part of the gradient that is even about the mean is zero for a Gaussian. For skewness γ
+        it is γ (z² - 1) / 2 at z sds, whose mean square is γ² / 2.
+        """
+        offsets = fit.form.draw(np.random.default_rng(0), _SKEWNESS_PAIRS).T
+        points = np.vstack([fit.mean + offsets, fit.mean - offsets])
+        losses, gradients = self.objective.at_draws(points, True)
+        assert gradients is not None
+        above, below = np.split(gradients, 2)
+        defined = np.isfinite(losses).reshape(2, -1).all(0)
+        if defined.mean() < 0.95:  # the Gaussian reaches well past the density's edge
+            return np.full(len(positions), np.inf)
+        even = (above + below)[defined].T / 2
+        in_sds = fit.form.solve(even)[positions].T / np.sqrt(fit.form.variances()[positions])
+        return np.sqrt(2 * np.square(in_sds).mean(0))

@@ -8,7 +8,6 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.curvature import site_shape, site_variances
 from fastapprox.gaussian.form import units
-from fastapprox.gaussian.gaussian import variances_in
 from fastapprox.glm.diagnosing.laplace_error import laplace_error, likelihood_of
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError
@@ -16,10 +15,6 @@ from fastapprox.inference.model import Fit
 
 _ROWS_FOR_VI = 10  # for each coefficient
 _WORTH_SAVING = 1e5  # entries
-# A posterior's mean is about half its skewness from its mode, so only those that moved can be bad.
-_LEAST_MOVE = 0.25
-_MOST_SUSPECTS = 3
-_MOST_SKEWNESS = 0.6
 _STEP = 0.3  # sds
 
 
@@ -54,20 +49,8 @@ class RegressionAccuracy(Accuracy):
         """The error of a converged fit by Laplace's method. Under ``limit`` it may be a bound."""
         return laplace_error(self.objective, fit, limit)
 
-    def too_skewed(self, laplace: Fit, fit: Fit) -> int | None:
-        """The fixed effect of greatest skewness, if that is too great for Gaussian intervals."""
-        objective = self.objective
-        centring = fit.centring or objective.centring
-        mode = (laplace.centring or objective.centring).to_user(laplace.mean)
-        sd = np.sqrt(variances_in(fit.form, centring))
-        moves = np.abs(centring.to_user(fit.mean) - mode) / sd
-        fixed = objective.fixed_effects
-        suspects = fixed[np.argsort(-moves[fixed])[:_MOST_SUSPECTS]]
-        suspects = suspects[moves[suspects] > _LEAST_MOVE]
-        if not len(suspects):
-            return None
-        skewness = self._skewness(fit, suspects)
-        return None if skewness.max() <= _MOST_SKEWNESS else int(suspects[skewness.argmax()])
+    def _of_interest(self) -> Array:
+        return self.objective.fixed_effects
 
     def _skewness(self, fit: Fit, positions: Array) -> Array:
         """The size of these coefficients' skewness.
