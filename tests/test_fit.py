@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
 
 import fastapprox as fa
+from fastapprox.kernels.runtime.threads import using_threads
 from tests.glm.groups.cases import public
 from tests.oracles import assert_same, simulate
 
@@ -72,7 +73,9 @@ def test_rare_events_in_many_rows():
     white = rng.standard_normal((500, model.dim))
     white = np.vstack([white, -white])
     draws = post.mean + white @ post.scale.T
-    weights = special.softmax(np.square(white).sum(1) / 2 - [model.loss(w) for w in draws])
+    with using_threads(1):  # so that no call starts threads of its own
+        losses = [model.loss(w) for w in draws]
+    weights = special.softmax(np.square(white).sum(1) / 2 - losses)
     exact = weights @ draws
     assert (abs(post.mean - exact) < 0.1 * post.sd).all()
     assert abs(mode.mean[0] - exact[0]) > 0.5 * post.sd[0]
@@ -82,7 +85,9 @@ HARD = {
     "wide": lambda: fa.Logistic(*simulate("Logistic", 30, 100)),
     "classes": lambda: fa.Softmax(*simulate("Softmax", 60, 2)),
     "groups": lambda: public("cbpp"),
-    "learned": lambda: fa.Logistic(*simulate("Logistic", 60, 12, signal=4.0), prior=fa.LearnedNormal()),
+    "learned": lambda: fa.Logistic(
+        *simulate("Logistic", 60, 12, signal=4.0), prior=fa.LearnedNormal()
+    ),
     "spikes": lambda: fa.Logistic(*simulate("Logistic", 80, 5), prior=fa.SpikeSlab()),
     "sparse": lambda: fa.Poisson(
         sparse.random(300, 20, 0.2, "csr", random_state=0), np.arange(300) % 3
