@@ -1,5 +1,6 @@
 """Checks on arguments. Each error names the argument, the place and the remedy."""
 
+import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -144,13 +145,13 @@ def as_rng(seed: Seed) -> np.random.Generator:
     return lazy_rng(seed)()
 
 
-def check_size(shape: tuple[int, ...], what: str, remedy: str) -> None:
-    """Refuse a float64 array above the size limit, before allocating it."""
-    entries = np.prod(shape, dtype=float) if max(shape) > MOST_SQUARE else 0
-    if entries > MOST_SQUARE**2:
+def check_size(shape: tuple[int, ...], what: str, remedy: str, itemsize: int = 8) -> None:
+    """Refuse an array above the size limit, before allocating it."""
+    size = math.prod(map(float, shape)) * itemsize
+    if size > 8 * MOST_SQUARE**2:
         raise ValueError(
             f"{what} would need a {' x '.join(f'{side:,}' for side in shape)} array of "
-            f"{entries * 8e-9:,.1f} GB; the limit is {MOST_SQUARE**2 * 8e-9:.1f} GB. {remedy}"
+            f"{size * 1e-9:,.1f} GB; the limit is {MOST_SQUARE**2 * 8e-9:.1f} GB. {remedy}"
         )
 
 

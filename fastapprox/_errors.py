@@ -4,9 +4,15 @@ import importlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 
+import numpy as np
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_QUIET = ContextVar("quiet", default=False)
 
 
 class FitError(ValueError):
@@ -27,7 +33,22 @@ def caller() -> tuple[FrameType, int]:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the caller's line, however deep in the library the cause was found."""
-    warnings.warn(message, category, stacklevel=caller()[1])
+    if not _QUIET.get():
+        warnings.warn(message, category, stacklevel=caller()[1])
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence `warn` and NumPy's floating-point warnings, in this thread alone.
+
+    `warnings.catch_warnings` swaps the process's filters, and threads restore them out of order.
+    """
+    token = _QUIET.set(True)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _QUIET.reset(token)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -335,7 +335,7 @@ def _reported(model: Model, run: _Run) -> Posterior:
     for message in run.fit.warnings:
         warn(message)
     if not run.fit.converged:
-        advice = "Raise max_iter or tol, or use a narrower prior."
+        advice = run.fit.remedy or "Raise max_iter or tol, or use a narrower prior."
         stopped = f"fa.{run.method} stopped at iteration {len(run.history)}, not converged."
         warn(" ".join([stopped, *run.fit.notes, advice]), ConvergenceWarning)
     return build_posterior(model, run.method, run.fit, run.history)

@@ -1,14 +1,13 @@
 """Markov chain Monte Carlo, as users call it."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fastapprox._arguments import as_count, as_rng, check_size, lazy_rng
-from fastapprox._errors import ConvergenceWarning, FitError, warn
+from fastapprox._errors import ConvergenceWarning, FitError, quiet, warn
 from fastapprox._types import Array, Seed
 from fastapprox.density.model import Density
 from fastapprox.gaussian.chains import Chains
@@ -115,7 +114,7 @@ def _approximation(model: Model, rng: np.random.Generator) -> Gaussian:
     """A rough fit. The chains are judged by themselves, so it need not have converged."""
     method = model._rough_method
     try:
-        with warnings.catch_warnings(action="ignore"):  # they are of the approximation's faults
+        with quiet():  # its warnings are of the approximation's faults
             fit = model._fit(method, Settings("auto", 0.05, None, None, lazy_rng(rng)))
     except FitError:
         if not isinstance(model, Density):

@@ -16,7 +16,7 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import AUTO_FULL, Settings
 from fastapprox.kernels.runtime.threads import limit_blas, thread_count
-from fastapprox.optimize.minimum import Minimiser, Unbounded
+from fastapprox.optimize.minimum import Minimiser, NoMinimum, Unbounded
 
 
 def laplace(objective: DensityObjective, settings: Settings) -> Fit:
@@ -64,7 +64,7 @@ def _first_gaussian(objective: DensityObjective, settings: Settings) -> tuple[Ar
             candidates.insert(0, (fit.mean, fit.form))
         elif search.approach(1e-2):
             candidates.insert(0, guess(search.point.x))
-    except (FitError, Unbounded) as error:
+    except (FitError, NoMinimum) as error:
         # A funnel or a kink has no Laplace approximation, but has a best Gaussian.
         if not isinstance(error.__cause__ or error, Unbounded):
             candidates.append(guess(search.point.x))

@@ -17,6 +17,9 @@ from fastapprox.optimize.minimum import Minimiser, NoMinimum
 # The largest dim at which a diagonal fit may still form the Hessian to find its mode.
 NEWTON_FOR_DIAGONAL = 500
 _MOST_NAMED = 5
+# A search that stalls has converged if rounding explains the rest, and that is small, in sds.
+_MARGIN = 3
+_MOST_ROUNDING = 0.1
 _GIVE_BOUNDS = "Give fa.Density bounds for it, to work on the log or logit scale."
 
 
@@ -43,9 +46,16 @@ def gaussian_at_mode(objective: DensityObjective, search: Minimiser, covariance:
         raise FitError(_explain(failure, search, objective.names)) from failure
     point = search.point
     objective.check_resolution(point.x)
-    notes = ("The search passed a saddle point, so there may be other modes: vary start.",)
+    notes = []
+    if search.left_saddle:
+        notes.append("The search passed a saddle point, so there may be other modes: vary start.")
+    remedy = None
+    if search.stalled_at is not None:
+        converged = search.stalled_at < min(_MARGIN * search.resolution, _MOST_ROUNDING)
+        notes.append(f"Rounding error leaves the mode uncertain by {search.stalled_at:.1g} sd.")
+        remedy = "Compute the log density in float64 and without noise, or raise tol."
     evidence = laplace_evidence(point.loss, form)
-    return Fit(point.x, form, evidence, converged, notes=notes if search.left_saddle else ())
+    return Fit(point.x, form, evidence, converged, notes=tuple(notes), remedy=remedy)
 
 
 def _explain(failure: NoMinimum, search: Minimiser, names: Sequence[str]) -> str:

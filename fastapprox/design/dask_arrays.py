@@ -1,8 +1,10 @@
 """From Dask collections to arrays whose chunks are known, and from their chunks to blocks."""
 
 import itertools
+import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import dask
@@ -15,6 +17,9 @@ from fastapprox._arguments import as_real, check_real, is_dask, is_sparse
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block, read_block
 from fastapprox.tabular.matrix import MixedMatrix
+
+# Dask's settings are the process's, and threads would restore them out of order.
+_CONFIG_LOCK = threading.RLock()
 
 
 def new_name(what: str) -> str:
@@ -45,9 +50,11 @@ def _as_array(value: Any, name: str) -> Any:
     return value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
 
 
-def same_partitions() -> Any:
+@contextmanager
+def same_partitions() -> Iterator[None]:
     """A ``with`` block in which Dask does not join the partitions of a file that it thins."""
-    return dask.config.set({"optimization.tune.active": False})
+    with _CONFIG_LOCK, dask.config.set({"optimization.tune.active": False}):
+        yield
 
 
 def as_dask_matrix(X: Any) -> Any:

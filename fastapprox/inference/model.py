@@ -184,6 +184,8 @@ class Fit:
         Each coefficient's probability of not being zero, if the prior lets any be.
     warnings : tuple of str
         Sentences for the summary that are also warned of, once the fit is known to be the last.
+    remedy : str or None
+        What to do if it did not converge, where more iterations would not help.
     """
 
     mean: Array
@@ -198,6 +200,7 @@ class Fit:
     hyper: Hyper = _NO_HYPER
     inclusion: Array | None = None
     warnings: tuple[str, ...] = ()
+    remedy: str | None = None
 
 
 class Model(ABC):

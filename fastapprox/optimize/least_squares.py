@@ -6,7 +6,7 @@ step is short.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,9 @@ _EPSILON = float(np.finfo(float).eps)
 _FACTORS = [30.0**k for k in sorted(range(-7, 9), key=abs)]
 # Singular values of a Jacobian with unit columns that are below this are error.
 _SINGULAR = 1e-9
+# How far to look for the other side of a kink, in root-mean-square residuals: about that many sds.
+_KINK_RADIUS = 1e-5
+_MOST_KINK_STEPS = 50
 
 
 def jacobian(function: VectorFunction, x: Array, value: Array, box: Box) -> Array:
@@ -57,6 +60,19 @@ def jacobian(function: VectorFunction, x: Array, value: Array, box: Box) -> Arra
         if least > 1:
             columns[j] = 0  # Nothing but rounding or a jump was seen.
     return columns.T
+
+
+def _shortest_combination(vectors: Array) -> Array:
+    """The point nearest zero in the convex hull of these rows.
+
+    Non-negative least squares for ``vectors.T @ w = 0`` and ``sum(w) = 1`` finds its weights.
+    """
+    from scipy.optimize import nnls
+
+    size = np.abs(vectors).max() or 1.0
+    system = np.vstack([vectors.T / size, np.ones(len(vectors))])
+    weights = nnls(system, np.append(np.zeros(vectors.shape[1]), 1.0))[0]
+    return weights @ vectors / weights.sum()
 
 
 def _moved(x: Array, j: int, value: float) -> Array:
@@ -111,6 +127,11 @@ class Linearised:
         change = slopes @ step
         return cls(x, residuals, slopes, root, level, held, step, float(change @ change) ** 0.5)
 
+    def free_root(self) -> Array:
+        """``root`` given the held coordinates, which it leaves still."""
+        basis = np.linalg.qr(self.root[self.held].T).Q
+        return self.root - self.root @ basis @ basis.T
+
     @property
     def squares(self) -> float:
         """The sum of the squared residuals."""
@@ -157,6 +178,7 @@ class LeastSquares:
         if found.level is None:
             yield (found := self._trust_region(found.x, max_iter, "jac"))
             yield from self._gauss_newton(found, max_iter)
+            yield from self._along_kinks(found, max_iter)
         # A long first step can land on a plateau. These begin with shorter ones.
         for scale in (np.where(start, np.abs(start), 1.0), "jac"):
             yield (found := self._trust_region(start, max_iter, scale))
@@ -207,6 +229,41 @@ class LeastSquares:
             if not new.length < found.length:
                 return
             yield (found := new)
+
+    def _along_kinks(self, found: Linearised, max_iter: int) -> Iterator[Linearised]:
+        """Steps by gradient sampling, for a minimum on a kink, such as a broken stick's.
+
+        There each side's gradient points across the kink, and none is zero. The shortest convex
+        combination of them leads along it, and vanishes at the minimum.
+        """
+        radius = _KINK_RADIUS * (found.squares / len(found.residuals)) ** 0.5
+        jacobians = [found.slopes]
+        for _ in range(min(max_iter - 1, _MOST_KINK_STEPS)):
+            root = found.free_root()
+            gradients = np.array([found.residuals @ each @ root for each in jacobians])
+            if found.level is not None or not np.isfinite(gradients).all():
+                return
+            step = np.where(found.held, found.step, -root @ _shortest_combination(gradients))
+            length = float(np.linalg.norm(found.slopes @ step))
+            found = replace(found, step=step, length=length)
+            yield found
+            if (lower := self._backtrack(found, radius)) is not None:
+                found = self._linearised(lower)
+                jacobians = [found.slopes]
+            else:
+                beyond = found.x + step * radius / max(length, radius)
+                jacobians.append(self.slopes(np.clip(beyond, *self.box)))
+
+    def _backtrack(self, found: Linearised, shortest: float) -> Array | None:
+        """A point along its step that meets Armijo's condition, at least ``shortest`` away."""
+        share = 1.0
+        while share * found.length > shortest / 2:
+            x = np.clip(found.x + share * found.step, *self.box)
+            residuals = self.residuals(x)
+            if residuals @ residuals < found.squares - 0.1 * share * found.length**2:
+                return x
+            share /= 2
+        return None
 
     def _linearised(self, x: Array) -> Linearised:
         return Linearised.at(x, self.residuals(x), self.slopes(x), self.box)

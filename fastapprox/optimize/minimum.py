@@ -23,6 +23,9 @@ _MAX_STEPS = 5000
 _MAX_NEWTON_STEPS = 25
 # Scales found at one point go stale, so the descent starts afresh this often.
 _RESTART = 100
+# A scale has collapsed if it has shrunk by this factor, and spans no more than so many floats.
+_COLLAPSE = 1e-6
+_FEWEST_FLOATS = 1e6
 
 
 class Smooth(Protocol):
@@ -72,7 +75,7 @@ class NotQuadratic(NoMinimum):
 
 @dataclass
 class NotFinite(NoMinimum):
-    """The loss is undefined beside the last point, along each of ``axes``."""
+    """The loss is undefined beside the last point, or bends without limit, along ``axes``."""
 
     axes: Array
 
@@ -95,6 +98,11 @@ class Minimiser:
         Limits on the search, outside which the loss must be infinite.
     gtol : float
         A further limit, on the largest entry of the gradient.
+
+    Attributes
+    ----------
+    stalled_at : float or None
+        The length of the Newton step, if the search ended because that gained nothing.
     """
 
     def __init__(
@@ -111,7 +119,9 @@ class Minimiser:
         self.tol = min(tol, 0.01)  # Further out, a curved valley cannot be told from a level one.
         self.max_iter = _MAX_STEPS if max_iter is None else max_iter
         self.box, self.gtol = box, gtol
-        self.steps, self.left_saddle = 0, False
+        self.steps = 0
+        self.left_saddle = False
+        self.stalled_at: float | None = None
         self.point = Point.at(function.loss_and_gradient, start)
         if not np.isfinite(self.point.loss) or not np.isfinite(self.point.gradient).all():
             raise ValueError(
@@ -130,13 +140,15 @@ class Minimiser:
         """Take quasi-Newton steps until they are shorter than ``tol``, and say if they are."""
         function, dim = self.function, len(self.start)
         while not self.exhausted:
-            inverse = InverseHessian(partial(np.multiply, function.scales(self.point.x) ** 2), dim)
+            scales = function.scales(self.point.x)
+            inverse = InverseHessian(partial(np.multiply, scales**2), dim)
             path = descend(function.loss_and_gradient, self.point, inverse, self.box)
             for count, (point, length) in enumerate(path, 1):
                 self._accept(point, length)
                 if length < tol:
                     return True
                 if self.exhausted or count >= max(_RESTART, 2 * dim):
+                    self._check_collapse()
                     break
             else:
                 return True
@@ -167,6 +179,7 @@ class Minimiser:
                 self.approach(self.tol)
             elif not moved and length >= self.tol:
                 self._check_quadratic(current)
+                self.stalled_at = length
                 return current.hessian, False
         if length > 0.1:
             return self._spectrum().absolute(), False
@@ -188,6 +201,14 @@ class Minimiser:
         return self.function.differences.noise(self.point.loss)
 
     @property
+    def resolution(self) -> float:
+        """The length of step that rounding alone may give, through a numerical gradient.
+
+        A central difference over noise^(1/3) errs by noise^(2/3) in each coordinate.
+        """
+        return self._noise ** (2 / 3) * len(self.start) ** 0.5
+
+    @property
     def _probe(self) -> float:
         """A length that is very short, yet over which the loss bends by more than its noise."""
         return max(1e-3, 30 * self._noise**0.5)
@@ -199,6 +220,14 @@ class Minimiser:
         self.point = point
         self.steps += 1
         self.on_step(point, length)
+
+    def _check_collapse(self) -> None:
+        """Raise in the neck of a funnel, where the descent would crawl on by rounding errors."""
+        scales = self.function.scales(self.point.x)
+        has_shrunk = scales < _COLLAPSE * self.first_scales
+        collapsed = has_shrunk & (scales < _FEWEST_FLOATS * np.spacing(np.abs(self.point.x)))
+        if collapsed.any():
+            raise NotFinite(np.flatnonzero(collapsed))
 
     def _take(self, step: Array, length: float) -> bool:
         """Take a Newton step, or as much of it as gains, and say if any did."""

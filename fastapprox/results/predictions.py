@@ -102,7 +102,9 @@ def draw_observations(
     record: FitRecord, cases: Cases, draws: int, rng: np.random.Generator, trials: Array | None
 ) -> Array:
     """Joint draws of y: successes if there are ``trials``, and else classes by their labels."""
-    check_size((draws, cases.n), "simulate", _FEWER)
+    labels = record.classes if trials is None else None
+    itemsize = 8 if labels is None else max(labels.itemsize, 8)  # text takes its longest label's
+    check_size((draws, cases.n), "simulate", _FEWER, itemsize)
 
     def observe(means: Array, parameters: Parameters, rows: slice) -> Array:
         if trials is not None:
@@ -111,7 +113,7 @@ def draw_observations(
 
     batches = (_with_student(record, batch) for batch in _random(record, draws, rng))
     out = _joint(cases, batches, np.empty((draws, cases.n), cases.noise.dtype), observe)
-    return out if record.classes is None or trials is not None else record.classes[out]
+    return out if labels is None else labels[out]
 
 
 class FromDraws(NamedTuple):

@@ -28,6 +28,7 @@ from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table
 
 INTERCEPT = "intercept"
+_MOST_CORRELATED = 64  # effects; the search's Hessian grows as the fourth power of their number
 
 
 class Unseen(NamedTuple):
@@ -225,6 +226,12 @@ def learn_group(
         ]
         levels = [labels[i] for i in np.lexsort(np.array(ranks[::-1])).tolist()]
     q = sum(map(product_width, products))
+    if correlated and q > _MOST_CORRELATED:
+        raise ValueError(
+            f"({label}) has {q:,} correlated effects, whose sds and correlations are "
+            f"{q * (q + 1) // 2:,} parameters; the limit is {_MOST_CORRELATED} effects. For a "
+            "factor f within the groups g, write (1 | g / f)."
+        )
     check_term_size(f"({label})", len(levels) * q, q, table.total)
     return GroupTerm(name, keys, tuple(levels), products, correlated and q > 1, label)
 

@@ -6,7 +6,6 @@ rows shows whatever ties the data have.
 """
 
 import ast
-import warnings
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._errors import quiet
 from fastapprox._types import Array
 from fastapprox.tabular.elementwise import ELEMENTWISE
 from fastapprox.tabular.expressions import Python
@@ -38,7 +38,7 @@ def check_row_by_row(name: str, source: Python, table: Table) -> None:
         return
     whole = evaluate(name, source, table)[0]
     frame = pandas().DataFrame({column: table.series(column) for column in source.columns})
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with quiet():
         rows = telling_rows(whole, table, source.columns)
         probes = frame.iloc[rows]
         mixes = _aggregates(source, probes) or not all(_agreements(source, probes, whole[rows]))

@@ -64,3 +64,50 @@ def test_max_iter_warns():
     assert not post.converged
     assert (post.sd > 0).all()
     np.testing.assert_allclose(fa.laplace(model).mean, 1, atol=1e-4)
+
+
+@pytest.mark.parametrize("start", [1.0, 2.0])
+def test_the_neck_of_a_funnel_is_refused_within_a_few_hundred_steps(start):
+    """Rubin's eight schools, in centred form."""
+    y = np.array([28, 8, -3, 7, -1, 1, 18, 12])
+    se = np.array([15, 10, 16, 11, 9, 11, 10, 18])
+    calls = []
+
+    def log_density(w):
+        calls.append(1)
+        assert len(calls) < 50_000
+        mu, tau, theta = w[:, :1], w[:, 1:2], w[:, 2:]
+        schools = np.log(tau) + ((theta - mu) / tau) ** 2 / 2 + ((y - theta) / se) ** 2 / 2
+        return -schools.sum(1) - ((mu / 5) ** 2 / 2 + np.log1p((tau / 5) ** 2))[:, 0]
+
+    bounds = [None, (0, None), *[None] * 8]
+    model = fa.Density(log_density, np.full(10, start), bounds=bounds, vectorized=True)
+    with pytest.raises(fa.FitError, match=r"funnel, use fa\.vi"):
+        fa.laplace(model)
+    assert fa.vi(model).mean[0] == pytest.approx(4.4, abs=0.3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_float32_density_without_a_gradient_converges(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(1000, 5)).astype(np.float32)
+    y = (rng.logistic(size=1000) < X.sum(1) / 2).astype(np.float32)
+
+    def log_density(w):
+        eta = X @ w.astype(np.float32)
+        return np.sum(y * eta - np.logaddexp(np.float32(0), eta))
+
+    post = fa.laplace(fa.Density(log_density, np.zeros(5)))
+    exact = fa.laplace(fa.Logistic(X, y, intercept=False, prior=fa.Flat()))
+    assert post.converged
+    assert np.abs((post.mean - exact.mean) / exact.sd).max() < 0.05
+
+
+def test_a_stalled_search_is_not_blamed_on_max_iter():
+    def noisy_grad(w):
+        return -w + 1e-5 * np.sin(1e12 * w)
+
+    model = fa.Density(lambda w: -w @ w / 2, [1.0, 2.0], grad=noisy_grad, hess=lambda w: -np.eye(2))
+    with pytest.warns(fa.ConvergenceWarning, match="Rounding error.*in float64") as caught:
+        fa.laplace(model, tol=1e-12)
+    assert "max_iter" not in str(caught[0].message)

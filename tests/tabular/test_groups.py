@@ -272,3 +272,9 @@ def test_a_duration_between_two_of_the_models_unit_is_a_new_level():
     read = read_formula("y ~ (1 | wait)", first, random=(), missing="raise", columns={})
     (unseen,) = read.encoding.transform({"wait": np.array([1500, 2000], "m8[ms]")}).unseen
     assert unseen.codes.tolist() == [0, -1]
+
+
+def test_too_many_correlated_effects_are_refused():
+    rows = pd.DataFrame({"y": 0, "f": np.arange(900) % 300, "g": np.arange(900) // 300})
+    with pytest.raises(ValueError, match=r"300 correlated effects.*45,150 param.*\(1 \| g / f\)"):
+        learn("(C(f) | g)", rows)
