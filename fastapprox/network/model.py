@@ -28,12 +28,13 @@ from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.stated import LearnedNormal, Normal
 from fastapprox.priors.terms import Fixed, SharedScales
-from fastapprox.tabular.labels import encode_labels
+from fastapprox.tabular.labels import declared_order, encode_labels
 
 # Arrays as long as the parameters that a fit holds at once, counting their names as ten.
 _VECTORS = 40
 _AUTO_FULL = 4_000  # lower than for other models, since the curvature is factored many times
 _WIDEST_SD = 5.0
+_MOST_NUMBERED_CLASSES = 20  # that are taken for classes without a word from the user
 _NUMBERS = 'To predict a number, pass task="regression".'
 
 
@@ -51,7 +52,8 @@ class Network(Model):
         Labels, or for a regression numbers.
     hidden : sequence of int
         Units in each hidden layer.
-    task : {"classification", "regression"}
+    task : {"classification", "regression"}, optional
+        By default classification, but it must be given if ``y`` has over 20 different numbers.
     prior : Normal, LearnedNormal or Gaussian, optional
         By default each layer's weight sd is learned. A `Normal` fixes the prior of the weights,
         with scalars or one value a weight. Either way biases are N(0, 1). A `Gaussian` covers all
@@ -75,7 +77,7 @@ class Network(Model):
         y: Any,
         *,
         hidden: Sequence[int] = (32,),
-        task: str = "classification",
+        task: str | None = None,
         prior: Normal | LearnedNormal | Gaussian | None = None,
         noise_sd: float | None = None,
     ) -> None:
@@ -88,7 +90,7 @@ class Network(Model):
             raise ValueError(f"X has shape {rows.shape}, but needs at least one row and column.")
         check_indexes(X=X, y=y)
         classes = getattr(prior, "classes", None)
-        targets, self._classes = _read_targets(y, as_rows(rows), regression, classes)
+        targets, self._classes = _read_targets(y, as_rows(rows), task, classes)
 
         sizes = (rows.shape[1], *units, targets.shape[1])
         dim = sum((1 + inputs) * outputs for inputs, outputs in pairwise(sizes))
@@ -157,8 +159,8 @@ class Network(Model):
         return self._fixed_objective()
 
 
-def _is_regression(task: str, noise_sd: Any) -> bool:
-    if task not in ("classification", "regression"):
+def _is_regression(task: str | None, noise_sd: Any) -> bool:
+    if task not in (None, "classification", "regression"):
         raise ValueError(f'task must be "classification" or "regression", not {task!r}.')
     if noise_sd is not None:
         if task != "regression":
@@ -168,17 +170,24 @@ def _is_regression(task: str, noise_sd: Any) -> bool:
     return task == "regression"
 
 
-def _read_targets(y: Any, rows: Rows, regression: bool, classes: Any) -> tuple[Array, Array | None]:
+def _read_targets(y: Any, rows: Rows, task: str | None, classes: Any) -> tuple[Array, Array | None]:
     """A column for each output, and the classes."""
-    if regression:
+    if task == "regression":
         return per_row_numbers(y, "y", rows, signed=True)[:, None], None
+    order = declared_order(y)
     y = per_row(y, "y", rows)
     if classes is None and y.dtype.kind == "f" and (fractions := y[np.isfinite(y)] % 1).any():
         raise ValueError(
             f"y has fractions, such as {y[np.isfinite(y)][fractions.argmax()]:g}. "
             f"{_NUMBERS} If these are labels, convert them to text."
         )
-    codes, classes = encode_labels(y, classes, False)
+    is_undeclared = task is None and classes is None and y.dtype.kind in "iuf"
+    if is_undeclared and (count := len(np.unique(y))) > _MOST_NUMBERED_CLASSES:
+        raise ValueError(
+            f"y has {count:,} different numbers, like a count or a measurement. {_NUMBERS} If "
+            'they are labels, pass task="classification".'
+        )
+    codes, classes = encode_labels(y, classes, False, order)
     check_size((len(y), len(classes)), f"A Network of {len(classes):,} classes", _NUMBERS)
     columns = np.arange(1, 2) if len(classes) == 2 else np.arange(len(classes))
     return (np.asarray(codes)[:, None] == columns).astype(np.float64), classes

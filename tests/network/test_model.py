@@ -64,6 +64,7 @@ def test_max_iter_warns(method):
         ({"task": "regression", "noise_sd": 0}, ValueError, "positive"),
         ({"hidden": (0,)}, ValueError, "hidden"),
         ({"y": [0.5, 1.0, 2.0]}, ValueError, 'task="regression"'),
+        ({"X": np.arange(600.0), "y": np.arange(600) // 3}, ValueError, "200 different.*task="),
         ({"y": [0, 1]}, ValueError, "y"),
         ({"y": [0, 1, np.nan], "task": "regression"}, ValueError, "y.*row 2"),
         ({"X": [[0.0], [np.inf], [1.0]]}, ValueError, "X.*row 1"),
@@ -83,7 +84,7 @@ def test_bad_input(options, error, message):
         ({"hidden": (32_000, 32_000)}, "1,024,128,001 weights.*GB"),
         ({"hidden": 10**18}, "weights.*GB"),
         (
-            {"X": np.zeros(200_000), "y": np.arange(200_000) // 80},
+            {"X": np.zeros(200_000), "y": np.arange(200_000) // 80, "task": "classification"},
             '2,500 classes.*task="regression"',
         ),
     ],

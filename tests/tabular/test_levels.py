@@ -130,6 +130,7 @@ ORDERED = {
     "formula": lambda: fa.Logistic.from_formula("risk ~ x", RISKS),
     "formula on dask": lambda: fa.Logistic.from_formula("risk ~ x", dd.from_pandas(RISKS, 2)),
     "softmax": lambda: fa.Softmax.from_formula("risk ~ x", RISKS),
+    "network": lambda: fa.Network(RISKS[["x"]], RISKS.risk, hidden=(2,), prior=fa.Normal()),
 }
 
 
