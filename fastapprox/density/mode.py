@@ -52,8 +52,8 @@ def gaussian_at_mode(objective: DensityObjective, search: Minimiser, covariance:
     remedy = None
     if search.stalled_at is not None:
         converged = search.stalled_at < min(_MARGIN * search.resolution, _MOST_ROUNDING)
-        notes.append(f"Rounding error leaves the mode uncertain by {search.stalled_at:.1g} sd.")
-        remedy = "Compute the log density in float64 and without noise, or raise tol."
+        notes.append(f"No step gains any more, about {search.stalled_at:.1g} sd from the mode.")
+        remedy = "Compute the log density in float64 and without noise, and check any grad."
     evidence = laplace_evidence(point.loss, form)
     return Fit(point.x, form, evidence, converged, notes=tuple(notes), remedy=remedy)
 

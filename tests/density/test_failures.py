@@ -104,10 +104,10 @@ def test_a_float32_density_without_a_gradient_converges(seed):
 
 
 def test_a_stalled_search_is_not_blamed_on_max_iter():
-    def noisy_grad(w):
-        return -w + 1e-5 * np.sin(1e12 * w)
+    def grad(w):  # right near the start, where it is checked
+        return -w + 0.8 * (np.abs(w) < 2)
 
-    model = fa.Density(lambda w: -w @ w / 2, [1.0, 2.0], grad=noisy_grad, hess=lambda w: -np.eye(2))
-    with pytest.warns(fa.ConvergenceWarning, match="Rounding error.*in float64") as caught:
-        fa.laplace(model, tol=1e-12)
+    model = fa.Density(lambda w: -w @ w / 2, [5.0], grad=grad, hess=lambda w: -np.eye(1))
+    with pytest.warns(fa.ConvergenceWarning, match="No step gains.*check any grad") as caught:
+        fa.laplace(model)
     assert "max_iter" not in str(caught[0].message)
