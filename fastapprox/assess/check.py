@@ -142,16 +142,16 @@ def _correction(weighed: Weighed, reliable: bool, fixed: bool, grade: str) -> st
         figures = f"k-hat is {weighed.khat:.2f}, and {effective}."
         return f"The corrected figures can be used: {figures}{aside}"
     if not weighed.enough:
-        cause = f"only {effective}, as in many dimensions happens even to a good fit"
+        cause = f"A few draws carry the weight ({effective}), as is usual in many dimensions."
     elif not (weighed.light_tail or weighed.nearly_equal):
-        cause = f"the weights have a heavy tail, with a k-hat of {weighed.khat:.2f}"
+        cause = f"The weights have a heavy tail, with a k-hat of {weighed.khat:.2f}."
     elif fixed:
-        cause = "the chains that measured those errors found mass that its draws missed"
+        cause = "The chains that measured those errors found mass that its draws missed."
     else:
-        cause = "it holds the hyperparameters fixed, unlike the chains that measured those errors"
+        cause = "It holds the hyperparameters fixed, unlike the chains that measured those errors."
     if grade == "Good":
-        return f"The fit needs no correction, and importance sampling gives none: {cause}."
-    return f"Importance sampling cannot correct the fit: {cause}."
+        return f"The fit needs no correction, and importance sampling gives none. {cause}"
+    return f"Importance sampling cannot correct the fit. {cause}"
 
 
 def _corrected_draws(
