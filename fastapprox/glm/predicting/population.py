@@ -19,8 +19,8 @@ from fastapprox.glm.predicting.new_rows import NewLevels
 from fastapprox.inference.cases import Cases, Parameters
 
 # Under a log link E[y] grows as exp(sd² / 2), so with few levels its posterior mean is infinite.
-# Capping an sd at the end of its 95% interval keeps that mean finite, and moves intervals little.
-_SD_CAP = 0.975
+# Capping the variance at the end of its 95% interval keeps the mean finite, and intervals close.
+_CAP = 0.975
 # Classes' probabilities are averaged at antithetic pairs of quasi-random points. A few rows share
 # one set, so that a curve through them is smooth. Many take short runs of a longer set in turn,
 # and their errors cancel in the average.
@@ -43,33 +43,41 @@ class Population(NamedTuple):
     positions: Array
 
     def covariances(self, parameters: Parameters, paired: bool) -> Array:
-        """Of one level's effects, with the shape (effects, effects, draws)."""
+        """Of one level's effects, with the shape (effects, effects, draws).
+
+        Each draw's matrix is only scaled or moved as a whole, and is measured against the average
+        one, so that nothing depends on the origin of a slope's column.
+        """
         term = self.rows.term
         average = self.rows.prior.covariance
         if not parameters.hyper.keys() >= set(sd_names(term)):
             return average[:, :, None]
         sds = np.array([parameters.hyper[name] for name in sd_names(term)])
-        sds = np.minimum(sds, np.quantile(sds, _SD_CAP, axis=1, keepdims=True))
-        if not paired:
-            sds = self._paired_with_effects(sds, parameters)
         correlations = np.tile(np.eye(len(sds))[:, :, None], parameters.draws)
         below = zip(*np.tril_indices(len(sds), -1), strict=True)
         for name, (i, j) in zip(correlation_names(term), below, strict=False):
             correlations[i, j] = correlations[j, i] = parameters.hyper[name]
-        return sds[:, None] * sds[None] * correlations
+        covariances = sds[:, None] * sds[None] * correlations
 
-    def _paired_with_effects(self, sds: Array, parameters: Parameters) -> Array:
-        """The draws of each sd, reordered to go with the draws of the coefficients.
+        units = np.sqrt(np.outer(average.diagonal(), average.diagonal()))
+        precision = np.linalg.pinv(average / units, hermitian=True) / units
+        sizes = np.tensordot(precision, covariances)
+        covariances *= np.minimum(np.quantile(sizes, _CAP) / sizes, 1)
+        if paired:
+            return covariances
+        return covariances[:, :, sizes.argsort()[self._ranks(precision, parameters)]]
+
+    def _ranks(self, precision: Array, parameters: Parameters) -> Array:
+        """For each draw of the coefficients, the rank in size of the covariance to go with it.
 
         A Gaussian posterior holds the two apart, but they are far from independent: under a logit
         link a larger sd goes with larger coefficients, and the two cancel in the population's
-        mean. Given the effects, a variance is their sum of squares over a chi-squared variable,
-        and that gives each draw its rank.
+        mean. Given the effects, a variance is their sum of squares over a chi-squared variable.
         """
-        squares = np.square(parameters.theta[self.positions]).sum(0)
-        variances = squares / parameters.rng.chisquare(len(self.positions), squares.shape)
-        ranks = variances.argsort(1).argsort(1)
-        return np.take_along_axis(np.sort(sds), ranks, 1)
+        effects = parameters.theta[self.positions]
+        squares = np.einsum("las,las->s", effects, precision @ effects)
+        sizes = squares / parameters.rng.chisquare(self.positions.size, parameters.draws)
+        return sizes.argsort().argsort()
 
 
 @cache
