@@ -20,11 +20,14 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
 from fastapprox.inference.record import FitRecord, SampleRecord
+from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.network.predictor import NetworkPredictor
 from fastapprox.priors.first import FirstPrior
@@ -144,6 +147,9 @@ def _regression(
     at, values = rest.pop("constant_columns"), rest.pop("constant_values")
     if len(at) != len(values) or ((at < 0) | (at >= rest["width"])).any():
         raise ValueError("its constant columns are not among its columns")
+    marked = rest["uninformed"].columns
+    if ((marked < 0) | (marked >= rest["width"])).any():
+        raise ValueError("its uninformed columns are not among its columns")
     constants = ConstantColumns(at, values)
     return make(kind, unseen=tuple(levels), constants=constants, **rest)
 
@@ -192,6 +198,7 @@ _FIT = {
     "notes": TEXTS,
     "hyper": Added(OneOf("hyper"), Hyper()),
 }
+_STUDENT = Added(Maybe(OneOf("student")), None)
 _REGRESSION = {
     "family": Plain(str, tuple(FAMILIES)),
     "width": INTEGER,
@@ -205,6 +212,9 @@ _REGRESSION = {
     "constant_columns": Added(Numbers((1,), np.int64), NO_COLUMNS.positions),
     "constant_values": Added(VECTOR, NO_COLUMNS.values),
     "freedom": Added(Maybe(REAL), None),
+    "student": _STUDENT,
+    "arguments": Added(OneOf("row_arguments"), RowArguments()),
+    "uninformed": Added(OneOf("uninformed"), ALL_INFORMED),
 }
 
 RECORDS = {
@@ -240,6 +250,24 @@ RECORDS = {
         {"names": TEXTS, "mode": VECTOR, "draws": MATRIX},
         _hyper,
         lambda hyper: {"draws": hyper._draws._points.T},
+    ),
+    "student": Record(Student, {"freedom": REAL, "inflation": REAL}, sound=lambda t: min(t) > 0),
+    "row_arguments": Record(
+        RowArguments,
+        {"columns": Keyed(TEXT), "numbers": Keyed(REAL), "arrays": TEXTS, "drops_missing": FLAG},
+    ),
+    "uninformed": Record(
+        Uninformed,
+        {
+            "constant": Numbers((1,), np.int64),
+            "values": VECTOR,
+            "dummies": Numbers((1,), np.int64),
+            "null_space": MATRIX,
+        },
+        sound=lambda found: (
+            len(found.constant) == len(found.values)
+            and len(found.null_space) == 1 + len(found.dummies)
+        ),
     ),
     "names": Record(tuple, {"items": TEXTS}, lambda items: items, lambda names: {"items": names}),
     "column_names": Record(
@@ -322,7 +350,7 @@ RECORDS = {
     ),
     "curve": Record(
         CurvePredictor,
-        {"low": VECTOR, "high": VECTOR},
+        {"low": VECTOR, "high": VECTOR, "student": _STUDENT},
         sound=lambda curve: len(curve.low) == len(curve.high),
     ),
     "density": Record(

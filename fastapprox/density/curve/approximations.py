@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import lapack
-from scipy.special import chdtri, ndtri, stdtrit
+from scipy.special import chdtri
 
 from fastapprox._errors import FitError, warn
 from fastapprox._types import Array
@@ -17,6 +17,7 @@ from fastapprox.density.mode import laplace_evidence, name_direction
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.form import LOG_2PI, Form
+from fastapprox.gaussian.student import Student
 from fastapprox.inference.model import Fit, Objective
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import Settings
@@ -27,8 +28,6 @@ _MAX_ITER = 1000
 _MAX_ROUNDS = 50
 # In sds: a bound this near cuts off a part of the Gaussian that matters, or that VI could draw.
 _NEAR, _WITHIN_DRAWS = 2.0, 10.0
-# With fewer degrees of freedom, Student's 95% interval is over 5% wider than the Gaussian's.
-_FEW_DEGREES = 25
 
 
 @np.errstate(all="ignore")
@@ -39,6 +38,9 @@ def laplace(objective: CurveObjective, settings: Settings) -> Fit:
     loss = (found.squares + len(noise) * LOG_2PI) / 2 + np.log(noise).sum()
     evidence = laplace_evidence(loss + objective.prior.constant, form)
     notes, hyper = _notes_on_bounds(objective, found) if converged else [], Hyper()
+    predictor = CurvePredictor(
+        *objective.function.box, True, objective.function.f, objective.common_noise
+    )
     if objective.noise is None:
         # Laplace's method once more, in the log sd, whose curvature is twice the degrees. Those
         # are fewer if a larger sd would let the prior pull the mode its way.
@@ -49,16 +51,8 @@ def laplace(objective: CurveObjective, settings: Settings) -> Fit:
             degrees = max(degrees + flexible - 2 * pull @ pull, 1.0)
         evidence += math.log(math.sqrt(math.pi / degrees) / LOG_NOISE_RANGE)
         hyper = Hyper(["noise_sd"], noise[:1], noise[0] * _sd_ratios(degrees))
-        if degrees < _FEW_DEGREES:
-            wider = stdtrit(degrees, 0.975) / ndtri(0.975) - 1
-            notes.append(
-                f"The noise has {degrees:.3g} degrees of freedom, so Student's 95% intervals are "
-                f"{wider:.0%} wider than these. fa.mcmc allows for that."
-            )
+        predictor = replace(predictor, freedom=degrees, student=Student(degrees))
     notes = notes if converged else ["Another start may help."]
-    predictor = CurvePredictor(
-        *objective.function.box, True, objective.function.f, objective.common_noise
-    )
     return Fit(
         found.x, form, evidence, converged, notes=tuple(notes), predictor=predictor, hyper=hyper
     )
@@ -71,7 +65,7 @@ def vi(objective: CurveObjective, settings: Settings) -> Fit:
     Near a bound there is none, as a Gaussian has mass beyond it. There VI fits the parameter's
     log or logit, and the result has that fit's moments on the parameter's own scale.
     """
-    found = _mode(objective, replace(settings, max_iter=None, report=lambda _: None))[0]
+    found, _, degrees, _ = _mode(objective, replace(settings, max_iter=None, report=lambda _: None))
     sd, (low, high) = np.linalg.norm(found.root, axis=1), objective.function.box
     near = Bounds(
         np.where(found.x - low < _WITHIN_DRAWS * sd, low, -np.inf),
@@ -87,6 +81,10 @@ def vi(objective: CurveObjective, settings: Settings) -> Fit:
     offsets = fit.form.draw(settings.rng, 10_000).T
     draws = near.constrain(fit.mean + np.vstack([offsets, -offsets]))
     fit = replace(fit, hyper=objective.hyper_given(draws, settings.rng))
+    if objective.noise is None:
+        student = Student.of_vi(max(degrees, 1.0), objective.dim)
+        predictor = CurvePredictor(low, high, f=objective.function.f, student=student)
+        fit = replace(fit, predictor=predictor)
     if not near.constrained_names():
         return fit
     mean = draws.mean(axis=0)
