@@ -99,6 +99,7 @@ def _binned(
 ) -> tuple[Array, Array, Array]:
     """Each bin's mean prediction and observation, and Clopper-Pearson's or the normal interval."""
     edges = np.quantile(predicted, np.arange(1, bins) / bins, method="inverted_cdf", weights=counts)
+    edges += 1e-12 * np.abs(predicted).max()  # rounding can part the predictions of equal rows
     codes = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]
     count = np.bincount(codes, counts)
     total = np.bincount(codes, counts * observed)
