@@ -26,7 +26,7 @@ from fastapprox.network.accuracy import NetworkAccuracy
 from fastapprox.network.objective import NetworkObjective
 from fastapprox.results.posterior import Posterior
 
-_FORMS = ("auto", "full", "diagonal", "implicit")
+_FORMS = ("auto", "full", "diagonal", "implicit", "kronecker")
 # Errors of a mean, in posterior sds: the most that `fit` accepts, and at which `laplace` warns.
 _ACCEPTED = 0.1
 _ALARMING = 0.5
@@ -46,7 +46,8 @@ def fit(
     """The posterior, by the cheapest method whose means should be within 0.1 sd of the exact ones.
 
     It fits Laplace's approximation and estimates that fit's error. If the error is too large, `ep`
-    or `vi` goes on from there. Under a flat prior it is `laplace`: maximum likelihood.
+    or `vi` goes on from there. Under a flat prior it is `laplace`: maximum likelihood. With many
+    classes or wide data, where those would be slow, it is mean-field `vi` from the start.
 
     Parameters
     ----------
@@ -68,7 +69,7 @@ def fit(
     settings = _settings(model, method, covariance, tol, max_iter, start, seed)
     with using_threads(_thread_count(threads)):
         if method != "laplace":
-            run = _run(model, method, settings, progress)
+            run = _run(model, method, replace(settings, mean_field=method == "vi"), progress)
         elif accuracy.asks_for_mode:
             run = _checked_laplace(model, settings, progress)
         else:
@@ -92,9 +93,9 @@ def laplace(
     Parameters
     ----------
     model : a regression, Density, Curve or Network
-    covariance : {"auto", "full", "diagonal", "implicit"}
-        For a regression, "auto" is full while rows or coefficients number at most 10,000, and
-        else implicit. For other models it is full or diagonal, by their size.
+    covariance : {"auto", "full", "diagonal", "implicit", "kronecker"}
+        For a regression, "auto" is full unless that would be slow. It is then Kronecker, for
+        `Softmax` on a dense ``X``, or implicit. For other models it is full or diagonal, by size.
     tol : float
         On return each mean is within ``tol`` posterior sds, and each sd within a fraction ``tol``,
         of the method's exact answer.

@@ -19,7 +19,9 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.pattern import Pattern
 from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.design.squares import add_transposed_squares, transposed_squares
 from fastapprox.kernels import linalg
+from fastapprox.kernels.families.softmax_independent import times_curvature, times_curvature_at_once
 from fastapprox.kernels.pattern import add_gram
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.tiles import aligned_zeros
@@ -104,8 +106,12 @@ def weigh(tau: Array, products: Array) -> Array:
         links = _links(tau)[:, 1:]
         weighed = links.sum(2, keepdims=True) * stacked - links[:, :, 1:] @ stacked
         return weighed.reshape(products.shape)
-    stacked -= np.einsum("ij,ijk->ik", _shares(tau)[:, 1:], stacked)[:, None]
-    stacked *= tau[:, 1:, None]
+    stacked = np.ascontiguousarray(stacked)
+    tau = frozen(np.ascontiguousarray(tau))
+    if stacked.shape[2] == 1:
+        times_curvature(tau, stacked.reshape(len(tau), -1))
+    else:
+        times_curvature_at_once(tau, stacked)
     return stacked.reshape(products.shape)
 
 
@@ -231,20 +237,15 @@ class Curvature:
 
     def diagonal(self) -> Array:
         """Its diagonal."""
-        rows, shift = self.rows, self.rows.shift
+        rows = self.rows
+        shifted = rows.shift is not None
         shape = 2, rows.d + 1, self.predictors
 
         def step(total: Array, block: Block, tau: Array) -> None:
-            own = _own(tau)
-            block.squared().add_transposed(own, total[0])
-            if shift is not None:
-                block.add_transposed(own, total[1])
+            add_transposed_squares(block, shifted, _own(tau), total)
 
         work = Pass(step, lambda: np.zeros(shape), cost=3, total_size=2 * rows.d * shape[2])
-        squares, plain = rows.scan(work, self.tau)[0]
-        if shift is not None:
-            squares[1:] += shift[:, None] * (shift[:, None] * plain[0] - 2 * plain[1:])
-        return np.maximum(squares[not rows.intercept :].T.ravel(), 0)
+        return transposed_squares(rows, rows.scan(work, self.tau)[0]).T.ravel()
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is Zᵀ W Z, but not for pairs of classes."""

@@ -8,6 +8,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.design.squares import squares_times
 from fastapprox.kernels import gram, linalg, sparse
 from fastapprox.kernels.runtime.jit import frozen
 
@@ -77,17 +78,10 @@ def by_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) -> P
 
 def by_diagonal(rows: Rows, variances: Array, predictors: int) -> Pass:
     """For a diagonal Σ."""
-    shift = rows.shift
-    columns = np.ascontiguousarray(variances.reshape(predictors, rows.p).T)
-    bias, slopes = (columns[0], columns[1:]) if rows.intercept else (np.zeros(predictors), columns)
-    if shift is not None:
-        crossed = -2 * shift[:, None] * slopes
-        constant = shift**2 @ slopes
+    multiply = squares_times(rows, variances.reshape(predictors, rows.p).T)
 
     def step(_: None, block: Block) -> Array:
-        out = block.squared().times(bias, slopes)
-        if shift is not None:
-            out = np.maximum(out + block.times(constant, crossed), 0)
+        out = multiply(block)
         return out[:, 0] if predictors == 1 else out[:, :, None] * np.eye(predictors)
 
     return Pass(step, per_row=_shape(predictors), cost=3)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.inference.densities import information_of
+from fastapprox.kernels.families.softmax_independent import expected_probabilities, workspace
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, using_threads
@@ -18,6 +20,7 @@ from fastapprox.kernels.tiles import aligned_zeros
 _NARROW = 0.2  # up to this sd in all, two points an axis are right to about 1e-4
 _MANY = 16  # classes, from which points cost much and `_log_normal` is tried first
 _DOUBT = 0.02  # up to which that too is right to about 1e-4
+_SCORE_POINTS = 512
 
 
 def softmax(logits: Array) -> Array:
@@ -118,13 +121,61 @@ def _log_normal(mean: Array, covariance: Array) -> tuple[Array, Array]:
 
 
 def expected(mean: Array, covariance: Array) -> Array:
-    """Each class's expected probability, of shape (n, K), from contrasts with the first."""
+    """Each class's expected probability, of shape (n, K), from contrasts with the first.
+
+    A ``covariance`` of shape (n, K) holds the variances of K independent scores.
+    """
+    if covariance.ndim == 2:
+        return _of_independent_scores(mean, covariance)
     if mean.shape[1] < _MANY:
         return _average(mean, covariance, lambda p: p.mean(-1), 1)
     out, doubt = _log_normal(mean, covariance)
     if (wide := ~(doubt <= _DOUBT)).any():
         out[wide] = _average(mean[wide], covariance[wide], lambda p: p.mean(-1), 1)
     return out
+
+
+@functools.lru_cache(8)
+def _score_points(classes: int) -> Array:
+    """A row of quasi-random standard normal values for each class, in opposite pairs."""
+    from scipy.stats import norm, qmc
+
+    pairs = _SCORE_POINTS // 2
+    cells = np.floor(qmc.Sobol(classes, seed=0).random(pairs) * pairs)
+    half = norm.ppf((cells + 0.5) / pairs).T
+    half /= np.sqrt(np.square(half).mean(1, keepdims=True))
+    return frozen(np.ascontiguousarray(np.hstack([half, -half])))
+
+
+def _of_independent_scores(mean: Array, variances: Array) -> Array:
+    out = np.empty(variances.shape)
+    points = _score_points(variances.shape[1])
+
+    def compute(rows: slice) -> None:
+        work = workspace(len(points))
+        expected_probabilities(mean[rows], variances[rows], points, out[rows], work)
+
+    parts = tiles(len(out), step=max(1, 2**13 // variances.shape[1]))
+    with using_threads():
+        run(compute, parts)
+    return out
+
+
+def information(mean: Array, covariance: Array) -> Array:
+    """The mutual information of each row's class and its scores; the arguments are `expected`'s."""
+    if covariance.ndim == 3:
+        return _average(mean, covariance, information_of, 0)
+    points = _score_points(covariance.shape[1])
+    centres = np.insert(mean, 0, 0, axis=1)
+    order = np.argsort(-centres, axis=1)  # as for the probabilities
+    centres = np.take_along_axis(centres, order, 1)[..., None]
+    sds = np.sqrt(np.take_along_axis(covariance, order, 1))[..., None]
+
+    def compute(rows: slice) -> Array:
+        return information_of(softmax(centres[rows] + sds[rows] * points))
+
+    with using_threads():
+        return np.concatenate(run(compute, tiles(len(mean), step=1 + 2**17 // points.size)))
 
 
 def products(mean: Array, covariance: Array) -> Array:

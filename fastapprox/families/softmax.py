@@ -46,6 +46,12 @@ class _Classes(Family):
         assert classes is not None
         return tuple(f"{label}:" for label in classes[1:].tolist())
 
+    def information(self, mean: Array, variance: Array) -> Array:
+        """The mutual information of each row's class and its linear predictors."""
+        if mean.ndim == 1:
+            return class_probabilities.information(mean[:, None], variance[:, None, None])
+        return class_probabilities.information(mean, variance)
+
     def losses(self, eta: Array, y: Array) -> Array:
         """Minus the log probability of the observed class, at draws of the linear predictors."""
         from scipy.special import log_softmax
@@ -193,7 +199,10 @@ class Softmax(RegressionModel):
     """
 
     _family = Multinomial
-    _served: ClassVar = {"laplace": ALL_FORMS, "vi": ("full", "diagonal")}
+    _served: ClassVar = {
+        "laplace": (*ALL_FORMS, "kronecker"),
+        "vi": ("full", "diagonal", "kronecker"),
+    }
 
     def __init__(
         self,

@@ -49,6 +49,15 @@ class Coupled(Precision):
         """The diagonal of P."""
         return self._inverse[0, 0] * np.tile(self.one.precision_diagonal(), self.predictors)
 
+    def class_precisions(self, predictors: int, axes: Array | None = None) -> Array:
+        """The precision of each class's score along each column of ``axes``, with all else held."""
+        each = self._inverse[0, 0] * self.one.class_precisions(1, axes)[0]
+        return np.tile(each, (predictors + 1, 1))
+
+    def pooled(self, predictors: int) -> Array:
+        """The sum over classes of their scores' precision matrices, with all else held."""
+        return predictors * self.one.pooled(1)
+
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
         apart = np.vstack([self.one.noise(rng, k) for _ in range(self.predictors)])

@@ -1,5 +1,6 @@
 """The covariance of contrasts with the first of several exchangeable classes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,7 +24,8 @@ def mixed(matrix: Array, V: Array) -> Array:
 
 def uncoupled(V: Array, predictors: int) -> Array:
     """(coupling⁻¹ ⊗ I) V."""
-    return mixed(2 * (np.eye(predictors) - 1 / (predictors + 1)), V)
+    blocks = V.reshape(predictors, -1)
+    return (2 * (blocks - blocks.sum(0) / (predictors + 1))).reshape(V.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Exchangeable(Precision):
 
     @cached_property
     def _inverse(self) -> Array:
-        return np.linalg.inv(coupling(self.predictors))
+        return 2 * (np.eye(self.predictors) - 1 / (self.predictors + 1))
 
     @property
     def dim(self) -> int:
@@ -50,11 +52,12 @@ class Exchangeable(Precision):
     def log_det(self) -> float:
         """Log det P, over the coefficients that are not flat."""
         proper = int(np.count_nonzero(self.sd < np.inf))
-        return self._apart.log_det + proper * float(np.linalg.slogdet(self._inverse)[1])
+        each = self.predictors * math.log(2) - math.log(self.predictors + 1)
+        return self._apart.log_det + proper * each
 
     def times(self, V: Array) -> Array:
         """P V."""
-        return mixed(self._inverse, self._apart.times(V))
+        return uncoupled(self._apart.times(V), self.predictors)
 
     def variances(self) -> Array:
         """The diagonal of Σ."""
@@ -63,6 +66,15 @@ class Exchangeable(Precision):
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""
         return self._inverse[0, 0] * self._apart.precision_diagonal()
+
+    def class_precisions(self, predictors: int, axes: Array | None = None) -> Array:
+        """The precision of each class's score along each column of ``axes``, with all else held."""
+        each = self._inverse[0, 0] / self.sd**2
+        return np.tile(each if axes is None else each @ axes**2, (predictors + 1, 1))
+
+    def pooled(self, predictors: int) -> Array:
+        """The sum over classes of their scores' precision matrices, with all else held."""
+        return np.diag(2 * predictors / self.sd**2)
 
     def sparse(self) -> Entries:
         """P's lower triangle."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -86,6 +86,28 @@ class Precision(ABC):
             return
         for part in linalg.tiles(self.dim):
             out[:, part] += self.times(units(self.dim, np.arange(part.start, part.stop)))
+
+    def class_precisions(self, predictors: int, axes: Array | None = None) -> Array:
+        """The precision of each class's score along each column of ``axes``, with all else held.
+
+        To move the first class's score is to move all contrasts together. Without ``axes`` these
+        are the coefficients' own, and the first class then takes the largest of the others',
+        which is exact if the classes are exchangeable.
+        """
+        if axes is None:
+            others = self.precision_diagonal().reshape(predictors, -1)
+            return np.vstack([others.max(0), others])
+        products = self._class_products(predictors, axes)
+        return np.array([np.einsum("ij,ij->j", axes, product) for product in products])
+
+    def pooled(self, predictors: int) -> Array:
+        """The sum over classes of their scores' precision matrices, with all else held."""
+        return np.sum(list(self._class_products(predictors, np.eye(self.dim // predictors))), 0)
+
+    def _class_products(self, predictors: int, axes: Array) -> Iterator[Array]:
+        for move in np.vstack([np.ones(predictors), np.eye(predictors)]):
+            product = self.times(np.kron(move[:, None], axes))
+            yield np.tensordot(move, product.reshape(predictors, *axes.shape), 1)
 
     def sparse(self) -> Entries | None:
         """The entries of P's lower triangle; None where it is dense."""
@@ -202,6 +224,11 @@ class Form(Precision):
     def summed_variances(self, predictors: int) -> Array:
         """The variance of each coefficient's sum over the linear predictors, if independent."""
         return self.variances().reshape(predictors, -1).sum(0)
+
+    def variances_along(self, direction: Array) -> Array:
+        """The variance of each linear predictor at the row ``direction``."""
+        root = self.root_of(np.kron(np.eye(self.dim // len(direction)), direction[:, None]))
+        return np.einsum("ij,ij->j", root, root)
 
     def root_of(self, V: Array) -> Array:
         """A matrix B with Bᵀ B = Vᵀ Σ V, and at least as many rows as ``V`` has columns."""

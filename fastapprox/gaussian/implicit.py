@@ -53,6 +53,17 @@ class Operator:
         noise += self.prior.noise(rng, k)
         return noise
 
+    def owned(self) -> "Operator":
+        """With its own copy of the rows."""
+        rows = self.curvature.rows
+        assert isinstance(rows, LocalRows)
+        return Operator(self.prior, replace(self.curvature, rows=rows.owned()))
+
+    def blended(self, prior: Precision, keep: float) -> "Operator":
+        """Keep P + (1 - keep) prior."""
+        curvature = replace(self.curvature, tau=frozen(keep * self.curvature.tau))
+        return Operator(Blend(self.prior, prior, keep), curvature)
+
     def solve(
         self,
         B: Array,
@@ -90,16 +101,19 @@ def draw_count(rows: Rows, predictors: int) -> int:
     return BATCH * int(np.clip(affordable // (2 * BATCH) * 2, 2, 64))
 
 
-def estimate(operator: Operator, seed: int) -> Estimates:
+def estimate(
+    operator: Operator, seed: int, count: int | None = None, error: float = _DRAW_ERROR
+) -> Estimates:
     """Draw x = P⁻¹ b with b ~ N(0, P), and read the variances and log det P off the solves."""
-    diagonal, curvature = operator.diagonal, operator.curvature
-    dim, count = len(diagonal), draw_count(curvature.rows, curvature.predictors)
+    diagonal = operator.diagonal
+    dim = len(diagonal)
+    count = count or draw_count(operator.curvature.rows, operator.curvature.predictors)
     factor = np.empty((dim, count))
 
     def solve(part: slice) -> tuple[bool, Array, list[tuple[Array, Array]]]:
         streams = (np.random.default_rng([seed, at]) for at in range(part.start, part.stop, BATCH))
         noise = np.hstack([operator.noise(rng, BATCH) for rng in streams])
-        solution = operator.solve(noise, absolute=_DRAW_ERROR)
+        solution = operator.solve(noise, absolute=error)
         np.divide(solution.x, np.sqrt(count), out=factor[:, part])
         # A coefficient's variance is 1 / Pᵢᵢ plus that of its mean given the others.
         noise /= diagonal[:, None]
@@ -184,15 +198,11 @@ class Implicit(Form):
 
     def owned(self) -> "Implicit":
         """With its own copy of the rows."""
-        curvature = self.operator.curvature
-        assert isinstance(curvature.rows, LocalRows)
-        curvature = replace(curvature, rows=curvature.rows.owned())
-        return replace(self, operator=replace(self.operator, curvature=curvature))
+        return replace(self, operator=self.operator.owned())
 
     def blended(self, prior: Precision, keep: float) -> tuple["Implicit", Precision]:
         """The form of keep P + (1 - keep) prior, with fresh estimates, and the prior."""
-        curvature = replace(self.operator.curvature, tau=frozen(keep * self.operator.curvature.tau))
-        operator = Operator(Blend(self.operator.prior, prior, keep), curvature)
+        operator = self.operator.blended(prior, keep)
         return Implicit(operator, estimate(operator, 0)), prior
 
     def entries(self, i: Array, j: Array) -> Array:

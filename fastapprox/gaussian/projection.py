@@ -9,7 +9,9 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass
+from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.scores import Scored
 
 _FEW = 64  # rows
 
@@ -25,27 +27,41 @@ class _Prepared:
     variances: Pass
 
 
-_prepared: WeakKeyDictionary[Gaussian, _Prepared] = WeakKeyDictionary()
+# For each Gaussian, the preparations for its linear predictors' variances and for its scores'.
+_prepared: WeakKeyDictionary[Gaussian, dict[bool, _Prepared]] = WeakKeyDictionary()
 
 
-def _prepare(q: Gaussian, rows: LocalRows, predictors: int) -> _Prepared:
+def _variance_pass(form: Form, rows: LocalRows, predictors: int, scores: bool) -> Pass:
+    if not scores:
+        return form.variance_pass(rows, predictors)
+    assert isinstance(form, Scored)
+    return form.score_pass(rows)
+
+
+def _prepare(q: Gaussian, rows: LocalRows, predictors: int, scores: bool) -> _Prepared:
     centre, marks = q._centring.centre, q._centring.far
     far = np.arange(0) if marks is None else np.flatnonzero(marks)
     far_centre = np.zeros(0) if centre is None else centre[far]
-    variances = q._form.variance_pass(rows, predictors)
+    variances = _variance_pass(q._form, rows, predictors, scores)
     return _Prepared(far, far_centre, *rows.inward(q._theta, predictors), variances)
 
 
-def project(q: Gaussian, rows: LocalRows, intercept: bool, predictors: int) -> tuple[Array, Array]:
+def project(
+    q: Gaussian, rows: LocalRows, intercept: bool, predictors: int, scores: bool = False
+) -> tuple[Array, Array]:
     """The means (n, predictors) of uncentred rows, and variances as `Form.row_variances` has them.
 
-    After the first call, a few sparse rows take a time that is free of the number of columns.
+    With ``scores``, a `Scored` form gives the variances of all classes' scores instead. After the
+    first call, a few sparse rows take a time that is free of the number of columns.
     """
     block, centring = rows.block, (intercept, q._centring.centre, q._centring.far)
     if isinstance(block, DenseBlock) or rows.n > _FEW:
         rows = rows.centred(*centring)
-        return rows.times(q._theta, predictors), q._form.row_variances(rows, predictors)
-    if (prepared := _prepared.get(q)) is None:
-        prepared = _prepared[q] = _prepare(q, rows.centred(*centring), predictors)
+        variances = rows.scan(_variance_pass(q._form, rows, predictors, scores))[1]
+        return rows.times(q._theta, predictors), variances
+    known = _prepared.setdefault(q, {})
+    if scores not in known:
+        known[scores] = _prepare(q, rows.centred(*centring), predictors, scores)
+    prepared = known[scores]
     block = block.less(prepared.far, prepared.far_centre)
     return block.times(prepared.bias, prepared.slopes), prepared.variances.step(None, block)

@@ -58,6 +58,17 @@ class Recentred(Precision):
         """The diagonal of P."""
         return self._diagonal
 
+    def class_precisions(self, predictors: int, axes: Array | None = None) -> Array:
+        """The precision of each class's score along each column of ``axes``, with all else held."""
+        if axes is None:
+            return super().class_precisions(predictors)
+        return self.form.class_precisions(predictors, self.centring.to_user(axes))
+
+    def pooled(self, predictors: int) -> Array:
+        """The sum over classes of their scores' precision matrices, with all else held."""
+        shear = self.centring.gradient_from_user
+        return shear(shear(self.form.pooled(predictors)).T)
+
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``."""
         own = np.zeros(out.shape)
@@ -79,7 +90,9 @@ class Recentred(Precision):
 def variances_in(form: Form, centring: Centring) -> Array:
     """The diagonal of Σ after ``centring.to_user``."""
     diagonal, intercepts = form.variances().copy(), centring.intercepts(form.dim)
-    if len(intercepts):
+    if centring.centre is not None and centring.intercept_count == 1:
+        diagonal[intercepts] = form.variances_along(np.append(1, -centring.centre))
+    elif len(intercepts):
         root = form.root_of(centring.gradient_from_user(units(form.dim, intercepts)))
         diagonal[intercepts] = np.einsum("ij,ij->j", root, root)
     return diagonal

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fastapprox._arguments import as_flag
+from fastapprox._arguments import as_flag, lazy_rng
 from fastapprox._types import PerRow
 from fastapprox.design.inputs import (
     per_row_numbers,
@@ -27,11 +27,11 @@ from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.building.update import earlier_predictor, update_from
-from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.likelihoods.family import Family, Responses
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
+from fastapprox.glm.mean_field.route import fit_any_size
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
@@ -39,6 +39,7 @@ from fastapprox.inference.names import Names
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.default_scale import is_default_alone
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior, Prior
@@ -217,7 +218,8 @@ class RegressionModel(Model):
         return update.prior
 
     def _fit(self, method: str, settings: Settings) -> Fit:
-        fit, predictor = fit_regression(self._objective, method, settings), self._predictor
+        fit = fit_any_size(self._objective, method, settings)
+        predictor = self._predictor
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
         if spiked := self._objective.terms.spiked:
@@ -272,12 +274,21 @@ class RegressionModel(Model):
                 f"This model learns {own.name}, so it has no fixed loss. Build it with {own.name}= "
                 "a number, such as a fit's post.hyper has."
             )
+        if is_default_alone(self._objective.hyperparameters):
+            return self._at_learned_scale
         if self._objective.hyperparameters:
             raise ValueError(
                 "This model learns its prior, so it has no fixed loss. Fit it, then build it again "
                 "with prior=post.prior."
             )
         return self._objective
+
+    @cached_property
+    def _at_learned_scale(self) -> Regression:
+        """With the default prior's scale as `laplace` learns it, so that its mean is the mode."""
+        with using_threads():
+            fit = self._fit("laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
+        return self._objective_under(fit)
 
     def _objective_of(self, q: Gaussian) -> Objective:
         self._objective.terms.refuse_spikes("fa.check, fa.elbo or a plot of it")
@@ -303,9 +314,8 @@ class RegressionModel(Model):
             assert sd is not None
             sd = np.concatenate([sd[: len(sd) - d], found.sd])
             return replace(objective, prior=GaussianPrior.from_sds(objective.prior.mean, sd))
-        if objective.hyperparameters:
-            self._fixed_objective()
-        return objective
+        fixed: Any = self._fixed_objective() if objective.hyperparameters else objective
+        return fixed
 
 
 def _residual_freedom(objective: Regression) -> float | None:

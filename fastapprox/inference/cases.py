@@ -21,15 +21,15 @@ class Parameters(NamedTuple):
         The coefficients, in their distribution's own coordinates.
     hyper : dict
         Each hyperparameter's draws.
-    rng : numpy.random.Generator
-        For the effects of levels that the fit did not see.
+    rng : numpy.random.Generator or None
+        For the effects of levels that the fit did not see. None leaves them at their mean.
     levels : int or None
         If given, only so many of those are drawn, and further levels take them in turn.
     """
 
     theta: Array
     hyper: dict[str, Array]
-    rng: np.random.Generator
+    rng: np.random.Generator | None
     levels: int | None = None
 
     @property

@@ -17,7 +17,7 @@ class Settings:
 
     Attributes
     ----------
-    covariance : {"auto", "full", "diagonal", "implicit"}
+    covariance : {"auto", "full", "diagonal", "implicit", "kronecker"}
     tol : float
         In posterior sds.
     max_iter : int or None
@@ -33,6 +33,8 @@ class Settings:
         counts ``n_iter``, moves the progress bar and feeds the convergence plot.
     start_form : Form or None
         Laplace's covariance, if ``start`` is known to be the mode and nothing else is learned.
+    mean_field : bool
+        Whether `fit` has found that mean-field VI will do for the means.
     """
 
     covariance: str
@@ -43,6 +45,7 @@ class Settings:
     draws: int | None = None
     report: Callable[[float], None] = field(default=lambda distance: None)
     start_form: Form | None = None
+    mean_field: bool = False
 
     @property
     def rng(self) -> np.random.Generator:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from fastapprox._arguments import as_count, as_fraction, as_rng
+from fastapprox._arguments import as_count, as_flag, as_fraction, as_rng
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.inference.cases import Cases
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.record import FitRecord
+from fastapprox.results import scoring
 from fastapprox.results.effects import Effect, Question, effect
 from fastapprox.results.intervals import interval_of
 from fastapprox.results.predictions import FromDraws, draw_means, draw_observations
@@ -31,7 +32,9 @@ class Forecaster(Distribution):
         """Whether each row's linear predictor is Gaussian."""
         return False
 
-    def predict(self, X: Any, *, offset: Any = None, groups: str = "fitted") -> Array:
+    def predict(
+        self, X: Any, *, offset: Any = None, groups: str = "fitted", average: bool = True
+    ) -> Array:
         """The posterior predictive mean: for two classes, the probability of the last.
 
         Parameters
@@ -44,13 +47,63 @@ class Forecaster(Distribution):
             What stands for the group effects. "fitted": a known level's own, and for a new one
             their prior. "new": that prior, for every level. "zero": nothing, as for a typical
             level. The last two need no grouping column.
+        average : bool
+            False predicts at the posterior mean, with no averaging over the posterior.
 
         Returns
         -------
         ndarray
             Of shape (n,); for `Softmax`, or a `Network` with more than two classes, (n, K).
         """
-        return self._forecast.predict(self._held, X, offset, groups)
+        if average is True or as_flag(average, "average"):
+            return self._forecast.predict(self._held, X, offset, groups)
+        compute = scoring.at_mean(self._record)
+        return self._predictor.over_cases(compute, self._held, X, offset, groups)
+
+    def log_predictive(
+        self, X: Any, y: Any, *, trials: Any = None, offset: Any = None, groups: str = "fitted"
+    ) -> Array:
+        """Each new row's log predictive density. Minus their mean is the log loss.
+
+        Parameters
+        ----------
+        X, trials, offset, groups
+            As for `simulate`.
+        y : array_like of shape (n,)
+            Numbers, counts or the labels of classes.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+        """
+        cases = self._predictor.cases(self._held, X, offset, groups)
+        cases = with_noise_sds(cases, self._predictor, X)
+        counts = read_trials(self._predictor, X, cases.n, trials, "Pass trials=.")
+        observed = scoring.read_observations(self._record, cases, X, y, counts)
+        if observed.dtype.kind == "f":
+            normal = self._normal_outputs
+            return scoring.log_densities(self._record, cases, observed, counts, normal)
+        return scoring.log_probabilities(self.predict(X, offset=offset, groups=groups), observed)
+
+    def mutual_information(self, X: Any, *, offset: Any = None, groups: str = "fitted") -> Array:
+        """For classes: the part of each row's predictive entropy that more data would remove.
+
+        The rows with the most are the best to label next.
+
+        Parameters
+        ----------
+        X, offset, groups
+            As for `predict`.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            In nats.
+        """
+        if self._normal_outputs and self._predictor.against_first:
+            return self._forecast.mutual_information(self._held, X, offset, groups)
+        compute = scoring.mutual_information(self._record, self._normal_outputs)
+        return self._predictor.over_cases(compute, self._held, X, offset, groups)
 
     def predict_band(
         self, X: Any, level: float = 0.95, *, offset: Any = None, groups: str = "fitted"

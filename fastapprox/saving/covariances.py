@@ -13,16 +13,20 @@ from fastapprox.gaussian.blend import Blend
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks, Repeated
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.coupled import Coupled
+from fastapprox.gaussian.deferred import Deferred
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator
+from fastapprox.gaussian.kronecker import Axes, Kronecker
 from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.gaussian.recentred import Recentred
+from fastapprox.gaussian.scores import Scores
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.subspace import Basis, Subspace
+from fastapprox.gaussian.widened import Widened
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.saving.fields import (
     FLAG,
@@ -38,7 +42,11 @@ from fastapprox.saving.fields import (
     Record,
 )
 
-FORM = OneOf("diagonal", "full", "subspace", "implicit", "low_rank", "sparse_precision")
+_SCORED = OneOf("scores", "kronecker", "deferred", "widened")
+# A deferred form is an implicit one too, so it must be tried first.
+FORM = OneOf(
+    *_SCORED.tags, "diagonal", "full", "subspace", "implicit", "low_rank", "sparse_precision"
+)
 CENTRING = OneOf("centring")
 _PRIORS = "exchangeable", "coupled", "recentred", "repeated", "factored", "block_diagonal", "blend"
 _PRECISION = OneOf(*FORM.tags, *_PRIORS)
@@ -114,21 +122,39 @@ def _subspace_is_sound(form: Subspace) -> bool:
     )
 
 
+def _operator(prior: Precision, rows: LocalRows, tau: Array) -> Operator:
+    return Operator(prior, Curvature(rows, frozen(np.ascontiguousarray(tau))))
+
+
+def _operator_parts(form: Implicit) -> dict[str, Any]:
+    curvature = form.operator.curvature
+    return {"prior": form.operator.prior, "rows": curvature.rows, "tau": curvature.tau}
+
+
+def _operator_is_sound(form: Implicit, *dims: int) -> bool:
+    curvature = form.operator.curvature
+    rows = curvature.rows
+    return {form.dim, *dims} == {rows.p * curvature.predictors} and len(curvature.tau) == rows.n
+
+
 def _implicit(prior: Precision, rows: LocalRows, tau: Array, **estimates: Any) -> Implicit:
-    curvature = Curvature(rows, frozen(np.ascontiguousarray(tau)))
-    return Implicit(Operator(prior, curvature), Estimates(**estimates))
-
-
-def _implicit_parts(form: Implicit) -> dict[str, Any]:
-    prior, curvature = form.operator.prior, form.operator.curvature
-    return {"prior": prior, "rows": curvature.rows, "tau": curvature.tau, **vars(form.estimates)}
+    return Implicit(_operator(prior, rows, tau), Estimates(**estimates))
 
 
 def _implicit_is_sound(form: Implicit) -> bool:
-    curvature, found = form.operator.curvature, form.estimates
-    dims = {form.dim, len(found.factor), len(found.variances), len(found.sd_se)}
-    rows = curvature.rows
-    return dims == {rows.p * curvature.predictors} and len(curvature.tau) == rows.n
+    found = form.estimates
+    return _operator_is_sound(form, len(found.factor), len(found.variances), len(found.sd_se))
+
+
+def _kronecker_is_sound(form: Kronecker) -> bool:
+    p = form.scores.score_variances.shape[1]
+    return (len(form.axes.units), *form.axes.rotation.shape) == (p, p, p)
+
+
+def _widened_is_sound(form: Widened) -> bool:
+    edges = np.concatenate([[-1], form.kept, [len(form.sd)]])
+    rising = len(form.kept) > 0 and bool((np.diff(edges) > 0).all())
+    return rising and form.inner.dim == form.inner.predictors * len(form.kept)
 
 
 RECORDS = {
@@ -177,8 +203,29 @@ RECORDS = {
             "solved": FLAG,
         },
         _implicit,
-        _implicit_parts,
+        lambda form: {**_operator_parts(form), **vars(form.estimates)},
         _implicit_is_sound,
+    ),
+    "scores": Record(Scores, {"score_variances": MATRIX}, sound=lambda form: form.predictors > 0),
+    "kronecker": Record(
+        Kronecker,
+        {"units": VECTOR, "rotation": MATRIX, "scores": OneOf("scores")},
+        lambda units, rotation, scores: Kronecker(Axes(units, rotation), scores),
+        lambda form: vars(form.axes),
+        _kronecker_is_sound,
+    ),
+    "deferred": Record(
+        Deferred,
+        {"prior": _PRECISION, "rows": _ROWS, "tau": Numbers((1, 2)), "field": _SCORED},
+        lambda field, **operator: Deferred(_operator(**operator), field),
+        _operator_parts,
+        lambda form: (
+            _operator_is_sound(form, form.field.dim)
+            and form.predictors == form.operator.curvature.predictors
+        ),
+    ),
+    "widened": Record(
+        Widened, {"inner": _SCORED, "kept": _INDICES, "sd": VECTOR}, sound=_widened_is_sound
     ),
     "sparse_precision": Record(
         Sparse,

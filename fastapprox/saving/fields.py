@@ -14,6 +14,9 @@ import numpy as np
 
 from fastapprox._types import Array
 
+_LONG = 2**14  # entries
+_LONGEST = 2**26  # which bounds what a small file can make a reader allocate
+
 
 class Unsavable(Exception):
     """The format has no place for ``args[0]``."""
@@ -83,20 +86,48 @@ class Real(Field):
 
 @dataclass(frozen=True)
 class Numbers(Field):
-    """An array, for which the header holds a member's name. A dtype of None keeps its own."""
+    """An array, for which the header holds a member's name. A dtype of None keeps its own.
+
+    A long vector that is mostly one value, as for hashed columns, is held by its other entries.
+    """
 
     ndim: tuple[int, ...]
     dtype: type | None = np.float64
 
     def write(self, value: Any, store: Store) -> Any:
         """Add it to the store, without a copy."""
+        array = np.asarray(value, self.dtype)
+        if array.ndim == 1 and _LONG <= len(array) <= _LONGEST and self.dtype is np.float64:
+            usual = np.median(array[:: len(array) // 101][:101])
+            positions = np.flatnonzero(array != usual)
+            if len(positions) < len(array) / 4:
+                return {
+                    "length": len(array),
+                    "usual": REAL.write(usual, store),
+                    "positions": Numbers((1,), np.int32).write(positions, store),
+                    "values": self.write(array[positions], store),
+                }
         name = f"a{len(store.arrays)}"
-        store.arrays[name] = np.asarray(value, self.dtype)
+        store.arrays[name] = array
         return name
+
+    def _filled(self, node: dict[str, Any], store: Store) -> Array:
+        length = _expect(node["length"], int)
+        positions = Numbers((1,), np.int32).read(node["positions"], store)
+        values = VECTOR.read(node["values"], store)
+        inside = bool(((positions >= 0) & (positions < length)).all())
+        if not (length <= _LONGEST and inside and len(values) == len(positions)):
+            raise ValueError("the parts of a long vector do not fit together")
+        array = np.full(length, REAL.read(node["usual"], store))
+        array[positions] = values
+        return array
 
     def read(self, node: Any, store: Store) -> Any:
         """The member, in this machine's byte order."""
-        array = store.arrays[_expect(node, str)]
+        if isinstance(node, dict):
+            array = self._filled(node, store)
+        else:
+            array = store.arrays[_expect(node, str)]
         if array.ndim not in self.ndim:
             raise ValueError(f"its array {node} has {array.ndim} axes, not {self.ndim[0]}")
         return (

@@ -188,7 +188,7 @@ _FIT = {
     "classes": Maybe(Many(LITERAL)),
     "prior": Maybe(OneOf("normal", "flat", "spike_slab", "gaussian")),
     "method": Plain(str, ("laplace", "vi", "ep")),
-    "covariance": Plain(str, ("full", "diagonal", "implicit")),
+    "covariance": Plain(str, ("full", "diagonal", "implicit", "kronecker")),
     "log_evidence": REAL,
     "log_evidence_se": REAL,
     "converged": FLAG,

@@ -246,6 +246,9 @@ class _Assembly:
         if default.tied:
             self.terms.append(default.tied)
             self.autoscaled[self.first + default.products] = False
+        if default.learned:
+            self.terms.append(default.learned)
+            self.autoscaled[self.first + default.shared] = False
 
     def add_spikes(self) -> None:
         """One term serves all the slopes that may be zero."""

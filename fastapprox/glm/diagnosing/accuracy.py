@@ -9,6 +9,7 @@ from fastapprox._types import Array
 from fastapprox.design.curvature import site_shape, site_variances
 from fastapprox.gaussian.form import units
 from fastapprox.glm.diagnosing.laplace_error import laplace_error, likelihood_of
+from fastapprox.glm.mean_field.costs import suits_fit
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError
 from fastapprox.inference.model import Fit
@@ -32,7 +33,11 @@ class RegressionAccuracy(Accuracy):
 
     def first_method(self, covariance: str) -> str:
         """Laplace's, unless it cannot serve the model or is sure to be wasted."""
-        return "ep" if self.objective.terms.spiked else "laplace"
+        if self.objective.terms.spiked:
+            return "ep"
+        if covariance == "kronecker" or (covariance == "auto" and suits_fit(self.objective)):
+            return "vi"
+        return "laplace"
 
     def better_methods(self, laplace: Fit, error: MeanError) -> Sequence[str]:
         """EP is the more accurate. VI takes half the time, and is as good where rows are narrow."""

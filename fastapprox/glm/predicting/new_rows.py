@@ -36,6 +36,8 @@ class NewLevels(NamedTuple):
 
     def draw(self, parameters: Parameters, predictors: int) -> Array:
         """Of shape (levels, effects, predictors, draws), each under its own draw of the sds."""
+        if parameters.rng is None:
+            return np.tile(self.prior.mean[None, :, None, None], (predictors, parameters.draws))
         levels, q = (
             min(self.codes.max() + 1, parameters.levels or len(self.codes)),
             len(self.prior.mean),

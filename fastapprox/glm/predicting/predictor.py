@@ -26,6 +26,7 @@ from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.pairs import projection_by_pairs
 from fastapprox.gaussian.projection import project
+from fastapprox.gaussian.scores import Scored
 from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.first_prior import with_levels
@@ -145,7 +146,13 @@ class RegressionPredictor(Predictor):
 
     def predict(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
         """Posterior predictive mean."""
-        return self._apply(q, X, offset, groups, self.family.predict, self.family.mean_shape)
+        family = self.family
+        return self._apply(q, X, offset, groups, family.predict, family.mean_shape, scores=True)
+
+    def mutual_information(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
+        """For a softmax, that of each row's class and the coefficients."""
+        family: Any = self.family
+        return self._apply(q, X, offset, groups, family.information, (), scores=True)
 
     def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
@@ -249,16 +256,24 @@ class RegressionPredictor(Predictor):
         groups: str,
         finish: Callable[..., Array],
         shape: tuple[int, ...],
+        scores: bool = False,
     ) -> Any:
-        """``finish(mean, variance)`` of each row's linear predictor."""
-        step = max(1, _HELD // self.predictors**2)
+        """``finish(mean, variance)`` of each row's linear predictor.
+
+        With ``scores``, it takes the variances of all classes' scores where those are independent.
+        """
+        scores = scores and self.predictors > 1 and isinstance(q._form, Scored)
+        step = max(1, _HELD // self.predictors ** (1 if scores else 2))
 
         def compute(new: NewRows) -> Array:
             if 0 < new.rows.n <= step:
-                return finish(*self._moments(q, new))
+                return finish(*(self._score_moments if scores else self._moments)(q, new))
             out = np.empty((new.rows.n, *shape))
             with using_threads():
-                moments = self._bulk_moments(q, len(out))
+                if scores:
+                    moments: Callable[[NewRows], Any] = partial(self._score_moments, q)
+                else:
+                    moments = self._bulk_moments(q, len(out))
                 for part in tiles(len(out), step=step):
                     out[part] = finish(*moments(new.take(part)))
             return out
@@ -337,6 +352,11 @@ class RegressionPredictor(Predictor):
             return partial(self._moments, q)
         by_pairs = projection_by_pairs(q, self.intercept, m)
         return lambda new: new.completed(*by_pairs(new.rows))
+
+    def _score_moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
+        """Shapes (n, m) and (n, m + 1)."""
+        with using_threads(), np.errstate(invalid="ignore", over="ignore"):
+            return new.completed(*project(q, new.rows, self.intercept, self.predictors, True))
 
     def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
         """Shapes (n,) and (n,); with m linear predictors, (n, m) and (n, m, m)."""

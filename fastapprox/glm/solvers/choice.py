@@ -22,7 +22,7 @@ _KEEPING_ROWS = 2.5e9  # the n x n form's handicap
 _SLOW_UPDATE = 2e10
 
 
-def _sparse_solver(objective: Regression, budget: float) -> SparseSolver | None:
+def sparse_solver(objective: Regression, budget: float) -> SparseSolver | None:
     """The sparse solver, if it costs no more than this."""
     rows, m = objective.rows, objective.predictors
     fixed = _SPARSE_OVERHEAD + (0 if objective.hyperparameters else _SEARCH_OVERHEAD)
@@ -69,7 +69,7 @@ def choose_solver(objective: Regression, method: str, settings: Settings) -> Sol
         if covariance == "auto" and size > AUTO_FULL and not (only_full or objective.flat_slopes):
             budget = max(core_cost(AUTO_FULL), _IMPLICIT_COST * m * rows.work)
         # The n x n form has more to do than factor, and keeps rows that an update must carry on.
-        if solver := _sparse_solver(objective, budget + wide * _KEEPING_ROWS):
+        if solver := sparse_solver(objective, budget + wide * _KEEPING_ROWS):
             _warn_of_growth(objective, solver.pattern.cost)
             return solver
         _warn_of_growth(objective, budget if wide or size > AUTO_FULL else 0)

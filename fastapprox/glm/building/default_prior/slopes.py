@@ -6,7 +6,8 @@
 3. Combinations of them that nearly cancel get more room (`collinear.py`).
 
 So the slopes are β = M⁻¹ D B z for standard normal z, where M, D and B come from those steps. Most
-designs need neither M nor B, and keep independent slopes.
+designs need neither M nor B, and keep independent slopes. Where those are too many for the data to
+pin each one, their common scale is learned (`learned.py`).
 """
 
 from collections.abc import Sequence
@@ -20,12 +21,14 @@ from fastapprox.design.pattern import Entries
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.factored import MOST_DENSE, Factored, Matrix, square_matrix
 from fastapprox.glm.building.default_prior.collinear import Sample, Widening, widenings
+from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, with_shared_unit
 from fastapprox.glm.building.default_prior.products import Spread, centred_products
 from fastapprox.glm.building.default_prior.sample import sample_of
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.known import FixedCorrelated
+from fastapprox.priors.terms import SharedScales
 from fastapprox.tabular.encoding import TermEncoding
 
 _EIGENVALUE_FLOOR = 0.05
@@ -44,11 +47,17 @@ class DefaultPrior(NamedTuple):
         The term of the slopes that correlate.
     products : ndarray
         The columns whose scale is that of their centred variables, and not their own.
+    learned : SharedScales or None
+        The term of the independent slopes, if their scale is learned.
+    shared : ndarray
+        The empty columns that have taken the scale of the others.
     """
 
     sd: Array
     tied: FixedCorrelated | None = None
     products: Array = np.arange(0)
+    learned: SharedScales | None = None
+    shared: Array = np.arange(0)
 
 
 def events_per_coefficient(likelihood: Likelihood, share: Array, count: float) -> Array:
@@ -166,21 +175,41 @@ def default_prior(
         else:
             spread = centred
             shear = _among(shear, chosen)
-    sd = likelihood.unit * _widths(likelihood, spread, inclusion) / spread.scale
+    widths = likelihood.unit * _widths(likelihood, spread, inclusion)
+    sd = widths / spread.scale
+    crowding = Crowding.of(likelihood, columns, chosen)
 
     found: list[Widening] = []
     shears = None if shear is None else _shears(shear, len(chosen))
-    if floor := _eigenvalue_floor(likelihood, len(chosen)):
+    if floor := _eigenvalue_floor(likelihood, len(chosen)) * crowding.widening:
         X, weights = sample_of(design.rows, chosen, likelihood.data.y, likelihood.data.weight)
         if len(weights):
             sample = Sample(X if shears is None else X @ shears[1], weights, intercept)
             own = spread.scale[chosen], spread.varied[chosen], sd[chosen]
             found = list(widenings(sample, *own, floor))
-    if shear is None and not found:
-        return DefaultPrior(sd)
+    default = DefaultPrior(sd)
+    free = chosen
+    if shear is not None or found:
+        sheared = [] if shear is None else [shear.i, shear.j]
+        tied = np.unique(np.concatenate([*sheared, *(each.columns for each in found)]))
+        precision = _precision(tied, shears or _shears(None, len(chosen)), sd[chosen], found)
+        term = FixedCorrelated(chosen[tied] + intercept, np.zeros(len(tied)), precision)
+        default = DefaultPrior(sd, term, chosen[:0] if shear is None else chosen[shear.j])
+        free = np.delete(chosen, tied)
+    if not crowding.learning:
+        return default
 
-    sheared = [] if shear is None else [shear.i, shear.j]
-    tied = np.unique(np.concatenate([*sheared, *(each.columns for each in found)]))
-    precision = _precision(tied, shears or _shears(None, len(chosen)), sd[chosen], found)
-    term = FixedCorrelated(chosen[tied] + intercept, np.zeros(len(tied)), precision)
-    return DefaultPrior(sd, term, chosen[:0] if shear is None else chosen[shear.j])
+    if len(free) < len(chosen):
+        crowding = Crowding.of(likelihood, columns, free)
+    own_widths = widths[free]
+    variance = float(spread.share[free] @ own_widths**2) / likelihood.unit**2
+    if not (crowding.learning and variance):
+        return default
+    scale = spread.scale[free]
+    if not isinstance(design.encoding, TermEncoding):  # whose variables have units of their own
+        scale, empty = with_shared_unit(spread.scale, columns, free, crowding)
+        default = default._replace(shared=free[empty])
+    name = "sd(slopes)" if len(chosen) == len(inclusion) else "sd(other slopes)"
+    sds = own_widths / scale
+    learned = learned_term(name, free + intercept, sds, own_widths, variance**0.5, crowding)
+    return default._replace(learned=learned)

@@ -1,0 +1,110 @@
+"""The default prior's scale, where there are too many slopes for the data to pin each one.
+
+Together they then tell how large a slope tends to be, so their common sd is learned. Nothing
+switches at a threshold. As columns are added, first the room for narrow directions fades out, since
+it would tie the slopes together. Then the limits on the learned sd open out from the fixed default.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.priors.default_scale import DefaultScale
+from fastapprox.priors.terms import SharedScales
+
+# Each pair spans both stages: the learning begins at its geometric mean.
+_COEFFICIENTS = 25, 144
+_EVENTS_FOR_EACH = 14.0, 3.5
+_MOST_WIDENING = 10.0  # of the sd, over the fixed default
+_MOST_NARROWING = 1000.0
+_SAME_UNIT = 8.0  # rare columns whose scales are within this factor of their median share it
+
+
+class Crowding(NamedTuple):
+    """How far the slopes outnumber what the data can pin.
+
+    Attributes
+    ----------
+    degree : float
+        From 0 to 1.
+    coefficients, events : float
+        The slopes that some row informs, and the events in all the rows.
+    """
+
+    degree: float = 0.0
+    coefficients: float = 0.0
+    events: float = 0.0
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, columns: ColumnStatistics, chosen: Array) -> "Crowding":
+        """That of the ``chosen`` columns."""
+        family = likelihood.family
+        if family.predictors * len(chosen) <= _COEFFICIENTS[0]:
+            return cls()
+        informed = np.count_nonzero((columns.high > columns.low)[chosen])
+        coefficients = family.predictors * max(int(informed), 1)
+        events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
+        degree = min(
+            _between(coefficients, *_COEFFICIENTS),
+            _between(events / coefficients, *_EVENTS_FOR_EACH),
+        )
+        return cls(degree, coefficients, events)
+
+    @property
+    def widening(self) -> float:
+        """The factor on the eigenvalue below which a direction counts as narrow."""
+        return 0.0 if self.degree >= 0.5 else 1e-12 ** ((2 * self.degree) ** 3)
+
+    @property
+    def learning(self) -> float:
+        """From 0, for a fixed sd, to 1, for one that is free."""
+        return max(2 * self.degree - 1, 0.0)
+
+
+def _between(value: float, first: float, last: float) -> float:
+    """The share of the way from ``first`` to ``last``, on a log scale."""
+    return min(max(math.log(value / first) / math.log(last / first), 0.0), 1.0)
+
+
+def with_shared_unit(
+    scale: Array, columns: ColumnStatistics, own: Array, crowding: Crowding
+) -> tuple[Array, Array]:
+    """The scales of the columns ``own``, and which of those now have one in common.
+
+    Words and hashed features are rare columns in one unit. Their own scales differ by chance, or by
+    a weighting that the user meant; and an empty column has none.
+    """
+    scale = scale[own]
+    nonzero = columns.nonzero[own]
+    rare = np.flatnonzero((nonzero > 0) & (nonzero < columns.weight / 2))
+    if len(rare) < np.count_nonzero(nonzero) / 2:
+        return scale, np.zeros(len(own), bool)
+    common = float(np.median(scale[rare]))
+    band = _SAME_UNIT**crowding.learning
+    scale[rare] /= np.clip(scale[rare] / common, 1 / band, band)
+    empty = nonzero == 0
+    scale[empty] = common**crowding.learning
+    return scale, empty
+
+
+def learned_term(
+    name: str, positions: Array, sd: Array, widths: Array, spread: float, crowding: Crowding
+) -> SharedScales:
+    """The term for slopes whose fixed default would be ``sd``, or ``widths`` on scaled columns.
+
+    That default would give the linear predictor the sd ``spread``, in its own unit. The learned
+    sd stays above what the events could tell from zero, or the intervals would collapse.
+    """
+    default = float(widths.mean())
+    detectable = (2 * crowding.coefficients) ** 0.25 / math.sqrt(crowding.events)
+    lowest = min(max(detectable / spread, 1 / _MOST_NARROWING), 1.0)
+    low = default * lowest**crowding.learning
+    high = default * _MOST_WIDENING**crowding.learning
+    # A search is quicker from a narrow prior, under which each fit is easy.
+    start = min(max(default * 2 / spread, low), default)
+    scale = DefaultScale(name, math.log(start), math.log(low), math.log(high), None, True)
+    return SharedScales(positions, (scale,), np.zeros(len(positions), np.intp), sd / default)

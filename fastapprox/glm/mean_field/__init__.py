@@ -1,0 +1,1 @@
+"""Fast fits of large regressions, with coefficients that are independent along some axes."""

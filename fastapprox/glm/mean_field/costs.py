@@ -1,0 +1,101 @@
+"""Where a mean field serves, and whether it pays. Costs are in the multiply-adds of BLAS."""
+
+import numpy as np
+
+from fastapprox.design.pattern import SPARSE_COST, core_cost
+from fastapprox.glm.likelihoods.pointwise import Pointwise
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.choice import sparse_solver
+from fastapprox.inference.settings import AUTO_FULL
+
+# What an exact fit may cost before it counts as slow: about half a second, and five seconds.
+BRIEF = 1e10
+LONG = 1e11
+_GAIN = 3  # the least factor by which a mean field must be the faster
+_FACTORS = {"laplace": 4, "vi": 16, "ep": 16}  # the work of a fit, in factorisations
+_TRIALS = 6  # fits in a search for the prior's scales
+_PAIR_POINTS = 8000  # VI's averages for each row and pair of classes, in all its sweeps
+_PRODUCTS = 60  # with the rows, in a mean-field fit
+_CLASS_POINTS = 8000  # its averages for each row and class
+_ROWS_FOR_LAPLACE = 20  # for each coefficient; with fewer, the mode is seldom near the mean
+_SMALL = 1e7  # rows times the square of the coefficients
+
+
+def is_small(objective: Regression) -> bool:
+    """A quick test that spares most fits all the others."""
+    return objective.rows.n * objective.dim**2 < _SMALL
+
+
+def obstacle(objective: Regression) -> str | None:
+    """What the model has that a mean field does not serve, if anything."""
+    if objective.levels:
+        return "group effects"
+    if objective.flat_slopes:
+        return "a flat prior"
+    likelihood = objective.likelihood
+    if objective.terms.spiked or not all(each.empirical for each in objective.hyperparameters):
+        return "a prior that is not normal"
+    plain = objective.predictors > 1 or isinstance(likelihood.family, Pointwise)
+    if likelihood.dispersion or not plain or type(objective) is not Regression:
+        return "parameters besides the coefficients"
+    return None
+
+
+def touched_columns(objective: Regression) -> int:
+    """One linear predictor's coefficients that the rows inform."""
+    rows = objective.rows
+    if not rows.sparse or objective.density is None:
+        return rows.p
+    return int(np.count_nonzero(objective.density)) + rows.intercept
+
+
+def factor_cost(objective: Regression, size: int) -> float:
+    """That of forming and inverting a dense precision of this size."""
+    rows = objective.rows
+    products = rows.n * size**2 / 2
+    if rows.sparse:
+        products = SPARSE_COST * (objective.predictors * rows.entries) ** 2 / (2 * rows.n)
+    return products + core_cost(size)
+
+
+def mean_field_cost(objective: Regression) -> float:
+    """That of a whole fit."""
+    rows = objective.rows
+    p = touched_columns(objective)
+    classes = objective.predictors + 1
+    if rows.sparse:
+        return classes * (_PRODUCTS * SPARSE_COST * (rows.entries + 4 * p) + _CLASS_POINTS * rows.n)
+    rotation = 2 * rows.n * p**2 + 8 * p**3
+    return rotation + rows.n * (_PRODUCTS * p * max(classes, 8) + _CLASS_POINTS * classes)
+
+
+def is_slow(objective: Regression, method: str, patience: float) -> bool:
+    """Whether the method, with a dense covariance, costs over ``patience`` and a mean field."""
+    rows = objective.rows
+    predictors = objective.predictors
+    p = touched_columns(objective)
+    size = predictors * (min(p, rows.n) if rows.in_memory else p)
+    cost = _FACTORS[method] * factor_cost(objective, size)
+    if method == "vi" and predictors > 1:
+        cost += _PAIR_POINTS * rows.n * predictors**2
+    if objective.hyperparameters:
+        cost *= _TRIALS
+    gains = cost > _GAIN * mean_field_cost(objective)
+    return gains and (cost > patience or size > AUTO_FULL)
+
+
+def has_quick_factor(objective: Regression, patience: float) -> bool:
+    """Whether the precision is so sparse that a fit with its factor would be quick."""
+    return sparse_solver(objective, patience / _FACTORS["vi"]) is not None
+
+
+def suits_fit(objective: Regression) -> bool:
+    """Whether `fit` should go straight to a mean field."""
+    if is_small(objective) or obstacle(objective) or objective.likelihood.family.quadratic:
+        return False
+    coefficients = objective.predictors * touched_columns(objective)
+    learns = bool(objective.hyperparameters)
+    if learns or objective.rows.n < _ROWS_FOR_LAPLACE * coefficients:
+        return is_slow(objective, "vi", BRIEF) and (learns or not has_quick_factor(objective, LONG))
+    dense_classes = objective.predictors > 1 and not objective.rows.sparse
+    return dense_classes and is_slow(objective, "laplace", LONG)

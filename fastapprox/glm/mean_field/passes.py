@@ -1,0 +1,164 @@
+"""The two passes of a mean-field fit: the rows' expected loss, and a product with its Hessian."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block
+from fastapprox.design.curvature import weigh
+from fastapprox.design.rows import Pass, Sums
+from fastapprox.gaussian.scores import Scores
+from fastapprox.glm.likelihoods.family import Family, Responses, weighted
+from fastapprox.glm.likelihoods.pointwise import Pointwise
+from fastapprox.glm.mean_field.coordinates import Coordinates
+from fastapprox.glm.objective import Regression
+from fastapprox.kernels.families.softmax_independent import expected_terms, workspace
+from fastapprox.kernels.runtime.jit import frozen
+
+_POINTS = 16  # for each class of each row
+_POINT_SETS = 4096
+
+
+class Expected(NamedTuple):
+    """The rows' loss under a mean field.
+
+    Attributes
+    ----------
+    loss : float
+    gradient : ndarray of shape (dim,)
+    precisions : ndarray of shape (K, p)
+        The curvature in each class's score, along each coordinate.
+    tau : per-row values
+        As `Curvature` takes them.
+    """
+
+    loss: float
+    gradient: Array
+    precisions: Array
+    tau: PerRow
+
+
+@functools.lru_cache(4)
+def _points(classes: int) -> Array:
+    """Sets of standard normal values: stratified, in opposite pairs, and each in its own order."""
+    rng = np.random.default_rng(0)
+    sets = _POINT_SETS + classes
+    pairs = _POINTS // 2
+    within = rng.permuted(np.tile((np.arange(sets) + 0.5) / sets, (pairs, 1)), axis=1).T
+    sizes = ndtri(0.5 + (np.arange(pairs) + within) / _POINTS)
+    half = rng.permuted(sizes, axis=1) * rng.choice([-1, 1], sizes.shape)
+    return frozen(np.ascontiguousarray(np.hstack([half, -half])))
+
+
+def _point_sets(objective: Regression) -> PerRow:
+    """The first of each row's sets of points.
+
+    Rows differ in their points, so that their errors cancel. The choice is a hash of the row's
+    values, so it does not depend on the rows' order, nor on how they are divided into blocks.
+    """
+    rows = objective.rows
+    extent = objective.extent[: rows.p]
+    direction = np.random.default_rng(0).random(rows.p) / np.where(extent > 0, extent, 1)
+    return rows.map(
+        lambda mixed: np.floor(mixed[:, 0] * 1e7) % _POINT_SETS, (), rows.times(direction)
+    )
+
+
+def _one_predictor(
+    family: Pointwise, eta: Array, variance: Array, data: Responses
+) -> tuple[float, Array, Array, Array]:
+    mean = eta[:, 0].astype(np.float64)
+    if data.offset is not None:
+        mean += data.offset
+    with np.errstate(over="ignore", invalid="ignore"):
+        terms = family.expected(mean, variance[:, 0].astype(np.float64), data.y)
+        loss, slope, tau = weighted(terms[:3], data.weight)
+        return float(loss.sum()), slope[:, None], tau[:, None], tau
+
+
+def _classes(
+    eta: Array, variances: Array, data: Responses, sets: Array
+) -> tuple[float, Array, Array, Array]:
+    weight = frozen(np.ones(len(eta))) if data.weight is None else data.weight
+    variances = variances.astype(eta.dtype, copy=False)
+    curvatures = np.empty_like(variances)
+    tau = np.empty(variances.shape)
+    classes = variances.shape[1]
+    points = _points(classes), sets.astype(np.int64)
+    loss = expected_terms(
+        eta, variances, data.y, weight, *points, curvatures, tau, workspace(classes)
+    )
+    return loss, eta, curvatures, tau
+
+
+@dataclass(frozen=True)
+class Passes:
+    """A likelihood in a mean field's coordinates."""
+
+    coordinates: Coordinates
+    family: Family
+    data: Responses
+    point_sets: PerRow | None
+
+    @classmethod
+    def of(cls, objective: Regression) -> "Passes":
+        """For this objective's likelihood."""
+        likelihood = objective.likelihood
+        sets = _point_sets(objective) if objective.predictors > 1 else None
+        return cls(Coordinates.of(objective), likelihood.family, likelihood.data, sets)
+
+    def _columns(self, vector: Array) -> Array:
+        return np.ascontiguousarray(vector.reshape(self.family.predictors, -1).T)
+
+    def expected(self, mean: Array, scores: Scores | None) -> Expected:
+        """The expectation under N(mean, scores); without ``scores``, the values at ``mean``."""
+        family = self.family
+        read = self.coordinates.read
+        columns = self._columns(mean)
+        p, predictors = columns.shape
+        # With one linear predictor, the first class has no variance and the same curvature.
+        classes = predictors + 1 if predictors > 1 else 1
+        spread = None if scores is None else scores.score_variances[-classes:].T.copy()
+
+        def step(total: Sums, block: Block, sets: Array, *vectors: Array) -> Array:
+            piece = read(block)
+            data = Responses(*vectors)
+            eta = piece.times(columns)
+            if spread is None:
+                variances = np.zeros((len(eta), classes))
+            else:
+                variances = piece.squares_times(spread)
+            if isinstance(family, Pointwise):
+                loss, slopes, curvatures, tau = _one_predictor(family, eta, variances, data)
+            else:
+                loss, slopes, curvatures, tau = _classes(eta, variances, data, sets)
+            total[0] += loss
+            if loss < np.inf:
+                total[1] += piece.transposed(slopes)
+                total[2] += piece.squares_transposed(curvatures)
+            return tau
+
+        def zero() -> Sums:
+            return Sums([0.0, np.zeros((p, predictors)), np.zeros((p, classes))])
+
+        work = Pass(step, zero, family.tau_shape, cost=4)
+        totals, tau = self.coordinates.scan(work, classes, self.point_sets, *self.data)
+        loss, gradient, precisions = totals
+        precisions = np.broadcast_to(precisions.T, (predictors + 1, p))
+        return Expected(loss, gradient.T.ravel(), precisions, tau)
+
+    def curvature_times(self, tau: PerRow, vector: Array) -> Array:
+        """Zᵀ W Z times a vector."""
+        read = self.coordinates.read
+        columns = self._columns(vector)
+
+        def step(total: Array, block: Block, tau: Array) -> None:
+            piece = read(block)
+            total += piece.transposed(weigh(tau, piece.times(columns)))
+
+        work = Pass(step, lambda: np.zeros(columns.shape))
+        return self.coordinates.scan(work, columns.shape[1], tau)[0].T.ravel()

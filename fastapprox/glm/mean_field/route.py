@@ -1,0 +1,203 @@
+"""The part that a mean field plays in a regression's fit: all of it, its start, or none."""
+
+from dataclasses import dataclass, replace
+
+from fastapprox._arguments import check_size, check_square_size
+from fastapprox._types import Array
+from fastapprox.gaussian.deferred import Deferred
+from fastapprox.gaussian.scores import Scored
+from fastapprox.glm.building.prior import as_used
+from fastapprox.glm.diagnosing.doubts import crowded
+from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.engine import fit_regression
+from fastapprox.glm.hierarchy.hierarchical import limit_notes
+from fastapprox.glm.mean_field import costs
+from fastapprox.glm.mean_field.passes import Passes
+from fastapprox.glm.mean_field.sweeps import Point, Sweeper
+from fastapprox.glm.mean_field.touched import Touched
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.choice import sparse_solver
+from fastapprox.glm.solvers.dense import DenseSolver
+from fastapprox.glm.solvers.solver import Solver
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import AUTO_FULL, Settings
+from fastapprox.kernels.runtime.threads import limit_blas
+from fastapprox.priors.default_scale import is_default_alone
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.prior import Prior
+
+_MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
+_WORKING_VECTORS = 24  # of the coefficients' length, which the sweeps hold at once
+_LOW_EVIDENCE = "The log evidence is mean-field VI's bound, which correlated columns leave low."
+_SMALL_SDS = (
+    "The sds may be far too small: this model is too large for a full covariance, and a Dask X has "
+    "no implicit form. For the sds, use an X in memory."
+)
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Where the sweeps on the touched columns ended. ``values`` are the learned scales."""
+
+    touched: Touched
+    sweeper: Sweeper
+    point: Point
+    values: Array
+    converged: bool
+
+    @property
+    def mean(self) -> Array:
+        """All the coefficients."""
+        theta = self.sweeper.passes.coordinates.to_coefficients(self.point.field.mean)
+        return self.touched.whole_point(theta)
+
+
+def _held(objective: Regression, values: Array) -> Regression:
+    """The objective whose prior has these scales, and nothing left to learn."""
+    if not objective.hyperparameters:
+        return objective
+    return replace(objective, prior=objective.prior_at(values), terms=Prior(()))
+
+
+def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
+    """Mean-field VI, or the ``mode``. VI learns any scales, since the mode would misjudge them."""
+    limit_blas()
+    touched = Touched.of(objective)
+    narrow = touched.narrow
+    remedy = "Use fewer columns, or merge the rare classes."
+    check_size((_WORKING_VECTORS, narrow.dim), f"A fit of {narrow.dim:,} coefficients", remedy)
+    passes = Passes.of(narrow)
+    start = narrow.start()
+    if settings.start is not None:  # From a poor start, Newton's method crawls.
+        given = touched.narrow_point(settings.start)
+        if narrow.evaluate(given).loss <= narrow.evaluate(start).loss:
+            start = given
+
+    values = narrow.terms.start
+    learned = True
+    if narrow.hyperparameters or not mode:
+        sweeper = Sweeper(narrow, passes, averaged=True)
+        point, learned = sweeper.run(start, settings)
+        values = point.field.values
+        if not mode:
+            return _Found(touched, sweeper, point, values, learned)
+        start = passes.coordinates.to_coefficients(point.field.mean)
+    sweeper = Sweeper(_held(narrow, values), passes, averaged=False)
+    point, converged = sweeper.run(start, settings)
+    return _Found(touched, sweeper, point, values, learned and converged)
+
+
+def _exact_solver(objective: Regression) -> Solver | None:
+    """A solver whose one factorisation is affordable beside the mean field's fit."""
+    budget = max(costs.BRIEF / 4, costs.mean_field_cost(objective))
+    if not objective.rows.in_memory:  # which leaves no other way
+        budget = float("inf")
+    elif not objective.rows.sparse:  # which an implicit form would have to copy
+        budget = max(costs.LONG, 3 * budget)
+    if solver := sparse_solver(objective, min(budget, costs.factor_cost(objective, objective.dim))):
+        return solver
+    affordable = costs.factor_cost(objective, objective.dim) <= budget
+    return DenseSolver() if affordable and objective.dim <= AUTO_FULL else None
+
+
+def _finished(found: _Found, settings: Settings) -> Fit:
+    """The fit, with the field's own covariance if its sds will do, and else that of its sites."""
+    sweeper = found.sweeper
+    point = found.point
+    objective = _held(found.touched.whole, found.values)
+    field = sweeper.passes.coordinates.form(point.field.scores)
+    fit = Fit(found.mean, field, sweeper.log_evidence(point), found.converged)
+    if settings.covariance == "kronecker":
+        return fit
+    classes_on_axes = objective.predictors > 1 and not objective.rows.sparse
+    if classes_on_axes and sweeper.variance_ratio(point) <= _MOST_VARIANCE_RATIO:
+        return fit
+
+    solver = _exact_solver(objective)
+    inverse = solver and solver.invert(objective, point.rows.tau, None, settings.tol)
+    if inverse:
+        form = inverse[0]
+    elif objective.rows.in_memory:
+        operator = _held(found.touched.narrow, found.values).operator(point.rows.tau)
+        form = found.touched.whole_form(Deferred(operator, field).owned(), objective.prior)
+        if settings.mean_field:  # which leaves the draws until an sd is read
+            return replace(fit, form=form, notes=(_LOW_EVIDENCE,))
+    else:
+        return replace(fit, warnings=(_SMALL_SDS,))
+    # For a quadratic loss, the two determinants are all that the evidences differ by.
+    gain = (found.touched.whole_form(field, objective.prior).log_det - form.log_det) / 2
+    evidence = fit.log_evidence + gain
+    return replace(fit, form=form, log_evidence=evidence, log_evidence_se=form.log_det_se / 2)
+
+
+def _with_scales(fit: Fit, found: _Found) -> Fit:
+    """With what the mean field learned of the prior."""
+    objective = found.touched.whole
+    hyperparameters = objective.hyperparameters
+    if not hyperparameters:
+        return fit
+    scales = objective.natural(found.values)
+    doubt = crowded(objective)
+    return replace(
+        fit,
+        prior=as_used(objective.prior_at(found.values), objective.width),
+        hyper=Hyper([each.name for each in hyperparameters], scales, scales[None]),
+        converged=fit.converged and found.converged,
+        notes=(*limit_notes(hyperparameters, found.values), *fit.notes),
+        warnings=(*fit.warnings, doubt) if doubt else fit.warnings,
+    )
+
+
+def _check_kronecker(objective: Regression) -> None:
+    obstacle = (
+        "a sparse X, or large factors" if objective.rows.sparse else costs.obstacle(objective)
+    )
+    if obstacle:
+        raise ValueError(f'covariance="kronecker" does not serve {obstacle}. Use "auto".')
+    check_square_size(objective.rows.p, 'covariance="kronecker"', 'Use "auto", or fewer columns.')
+
+
+def _is_whole_fit(objective: Regression, method: str, settings: Settings) -> bool:
+    if settings.mean_field or settings.covariance == "kronecker":
+        return True
+    if settings.covariance != "auto" or method == "ep":
+        return False
+    classes = objective.predictors > 1
+    if not objective.rows.sparse:
+        return classes and costs.is_slow(objective, method, costs.LONG)
+    # Otherwise the plain implicit form serves, but it has no VI for over two classes.
+    source = objective.prior.source
+    continues = source is not None and isinstance(source._form, Scored)
+    if not (
+        continues or is_default_alone(objective.hyperparameters) or (classes and method == "vi")
+    ):
+        return False
+    slow = continues or costs.is_slow(objective, method, costs.LONG)
+    return slow and not costs.has_quick_factor(objective, costs.LONG)
+
+
+def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
+    """Fit by the method of this name, with the help of a mean field where that would be slow."""
+    if settings.covariance == "kronecker":
+        _check_kronecker(objective)
+    elif costs.is_small(objective) or settings.draws is not None or costs.obstacle(objective):
+        return fit_regression(objective, method, settings)
+
+    mode = method == "laplace"
+    if _is_whole_fit(objective, method, settings):
+        found = _sweep(objective, settings, mode)
+        fit = _with_scales(_finished(found, settings), found)
+        notes = overdispersion(objective, fit.mean, objective.centring) if fit.converged else ()
+        return replace(fit, notes=(*fit.notes, *notes))
+
+    # The default prior's scale is learned here, and then held. On dense rows with many classes,
+    # the Kronecker form also finds the mode far sooner than the others could.
+    learns = is_default_alone(objective.hyperparameters)
+    steers = mode and objective.predictors > 1 and not objective.rows.sparse
+    if not ((learns or steers) and costs.is_slow(objective, method, costs.BRIEF)):
+        return fit_regression(objective, method, settings)
+    if objective.hyperparameters and not learns:
+        return fit_regression(objective, method, settings)
+    found = _sweep(objective, replace(settings, max_iter=None), steers)
+    settings = replace(settings, start=found.mean, start_form=None)
+    return _with_scales(fit_regression(_held(objective, found.values), method, settings), found)

@@ -1,0 +1,289 @@
+"""Mean-field VI, in which the prior's scales move along with the Gaussian.
+
+One sweep is a pass for the rows' expected loss, and then
+
+    variances  ← those that match the curvature along each coordinate
+    mean       ← a Newton step, by conjugate gradients that the variances precondition
+    scales     ← a step on their score, which the mean and the variances follow.
+
+The three feed one another, so plain sweeps converge slowly. Anderson's mixing speeds them up, and
+a step that lowers the ELBO is shortened. With the rows' variances left out, the same sweeps find
+the mode.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.gaussian.scores import Scores
+from fastapprox.glm.mean_field.coordinates import Coordinates
+from fastapprox.glm.mean_field.passes import Expected, Passes
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.settings import Settings
+from fastapprox.optimize.anderson import Anderson
+from fastapprox.optimize.conjugate_gradients import conjugate_gradients
+from fastapprox.priors.hyperparameters import limits
+from fastapprox.priors.prior import GaussianPrior
+from fastapprox.priors.terms import Moments
+
+_MOST_SWEEPS = 100
+_MOST_HALVINGS = 30
+_MOST_PRODUCTS = 200  # in one solve
+_MIXED_SWEEPS = 4  # older ones come from too far away to help
+_NEWTON_RESIDUAL = 0.1  # the share of its squared residual that a Newton step may leave
+_PROBE_RESIDUAL = 0.01
+_LONGEST_STEP = math.log(2)  # in a log sd
+# The fixed points put the means about this many times the default tol from those of exact averages.
+_ERROR_PER_TOL = 40.0
+_ROUNDING = 1e-5  # sds in each coordinate, from products in float32
+
+
+class Field(NamedTuple):
+    """A mean field in its `Coordinates`, and the values of the prior's hyperparameters."""
+
+    mean: Array
+    scores: Scores
+    values: Array
+
+
+@dataclass(frozen=True)
+class _Prior:
+    """A prior, as seen in a mean field's coordinates."""
+
+    given: GaussianPrior
+    coordinates: Coordinates
+    predictors: int
+
+    @cached_property
+    def precisions(self) -> Array:
+        axes = self.coordinates.axes
+        return self.given.precision.class_precisions(self.predictors, axes.matrix if axes else None)
+
+    def times(self, move: Array) -> Array:
+        product = self.given.precision.times(self.coordinates.to_coefficients(move))
+        return self.coordinates.gradient_from_coefficients(product)
+
+    def penalty(self, mean: Array) -> tuple[float, Array]:
+        penalty, gradient = self.given.penalty(self.coordinates.to_coefficients(mean))
+        return float(penalty), self.coordinates.gradient_from_coefficients(gradient)
+
+
+@dataclass(frozen=True)
+class Point:
+    """A field, with the rows' loss and the prior there."""
+
+    field: Field
+    rows: Expected
+    prior: _Prior
+
+    @cached_property
+    def penalty(self) -> tuple[float, Array]:
+        """The prior's part of the loss at the mean, and its gradient."""
+        return self.prior.penalty(self.field.mean)
+
+    @cached_property
+    def matched(self) -> Scores:
+        """The variances that the curvature here asks for."""
+        return Scores.matching(self.rows.precisions + self.prior.precisions)
+
+    @cached_property
+    def informed(self) -> float:
+        """The effective number of coefficients, but at least one."""
+        left = np.vdot(self.prior.precisions, self.matched.score_variances)
+        return max(self.matched.dim - float(left), 1.0)
+
+
+@dataclass(frozen=True)
+class Sweeper:
+    """The sweeps for one objective. Unless they are ``averaged`` they seek the mode."""
+
+    objective: Regression
+    passes: Passes
+    averaged: bool
+
+    def _prior_at(self, values: Array) -> _Prior:
+        objective = self.objective
+        return _Prior(objective.prior_at(values), self.passes.coordinates, objective.predictors)
+
+    def evaluate(self, field: Field) -> Point:
+        """One pass over the rows."""
+        rows = self.passes.expected(field.mean, field.scores if self.averaged else None)
+        return Point(field, rows, self._prior_at(field.values))
+
+    def first(self, start: Array) -> Point:
+        """At these coefficients, with the variances that the curvature there gives."""
+        mean = self.passes.coordinates.from_coefficients(start)
+        values = self.objective.terms.start
+        rows = self.passes.expected(mean, None)
+        prior = self._prior_at(values)
+        scores = Scores.matching(rows.precisions + prior.precisions)
+        return Point(Field(mean, scores, values), rows, prior)
+
+    def log_evidence(self, point: Point) -> float:
+        """The ELBO, or else Laplace's estimate."""
+        loss = point.rows.loss + point.penalty[0]
+        scores = point.field.scores
+        if self.averaged:
+            loss += (
+                float(np.vdot(point.prior.precisions, scores.score_variances)) - scores.dim
+            ) / 2
+        # The objective's own constant is that of the prior at the hyperparameters' first values.
+        loss += point.prior.given.constant - self.objective.prior.constant
+        return self.objective.log_integral(loss, self.passes.coordinates.form(scores))
+
+    def _height(self, point: Point) -> float:
+        """What the sweeps maximise."""
+        return self.log_evidence(point) if self.averaged else -point.rows.loss - point.penalty[0]
+
+    def _solve(self, point: Point, white: Array, residual: float) -> Array:
+        """(Rᵀ H R)⁻¹ white, for the Hessian H and the root R of the matched variances."""
+        scores = point.matched
+
+        def times(columns: Array) -> Array:
+            move = scores.color(columns[:, 0])
+            product = self.passes.curvature_times(point.rows.tau, move) + point.prior.times(move)
+            return scores.color_transpose(product)[:, None]
+
+        ones = np.ones(len(white))
+        stops = 0.0, 0.0, residual, _MOST_PRODUCTS
+        return conjugate_gradients(times, ones, ones, white[:, None], *stops).x[:, 0]
+
+    def variance_ratio(self, point: Point) -> float:
+        """The coefficients' variances under the whole Hessian over the field's, on average.
+
+        One solve gives it, for their sum in sds with random signs.
+        """
+        form = self.passes.coordinates.form(point.matched)
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], form.dim)
+        white = form.root_of(signs / np.sqrt(form.variances()))
+        return float(white @ self._solve(point, white, _PROBE_RESIDUAL) / (white @ white))
+
+    def _next_values(self, point: Point, mean: Array) -> Array:
+        """MacKay's step: Fisher's, with each informed coefficient counted as fully informed."""
+        objective = self.objective
+        coordinates = self.passes.coordinates
+        theta = coordinates.to_coefficients(mean)
+        form = coordinates.form(point.matched)
+        moments = Moments(theta, form, theta, objective.predictors, objective.rows.n)
+        score = objective.terms.score(point.field.values, moments)
+        excess = score.gradient / np.maximum(score.informed, 1e-12)
+        steps = np.log(np.maximum(1 + excess, 1e-12)) / 2
+        steps = np.clip(steps, -_LONGEST_STEP, _LONGEST_STEP)
+        return np.clip(point.field.values + steps, *limits(objective.hyperparameters))
+
+    def _proposal(self, point: Point, learns: bool) -> tuple[Field, float]:
+        """The field that one sweep gives, and the length of its Newton step in sds."""
+        white = -point.matched.color_transpose(point.rows.gradient + point.penalty[1])
+        solved = self._solve(point, white, _NEWTON_RESIDUAL)
+        mean = point.field.mean + point.matched.color(solved)
+        length = math.sqrt(max(float(white @ solved), 0))
+        if not (learns and len(point.field.values)):
+            return Field(mean, point.matched, point.field.values), length
+        values = self._next_values(point, mean)
+        prior = self._prior_at(values)
+        scores = Scores.matching(point.rows.precisions + prior.precisions)
+        mean = mean - scores.solve(prior.penalty(mean)[1] - point.prior.penalty(mean)[1])
+        return Field(mean, scores, values), length
+
+    def _distance(self, point: Point, proposal: Field, length: float) -> float:
+        """The size of a sweep's change, in sds; for VI, that for each informed coefficient."""
+        if not self.averaged:
+            return length
+        log_sds = (_log_variances(proposal.scores) - _log_variances(point.field.scores)) / 2
+        largest = max(length, float(np.linalg.norm(log_sds))) / math.sqrt(point.informed)
+        # The scales' steps shrink by about half in a sweep, so twice the latest is left.
+        return max(largest, 2 * float(np.abs(proposal.values - point.field.values).max(initial=0)))
+
+    def _ascended(self, point: Point, target: Array, least: float) -> tuple[Point, bool] | None:
+        """The first point high enough on the way back from ``target``, and if it is the target."""
+        here = _packed(point.field)
+        for halvings in range(_MOST_HALVINGS):
+            with np.errstate(over="ignore", invalid="ignore"):
+                trial = self.evaluate(self._unpacked(target))
+                if self._height(trial) >= least:
+                    return trial, halvings == 0
+            target = (here + target) / 2
+        return None
+
+    def _unpacked(self, vector: Array) -> Field:
+        objective = self.objective
+        last = len(vector) - len(objective.hyperparameters)
+        variances = np.exp(vector[objective.dim : last]).reshape(-1, objective.rows.p)
+        if objective.predictors == 1:
+            variances = np.vstack([np.zeros_like(variances), variances])
+        values = np.clip(vector[last:], *limits(objective.hyperparameters))
+        return Field(vector[: objective.dim], Scores(variances), values)
+
+    def _tolerance(self, tol: float) -> float:
+        if self.averaged:
+            return _ERROR_PER_TOL * tol
+        return max(tol, _ROUNDING * math.sqrt(self.objective.dim))
+
+    def run(self, start: Array, settings: Settings) -> tuple[Point, bool]:
+        """The last point, and whether the sweeps converged."""
+        point = self.first(start)
+        history = None
+        for sweep in range(settings.max_iter or _MOST_SWEEPS):
+            # The first point says nothing of the scales, and its loss is not yet the averaged one.
+            proposal, length = self._proposal(point, learns=sweep > 0)
+            distance = self._distance(point, proposal, length)
+            settings.report(distance)
+            if sweep and distance <= self._tolerance(settings.tol):
+                return self._last(point, proposal), True
+            if not sweep and self.averaged:
+                point = self.evaluate(point.field)
+
+            latest = _packed(point.field), _packed(proposal)
+            if history is None or sweep < 2 or not self.averaged:
+                history = Anderson(latest)
+            else:
+                products = partial(_residual_products, _scales(point))
+                history = Anderson(history.vectors[2 - 2 * _MIXED_SWEEPS :]).extended(
+                    *latest, products
+                )
+            mixed = sum(w * v for w, v in zip(history.weights(), history.vectors, strict=True))
+            # On the fixed points the curvature is not quite the ELBO's slope in the variances.
+            least = self._height(point) - 0.1 - 0.005 * point.informed * self.averaged
+            if (found := self._ascended(point, mixed, least)) is None:
+                break
+            point, whole = found
+            if not whole:
+                history = None
+        return point, False
+
+    def _last(self, point: Point, proposal: Field) -> Point:
+        """The mode is worth one more pass. VI's last step is within the error of its points."""
+        if self.averaged:
+            return point
+        point = self.evaluate(proposal)
+        return Point(proposal._replace(scores=point.matched), point.rows, point.prior)
+
+
+def _log_variances(scores: Scores) -> Array:
+    """Those that are free: with one linear predictor, the first class's are not."""
+    free = scores.score_variances if scores.predictors > 1 else scores.score_variances[1:]
+    return np.log(free).ravel()
+
+
+def _packed(field: Field) -> Array:
+    return np.concatenate([field.mean, _log_variances(field.scores), field.values])
+
+
+def _scales(point: Point) -> Array:
+    """For each entry of `_packed`, roughly the root of the ELBO's curvature in it."""
+    return np.concatenate(
+        [
+            point.matched.variances() ** -0.5,
+            np.full(_log_variances(point.matched).size, 0.5),
+            np.full(len(point.field.values), math.sqrt(point.informed)),
+        ]
+    )
+
+
+def _residual_products(scales: Array, *vectors: Array) -> Array:
+    residuals = np.subtract(vectors[1::2], vectors[::2]) * scales
+    return residuals @ residuals.T

@@ -1,0 +1,20 @@
+"""The default prior's scale, which is learned where the data cannot pin each coefficient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastapprox.priors.hyperparameters import Hyperparameter, Scale
+
+
+@dataclass(frozen=True)
+class DefaultScale(Scale):
+    """The log sd of the slopes whose prior was left to the library."""
+
+    def at_limit(self, upper: bool) -> str:
+        """Its limits are part of the default prior, so to end on one is no fault."""
+        return "The default prior holds {} at one of its limits."
+
+
+def is_default_alone(hyperparameters: Sequence[Hyperparameter]) -> bool:
+    """Whether the default prior's scale is all that there is to learn."""
+    return len(hyperparameters) == 1 and isinstance(hyperparameters[0], DefaultScale)
