@@ -1,7 +1,7 @@
 """Rows in this process's memory or in a memory map, scanned on threads."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,8 +15,27 @@ _WORTH_A_THREAD = 150_000  # entries: about twice the cost of handing work over
 _SPARE_VALUES = 2**27  # in all threads' totals together, beyond two totals
 
 
+class Pieces(Protocol):
+    """What a pass needs of a block."""
+
+    @property
+    def most_entries(self) -> float:
+        """How many values `ready` should be asked for at once."""
+
+    def split(self, parts: int) -> list[int]:
+        """Row numbers that bound parts of equal work."""
+
+    def ready(self, rows: slice | Array) -> Block:
+        """These rows, fit for kernels."""
+
+
 class LocalRows(Rows):
-    """Each thread sums one fixed range of rows, so scheduling changes no bit of the result."""
+    """Each thread sums one fixed range of rows, so scheduling changes no bit of the result.
+
+    Passes read from ``pieces``, which is the block unless a subclass makes its rows as they go.
+    """
+
+    pieces: Pieces
 
     def __init__(
         self,
@@ -26,6 +45,7 @@ class LocalRows(Rows):
         source: Block | None = None,
     ) -> None:
         self.block, self.intercept, self.shift = block, intercept, shift
+        self.pieces = block
         self.source = source or block  # before any centring
         self.n, self.d = block.shape
         self.entries, self.sparse = block.entries, not isinstance(block, DenseBlock)
@@ -38,10 +58,10 @@ class LocalRows(Rows):
         if lanes > 1:
             lanes = min(lanes, thread_count(), 2 + _SPARE_VALUES // (work.total_size + 1), self.n)
         if lanes <= 1:
-            return work.over(self.block, 0, self.n, vectors, out), out
-        edges = self.block.split(lanes)
+            return work.over(self.pieces, 0, self.n, vectors, out), out
+        edges = self.pieces.split(lanes)
         total, *others = run(
-            lambda i: work.over(self.block, edges[i], edges[i + 1], vectors, out), range(lanes)
+            lambda i: work.over(self.pieces, edges[i], edges[i + 1], vectors, out), range(lanes)
         )
         with np.errstate(over="ignore", invalid="ignore"):  # as within a kernel: callers check
             for other in others:
@@ -70,7 +90,7 @@ class LocalRows(Rows):
     def on_sample(self, pick: Callable[..., Any], use: Callable[..., Any], *vectors: Any) -> Any:
         """Return ``use(rows, factors, *vectors)`` on the rows that ``pick`` chooses."""
         chosen, factors = pick(0, *vectors)
-        sample = LocalRows(self.block.ready(chosen), self.intercept, self.shift)
+        sample = LocalRows(self.pieces.ready(chosen), self.intercept, self.shift)
         return use(sample, factors, *[v if v is None else frozen(v[chosen]) for v in vectors])
 
     def rebuilt(

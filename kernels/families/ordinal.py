@@ -3,7 +3,9 @@
 from typing import Any
 
 from fastapprox.kernels.elementary import exp, log, log1p
-from fastapprox.kernels.simd import where
+from fastapprox.kernels.families.logistic import logistic, logistic_derivatives
+from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.simd import full, where
 
 LEAST_GAP = 2.0  # in η; below it a parabola takes over, so that a Gaussian expectation exists
 
@@ -44,3 +46,38 @@ def ordinal_derivatives(eta: Any, y: Any) -> tuple[Any]:
     ratio = y / where(power < 1e-4, power * (1.0 - power * (0.5 - power * (1 / 6))), 1.0 - tail)
     of_gap = where(eta > LEAST_GAP, ratio * ratio * ratio * tail * (1.0 + tail), 0.0)
     return (where(gap, of_gap, where(eta > 0.0, third, -third)),)
+
+
+_logistic = helper(logistic)
+_logistic_derivatives = helper(logistic_derivatives)
+_ordinal = helper(ordinal)
+_ordinal_derivatives = helper(ordinal_derivatives)
+
+
+def many_classes(eta: Any, y: Any, share: Any, own: Any) -> tuple[Any, Any, Any]:
+    """`ordinal`, but that the prior cancels ``own × share`` of a gap's loss.
+
+    A logistic wall takes that part's place, so that the gap still cannot close.
+    """
+    loss, slope, curvature = _ordinal(eta, y)
+    wall, wall_slope, wall_curvature = _logistic(eta, full(1.0))
+    part = own * share
+    return (
+        loss + part * (wall - loss),
+        slope + part * (wall_slope - slope),
+        curvature + part * (wall_curvature - curvature),
+    )
+
+
+def many_classes_derivatives(eta: Any, y: Any, share: Any, own: Any) -> tuple[Any, ...]:
+    """Every term is linear in the own parameter."""
+    loss, slope, curvature = _ordinal(eta, y)
+    wall, wall_slope, wall_curvature = _logistic(eta, full(1.0))
+    third = _ordinal_derivatives(eta, y)[0]
+    return (
+        third + own * share * (_logistic_derivatives(eta, full(1.0))[0] - third),
+        share * (wall - loss),
+        share * (wall_slope - slope),
+        share * (wall_curvature - curvature),
+        full(0.0),
+    )

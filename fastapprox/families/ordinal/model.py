@@ -1,48 +1,43 @@
 """Ordinal regression."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fastapprox._arguments import is_dask, listing
+from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.inputs import per_row
 from fastapprox.design.rows import Rows
 from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.families.ordinal.cutpoint_prior import (
+    concentration_for,
+    log_normaliser,
+    with_cutpoints,
+)
 from fastapprox.families.ordinal.design import GAP_ETA, Factors
 from fastapprox.families.ordinal.family import OrdinalFamily
 from fastapprox.families.ordinal.objective import (
     OrdinalRegression,
     marginal_cutpoints,
-    ordering_constant,
-    with_cutpoints,
 )
 from fastapprox.families.ordinal.predictor import OrdinalPredictor
 from fastapprox.families.responses import read_classes
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.prior import AnyPrior, Stated
-from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
+from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.glm.model import RegressionModel
-from fastapprox.inference.names import Names
+from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
-from fastapprox.tabular.table import Table
+from fastapprox.tabular.labels import declared_order
 
 _MOST_CLASSES = 256  # that are found from numbers
-
-
-def _declared_order(y: Any) -> list[Any] | None:
-    """The labels of an ordered categorical."""
-    if isinstance(y, np.ndarray | list | tuple) or np.ndim(y) > 1:
-        return None
-    if is_dask(y):
-        return list(y.dtype.categories) if getattr(y.dtype, "ordered", False) else None
-    declared = Table(y.to_frame("y") if hasattr(y, "to_frame") else {"y": y}, "y").categories("y")
-    return declared.labels if declared and declared.ordered else None
 
 
 def _numeric_order(y: Any) -> Array | None:
@@ -65,8 +60,7 @@ class Ordinal(RegressionModel):
     Parameters
     ----------
     X, prior, weights, offset, group_prior
-        As for `Logistic`. The model holds its own copy of ``X``, of up to twice the size, unless
-        that is a Dask array.
+        As for `Logistic`.
     y : array_like of shape (n,)
         Labels.
     classes : sequence, optional
@@ -76,7 +70,8 @@ class Ordinal(RegressionModel):
         It must be True.
     intercept_prior : Normal or Flat, optional
         On each cutpoint, with each column of ``X`` at its mean, or at zero if most of it is zero.
-        By default ``Normal(0, 10)``, or flat if ``prior`` is.
+        By default ``Normal(0, 10)``, or flat if ``prior`` is. With over five classes the default is
+        wider, and any prior is multiplied by a factor that stops the gaps inflating the slopes.
     """
 
     _family = OrdinalFamily
@@ -100,11 +95,18 @@ class Ordinal(RegressionModel):
                 "out intercept=False, or the formula's - 1."
             )
         if classes is None and getattr(prior, "classes", None) is None:
-            classes = self._order or _declared_order(y)
+            classes = self._order or declared_order(y)
         stated = Stated(prior, intercept_prior, group_prior)
         self._build(X, y, intercept, stated, classes, weights=weights, offset=offset)
         with using_threads():
-            self._expand(prior if isinstance(prior, Gaussian) else None)
+            self._expand(stated)
+
+    def loss(self, w: ArrayLike) -> float:
+        """Minus the log of likelihood times prior at ``w``, constants included.
+
+        With over five classes it leaves out the prior's factor for the gaps, as a mode does.
+        """
+        return self.loss_and_gradient(w)[0]
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
         y = per_row(y, "y", rows)
@@ -128,42 +130,58 @@ class Ordinal(RegressionModel):
     ) -> GaussianPrior:
         return super()._updated(q, self._named(names), _kept_centring(q, names.width), columns)
 
-    def _expand(self, earlier: Gaussian | None) -> None:
+    def _expand(self, stated: Stated) -> None:
         """Turn the model that `_build` made, which has one intercept, into that with cutpoints."""
-        plain, names = self._objective, self._named(self._objective.names)  # type: ignore[arg-type]
-        count, centre = len(names.cutpoints), plain.centring.centre
+        plain = self._objective
+        names = self._named(plain.names)  # type: ignore[arg-type]
+        count = len(names.cutpoints)
+        centre = np.zeros(0) if plain.centring.centre is None else plain.centring.centre
+        density = np.asarray(plain.density)
         observed = replace(plain.likelihood, rows=plain.rows.centred(False, None, None))
         weights = observed.rows.sum(
             lambda y, w: np.bincount(y.astype(np.intp), w, count + 1), *observed.data[:2]
         ).astype(float)
-        gaps, terms = np.diff(marginal_cutpoints(weights)), with_cutpoints(plain.terms, count)
-        centre = np.zeros(0) if centre is None else centre
-        if earlier is None:
-            self._refuse_empty(weights)
-            # A column that is mostly zero stays so, in every storage.
-            means = centre * (np.asarray(plain.density) > 0.5)
-            centring = Centring(-means, None, count) if means.any() else Centring()
-            prior = terms.at(terms.start)
-        else:
-            centring, prior = _kept_centring(earlier, len(centre)), plain.prior
+        gaps = np.diff(marginal_cutpoints(weights))
+
+        constant = 0.0
+        if isinstance(stated.slopes, Gaussian):  # which holds the gaps' prior already
+            concentration = 1.0
+            terms = plain.terms
+            prior = plain.prior
+            centring = _kept_centring(stated.slopes, len(centre))
             known = np.diff(prior.mean[:count])
             gaps = np.minimum(gaps, np.where(known > 0, known, np.inf))
-            means = 0 * centre if centring.centre is None else -centring.centre
+        else:
+            self._refuse_empty(weights)
+            concentration = concentration_for(count)
+            widening = 1.0 if _states_intercept(stated) else concentration**-0.5
+            terms = with_cutpoints(plain.terms, count, widening)
+            prior = terms.at(terms.start)
+            if prior.sd is not None and not prior.flat[0]:
+                constant = log_normaliser(count, float(prior.sd[0]), concentration)
+            # A column that is mostly zero stays so, in every storage.
+            shift = -centre * (density > 0.5)
+            centring = Centring(shift, None, count) if shift.any() else Centring()
+        means = 0 * centre if centring.centre is None else -centring.centre
 
-        factors = Factors(means, weights, gaps)
-        rows, data = factors.expand(observed.rows, observed.data)
-        constant = 0.0 if earlier or prior.flat[0] else ordering_constant(count)
-        total = 2 * weights.sum() - weights[[0, -1]].sum()
-        likelihood = Likelihood(
-            rows, observed.family, data, total, np.array([0.5]), constant, data.weight
-        )
+        factors = Factors(means, weights, gaps, concentration)
+        likelihood = factors.likelihood(observed, constant)
         steepest = np.maximum(np.r_[1, GAP_ETA / gaps], np.r_[GAP_ETA / gaps, 1])
-        extent = np.append(steepest, plain.extent[1:] + abs(centre - means))
-        density = np.append((weights[1:] + weights[:-1]) / total, plain.density)  # type: ignore[arg-type]
-        parts = likelihood, prior, extent, names, centring, density, terms, plain.levels
-        self._objective = OrdinalRegression(*parts, factors=factors, observed=observed)
+        self._objective = OrdinalRegression(
+            likelihood,
+            prior,
+            np.append(steepest, plain.extent[1:] + abs(centre - means)),
+            names,
+            centring,
+            np.append((weights[1:] + weights[:-1]) / likelihood.total, density),
+            terms,
+            plain.levels,
+            factors=factors,
+            observed=observed,
+        )
         own = {each.name: getattr(self._predictor, each.name) for each in fields(self._predictor)}
-        self._predictor, self.dim = OrdinalPredictor(**own, cutpoints=count), len(names)
+        self._predictor = OrdinalPredictor(**own, cutpoints=count)
+        self.dim = len(names)
 
     def _refuse_empty(self, weights: Array) -> None:
         assert self._classes is not None
@@ -172,6 +190,11 @@ class Ordinal(RegressionModel):
                 f"No row has the classes {listing(self._classes[weights == 0])}, so nothing places "
                 "their cutpoints. Pass classes= without them."
             )
+
+
+def _states_intercept(stated: Stated) -> bool:
+    by_name = isinstance(stated.slopes, Mapping) and INTERCEPT in stated.slopes
+    return by_name or stated.intercept is not None
 
 
 def _kept_centring(q: Gaussian, width: int) -> Centring:

@@ -1,7 +1,6 @@
 """An ordinal model's objective, and what leaving an observation out does to it."""
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,27 +15,12 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
-from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import Fixed
 
 
 def marginal_cutpoints(weights: Array) -> Array:
     """Those that give the classes these weights. An empty one counts as half the lightest."""
     weights = np.where(weights > 0, weights, weights[weights > 0].min(initial=1) / 2)
     return logit(np.cumsum(weights)[:-1] / weights.sum())
-
-
-def with_cutpoints(prior: Prior, count: int) -> Prior:
-    """The same prior, with its intercept's part for each of so many cutpoints."""
-    if not prior.terms:
-        return prior
-    first, *others = (replace(term, positions=term.positions + count - 1) for term in prior.terms)
-    assert isinstance(first, Fixed)
-    picks = np.append(np.zeros(count - 1, np.intp), np.arange(len(first.positions)))
-    positions = np.append(np.arange(count - 1), first.positions)
-    first = replace(first, positions=positions, mean=first.mean[picks], sd=first.sd[picks])
-    defaults, autoscaled = prior.defaults + count - 1, prior.autoscaled + count - 1
-    return replace(prior, terms=(first, *others), defaults=defaults, autoscaled=autoscaled)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,7 +58,7 @@ class OrdinalRegression(Regression):
 
     def left_out(self, q: Gaussian, method: str, most: float) -> tuple[PerRow, float, int]:
         """Pointwise terms, the in-sample density, and the rows whose leverage is over ``most``."""
-        count, family, gaps = self.factors.count, self.likelihood.pointwise, self.factors.gaps
+        count, family = self.factors.count, self.likelihood.pointwise
         cutpoints, (theta, form, centring) = (
             Cutpoints.of(q, count),
             (q._theta, q._form, q._centring),
@@ -89,7 +73,7 @@ class OrdinalRegression(Regression):
             logits = cutpoints.logits(rows, eta, form.row_variances(rows))
             with np.errstate(all="ignore"):  # a row of no weight may overflow
                 without, within, leverage = _divided_out(
-                    family, method, logits, gaps, y, np.minimum(copies, 1)
+                    family, method, logits, self.factors, y, np.minimum(copies, 1)
                 )
             total[0] += float(weighted(within, copies).sum())
             total[1] += int(np.count_nonzero(leverage > most))
@@ -101,14 +85,14 @@ class OrdinalRegression(Regression):
 
 
 def _divided_out(
-    family: Any, method: str, logits: Logits, gaps: Array, y: Array, part: Array
+    family: Any, method: str, logits: Logits, factors: Factors, y: Array, part: Array
 ) -> tuple[Array, Array, Array]:
     """An observation's three sites go together. They bear on the log odds on each side of it."""
     (n, count), k = logits.mean.shape, y.astype(np.intp)
     first, last = k == 0, k == count
     sides = np.arange(n)[:, None], np.column_stack([k - 1, k]).clip(0, count - 1)
     mean, variance = logits.mean[sides], logits.variance[sides]
-    scale, apart = np.r_[1, GAP_ETA / gaps, 1][k], np.r_[0, logits.gap_variance, 0][k]
+    scale, apart = np.r_[1, GAP_ETA / factors.gaps, 1][k], np.r_[0, logits.gap_variance, 0][k]
     covariance = np.repeat((variance.sum(1) - apart) / 2, 4).reshape(n, 2, 2)
     covariance[:, [0, 1], [0, 1]] = variance
 
@@ -118,7 +102,12 @@ def _divided_out(
     labels = np.column_stack([np.ones(n), np.zeros(n), -1 / scale])
     powers = np.column_stack([~first, ~last, ~(first | last)]) * part[:, None]
     means = (designs @ mean[..., None])[..., 0]
-    tau, slope = family.site(method, *(v.ravel() for v in (means, variances, labels, powers)))
+    labels = labels.ravel()
+    if factors.concentration < 1:
+        shares = np.zeros((n, 3))
+        shares[:, 2] = np.r_[0, factors.shares, 0][k]
+        labels = np.column_stack([labels, shares.ravel()])
+    tau, slope = family.site(method, means.ravel(), variances.ravel(), labels, powers.ravel())
 
     held = covariance @ (designs.mT * tau.reshape(n, 1, 3)) @ designs
     half = np.trace(held, 0, 1, 2) / 2
@@ -132,8 +121,3 @@ def _divided_out(
         return np.log(np.maximum(between(lower, upper, first, last), 1e-300))
 
     return log_density(moved, spread.diagonal(0, 1, 2)), log_density(mean, variance), leverage
-
-
-def ordering_constant(count: int) -> float:
-    """Minus the log of what normalises like priors on the cutpoints, once they are in order."""
-    return -math.lgamma(count + 1)

@@ -6,11 +6,11 @@ import numpy as np
 from scipy.special import expit
 
 from fastapprox._types import Array
-from fastapprox.design.blocks import Block, read_block
+from fastapprox.design.blocks import Block
 from fastapprox.design.local import LocalRows
 from fastapprox.families.class_probabilities import many_points
 from fastapprox.families.logistic import LogisticFamily
-from fastapprox.families.ordinal.design import widened
+from fastapprox.families.ordinal.design import at_no_cutpoint
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import units
 from fastapprox.gaussian.gaussian import Gaussian
@@ -23,7 +23,7 @@ _LOGISTIC = LogisticFamily()
 def centred_rows(block: Block, centring: Centring, count: int) -> LocalRows:
     """Rows that take coefficients in these coordinates to the centred linear predictor."""
     means = np.zeros(block.shape[1]) if centring.centre is None else -centring.centre
-    return LocalRows(read_block(widened(block.matrix(), means, count)))
+    return at_no_cutpoint(block, means, count)
 
 
 def of_logits(logits: Array) -> Array:

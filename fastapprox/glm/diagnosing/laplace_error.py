@@ -112,7 +112,9 @@ def _is_compiled(likelihood: Likelihood, fit: Fit) -> bool:
     rows = likelihood.rows
     if not isinstance(rows, LocalRows) or rows.sparse or rows.d > min(rows.n, _MOST_COMPILED):
         return False
-    in_place = rows.entries <= _TINY or rows.block.most_entries == math.inf
+    if likelihood.data.y.ndim > 1:  # such a family has its own `curvature_slope`
+        return False
+    in_place = rows.entries <= _TINY or rows.pieces.most_entries == math.inf
     return in_place and isinstance(fit.form, Dense) and likelihood.family.predictors == 1
 
 
@@ -122,7 +124,7 @@ def _compiled_error(
     """None if it would take so many rows that passes on all threads are faster."""
     rows: Any = likelihood.rows
     form: Any = fit.form
-    block = rows.block.ready(slice(None))
+    block = rows.pieces.ready(slice(None))
     size, at = kernel.estimate(
         (block.X, block.centre),
         likelihood.pointwise.handle,

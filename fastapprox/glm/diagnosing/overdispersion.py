@@ -14,7 +14,7 @@ from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.noise import POISSON
+from fastapprox.inference.noise import BINARY, POISSON
 
 _SAMPLE = 10_000  # rows, which are plenty to see a ratio that matters
 # The score's null distribution has a long tail where few rows count, so the bar is high.
@@ -40,7 +40,7 @@ def overdispersion(
     likelihood = objective.likelihood
     family, stride = likelihood.family, 1 + likelihood.rows.n // _SAMPLE
     counts = family.noise is POISSON
-    if not counts and likelihood.trials is None:
+    if not counts and (family.noise is not BINARY or likelihood.trials is None):
         return ()
     theta = objective.centring.seen_from(centring or Centring()).from_user(mean)
 

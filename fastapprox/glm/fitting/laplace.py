@@ -33,6 +33,7 @@ def laplace(objective: Regression, solver: Solver, settings: Settings, warm: War
     search = Search(settings.tol, most, settings.report, close=close)
     start = objective.start() if settings.start is None else settings.start
     mode, form = solver.mode(objective, start, search, warm.factor if warm else None)
-    evidence, converged = objective.log_integral(mode.loss, form), mode.converged and form.solved
-    fit = Fit(mode.theta, form, evidence, converged, form.log_det_se / 2)
+    loss = mode.loss - objective.likelihood.log_jacobian(mode.theta)
+    converged = mode.converged and form.solved
+    fit = Fit(mode.theta, form, objective.log_integral(loss, form), converged, form.log_det_se / 2)
     return Solved(fit, Warm(mode.factor))

@@ -122,9 +122,10 @@ class MarginalEvidence(Evidence):
             joint = _Joint(values, self._joint_form(objective, fit.mean, point.tau))
         form = joint.form
         integrated = form if restricted else fit.form
-        fit = replace(
-            fit, form=integrated, log_evidence=objective.log_integral(point.loss, integrated)
-        )
+        evidence = objective.log_integral(point.loss, integrated)
+        if restricted:
+            evidence += objective.likelihood.log_jacobian(fit.mean)
+        fit = replace(fit, form=integrated, log_evidence=evidence)
         rest = self.scored(values, Solved(fit, warm), tilt, accuracy)
 
         def precondition(gradient: Array) -> Array:
@@ -184,7 +185,10 @@ class MarginalEvidence(Evidence):
         objective = self.objective.at(values)
         point = objective.evaluate(mean, keep_tau=True)
         form = self._curved(self._joint_form(objective, mean, point.tau), curvature)
-        return Solved(Fit(mean, form, objective.log_integral(point.loss, form), True), warm)
+        evidence = objective.log_integral(point.loss, form) + objective.likelihood.log_jacobian(
+            mean
+        )
+        return Solved(Fit(mean, form, evidence, True), warm)
 
     def given(
         self, values: Array, start: Array, warm: Warm, curvature: Array, tol: float
@@ -209,6 +213,7 @@ class MarginalEvidence(Evidence):
         (fit, warm), gradient = best.state.solution, best.gradient[:first]
         step = self._step(form := self._curved(best.joint.form, curvature), gradient)
         evidence = objective.log_integral(best.loss - gradient @ step[self.profiled] / 2, form)
+        evidence += objective.likelihood.log_jacobian(fit.mean + step)
         return Solved(
             Fit(fit.mean + step, form, evidence, fit.converged and converged, fit.log_evidence_se),
             warm,

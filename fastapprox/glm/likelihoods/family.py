@@ -137,6 +137,10 @@ class Family(ABC):
         """The positions of the rows that no sample may lack."""
         return np.arange(0)
 
+    def log_jacobian(self, rows: Rows, data: Responses, theta: Array) -> float:
+        """The log of a factor that integrals have, but that the search for a mode leaves out."""
+        return 0.0
+
     @abstractmethod
     def tally(self, y: Array, weight: Array | None) -> Array:
         """The weighted sum of ``y``; with several linear predictors, each class's weight."""

@@ -213,7 +213,7 @@ class Likelihood:
         size = len(points)
 
         def step(total: Sums, block: Any, *data: Any) -> None:
-            terms: Any = family.handle, *Responses(*data).arrays
+            terms: Any = family.integrand, *Responses(*data).arrays
             given = block.X, block.centre, points[:, 0], points[:, 1:]
             total += at_pairs(*given, terms, gradient, single=rows.entries > CACHED)
 
@@ -226,6 +226,10 @@ class Likelihood:
         )
         losses, pull, pulls = rows.scan(work, *self.data)[0]
         return Pairs(losses, rows.outward(pull[:, None])[:, 0], rows.outward(pulls))
+
+    def log_jacobian(self, theta: Array) -> float:
+        """What Laplace's method must add to its log integral over all the coefficients."""
+        return self.family.log_jacobian(self.rows, self.data, theta)
 
     def log_det_gradient(self, theta: Array, variances: PerRow) -> Array:
         """The gradient in ``theta`` of ½ log det P, whose inverse gives the rows' ``variances``."""

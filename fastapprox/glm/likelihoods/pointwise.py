@@ -39,6 +39,11 @@ class Pointwise(Family):
         """What kernels take as ``link``."""
         return self.link.handle(self.own)
 
+    @property
+    def integrand(self) -> Array:
+        """The handle for integrals and draws. Its loss is less by the `log_jacobian`."""
+        return self.handle
+
     @abstractmethod
     def response(self, eta: Array) -> Array:
         """E[y] given η, which must increase with η."""
@@ -68,11 +73,11 @@ class Pointwise(Family):
 
     def expected(self, mean: Array, variance: Array, y: Array) -> Array:
         """Expectations of `terms` over a Gaussian η."""
-        return quadrature.expected(self.handle, mean, variance, y)
+        return quadrature.expected(self.integrand, mean, variance, y)
 
     def tilted(self, mean: Array, variance: Array, y: Array, power: Array) -> Array:
         """Match a Gaussian to N(η) exp(-power × loss); see `quadrature.tilted`."""
-        return quadrature.tilted(self.handle, mean, variance, y, power)
+        return quadrature.tilted(self.integrand, mean, variance, y, power)
 
     def tally(self, y: Array, weight: Array | None) -> Array:
         """The weighted sum of ``y``."""
@@ -116,7 +121,7 @@ class Pointwise(Family):
         self, block: Block, bias: Array, slopes: Array, data: Responses, loss: Array, gradient: Any
     ) -> None:
         """Add to each draw's ``loss``, and to its ``gradient`` unless that is None."""
-        terms: Any = self.handle, *data.arrays
+        terms: Any = self.integrand, *data.arrays
         if isinstance(block, DenseBlock) and len(bias) >= FEWEST and len(slopes) <= TILED_COLUMNS:
             add_losses(block.X, block.centre, bias, slopes, terms, loss, gradient)
         elif not isinstance(block, DenseBlock) and len(bias) >= FEWEST:

@@ -76,7 +76,7 @@ class Packed(Whitened):
         self._packed[: rows.n, : q.dim] = rows.times(root)
         y, weight, offset = likelihood.data.arrays
         offset = frozen(rows.times(mean)[:, 0] + (offset if offset.size else 0))
-        self._terms = likelihood.pointwise.handle, y, weight, offset
+        self._terms = likelihood.pointwise.integrand, y, weight, offset
 
     def at(self, position: Array) -> Points:
         """Evaluate at each of the sampler's chains."""

@@ -18,7 +18,7 @@ def head_start(objective: Regression, theta: Array, search: Search) -> Array:
     It only ever moves the start: the usual search still decides when a fit has converged.
     """
     rows, likelihood = objective.rows, objective.likelihood
-    block, size = getattr(rows, "block", None), rows.d + 1
+    block, size = getattr(rows, "pieces", None), rows.d + 1
     suits = rows.entries <= _MOST_ENTRIES and rows.d <= _MOST_COLUMNS and objective.predictors == 1
     if not (suits and isinstance(block, DenseBlock) and search.most > 2 * _MOST_STEPS):
         return theta
