@@ -18,19 +18,16 @@ X = (families[["afam", "hispanic", "other"]] == "yes").assign(
 )
 
 
-def timed(method):
+def timed_fit():
     start = time.perf_counter()
-    post = method(fa.Logistic(X, y))
+    post = fa.fit(fa.Logistic(X, y))
     return post, time.perf_counter() - start
 
 
 print("Loading the kernels. The first run ever compiles them.", flush=True)
-warm_up = timed(fa.laplace)[1] + timed(fa.vi)[1]
-_, laplace_seconds = timed(fa.laplace)
-post, vi_seconds = timed(fa.vi)
+_, warm_up = timed_fit()
+post, seconds = timed_fit()
 
 print(f"\n{post}\n")
-print(f"{len(X):,} rows, from data frame to posterior:")
-print(f"  Laplace  {laplace_seconds:.3f} s")
-print(f"  VI       {vi_seconds:.3f} s")
-print(f"The first fits, which loaded or compiled the kernels, took {warm_up:.1f} s.")
+print(f"{len(X):,} rows, from data frame to posterior: {seconds:.3f} s, by fa.{post.method}.")
+print(f"The first fit, which loaded or compiled the kernels, took {warm_up:.1f} s.")

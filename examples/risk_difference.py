@@ -26,7 +26,7 @@ patients = pd.DataFrame(
     }
 )
 
-post = fa.ep(fa.Logistic.from_formula("relapse ~ arm + bs(age, df=4) + (1 | clinic)", patients))
+post = fa.fit(fa.Logistic.from_formula("relapse ~ arm + bs(age, df=4) + (1 | clinic)", patients))
 difference = post.effect(patients, "arm")
 crude = patients.groupby("arm")["relapse"].mean().diff().iloc[-1]
 print(difference)

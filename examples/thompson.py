@@ -15,7 +15,7 @@ appeal, live, formula = rng.normal(0, 0.7, 14), 8, "click ~ mobile + (1 | ad)"
 # To begin, a round of random choices, from which the spread between advertisements is learned.
 shown = {"ad": rng.integers(live, size=800), "mobile": rng.integers(2, size=800)}
 shown["click"] = rng.random(800) < expit(appeal[shown["ad"]] + 0.4 * shown["mobile"] - 2)
-post = fa.laplace(fa.Logistic.from_formula(formula, shown))
+post = fa.fit(fa.Logistic.from_formula(formula, shown))
 
 rates = []
 for step in range(1, 301):
@@ -26,7 +26,7 @@ for step in range(1, 301):
     chances = expit(appeal[:live, None] + 0.4 * mobile - 2)
     own = chances[ad, np.arange(100)]
     shown = {"ad": ad, "mobile": mobile, "click": rng.random(100) < own}
-    post = fa.laplace(fa.Logistic.from_formula(formula, shown, prior=post.forget(0.95)))
+    post = fa.fit(fa.Logistic.from_formula(formula, shown, prior=post.forget(0.95)))
     rates.append([chances.mean(), own.mean(), chances.max(axis=0).mean()])
 
 blind, thompson, best = np.mean(rates, axis=0)

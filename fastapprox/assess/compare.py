@@ -1,5 +1,6 @@
 """A table of models of the same responses."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,10 +12,14 @@ from fastapprox._errors import require
 from fastapprox._layout import Layout
 from fastapprox._types import PerRow
 from fastapprox.assess.loo import loo, regression_of, total_and_error
+from fastapprox.glm.diagnosing.laplace_error import laplace_error
 from fastapprox.glm.likelihoods.family import response_column
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.inference.model import Model
+from fastapprox.inference.model import Fit, Model
+from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.result import Result
+
+_MOST_ERROR = 0.2  # in sds, of a fit by Laplace's method that is set beside another method's
 
 
 class _Line(NamedTuple):
@@ -73,13 +78,21 @@ def _same_responses(first: Likelihood, second: Likelihood) -> bool:
     return first.rows.n == second.rows.n and all(np.all(a == b) for a, b in pairs)
 
 
+def _is_poor_laplace(model: Any, post: Any) -> bool:
+    if post.method != "laplace":
+        return False
+    fit = Fit(post._theta, post._form, math.nan, True, centring=post._centring, hyper=post.hyper)
+    with using_threads():
+        return laplace_error(model._objective, fit, _MOST_ERROR).size > _MOST_ERROR
+
+
 def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     """Rank regressions by evidence and by leave-one-out cross-validation.
 
     Parameters
     ----------
     models : dict
-        From a name to ``(model, posterior)``. All must share their responses and their method.
+        From a name to ``(model, posterior)``. All must share their responses.
 
     Returns
     -------
@@ -104,9 +117,12 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
             "cannot be compared. Drop the rows that any of them lacks, and fit all again."
         )
     if len(methods := {post.method for _, post in pairs}) > 1:
-        raise ValueError(
-            f"The fits mix the methods {listing(sorted(methods))}, whose errors differ. Use one."
-        )
+        for name, (model, post) in models.items():
+            if _is_poor_laplace(model, post):
+                raise ValueError(
+                    f"The fits mix the methods {listing(sorted(methods))}, and Laplace's error in "
+                    f"{name!r} is large enough to mislead. Use fa.fit, or one method for all."
+                )
     results = {name: loo(*pair) for name, pair in models.items()}
     ranked = sorted(results, key=lambda name: -results[name].elpd)
     most = np.fmax.reduce([post.log_evidence for _, post in pairs])

@@ -58,7 +58,9 @@ def _first_gaussian(objective: DensityObjective, settings: Settings) -> tuple[Ar
     candidates = [guess(start)]
     search = Minimiser(objective, start, 1e-2, 1000, lambda point, step: None)
     try:
-        if full or objective.dim <= NEWTON_FOR_DIAGONAL:
+        if isinstance(settings.start_form, Dense | Diagonal):
+            candidates.insert(0, (start, settings.start_form))
+        elif full or objective.dim <= NEWTON_FOR_DIAGONAL:
             fit = gaussian_at_mode(objective, search, settings.covariance)
             assert isinstance(fit.form, Dense | Diagonal)
             candidates.insert(0, (fit.mean, fit.form))

@@ -13,7 +13,7 @@ from fastapprox.results.result import Result
 
 
 class Posterior(Result, Gaussian):
-    """A Gaussian approximation to a posterior, from `laplace`, `vi`, `ep` or `load`.
+    """A Gaussian approximation to a posterior, from `fit`, `laplace`, `vi`, `ep` or `load`.
 
     Attributes
     ----------
@@ -37,7 +37,7 @@ class Posterior(Result, Gaussian):
     """
 
     def __init__(self) -> None:
-        raise TypeError("A Posterior comes from fa.laplace, fa.vi, fa.ep or fa.load.")
+        raise TypeError("A Posterior comes from fa.fit, fa.laplace, fa.vi, fa.ep or fa.load.")
 
     @property
     def _forecast(self) -> Any:

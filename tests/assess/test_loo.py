@@ -118,8 +118,11 @@ def test_compare_pairs_the_errors():
     assert table.log_evidence["small"] == fits["small"][1].log_evidence
     assert "small" in str(comparison) and "&lt;whole&gt;" in comparison._repr_html_()
 
+    mixed = fa.compare({**fits, "mode": (models["small"], fa.laplace(models["small"]))})
+    assert mixed.to_pandas().elpd["mode"] == pytest.approx(small.elpd, abs=0.1)
+    crowded = fa.Logistic(np.c_[X, np.random.default_rng(0).normal(size=(500, 100))], y)
     with pytest.raises(ValueError, match="mix the methods"):
-        fa.compare({**fits, "mode": (models["small"], fa.laplace(models["small"]))})
+        fa.compare({**fits, "mode": (crowded, fa.laplace(crowded))})
     other = fa.Logistic(X, y[::-1])
     with pytest.raises(ValueError, match="different y"):
         fa.compare({**fits, "other": (other, fa.vi(other))})
