@@ -26,6 +26,7 @@ from fastapprox.priors.hyper import Hyper
 
 _MAX_ITER = 1000
 _MAX_ROUNDS = 50
+_FLOAT32_TOL = 0.04  # in sds: differences of such an f give a Jacobian of about three digits
 # In sds: a bound this near cuts off a part of the Gaussian that matters, or that VI could draw.
 _NEAR, _WITHIN_DRAWS = 2.0, 10.0
 
@@ -167,6 +168,7 @@ def _least_squares(
 ) -> tuple[Linearised, bool]:
     function, y, prior = objective.function, objective.y, objective.prior
     rounding = 4 * float(np.linalg.norm(objective.rounding / noise))
+    tol = max(settings.tol, _FLOAT32_TOL) if function.is_float32 else settings.tol
 
     def residuals(theta: Array) -> Array:
         misfit = (function(theta) - y) / noise
@@ -181,7 +183,7 @@ def _least_squares(
             sd = _noise_ratio(objective, found, noise, max(len(y) - objective.dim, 1))
         settings.report(found.length / sd)
         # Where residuals are large, a Gauss-Newton step covers only a part of the way.
-        return found.length < max(settings.tol * sd / 4, rounding)
+        return found.length < max(tol * sd / 4, rounding)
 
     problem = LeastSquares(residuals, slopes, function.jac is not None, function.box)
     return problem.minimise(start, settings.max_iter or _MAX_ITER, settled)

@@ -51,6 +51,7 @@ class CurveFunction:
     x: Any
     size: int
     box: Box
+    is_float32: bool = False
 
     @classmethod
     def checked(
@@ -73,7 +74,7 @@ class CurveFunction:
                 f"f is {values.flat[at]} at point {at}, with the parameters {theta}. Keep x and "
                 "start where it is finite."
             )
-        return cls(f, jac, x, size, box)
+        return cls(f, jac, x, size, box, values.dtype == np.float32)
 
     def __call__(self, theta: Array) -> Array:
         """Its values, in a new array; NaN where it is undefined."""

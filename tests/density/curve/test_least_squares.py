@@ -153,3 +153,17 @@ def test_a_minimum_on_a_kink_is_found(seed, knot):
     slope, level = np.polyfit(np.maximum(x - knot, 0), y, 1)
     assert post.converged
     assert np.abs((post.mean - [level, slope, knot]) / post.sd).max() < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_curve_in_float32_converges(seed):
+    x = np.linspace(0, 5, 200, dtype=np.float32)
+    y = 8 * np.exp(-0.7 * x) + 0.1 * np.random.default_rng(seed).normal(size=200)
+
+    def decay(x, a, b):
+        return np.float32(a) * np.exp(-np.float32(b) * x.astype(np.float32))
+
+    post = fa.laplace(fa.Curve(decay, x, y, [1, 1]))
+    exact = curve_fit(lambda x, a, b: a * np.exp(-b * x), x.astype(float), y, [1, 1])[0]
+    assert post.converged
+    assert np.abs((post.mean - exact) / post.sd).max() < 0.04
