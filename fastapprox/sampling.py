@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -143,6 +144,8 @@ def _trouble(run: Run, names: Sequence[str]) -> str:
             f"The chains disagree: {figures} The posterior may be improper, or have several modes "
             "or a funnel. Use proper or narrower priors, or reparameterise."
         )
+    if rhat > 1.05:  # which no ess allows
+        return f"{figures} Raise max_draws."
     return f"{figures} Raise max_draws, or ask for a smaller ess."
 
 
@@ -179,7 +182,8 @@ def _result(
     hyper = _with_draws(getattr(q, "hyper", Hyper()), target.hyper_names, run.draws[dim:])
     predictor, hyper, prior = model._after_sampling(q, chains, hyper, rng)
     if q._student:
-        predictor = replace(predictor, student=Student.of_draws(q._student.freedom))
+        student = Student.of_draws(q._student.freedom)
+        predictor = replace(cast(Any, predictor), student=student)
     notes, objective = model._notes, model._objective
     if isinstance(objective, Regression):
         notes += _doubts_about_model(objective, hyper, chains.mean)

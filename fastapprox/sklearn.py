@@ -1,6 +1,7 @@
 """Bayesian logistic regression as a scikit-learn classifier."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from fastapprox._errors import require
 from fastapprox._types import Array
 from fastapprox.families.logistic import Logistic, LogisticFamily
 from fastapprox.families.softmax import Softmax
+from fastapprox.inference.model import Predictor
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.methods import ep, laplace, vi
 from fastapprox.results.posterior import Posterior
@@ -212,6 +214,9 @@ class BayesianLogisticRegression(ClassifierMixin, BaseEstimator):
                 f"{listing(read.names)}. Pass the same, in that order."
             )
         model._n_obs = n_obs  # as given, however many were merged
+        if sample_weight is None:  # then each of the user's rows is one observation
+            earlier = getattr(prior, "_predictor", Predictor)
+            model._predictor = replace(model._predictor, arguments=earlier.arguments)
         seed = self.random_state
         if not isinstance(seed, Integral | np.random.Generator):
             seed = check_random_state(seed).randint(2**31 - 1)

@@ -142,7 +142,9 @@ def _correction(weighed: Weighed, reliable: bool, fixed: bool, grade: str) -> st
         figures = f"k-hat is {weighed.khat:.2f}, and {effective}."
         return f"The corrected figures can be used: {figures}{aside}"
     if not weighed.enough:
-        cause = f"A few draws carry the weight ({effective}), as is usual in many dimensions."
+        cause = f"A few draws carry the weight: {effective}."
+        if grade == "Good":
+            cause += " In many dimensions that happens even to a good fit."
     elif not (weighed.light_tail or weighed.nearly_equal):
         cause = f"The weights have a heavy tail, with a k-hat of {weighed.khat:.2f}."
     elif fixed:

@@ -37,3 +37,9 @@ def test_a_good_verdict_is_not_followed_by_a_false_alarm():
     assert words(result).startswith("Good") and not result.reliable
     assert "The fit needs no correction" in words(result)
     assert "cannot" not in words(result)
+
+
+def test_chains_that_are_too_short_to_agree_are_not_told_to_ask_for_less():
+    model = fa.Logistic(np.random.default_rng(0).normal(size=(40, 20)), np.arange(40) % 2)
+    with pytest.warns(fa.ConvergenceWarning, match=r"Raise max_draws\.$"):
+        fa.mcmc(model, ess=30, max_draws=128)

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastapprox as fa
 from fastapprox import plot
+from fastapprox.sklearn import BayesianLogisticRegression
 from tests.results.fits import trial
 
 matplotlib.use("Agg")
@@ -98,6 +99,15 @@ def test_an_array_of_weights_must_be_given_again(cells):
     assert_allclose(post.effect(cells, "Class", weights=1).mean, equal.mean)
     with pytest.raises(ValueError, match="zero weight"):
         named.effect(cells[cells.Freq == 0], "Class")
+
+
+def test_rows_that_the_classifier_merged_need_no_weights():
+    X, y = trial()[["age"]].round(-1), trial().ill
+    classifier = BayesianLogisticRegression(method="laplace")
+    expected = fa.laplace(fa.Logistic(X, y)).effect(X, "age")
+    assert_allclose(classifier.fit(X, y).posterior_.effect(X, "age").mean, expected.mean, 0.01)
+    with pytest.raises(ValueError, match="as an array"):
+        classifier.fit(X, y, sample_weight=1 + y).posterior_.effect(X, "age")
 
 
 def test_successes_and_their_shares_are_drawn_alike(totals):
