@@ -363,5 +363,6 @@ def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -
         notes=(*model._notes, *fit.notes, *fit.warnings),
         inclusion=fit.inclusion,
         first_prior=model._first_prior(fit),
+        pending=fit.pending,
     )
     return Posterior._wrap(record)

@@ -11,10 +11,9 @@ from fastapprox._arguments import listing
 from fastapprox._errors import require
 from fastapprox._layout import Layout
 from fastapprox._types import PerRow
-from fastapprox.assess.loo import loo, regression_of, total_and_error
+from fastapprox.assess.loo import loo, own_rows, regression_of, total_and_error
 from fastapprox.glm.diagnosing.laplace_error import laplace_error
 from fastapprox.glm.likelihoods.family import response_column
-from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.model import Fit, Model
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.result import Result
@@ -69,13 +68,23 @@ class Comparison:
         return pandas.DataFrame(list(self._lines.values()), index=list(self._lines))
 
 
-def _same_responses(first: Likelihood, second: Likelihood) -> bool:
-    def vectors(of: Likelihood) -> list[PerRow]:
-        y = response_column(of.data.y)
-        return [1.0 if v is None else v for v in (y, of.frequencies, of.trials)]
+class _Responses(NamedTuple):
+    """Those of the rows that a model was given."""
 
-    pairs = zip(vectors(first), vectors(second), strict=True)
-    return first.rows.n == second.rows.n and all(np.all(a == b) for a, b in pairs)
+    y: PerRow
+    frequencies: PerRow | None
+    trials: PerRow | None
+
+    @classmethod
+    def of(cls, model: Model, post: Result) -> "_Responses":
+        observed = regression_of(model, post).observations
+        vectors = response_column(observed.data.y), observed.frequencies, observed.trials
+        return cls(*(own_rows(model, vector) for vector in vectors))
+
+    def matches(self, other: "_Responses") -> bool:
+        ours, theirs = ([1.0 if v is None else v for v in each] for each in (self, other))
+        pairs = zip(ours, theirs, strict=True)
+        return len(self.y) == len(other.y) and all(np.all(a == b) for a, b in pairs)
 
 
 def _is_poor_laplace(model: Any, post: Any) -> bool:
@@ -102,9 +111,9 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     pairs = models.values() if isinstance(models, Mapping) else ()
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError('models must be a dict such as {"name": (model, posterior), ...}.')
-    data = {name: regression_of(*pair).observations for name, pair in models.items()}
+    data = {name: _Responses.of(*pair) for name, pair in models.items()}
     first = next(iter(data))
-    if other := [name for name in data if not _same_responses(data[first], data[name])]:
+    if other := [name for name in data if not data[first].matches(data[name])]:
         raise ValueError(
             f"{listing(other)} and {first!r} have different y, classes, weights or trials, so they "
             "cannot be compared. Fit all to the same rows, in the same order."
@@ -128,9 +137,10 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     most = np.fmax.reduce([post.log_evidence for _, post in pairs])
     lines = {}
     for name in ranked:
-        result, evidence, rows = results[name], models[name][1].log_evidence, data[name].rows
-        gaps = rows.place(result.pointwise - results[ranked[0]].pointwise)
-        paired = total_and_error(rows, gaps, data[name].frequencies)
+        result = results[name]
+        evidence = models[name][1].log_evidence
+        gaps = result.pointwise - results[ranked[0]].pointwise
+        paired = total_and_error(gaps, data[name].frequencies)
         figures = evidence, evidence - most, result.elpd, result.se, *paired, result.p_loo
         lines[name] = _Line(*figures, result.reliable)
     return Comparison(lines)

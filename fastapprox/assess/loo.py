@@ -12,7 +12,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.assess.loo_dispersion import learned_precision
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
-from fastapprox.design.rows import Pass, Rows, Sums
+from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.ordinal.objective import OrdinalRegression
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
@@ -56,13 +56,16 @@ class Loo:
         return paragraphs([head, *self._doubts])
 
 
-def total_and_error(rows: Rows, values: PerRow, frequencies: PerRow | None) -> tuple[float, float]:
+def own_rows(model: Model, values: PerRow | None) -> PerRow:
+    """Per-row values, less those of any rows that the model took over from its prior."""
+    assert model._n_obs is not None
+    return None if values is None else values[-model._n_obs :]
+
+
+def total_and_error(values: PerRow, frequencies: PerRow | None) -> tuple[float, float]:
     """The sum of per-row values over the observations, and its standard error."""
-
-    def powers(values: Array, frequencies: Array | None) -> Array:
-        return weighted(np.stack([np.ones(len(values)), values, values**2]), frequencies).sum(1)
-
-    count, total, squares = rows.sum(powers, values, frequencies).tolist()
+    powers = np.stack([np.ones_like(values), values, values**2])
+    count, total, squares = np.asarray(weighted(powers, frequencies).sum(1)).tolist()
     return total, math.sqrt(max(squares - total**2 / count, 0))
 
 
@@ -178,9 +181,10 @@ def _left_out(objective: Regression, post: Any) -> _Terms:
 
 def _decisive_rows(terms: _Terms, model: Model) -> str:
     """A sentence that names them by their positions in the user's data."""
-    if terms.marks is None or not terms.decisive:
+    marks = own_rows(model, terms.marks)
+    if marks is None or not marks.any():
         return f"{terms.decisive:,} rows all but decide their own prediction."
-    positions = np.flatnonzero(np.asarray(terms.marks))
+    positions = np.flatnonzero(np.asarray(marks))
     if (kept := getattr(model, "_kept", None)) is not None:
         positions = np.asarray(kept)[positions].astype(np.int64)
     if len(positions) == 1:
@@ -210,8 +214,10 @@ def loo(model: Model, post: Result) -> Loo:
     objective = regression_of(model, post)
     with using_threads():
         terms = _left_out(objective, post)
-        observed = objective.observations
-        elpd, se = total_and_error(observed.rows, terms.pointwise, observed.frequencies)
+        frequencies = objective.observations.frequencies
+        p_loo = terms.within - total_and_error(terms.pointwise, frequencies)[0]
+        pointwise = own_rows(model, terms.pointwise)
+        elpd, se = total_and_error(pointwise, own_rows(model, frequencies))
         spread = overdispersion(objective, post.mean)
     # No one value of a very uncertain dispersion balances the prior as their mixture does.
     vague = objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2
@@ -225,4 +231,4 @@ def loo(model: Model, post: Result) -> Loo:
             f"Unreliable: {_decisive_rows(terms, model)} Refit without each such row to predict "
             "it, or if there are many, use a narrower prior."
         )
-    return Loo(elpd, se, terms.within - elpd, terms.pointwise, not doubts, (*doubts, *spread))
+    return Loo(elpd, se, p_loo, pointwise, not doubts, (*doubts, *spread))

@@ -18,6 +18,7 @@ from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
 from fastapprox.inference.cases import Cases
+from fastapprox.inference.pending import Pending
 from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
@@ -184,6 +185,8 @@ class Fit:
         Each coefficient's probability of not being zero, if the prior lets any be.
     warnings : tuple of str
         Sentences for the summary that are also warned of, once the fit is known to be the last.
+    pending : PendingRows, LostRows or None
+        The rows for which the Gaussian cannot stand in an update.
     remedy : str or None
         What to do if it did not converge, where more iterations would not help.
     """
@@ -200,6 +203,7 @@ class Fit:
     hyper: Hyper = _NO_HYPER
     inclusion: Array | None = None
     warnings: tuple[str, ...] = ()
+    pending: Pending = None
     remedy: str | None = None
 
 

@@ -9,6 +9,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Predictor
+from fastapprox.inference.pending import Pending
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 
@@ -33,6 +34,8 @@ class FitRecord:
         That of the chain of updates, if it is known and Gaussian.
     kept : float
         The weight that forgetting has left to the data since the fit.
+    pending : PendingRows, LostRows or None
+        The rows for which the distribution cannot stand in an update.
 
     The others are the result's attributes of the same names.
     """
@@ -55,6 +58,7 @@ class FitRecord:
     inclusion: Array | None = None
     first_prior: FirstPrior | Gaussian | None = None
     kept: float = 1.0
+    pending: Pending = None
 
     def __post_init__(self) -> None:
         vars(self).update(distribution=self.distribution._standing_for(self.predictor.student))

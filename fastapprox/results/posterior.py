@@ -1,5 +1,6 @@
 """The result of a Gaussian approximation."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -69,6 +70,19 @@ class Posterior(Result, Gaussian):
             With no evidence. Group sds stay as they were learned.
         """
         return self._wrap(forget(self._record, keep))
+
+    def without_rows(self) -> "Posterior":
+        """The same posterior, less any training rows that it keeps for its next update.
+
+        It keeps some if they are separated, lack a class or came sorted, and its summary then says
+        so. Updates from the result can be far off. The implicit form, and the full one with more
+        columns than rows, hold ``X`` as part of the covariance, and go on doing so.
+
+        Returns
+        -------
+        Posterior
+        """
+        return self._wrap(replace(self._record, pending=None))
 
     def to_xarray(self, draws: int = 1000, seed: Seed = None) -> Any:
         """Draws in the layout that ArviZ takes.

@@ -9,6 +9,7 @@ from fastapprox._arguments import as_flag, as_fraction, listing
 from fastapprox._errors import require
 from fastapprox._layout import GAP, Layout, estimate_cells, figure
 from fastapprox._types import Array
+from fastapprox.inference.pending import PendingRows
 from fastapprox.inference.record import FitRecord
 from fastapprox.results.selection import level_counts, random_levels, select, uninformed
 
@@ -225,6 +226,13 @@ def _heading(record: FitRecord) -> list[str]:
     return [*lines, "; ".join(sizes)]
 
 
+def _kept_rows(record: FitRecord) -> list[str]:
+    if not isinstance(record.pending, PendingRows):
+        return []
+    rows = _count(len(record.pending.y), "training row")
+    return [f"It keeps {rows} for the next update, even if saved: see without_rows()."]
+
+
 def _footer(record: FitRecord) -> list[str]:
     name, value, se = _METHODS[record.method][1], record.log_evidence, record.log_evidence_se
     if record.kept < 1:
@@ -238,4 +246,10 @@ def _footer(record: FitRecord) -> list[str]:
     state = f"Converged in {steps}."
     if not record.converged:
         state = f"NOT CONVERGED after {steps}: do not rely on these figures."
-    return [*[evidence] * bool(name), state, *record.distribution._remarks, *record.notes]
+    return [
+        *[evidence] * bool(name),
+        state,
+        *record.distribution._remarks,
+        *record.notes,
+        *_kept_rows(record),
+    ]

@@ -26,6 +26,7 @@ from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
+from fastapprox.inference.pending import PendingRows
 from fastapprox.inference.record import FitRecord, SampleRecord
 from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.kernels.runtime.jit import frozen
@@ -33,7 +34,7 @@ from fastapprox.network.predictor import NetworkPredictor
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.stated import Flat, Normal, SpikeSlab
-from fastapprox.saving import covariances, encodings
+from fastapprox.saving import covariances, encodings, pending
 from fastapprox.saving.covariances import BLOCKS, CENTRING, FORM, blocks_fit, centring_fits
 from fastapprox.saving.encodings import ENCODING, LITERAL
 from fastapprox.saving.fields import (
@@ -53,6 +54,7 @@ from fastapprox.saving.fields import (
     Plain,
     Record,
 )
+from fastapprox.saving.pending import LABELS, PENDING, pending_fits, with_labels
 
 POSTERIOR = OneOf("sample", "posterior")
 _GAUSSIAN = {"mean": VECTOR, "form": FORM, "centring": CENTRING}
@@ -115,6 +117,8 @@ def _posterior_is_sound(post: Any) -> bool:
     else:
         dim = predictor.net.dim if isinstance(predictor, NetworkPredictor) else len(predictor.low)
         fits = centre is None and np.size(getattr(post.prior, "sd", 0)) <= dim
+    if isinstance(post.pending, PendingRows):
+        fits = fits and pending_fits(post.pending, predictor, post.classes)
     q = post.distribution
     fits = fits and (post.inclusion is None or len(post.inclusion) == dim)
     return (
@@ -124,10 +128,10 @@ def _posterior_is_sound(post: Any) -> bool:
     )
 
 
-def _normal(mean: Array, sd: Array, autoscale: bool, blocks: Blocks) -> Normal:
+def _normal(mean: Array, sd: Array, autoscale: bool, blocks: Blocks, labels: Any) -> Normal:
     if np.ndim(mean) and np.ndim(sd) and len(mean) != len(sd):
         raise ValueError("its prior's mean and sd differ in length")
-    return Normal._unchecked(mean, sd, autoscale, blocks)
+    return with_labels(Normal._unchecked(mean, sd, autoscale, blocks), labels)
 
 
 def _regression(
@@ -240,6 +244,7 @@ RECORDS = {
             "inclusion": Added(Maybe(VECTOR), None),
             "first_prior": Added(Maybe(OneOf("first_prior", "gaussian")), None),
             "kept": Added(REAL, 1.0),
+            "pending": PENDING,
         },
         _posterior,
         _posterior_parts,
@@ -283,9 +288,15 @@ RECORDS = {
     ),
     "normal": Record(
         Normal,
-        {"mean": _PER_COLUMN, "sd": _PER_COLUMN, "autoscale": FLAG, "blocks": BLOCKS},
+        {
+            "mean": _PER_COLUMN,
+            "sd": _PER_COLUMN,
+            "autoscale": FLAG,
+            "blocks": BLOCKS,
+            "labels": LABELS,
+        },
         _normal,
-        lambda prior: {"blocks": prior._blocks},
+        lambda prior: {"blocks": prior._blocks, "labels": prior._labels},
         lambda prior: blocks_fit(prior._blocks, np.size(prior.sd)),
     ),
     "first_prior": Record(
@@ -359,5 +370,6 @@ RECORDS = {
         sound=lambda bounds: len(bounds.low) == len(bounds.high) == len(bounds.names),
     ),
     **covariances.RECORDS,
+    **pending.RECORDS,
     **encodings.RECORDS,
 }

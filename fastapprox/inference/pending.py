@@ -1,0 +1,47 @@
+"""Rows that a posterior keeps for its next update, because its Gaussian cannot stand for them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastapprox._types import Array
+from fastapprox.design.blocks import DenseBlock, SparseBlock
+
+MOST_VALUES = 2**21  # in the stored entries of X, and y: 16 MB as float64
+
+
+@dataclass(frozen=True, eq=False)
+class PendingRows:
+    """The next update fits these together with its own rows, under the priors that they had.
+
+    Attributes
+    ----------
+    X : DenseBlock or SparseBlock
+        Encoded, not centred, and in the order of arrival.
+    y : ndarray
+        As the likelihood takes it.
+    frequencies, trials, offset : ndarray or None
+    prior, intercept_prior, group_prior
+        The model's arguments. An earlier posterior is held as its `FitRecord`.
+    log_evidence : float
+        Of these rows, under those priors.
+    """
+
+    X: DenseBlock | SparseBlock
+    y: Array
+    frequencies: Array | None
+    trials: Array | None
+    offset: Array | None
+    prior: Any
+    intercept_prior: Any
+    group_prior: Any
+    log_evidence: float
+
+
+@dataclass(frozen=True)
+class LostRows:
+    """In place of pending rows that were over `MOST_VALUES`, how many there were."""
+
+    count: int
+
+
+Pending = PendingRows | LostRows | None
