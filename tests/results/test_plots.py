@@ -1,21 +1,11 @@
-import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib import pyplot
 from numpy.testing import assert_allclose
 from scipy import stats
 
 from fastapprox import plot
 from tests.results.fits import fitted, trial
-
-matplotlib.use("Agg")
-
-
-@pytest.fixture(autouse=True)
-def _closed():
-    yield
-    pyplot.close("all")
 
 
 @pytest.mark.parametrize(("kind", "y"), [("groups", "ill"), ("mcmc", "ill"), ("poisson", "visits")])
