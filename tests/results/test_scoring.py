@@ -8,8 +8,6 @@ from scipy.special import entr, expit, logsumexp, softmax
 
 import fastapprox as fa
 
-pytestmark = pytest.mark.filterwarnings("ignore:Laplace's approximation is biased")
-
 rng = np.random.default_rng(0)
 X = rng.normal(size=(80, 2))
 ETA = 0.5 + X @ [0.8, -0.5]

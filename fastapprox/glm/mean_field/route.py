@@ -13,7 +13,7 @@ from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.mean_field import costs
 from fastapprox.glm.mean_field.passes import Passes
-from fastapprox.glm.mean_field.sweeps import Point, Sweeper
+from fastapprox.glm.mean_field.sweeps import Field, Point, Sweeper
 from fastapprox.glm.mean_field.touched import Touched
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import sparse_solver
@@ -41,6 +41,7 @@ class _Found:
 
     touched: Touched
     sweeper: Sweeper
+    field: Field
     point: Point
     values: Array
     converged: bool
@@ -48,7 +49,7 @@ class _Found:
     @property
     def mean(self) -> Array:
         """All the coefficients."""
-        theta = self.sweeper.passes.coordinates.to_coefficients(self.point.field.mean)
+        theta = self.sweeper.passes.coordinates.to_coefficients(self.field.mean)
         return self.touched.whole_point(theta)
 
 
@@ -77,14 +78,14 @@ def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
     learned = True
     if narrow.hyperparameters or not mode:
         sweeper = Sweeper(narrow, passes, averaged=True)
-        point, learned = sweeper.run(start, settings)
-        values = point.field.values
+        field, point, learned = sweeper.run(start, settings)
+        values = field.values
         if not mode:
-            return _Found(touched, sweeper, point, values, learned)
-        start = passes.coordinates.to_coefficients(point.field.mean)
+            return _Found(touched, sweeper, field, point, values, learned)
+        start = passes.coordinates.to_coefficients(field.mean)
     sweeper = Sweeper(_held(narrow, values), passes, averaged=False)
-    point, converged = sweeper.run(start, settings)
-    return _Found(touched, sweeper, point, values, learned and converged)
+    field, point, converged = sweeper.run(start, settings)
+    return _Found(touched, sweeper, field, point, values, learned and converged)
 
 
 def _exact_solver(objective: Regression) -> Solver | None:
@@ -105,7 +106,7 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     sweeper = found.sweeper
     point = found.point
     objective = _held(found.touched.whole, found.values)
-    field = sweeper.passes.coordinates.form(point.field.scores)
+    field = sweeper.passes.coordinates.form(found.field.scores)
     fit = Fit(found.mean, field, sweeper.log_evidence(point), found.converged)
     if settings.covariance == "kronecker":
         return fit

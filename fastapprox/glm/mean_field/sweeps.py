@@ -97,6 +97,14 @@ class Point:
         return max(self.matched.dim - float(left), 1.0)
 
 
+class Outcome(NamedTuple):
+    """The ``field`` at which the sweeps ended, and the last ``point`` that had a pass."""
+
+    field: Field
+    point: Point
+    converged: bool
+
+
 @dataclass(frozen=True)
 class Sweeper:
     """The sweeps for one objective. Unless they are ``averaged`` they seek the mode."""
@@ -223,8 +231,8 @@ class Sweeper:
             return _ERROR_PER_TOL * tol
         return max(tol, _ROUNDING * math.sqrt(self.objective.dim))
 
-    def run(self, start: Array, settings: Settings) -> tuple[Point, bool]:
-        """The last point, and whether the sweeps converged."""
+    def run(self, start: Array, settings: Settings) -> Outcome:
+        """Sweep from these coefficients until the field settles."""
         point = self.first(start)
         history = None
         for sweep in range(settings.max_iter or _MOST_SWEEPS):
@@ -233,7 +241,7 @@ class Sweeper:
             distance = self._distance(point, proposal, length)
             settings.report(distance)
             if sweep and distance <= self._tolerance(settings.tol):
-                return self._last(point, proposal), True
+                return self._last(point, proposal)
             if not sweep and self.averaged:
                 point = self.evaluate(point.field)
 
@@ -253,14 +261,15 @@ class Sweeper:
             point, whole = found
             if not whole:
                 history = None
-        return point, False
+        return Outcome(point.field, point, False)
 
-    def _last(self, point: Point, proposal: Field) -> Point:
-        """The mode is worth one more pass. VI's last step is within the error of its points."""
+    def _last(self, point: Point, proposal: Field) -> Outcome:
+        """Laplace's curvature needs a pass at the mode itself. VI's error is larger anyway."""
         if self.averaged:
-            return point
+            return Outcome(proposal, point, True)
         point = self.evaluate(proposal)
-        return Point(proposal._replace(scores=point.matched), point.rows, point.prior)
+        field = proposal._replace(scores=point.matched)
+        return Outcome(field, Point(field, point.rows, point.prior), True)
 
 
 def _log_variances(scores: Scores) -> Array:

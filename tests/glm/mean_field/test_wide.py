@@ -1,0 +1,131 @@
+"""`fit` on sparse, wide data: means from a mean field, and sds from the precision at its sites."""
+
+import dask.array as da
+import numpy as np
+import pytest
+from scipy import sparse
+
+import fastapprox as fa
+from fastapprox.glm.mean_field import costs, route
+
+WIDTH = 2**16
+WORDS = np.sort(np.random.default_rng(0).choice(WIDTH, 120, replace=False))
+
+
+def simulate(classes, n=500, seed=0):
+    """Common and rare words in hashed columns. The first two words always come together."""
+    rng = np.random.default_rng(seed)
+    counts = 1.0 * (rng.random((n, 120)) < 0.5 / np.arange(1, 121) ** 0.7)
+    counts[:, 1] = counts[:, 0]
+    scores = counts @ np.random.default_rng(1).normal(0, 0.6, (120, classes))
+    rows, words = counts.nonzero()
+    X = sparse.csr_array((counts[rows, words], (rows, WORDS[words])), shape=(n, WIDTH))
+    return X, np.argmax(scores + rng.gumbel(size=scores.shape), axis=1)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    """Every exact fit counts as slow, so that small data take the route of large ones."""
+    monkeypatch.setattr(costs, "is_slow", lambda *_: True)
+    monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
+    monkeypatch.setattr(route, "_exact_solver", lambda *_: None)
+
+
+def used(post):
+    """The positions of the intercepts and the words."""
+    firsts = np.arange(0, post.dim, WIDTH + 1)[:, None]
+    return (firsts + np.append(0, WORDS + 1)).ravel()
+
+
+def exactly(X, y, prior, method=fa.vi):
+    """The full form on the words alone, under a fit's prior."""
+    narrow = fa.Normal(0, prior.sd[WORDS])
+    return method(fa.Softmax(X[:, WORDS].toarray(), y, prior=narrow), covariance="full")
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_it_is_near_full_vi(classes):
+    X, y = simulate(classes)
+    post = fa.fit(fa.Softmax(X, y))
+    exact = exactly(X, y, post.prior)
+    assert (post.method, post.covariance, post.hyper.names) == ("vi", "implicit", ["sd(slopes)"])
+    assert np.abs((post.mean[used(post)] - exact.mean) / exact.sd).max() < 0.2
+    assert np.quantile(np.abs(post.sd[used(post)] / exact.sd - 1), 0.95) < 0.2
+    # A mean field would put the twin words' sds at a fraction of this.
+    assert post.marginal(WORDS[:2] + 1).cov == pytest.approx(exact.cov[1:3, 1:3], rel=0.05)
+    new = simulate(classes, 50, seed=2)[0]
+    assert post.predict(new) == pytest.approx(exact.predict(new[:, WORDS]), abs=0.03)
+
+
+def test_laplace_keeps_its_mode_and_its_evidence():
+    X, y = simulate(2)
+    post = fa.laplace(fa.Logistic(X, y))
+    exact = exactly(X, y, post.prior, fa.laplace)
+    assert np.abs((post.mean[used(post)] - exact.mean) / exact.sd).max() < 0.002
+    assert post.log_evidence == pytest.approx(exact.log_evidence, abs=4 * post.log_evidence_se)
+
+
+def test_counts_with_an_offset_are_near_full_vi():
+    X, _ = simulate(2)
+    rng = np.random.default_rng(0)
+    offset = rng.normal(3, 1, 500)
+    y = rng.poisson(np.exp(offset + X @ rng.normal(0, 0.3, WIDTH)))
+    post = fa.fit(fa.Poisson(X, y, offset=offset))
+    prior = fa.Normal(0, post.prior.sd[WORDS])
+    exact = fa.vi(fa.Poisson(X[:, WORDS], y, offset=offset, prior=prior), covariance="full")
+    assert np.abs((post.mean[used(post)] - exact.mean) / exact.sd).max() < 0.2
+    assert post.prior.sd[WORDS] == pytest.approx(0.3, rel=0.2)
+
+
+def test_an_unseen_word_has_the_prior_of_the_others():
+    X, y = simulate(3)
+    post = fa.fit(fa.Softmax(X, y))
+    unseen = int(np.setdiff1d(np.arange(200), WORDS)[0])
+    sd = post.prior.sd[WORDS[50]]
+    assert (post.mean[unseen + 1], post.sd[unseen + 1]) == pytest.approx((0, sd))
+    assert post.sample(2, seed=0)[0, unseen + 1 : WIDTH].std() == pytest.approx(sd, rel=0.02)
+    row = X[:1].toarray()
+    before = post.linear_predictor(row)[1] ** 2
+    row[0, unseen] = 3
+    for new in (row, sparse.csr_array(row)):
+        assert post.linear_predictor(new)[1] ** 2 - before == pytest.approx(9 * sd**2)
+
+
+def test_empty_columns_take_no_space_in_a_file(tmp_path):
+    X, y = simulate(2)
+    post = fa.fit(fa.Logistic(X, y))
+    post.save(tmp_path / "post.npz")
+    assert (tmp_path / "post.npz").stat().st_size < 8 * WIDTH / 2
+    loaded = fa.load(tmp_path / "post.npz")
+    assert np.array_equal(loaded.predict(X), post.predict(X))
+    assert np.array_equal(loaded.sd, post.sd)
+    assert np.array_equal(loaded.prior.sd, post.prior.sd)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_updates_bring_new_words_and_can_be_forgotten_and_saved(classes, tmp_path):
+    X, y = simulate(classes)
+    early = X[:, WORDS[-10:]].sum(1) == 0
+    first = fa.fit(fa.Softmax(X[early], y[early]))
+    post = fa.fit(fa.Softmax(X[~early], y[~early], prior=first))
+    exact = exactly(X, y, first.prior)
+    assert np.abs((post.mean[used(post)] - exact.mean) / exact.sd).max() < 0.3
+    assert post.predict(X) == pytest.approx(exact.predict(X[:, WORDS]), abs=0.04)
+    post.forget(0.5).save(tmp_path / "post.npz")
+    halved = fa.load(tmp_path / "post.npz")
+    prior = fa.Normal(0, first.prior.sd[WORDS])
+    model = fa.Softmax(X[:, WORDS], y, prior=prior, weights=np.full(500, 0.5))
+    exact = fa.vi(model, covariance="full")
+    assert np.abs((halved.mean[used(post)] - exact.mean) / exact.sd).max() < 0.3
+
+
+def test_dask_learns_the_same_scale(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(costs, "is_slow", lambda *_: True)
+    X, y = simulate(2)
+    X = sparse.csr_matrix(X[:, WORDS])
+    local = fa.fit(fa.Logistic(X, y))
+    lazy = fa.fit(fa.Logistic(da.from_array(X, (250, 120), asarray=False), y))
+    assert (lazy.covariance, local.covariance) == ("full", "full")
+    assert lazy.hyper.mean == pytest.approx(local.hyper.mean, rel=1e-4)
+    assert lazy.sd == pytest.approx(local.sd, rel=1e-3)
