@@ -9,8 +9,11 @@ import numpy as np
 
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.pending import PendingRows
 from fastapprox.inference.record import FitRecord
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.blending import blended
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior
@@ -37,9 +40,12 @@ def forget(record: FitRecord, keep: Any) -> FitRecord:
             "The first prior is flat, so keep=0 would leave no distribution. Raise keep."
         )
     with using_threads():
-        prior = record.predictor.first_gaussian(first) if isinstance(first, FirstPrior) else first
+        prior = _first_gaussian(record)
         # A diagonal form could not hold the prior in any coordinates but the prior's own.
-        q = prior if not keep and isinstance(prior._form, Form) else _blended(q, prior, keep)
+        q = prior if not keep and isinstance(prior._form, Form) else blended(q, prior, keep)
+        pending = record.pending if keep else None
+        if isinstance(pending, PendingRows):
+            pending = _lightened(pending, _log_overlap(record, q, keep), keep)
     return replace(
         record,
         distribution=q,
@@ -48,20 +54,42 @@ def forget(record: FitRecord, keep: Any) -> FitRecord:
         log_evidence=math.nan,
         log_evidence_se=math.nan,
         kept=record.kept * keep,
+        pending=pending,
     )
 
 
-def _blended(q: Gaussian, first: Gaussian, keep: float) -> Gaussian:
-    prior = GaussianPrior.from_gaussian(first, q._centring)
-    try:
-        form, precision = q._form.blended(prior.precision, keep)
-        move = form.solve(precision.times(prior.mean - q._theta))
-    except np.linalg.LinAlgError:
-        raise ValueError(
-            f"With keep={keep:g}, too little is left of the data to make up for a flat or very "
-            "wide prior. Raise keep, or start the chain from a narrower prior."
-        ) from None
-    return Gaussian._of(q._theta + (1 - keep) * move, form, q._centring)
+def _first_gaussian(record: FitRecord) -> Gaussian:
+    first = record.first_prior
+    assert first is not None
+    return record.predictor.first_gaussian(first) if isinstance(first, FirstPrior) else first
+
+
+def _lightened(pending: PendingRows, log_overlap: float, keep: float) -> PendingRows:
+    """With their weights times ``keep``, and likewise the data behind their prior."""
+    prior = pending.prior
+    log_evidence = keep * pending.log_evidence + log_overlap
+    if isinstance(prior, FitRecord):
+        prior = forget(prior, keep)
+        log_evidence -= _log_overlap(pending.prior, prior.distribution, keep)
+    frequencies = np.ones(len(pending.y)) if pending.frequencies is None else pending.frequencies
+    return replace(
+        pending, frequencies=frozen(keep * frequencies), prior=prior, log_evidence=log_evidence
+    )
+
+
+def _log_overlap(record: FitRecord, blend: Any, keep: float) -> float:
+    """The log integral of posteriorᵏ × first prior¹⁻ᵏ, which normalises their ``blend``.
+
+    A likelihood with the evidence Z has, at the power k, the evidence Zᵏ times that integral.
+    """
+
+    def loss(q: Any) -> float:
+        seen = GaussianPrior.from_gaussian(q, blend._centring)
+        return float(seen.penalty(blend._theta)[0] + seen.constant)
+
+    return (
+        loss(blend) - keep * loss(record.distribution) - (1 - keep) * loss(_first_gaussian(record))
+    )
 
 
 def _widened(hyper: Hyper, name: str | None, keep: float) -> Hyper:

@@ -11,7 +11,7 @@ from scipy.special import chdtri
 from fastapprox._errors import FitError, warn
 from fastapprox._types import Array
 from fastapprox.density.bounds import Bounds
-from fastapprox.density.curve.objective import LOG_NOISE_RANGE, CurveObjective
+from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.density.mode import laplace_evidence, name_direction
 from fastapprox.gaussian.dense import Dense
@@ -50,7 +50,7 @@ def laplace(objective: CurveObjective, settings: Settings) -> Fit:
             pull = found.residuals[len(noise) :] @ shares
             flexible = np.square(shares).sum() - np.square(shares @ shares.T).sum()
             degrees = max(degrees + flexible - 2 * pull @ pull, 1.0)
-        evidence += math.log(math.sqrt(math.pi / degrees) / LOG_NOISE_RANGE)
+        evidence += math.log(math.pi / degrees) / 2 + objective.noise_prior.log_density(noise[0])
         hyper = Hyper(["noise_sd"], noise[:1], noise[0] * _sd_ratios(degrees))
         predictor = replace(predictor, freedom=degrees, student=Student(degrees))
     notes = notes if converged else ["Another start may help."]
@@ -137,12 +137,15 @@ def _mode(objective: CurveObjective, settings: Settings) -> tuple[Linearised, Ar
         raise ValueError("f is not finite at start. Choose another start.")
     # At first the data outweigh the prior: too much noise would explain them away for good.
     guess = 1e-4 * (np.ptp(objective.y) or 1.0)
+    if earlier := objective.noise_prior.degrees:
+        guess = math.sqrt(objective.noise_prior.squares / earlier)
     noise = np.full(n, guess) if objective.noise is None else objective.noise
     for _ in range(_MAX_ROUNDS):
         found, converged = _least_squares(objective, noise, theta, settings)
         if found.level is not None:
             raise _undetermined(objective, found)
         degrees = n - objective.dim + float(np.square(prior.rows @ found.root).sum())
+        degrees += objective.noise_prior.degrees
         if objective.noise is not None:
             return found, noise, degrees, converged
         ratio = _noise_ratio(objective, found, noise, degrees)
@@ -160,7 +163,8 @@ def _noise_ratio(
 ) -> float:
     """The sd that the residuals show, in units of the one assumed."""
     misfit, least = found.residuals[: len(noise)], objective.rounding / noise
-    return math.sqrt(max(misfit @ misfit, least @ least) / max(degrees, 1e-3))
+    earlier = objective.noise_prior.squares / noise[0] ** 2
+    return math.sqrt(max(misfit @ misfit + earlier, least @ least) / max(degrees, 1e-3))
 
 
 def _least_squares(
@@ -180,7 +184,8 @@ def _least_squares(
     def settled(found: Linearised) -> bool:
         sd = 1.0
         if objective.noise is None:
-            sd = _noise_ratio(objective, found, noise, max(len(y) - objective.dim, 1))
+            degrees = len(y) - objective.dim + objective.noise_prior.degrees
+            sd = _noise_ratio(objective, found, noise, max(degrees, 1))
         settings.report(found.length / sd)
         # Where residuals are large, a Gauss-Newton step covers only a part of the way.
         return found.length < max(tol * sd / 4, rounding)

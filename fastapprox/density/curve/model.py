@@ -1,6 +1,7 @@
 """A model for points scattered about a curve."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,23 @@ from fastapprox._types import Array
 from fastapprox.density.bounds import read_bounds
 from fastapprox.density.curve import approximations
 from fastapprox.density.curve.function import CurveFunction, parameter_names, read_x
+from fastapprox.density.curve.noise_prior import NoisePrior
 from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.density.curve.prior import PriorRows, read_prior
 from fastapprox.density.curve.target import Freed
 from fastapprox.density.model import read_names
 from fastapprox.design.inputs import check_indexes
+from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.inference.conflict import Conflict, conflict_with
 from fastapprox.inference.given_dispersion import given_before
 from fastapprox.inference.model import Fit, Model
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target
 from fastapprox.optimize.line_search import Box
 from fastapprox.priors.first import FirstPrior, first_of
+from fastapprox.priors.prior import GaussianPrior
 
 _PAIRS = "Unlike curve_fit's (lows, highs), a Curve's bounds are a (low, high) for each parameter."
 
@@ -100,8 +105,11 @@ class Curve(Model):
         box = _read_box(bounds, point, labels)
         rows = read_prior(prior, labels, box)
         earlier = getattr(prior, "_predictor", None)
+        noise_prior = NoisePrior()
         if noise_sd is None and isinstance(earlier, CurvePredictor):
             noise_sd = given_before(prior, "noise_sd", earlier.noise_sd)
+            if noise_sd is None:
+                noise_prior = NoisePrior.like(prior.hyper._draws._points[0])
         noise = _read_noise(noise_sd, len(values))
         flat = self.dim - len(rows.rows)
         if len(values) < flat + (noise is None):
@@ -113,7 +121,7 @@ class Curve(Model):
             function = CurveFunction.checked(f, jac, read_x(x), box, point, len(values))
             if jac is not None:
                 function.check_jac(point, labels)
-        self._objective = CurveObjective(function, values, noise, rows, point, labels)
+        self._objective = CurveObjective(function, values, noise, rows, point, labels, noise_prior)
         self._predictor = CurvePredictor(*box, f=f, noise_sd=self._objective.common_noise)
         self._prior, self._n_obs = rows.stated, len(values)
         self._first = _first_prior(prior, rows, labels)
@@ -122,8 +130,24 @@ class Curve(Model):
         return f"Curve({self._n_obs} points, parameters {', '.join(self.names)})"
 
     def _fit(self, method: str, settings: Settings) -> Fit:
-        fit = approximations.vi if method == "vi" else approximations.laplace
-        return fit(self._objective, settings)
+        approximate = approximations.vi if method == "vi" else approximations.laplace
+        fit = approximate(self._objective, settings)
+        if (
+            isinstance(self._prior, Gaussian)
+            and (conflict := self._conflict(self._prior, fit)).is_gross
+        ):
+            return replace(fit, warnings=(*fit.warnings, conflict.message))
+        return fit
+
+    def _conflict(self, prior: Gaussian, fit: Fit) -> Conflict:
+        """In the parameters; or in a learned noise sd, which can take up all of a contradiction."""
+        if fit.hyper:
+            conflict = Conflict(self._objective.noise_prior.distance(fit.hyper.mode[0]), 1)
+            if conflict.is_gross:
+                return conflict
+        seen = GaussianPrior.from_gaussian(prior, Centring())
+        solve = None if fit.form.independent else fit.form.solve
+        return conflict_with(seen, fit.mean, solve, len(self._objective.y))
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         bounded = np.isfinite(self._objective.function.box).any()

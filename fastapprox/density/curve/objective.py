@@ -1,7 +1,7 @@
 """A curve's loss: with its noise sd known, or else integrated out.
 
-An unknown sd has a uniform prior on its log, under which the likelihood integrates to a power of
-the sum of squares. So the loss is that of the parameters alone, and it is exact.
+An unknown sd has a conjugate prior, under which the likelihood integrates to a power of the
+sum of squares. So the loss is that of the parameters alone, and it is exact.
 """
 
 import math
@@ -10,6 +10,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.density.curve.function import CurveFunction
+from fastapprox.density.curve.noise_prior import NoisePrior
 from fastapprox.density.curve.prior import PriorRows
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.inference.model import Objective
@@ -18,8 +19,6 @@ from fastapprox.priors.hyper import Hyper
 
 _EPSILON = float(np.finfo(float).eps)
 _BLOCK_SIZE = 2**15
-# The length of that prior: all the sizes that float64 can tell from zero beside y.
-LOG_NOISE_RANGE = -math.log(_EPSILON)
 
 
 class CurveObjective(Objective):
@@ -43,7 +42,9 @@ class CurveObjective(Objective):
         prior: PriorRows,
         start: Array,
         names: tuple[str, ...],
+        noise_prior: NoisePrior,
     ) -> None:
+        self.noise_prior = noise_prior
         self.function, self.y, self.noise, self.prior = function, y, noise, prior
         self.dim, self.names, self._start = len(start), names, start
         self.proper = len(prior.rows) == self.dim
@@ -79,8 +80,9 @@ class CurveObjective(Objective):
         """The posterior of a learned noise sd, from draws of the parameters as rows."""
         if self.noise is not None:
             return Hyper()
-        n, squares = len(self.y), self._squares(draws[:: max(1, len(draws) // 4000)], False)[0]
-        squares = squares[np.isfinite(squares)]
+        n = len(self.y) + self.noise_prior.degrees
+        squares = self._squares(draws[:: max(1, len(draws) // 4000)], False)[0]
+        squares = squares[np.isfinite(squares)] + self.noise_prior.squares
         sds = np.sqrt(squares / rng.chisquare(n, len(squares)))
         # The density of the log sd is a mixture over the draws. EM climbs to its mode.
         variance = float(np.median(squares)) / n
@@ -109,5 +111,9 @@ class CurveObjective(Objective):
         if self.noise is not None:
             constant = n * LOG_2PI / 2 + np.log(self.noise).sum()
             return squares / 2 + constant, np.full(len(squares), 0.5)
-        constant = math.log(2 * LOG_NOISE_RANGE) - math.lgamma(n / 2)
-        return n / 2 * np.log(np.pi * squares) + constant, n / 2 / squares
+        half = (n + self.noise_prior.degrees) / 2
+        squares = squares + self.noise_prior.squares
+        constant = n * LOG_2PI / 2 + math.log(2) - math.lgamma(half)
+        return half * np.log(
+            squares / 2
+        ) + constant - self.noise_prior.log_normaliser, half / squares

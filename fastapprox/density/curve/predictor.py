@@ -51,6 +51,11 @@ class CurvePredictor(Predictor):
     freedom: float | None = None
     student: Student | None = None
 
+    @property
+    def dispersion_name(self) -> str:
+        """The hyperparameter that updates go on learning."""
+        return "noise_sd"
+
     @np.errstate(all="ignore")
     def linear_predictor(
         self, q: Distribution, X: Any, offset: Any, groups: str

@@ -142,3 +142,27 @@ def test_mcmc_keeps_within_a_bound():
     post = fa.mcmc(fa.Curve(lambda x, a: a, X, Y, [5], noise_sd=0.3, bounds=[(centre + sd, None)]))
     exact = stats.truncnorm(1, np.inf, centre, sd)
     np.testing.assert_allclose(post.interval(0.8)[0], exact.interval(0.8), atol=0.2 * exact.std())
+
+
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi])
+def test_an_update_on_two_points_goes_on_from_the_earlier_noise(method):
+    x = np.arange(42.0)
+    y = 1 + x / 2 + np.random.default_rng(0).normal(size=42)
+    prior = fa.Normal(0, 10)
+    first = method(fa.Curve(line, x[2:], y[2:], [0, 0], prior=prior))
+    post = method(fa.Curve(line, x[:2], y[:2], [0, 0], prior=first))
+    whole = method(fa.Curve(line, x, y, [0, 0], prior=prior))
+    np.testing.assert_allclose(post.hyper.mean, whole.hyper.mean, rtol=0.015)
+    np.testing.assert_allclose(post.hyper.sd, whole.hyper.sd, rtol=0.1)
+    np.testing.assert_allclose((post.mean - whole.mean) / whole.sd, 0, atol=0.05)
+    evidence = first.log_evidence + post.log_evidence
+    assert evidence == pytest.approx(whole.log_evidence, abs=0.1)
+
+
+@pytest.mark.parametrize("noise_sd", [None, 1.0])
+def test_points_that_contradict_the_earlier_ones_are_warned_of(noise_sd):
+    x = np.arange(40.0)
+    y = x + np.random.default_rng(0).normal(size=40)
+    first = fa.laplace(fa.Curve(line, x, y, [0, 0], noise_sd=noise_sd))
+    with pytest.warns(UserWarning, match="contradict the prior"):
+        fa.laplace(fa.Curve(line, x[:5], y[:5] + 100, [0, 0], prior=first))
