@@ -120,20 +120,26 @@ def _floats(parts: Sequence[slice], *chunks: Array) -> Array:
 
 
 def in_chunks(vector: Any, sizes: tuple[int, ...]) -> Any:
-    """A NumPy or Dask vector as float64 chunks of these sizes, some of which may be 0."""
+    """A NumPy or Dask vector as float64 chunks of these sizes, some of which may be 0.
+
+    It may have several values for each row, which a Dask one must hold in one chunk.
+    """
+    shape = vector.shape[1:]
+    rest = (0,) * len(shape)
     name, lazy = new_name("vector"), isinstance(vector, da.Array)
     layer: dict[Any, Any] = {}
     edges = np.cumsum((0, *vector.chunks[0])) if lazy else None
     for i, (start, size) in enumerate(zip(starts_of(sizes), sizes, strict=True)):
-        key, stop = (name, i), start + size
+        key = (name, i, *rest)
+        stop = start + size
         if edges is None:
             layer[key] = DataNode(key, _floats([slice(start, stop)], vector))
             continue
         used = range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop))
         parts = tuple(slice(max(start - edges[j], 0), stop - edges[j]) for j in used)
-        layer[key] = Task(key, _floats, parts, *[TaskRef((vector.name, j)) for j in used])
+        layer[key] = Task(key, _floats, parts, *[TaskRef((vector.name, j, *rest)) for j in used])
     graph = HighLevelGraph.from_collections(name, layer, [vector] if lazy else [])
-    return da.Array(graph, name, (sizes,), meta=np.empty(0))
+    return da.Array(graph, name, (sizes, *zip(shape)), meta=np.empty((0, *rest)))
 
 
 def joined(pieces: Sequence[Any], axis: int) -> Any:

@@ -187,7 +187,8 @@ def test_vi_converges_with_classes_of_one_row(n):
 
 def test_a_saved_file_keeps_loading():
     X, y = sample(60)
-    kept, post = fa.load(SAVED), fa.laplace(fa.Ordinal(X, y))
+    kept = fa.load(SAVED)
+    post = fa.laplace(fa.Ordinal(X, y, prior=fa.Normal(0, 2.5, autoscale=True)))  # as it had
     assert kept.names == post.names
     assert_allclose(kept.predict(X), post.predict(X), atol=1e-3)
 

@@ -171,11 +171,6 @@ class Factors:
         """Number of cutpoints."""
         return len(self.weights) - 1
 
-    @property
-    def shares(self) -> Array:
-        """For each gap, the part of each of its copies that the prior cancels."""
-        return (1 - self.concentration) / np.maximum(self.weights[1:-1], 1)
-
     def _sides(self, y: Array) -> tuple[Array, Array]:
         """Each factor's observation, and 1 if its cutpoint is the one below the class, else 0."""
         places = np.flatnonzero(np.column_stack([y < self.count, y > 0]))
@@ -209,7 +204,9 @@ class Factors:
         if offset is not None:
             table[3, gaps:] = offset[owners]
         if gaps:
-            table[:3, :gaps] = -self.gaps / GAP_ETA, self.shares, self.weights[1:-1]
+            copies = self.weights[1:-1]
+            shares = (1 - self.concentration) / np.maximum(copies, 1)
+            table[:3, :gaps] = -self.gaps / GAP_ETA, shares, copies
         return table.T
 
     def _rows(self, rows: Rows, y: Array) -> Rows:

@@ -18,7 +18,7 @@ from fastapprox.families.ordinal.cutpoint_prior import (
     log_normaliser,
     with_cutpoints,
 )
-from fastapprox.families.ordinal.design import GAP_ETA, Factors
+from fastapprox.families.ordinal.design import Factors
 from fastapprox.families.ordinal.family import OrdinalFamily
 from fastapprox.families.ordinal.objective import (
     OrdinalRegression,
@@ -166,7 +166,8 @@ class Ordinal(RegressionModel):
 
         factors = Factors(means, weights, gaps, concentration)
         likelihood = factors.likelihood(observed, constant)
-        steepest = np.maximum(np.r_[1, GAP_ETA / gaps], np.r_[GAP_ETA / gaps, 1])
+        # An extent bounds the relative change in a row's curvature, and a gap's is about 1 / gap².
+        steepest = np.maximum(np.r_[1, 2 / gaps], np.r_[2 / gaps, 1])
         self._objective = OrdinalRegression(
             likelihood,
             prior,

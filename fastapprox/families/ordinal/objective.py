@@ -9,7 +9,8 @@ from scipy.special import logit
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
-from fastapprox.families.ordinal.design import GAP_ETA, Factors
+from fastapprox.families.logistic import LogisticFamily
+from fastapprox.families.ordinal.design import Factors
 from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, between, centred_rows
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihoods.family import weighted
@@ -58,7 +59,7 @@ class OrdinalRegression(Regression):
 
     def left_out(self, q: Gaussian, method: str, most: float) -> tuple[PerRow, float, int]:
         """Pointwise terms, the in-sample density, and the rows whose leverage is over ``most``."""
-        count, family = self.factors.count, self.likelihood.pointwise
+        count = self.factors.count
         cutpoints, (theta, form, centring) = (
             Cutpoints.of(q, count),
             (q._theta, q._form, q._centring),
@@ -73,7 +74,7 @@ class OrdinalRegression(Regression):
             logits = cutpoints.logits(rows, eta, form.row_variances(rows))
             with np.errstate(all="ignore"):  # a row of no weight may overflow
                 without, within, leverage = _divided_out(
-                    family, method, logits, self.factors, y, np.minimum(copies, 1)
+                    method, logits, self.factors, y, np.minimum(copies, 1)
                 )
             total[0] += float(weighted(within, copies).sum())
             total[1] += int(np.count_nonzero(leverage > most))
@@ -85,39 +86,45 @@ class OrdinalRegression(Regression):
 
 
 def _divided_out(
-    family: Any, method: str, logits: Logits, factors: Factors, y: Array, part: Array
+    method: str, logits: Logits, factors: Factors, y: Array, part: Array
 ) -> tuple[Array, Array, Array]:
-    """An observation's three sites go together. They bear on the log odds on each side of it."""
-    (n, count), k = logits.mean.shape, y.astype(np.intp)
-    first, last = k == 0, k == count
+    """An observation's log densities without it and with it, and its leverage.
+
+    Its two logistic sites go together. They bear on the log odds on each side of its class.
+    """
+    n, count = logits.mean.shape
+    k = y.astype(np.intp)
+    first = k == 0
+    last = k == count
     sides = np.arange(n)[:, None], np.column_stack([k - 1, k]).clip(0, count - 1)
-    mean, variance = logits.mean[sides], logits.variance[sides]
-    scale, apart = np.r_[1, GAP_ETA / factors.gaps, 1][k], np.r_[0, logits.gap_variance, 0][k]
-    covariance = np.repeat((variance.sum(1) - apart) / 2, 4).reshape(n, 2, 2)
+    mean = logits.mean[sides]
+    variance = logits.variance[sides]
+    gap_variance = np.r_[0, logits.gap_variance, 0][k]
+    covariance = np.repeat((variance.sum(1) - gap_variance) / 2, 4).reshape(n, 2, 2)
     covariance[:, [0, 1], [0, 1]] = variance
 
-    designs = np.zeros((n, 3, 2))
-    designs[:, :2], designs[:, 2] = np.eye(2), scale[:, None] * [1, -1]
-    variances = np.column_stack([variance, apart * scale**2])
-    labels = np.column_stack([np.ones(n), np.zeros(n), -1 / scale])
-    powers = np.column_stack([~first, ~last, ~(first | last)]) * part[:, None]
-    means = (designs @ mean[..., None])[..., 0]
-    labels = labels.ravel()
-    if factors.concentration < 1:
-        shares = np.zeros((n, 3))
-        shares[:, 2] = np.r_[0, factors.shares, 0][k]
-        labels = np.column_stack([labels, shares.ravel()])
-    tau, slope = family.site(method, means.ravel(), variances.ravel(), labels, powers.ravel())
-
-    held = covariance @ (designs.mT * tau.reshape(n, 1, 3)) @ designs
+    labels = np.tile([1.0, 0.0], n)
+    powers = np.column_stack([~first, ~last]) * part[:, None]
+    tau, slope = LogisticFamily().site(
+        method, mean.ravel(), variance.ravel(), labels, powers.ravel()
+    )
+    held = covariance * tau.reshape(n, 1, 2)
     half = np.trace(held, 0, 1, 2) / 2
     leverage = half + np.sqrt(np.maximum(half**2 - np.linalg.det(held), 0))
     held *= np.minimum(1, (1 - 1e-8) / leverage)[:, None, None]
     spread = np.linalg.solve(np.eye(2) - held, covariance)
-    moved = mean + (spread @ designs.mT @ slope.reshape(n, 3, 1))[..., 0]
+    move = (spread @ slope.reshape(n, 2, 1))[..., 0]
 
     def log_density(mean: Array, variance: Array) -> Array:
         lower, upper = zip(mean.T.copy(), np.maximum(variance.T, 0).copy(), strict=True)
         return np.log(np.maximum(between(lower, upper, first, last), 1e-300))
 
-    return log_density(moved, spread.diagonal(0, 1, 2)), log_density(mean, variance), leverage
+    # The third factor, G = 1 - exp(-gap), is far from Gaussian in a small class, and close to
+    # gamma. Leaving it out multiplies the density by 1 / (E G × E 1/G), which is then one less its
+    # squared coefficient of variation, and takes off the covariance of log G with the sites.
+    log_slope = np.where(first | last, 0.0, 1 / np.expm1(mean[:, 0] - mean[:, 1]))
+    shape = np.maximum(factors.weights[k], 1) + factors.concentration
+    variation = np.minimum(gap_variance * log_slope**2, 1 / shape)
+    gap_part = np.log1p(-part * variation) + part * log_slope * (move[:, 0] - move[:, 1])
+    without = log_density(mean + move, spread.diagonal(0, 1, 2)) + gap_part
+    return without, log_density(mean, variance), leverage
