@@ -71,15 +71,6 @@ class Centring:
         k = self.intercept_count
         return np.array([at + j for at in range(0, dim, len(self.centre) + k) for j in range(k)])
 
-    def intercept_contrasts(self, dim: int) -> Array:
-        """Columns whose products with a point are its `intercepts` in the user's coordinates."""
-        assert self.centre is not None
-        k = self.intercept_count
-        block = np.zeros((len(self.centre) + k, k))
-        block.flat[: k * k : k + 1] = 1
-        block[k:] = -self.centre[:, None]
-        return block if len(block) == dim else np.kron(np.eye(dim // len(block)), block)
-
     def seen_from(self, other: "Centring") -> "Centring":
         """The map to ``other``'s coordinates, with no detour through the user's."""
         if other.centre is None:
