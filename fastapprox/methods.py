@@ -292,7 +292,7 @@ def _name(model: Model, position: int) -> str:
 
 
 def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
-    """Laplace's fit if that will do, and else the first better method's that converges."""
+    """Laplace's fit if that will do, and else a better method's from there."""
     accuracy = _accuracy_of(model)
     try:
         first = _run(model, "laplace", settings, show)
@@ -306,20 +306,21 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
     if not first.fit.converged:
         return first
     error = accuracy.laplace_error(first.fit, _ACCEPTED)
-    if error.size <= _ACCEPTED:
+    if error.size <= _ACCEPTED and not accuracy.misleads_laplace:
         return first
 
     own = model._objective.centring
     mode = own.seen_from(first.fit.centring or own).from_user(first.fit.mean)
     settings = replace(settings, start=mode, start_form=None if first.fit.hyper else first.fit.form)
-    for method in accuracy.better_methods(first.fit, error):
+    for method in accuracy.better_methods(first.fit):
         if first.fit.form.name not in model._served.get(method, ()):
             continue
         try:
             run = _run(model, method, settings, show)
         except FitError:
             continue
-        if not run.fit.converged:
+        # VI only ever improves on its start, but EP that has not settled may be anywhere.
+        if method == "ep" and not run.fit.converged:
             continue
         skewed = accuracy.too_skewed(first.fit, run.fit)
         if skewed is None:
@@ -328,7 +329,10 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
             f"The posterior of {_name(model, skewed)} is too skewed for a Gaussian, so its sd and "
             "intervals may be poor. Use fa.mcmc."
         )
-    return first.warning(f"{_described(model, error)} No other Gaussian was found. Use fa.mcmc.")
+    return first.warning(
+        "Laplace's approximation may be over 0.1 sd off here, and no better method succeeded with "
+        "this covariance. Use fa.mcmc."
+    )
 
 
 def _reported(model: Model, run: _Run) -> Posterior:

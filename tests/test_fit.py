@@ -117,6 +117,12 @@ def test_a_form_that_ep_lacks_goes_to_vi(covariance):
     assert (post.method, post.covariance) == ("vi", covariance)
 
 
+def test_a_prior_that_few_rows_must_set_is_not_left_to_laplace():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((30, 60))
+    assert fa.fit(fa.Logistic(X, np.arange(30) % 2, prior=fa.LearnedNormal())).method == "ep"
+
+
 def test_a_one_sided_posterior_names_the_sampler():
     x = np.linspace(-1, 1, 20)
     model = fa.Logistic(x, x > 0, prior=fa.Normal(0, 30))

@@ -71,6 +71,11 @@ class Dense(Rooted):
         """The diagonal of Σ."""
         return np.einsum("ij,ij->i", self.root, self.root)
 
+    def variances_along(self, direction: Array) -> Array:
+        """The variance of each linear predictor at the row ``direction``."""
+        white = direction @ self.root.reshape(-1, len(direction), self.dim)
+        return np.vecdot(white, white)
+
     def distance(self, move: Array) -> float:
         """The Mahalanobis length, which bounds the shift in every contrast."""
         return float(np.linalg.norm(self._divide(move)))

@@ -71,11 +71,16 @@ class Accuracy:
         """Whether the prior is flat, which asks for maximum likelihood."""
         return not self.objective.proper
 
+    @property
+    def misleads_laplace(self) -> bool:
+        """Whether Laplace's method may learn another prior than the exact evidence would."""
+        return False
+
     def first_method(self, covariance: str) -> str:
         """The method that `fit` begins with. Only Laplace's is ever followed by another."""
         return "laplace"
 
-    def better_methods(self, laplace: Fit, error: MeanError) -> Sequence[str]:
+    def better_methods(self, laplace: Fit) -> Sequence[str]:
         """The methods to try in turn where Laplace's Gaussian will not do."""
         return ("vi",)
 

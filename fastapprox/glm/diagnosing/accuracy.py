@@ -14,7 +14,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError
 from fastapprox.inference.model import Fit
 
-_ROWS_FOR_VI = 10  # for each coefficient
+_MANY_ROWS = 10  # for each coefficient
 _WORTH_SAVING = 1e5  # entries
 _STEP = 0.3  # sds
 
@@ -31,6 +31,18 @@ class RegressionAccuracy(Accuracy):
         rows = objective.rows
         return objective.flat_slopes if rows.d > objective.levels else not objective.proper
 
+    @property
+    def misleads_laplace(self) -> bool:
+        """Whether a prior's sd is learned from few rows.
+
+        Laplace's evidence is too low for wide priors, so it can settle on a narrow one. Under that
+        prior its own error is then small.
+        """
+        objective = self.objective
+        if objective.likelihood.family.quadratic or objective.rows.n > _MANY_ROWS * objective.dim:
+            return False
+        return any(each.empirical for each in objective.hyperparameters)
+
     def first_method(self, covariance: str) -> str:
         """Laplace's, unless it cannot serve the model or is sure to be wasted."""
         if self.objective.terms.spiked:
@@ -39,16 +51,16 @@ class RegressionAccuracy(Accuracy):
             return "vi"
         return "laplace"
 
-    def better_methods(self, laplace: Fit, error: MeanError) -> Sequence[str]:
+    def better_methods(self, laplace: Fit) -> Sequence[str]:
         """EP is the more accurate. VI takes half the time, and is as good where rows are narrow."""
         objective = self.objective
         rows = objective.rows
-        tall = rows.n > _ROWS_FOR_VI * objective.dim and rows.work > _WORTH_SAVING
+        tall = rows.n > _MANY_ROWS * objective.dim and rows.work > _WORTH_SAVING
         if objective.levels or not tall or not rows.intercept:
             return "ep", "vi"
         # It is dim over the rows' summed curvature, which is about the intercept's precision.
         mean_row_variance = objective.dim * laplace.form.variances()[0]
-        return ("vi", "ep") if mean_row_variance < 1 else ("ep", "vi")
+        return ("vi",) if mean_row_variance < 1 else ("ep", "vi")
 
     def laplace_error(self, fit: Fit, limit: float) -> MeanError:
         """The error of a converged fit by Laplace's method. Under ``limit`` it may be a bound."""
