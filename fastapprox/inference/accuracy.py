@@ -1,8 +1,8 @@
 """How far Laplace's mode is from the posterior mean, and which method comes nearer.
 
 To leading order the mean is at mode - ½ Σ T[Σ], where T[Σ] is the loss's third derivative
-contracted with the covariance (Katsevich, arXiv 2306.07262). That holds to about a tenth of itself
-up to an sd. Beyond, as near separation, it is no estimate, but it is still large.
+contracted with the covariance (Katsevich, arXiv 2306.07262). That is close up to half an sd.
+Beyond, as near separation, it is no estimate, but it is still large.
 """
 
 import math
