@@ -13,7 +13,7 @@ class Names(Sequence[str]):
 
     Attributes
     ----------
-    columns : tuple of str or None
+    columns : sequence of str or None
         None stands for x0, x1 and so on.
     width : int
         Number of columns.
@@ -24,7 +24,7 @@ class Names(Sequence[str]):
         An ordinal model's, which take the intercept's place.
     """
 
-    columns: tuple[str, ...] | None
+    columns: Sequence[str] | None
     width: int
     intercept: bool
     blocks: tuple[str, ...] = ("",)

@@ -100,7 +100,7 @@ class Table:
     def __len__(self) -> int:
         return self._reader.rows
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._positions
 
     @property
