@@ -3,7 +3,7 @@
 Under independent slopes, the prior variance of the linear predictor along an eigenvector of the
 columns' correlation matrix is proportional to its eigenvalue. For a year and its square that is a
 millionth of the usual, which no amount of data overrides. So the variance along such a *narrow*
-direction is raised to what it would be at the eigenvalue ``floor``. Other directions keep theirs.
+direction is raised to what it would be at a larger eigenvalue. Other directions keep theirs.
 """
 
 from collections.abc import Iterator
@@ -44,6 +44,13 @@ class Sample(NamedTuple):
     intercept: bool
 
 
+class Levels(NamedTuple):
+    """An eigenvalue below ``narrow`` is raised, and one far below it is raised to ``raised``."""
+
+    narrow: float
+    raised: float
+
+
 def _has_narrow_direction(sample: Sample, floor: float) -> bool:
     """The usual answer is no, and costs a tenth of an eigendecomposition."""
     X = frozen(np.ascontiguousarray(sample.X))
@@ -65,35 +72,40 @@ def _standardised(sample: Sample) -> tuple[Array, Array]:
     return X / sd, sd
 
 
-def _widening(
-    sample: Sample, columns: Array, scale: Array, sd: Array, floor: float
-) -> Widening | None:
-    """For a set of dense columns, which have these scales and prior sds."""
+def _squared_steps(values: Array, shares: Array) -> Array:
+    """The square of a typical step in each column of centred values.
+
+    A column that is non-zero in few rows has a small variance, but an ordinary effect on those
+    rows. A quarter of E u⁴ / E u² measures that effect: for a rare dummy it is a half, squared.
+    """
+    squares = np.square(values)
+    variances = shares @ squares
+    return np.maximum(variances, shares @ np.square(squares) / (4 * variances + 1e-300))
+
+
+def _widening(sample: Sample, columns: Array, sd: Array, levels: Levels) -> Widening | None:
+    """For a set of dense columns, whose slopes have these prior sds."""
     shares = sample.weights / sample.weights.sum()
     Z, spread = _standardised(sample)
     eigenvalues, vectors = np.linalg.eigh((Z.T * shares) @ Z)
-    narrow = (eigenvalues < floor) & (eigenvalues > _EXACT_COPY)
-    vectors = vectors[:, narrow]
-    squares = np.square(Z @ vectors)
-    eigenvalues = shares @ squares  # more accurate than eigh's, when they are tiny
+    vectors = vectors[:, (eigenvalues < levels.narrow) & (eigenvalues > _EXACT_COPY)]
+    combinations = Z @ vectors
+    eigenvalues = shares @ np.square(combinations)  # more accurate than eigh's, if they are tiny
 
-    # A combination that is non-zero in few rows, as for a rare reference level, has a small
-    # variance but an ordinary effect on those rows. So measure it as a column's scale would: by
-    # half the root of E u⁴ / E u², which for a rare 0/1 column is a half.
-    directions = vectors / spread[:, None]
-    lengths = np.square(directions * scale[:, None]).sum(0)
-    steps = np.maximum(eigenvalues, shares @ np.square(squares) / eigenvalues / 4)
-    ratios = floor / np.maximum(eigenvalues, steps / lengths)
+    # The dummies of a factor with a rare reference level nearly cancel too, yet need no room.
+    steps = _squared_steps(combinations, shares) / (_squared_steps(Z, shares) @ np.square(vectors))
+    sizes = np.maximum(eigenvalues, steps)
+    ratios = np.minimum(np.square(levels.narrow / sizes), levels.raised / sizes)
     ratios **= np.clip(np.log10(eigenvalues / _EXACT_COPY), 0, 1)
     if not (wanted := ratios > 1).any():
         return None
 
     # In units of the prior sds, the covariance becomes I + Σ (ratio - 1) u uᵀ, for unit vectors u.
-    units = directions[:, wanted] / sd[:, None]
+    units = vectors[:, wanted] / (spread * sd)[:, None]
     units *= np.sqrt(ratios[wanted] - 1) / np.linalg.norm(units, axis=0)
     varying = spread < np.inf
-    axes, sizes, _ = np.linalg.svd(units[varying], full_matrices=False)
-    return Widening(columns[varying], axes, np.hypot(1, sizes))
+    axes, lengths, _ = np.linalg.svd(units[varying], full_matrices=False)
+    return Widening(columns[varying], axes, np.hypot(1, lengths))
 
 
 def _dense_pairs(sample: Sample) -> tuple[Array, Array]:
@@ -156,13 +168,11 @@ def _sets(sample: Sample, varied: Array) -> Iterator[tuple[Array, Array]]:
             yield columns, X[:, columns] if dense else X[:, columns].toarray()
 
 
-def widenings(
-    sample: Sample, scale: Array, varied: Array, sd: Array, floor: float
-) -> Iterator[Widening]:
-    """Those of disjoint sets of the columns, which have these scales and prior sds."""
+def widenings(sample: Sample, varied: Array, sd: Array, levels: Levels) -> Iterator[Widening]:
+    """Those of disjoint sets of the columns, whose slopes have these prior sds."""
     for columns, X in _sets(sample, varied):
         own = Sample(X, sample.weights, sample.intercept)
-        if not _has_narrow_direction(own, floor):
+        if not _has_narrow_direction(own, levels.narrow):
             continue
-        if found := _widening(own, columns, scale[columns], sd[columns], floor):
+        if found := _widening(own, columns, sd[columns], levels):
             yield found

@@ -31,8 +31,8 @@ from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import SharedScales
 from fastapprox.tabular.encoding import TermEncoding
 
-_EIGENVALUE_FLOOR = 0.05
-_ROWS_FOR_THE_FLOOR = 5  # for each column; it falls to zero at one
+_NARROW = 0.05  # an eigenvalue of the columns' correlations
+_ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _MOST_WIDE_PRODUCTS = 1024
 
 
@@ -60,16 +60,20 @@ class DefaultPrior(NamedTuple):
     shared: Array = np.arange(0)
 
 
+def _events(likelihood: Likelihood, count: float) -> float:
+    """Those for each linear predictor, discounted to zero as ``count`` slopes use up the rows."""
+    family = likelihood.family
+    events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
+    return events * max(1 - count / likelihood.total, 0.0)
+
+
 def events_per_coefficient(likelihood: Likelihood, share: Array, count: float) -> Array:
     """For each column, the events in the rows where it varies, over the coefficients in such a row.
 
     For d continuous columns that is about events / d, and for a factor the events in each level.
     It falls to zero as the ``count`` of fixed effects nears that of the rows.
     """
-    family = likelihood.family
-    events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
-    spare = max(1 - count / likelihood.total, 0.0)
-    return share * (events * spare)
+    return share * _events(likelihood, count)
 
 
 def _widths(likelihood: Likelihood, spread: Spread, inclusion: Array) -> Array:
@@ -139,12 +143,17 @@ def _precision(
     return Factored(whitener, marginal, -float(log_det))
 
 
-def _eigenvalue_floor(likelihood: Likelihood, count: int) -> float:
-    """It fades out as the columns near the rows in number, when chance alone makes them cancel."""
-    if count < 2:
-        return 0.0
-    spare = (likelihood.total / count - 1) / (_ROWS_FOR_THE_FLOOR - 1)
-    return _EIGENVALUE_FLOOR * min(max(spare, 0.0), 1.0)
+def _eigenvalue_levels(likelihood: Likelihood, count: int) -> Levels | None:
+    """Which eigenvalues of so many columns' correlations to raise, and how far; None for none.
+
+    As the columns near the rows in number, chance alone makes them cancel, so the widening fades
+    out. With events in plenty it raises an eigenvalue to 1, as Zellner's g-prior does.
+    """
+    if not 1 < count < likelihood.total:
+        return None
+    narrow = _NARROW * min((likelihood.total / count - 1) / (_ROWS_TO_JUDGE - 1), 1.0)
+    plenty = min(_events(likelihood, count) / count / kernels.PLENTY, 1.0)
+    return Levels(narrow, max(narrow, plenty**2))
 
 
 def _is_too_wide(shear: Entries, design: Design) -> bool:
