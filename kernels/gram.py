@@ -26,9 +26,9 @@ from fastapprox.kernels.simd import (
 )
 from fastapprox.kernels.tiles import TALL, WIDE, add_products, add_squares, aligned_zeros, padded
 
-_RUN = 128
-_roots_space = scratch_space(_RUN)
-_squares_space = scratch_space(_RUN * LANES)
+RUN = 128
+_roots_space = scratch_space(RUN)
+_squares_space = scratch_space(RUN * LANES)
 
 
 @helper
@@ -75,8 +75,8 @@ def accumulate(
     lanes, middle = LANES * 8 // packed.itemsize, pointer(centre, 0)
     # The intercept's products have the spare last row, so that d = 16 fills whole vectors.
     sums, weights = pointer(products, (products.shape[0] - 1) * stride), 0.0
-    for start in range(0, n, _RUN):
-        count, rows = min(_RUN, n - start), pointer(X, start * d)
+    for start in range(0, n, RUN):
+        count, rows = min(RUN, n - start), pointer(X, start * d)
         weights += _pack_rows(rows, count, d, middle, pointer(tau, start), packed, sums)
         for column in range(0, d, WIDE * lanes):
             for top in range(column, d, TALL):
@@ -96,7 +96,7 @@ def buffers(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
     """Working space for `accumulate` on rows of this shape."""
     stride = padded(shape[1], dtype)
     # A tile may read up to TALL values past the end of a row, so the last has a spare one after it.
-    packed = aligned_zeros((min(shape[0], _RUN) + 1, stride), dtype)
+    packed = aligned_zeros((min(shape[0], RUN) + 1, stride), dtype)
     return packed, aligned_zeros((shape[1] + TALL + 1, stride))
 
 
@@ -141,5 +141,5 @@ def padded_root(root: Array, d: int) -> Array:
 def variances(X: Array, centre: Array, root: Array, lower: bool) -> Array:
     """The squared length of each row of [1, X - centre] times a `padded_root`."""
     out = np.empty(len(X))
-    _variances(X, centre, root, lower, aligned_zeros((_RUN // 2, root.shape[1])), out)
+    _variances(X, centre, root, lower, aligned_zeros((RUN // 2, root.shape[1])), out)
     return out

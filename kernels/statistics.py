@@ -4,6 +4,7 @@ Sums are taken about a value from the column itself, so a large mean costs no ac
 infinity spoils its column's sums, which is how it is found.
 """
 
+import math
 from typing import Any
 
 from fastapprox._types import Array
@@ -88,3 +89,19 @@ def sparse_statistics(
             at[SECOND] += weight * (x - at[ORIGIN]) ** 2
             at[NONZERO] += weight
             at[FIELDS - 1] += 1
+
+
+@kernel
+def finish(sums: Array, weights: Array, out: Array) -> None:
+    """Fill the rows of ``out`` with the means, the squares about them, the lows and the highs.
+
+    ``weights`` has the total for each column, or one for all.
+    """
+    for j in range(sums.shape[1]):
+        weight = weights[j if len(weights) > 1 else 0]
+        offset = sums[FIRST, j] / (weight if weight > 0 else 1.0)
+        squares = sums[SECOND, j] - offset * sums[FIRST, j]
+        out[0, j] = sums[ORIGIN, j] + offset
+        out[1, j] = 0.0 if squares < 0 else squares
+        out[2, j] = sums[LOW, j] if weight > 0 else math.inf
+        out[3, j] = sums[HIGH, j] if weight > 0 else -math.inf

@@ -10,6 +10,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block, DenseBlock, MixedBlock
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.kernels import statistics as kernels
+from fastapprox.kernels.columns import scales
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.statistics import FIRST, HIGH, LOW, NONZERO, ORIGIN, SECOND, VARIED
 
@@ -50,32 +51,26 @@ class ColumnStatistics:
     @property
     def scale(self) -> Array:
         """A typical step in each column, which for a rare feature is far above its sd."""
-        scale, rare = self.sd, self.nonzero < self.weight / 2
-        if rare.any():
-            power = (self.squares + self.weight * self.mean**2) / np.maximum(self.nonzero, 1e-300)
-            scale = np.where(rare, np.maximum(scale, np.sqrt(power) / 2), scale)
-        scale = np.where(self.varied, scale, (self.high - self.low) / 2)
-        return np.where(self.high > self.low, scale, 1.0)
+        out = np.empty(len(self.mean))
+        fields = self.mean, self.squares, self.low, self.high, self.varied, self.nonzero
+        scales(float(self.weight), *fields, out)
+        return out
 
 
 def _from_sums(sums: Array, weight: Any) -> ColumnStatistics:
-    divisor, low, high = weight, sums[LOW], sums[HIGH]
-    if np.count_nonzero(empty := weight <= 0):
-        divisor = np.where(empty, 1, weight)
-        low, high = np.where(empty, np.inf, low), np.where(empty, -np.inf, high)
-    offset = sums[FIRST] / divisor
-    squares = np.maximum(sums[SECOND] - offset * sums[FIRST], 0)
-    return ColumnStatistics(
-        weight, sums[ORIGIN] + offset, squares, low, high, sums[VARIED] > 0, sums[NONZERO]
-    )
+    """``weight`` is one number, or one for each column."""
+    out = np.empty((4, sums.shape[1]))
+    kernels.finish(sums, np.atleast_1d(weight), out)
+    return ColumnStatistics(weight, *out, sums[VARIED] > 0, sums[NONZERO])
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def _from_stored(sums: Array, rows: int, weight: float) -> ColumnStatistics:
     """From the sums of sparse entries. Columns without any, often most, are all zeros."""
     width, used = sums.shape[1], np.flatnonzero((sums[-1] != 0) | (sums[FIRST] != 0))
     sums = np.ascontiguousarray(sums.T[used].T)
     unstored = np.where(sums[-1] < rows, weight - sums[NONZERO], 0.0)
-    zeros = _from_sums(np.broadcast_to(0.0, sums.shape), np.maximum(unstored, 0))
+    zeros = _from_sums(np.zeros(sums.shape), np.maximum(unstored, 0))
     fields = vars(_from_sums(sums, sums[NONZERO]).merged(zeros))
     whole = {name: np.zeros(width, values.dtype) for name, values in fields.items()}
     for name, values in fields.items():
@@ -92,7 +87,10 @@ class _Tally:
         self.sums: Array | None = None
         self.done: ColumnStatistics | None = None
         self.beside: tuple[Array, _Tally] | None = None  # a mixed block's dense columns
-        self.weight, self.rows, self.entries, self.sparse = 0.0, 0, 0, False
+        self.weight = 0.0
+        self.rows = 0
+        self.entries = 0
+        self.sparse = False
 
     def add(self, block: Block, weights: Array | None) -> None:
         if isinstance(block, MixedBlock):
@@ -144,5 +142,4 @@ def column_statistics(rows: Rows, weights: PerRow | None) -> ColumnStatistics:
     work = Pass(_Tally.add, _Tally, total_size=40 * rows.d, entries=2**22)
     tally = rows.scan(work, weights)[0]
     rows.entries, rows.sparse = tally.entries, tally.sparse
-    with np.errstate(invalid="ignore", over="ignore"):
-        return tally.columns()
+    return tally.columns()

@@ -54,7 +54,7 @@ class NormalNoise(Pointwise):
 
     def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
         """The mean and sd of ``y``; with no intercept, zero and its root mean square."""
-        mean = _mean(rows, data, total) * rows.intercept
+        mean = _mean(rows, data, total) if rows.intercept else 0.0
         sd = math.sqrt(_mean(rows, data, total, mean, 2))
         return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
 
@@ -123,6 +123,11 @@ def _known_sd_constants(y: Array, trials: None) -> Array:
     return np.log(y[:, 1]) + LOG_2PI / 2
 
 
+def _no_narrower_than(likelihood: Likelihood, noise_sd: float) -> Likelihood:
+    """A few responses may agree by chance, far better than their known noise lets them."""
+    return replace(likelihood, unit=max(likelihood.unit, noise_sd))
+
+
 def _with_known_sds(likelihood: Likelihood, sd: PerRow) -> Likelihood:
     rows = likelihood.rows
     y = rows.place(rows.map(lambda *columns: np.column_stack(columns), (2,), likelihood.data.y, sd))
@@ -131,8 +136,10 @@ def _with_known_sds(likelihood: Likelihood, sd: PerRow) -> Likelihood:
         return weighted(np.stack([y[:, 1] ** -2, _known_sd_constants(y, None)]), frequency).sum(1)
 
     precision, constant = rows.sum(sums, y, likelihood.frequencies).tolist()
+    # The geometric mean, which neither a very precise row nor a very vague one can dominate.
+    typical = math.exp(constant / likelihood.total - LOG_2PI / 2)
     return replace(
-        likelihood,
+        _no_narrower_than(likelihood, typical),
         family=KnownSdsFamily(precision / likelihood.total),
         data=likelihood.data._replace(y=y),
         constant=constant,
@@ -143,7 +150,8 @@ def _with_known_sds(likelihood: Likelihood, sd: PerRow) -> Likelihood:
 class Linear(DispersedModel):
     """Linear regression with normal noise. Laplace, VI and EP all give its exact posterior.
 
-    The default priors, and any with ``autoscale``, are in units of the sd of ``y``.
+    The default priors, and any with ``autoscale``, are in units of the sd of ``y``, or of a known
+    ``noise_sd`` if that is larger.
 
     Parameters
     ----------
@@ -154,7 +162,7 @@ class Linear(DispersedModel):
         The noise's known sd, for all rows or each; or the name of a column. By default it is
         learned, under an exponential prior whose mean is the sd of ``y``, or flat if ``prior`` is.
     prior : Normal, Flat, LearnedNormal or Gaussian, optional
-        As for `Logistic`, but the default sd is ``min(2.5, 2.5 / r)``. `Flat` gives ordinary
+        As for `Logistic`, with a narrower default where rows are few. `Flat` gives ordinary
         least squares, and with group effects REML.
     intercept_prior : Normal or Flat, optional
         By default, normal about the mean of ``y`` with 10 times its sd, or flat if ``prior`` is.
@@ -190,11 +198,13 @@ class Linear(DispersedModel):
         unit = likelihood.unit
         floor = max(1e-10 * unit, 1e-15 * abs(likelihood.location))  # below which is rounding
         limits = math.log(floor), math.log(1e3 * unit)
-        usual = Dispersion("noise_sd", math.log(unit / 2), *limits, unit)
-        return replace(usual, vanishing=_PERFECT, essential=True)
+        start = math.log(unit / 2)
+        return Dispersion("noise_sd", start, *limits, unit, vanishing=_PERFECT, essential=True)
 
     def _with_dispersion(self, likelihood: Likelihood, prior: Any, vectors: Any) -> Likelihood:
         if vectors.get("noise_sd") is None:
+            if self._known is not None:
+                likelihood = _no_narrower_than(likelihood, self._known)
             return super()._with_dispersion(likelihood, prior, vectors)
         sd = per_row_numbers(vectors["noise_sd"], "noise_sd", likelihood.rows, signed=True)
         refuse_where((sd < 1e-140) | (sd > 1e140), sd, "noise_sd", "It must be positive.")

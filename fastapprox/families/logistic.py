@@ -44,8 +44,9 @@ class Logistic(BinaryModel):
     y : array_like of shape (n,)
         Two labels; or with ``trials``, counts of successes.
     prior : Normal, Flat, LearnedNormal or Gaussian, optional
-        On the slopes; a Gaussian, so any posterior, covers the intercept too. By default,
-        ``Normal(0, min(2.5, 10 / r), autoscale=True)``, where r² sums the scaled variances.
+        On the slopes; a Gaussian, so any posterior, covers the intercept too. The default is weakly
+        informative: normal, with an sd near 2.5 over each column's scale that narrows with many
+        columns and widens with many rows. It allows for products and nearly collinear columns.
     intercept : bool
     intercept_prior : Normal or Flat, optional
         On the linear predictor at the column means. By default ``Normal(0, 10)``, or flat if

@@ -40,7 +40,7 @@ class Poisson(RegressionModel):
     y : array_like of shape (n,)
         Counts.
     prior : Normal, Flat, LearnedNormal or Gaussian, optional
-        As for `Logistic`, but the default sd is ``min(1, 1 / r)``.
+        As for `Logistic`, with a narrower default where counts are few.
     offset : array_like of shape (n,), optional
         The log of each row's exposure.
     """

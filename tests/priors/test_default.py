@@ -216,3 +216,26 @@ def test_a_level_without_events_keeps_an_ordinary_prior():
 def test_the_prior_of_ordinary_columns_stays_independent():
     data = table("Logistic", 300)
     assert "correlations" not in repr(fa.laplace(fa.Logistic.from_formula("y ~ .", data)).prior)
+
+
+@pytest.mark.parametrize("formula", ["y ~ 1", "y ~ (1 | study)"])
+@pytest.mark.parametrize(("noise", "error"), [("se", 0.108), (0.2, 0.115)])
+def test_studies_that_agree_by_chance_are_no_more_precise_for_it(formula, noise, error):
+    data = pd.DataFrame({"y": [0.30, 0.32, 0.29], "se": [0.2, 0.25, 0.15], "study": list("abc")})
+    post = fa.laplace(fa.Linear.from_formula(formula, data, noise_sd=noise))
+    assert post.sd[0] >= error  # that of the precision-weighted mean
+
+
+def test_a_strong_effect_between_nearly_equal_columns_is_not_shrunk():
+    rng = np.random.default_rng(0)
+    start = rng.normal(0, 20, 600)
+    end = start + rng.standard_normal(600)
+    y = 4 * (end - start) + rng.logistic(size=600) > 0
+    assert_silent(lambda **prior: fa.Logistic(np.c_[start, end], y, **prior))
+
+
+def test_a_boundary_too_steep_for_the_default_is_reported():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(20_000)
+    with pytest.warns(UserWarning, match="default prior moves the estimate of 'x0'"):
+        fa.laplace(fa.Logistic(x, x + rng.logistic(0, 0.01, 20_000) > 0))

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.factored import MOST_DENSE, Matrix
-from fastapprox.kernels import default_prior, gram, linalg
+from fastapprox.kernels import default_prior, linalg
 from fastapprox.kernels.runtime.jit import frozen
 
 # A direction with a smaller eigenvalue is rounding error: its columns are exact copies, the data
@@ -54,10 +54,7 @@ class Levels(NamedTuple):
 def _has_narrow_direction(sample: Sample, floor: float) -> bool:
     """The usual answer is no, and costs a tenth of an eigendecomposition."""
     X = frozen(np.ascontiguousarray(sample.X))
-    origin = X[0] if sample.intercept else frozen(np.zeros(X.shape[1]))
-    products = np.zeros((X.shape[1] + 1, X.shape[1] + 1))
-    gram.add_gram(X, origin, sample.weights, products, np.float64)
-    return not default_prior.eigenvalues_exceed(products, sample.intercept, floor)
+    return not default_prior.eigenvalues_exceed(X, frozen(sample.weights), sample.intercept, floor)
 
 
 def _standardised(sample: Sample) -> tuple[Array, Array]:
