@@ -171,10 +171,14 @@ class SparseBlock:
 
     def ready(self, rows: slice | Array) -> "SparseBlock":
         """These rows."""
-        if not isinstance(rows, slice):
-            return _sparse_block(self.matrix()[rows])
-        starts = self.starts[rows.start : rows.stop + 1]
-        return SparseBlock(starts, self.columns, self.values, self.width)
+        if isinstance(rows, slice):
+            starts = self.starts[rows.start : rows.stop + 1]
+            return SparseBlock(starts, self.columns, self.values, self.width)
+        lengths = self.starts[rows + 1] - self.starts[rows]
+        starts = np.concatenate([[0], np.cumsum(lengths)])
+        entries = np.arange(starts[-1]) + (self.starts[rows] - starts[:-1]).repeat(lengths)
+        columns = frozen(self.columns[entries])
+        return SparseBlock(frozen(starts), columns, frozen(self.values[entries]), self.width)
 
     def centred(self, centre: Array, far: Array) -> tuple["SparseBlock", Array | None]:
         """The block with its ``far`` columns centred, and what is left to subtract by algebra.
@@ -236,9 +240,11 @@ class SparseBlock:
 
     def take(self, columns: Array) -> Array:
         """These sorted columns, as an array."""
-        listed, out = self.matrix().tocoo(), np.zeros((self.shape[0], len(columns)))
-        own = np.isin(listed.col, columns, kind="sort")
-        out[listed.row[own], np.searchsorted(columns, listed.col[own])] = listed.data[own]
+        used = slice(self.starts[0], self.starts[-1])
+        rows = np.arange(self.shape[0]).repeat(np.diff(self.starts))
+        own, places = _places(self.columns[used], columns)
+        out = np.zeros((self.shape[0], len(columns)))
+        out[rows[own], places] = self.values[used][own]
         return out
 
     def times(self, bias: Array, slopes: Array) -> Array:
@@ -351,7 +357,10 @@ class MixedBlock:
 
     def take(self, columns: Array) -> Array:
         """These sorted columns, as an array."""
-        return self.merged().take(columns)
+        out = self.sparse.take(columns)
+        own, places = _places(self.dense_columns, columns)
+        out[:, places] = self.dense.X[:, own]
+        return out
 
     def times(self, bias: Array, slopes: Array) -> Array:
         """The design times k vectors, of shape (n, k)."""
@@ -387,6 +396,13 @@ class MixedBlock:
 
 
 Block = DenseBlock | SparseBlock | MixedBlock
+
+
+def _places(columns: Array, wanted: Array) -> tuple[Array, Array]:
+    """Which of the columns are among the sorted ``wanted``, and their positions there."""
+    places = np.searchsorted(wanted, columns)
+    found = np.append(wanted, -1)[places] == columns
+    return found, places[found]
 
 
 def _centred(block: Any, centre: Array, far: Array) -> tuple[Any, Array | None]:

@@ -12,7 +12,7 @@ from fastapprox.design.rows import Pass, Rows
 from fastapprox.kernels import statistics as kernels
 from fastapprox.kernels.columns import scales
 from fastapprox.kernels.link import NOTHING
-from fastapprox.kernels.statistics import FIRST, HIGH, LOW, NONZERO, ORIGIN, SECOND, VARIED
+from fastapprox.kernels.statistics import FIRST, HIGH, LOW, NONZERO, ORIGIN, VARIED
 
 _FEWER_COLUMNS = "Hash them to fewer, such as 2**22, or drop those that are empty."
 

@@ -21,7 +21,7 @@ from fastapprox.kernels.runtime.jit import frozen
 _EXACT_COPY = 1e-13
 _STRONG = 0.5  # a correlation that puts two columns in one set; over 5 sds in a sketch
 _SKETCH_ROWS = 128
-_LEAST_ENTRIES = 3  # in a sampled sparse column; fewer would fit any other column by chance
+_LOG_RATIO = 15.0  # the evidence that a correlation between sparse columns needs
 
 
 class Widening(NamedTuple):
@@ -110,11 +110,16 @@ def _dense_pairs(sample: Sample) -> tuple[Array, Array]:
 
     Fewer rows would miss rare features, which the sums keep.
     """
-    Z = _standardised(sample)[0].astype(np.float32)
-    signs = np.random.default_rng(0).choice([-1, 1], len(Z))
-    Z *= (signs * np.sqrt(sample.weights / sample.weights.max()))[:, None]
-    sketch = np.array([Z[k::_SKETCH_ROWS].sum(0) for k in range(_SKETCH_ROWS)])
-    sketch /= np.maximum(np.linalg.norm(sketch, axis=0), 1e-30)
+    from scipy.sparse import csr_array
+
+    rows = np.arange(len(sample.weights))
+    factors = np.random.default_rng(0).choice([-1, 1], len(rows)) * np.sqrt(sample.weights)
+    summing = csr_array((factors, (rows % _SKETCH_ROWS, rows)))
+    sketch = summing @ sample.X
+    if sample.intercept:
+        sketch -= np.outer(summing.sum(1), sample.weights @ sample.X / sample.weights.sum())
+    sketch /= np.maximum(np.linalg.norm(sketch, axis=0), 1e-300)
+    sketch = sketch.astype(np.float32)
     pairs = []
     for part in linalg.tiles(sketch.shape[1]):
         strong = np.abs(sketch[:, part].T @ sketch[:, : part.stop]) > _STRONG
@@ -130,12 +135,16 @@ def _sparse_pairs(sample: Sample, varied: Array) -> tuple[Array, Array]:
     shares = sample.weights / sample.weights.sum()
     mean = X.T @ shares if sample.intercept else np.zeros(X.shape[1])
     variance = (X * X).T @ shares - mean**2
-    usable = np.flatnonzero((np.diff(X.indptr) >= _LEAST_ENTRIES) & (variance > 0))
+    counts = np.diff(X.indptr)
+    usable = np.flatnonzero((counts > 2) & (variance > 0))
     partners = usable[varied[usable]]
     products = (X[:, usable].T @ (X[:, partners] * shares[:, None])).tocoo()
     i = usable[products.row]
     j = partners[products.col]
-    strong = np.square(products.data - mean[i] * mean[j]) > _STRONG**2 * variance[i] * variance[j]
+    squared = np.square(products.data - mean[i] * mean[j]) / (variance[i] * variance[j])
+    # Few entries correlate by chance. On k of them, the likelihood ratio is (1 - r²)^(-k / 2).
+    by_chance = 1 - np.exp(-2 * _LOG_RATIO / np.minimum(counts[i], counts[j]))
+    strong = squared > np.maximum(_STRONG**2, by_chance)
     return i[strong], j[strong]
 
 

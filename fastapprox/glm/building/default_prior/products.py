@@ -8,7 +8,7 @@ do not depend on the variables' origins, provided that the model holds those low
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -20,11 +20,14 @@ from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.expressions import Call, Constant, Expression
 from fastapprox.tabular.factors import Categorical, Factor
+from fastapprox.tabular.products import Product
 
 _HIGHEST_POWER = 8
 _ONE = -1  # stands for the intercept among the columns' positions
 
 Combination = dict[int, float]  # of columns, by position
+Labels = frozenset[tuple[str, object]]  # pairs of a factor and one of its columns
+Powers = frozenset[tuple[str, int]]  # pairs of a variable and its power
 
 
 class Spread(NamedTuple):
@@ -46,13 +49,8 @@ class Spread(NamedTuple):
 
 
 class _Column(NamedTuple):
-    """``labels`` has pairs of a factor and one of its columns; ``powers`` of a variable and one."""
-
-    labels: frozenset[tuple[str, object]]
-    powers: frozenset[tuple[str, int]]
-
-    def with_powers(self, powers: dict[str, int]) -> "_Column":
-        return _Column(self.labels, frozenset(pair for pair in powers.items() if pair[1]))
+    labels: Labels
+    powers: Powers
 
 
 class _Variable(NamedTuple):
@@ -82,35 +80,51 @@ def _monomial(source: Expression) -> tuple[float, Counter[str]]:
     return 1.0, Counter({repr(source): 1})
 
 
-def _parts(factor: Factor) -> list[tuple[tuple[str, object] | None, float, Counter[str]]]:
-    """The label, multiplier and powers of each of a factor's columns."""
+def _monomials(factor: Factor) -> list[tuple[float, Counter[str]]] | None:
+    """That of each of a factor's columns; None if they are labels."""
     source = factor.source
-    if isinstance(factor, Categorical) and factor.contrasts is None:
-        levels = [level for k, level in enumerate(factor.levels) if k != factor.reference]
-        return [((factor.name, level), 1.0, Counter()) for level in levels]
+    if isinstance(factor, Categorical):
+        return None
     if isinstance(source, Call) and source.function == "poly" and source.options.get("raw"):
         powers = (Constant(k + 1) for k in range(factor.width))
-        return [(None, *_monomial(Call("power", (source.arguments[0], k)))) for k in powers]
-    if isinstance(factor, Categorical) or factor.width > 1:
-        return [((factor.name, name), 1.0, Counter()) for name in factor.names]
-    return [(None, *_monomial(source))]
+        return [_monomial(Call("power", (source.arguments[0], k))) for k in powers]
+    return [_monomial(source)] if factor.width == 1 else None
 
 
-def _columns(encoding: TermEncoding) -> Iterator[tuple[_Column, float]]:
-    """Each column with its multiplier. A term's first factor varies fastest."""
-    for term in encoding.terms:
-        for parts in product(*map(_parts, reversed(term))):
-            labels, multipliers, powers = zip(*parts, strict=True)
-            total: Counter[str] = sum(powers, Counter())
-            column = _Column(frozenset(filter(None, labels)), frozenset(total.items()))
-            yield column, math.prod(multipliers)
+def _labels(factor: Factor) -> Sequence[object]:
+    if isinstance(factor, Categorical) and factor.contrasts is None:
+        return [level for k, level in enumerate(factor.levels) if k != factor.reference]
+    return factor.names
+
+
+def _columns(term: Product) -> list[tuple[_Column, float]]:
+    """Each of its columns, with its multiplier. The first factor varies fastest."""
+    columns = [(_Column(frozenset(), frozenset()), 1.0)]
+    for factor in term:
+        if (monomials := _monomials(factor)) is None:
+            columns = [
+                (_Column(column.labels | {(factor.name, label)}, column.powers), size)
+                for label in _labels(factor)
+                for column, size in columns
+            ]
+            continue
+        earlier = {column.powers for column, _ in columns}
+        multiplied = []
+        for multiplier, powers in monomials:
+            raised = {old: frozenset((Counter(dict(old)) + powers).items()) for old in earlier}
+            multiplied += [
+                (_Column(column.labels, raised[column.powers]), size * multiplier)
+                for column, size in columns
+            ]
+        columns = multiplied
+    return columns
 
 
 class _Span:
     """Finds a column as a combination of those that the model has."""
 
     def __init__(self, encoding: TermEncoding, intercept: bool) -> None:
-        self.columns = list(_columns(encoding))
+        self.columns = [column for term in encoding.terms for column in _columns(term)]
         self._own = {column: {j: 1 / size} for j, (column, size) in enumerate(self.columns)}
         if intercept:
             self._own[_Column(frozenset(), frozenset())] = {_ONE: 1.0}
@@ -184,46 +198,58 @@ def _variable(parts: Combination, columns: ColumnStatistics, spread: Spread) -> 
     return _Variable(mean, math.sqrt(variance) if variance > 1e-14 * mean**2 else 1.0, 1.0, True)
 
 
+def _with_powers(powers: Powers, changed: dict[str, int]) -> Powers:
+    return frozenset(pair for pair in {**dict(powers), **changed}.items() if pair[1])
+
+
+def _by_powers(span: _Span) -> dict[Powers, list[tuple[int, Labels, float]]]:
+    """The position, labels and multiplier of the columns that have each monomial but 1."""
+    found = defaultdict(list)
+    for j, (column, multiplier) in enumerate(span.columns):
+        if column.powers:
+            found[column.powers].append((j, column.labels, multiplier))
+    return found
+
+
 def _movable(span: _Span) -> set[str]:
     """The variables whose origin can move without a change in the columns' span."""
     present: set[str] = set()
     fixed: set[str] = set()
-    for column, _ in span.columns:
-        for name, power in column.powers:
+    for powers, members in _by_powers(span).items():
+        for name, power in powers:
             present.add(name)
-            if span.find(column.with_powers({**dict(column.powers), name: power - 1})) is None:
+            lower = _with_powers(powers, {name: power - 1})
+            if not all(span.find(_Column(labels, lower)) for _, labels, _ in members):
                 fixed.add(name)
     return present - fixed
 
 
-def _lower_columns(
-    column: _Column, variables: dict[str, _Variable]
-) -> Iterator[tuple[_Column, float]]:
-    """The binomial expansion of a column about the variables' means, less its leading term."""
-    powers = dict(column.powers)
-    names = sorted(powers.keys() & variables.keys())
-    for lower in product(*(range(powers[name] + 1) for name in names)):
-        factors = (
-            math.comb(powers[name], k) * variables[name].mean ** (powers[name] - k)
-            for name, k in zip(names, lower, strict=True)
-        )
-        other = column.with_powers({**powers, **dict(zip(names, lower, strict=True))})
-        if other != column:
-            yield other, math.prod(factors)
+def _lower_terms(powers: Powers, variables: dict[str, _Variable]) -> Iterator[tuple[Powers, float]]:
+    """A monomial's binomial expansion about the variables' means, less its leading term."""
+    own = {name: power for name, power in sorted(powers) if name in variables}
+    for exponents in product(*(range(power + 1) for power in own.values())):
+        lower = dict(zip(own, exponents, strict=True))
+        if lower != own:
+            factors = (
+                math.comb(own[name], k) * variables[name].mean ** (own[name] - k)
+                for name, k in lower.items()
+            )
+            yield _with_powers(powers, lower), math.prod(factors)
 
 
-def _has_products(encoding: TermEncoding, intercept: bool) -> bool:
-    """False if centring could change nothing but the intercept."""
-    return not intercept or any(
-        len(term) > 1 or isinstance(term[0].source, Call) for term in encoding.terms
-    )
+def _needs_centring(term: Product, intercept: bool) -> bool:
+    """False if centring its variables could change nothing but the intercept."""
+    numeric = [each for factor in term for each in _monomials(factor) or ()]
+    if len(term) > 1 or not intercept:
+        return bool(numeric)
+    return any(powers.total() > 1 for _, powers in numeric)
 
 
 def centred_products(
     encoding: TermEncoding, intercept: bool, columns: ColumnStatistics, spread: Spread
 ) -> tuple[Spread, Entries | None]:
     """The spread of the centred columns, and the entries of M off its unit diagonal, if any."""
-    if not _has_products(encoding, intercept):
+    if not any(_needs_centring(term, intercept) for term in encoding.terms):
         return spread, None
     span = _Span(encoding, intercept)
     variables = {}
@@ -233,16 +259,24 @@ def centred_products(
 
     centred = Spread(*map(np.copy, spread))
     entries: list[tuple[int, int, float]] = []
-    for j, (column, multiplier) in enumerate(span.columns):
-        own = [(variables[name], power) for name, power in column.powers if name in variables]
-        others = {name: power for name, power in column.powers if name not in variables}
-        if not own or not (rest := span.find(column.with_powers(others))):
+    for powers, members in _by_powers(span).items():
+        own = {name: power for name, power in sorted(powers) if name in variables}
+        if not own:
             continue
-        factors = [(_variable(rest, columns, spread), 1), *own]
-        centred.scale[j] = abs(multiplier) * math.prod(x.scale**power for x, power in factors)
-        centred.share[j] = math.prod(x.share for x, _ in factors)
-        centred.varied[j] = any(x.varied for x, _ in factors)
-        for lower, size in _lower_columns(column, variables):
-            parts = span.find(lower) or {}
-            entries += [(i, j, multiplier * size * part) for i, part in parts.items() if i != _ONE]
+        scale = math.prod(variables[name].scale ** power for name, power in own.items())
+        share = math.prod(variables[name].share for name in own)
+        varied = any(variables[name].varied for name in own)
+        others = _with_powers(powers, dict.fromkeys(own, 0))
+        lower_terms = list(_lower_terms(powers, variables))
+        for j, labels, multiplier in members:
+            if not (parts := span.find(_Column(labels, others))):
+                continue
+            rest = _variable(parts, columns, spread)
+            centred.scale[j] = abs(multiplier) * scale * rest.scale
+            centred.share[j] = share * rest.share
+            centred.varied[j] = varied or rest.varied
+            for lower, size in lower_terms:
+                for i, part in (span.find(_Column(labels, lower)) or {}).items():
+                    if i != _ONE:
+                        entries.append((i, j, multiplier * size * part))
     return centred, Entries(*map(np.array, zip(*entries, strict=True))) if entries else None

@@ -8,24 +8,30 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block, DenseBlock
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
+from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.factored import MOST_DENSE, Matrix
 
-_LEAST_ROWS = 1024
-_ROWS_FOR_A_COLUMN = 8
+_FEW_ROWS = 1024  # up to which all are taken, so that their order cannot matter
+_LEAST_ROWS = 4 * MOST_DENSE
+_ROWS_WITH_A_FEATURE = 16
 _MOST_ENTRIES = 2**21
 _FREE_PRODUCTS = 2**15  # of sparse entries, which take no longer than the calls around them
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def _size(rows: Rows, columns: int) -> int:
-    """Enough rows to tell the columns apart, if their products cost less than a pass over all."""
-    if columns <= MOST_DENSE:
-        return _LEAST_ROWS
-    in_a_row = max(rows.entries / rows.n, 1)
-    affordable = _MOST_ENTRIES / in_a_row
-    if rows.sparse:
+def _size(rows: Rows, density: Array) -> int:
+    """Enough rows to see the rarest column, as far as that costs a fraction of a pass."""
+    if rows.n <= _FEW_ROWS and len(density) <= MOST_DENSE:
+        return rows.n
+    wanted = _ROWS_WITH_A_FEATURE / density.min(where=density > 0, initial=1)
+    if rows.sparse and len(density) > MOST_DENSE:
+        in_a_row = max(rows.entries / rows.n, 1)
         affordable = (_FREE_PRODUCTS + rows.entries / 4) / in_a_row**2
-    return int(max(2 * MOST_DENSE, min(_ROWS_FOR_A_COLUMN * columns, affordable)))
+    else:
+        # A fit multiplies all the columns in pairs, so with many of them a copy costs little.
+        affordable = max(_FEW_ROWS, rows.n / 8, 8 * len(density))
+        affordable = min(affordable, _MOST_ENTRIES / len(density))
+    return int(max(_LEAST_ROWS, min(wanted, affordable)))
 
 
 def _spread_evenly(n: int, size: int) -> Array:
@@ -43,9 +49,11 @@ def _matrix(block: Block, columns: Array) -> Matrix:
     return block.take(columns) if len(columns) <= MOST_DENSE else block.matrix()[:, columns]
 
 
-def sample_of(rows: Rows, columns: Array, y: PerRow, weight: PerRow | None) -> tuple[Matrix, Array]:
-    """Some rows of these columns, and their weights. The storage does not change which."""
-    size = _size(rows, len(columns))
+def sample_of(
+    rows: Rows, columns: Array, statistics: ColumnStatistics, y: PerRow, weight: PerRow | None
+) -> tuple[Matrix, Array]:
+    """Some rows of these columns, and their weights. Dask's chunks do not change which."""
+    size = _size(rows, statistics.nonzero[columns] / statistics.weight)
     chosen = _spread_evenly(rows.n, size) if size < rows.n else None
 
     def pick(first: int, y: Array, weight: Array | None) -> tuple[Array | slice, None]:
