@@ -12,26 +12,52 @@ from fastapprox.kernels.tiles import TALL
 USUAL_WIDTH = 2.5
 # Events for each coefficient: up to FEW a slope has the narrowest width, at ENOUGH the usual one,
 # and from PLENTY on the widest.
-FEW, ENOUGH, PLENTY = 2.0, 10.0, 50.0
+FEW = 2.0
+ENOUGH = 10.0
+PLENTY = 50.0
 
 
 @helper
 def _progress(events: float, start: float, stop: float) -> float:
     """From 0 at ``start`` to 1 at ``stop``, linearly in the log."""
-    if events <= start:
-        return 0.0
     return min(math.log(events / start) / math.log(stop / start), 1.0)
 
 
 @kernel
-def widths(events: Array, varied: Array, narrowest: float, widest: float, out: Array) -> None:
-    """The prior sd of each scaled slope. Only a ``varied`` column passes the usual width."""
+def widths(
+    share: Array,
+    varied: Array,
+    inclusion: Array,
+    counts: tuple[float, float],
+    caps: tuple[float, float],
+    out: Array,
+) -> None:
+    """The prior sd of each scaled column's slope. Only a ``varied`` one passes the usual width.
+
+    ``share`` has the scaled columns' variances, and ``inclusion`` each fixed effect's probability
+    of being in the linear predictor. ``counts`` are the events and the rows, and ``caps`` are the
+    family's limits for a slope and for the linear predictor.
+    """
+    events, rows = counts
+    slope_cap, predictor_cap = caps
+    variance = 1e-300  # of the linear predictor, at width 1
+    slopes = 0.0
+    for j in range(len(inclusion)):
+        if share[j] > 0:
+            variance += share[j] * inclusion[j]
+            slopes += inclusion[j]
+    narrowest = min(slope_cap, predictor_cap / math.sqrt(variance))
+    widest = max(USUAL_WIDTH, predictor_cap)
+    # The events in the rows where a column varies, over the slopes in such a row: events / d for d
+    # continuous columns, and a level's own for a factor. Slopes that use up the rows leave none.
+    for_each = events * max(1 - slopes / rows, 0.0) / max(variance, 1.0)
     for j in range(len(out)):
+        own = share[j] * for_each
         out[j] = narrowest
-        if events[j] > FEW:
-            out[j] *= (USUAL_WIDTH / narrowest) ** _progress(events[j], FEW, ENOUGH)
-        if events[j] > ENOUGH and varied[j]:
-            out[j] *= (widest / USUAL_WIDTH) ** _progress(events[j], ENOUGH, PLENTY)
+        if own > FEW:
+            out[j] *= (USUAL_WIDTH / narrowest) ** _progress(own, FEW, ENOUGH)
+        if own > ENOUGH and varied[j]:
+            out[j] *= (widest / USUAL_WIDTH) ** _progress(own, ENOUGH, PLENTY)
 
 
 @helper

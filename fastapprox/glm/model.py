@@ -9,11 +9,7 @@ import numpy as np
 
 from fastapprox._arguments import as_flag, lazy_rng
 from fastapprox._types import PerRow
-from fastapprox.design.inputs import (
-    per_row_numbers,
-    read_table,
-    read_training,
-)
+from fastapprox.design.inputs import Design, read_table, read_training
 from fastapprox.design.rows import Rows
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
@@ -25,9 +21,10 @@ from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
+from fastapprox.glm.building.responses import offset_source, read_responses
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.building.update import earlier_predictor, update_from
-from fastapprox.glm.likelihoods.family import Family, Responses
+from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
@@ -138,73 +135,68 @@ class RegressionModel(Model):
     def _build(
         self, X: Any, y: Any, intercept: bool, stated: Stated, classes: Any = None, **vectors: Any
     ) -> None:
-        intercept, earlier = as_flag(intercept, "intercept"), earlier_predictor(stated.slopes)
-        update = isinstance(stated.slopes, Gaussian)
-        if classes is None and earlier and vectors.get("trials") is None:
-            classes = getattr(stated.slopes, "classes", None)
-        if earlier and vectors.get("offset", 0) is None:
-            earlier.check_offset_omitted()
-        encoding = self._encoding or (earlier.encoding if earlier else None)
+        """Read the data, and make the objective and the predictor.
+
+        ``vectors`` are the arguments that have a value for each row, such as ``weights``.
+        """
+        intercept = as_flag(intercept, "intercept")
+        is_update = isinstance(stated.slopes, Gaussian)
+        earlier = earlier_predictor(stated.slopes)
+        encoding = self._encoding
+        if earlier:
+            encoding = encoding or earlier.encoding
+            if classes is None and vectors.get("trials") is None:
+                classes = getattr(stated.slopes, "classes", None)
+            if "offset" in vectors and vectors["offset"] is None:
+                earlier.check_offset_omitted()
         groups = encoding.random if encoding else ()
+        levels = sum(term.width for term in groups)
         stated.check(intercept, bool(groups))
 
         with using_threads():
             design = read_training(X, y, vectors, encoding, intercept)
-            rows, given = design.rows, design.vectors
-            outcome = self._read_outcome(design.y, rows, given.get("trials"), classes)
-            family = self._family.with_predictors(
-                1 if outcome.classes is None else len(outcome.classes) - 1
-            )
-            if design.offset is not None and "offset" not in vectors:
-                raise ValueError(f"{family.name} has no offset. Take it out of the formula.")
-            frequencies = _numbers(given, "weights", rows)
-            offset = _numbers(given, "offset", rows, signed=True)
-            weight = _combined(rows, np.multiply, frequencies, outcome.trials)
-            data = Responses(outcome.y, weight, _combined(rows, np.add, offset, design.offset))
-            columns = checked_columns(design, weight, intercept, update)
-            if earlier:
-                uninformed = earlier.uninformed.after(rows, weight, columns)
-            elif update:  # a Gaussian of the user's own may stand for any earlier data
-                uninformed = ALL_INFORMED
-            else:
-                uninformed = Uninformed.find(rows, weight, columns, design.encoding, intercept)
-            levels = sum(term.width for term in groups)
-            centring, extent = centring_for(columns, intercept, levels, stated.slopes)
-            rows = rows.centred(intercept, centring.centre, centring.far)
-            likelihood = Likelihood.of(
-                rows, family, data, outcome, frequencies, float(columns.weight)
-            )
-            terms = Prior(()) if update else prior_terms(stated, likelihood, columns, design)
-            likelihood = self._with_dispersion(likelihood, stated.slopes, given)
+            trials = design.vectors.get("trials")
+            outcome = self._read_outcome(design.y, design.rows, trials, classes)
+            self._classes = outcome.classes
+            predictors = 1 if outcome.classes is None else len(outcome.classes) - 1
+            family = self._family.with_predictors(predictors)
+            data, frequencies, has_offset = read_responses(design, outcome, family)
 
-        m, self._classes = family.predictors, outcome.classes
-        names = Names(design.names, rows.d, intercept, family.prefixes(outcome.classes))
-        named = vectors["offset"] if isinstance(vectors.get("offset"), str) else None
-        inherited = earlier is not None and (earlier.unnamed_offset or earlier.offset is not None)
-        unnamed = named is None and (inherited or (offset is not None and bool(offset.any())))
+            columns = checked_columns(design, data.weight, intercept, is_update)
+            uninformed = _uninformed(stated.slopes, design, data.weight, columns, intercept)
+            centring, extent = centring_for(columns, intercept, levels, stated.slopes)
+            rows = design.rows.centred(intercept, centring.centre, centring.far)
+
+            total = float(columns.weight)
+            likelihood = Likelihood.of(rows, family, data, outcome, frequencies, total)
+            likelihood = self._with_dispersion(likelihood, stated.slopes, design.vectors)
+            terms = Prior(()) if is_update else prior_terms(stated, likelihood, columns, design)
+
         self._predictor = RegressionPredictor(
             likelihood.family,
             rows.d,
             intercept,
             design.encoding,
-            named,
-            unnamed,
-            earlier.unseen if earlier else (),
+            *offset_source(vectors.get("offset"), has_offset, earlier),
+            unseen=earlier.unseen if earlier else (),
+            constants=ConstantColumns.among(columns, terms.autoscaled - int(intercept)),
             arguments=(earlier or Predictor).arguments.updated(vectors),
             uninformed=uninformed,
         )
-        if update:
+        names = Names(design.names, rows.d, intercept, family.prefixes(outcome.classes))
+        if is_update:
             prior = self._updated(stated.slopes, names, centring, columns)
         else:
             prior = terms.at(terms.start)
             self._prior = as_used(prior, rows.d)
-            constants = ConstantColumns.among(columns, terms.autoscaled - intercept)
-            self._predictor = replace(self._predictor, constants=constants)
-        extent, density = np.concatenate([extent] * m), columns.nonzero / columns.weight
+        if family.predictors > 1:
+            extent = np.tile(extent, family.predictors)
+        density = columns.nonzero / total
         self._objective = Regression(
             likelihood, prior, extent, names, centring, density, terms, levels
         )
-        self.dim, self._n_obs = len(extent), rows.n
+        self.dim = len(extent)
+        self._n_obs = rows.n
 
     def _updated(
         self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
@@ -312,8 +304,11 @@ class RegressionModel(Model):
             and np.shape(found.sd) == (d,)
         ):
             assert sd is not None
-            sd = np.concatenate([sd[: len(sd) - d], found.sd])
-            return replace(objective, prior=GaussianPrior.from_sds(objective.prior.mean, sd))
+            leading = len(sd) - d
+            sd = np.concatenate([sd[:leading], found.sd])
+            blocks = tuple((positions + leading, block) for positions, block in found._blocks)
+            prior = GaussianPrior.from_blocks(objective.prior.mean, sd, blocks)
+            return replace(objective, prior=prior)
         fixed: Any = self._fixed_objective() if objective.hyperparameters else objective
         return fixed
 
@@ -329,13 +324,12 @@ def _residual_freedom(objective: Regression) -> float | None:
     return max(float(count - len(objective.fixed_effects)), 1.0)
 
 
-def _numbers(given: dict[str, Any], name: str, rows: Rows, signed: bool = False) -> PerRow:
-    value = given.get(name)
-    return None if value is None else rows.place(per_row_numbers(value, name, rows, signed))
-
-
-def _combined(rows: Rows, combine: Any, first: PerRow | None, second: PerRow | None) -> PerRow:
-    """Two per-row vectors as one, where either may be absent."""
-    if first is None or second is None:
-        return first if second is None else rows.place(second)
-    return rows.place(combine(first, rows.place(second)))
+def _uninformed(
+    prior: object, design: Design, weight: PerRow | None, columns: ColumnStatistics, intercept: bool
+) -> Uninformed:
+    """The slopes of which neither these rows nor those behind ``prior`` say anything."""
+    if earlier := earlier_predictor(prior):
+        return earlier.uninformed.after(design.rows, weight, columns)
+    if isinstance(prior, Gaussian):  # one of the user's own may stand for any earlier data
+        return ALL_INFORMED
+    return Uninformed.find(design.rows, weight, columns, design.encoding, intercept)

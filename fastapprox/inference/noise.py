@@ -61,7 +61,7 @@ class _Labels(Noise):
     def events(self, share: Array) -> float:
         if len(share) > 1:
             return 1 - float(share.max())
-        return min(float(share[0]), abs(1 - float(share[0])), 0.5)
+        return min(float(share[0]), 1 - float(share[0]))
 
     def check_numeric(self) -> None:
         raise ValueError(

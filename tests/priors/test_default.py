@@ -239,3 +239,17 @@ def test_a_boundary_too_steep_for_the_default_is_reported():
     x = rng.standard_normal(20_000)
     with pytest.warns(UserWarning, match="default prior moves the estimate of 'x0'"):
         fa.laplace(fa.Logistic(x, x + rng.logistic(0, 0.01, 20_000) > 0))
+
+
+def test_a_stated_prior_on_a_product_leaves_its_lower_terms_room():
+    data = moved(table("Logistic", 800))
+    flat = fa.laplace(fa.Logistic.from_formula("y ~ treat * x", data, prior=fa.Flat()))
+    for stated in (fa.Flat(), fa.Normal(0, 1)):
+        model = fa.Logistic.from_formula("y ~ treat * x", data, prior={"treat:x": stated})
+        assert np.abs((fa.laplace(model).mean - flat.mean) / flat.sd).max() < 0.3
+
+
+def test_ordered_classes_count_their_events_as_two_classes_do():
+    data = table("Ordinal", 400)
+    sd = fa.laplace(fa.Ordinal(data.x, data.y)).prior.sd
+    assert_allclose(sd, fa.laplace(fa.Logistic(data.x, data.y > 0)).prior.sd)

@@ -17,6 +17,7 @@ from fastapprox.kernels.families.ordinal import (
 from fastapprox.kernels.link import Link
 
 _LOGISTIC = LogisticFamily()
+_BINS = 64
 
 
 class OrdinalFamily(LogisticFamily):
@@ -26,6 +27,10 @@ class OrdinalFamily(LogisticFamily):
     ratio_remarks = ("Each odds ratio is that of a higher class against a lower, at any cut.",)
     noise = CLASSES
     link = Link(ordinal, ordinal_derivatives)
+
+    def tally(self, y: Array, weight: Array | None) -> Array:
+        """Each class's weight, in a fixed number of bins, since a block may lack some classes."""
+        return np.bincount(y.astype(np.intp) % _BINS, weight, _BINS)
 
     def response(self, eta: Array) -> Array:
         """The probability of being above a cutpoint."""

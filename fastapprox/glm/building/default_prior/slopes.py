@@ -10,7 +10,6 @@ designs need neither M nor B, and keep independent slopes. Where those are too m
 pin each one, their common scale is learned (`learned.py`).
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +18,13 @@ from fastapprox._types import Array
 from fastapprox.design.inputs import Design
 from fastapprox.design.pattern import Entries
 from fastapprox.design.statistics import ColumnStatistics
-from fastapprox.gaussian.factored import MOST_DENSE, Factored, Matrix, square_matrix
-from fastapprox.glm.building.default_prior.collinear import Sample, Widening, widenings
+from fastapprox.glm.building.default_prior.collinear import Levels, Sample, Widening, widenings
 from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, with_shared_unit
 from fastapprox.glm.building.default_prior.products import Spread, centred_products
 from fastapprox.glm.building.default_prior.sample import sample_of
+from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
-from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import SharedScales
 from fastapprox.tabular.encoding import TermEncoding
@@ -60,106 +58,101 @@ class DefaultPrior(NamedTuple):
     shared: Array = np.arange(0)
 
 
-def _events(likelihood: Likelihood, count: float) -> float:
-    """Those for each linear predictor, discounted to zero as ``count`` slopes use up the rows."""
-    family = likelihood.family
-    events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
-    return events * max(1 - count / likelihood.total, 0.0)
+class _Slopes:
+    """The steps of `default_prior`, with what they share.
 
-
-def events_per_coefficient(likelihood: Likelihood, share: Array, count: float) -> Array:
-    """For each column, the events in the rows where it varies, over the coefficients in such a row.
-
-    For d continuous columns that is about events / d, and for a factor the events in each level.
-    It falls to zero as the ``count`` of fixed effects nears that of the rows.
+    Attributes
+    ----------
+    spread : Spread
+        Of the columns, once products are centred.
+    products : Entries or None
+        Those of M off its diagonal, among all the columns.
+    events : float
+        For each linear predictor.
     """
-    return share * _events(likelihood, count)
 
+    def __init__(self, design: Design, likelihood: Likelihood, columns: ColumnStatistics) -> None:
+        self.design = design
+        self.likelihood = likelihood
+        self.columns = columns
+        family = likelihood.family
+        self.events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
+        scale = columns.scale
+        self.spread = Spread(scale, columns.squares / (columns.weight * scale**2), columns.varied)
+        self.products: Entries | None = None
 
-def _widths(likelihood: Likelihood, spread: Spread, inclusion: Array) -> Array:
-    """Each slope's prior sd, for a column of scale 1 and a linear predictor of unit 1."""
-    slope_cap, predictor_cap = likelihood.family.prior_caps
-    shares = spread.share[: len(inclusion)]
-    variance = max(float(shares @ inclusion), 1e-300)  # of the linear predictor, at width 1
-    count = float(np.sign(shares) @ inclusion)
-    events = events_per_coefficient(likelihood, spread.share, count) / max(variance, 1.0)
-    narrowest = min(slope_cap, predictor_cap / variance**0.5)
-    widest = max(kernels.USUAL_WIDTH, predictor_cap)
-    widths = np.empty(len(events))
-    kernels.widths(frozen(events), frozen(spread.varied), narrowest, widest, widths)
-    return widths
+    def centre_products(self, encoding: TermEncoding) -> None:
+        """Unless dense ones so outnumber the rows that only independent slopes can be fitted."""
+        rows = self.likelihood.rows
+        spread, products = centred_products(encoding, rows.intercept, self.columns, self.spread)
+        most = max(rows.n, _MOST_WIDE_PRODUCTS)
+        if products is None or rows.sparse or len(set(products.j.tolist())) <= most:
+            self.spread = spread
+            self.products = products
 
+    def widths(self, inclusion: Array) -> Array:
+        """Each slope's prior sd, for a column of scale 1."""
+        likelihood = self.likelihood
+        out = np.empty(len(self.spread.share))
+        counts = self.events, likelihood.total
+        caps = likelihood.family.prior_caps
+        kernels.widths(self.spread.share, self.spread.varied, inclusion, counts, caps, out)
+        return likelihood.unit * out
 
-def _among(shear: Entries | None, chosen: Array) -> Entries | None:
-    """The entries between the ``chosen`` columns, numbered by their places there."""
-    if shear is None:
-        return None
-    inside = np.isin(shear.i, chosen) & np.isin(shear.j, chosen)
-    i, j = np.searchsorted(chosen, [shear.i[inside], shear.j[inside]])
-    return Entries(i, j, shear.values[inside]) if len(i) else None
+    def beside_stated(self, sd: Array, chosen: Array) -> Array:
+        """The sds, with room for the products that have a prior of the user's.
 
+        A slope in a product is far from its centred version, whatever prior the product has. So
+        it keeps the variance that the product would have added under the default.
+        """
+        assert self.products is not None
+        i, j, values = self.products
+        stated = np.ones(len(sd), bool)
+        stated[chosen] = False
+        return np.sqrt(sd**2 + np.bincount(i, stated[j] * (values * sd[j]) ** 2, len(sd)))
 
-def _identity_plus(size: int, parts: Sequence[tuple[Array, Array, Array]]) -> Matrix:
-    """The identity plus the entries of these parts."""
-    diagonal = np.arange(size), np.arange(size), np.ones(size)
-    return square_matrix(size, *map(np.concatenate, zip(diagonal, *parts, strict=True)))
+    def _levels(self, count: int, crowding: Crowding) -> Levels | None:
+        """Which eigenvalues of so many columns' correlations to raise, and how far.
 
+        As the columns near the rows in number, chance alone makes them cancel, so the widening
+        fades out. With events in plenty it raises an eigenvalue to 1, as Zellner's g-prior does.
+        """
+        rows = self.likelihood.total
+        if not (1 < count < rows and crowding.widening):
+            return None
+        narrow = _NARROW * crowding.widening * min((rows / count - 1) / (_ROWS_TO_JUDGE - 1), 1.0)
+        plenty = min(self.events * (1 - count / rows) / count / kernels.PLENTY, 1.0)
+        return Levels(narrow, max(narrow, plenty**2 * crowding.widening))
 
-def _shears(shear: Entries | None, size: int) -> tuple[Matrix, Matrix]:
-    """M and its inverse. M = I + N for a nilpotent N, so the series I - N + N² ... ends."""
-    inverse = _identity_plus(size, [])
-    if shear is None:
-        return inverse, inverse
-    nilpotent = square_matrix(size, *shear)
-    power = -nilpotent
-    while abs(power).sum():
-        inverse = inverse + power
-        power = -nilpotent @ power
-    return _identity_plus(size, [shear]), inverse
+    def widenings(
+        self, chosen: Array, shear: Shear | None, sd: Array, crowding: Crowding
+    ) -> list[Widening]:
+        """Those of the ``chosen`` columns, once centred, whose slopes have these sds."""
+        if not (levels := self._levels(len(chosen), crowding)):
+            return []
+        y, weight, _ = self.likelihood.data
+        X, weights = sample_of(self.design.rows, chosen, self.columns, y, weight)
+        if not len(weights):
+            return []
+        sample = Sample(X @ shear.inverse if shear else X, weights, self.likelihood.rows.intercept)
+        return list(widenings(sample, self.spread.varied[chosen], sd, levels))
 
-
-def _stretch(found: Sequence[Widening], size: int, power: int) -> Matrix:
-    """B, to this power."""
-    parts = []
-    for each in found:
-        count = len(each.columns)
-        values = each.excess(power).ravel()
-        parts.append((each.columns.repeat(count), np.tile(each.columns, count), values))
-    return _identity_plus(size, parts)
-
-
-def _precision(
-    tied: Array, shears: tuple[Matrix, Matrix], sd: Array, found: Sequence[Widening]
-) -> Factored:
-    """That of the ``tied`` slopes, which are independent of the others."""
-    shear, inverse = shears
-    root = (inverse * sd) @ _stretch(found, len(sd), 1)
-    whitener = (_stretch(found, len(sd), -1) * (1 / sd)) @ shear
-    log_det = np.log(sd[tied]).sum() + sum(np.log(each.stretches).sum() for each in found)
-    marginal = np.sqrt((root * root).sum(1))[tied]
-    whitener = whitener[tied][:, tied]
-    if len(tied) <= MOST_DENSE < len(sd):
-        whitener = whitener.toarray()
-    return Factored(whitener, marginal, -float(log_det))
-
-
-def _eigenvalue_levels(likelihood: Likelihood, count: int) -> Levels | None:
-    """Which eigenvalues of so many columns' correlations to raise, and how far; None for none.
-
-    As the columns near the rows in number, chance alone makes them cancel, so the widening fades
-    out. With events in plenty it raises an eigenvalue to 1, as Zellner's g-prior does.
-    """
-    if not 1 < count < likelihood.total:
-        return None
-    narrow = _NARROW * min((likelihood.total / count - 1) / (_ROWS_TO_JUDGE - 1), 1.0)
-    plenty = min(_events(likelihood, count) / count / kernels.PLENTY, 1.0)
-    return Levels(narrow, max(narrow, plenty**2))
-
-
-def _is_too_wide(shear: Entries, design: Design) -> bool:
-    """Whether dense products so outnumber the rows that only independent slopes can be fitted."""
-    most = max(design.rows.n, _MOST_WIDE_PRODUCTS)
-    return not design.rows.sparse and len(np.unique(shear.j)) > most
+    def with_learned(
+        self, prior: DefaultPrior, free: Array, widths: Array, name: str
+    ) -> DefaultPrior:
+        """With a learned scale for the ``free`` columns, if they alone are too many to pin."""
+        likelihood = self.likelihood
+        crowding = Crowding.of(likelihood, self.columns, free)
+        spread = float(self.spread.share[free] @ widths**2) ** 0.5 / likelihood.unit
+        if not (crowding.learning and spread):
+            return prior
+        sd = prior.sd[free]
+        if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
+            scale, empty = with_shared_unit(self.spread.scale, self.columns, free, crowding)
+            prior = prior._replace(shared=free[empty])
+            sd = widths / scale
+        positions = free + likelihood.rows.intercept
+        return prior._replace(learned=learned_term(name, positions, sd, widths, spread, crowding))
 
 
 def default_prior(
@@ -173,52 +166,27 @@ def default_prior(
 
     ``inclusion`` has each fixed effect's probability of being in the linear predictor.
     """
-    intercept = likelihood.rows.intercept
-    scale = columns.scale
-    spread = Spread(scale, np.square(columns.sd / scale), columns.varied)
-    shear = None
+    slopes = _Slopes(design, likelihood, columns)
     if isinstance(design.encoding, TermEncoding):
-        centred, shear = centred_products(design.encoding, intercept, columns, spread)
-        if shear is not None and _is_too_wide(shear, design):
-            shear = None
-        else:
-            spread = centred
-            shear = _among(shear, chosen)
-    widths = likelihood.unit * _widths(likelihood, spread, inclusion)
-    sd = widths / spread.scale
+        slopes.centre_products(design.encoding)
+    widths = slopes.widths(inclusion)
+    sd = widths / slopes.spread.scale
+    shear = None
+    if slopes.products is not None:
+        sd = slopes.beside_stated(sd, chosen)
+        shear = Shear.among(slopes.products, chosen)
     crowding = Crowding.of(likelihood, columns, chosen)
+    found = slopes.widenings(chosen, shear, sd[chosen], crowding)
 
-    found: list[Widening] = []
-    shears = None if shear is None else _shears(shear, len(chosen))
-    if floor := _eigenvalue_floor(likelihood, len(chosen)) * crowding.widening:
-        X, weights = sample_of(design.rows, chosen, likelihood.data.y, likelihood.data.weight)
-        if len(weights):
-            sample = Sample(X if shears is None else X @ shears[1], weights, intercept)
-            own = spread.scale[chosen], spread.varied[chosen], sd[chosen]
-            found = list(widenings(sample, *own, floor))
-    default = DefaultPrior(sd)
+    prior = DefaultPrior(sd)
     free = chosen
-    if shear is not None or found:
-        sheared = [] if shear is None else [shear.i, shear.j]
-        tied = np.unique(np.concatenate([*sheared, *(each.columns for each in found)]))
-        precision = _precision(tied, shears or _shears(None, len(chosen)), sd[chosen], found)
-        term = FixedCorrelated(chosen[tied] + intercept, np.zeros(len(tied)), precision)
-        default = DefaultPrior(sd, term, chosen[:0] if shear is None else chosen[shear.j])
+    if shear or found:
+        tied, precision = tied_slopes(shear, sd[chosen], found)
+        positions = chosen[tied] + likelihood.rows.intercept
+        term = FixedCorrelated(positions, np.zeros(len(tied)), precision)
+        prior = DefaultPrior(sd, term, chosen[shear.entries.j] if shear else chosen[:0])
         free = np.delete(chosen, tied)
     if not crowding.learning:
-        return default
-
-    if len(free) < len(chosen):
-        crowding = Crowding.of(likelihood, columns, free)
-    own_widths = widths[free]
-    variance = float(spread.share[free] @ own_widths**2) / likelihood.unit**2
-    if not (crowding.learning and variance):
-        return default
-    scale = spread.scale[free]
-    if not isinstance(design.encoding, TermEncoding):  # whose variables have units of their own
-        scale, empty = with_shared_unit(spread.scale, columns, free, crowding)
-        default = default._replace(shared=free[empty])
+        return prior
     name = "sd(slopes)" if len(chosen) == len(inclusion) else "sd(other slopes)"
-    sds = own_widths / scale
-    learned = learned_term(name, free + intercept, sds, own_widths, variance**0.5, crowding)
-    return default._replace(learned=learned)
+    return slopes.with_learned(prior, free, widths[free], name)
