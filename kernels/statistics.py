@@ -46,6 +46,13 @@ def _add_run(
 
 
 @kernel
+def begin(X: Array, row: int, out: Array) -> None:
+    """Set ORIGIN, LOW and HIGH to a row's values."""
+    for j in range(X.shape[1]):
+        out[ORIGIN, j] = out[LOW, j] = out[HIGH, j] = X[row, j]
+
+
+@kernel
 def dense_statistics(X: Array, weights: Array, out: Array) -> None:
     """Update ``out`` (FIELDS, d), whose ORIGIN, LOW and HIGH start at a row of positive weight."""
     n, d = X.shape
@@ -92,16 +99,24 @@ def sparse_statistics(
 
 
 @kernel
-def finish(sums: Array, weights: Array, out: Array) -> None:
-    """Fill the rows of ``out`` with the means, the squares about them, the lows and the highs.
+def finish(sums: Array, weights: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """The means, the squares about them, the lows, the highs, VARIED and NONZERO.
 
     ``weights`` has the total for each column, or one for all.
     """
-    for j in range(sums.shape[1]):
+    mean = sums[ORIGIN].copy()
+    squares = sums[SECOND].copy()
+    low = sums[LOW].copy()
+    high = sums[HIGH].copy()
+    for j in range(len(mean)):
         weight = weights[j if len(weights) > 1 else 0]
-        offset = sums[FIRST, j] / (weight if weight > 0 else 1.0)
-        squares = sums[SECOND, j] - offset * sums[FIRST, j]
-        out[0, j] = sums[ORIGIN, j] + offset
-        out[1, j] = 0.0 if squares < 0 else squares
-        out[2, j] = sums[LOW, j] if weight > 0 else math.inf
-        out[3, j] = sums[HIGH, j] if weight > 0 else -math.inf
+        if not weight > 0:
+            weight = 1.0
+            low[j] = math.inf
+            high[j] = -math.inf
+        offset = sums[FIRST, j] / weight
+        mean[j] += offset
+        squares[j] -= offset * sums[FIRST, j]
+        if squares[j] < 0:
+            squares[j] = 0.0
+    return mean, squares, low, high, sums[VARIED] > 0, sums[NONZERO].copy()

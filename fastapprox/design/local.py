@@ -7,7 +7,7 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block, DenseBlock
-from fastapprox.design.rows import Pass, Rows, Sums
+from fastapprox.design.rows import VECTOR_ROWS, Pass, Rows, Sums
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, thread_count
 
@@ -67,6 +67,12 @@ class LocalRows(Rows):
             for other in others:
                 total += other
         return total, out
+
+    def sum(self, compute: Callable[..., Any], *vectors: Any) -> Any:
+        """The total over blocks of ``compute(*vectors)``. Few rows are one block."""
+        if 0 < self.n <= VECTOR_ROWS:
+            return 0.0 + compute(*vectors)
+        return super().sum(compute, *vectors)
 
     def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "LocalRows":
         """The design with or without an intercept; ``far`` marks means that dwarf the spread."""

@@ -14,6 +14,7 @@ from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import checkpoint
 
 CACHED = 2**17  # values in a block that several kernels read in turn
+VECTOR_ROWS = CACHED // 4  # in a block of a pass that reads only per-row vectors
 ROW_COST = 12  # what a row costs beyond its entries, in entries
 
 
@@ -61,7 +62,7 @@ class Pass:
 
     def over(self, block: Any, start: int, stop: int, vectors: Any, out: Array | None) -> Any:
         """Run on these rows of a block, a piece at a time, and return their total."""
-        size = CACHED // 4
+        size = VECTOR_ROWS
         if self.reads:
             width = block.entries / max(block.shape[0], 1) + ROW_COST + self.extra
             size = max(self.least_rows, int(min(self.entries, block.most_entries) / width))

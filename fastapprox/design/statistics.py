@@ -12,7 +12,7 @@ from fastapprox.design.rows import Pass, Rows
 from fastapprox.kernels import statistics as kernels
 from fastapprox.kernels.columns import scales
 from fastapprox.kernels.link import NOTHING
-from fastapprox.kernels.statistics import FIRST, HIGH, LOW, NONZERO, ORIGIN, VARIED
+from fastapprox.kernels.statistics import FIRST, NONZERO
 
 _FEWER_COLUMNS = "Hash them to fewer, such as 2**22, or drop those that are empty."
 
@@ -59,9 +59,7 @@ class ColumnStatistics:
 
 def _from_sums(sums: Array, weight: Any) -> ColumnStatistics:
     """``weight`` is one number, or one for each column."""
-    out = np.empty((4, sums.shape[1]))
-    kernels.finish(sums, np.atleast_1d(weight), out)
-    return ColumnStatistics(weight, *out, sums[VARIED] > 0, sums[NONZERO])
+    return ColumnStatistics(weight, *kernels.finish(sums, np.array(weight, ndmin=1)))
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -104,8 +102,7 @@ class _Tally:
             if self.sums is None:
                 self.sums = np.zeros((kernels.FIELDS, d))
             if not self.weight:
-                first = block.X[0 if weights is None else weights.argmax()]
-                self.sums[ORIGIN] = self.sums[LOW] = self.sums[HIGH] = first
+                kernels.begin(block.X, 0 if weights is None else int(weights.argmax()), self.sums)
             kernels.dense_statistics(block.X, given, self.sums)
         else:
             if self.sums is None:

@@ -82,7 +82,8 @@ class Normal(_PerColumn):
     ) -> "Normal":
         """As a fit reports it: the checks would refuse flat slopes beside learned ones."""
         normal = object.__new__(cls)
-        mean, sd = (frozen(value) if value.ndim else value.item() for value in (mean, sd))
+        mean = frozen(mean) if mean.ndim else mean.item()
+        sd = frozen(sd) if sd.ndim else sd.item()
         vars(normal).update(mean=mean, sd=sd, autoscale=autoscale, _blocks=blocks)
         return normal
 

@@ -92,7 +92,7 @@ def _distinct(y: Array) -> Array:
         others = y != y[0]
         second = others.argmax()
         if second and np.count_nonzero(y == y[second]) == np.count_nonzero(others):
-            return y[[0, second]]
+            return y.take((0, second))
     return np.unique(y)
 
 
@@ -100,7 +100,7 @@ def _found(y: PerRow) -> list[Any]:
     if y.dtype.kind == "c":
         check_real(y.dtype, "y")
     found = _distinct(y.map_blocks(_distinct, dtype=y.dtype).compute() if is_dask(y) else y)
-    if np.count_nonzero(_missing(found)):
+    if found.dtype.kind not in "biu" and np.count_nonzero(_missing(found)):
         bad = y.map_blocks(_missing, dtype=bool) if is_dask(y) else _missing(y)
         refuse_where(bad, y, "y", f"A label is missing. {FILL_OR_DROP}")
     return found.tolist()

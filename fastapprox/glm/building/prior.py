@@ -67,7 +67,7 @@ def as_used(prior: GaussianPrior, d: int) -> object:
         return None
     leading = len(prior.sd) - d
     sd = prior.sd[leading:]
-    if d and sd.min() == np.inf:
+    if d and not np.count_nonzero(sd < np.inf):
         return Flat()
     blocks = tuple((positions - leading, block) for positions, block in prior.blocks)
     return Normal._unchecked(prior.mean[leading : leading + d], sd, blocks=blocks)
@@ -180,6 +180,8 @@ class _Assembly:
     first, fixed : int
         The position of X's first column, and the number of its columns that are fixed effects.
     terms : list of PriorTerm
+    slopes : slice
+        The positions of those columns.
     mean, sd : ndarray
         Of the coefficients that end up in none of those terms.
     inclusion : ndarray
@@ -196,17 +198,13 @@ class _Assembly:
         self.first = int(likelihood.rows.intercept)
         self.fixed = fixed
         self.terms: list[PriorTerm] = []
+        self.slopes = slice(self.first, self.first + fixed)
         self.mean = np.zeros(size)
         self.sd = np.zeros(size)
         self.inclusion = np.ones(size)
         self.named = np.zeros(size, bool)
         self.default = ~self.named
         self.autoscaled = ~self.named
-
-    @property
-    def slopes(self) -> slice:
-        """The positions of the fixed effects, but for the intercept."""
-        return slice(self.first, self.first + self.fixed)
 
     def add_stated(self, entry: Entry, names: Sequence[str]) -> None:
         """Give the entry's columns its prior."""
@@ -257,14 +255,13 @@ class _Assembly:
 
     def prior(self) -> Prior:
         """Its first term holds the fixed effects that are independent, with known sds."""
-        independent = np.ones(len(self.sd), bool)
+        covered = np.zeros(len(self.sd), bool)
         for term in self.terms:
-            independent[term.positions] = False
-        edge = self.slopes.stop
-        known = [independent[:edge].nonzero()[0]]
-        if len(levels := independent[edge:].nonzero()[0]):
-            known.append(edge + levels)
-        terms = (*(Fixed(at, self.mean[at], self.sd[at]) for at in known), *self.terms)
+            covered[term.positions] = True
+        rest = (~covered).nonzero()[0]
+        count = rest.searchsorted(self.slopes.stop)
+        known = [rest] if count == len(rest) else [rest[:count], rest[count:]]
+        terms = (*[Fixed(at, self.mean[at], self.sd[at]) for at in known], *self.terms)
         defaults = self.first + self.default[self.slopes].nonzero()[0]
         autoscaled = self.first + self.autoscaled[self.slopes].nonzero()[0]
         return Prior(terms, self.likelihood.family.predictors, defaults, autoscaled)
