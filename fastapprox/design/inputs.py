@@ -122,7 +122,7 @@ class Design(NamedTuple):
     offset: PerRow | None = None  # the sum of the formula's offset(...) terms
 
     @property
-    def names(self) -> tuple[str, ...] | None:
+    def names(self) -> Sequence[str] | None:
         """The columns' names, if they have any."""
         return None if self.encoding is None else self.encoding.names
 

@@ -58,7 +58,8 @@ class Logistic(BinaryModel):
     trials : array_like of shape (n,), optional
         Like ``weights`` and ``offset``, it may be a scalar or name a column of a frame.
     classes : sequence, optional
-        The two labels; the last is the one whose probability is modelled. By default, sorted.
+        The two labels; the last is the one whose probability is modelled. By default, sorted,
+        or in the order of an ordered categorical.
     group_prior : GroupPrior or Flat, optional
         On the sds and correlations of a formula's group effects. By default
         ``GroupPrior(autoscale=True)``, or flat if ``prior`` is.
