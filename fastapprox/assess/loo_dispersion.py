@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import digamma, gammaln, logsumexp, polygamma
+from scipy.special import digamma, gammaln, logsumexp, ndtri, polygamma
 
 from fastapprox._types import Array, PerRow
 from fastapprox.glm.likelihoods.dispersed import Dispersed
@@ -25,7 +25,9 @@ from fastapprox.results.posterior import Posterior
 _MOST_SHARE = 0.7
 _LEAST_LEFT = 1e-6
 _BINS = 12
-_LEAST_EFFECTIVE = 0.05  # of the posterior's draws, once they are weighed to remove a row
+_DRAWS = 1000
+_WIDEST = 0.5  # sd of a log dispersion, beyond which no normal curve describes its likelihood
+_LEAST_EFFECTIVE = 0.2  # of the posterior's draws, once they are weighed to remove a row
 
 LogDensity = Callable[[float], Array]  # each row's, at a log λ
 
@@ -120,13 +122,17 @@ class _Histogram(Precision):
 def learned_precision(
     objective: Regression, post: Posterior, variances: PerRow
 ) -> Precision | None:
-    """None unless the fit learned a dispersion, and knows how well."""
+    """None unless the fit learned a dispersion."""
     likelihood = objective.likelihood
-    freedom = post._predictor.freedom
-    if not likelihood.dispersion or not (freedom or post.hyper.sd[-1]):
+    if not likelihood.dispersion:
         return None
     family = likelihood.dispersed
-    draws = likelihood.dispersion.unconstrained(post.hyper._draws._points[-1])
+    if post.hyper.sd[-1]:
+        draws = likelihood.dispersion.unconstrained(post.hyper._draws._points[-1])
+    else:  # a point estimate, whose error follows from the information in a typical row
+        share = family.typical_share(likelihood.share[0])
+        sd = min((2 * likelihood.total) ** -0.5 / share, _WIDEST)
+        draws = family.own[0] + sd * ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
     logs = -2 * (draws - family.own[0])
     if not family.scales_loss:
         bins = binned(logs, _BINS)
@@ -137,7 +143,7 @@ def learned_precision(
     # The rows' summed leverage counts the coefficients that they decide.
     total = objective.rows.sum(lambda v, w: weighted(v, w).sum(), variances, likelihood.frequencies)
     data_share = min(family.loss_scale * float(total) / post.dim, 1.0)
-    if freedom:
+    if freedom := post._predictor.freedom:
         shape = freedom / 2
         rate = shape * family.loss_scale * post.hyper.mode[-1] ** 2
     else:

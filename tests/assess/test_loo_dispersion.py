@@ -44,20 +44,24 @@ def test_draws_are_weighed_at_their_own_dispersion():
     assert fa.loo(model, fa.mcmc(model)).elpd == pytest.approx(exact.elpd, abs=0.25)
 
 
-def test_a_row_that_decides_the_dispersion_is_named_by_its_place_in_the_data(hills):
+@pytest.mark.parametrize("prior", [None, fa.Flat()])
+def test_a_row_that_decides_the_dispersion_is_named_by_its_place_in_the_data(hills, prior):
     data = hills.assign(dist=hills.dist.where(hills.index != 2))
     with pytest.warns(UserWarning, match="Dropped 1"):
-        model = fa.Gamma.from_formula("time ~ log(dist) + log(climb)", data, missing="drop")
+        formula = "time ~ log(dist) + log(climb)"
+        model = fa.Gamma.from_formula(formula, data, missing="drop", prior=prior)
     result = fa.loo(model, fa.ep(model))
     assert not result.reliable and f"row {KNOCK_HILL} " in str(result)
 
 
-def test_counts_are_doubted_only_if_one_makes_all_the_overdispersion():
+@pytest.mark.parametrize("prior", [None, fa.Flat()])
+def test_counts_are_doubted_only_if_one_makes_all_the_overdispersion(prior):
     x = np.linspace(-2, 2, 25)
     y = np.random.default_rng(0).poisson(np.exp(1.5 + 0.3 * x))
-    poisson, model = fa.Poisson(x, y), fa.NegativeBinomial(x, y)
+    poisson = fa.Poisson(x, y, prior=prior)
+    model = fa.NegativeBinomial(x, y, prior=prior)
     result = fa.loo(model, fa.ep(model))
     assert result.reliable
     assert result.elpd == pytest.approx(fa.loo(poisson, fa.ep(poisson)).elpd, abs=1.5)
-    model = fa.NegativeBinomial(x, np.where(np.arange(25) == 12, 40, y))
+    model = fa.NegativeBinomial(x, np.where(np.arange(25) == 12, 40, y), prior=prior)
     assert "row 12 " in str(fa.loo(model, fa.ep(model)))
