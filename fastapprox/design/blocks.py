@@ -122,6 +122,11 @@ class DenseBlock:
 
     def add_gram(self, tau: Array, out: Array, dtype: Any) -> None:
         """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, multiplying in ``dtype``."""
+        if np.count_nonzero(negative := tau < 0):  # the products below are of rows times √τ
+            concave = np.zeros_like(out)
+            self.ready(negative.nonzero()[0]).add_gram(-tau[negative], concave, dtype)
+            out -= concave
+            tau = np.where(negative, 0.0, tau)
         if self.X.shape[1] <= TILED_COLUMNS:
             gram.add_gram(self.X, self.centre, tau, out, dtype)
         else:

@@ -86,6 +86,14 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
     )
 
 
+def saddle() -> FitError:
+    """The error for a loss that is level where it is not convex."""
+    return FitError(
+        "The search ended on a saddle between modes, as when the data are symmetric about it. "
+        "Pass a start near the mode that you want."
+    )
+
+
 def overflow() -> FitError:
     """The error for a loss that is not finite at any start."""
     return FitError(

@@ -85,6 +85,9 @@ class Family(ABC):
         How y scatters around E[y].
     dispersion : float or None
         The value of the noise's parameter, for a fit that did not learn it.
+    convex : bool
+        Whether the loss is convex in the linear predictor. If not, a row's curvature may be
+        negative, which only Laplace's method, with a full or diagonal form, allows for.
     quadratic : bool
         Whether the loss is quadratic in the linear predictor, so that Laplace's method is exact.
     averages_exactly : bool
@@ -103,6 +106,7 @@ class Family(ABC):
     ratio_remarks: ClassVar[tuple[str, ...]] = ()
     noise: ClassVar[Noise]
     dispersion: float | None = None
+    convex: ClassVar[bool] = True
     quadratic: ClassVar[bool] = False
     averages_exactly: ClassVar[bool] = True
     predictors: int = 1

@@ -8,6 +8,7 @@ be the last, since the posterior needs the exact one.
 import itertools
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from fastapprox.gaussian.form import Form
 from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.glm.solvers import newton_cg
-from fastapprox.glm.solvers.search import advance, check_separation, first_point
+from fastapprox.glm.solvers.search import advance, check_separation, first_point, steering_curvature
 from fastapprox.glm.solvers.solver import Factorisation, Mode, Search, Solver, Steering
 
 _DRIFT = 1.5  # a linear predictor may move by this many tols, as an sd moves by at most half
@@ -96,6 +97,11 @@ class Factoring(Solver):
 
     def _renewed(self, objective: Regression, point: Iterate, tol: float, step: Any) -> Steering:
         factor = self.factor_at(objective, point, tol)
+        if not (objective.likelihood.family.convex or (factor and factor.sound)):
+            # Away from a mode the Hessian may be indefinite. A positive one then only steers.
+            tau = steering_curvature(objective, objective.evaluate(point.x, keep_tau=True).tau)
+            if (factor := self.factor(objective, tau, None, tol)) and factor.sound:
+                return Steering(replace(factor, sound=False))
         if factor is None or not (factor.sound or objective.proper):
             raise failures.singular(objective, point.x, step)
         return Steering(factor)
@@ -131,6 +137,9 @@ class Factoring(Solver):
                 converged = _hessian_holds(
                     objective, step, drift, tol / max(length, 1), factor, old
                 )
+                # A heavy tail may bend within far less than a unit of the linear predictor.
+                if not objective.likelihood.family.convex:
+                    converged = converged and length <= tol
             converged = converged or (fresh and _stalled(length, last, tol, factor, old))
             if converged or count >= search.most:
                 break
@@ -160,6 +169,8 @@ class Factoring(Solver):
         if not converged:
             return Mode(point.x, point.loss, point.tau, steering, False, count)
         if with_hessian and not steering.factor.sound:
+            if not objective.likelihood.family.convex:
+                raise failures.saddle()
             raise failures.singular(objective, point.x, step)
         return Mode(point.x + step, point.loss - length**2 / 2, point.tau, steering, True, count)
 

@@ -4,7 +4,7 @@ import math
 
 from fastapprox._types import Array
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.search import advance, check_separation, first_point
+from fastapprox.glm.solvers.search import advance, check_separation, first_point, steering_curvature
 from fastapprox.glm.solvers.solver import Mode, Search
 
 
@@ -15,10 +15,11 @@ def find_mode(
     point, tol = first_point(objective, theta, True), search.tol
     count, converged, drift = 0, False, math.inf
     last = math.inf
+    convex = objective.likelihood.family.convex
     while not converged and count < search.most and products > 0:
         # Newton's own error is about a step times its drift, so solving more finely is waste.
         rough = min(drift / 20, 0.2) ** 2
-        solution = objective.operator(point.tau).solve(
+        solution = objective.operator(steering_curvature(objective, point.tau)).solve(
             -point.gradient[:, None], absolute=(tol / 2) ** 2, rough=rough, most=products
         )
         step = solution.x[:, 0]
@@ -31,6 +32,8 @@ def find_mode(
         moved = advance(objective, point, step, True)
         if moved is None:
             break
-        converged = solution.solved and drift * max(length, min(drift, 1)) <= tol / 2
+        # Steps that only steer converge linearly, and leave an error of several times their length.
+        error = drift * max(length, min(drift, 1)) if convex else 10 * length
+        converged = solution.solved and error <= tol / 2
         point = moved
     return Mode(point.x, point.loss, point.tau, None, converged, count)

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import Gram
 from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.optimize.line_search import line_search
 
-_MOVED = 0.02  # in a linear predictor
-# Lengths of steps in sds: one that rounding may keep from shrinking, and one that is nothing.
+_MOVED = 0.02  # in a linear predictor's unit
+# Lengths of steps in sds: near a mode, where rounding may keep them from shrinking, and nothing.
+_NEAR = 1e-3
 _SHORT = 1e-6
 _SETTLED = 1e-9
 
@@ -55,7 +56,18 @@ def advance(
     def evaluate(theta: Array) -> tuple[Any, ...]:
         return objective.terms_at(theta, keep_tau, next(grams, None))
 
-    return line_search(evaluate, point, step, convex=True)
+    # Any loss is convex near a mode, where only its slope shows a fall that rounding hides.
+    convex = objective.likelihood.family.convex or -float(step @ point.gradient) < _NEAR**2
+    return line_search(evaluate, point, step, convex=convex)
+
+
+def steering_curvature(objective: Regression, tau: PerRow) -> PerRow:
+    """Positive curvatures, which make every step lead downhill.
+
+    A row's own is negative where its loss is concave. Its size is then the natural substitute: far
+    in a polynomial tail, that is the weight of iteratively reweighted least squares.
+    """
+    return tau if objective.likelihood.family.convex else objective.rows.map(np.abs, (), tau)
 
 
 def check_separation(objective: Regression, step: Array, length: float, last: float) -> None:
@@ -67,7 +79,8 @@ def check_separation(objective: Regression, step: Array, length: float, last: fl
     stalled = 0.9 * last < length <= _SHORT
     if objective.proper or not (stalled or length <= _SETTLED):
         return
-    if abs(step) @ objective.extent <= _MOVED:
+    moved = _MOVED * objective.likelihood.unit
+    if abs(step) @ objective.extent <= moved:
         return
-    if objective.rows.largest_product(step, objective.predictors) > _MOVED:
+    if objective.rows.largest_product(step, objective.predictors) > moved:
         raise failures.separation(objective, step)
