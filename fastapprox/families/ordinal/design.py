@@ -181,7 +181,8 @@ class Factors:
         return 0 if first else len(self.gaps)
 
     def _size(self, first: int, y: Array, *_: Any) -> int:
-        return self._gaps_in(first) + np.count_nonzero(y < self.count) + np.count_nonzero(y > 0)
+        sides = np.count_nonzero(y < self.count) + np.count_nonzero(y > 0)
+        return self._gaps_in(first) + int(sides)
 
     def _design(self, block: Block, first: int, y: Array) -> FactorDesign:
         owners, above = self._sides(y)

@@ -28,7 +28,7 @@ def _is_swamped(objective: Regression, point: Iterate) -> bool:
         return False
     steepest = likelihood.total * likelihood.family.loss_scale * objective.extent
     steep = np.count_nonzero(np.abs(point.gradient) > steepest)
-    return bool(steep) and np.count_nonzero(point.x) > objective.predictors
+    return bool(steep and np.count_nonzero(point.x) > objective.predictors)
 
 
 def first_point(
