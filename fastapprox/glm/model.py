@@ -164,7 +164,7 @@ class RegressionModel(Model):
 
             columns = checked_columns(design, data.weight, intercept, is_update)
             uninformed = _uninformed(stated.slopes, design, data.weight, columns, intercept)
-            centring, extent = centring_for(columns, intercept, levels, stated.slopes)
+            centring, extent = centring_for(columns, intercept, levels, stated)
             rows = design.rows.centred(intercept, centring.centre, centring.far)
 
             total = float(columns.weight)

@@ -27,6 +27,10 @@ def coded(family, n, code, seed):
         (fa.Poisson, 150_000, 9999, 0, np.asarray),
         (fa.Poisson, 30_000, 9999, 1, sparse.csr_array),
         (fa.Poisson, 150_000, 1e9, 0, np.asarray),  # a row runs off for 30 steps
+        (fa.Poisson, 300, 1e9, 19, np.asarray),  # the column's mean is far from all but one row
+        (fa.Poisson, 300, 1e9, 4, np.asarray),
+        (fa.Logistic, 300, -1e9, 2, np.asarray),
+        (fa.Logistic, 300, 1e9, 1, sparse.csr_array),
     ],
 )
 def test_a_flat_prior_gives_the_finite_fit(family, n, code, seed, store):

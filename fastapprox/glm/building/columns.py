@@ -9,22 +9,43 @@ from fastapprox.design.inputs import Design, refuse_non_finite
 from fastapprox.design.statistics import ColumnStatistics, column_statistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.prior import Stated
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.kernels import columns as kernels
+from fastapprox.priors.stated import Flat, Normal
 
 _FAR = 10  # a mean this many sds from zero is subtracted before any product is taken
 
 
+def _centres_beside_codes(columns: ColumnStatistics) -> Array:
+    """The means, but for columns in which one extreme value dwarfs the spread of all the others.
+
+    That is usually a code for a missing value. A fit can leave its rows no curvature, and the
+    mean is then so far from the rest that the column looks collinear with the intercept. Such a
+    column all but attains the two-point bound, variance ≤ (high - mean) (mean - low).
+    """
+    above = columns.high - columns.mean
+    below = columns.mean - columns.low
+    coded = columns.varied & (columns.squares > 0.999 * columns.weight * above * below)
+    if not np.count_nonzero(coded):
+        return columns.mean
+    return np.where(coded, np.where(below < above, columns.low, columns.high), columns.mean)
+
+
 def centring_for(
-    columns: ColumnStatistics, intercept: bool, levels: int, prior: object
+    columns: ColumnStatistics, intercept: bool, levels: int, stated: Stated
 ) -> tuple[Centring, Array]:
     """The coordinates to fit in, and the largest value in each column of the design there."""
+    prior = stated.slopes
     width = len(columns.mean)
     centre = np.zeros(width)
     extent = np.empty(width + 1)
     if intercept:
+        # Any other prior on the intercept is stated at the means.
+        flat = isinstance(prior, Flat) and not isinstance(stated.intercept, Normal)
+        means = _centres_beside_codes(columns) if flat else columns.mean
         # Centred group columns would leave part of the group effects in the intercept.
-        centre[: width - levels] = columns.mean[: width - levels]
+        centre[: width - levels] = means[: width - levels]
     extent[0] = 1
     kernels.extents(centre, columns.low, columns.high, extent[1:])
     if not intercept:

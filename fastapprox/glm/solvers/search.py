@@ -77,7 +77,9 @@ def check_separation(objective: Regression, step: Array, length: float, last: fl
     to that of the other rows. So the search goes on while each step is shorter than the ``last``.
     """
     stalled = 0.9 * last < length <= _SHORT
-    if objective.proper or not (stalled or length <= _SETTLED):
+    # Near a true mode steps shrink far faster, and may still move an outlier whose loss is level.
+    endless = 0.1 * last < length <= _SETTLED
+    if objective.proper or not (stalled or endless):
         return
     moved = _MOVED * objective.likelihood.unit
     if abs(step) @ objective.extent <= moved:
