@@ -8,7 +8,6 @@ import numpy as np
 
 from fastapprox._arguments import as_real
 from fastapprox.glm.building.prior import AnyPrior, Stated
-from fastapprox.glm.building.update import earlier_predictor
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.model import RegressionModel
 from fastapprox.inference.given_dispersion import given_before
@@ -51,15 +50,17 @@ class DispersedModel(RegressionModel):
     def _dispersion(self, likelihood: Likelihood) -> Dispersion:
         """The hyperparameter, with its default prior."""
 
+    def _continue_from(self, posterior: Any, vectors: dict[str, Any]) -> None:
+        super()._continue_from(posterior, vectors)
+        earlier = posterior._predictor
+        name = earlier.dispersion_name
+        if self._known is None and vectors.get(name) is None:
+            self._known = given_before(posterior, name, earlier.family.dispersion)
+
     def _with_dispersion(self, likelihood: Likelihood, prior: Any, vectors: Any) -> Likelihood:
-        usual = self._dispersion(likelihood)
-        known = self._known
-        earlier = earlier_predictor(prior)
-        if known is None and earlier and earlier.dispersion_name == usual.name:
-            known = given_before(prior, usual.name, earlier.family.dispersion)
-        if known is not None:
-            return likelihood.with_family(type(likelihood.dispersed)(known))
-        dispersion = _carried(usual, prior, likelihood)
+        if self._known is not None:
+            return likelihood.with_family(type(likelihood.dispersed)(self._known))
+        dispersion = _carried(self._dispersion(likelihood), prior, likelihood)
         if isinstance(prior, Flat):
             dispersion = replace(dispersion, prior=None)
         return replace(likelihood, dispersion=dispersion).at(dispersion.start)

@@ -16,14 +16,20 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
+from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.columns import centring_for, checked_columns
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
-from fastapprox.glm.building.responses import offset_source, read_responses
+from fastapprox.glm.building.responses import offset_source, read_batch
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
-from fastapprox.glm.building.update import earlier_predictor, update_from
+from fastapprox.glm.building.update import (
+    check_can_update,
+    check_same_coefficients,
+    earlier_predictor,
+    update_from,
+)
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
@@ -54,6 +60,7 @@ class RegressionModel(Model):
     _family: ClassVar[type[Family]]
     _served: ClassVar = {"laplace": ALL_FORMS, "vi": ALL_FORMS, "ep": ("full",)}
     _objective: Regression
+    _link: Link
     _predictor: RegressionPredictor
     _hyper = Hyper()  # an earlier posterior's
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
@@ -132,6 +139,14 @@ class RegressionModel(Model):
         """The likelihood with its dispersion given or to be learned, if it has one."""
         return likelihood
 
+    def _named(self, names: Names) -> Names:
+        """The coefficients' names, from those that they have with one intercept a predictor."""
+        return names
+
+    def _continue_from(self, posterior: Any, vectors: dict[str, Any]) -> None:
+        """Check the arguments of an update against those of the earlier regression."""
+        check_can_update(posterior, self._family.name, vectors)
+
     def _build(
         self, X: Any, y: Any, intercept: bool, stated: Stated, classes: Any = None, **vectors: Any
     ) -> None:
@@ -144,11 +159,10 @@ class RegressionModel(Model):
         earlier = earlier_predictor(stated.slopes)
         encoding = self._encoding
         if earlier:
+            self._continue_from(stated.slopes, vectors)
             encoding = encoding or earlier.encoding
             if classes is None and vectors.get("trials") is None:
-                classes = getattr(stated.slopes, "classes", None)
-            if "offset" in vectors and vectors["offset"] is None:
-                earlier.check_offset_omitted()
+                classes = stated.slopes.classes
         groups = encoding.random if encoding else ()
         levels = sum(term.width for term in groups)
         stated.check(intercept, bool(groups))
@@ -160,7 +174,20 @@ class RegressionModel(Model):
             self._classes = outcome.classes
             predictors = 1 if outcome.classes is None else len(outcome.classes) - 1
             family = self._family.with_predictors(predictors)
-            data, frequencies, has_offset = read_responses(design, outcome, family)
+            batch, has_offset = read_batch(design, outcome, family)
+            self._n_obs = batch.rows.n
+            names = Names(design.names, batch.rows.d, intercept, family.prefixes(outcome.classes))
+            if is_update:
+                check_same_coefficients(stated.slopes, self._named(names), outcome.classes)
+
+            # Rows that the prior kept are fitted again, under the prior that they had.
+            self._link = Link.of(batch, stated, groups, outcome.classes)
+            batch = self._link.batch
+            stated = self._link.stated
+            if batch.rows is not design.rows:
+                design = design._replace(rows=batch.rows)
+                outcome = outcome._replace(y=batch.y, trials=batch.trials)
+            data = batch.responses()
 
             columns = checked_columns(design, data.weight, intercept, is_update)
             uninformed = _uninformed(stated.slopes, design, data.weight, columns, intercept)
@@ -168,9 +195,10 @@ class RegressionModel(Model):
             rows = design.rows.centred(intercept, centring.centre, centring.far)
 
             total = float(columns.weight)
-            likelihood = Likelihood.of(rows, family, data, outcome, frequencies, total)
+            likelihood = Likelihood.of(rows, family, data, outcome, batch.frequencies, total)
             likelihood = self._with_dispersion(likelihood, stated.slopes, design.vectors)
-            terms = Prior(()) if is_update else prior_terms(stated, likelihood, columns, design)
+            is_gaussian = isinstance(stated.slopes, Gaussian)
+            terms = Prior(()) if is_gaussian else prior_terms(stated, likelihood, columns, design)
 
         self._predictor = RegressionPredictor(
             likelihood.family,
@@ -178,14 +206,13 @@ class RegressionModel(Model):
             intercept,
             design.encoding,
             *offset_source(vectors.get("offset"), has_offset, earlier),
-            unseen=earlier.unseen if earlier else (),
+            unseen=(),
             constants=ConstantColumns.among(columns, terms.autoscaled - int(intercept)),
             arguments=(earlier or Predictor).arguments.updated(vectors),
             uninformed=uninformed,
         )
-        names = Names(design.names, rows.d, intercept, family.prefixes(outcome.classes))
-        if is_update:
-            prior = self._updated(stated.slopes, names, centring, columns)
+        if is_gaussian:
+            prior = self._updated(stated.slopes, self._named(names), centring, columns)
         else:
             prior = terms.at(terms.start)
             self._prior = as_used(prior, rows.d)
@@ -196,13 +223,12 @@ class RegressionModel(Model):
             likelihood, prior, extent, names, centring, density, terms, levels
         )
         self.dim = len(extent)
-        self._n_obs = rows.n
 
     def _updated(
         self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
     ) -> GaussianPrior:
         """Take over what an earlier posterior knows, and return it as the prior."""
-        update = update_from(q, self._predictor, names, self._classes, centring, columns)
+        update = update_from(q, self._predictor, names, centring, columns)
         self._prior = update.reported
         self._predictor = update.predictor
         self._hyper = update.hyper
@@ -211,6 +237,7 @@ class RegressionModel(Model):
 
     def _fit(self, method: str, settings: Settings) -> Fit:
         fit = fit_any_size(self._objective, method, settings)
+        fit = self._link.finished(self._objective, fit)
         predictor = self._predictor
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))

@@ -1,6 +1,7 @@
 """A Gaussian, and so any posterior, as the prior."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def test_every_form_as_the_prior_of_every_form(family, shape, first, second, sto
     X, y = simulate(family, *shape)
     old, new, build = slice(0, None, 2), slice(1, None, 2), getattr(fa, family)
     prior = fa.laplace(build(storage(X[old]), y[old], classes=np.unique(y)), covariance=first)
-    model = build(storage(X[new]), y[new], prior=prior)
+    model = build(storage(X[new]), y[new], prior=prior.without_rows())
     post, exact = fa.laplace(model, covariance=second), prior.marginal(slice(None))
 
     flat = build(X[new], y[new], prior=fa.Flat(), classes=np.unique(y))
@@ -57,7 +58,7 @@ def test_wide_updates_equal_those_from_a_plain_gaussian(method, form):
     post = fa.laplace(fa.Logistic(X[:10], y[:10]), covariance=form)
     for rows in slice(10, 20), slice(20, 30):
         plain = fa.Logistic(X[rows], y[rows], prior=fa.Gaussian(post.mean, cov=post.cov))
-        model = fa.Logistic(X[rows], y[rows], prior=post)
+        model = fa.Logistic(X[rows], y[rows], prior=post.without_rows())
         post, expected = method(model), method(plain)
         assert_same(post, expected)
         assert fa.loo(model, post).elpd == pytest.approx(fa.loo(plain, expected).elpd, abs=0.02)
@@ -129,3 +130,35 @@ def test_a_network_keeps_a_known_noise_sd():
     later = fa.laplace(fa.Network(x[:2], x[:2] ** 2, hidden=[2], task="regression", prior=post))
     assert "noise_sd" not in later.hyper.names
     assert np.ptp(later.predict_interval(x[:1])) > 2 * 1.96 * 0.3
+
+
+@pytest.mark.parametrize("method", [fa.fit, fa.vi])
+@pytest.mark.parametrize("options", [{}, {"noise_sd": 1.0}])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_batch_that_contradicts_its_prior_is_warned_of(method, options, rows):
+    X, _ = simulate("Logistic", 400, 2)
+    y = X[:, 0] + np.random.default_rng(1).normal(size=400)
+    first = method(fa.Linear(X[200:], y[200:], **options))
+    with warnings.catch_warnings(action="error"):
+        method(fa.Linear(X[:rows], y[:rows], prior=first))
+    with pytest.warns(UserWarning, match="contradict the prior by"):
+        post = method(fa.Linear(X[:rows], y[:rows] + 100, prior=first))
+    assert "contradict the prior" in str(post)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diagonal", "implicit"])
+def test_counts_in_other_units_contradict_the_prior(covariance):
+    X, y = simulate("Poisson", 400, 2)
+    first = fa.laplace(fa.Poisson(X[200:], y[200:]), covariance=covariance)
+    with pytest.warns(UserWarning, match="contradict the prior by"):
+        fa.laplace(fa.Poisson(X[:200], 10 * y[:200], prior=first), covariance=covariance)
+
+
+@pytest.mark.parametrize("name", ["trials", "weights"])
+def test_a_column_that_counted_the_rows_is_asked_for_again(name):
+    X, y = simulate("Logistic", 100, 1)
+    data = {"x": X[:, 0], "y": y, "n": 1 + np.arange(100) % 3}
+    post = fa.laplace(fa.Logistic.from_formula("y ~ x", data, **{name: "n"}))
+    with pytest.raises(ValueError, match=f"or {name}=1"):
+        fa.Logistic.from_formula("y ~ x", data, prior=post)
+    assert fa.laplace(fa.Logistic.from_formula("y ~ x", data, prior=post, **{name: 1})).converged

@@ -57,7 +57,7 @@ def test_forgetting_averages_the_natural_parameters_all_along_a_chain(form, clas
     for rows in (slice(half), slice(half, None)):
         post = fa.laplace(fa.Softmax(X[rows], y[rows], prior=post), covariance=covariance)
         assert_blend(post, *first, 0.7, tol=1e-3 if form == "Implicit" else 1e-6)
-        post = post.forget(0.7)
+        post = post.forget(0.7).without_rows()
         assert type(post._form).__name__ == form
         post.save(tmp_path / "post.npz")
         post = fa.load(tmp_path / "post.npz")

@@ -99,7 +99,7 @@ class Ordinal(RegressionModel):
         stated = Stated(prior, intercept_prior, group_prior)
         self._build(X, y, intercept, stated, classes, weights=weights, offset=offset)
         with using_threads():
-            self._expand(stated)
+            self._expand(self._link.stated)
 
     def loss(self, w: ArrayLike) -> float:
         """Minus the log of likelihood times prior at ``w``, constants included.
@@ -128,7 +128,7 @@ class Ordinal(RegressionModel):
     def _updated(
         self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
     ) -> GaussianPrior:
-        return super()._updated(q, self._named(names), _kept_centring(q, names.width), columns)
+        return super()._updated(q, names, _kept_centring(q, names.width), columns)
 
     def _expand(self, stated: Stated) -> None:
         """Turn the model that `_build` made, which has one intercept, into that with cutpoints."""
@@ -189,7 +189,8 @@ class Ordinal(RegressionModel):
         if not weights.all():
             raise ValueError(
                 f"No row has the classes {listing(self._classes[weights == 0])}, so nothing places "
-                "their cutpoints. Pass classes= without them."
+                "their cutpoints. Pass classes= without them; or to update later, start with a "
+                "batch that has every class."
             )
 
 

@@ -1,7 +1,8 @@
 """An earlier posterior as a regression's prior."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapprox._arguments import listing
 from fastapprox._types import Array
@@ -49,43 +50,63 @@ def update_from(
     q: Gaussian,
     now: RegressionPredictor,
     names: Names,
-    classes: Array | None,
     centring: Centring,
     columns: ColumnStatistics,
 ) -> Update:
     """``q`` as the prior of the model that the other arguments describe."""
     earlier = earlier_predictor(q) or now
-    grown = earlier.groups and now.width > earlier.width
-    before = replace(names, columns=earlier.columns, width=earlier.width) if grown else names
-    _check_same_coefficients(q, before, classes)
-    _check_can_be_updated(q, now)
+    grown = now.width > earlier.width
+    before = _before_new_levels(q, names)
     hyper = getattr(q, "hyper", Hyper())
     constants, q, first = earlier.constants.after(columns, q, first_of(q), before, now.predictors)
-    if grown and not now.unseen:
+    if grown and not earlier.unseen:
         raise ValueError("data has new group levels, for which prior knows no sd. Drop those rows.")
     if grown:
-        prior = with_new_levels(q, earlier.groups, now.groups, now.unseen, centring, now.predictors)
+        prior = with_new_levels(
+            q, earlier.groups, now.groups, earlier.unseen, centring, now.predictors
+        )
     else:
         prior = GaussianPrior.from_gaussian(q, centring)
     reported = Gaussian._of(q._theta, q._form, q._centring)
-    return Update(prior, reported, replace(now, constants=constants), hyper, first)
+    return Update(
+        prior, reported, replace(now, constants=constants, unseen=earlier.unseen), hyper, first
+    )
 
 
-def _check_can_be_updated(q: Gaussian, now: RegressionPredictor) -> None:
-    earlier = earlier_predictor(q) or now
-    if earlier.model_name != now.model_name:
+def _before_new_levels(q: Gaussian, names: Names) -> Names:
+    earlier = earlier_predictor(q)
+    if earlier and earlier.groups and names.width > earlier.width:
+        return replace(names, columns=earlier.columns, width=earlier.width)
+    return names
+
+
+def check_can_update(posterior: Any, family: str, vectors: Mapping[str, Any]) -> None:
+    """Refuse another kind of model, and a batch that lacks an argument which earlier ones had."""
+    earlier: RegressionPredictor = posterior._predictor
+    if earlier.model_name != family:
         raise ValueError(
-            f"prior is the posterior of fa.{earlier.model_name}, which fa.{now.model_name} cannot "
-            "update. To use its coefficients alone as a prior, pass post.marginal(slice(None))."
+            f"prior is the posterior of fa.{earlier.model_name}, which fa.{family} cannot update. "
+            "To use its coefficients alone as a prior, pass post.marginal(slice(None))."
         )
-    if isinstance(getattr(q, "prior", None), SpikeSlab):
+    if isinstance(posterior.prior, SpikeSlab):
         raise ValueError(
             "A fit under fa.SpikeSlab cannot be updated: its Gaussian would hold the excluded "
             "slopes at zero, whatever the new rows say. Fit all the rows at once."
         )
+    omitted = [name for name, value in vectors.items() if value is None]
+    if "offset" in omitted:
+        earlier.check_offset_omitted()
+    if "trials" in omitted and "trials" in earlier.arguments:
+        raise ValueError("prior was fitted with trials. Pass those of these rows, or trials=1.")
+    if "weights" in omitted and (column := earlier.arguments.columns.get("weights")):
+        raise ValueError(
+            f"prior was fitted with weights={column!r}. Pass that again, or weights=1."
+        )
 
 
-def _check_same_coefficients(prior: Gaussian, names: Names, classes: Array | None) -> None:
+def check_same_coefficients(prior: Gaussian, names: Names, classes: Array | None) -> None:
+    """Refuse a Gaussian that is not of the model's coefficients, but for any new levels."""
+    names = _before_new_levels(prior, names)
     if prior.dim != len(names):
         raise ValueError(
             f"prior has {prior.dim} coefficients, but the model has {len(names)}. A Gaussian prior "

@@ -1,0 +1,117 @@
+"""A model's rows with what goes with each, and their passage to and from a posterior."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._arguments import check_size, is_sparse
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, read_block
+from fastapprox.design.inputs import as_rows
+from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import Rows
+from fastapprox.glm.likelihoods.family import Responses
+from fastapprox.inference.named_blocks import group_blocks
+from fastapprox.inference.pending import PendingRows
+from fastapprox.tabular.groups import GroupTerm
+
+_FORGOTTEN = 1e-4  # a weight at which forgetting has left nothing of a row
+
+
+class Batch(NamedTuple):
+    """Rows that are not centred, and their responses as the likelihood takes them."""
+
+    rows: Rows
+    y: PerRow
+    frequencies: PerRow | None
+    trials: PerRow | None
+    offset: PerRow | None
+
+    def responses(self) -> Responses:
+        """Whose weight counts the trials too."""
+        weight = combined(self.rows, np.multiply, self.frequencies, self.trials)
+        return Responses(self.y, weight, self.offset)
+
+    def after(
+        self, pending: PendingRows, earlier: Sequence[GroupTerm], groups: Sequence[GroupTerm]
+    ) -> "Batch":
+        """The pending rows, and then these. ``groups`` may have more levels than ``earlier``."""
+        count = len(pending.y)
+        top = _with_new_levels(pending.X.matrix(), earlier, groups, self.rows.d)
+
+        def size(first: int, y: Array) -> int:
+            return len(y) if first else len(y) + count
+
+        rows = as_rows(self.rows.rebuilt(partial(_below, top), size, self.rows.d, True, self.y))
+
+        def joined(old: Array | None, new: PerRow | None, absent: float) -> PerRow | None:
+            if old is None and new is None:
+                return None
+            old = np.full(count, absent) if old is None else old
+            new = np.full_like(self.y, absent) if new is None else new
+            return rows.place(np.concatenate([old, new]))
+
+        return Batch(
+            rows,
+            joined(pending.y, self.y, 0.0),
+            joined(pending.frequencies, self.frequencies, 1.0),
+            joined(pending.trials, self.trials, 1.0),
+            joined(pending.offset, self.offset, 0.0),
+        )
+
+    def copied(self) -> tuple[Any, ...]:
+        """The first five fields of `PendingRows`, in memory, for the rows that have weight."""
+        least = 0.0
+        if self.frequencies is not None:
+            least = _FORGOTTEN * min(1.0, float(self.frequencies.max()))
+
+        def pick(first: int, y: Array, frequencies: Array | None, *_: Any) -> tuple[Array, None]:
+            every = np.arange(len(y))
+            return every if frequencies is None else every[frequencies > least], None
+
+        def use(rows: LocalRows, _: None, *vectors: Array | None) -> tuple[Any, ...]:
+            return read_block(rows.block.matrix()), *vectors
+
+        return self.rows.on_sample(pick, use, *self[1:])
+
+
+def combined(
+    rows: Rows, combine: Callable[..., PerRow], first: PerRow | None, second: PerRow | None
+) -> PerRow | None:
+    """Two per-row vectors as one, where either may be absent."""
+    if second is None:
+        return first
+    if first is None:
+        return rows.place(second)
+    return rows.place(combine(first, rows.place(second)))
+
+
+def _with_new_levels(
+    matrix: Any, earlier: Sequence[GroupTerm], groups: Sequence[GroupTerm], width: int
+) -> Any:
+    """With an empty column for each effect of a new level."""
+    if matrix.shape[1] == width:
+        return matrix
+    from scipy import sparse
+
+    old = np.ones(width, bool)
+    for (_, block), before in zip(group_blocks(groups, width), earlier, strict=True):
+        old[block[len(before.levels) :]] = False
+    matrix = sparse.csr_array(matrix)
+    parts = matrix.data, np.flatnonzero(old)[matrix.indices], matrix.indptr
+    return sparse.csr_array(parts, shape=(matrix.shape[0], width))
+
+
+def _below(top: Any, block: Block, first: int, y: Array) -> Any:
+    """A block's rows; those of the first block come below ``top``."""
+    matrix = block.matrix()
+    if first:
+        return matrix
+    if is_sparse(top) or is_sparse(matrix):
+        from scipy import sparse
+
+        return sparse.vstack([sparse.csr_array(top), sparse.csr_array(matrix)], format="csr")
+    check_size(matrix.shape, "A copy of X, below the rows that prior keeps", "Pass fewer at once.")
+    return np.vstack([top, matrix])

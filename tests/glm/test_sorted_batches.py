@@ -1,0 +1,249 @@
+"""Batches for which no Gaussian can stand: a posterior keeps their rows until one can."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.special import expit
+
+import fastapprox as fa
+from fastapprox.glm.building import chain
+from tests.oracles import assert_close, simulate
+
+
+def in_order(family, n=2000, d=2):
+    X, y = simulate(family, n, d)
+    order = np.argsort(y, kind="stable")
+    return X[order], y[order]
+
+
+def chained(method, build, X, y, size, post=None, **options):
+    for first in range(0, len(y), size):
+        rows = slice(first, first + size)
+        post = method(build(X[rows], y[rows], prior=post, **options))
+    return post
+
+
+def kept(post):
+    pending = post._record.pending
+    return 0 if pending is None else len(pending.y)
+
+
+def reloaded(post, folder):
+    post.save(folder / "post.npz")
+    return fa.load(folder / "post.npz")
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("Logistic", fa.laplace),
+        ("Logistic", fa.vi),
+        ("Probit", fa.ep),
+        ("Softmax", fa.laplace),
+        ("Poisson", fa.laplace),
+    ],
+)
+def test_batches_sorted_by_response_end_at_the_one_fit(family, method, storage):
+    X, y = in_order(family, 1000)
+    build = getattr(fa, family)
+    options = {} if family == "Poisson" else {"classes": np.unique(y)}
+    post = chained(method, build, storage(X), y, 100, **options)
+    assert_close(post, method(build(X, y)), 0.01, None)
+    assert post.n_obs == 100
+
+
+@pytest.mark.parametrize("covariance", ["diagonal", "implicit"])
+def test_every_form_keeps_its_rows(covariance):
+    X, y = in_order("Logistic", 400)
+
+    def method(model):
+        return fa.laplace(model, covariance=covariance)
+
+    post = chained(method, fa.Logistic, X, y, 100, classes=[0, 1])
+    assert_close(post, method(fa.Logistic(X, y)), 0.01, None)
+
+
+def test_sorted_rows_may_come_one_at_a_time():
+    X, y = in_order("Logistic", 120, 1)
+    post = fa.laplace(fa.Logistic(X[:5], y[:5], classes=[0, 1]))
+    post = chained(fa.laplace, fa.Logistic, X[5:], y[5:], 1, post)
+    assert_close(post, fa.laplace(fa.Logistic(X, y)), 0.01, None)
+
+
+def test_the_evidences_sum_to_that_of_all_rows():
+    X, y = in_order("Logistic", 400)
+    post, total = None, 0.0
+    for rows in np.split(np.arange(400), 4):
+        post = fa.ep(fa.Logistic(X[rows], y[rows], prior=post, classes=[0, 1]))
+        total += post.log_evidence
+    assert total == pytest.approx(fa.ep(fa.Logistic(X, y)).log_evidence, abs=0.01)
+
+
+def test_all_zero_counts_keep_their_weights_and_offsets():
+    rng = np.random.default_rng(0)
+    X, offset, weights = rng.normal(size=(300, 1)), rng.normal(size=300), rng.integers(3, size=300)
+    y = rng.negative_binomial(2, 0.5, 300) * (np.arange(300) >= 100)
+    weights[100:200] = 1
+    post = None
+    for rows in np.split(np.arange(300), 3):
+        given = None if rows[0] == 100 else weights[rows]
+        model = fa.NegativeBinomial(
+            X[rows], y[rows], offset=offset[rows], weights=given, prior=post
+        )
+        post = fa.laplace(model)
+    whole = fa.laplace(fa.NegativeBinomial(X, y, offset=offset, weights=weights))
+    assert_close(post, whole, 0.02, None)
+    assert_allclose(post.hyper.mean, whole.hyper.mean, rtol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:X has constant columns")
+def test_a_linear_chain_keeps_its_first_rows_until_it_knows_the_noise():
+    X, _ = simulate("Poisson", 100, 2)
+    y = 50 + X[:, 0] + np.random.default_rng(1).normal(size=100)
+    post = chained(fa.laplace, fa.Linear, X[:4], y[:4], 2)
+    assert kept(post) == 4
+    post = fa.laplace(fa.Linear(X[4:], y[4:], prior=post))
+    assert kept(post) == 0
+    assert_close(post, fa.laplace(fa.Linear(X, y)), 0.01, None)
+
+
+def test_separated_rows_are_kept_until_the_classes_overlap():
+    X, y = simulate("Logistic", 600, 1)
+    y[:40] = X[:40, 0] > 0
+    post = fa.laplace(fa.Logistic(X[:40], y[:40]))
+    assert kept(post) == 40 and "keeps 40 training rows" in str(post)
+    post = fa.laplace(fa.Logistic(X[40:], y[40:], prior=post))
+    assert kept(post) == 0
+    assert_close(post, fa.laplace(fa.Logistic(X, y)), 0.01, None)
+
+
+@pytest.mark.parametrize(
+    "family", ["Logistic", "Probit", "Poisson", "Softmax", "Ordinal", "Linear"]
+)
+def test_an_ordinary_chain_keeps_no_rows(family):
+    # The order within one batch is no reason.
+    X, y = in_order("Softmax" if family in ("Ordinal", "Linear") else family, 300)
+    post = fa.laplace(getattr(fa, family)(X, y))
+    assert kept(post) == 0
+    for row in np.random.default_rng(0).integers(300, size=30):
+        post = fa.laplace(getattr(fa, family)(X[[row]], y[[row]], prior=post))
+        assert kept(post) == 0
+
+
+def test_a_rare_level_without_events_is_no_reason_to_keep_rows():
+    X, y = simulate("Logistic", 2000, 2)
+    rare = (y == 0) & (np.arange(2000) < 40)
+    assert kept(fa.laplace(fa.Logistic(np.c_[X, rare], y))) == 0
+
+
+@pytest.mark.filterwarnings("ignore:These rows contradict")
+def test_sorted_batches_may_follow_an_ordinary_one():
+    X, y = simulate("Logistic", 2200, 2)
+    order = np.r_[:200, 200 + np.argsort(y[200:], kind="stable")]
+    post = chained(fa.laplace, fa.Logistic, X[order], y[order], 200)
+    assert_close(post, fa.laplace(fa.Logistic(X, y)), 0.1, None)
+
+
+def visits(n=240):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=n), "z": rng.normal(size=n), "t": 3})
+    data["g"] = rng.integers(30, size=n)
+    data["y"] = rng.binomial(3, expit(data.x + rng.normal(size=30)[data.g] - 1))
+    return data.sort_values("y", kind="stable")
+
+
+@pytest.mark.parametrize(
+    "priors",
+    [
+        {"group_prior": fa.GroupPrior(0.3), "intercept_prior": fa.Normal(1, 2)},
+        {"prior": {("x",): fa.LearnedNormal(), "z": fa.Normal(1, 0.1)}},
+        {"prior": fa.Normal(pd.Series({"z": 1.0, "x": -1.0}), 0.2)},
+    ],
+)
+def test_saved_rows_keep_their_priors_and_take_new_levels(priors, tmp_path):
+    data, formula = visits(), "y ~ x + z + (1 | g)"
+    post = fa.laplace(fa.Logistic.from_formula(formula, data[:20], trials="t", **priors))
+    for prior in (reloaded(post, tmp_path), pickle.loads(pickle.dumps(post))):
+        later = fa.laplace(fa.Logistic.from_formula(formula, data[20:], trials="t", prior=prior))
+        whole = fa.laplace(fa.Logistic.from_formula(formula, data, trials="t", **priors))
+        assert_close(later.marginal(whole.names), whole, 0.02, None)
+        assert_allclose(later.hyper.mean, whole.hyper.mean, rtol=0.02)
+
+
+def test_forgetting_weighs_down_the_kept_rows(tmp_path):
+    X, y = in_order("Logistic", 400)
+    post, weights = None, np.repeat(0.5 ** np.arange(3, -1, -1), 100)
+    for rows in np.split(np.arange(400), 4):
+        prior = post and reloaded(post.forget(0.5), tmp_path)
+        post = fa.laplace(fa.Logistic(X[rows], y[rows], prior=prior, classes=[0, 1]))
+    assert_close(post, fa.laplace(fa.Logistic(X, y, weights=weights)), 0.01, None)
+    assert np.isfinite(post.log_evidence)
+    assert kept(post.forget(0)) == 0
+
+
+def test_rows_that_are_all_but_forgotten_go():
+    post = fa.laplace(fa.Poisson(np.empty((2, 0)), [0, 0]))
+    for _ in range(30):
+        post = fa.laplace(fa.Poisson(np.empty((2, 0)), [0, 0], prior=post.forget(0.5)))
+    assert kept(post) == 28  # 0.5 ** 14 is under 1e-4
+
+
+def test_the_kept_rows_are_a_copy_and_can_be_dropped(tmp_path):
+    X, y = in_order("Logistic", 400)
+    first = X[:100].copy()
+    post = fa.laplace(fa.Logistic(first, y[:100], classes=[0, 1]))
+    first[:] = 0
+    assert_close(
+        fa.laplace(fa.Logistic(X[100:], y[100:], prior=post)),
+        fa.laplace(fa.Logistic(X, y)),
+        0.01,
+        None,
+    )
+    for result, holds in ((post, True), (post.without_rows(), False)):
+        result.save(tmp_path / "post.npz")
+        assert (X[0].tobytes() in (tmp_path / "post.npz").read_bytes()) == holds
+        assert (X[0].tobytes() in pickle.dumps(result)) == holds
+        assert_allclose(result.predict(X), post.predict(X))
+
+
+def test_past_the_bound_a_batch_that_needs_the_rows_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(chain, "MOST_VALUES", 500)
+    X, y = in_order("Logistic", 1000)
+    post = chained(fa.laplace, fa.Logistic, X[:300], y[:300], 100, classes=[0, 1])
+    assert len(pickle.dumps(post)) < 4000
+    with pytest.raises(ValueError, match=r"200 earlier rows.*Shuffle"):
+        fa.laplace(fa.Logistic(X[-100:], y[-100:], prior=reloaded(post, tmp_path)))
+
+
+def test_loo_is_of_the_rows_that_were_passed():
+    X, y = in_order("Logistic", 200)
+    first = fa.laplace(fa.Logistic(X[:50], y[:50], classes=[0, 1]))
+    model, whole = fa.Logistic(X[50:], y[50:], prior=first), fa.Logistic(X, y)
+    found, expected = (fa.loo(each, fa.ep(each)) for each in (model, whole))
+    assert_allclose(found.pointwise, expected.pointwise[50:], atol=1e-3)
+    assert found.elpd == pytest.approx(found.pointwise.sum())
+
+
+def test_dask_batches_are_kept_too():
+    da = pytest.importorskip("dask.array")
+    X, y = in_order("Logistic", 200)
+    post = fa.laplace(fa.Logistic(da.from_array(X[:60], (30, 2)), y[:60], classes=[0, 1]))
+    later = fa.Logistic(da.from_array(X[60:], (70, 2)), y[60:], prior=post, weights=1.0)
+    assert_close(fa.laplace(later), fa.laplace(fa.Logistic(X, y)), 0.01, None)
+
+
+def test_partial_fit_learns_iris_in_its_stored_order():
+    X, y = pytest.importorskip("sklearn.datasets").load_iris(return_X_y=True)
+    from fastapprox.sklearn import BayesianLogisticRegression
+
+    online = BayesianLogisticRegression("laplace")
+    for rows in np.split(np.arange(150), 15):
+        online.partial_fit(X[rows], y[rows], classes=[0, 1, 2])
+    whole = BayesianLogisticRegression("laplace").fit(X, y)
+    assert online.score(X, y) > 0.95
+    assert_allclose(online.predict_proba(X), whole.predict_proba(X), atol=0.01)
