@@ -1,6 +1,7 @@
 """The suite's options, and the `trial` fixture through which a case times and reports."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,12 @@ def pytest_configure(config):
     config.stash[ROWS] = []
     config.addinivalue_line("markers", "full: left out by --quick")
     config.addinivalue_line("markers", "linux: reads Linux's memory counters")
+
+
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        paths = [Path(name) for name in metafunc.config.getoption("data")]
+        metafunc.parametrize("path", paths, ids=[path.stem for path in paths])
 
 
 def pytest_runtest_setup(item):

@@ -122,8 +122,10 @@ def from_file(path):
             raise ValueError(f"{path} holds {file.files}, but needs y, and X or a sparse matrix.")
         X = file["X"].astype(float) if "X" in file else _csr(sparse.load_npz(path))
         values, y = np.unique(file["y"], return_inverse=True)
-    if len(values) != 2:
-        raise ValueError(f"y in {path} takes {len(values)} values, but must take two.")
+    if len(values) < 2:
+        raise ValueError(f"y in {path} takes one value, but must take two or more.")
+    if len(values) > 2:
+        return Problem(X, y.ravel(), "Softmax")
     return Problem(X, y.ravel().astype(float))
 
 

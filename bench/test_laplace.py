@@ -1,7 +1,6 @@
 """Building the model, `laplace` and reading `sd`, against the fastest peer and its sds."""
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,15 +66,12 @@ def test_laplace(trial, note, make, full, quick, target):
     compare(trial, make(*trial.size(full, quick)), note, target)
 
 
-def pytest_generate_tests(metafunc):
-    if "path" in metafunc.fixturenames:
-        paths = [Path(name) for name in metafunc.config.getoption("data")]
-        metafunc.parametrize("path", paths, ids=[path.stem for path in paths])
-
-
 def test_own_data(trial, path):
     trial.info["publish"] = False
-    compare(trial, problems.from_file(path), path.stem)
+    problem = problems.from_file(path)
+    if problem.family == "Softmax":
+        pytest.skip("test_classes.py compares fits of over two classes")
+    compare(trial, problem, path.stem)
 
 
 @pytest.mark.parametrize(
