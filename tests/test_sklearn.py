@@ -18,7 +18,11 @@ from sklearn.utils.estimator_checks import (
 )
 
 import fastapprox as fa
-from fastapprox.sklearn import BayesianLogisticRegression
+from fastapprox.sklearn import (
+    BayesianLinearRegression,
+    BayesianLogisticRegression,
+    BayesianPoissonRegression,
+)
 
 
 def simulate(classes, n=600):
@@ -30,7 +34,13 @@ def simulate(classes, n=600):
 
 # The checks' data have constant columns, which rightly draw a warning.
 @pytest.mark.filterwarnings("ignore:.*constant:UserWarning")
-@parametrize_with_checks([BayesianLogisticRegression(method) for method in ("vi", "laplace", "ep")])
+@parametrize_with_checks(
+    [
+        *(BayesianLogisticRegression(method) for method in ("auto", "vi", "laplace", "ep")),
+        BayesianLinearRegression(),
+        BayesianPoissonRegression(),
+    ]
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -56,7 +66,7 @@ def test_column_names_reach_the_posterior():
     X, y = load_breast_cancer(return_X_y=True, as_frame=True)
     fitted = BayesianLogisticRegression().fit(X, y)
     assert list(fitted.posterior_.names[1:]) == list(X)
-    assert_allclose(fitted.predict_proba(X)[:, 1], fa.vi(fa.Logistic(X, y)).predict(X), atol=1e-12)
+    assert_allclose(fitted.predict_proba(X)[:, 1], fa.fit(fa.Logistic(X, y)).predict(X), atol=1e-12)
 
 
 @pytest.mark.parametrize("classes", [2, 4])
@@ -175,3 +185,27 @@ def test_one_thread_means_one_in_building_fitting_and_predicting(classes, monkey
     assert not started
     estimator.set_params(threads=2).predict(X)
     assert started
+
+
+@pytest.mark.parametrize("kind", [BayesianLinearRegression, BayesianPoissonRegression])
+def test_a_regressors_sd_is_that_of_simulated_observations(kind):
+    X, _ = simulate(2, 60)
+    y = np.random.default_rng(0).poisson(np.exp(1 + X[:, 0] / 2))
+    fitted = kind().fit(X, y)
+    mean, sd = fitted.predict(3 * X[:4], return_std=True)
+    draws = fitted.posterior_.simulate(3 * X[:4], 20_000, seed=0)
+    assert_allclose(mean, draws.mean(0), atol=0.03 * sd.max())
+    assert_allclose(sd, draws.std(0), rtol=0.03, atol=0.01)
+    batches = kind().partial_fit(X[:30], y[:30]).partial_fit(X[30:], y[30:])
+    assert (abs(batches.coef_ - fitted.coef_) < 0.5 * fitted.posterior_.sd[1:]).all()
+
+
+def test_rates_with_exposures_as_weights_are_counts_with_an_offset():
+    X, _ = simulate(2, 200)
+    rng = np.random.default_rng(0)
+    exposure = rng.uniform(0.5, 3, 200)
+    counts = rng.poisson(exposure * np.exp(X[:, 0] / 2))
+    rates = BayesianPoissonRegression(prior=fa.Flat()).fit(X, counts / exposure, exposure)
+    post = fa.laplace(fa.Poisson(X, counts, offset=np.log(exposure), prior=fa.Flat()))
+    assert_allclose([rates.intercept_, *rates.coef_], post.mean, atol=1e-4)
+    assert_allclose(rates.posterior_.sd, post.sd, rtol=1e-3)
