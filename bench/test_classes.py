@@ -77,7 +77,7 @@ def add_row(trial, name, split, ours, peer, default=None):
         "Target": report.verdict(ratio, at_least=1),
         "Loss of `predict`": f"{averaged:.3f}",
         "With `average=False`": f"{at_mean:.3f}",
-        "scikit-learn's, tuned": f"{tuned:.3f}" if peer else "",
+        "scikit-learn's, tuned": f"{tuned:.3f}" if default else "",
         "Its default's": f"{default:.3f}" if default else "",
     }
     trial.row("classes", cells, ratio=ratio, seconds=ours.seconds, loss=averaged)
@@ -123,7 +123,10 @@ def prepare(*shape):
 
 @pytest.mark.linux
 def test_a_thousand_classes(trial):
-    """A search for scikit-learn's penalty would take an hour, so it is handed the one we learn."""
+    """A search for scikit-learn's penalty would take an hour, so it is handed the one we learn.
+
+    Its best is weaker, and slower to fit, so only its time is shown.
+    """
     shape = trial.size((50_000, 768, 1_000), (3_000, 128, 100))
     split = classification.embeddings(*shape)
     our_fit(classification.digits())  # which compiles the kernels

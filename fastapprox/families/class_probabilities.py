@@ -20,7 +20,8 @@ from fastapprox.kernels.tiles import aligned_zeros
 _NARROW = 0.2  # up to this sd in all, two points an axis are right to about 1e-4
 _MANY = 16  # classes, from which points cost much and `_log_normal` is tried first
 _DOUBT = 0.02  # up to which that too is right to about 1e-4
-_SCORE_POINTS = 512
+_SCORE_POINTS = 512  # for each row; half as many for over `_MANY_SCORES` classes
+_MANY_SCORES = 32
 
 
 def softmax(logits: Array) -> Array:
@@ -140,7 +141,7 @@ def _score_points(classes: int) -> Array:
     """A row of quasi-random standard normal values for each class, in opposite pairs."""
     from scipy.stats import norm, qmc
 
-    pairs = _SCORE_POINTS // 2
+    pairs = _SCORE_POINTS // (4 if classes > _MANY_SCORES else 2)
     cells = np.floor(qmc.Sobol(classes, seed=0).random(pairs) * pairs)
     half = norm.ppf((cells + 0.5) / pairs).T
     half /= np.sqrt(np.square(half).mean(1, keepdims=True))

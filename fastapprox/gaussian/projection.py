@@ -6,9 +6,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.design.blocks import DenseBlock
+from fastapprox.design.blocks import Block, DenseBlock, MixedBlock, SparseBlock
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass
+from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.scores import Scored
@@ -24,11 +25,27 @@ class _Prepared:
     far_centre: Array
     bias: Array
     slopes: Array
-    variances: Pass
+    variances: dict[bool, Pass]  # by whether they are those of the classes' scores
+
+    def centred(self, block: SparseBlock | MixedBlock) -> Block:
+        return block.less(self.far, self.far_centre)
 
 
-# For each Gaussian, the preparations for its linear predictors' variances and for its scores'.
-_prepared: WeakKeyDictionary[Gaussian, dict[bool, _Prepared]] = WeakKeyDictionary()
+_prepared: WeakKeyDictionary[Distribution, _Prepared] = WeakKeyDictionary()
+
+
+def _centred(q: Distribution, rows: LocalRows, intercept: bool) -> LocalRows:
+    return rows.centred(intercept, q._centring.centre, q._centring.far)
+
+
+def _prepare(q: Distribution, rows: LocalRows, intercept: bool, predictors: int) -> _Prepared:
+    if (prepared := _prepared.get(q)) is None:
+        centre = q._centring.centre
+        far = np.arange(0) if q._centring.far is None else np.flatnonzero(q._centring.far)
+        far_centre = np.zeros(0) if centre is None else centre[far]
+        bias, slopes = _centred(q, rows, intercept).inward(q._theta, predictors)
+        prepared = _prepared[q] = _Prepared(far, far_centre, bias, slopes, {})
+    return prepared
 
 
 def _variance_pass(form: Form, rows: LocalRows, predictors: int, scores: bool) -> Pass:
@@ -38,12 +55,12 @@ def _variance_pass(form: Form, rows: LocalRows, predictors: int, scores: bool) -
     return form.score_pass(rows)
 
 
-def _prepare(q: Gaussian, rows: LocalRows, predictors: int, scores: bool) -> _Prepared:
-    centre, marks = q._centring.centre, q._centring.far
-    far = np.arange(0) if marks is None else np.flatnonzero(marks)
-    far_centre = np.zeros(0) if centre is None else centre[far]
-    variances = _variance_pass(q._form, rows, predictors, scores)
-    return _Prepared(far, far_centre, *rows.inward(q._theta, predictors), variances)
+def project_mean(q: Distribution, rows: LocalRows, intercept: bool, predictors: int) -> Array:
+    """The means alone of `project`."""
+    if isinstance(rows.block, DenseBlock):
+        return _centred(q, rows, intercept).times(q._theta, predictors)
+    prepared = _prepare(q, rows, intercept, predictors)
+    return prepared.centred(rows.block).times(prepared.bias, prepared.slopes)
 
 
 def project(
@@ -54,14 +71,13 @@ def project(
     With ``scores``, a `Scored` form gives the variances of all classes' scores instead. After the
     first call, a few sparse rows take a time that is free of the number of columns.
     """
-    block, centring = rows.block, (intercept, q._centring.centre, q._centring.far)
-    if isinstance(block, DenseBlock) or rows.n > _FEW:
-        rows = rows.centred(*centring)
+    if isinstance(rows.block, DenseBlock) or rows.n > _FEW:
+        rows = _centred(q, rows, intercept)
         variances = rows.scan(_variance_pass(q._form, rows, predictors, scores))[1]
         return rows.times(q._theta, predictors), variances
-    known = _prepared.setdefault(q, {})
-    if scores not in known:
-        known[scores] = _prepare(q, rows.centred(*centring), predictors, scores)
-    prepared = known[scores]
-    block = block.less(prepared.far, prepared.far_centre)
-    return block.times(prepared.bias, prepared.slopes), prepared.variances.step(None, block)
+    prepared = _prepare(q, rows, intercept, predictors)
+    if scores not in prepared.variances:
+        work = _variance_pass(q._form, _centred(q, rows, intercept), predictors, scores)
+        prepared.variances[scores] = work
+    block = prepared.centred(rows.block)
+    return block.times(prepared.bias, prepared.slopes), prepared.variances[scores].step(None, block)

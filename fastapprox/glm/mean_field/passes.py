@@ -64,7 +64,7 @@ def _point_sets(objective: Regression) -> PerRow:
     extent = objective.extent[: rows.p]
     direction = np.random.default_rng(0).random(rows.p) / np.where(extent > 0, extent, 1)
     return rows.map(
-        lambda mixed: np.floor(mixed[:, 0] * 1e7) % _POINT_SETS, (), rows.times(direction)
+        lambda mixed: np.floor(mixed[:, 0] * 1e5) % _POINT_SETS, (), rows.times(direction)
     )
 
 

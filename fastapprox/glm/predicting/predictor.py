@@ -25,7 +25,7 @@ from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.pairs import projection_by_pairs
-from fastapprox.gaussian.projection import project
+from fastapprox.gaussian.projection import project, project_mean
 from fastapprox.gaussian.scores import Scored
 from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
@@ -231,7 +231,10 @@ class RegressionPredictor(Predictor):
         family = self.family
 
         def outputs(parameters: Parameters) -> Callable[[slice], Array]:
-            at = new.at_draws(self.intercept, q._centring, family.predictors, parameters)
+            if parameters.rng is None and not new.levels:  # the posterior mean
+                at: Callable[[slice], Array] = partial(self._at_mean, q, new)
+            else:
+                at = new.at_draws(self.intercept, q._centring, family.predictors, parameters)
             return at if family.predictor_shape else lambda part: at(part)[:, 0]
 
         def moments() -> tuple[Array, Array]:
@@ -247,6 +250,13 @@ class RegressionPredictor(Predictor):
             family.noise,
             family.dispersion,
         )
+
+    def _at_mean(self, q: Distribution, new: NewRows, part: slice) -> Array:
+        """As `NewRows.at_draws` gives, with no trip through all columns for a few sparse rows."""
+        new = new.take(part)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = project_mean(q, new.rows, self.intercept, self.predictors)
+        return new.completed(mean, mean)[0].reshape(new.rows.n, self.predictors, 1)
 
     def _apply(
         self,

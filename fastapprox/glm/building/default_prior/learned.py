@@ -20,6 +20,7 @@ from fastapprox.priors.terms import SharedScales
 _COEFFICIENTS = 25, 144
 _EVENTS_FOR_EACH = 14.0, 3.5
 _MOST_WIDENING = 10.0  # of the sd, over the fixed default
+_EVENTS_TO_DOUBLE = 300
 _MOST_NARROWING = 1000.0
 _SAME_UNIT = 8.0  # rare columns whose scales are within this factor of their median share it
 
@@ -97,13 +98,15 @@ def learned_term(
     """The term for slopes whose fixed default would be ``sd``, or ``widths`` on scaled columns.
 
     That default would give the linear predictor the sd ``spread``, in its own unit. The learned
-    sd stays above what the events could tell from zero, or the intervals would collapse.
+    sd stays above what the events could tell from zero, or the intervals would collapse. And few
+    events may hardly widen it: they are separable, and then the evidence is flat in a wide sd.
     """
     default = float(widths.mean())
     detectable = (2 * crowding.coefficients) ** 0.25 / math.sqrt(crowding.events)
     lowest = min(max(detectable / spread, 1 / _MOST_NARROWING), 1.0)
     low = default * lowest**crowding.learning
-    high = default * _MOST_WIDENING**crowding.learning
+    highest = min(1 + crowding.events / _EVENTS_TO_DOUBLE, _MOST_WIDENING)
+    high = default * highest**crowding.learning
     # A search is quicker from a narrow prior, under which each fit is easy.
     start = min(max(default * 2 / spread, low), default)
     scale = DefaultScale(name, math.log(start), math.log(low), math.log(high), None, True)
