@@ -21,7 +21,7 @@ from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.dense import Dense, dense_blend
 from fastapprox.gaussian.exchangeable import Exchangeable, coupling, mixed
-from fastapprox.gaussian.form import Form, Precision, Whitening, scaled
+from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.kernels import linalg
 
 
@@ -125,17 +125,28 @@ class Subspace(Form):
 
     def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:
         """The form of keep P + (1 - keep) prior, and the prior. Dense under any but its own."""
-        m, basis = self._predictors, self.basis
-        corner = np.linalg.inv(coupling(m))[0, 0]
-        kept = np.maximum(prior.precision_diagonal()[basis.kept] / corner, 1e-300) ** -0.5
-        sd = basis.sd.copy()
-        sd[basis.kept] = kept
-        probe = np.cos(np.arange(self.dim)) * np.minimum(np.tile(sd, m), 1e100)
-        gap = (prior.times(probe) - Exchangeable(sd, m).times(probe)) * np.tile(sd, m)
+        m = self._predictors
+        basis = self.basis
+        kept = (len(basis.sd) * np.arange(m)[:, None] + basis.kept).ravel()
+        among_kept = prior.times(units(self.dim, kept))[kept]
+
+        # Its own prior is independent of the kept coefficients, and has the basis's sds elsewhere.
+        sd = np.tile(basis.sd, m)
+        others = np.where(basis.sd > 0, basis.sd, np.inf)
+        probe = np.cos(np.arange(self.dim)) * np.minimum(sd, 1e100)
+        probe[kept] = np.maximum(among_kept.diagonal(), 1e-200) ** -0.5
+        gap = (prior.times(probe) - Exchangeable(others, m).times(probe)) * sd
         if not np.abs(gap).max() < 1e-9:
             return dense_blend(self, prior, keep), prior
-        small = Exchangeable(np.concatenate([kept, np.ones(basis.rows.n)]), m)
-        return Subspace(basis, dense_blend(self.inner, small, keep)), prior
+
+        small = np.zeros((self.inner.dim, self.inner.dim))
+        standard = np.where(np.arange(basis.size) < len(basis.kept), np.inf, 1.0)
+        Exchangeable(standard, m).add_precision(small)
+        places = np.flatnonzero(self._free == 0)
+        small[np.ix_(places, places)] = among_kept
+        own = np.zeros_like(small)
+        self.inner.add_precision(own)
+        return Subspace(basis, Dense.from_precision(keep * own + (1 - keep) * small)), prior
 
     def _apply(
         self, V: Array, left: Array, right: Array, mix: Array, inner: Callable[[Array], Array]

@@ -101,6 +101,12 @@ def test_nor_with_more_columns_than_rows():
     assert type(post._form).__name__ == "Subspace"
     assert_allclose(post.cov, np.linalg.inv(model.loss_hessian(post.mean)), atol=1e-5)
 
+    half = post.forget(0.5)
+    assert type(half._form).__name__ == "Subspace"
+    prior = np.linalg.inv(post.forget(0).cov)
+    assert_allclose(half.cov, np.linalg.inv((np.linalg.inv(post.cov) + prior) / 2), atol=1e-5)
+    assert_allclose(post.forget(0).sd[1:], post.prior.sd)
+
 
 def test_nor_with_many_levels():
     data = table("Linear", 600).assign(f=np.arange(600) % 120).astype({"f": "category"})
