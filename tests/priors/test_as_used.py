@@ -54,8 +54,9 @@ def test_group_effects_keep_their_correlations():
     formula = "Reaction ~ Days + (Days | Subject)"
     post = fa.laplace(fa.Linear.from_formula(formula, data, prior=fa.Flat()))
     noise = post.hyper.mode[-1]
-    again = fa.laplace(fa.Linear.from_formula(formula, data, prior=post.prior, noise_sd=noise))
-    assert not again.hyper.names
+    model = fa.Linear.from_formula(formula, data, prior=post.prior, noise_sd=noise)
+    again = fa.laplace(model)
+    assert model.loss(again.mean) <= model.loss(post.mean) < model.loss(again.mean) + 0.01
     assert_allclose(again.predict(data), post.predict(data), atol=0.1)
 
 

@@ -82,7 +82,8 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
         which = f"The coefficients {_named(objective, dependence, 1e-4)}"
     return FitError(
         f"{which} are collinear to working precision, and their prior is too wide to tell them "
-        "apart. Drop one, rescale them, or use a narrower prior."
+        "apart. Centre any variable that is in a product or a power, drop one of them, or use a "
+        "narrower prior."
     )
 
 

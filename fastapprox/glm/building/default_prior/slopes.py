@@ -31,6 +31,7 @@ from fastapprox.tabular.encoding import TermEncoding
 
 _NARROW = 0.05  # an eigenvalue of the columns' correlations
 _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
+_LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
 
 
@@ -115,14 +116,16 @@ class _Slopes:
         """Which eigenvalues of so many columns' correlations to raise, and how far.
 
         As the columns near the rows in number, chance alone makes them cancel, so the widening
-        fades out. With events in plenty it raises an eigenvalue to 1, as Zellner's g-prior does.
+        fades out. With few events it serves only the narrowest directions, since each is one more
+        in which to fit noise. With plenty it raises an eigenvalue to 1, as Zellner's g-prior does.
         """
         rows = self.likelihood.total
         if not (1 < count < rows and crowding.widening):
             return None
         narrow = _NARROW * crowding.widening * min((rows / count - 1) / (_ROWS_TO_JUDGE - 1), 1.0)
         plenty = min(self.events * (1 - count / rows) / count / kernels.PLENTY, 1.0)
-        return Levels(narrow, max(narrow, plenty**2 * crowding.widening))
+        raised = max(narrow, plenty**2 * crowding.widening)
+        return Levels(narrow * max(plenty, _LEAST_SHARE), raised)
 
     def widenings(
         self, chosen: Array, shear: Shear | None, sd: Array, crowding: Crowding
