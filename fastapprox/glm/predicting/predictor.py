@@ -112,7 +112,7 @@ class RegressionPredictor(Predictor):
         return int(self.intercept)
 
     @property
-    def columns(self) -> tuple[str, ...] | None:
+    def columns(self) -> Sequence[str] | None:
         """The names of X's columns, if they have any."""
         return self.encoding.names if self.encoding else None
 
