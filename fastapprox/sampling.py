@@ -16,7 +16,6 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
-from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.inference.progress import Progress
@@ -149,20 +148,9 @@ def _trouble(run: Run, names: Sequence[str]) -> str:
     return f"{figures} Raise max_draws, or ask for a smaller ess."
 
 
-def _with_draws(hyper: Hyper, names: Sequence[str], draws: Array) -> Hyper:
-    """The hyperparameters with these draws for those named; the mode stays the approximation's."""
-    if not names:
-        return hyper
-    values = np.tile(hyper.mode[:, None], draws[0].size)
-    values[[hyper.names.index(name) for name in names]] = draws.reshape(len(names), -1)
-    return Hyper(hyper.names, hyper.mode, values.T)
-
-
 def _doubts_about_model(objective: Regression, hyper: Hyper, mean: Array) -> tuple[str, ...]:
     """What every method says of this model, however exactly it is fitted."""
-    notes: tuple[str, ...] = ()
-    if learned := objective.hyperparameters:
-        notes += limit_notes(learned, objective.unconstrained(hyper.mode[-len(learned) :]))
+    notes = hyper._notes if objective.hyperparameters else ()
     if doubt := crowded(objective):
         warn(doubt)
         notes += (doubt,)
@@ -179,7 +167,9 @@ def _result(
 ) -> Sample:
     dim, (ess, _, rhat) = model.dim, run.diagnostics
     chains = Chains(run.draws[:dim], ess[:dim], rhat[:dim], run.divergences)
-    hyper = _with_draws(getattr(q, "hyper", Hyper()), target.hyper_names, run.draws[dim:])
+    hyper = getattr(q, "hyper", Hyper())
+    if names := target.hyper_names:
+        hyper = hyper._with_draws(names, run.draws[dim:].reshape(len(names), -1))
     predictor, hyper, prior = model._after_sampling(q, chains, hyper, rng)
     if q._student:
         student = Student.of_draws(q._student.freedom)

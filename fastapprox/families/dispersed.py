@@ -11,7 +11,8 @@ from fastapprox.glm.building.prior import AnyPrior, Stated
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.model import RegressionModel
 from fastapprox.inference.given_dispersion import given_before
-from fastapprox.priors.dispersion import CarriedDispersion, Dispersion
+from fastapprox.kernels.hyper.scoring import NORMAL
+from fastapprox.priors.dispersion import Dispersion
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 
 
@@ -37,8 +38,9 @@ def _carried(usual: Dispersion, earlier: Any, like: Likelihood) -> Dispersion:
     if not np.ptp(values):  # held at its mode: so the information of as many rows like these
         share = like.dispersed.at(max(mean, usual.low)).typical_share(like.share[0])
         sd = min((2 * earlier.n_obs) ** -0.5 / share, 3.0)
-    limits = {"low": min(usual.low, mean - 10), "high": max(usual.high, mean + 10)}
-    return CarriedDispersion(**{**vars(usual), **limits, "start": mean, "prior": sd})
+    low = min(usual.low, mean - 10)
+    high = max(usual.high, mean + 10)
+    return replace(usual, start=mean, low=low, high=high, prior=sd, density=NORMAL)
 
 
 class DispersedModel(RegressionModel):

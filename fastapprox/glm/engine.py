@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from fastapprox._errors import FitError
+from fastapprox.glm.compiled.route import fit_compiled
 from fastapprox.glm.diagnosing.doubts import doubts_about
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
 from fastapprox.glm.fitting.ep import ep
@@ -11,10 +12,11 @@ from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.fitting.least_squares import condensed, least_squares
 from fastapprox.glm.fitting.spike_slab import solve
 from fastapprox.glm.fitting.vi import vi
-from fastapprox.glm.hierarchy.evidence import Evidence
+from fastapprox.glm.hierarchy.evidence import Evidence, held_effects
 from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
-from fastapprox.glm.hierarchy.joint_mode import fit_joint_mode, is_served
-from fastapprox.glm.hierarchy.marginal import MarginalEvidence, has_marginal_mode
+from fastapprox.glm.hierarchy.joint_mode import JointEvidence, is_joint_mode_enough
+from fastapprox.glm.hierarchy.marginal import MarginalEvidence
+from fastapprox.glm.hierarchy.passes import EvidenceByPasses
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.solvers.newton import Factoring
@@ -42,46 +44,75 @@ def _in_priors_coordinates(objective: Regression) -> Regression:
     return replace(objective, likelihood=likelihood, prior=prior, extent=extent, centring=centring)
 
 
-def _fit(objective: Regression, solver: Solver, method: Method, settings: Settings) -> Fit:
-    if method is laplace and solver.correlated and has_marginal_mode(objective):
-        return fit_hierarchical(MarginalEvidence(objective, solver, method, settings))
+def _evidence(
+    objective: Regression, solver: Solver, method: Method, settings: Settings
+) -> Evidence | None:
+    """What a search must maximise; None if there is nothing to learn and nothing to hold."""
+    if method is laplace and solver.correlated and len(held := held_effects(objective)):
+        return MarginalEvidence(objective, solver, settings, held)
     if not objective.hyperparameters:
-        return solve(method, objective, solver, settings, None).fit
-    fit = None
-    if method is laplace and isinstance(solver, Factoring) and is_served(objective, settings.tol):
-        fit = fit_joint_mode(objective, solver, settings)
-    return fit or fit_hierarchical(Evidence(objective, solver, method, settings))
+        return None
+    joint = method is laplace and is_joint_mode_enough(objective, settings.tol)
+    if joint and isinstance(solver, Factoring):
+        return JointEvidence(objective, solver, settings)
+    return EvidenceByPasses(objective, solver, method, settings)
+
+
+def _fit_by_passes(given: Regression, name: str, settings: Settings) -> Fit:
+    """For any storage, form and prior."""
+    objective = given
+    method = _METHODS[name]
+    if objective.rows.work * objective.dim > 1e6:
+        limit_blas()
+    if objective.likelihood.family.quadratic and settings.draws is None:
+        objective = condensed(objective)
+        method = least_squares
+        if (
+            objective is not given
+            and not objective.levels
+            and (fit := fit_compiled(objective, name, settings))
+        ):
+            return fit
+    objective = _in_priors_coordinates(objective)
+    one_step = method is least_squares and not objective.terms.spiked
+    solver = choose_solver(objective, "laplace" if one_step else name, settings)
+    if settings.start is not None:
+        start = given.centring.seen_from(objective.centring).to_user(settings.start)
+        settings = replace(settings, start=start)
+
+    if evidence := _evidence(objective, solver, method, settings):
+        fit = fit_hierarchical(evidence)
+    else:
+        fit = solve(method, objective, solver, settings, None).fit
+    return replace(
+        fit,
+        form=fit.form.owned(),
+        centring=fit.centring or objective.centring,
+        log_evidence_se=math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2),
+    )
+
+
+def _refuse_exact_fit(objective: Regression, fit: Fit) -> None:
+    """Raise, if the noise vanished in a family that has no posterior without it."""
+    noise = objective.likelihood.dispersion
+    if noise and noise.essential:
+        saturated = noise.prior is None and objective.prior.flat.sum() >= objective.rows.n
+        if saturated or noise.unconstrained(fit.hyper.mode[-1]) < noise.low + 1:
+            raise FitError(noise.vanishing.format(noise.name))
 
 
 def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     """Fit by the method of this name, with any hyperparameters that the model has."""
     if name != "ep":
         objective.terms.refuse_spikes(f"fa.{name}")
-    method, rows = _METHODS[name], objective.rows
-    if rows.work * objective.dim > 1e6:
-        limit_blas()
-    given = objective
-    if objective.likelihood.family.quadratic and settings.draws is None:
-        objective, method = condensed(objective), least_squares
-    objective = _in_priors_coordinates(objective)
-    one_step = method is least_squares and not objective.terms.spiked
-    solver = choose_solver(objective, "laplace" if one_step else name, settings)
     if settings.start is not None:  # From a poor start, Newton's method crawls.
-        start = given.centring.seen_from(objective.centring).to_user(settings.start)
-        theirs, usual = (objective.evaluate(at).loss for at in (start, objective.start()))
-        settings = replace(settings, start=start if theirs <= usual else None)
+        theirs, usual = (objective.evaluate(at).loss for at in (settings.start, objective.start()))
+        if not theirs <= usual:
+            settings = replace(settings, start=None)
 
-    fit = _fit(objective, solver, method, settings)
-    own, centring = objective.likelihood.dispersion, fit.centring or objective.centring
-    if own and own.essential:
-        saturated = own.prior is None and objective.prior.flat.sum() >= rows.n
-        if saturated or own.unconstrained(fit.hyper.mode[-1]) < own.low + 1:
-            raise FitError(own.vanishing.format(own.name))
-
-    doubts = tuple(doubts_about(objective, name, solver, fit))
-    notes = fit.notes + (overdispersion(given, fit.mean, centring) if fit.converged else ())
-    error = math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2)
-    form = fit.form.owned()
-    return replace(
-        fit, form=form, centring=centring, log_evidence_se=error, notes=notes, warnings=doubts
-    )
+    fit = fit_compiled(objective, name, settings) or _fit_by_passes(objective, name, settings)
+    _refuse_exact_fit(objective, fit)
+    centring = fit.centring or objective.centring
+    notes = overdispersion(objective, fit.mean, centring) if fit.converged else ()
+    doubts = tuple(doubts_about(objective, name, settings, fit))
+    return replace(fit, centring=centring, notes=fit.notes + notes, warnings=doubts)

@@ -280,7 +280,7 @@ class RegressionModel(Model):
         if not objective.hyperparameters:
             hyper = self._hyper
         elif hyper:
-            values = objective.unconstrained(hyper.mean[-len(objective.hyperparameters) :])
+            values = objective.central_values(hyper)
             prior = as_used(objective.prior_at(values), predictor.width) or prior
         if predictor.groups and isinstance(prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, hyper))
@@ -319,10 +319,7 @@ class RegressionModel(Model):
         hyper, found = getattr(q, "hyper", None), getattr(q, "prior", None)
         names = [each.name for each in objective.hyperparameters]
         if names and hyper and hyper.names[-len(names) :] == names:
-            values = objective.unconstrained(hyper.mean[-len(names) :])
-            if own := objective.likelihood.dispersion:  # a shape's mean may be all in its tail
-                values[-1] = np.log(np.exp(own.unconstrained(hyper._draws._points[-1])).mean())
-            return objective.at(values)
+            return objective.at(objective.central_values(hyper))
         d, sd = objective.width, objective.prior.sd
         if (
             names

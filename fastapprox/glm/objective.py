@@ -19,9 +19,16 @@ from fastapprox.inference.model import Objective
 from fastapprox.kernels import linalg
 from fastapprox.kernels.pairs import Pairs
 from fastapprox.optimize.line_search import Point
-from fastapprox.priors.dispersion import integrable
-from fastapprox.priors.hyperparameters import Hyperparameter
+from fastapprox.priors.dispersion import Dispersion, integrable
+from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.hyperparameters import Hyperparameter, central_values, table_of
 from fastapprox.priors.prior import GaussianPrior, Prior
+
+
+def natural_values(terms: Prior, dispersion: Dispersion | None, values: Array) -> Array:
+    """`Regression.natural`, for a caller that must not keep the rows."""
+    last = [dispersion.natural(values[..., -1:])] if dispersion else []
+    return np.concatenate([terms.natural(values), *last], -1)
 
 
 @dataclass(frozen=True)
@@ -126,15 +133,21 @@ class Regression(Objective):
 
     def natural(self, values: Array) -> Array:
         """Hyperparameters (last axis) on the scale that users see."""
-        own = self.likelihood.dispersion
-        last = [own.natural(values[..., -1:])] if own else []
-        return np.concatenate([self.terms.natural(values), *last], -1)
+        return natural_values(self.terms, self.likelihood.dispersion, values)
 
     def unconstrained(self, natural: Array) -> Array:
-        """The inverse of `natural`, for one set of values."""
-        own = self.likelihood.dispersion
-        last = own.unconstrained(natural[-1:]) if own else natural[:0]
-        return np.append(self.terms.unconstrained(natural), last)
+        """The inverse of `natural`."""
+        dispersion = self.likelihood.dispersion
+        last = [dispersion.unconstrained(natural[..., -1:])] if dispersion else []
+        return np.concatenate([self.terms.unconstrained(natural), *last], -1)
+
+    def unconstrained_draws(self, hyper: Hyper) -> Array:
+        """As rows, those of this objective's hyperparameters: the last of any that a chain has."""
+        return self.unconstrained(hyper._draws._points[-len(self.hyperparameters) :].T)
+
+    def central_values(self, hyper: Hyper) -> Array:
+        """One set of unconstrained values to stand for a posterior of them."""
+        return central_values(table_of(self.hyperparameters), self.unconstrained_draws(hyper))
 
     @cached_property
     def constant(self) -> float:

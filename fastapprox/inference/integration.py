@@ -8,6 +8,7 @@ more a central composite design (Rue, Martino and Chopin, 2009).
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from scipy.linalg import hadamard
 
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
+from fastapprox.kernels.runtime.jit import frozen
 
-_WIDE = 0.1  # an sd of the unconstrained hyperparameters
+WIDE = 0.1  # an axis is wide if the unconstrained hyperparameters have a larger sd along it
 _DRAWS = 4096
 # For one wide axis and for two: the lattice's spacing in sds, and the fall in nats at its edge.
 _LATTICES = {1: (0.75, 7.0), 2: (1.0, 6.0)}
@@ -68,21 +70,16 @@ class Mixture(NamedTuple):
 
 
 # From a position, in sds along the wide axes, and the state of a neighbour; gives its own state.
-Conditional = Callable[[Array, Any], tuple[Node, Any]]
+NodeAt = Callable[[Array, Any], tuple[Node, Any]]
 
 
-def wide_axes(covariance: Array) -> tuple[Array, Array]:
-    """The principal axes as columns one sd long, and which of them are wide."""
-    variances, axes = np.linalg.eigh(covariance)
-    return axes * np.sqrt(variances), variances > _WIDE**2
-
-
+@cache
 def normal_points(axes: int, seed: int = 0) -> Array:
     """Fixed standard normal points, of shape (draws, axes), stratified on each axis."""
     from scipy.special import ndtri
 
     quantiles = ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
-    return np.random.default_rng(seed).permuted(np.tile(quantiles, (axes, 1)), axis=1).T
+    return frozen(np.random.default_rng(seed).permuted(np.tile(quantiles, (axes, 1)), axis=1).T)
 
 
 def _mixture(nodes: list[Node], log_volumes: Any, draws: Array) -> Mixture:
@@ -91,14 +88,14 @@ def _mixture(nodes: list[Node], log_volumes: Any, draws: Array) -> Mixture:
     return Mixture(nodes, weights / weights.sum(), logs.max() + math.log(weights.sum()), draws)
 
 
-def _lattice(conditional: Conditional, axes: int) -> Mixture:
+def _lattice(node_at: NodeAt, axes: int) -> Mixture:
     """Spread out from the mode until the density has fallen away, whatever its shape."""
     spacing, fall = _LATTICES[axes]
     queue: deque[tuple[tuple[int, ...], Any]] = deque([((0,) * axes, None)])
     seen, nodes, top = {queue[0][0]}, dict[tuple[int, ...], Node](), -np.inf
     while queue and len(nodes) < _MOST_NODES:
         place, near = queue.popleft()
-        nodes[place], state = conditional(spacing * np.array(place), near)
+        nodes[place], state = node_at(spacing * np.array(place), near)
         top = max(top, nodes[place].log_density)
         if nodes[place].log_density > top - fall:
             steps = np.vstack([np.eye(axes, dtype=int), -np.eye(axes, dtype=int)])
@@ -126,17 +123,17 @@ def _interpolated(places: Array, logs: Array, spacing: float) -> Array:
     return chosen + np.random.default_rng(0).uniform(-0.5, 0.5, chosen.shape) * spacing / parts
 
 
-def _composite(conditional: Conditional, axes: int) -> Mixture:
+def _composite(node_at: NodeAt, axes: int) -> Mixture:
     """The mode and points on a sphere, with each half axis stretched to suit the density."""
-    centre, state = conditional(np.zeros(axes), None)
+    centre, state = node_at(np.zeros(axes), None)
     star = np.vstack([np.eye(axes), -np.eye(axes)])
-    falls = [centre.log_density - conditional(2 * end, state)[0].log_density for end in star]
+    falls = [centre.log_density - node_at(2 * end, state)[0].log_density for end in star]
     up, down = np.sqrt(2 / np.clip(falls, 0.25, 50)).reshape(2, axes)
     columns = _FACTORIAL[:axes] if axes <= len(_FACTORIAL) else range(1, axes + 1)
     corners = hadamard(2 ** columns[-1].bit_length())[:, columns]
     points = _RADIUS * np.vstack([math.sqrt(axes) * star, corners])
     stretches = np.where(points > 0, up, np.where(points < 0, down, (up + down) / 2))
-    nodes = [conditional(place, state)[0] for place in points * stretches]
+    nodes = [node_at(place, state)[0] for place in points * stretches]
     # The rule is exact for a standard normal's first two moments, so it weighs the ratio to one.
     share = -2 * math.log(_RADIUS) - math.log(len(points)) + axes * _RADIUS**2 / 2
     middle = math.log(1 - _RADIUS**-2) + np.log((up + down) / 2).sum()
@@ -153,6 +150,6 @@ def _split_normal(up: Array, down: Array) -> Array:
     return lower - up * ndtri(np.minimum((1 - levels) / (1 - below), 1) / 2)
 
 
-def integrate(conditional: Conditional, axes: int) -> Mixture:
+def integrate(node_at: NodeAt, axes: int) -> Mixture:
     """Nodes and weights over this many wide axes."""
-    return (_lattice if axes in _LATTICES else _composite)(conditional, axes)
+    return (_lattice if axes in _LATTICES else _composite)(node_at, axes)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -161,6 +161,14 @@ class Predictor:
         )
 
 
+class Conditional(NamedTuple):
+    """The Gaussian of the coefficients given these unconstrained values of the hyperparameters."""
+
+    values: Array
+    mean: Array
+    form: Form
+
+
 @dataclass(frozen=True)
 class Fit:
     """A Gaussian in the objective's coordinates, and how the search for it went.
@@ -181,6 +189,8 @@ class Fit:
         Replaces the objective's, if the fit ran in other coordinates.
     hyper : Hyper
         The posterior of what the fit learned besides the coefficients.
+    conditional : Conditional or None
+        For central values of those, before any averaging over them.
     inclusion : ndarray or None
         Each coefficient's probability of not being zero, if the prior lets any be.
     warnings : tuple of str
@@ -202,6 +212,7 @@ class Fit:
     centring: Centring | None = None
     hyper: Hyper = _NO_HYPER
     inclusion: Array | None = None
+    conditional: Conditional | None = None
     warnings: tuple[str, ...] = ()
     pending: Pending = None
     remedy: str | None = None

@@ -10,6 +10,8 @@ from fastapprox.priors.hyperparameters import Hyperparameter, Scale
 class DefaultScale(Scale):
     """The log sd of the slopes whose prior was left to the library."""
 
+    floor_stands_for_zero = False
+
     def at_limit(self, upper: bool) -> str:
         """Its limits are part of the default prior, so to end on one is no fault."""
         return "The default prior holds {} at one of its limits."

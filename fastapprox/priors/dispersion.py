@@ -1,13 +1,11 @@
 """A likelihood's dispersion as a hyperparameter."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.priors.hyperparameters import Hyperparameter, Scale
 
 
@@ -29,6 +27,8 @@ class Dispersion(Scale):
     vanishing: str = ""
     essential: bool = False
 
+    floor_stands_for_zero = False
+
     def natural(self, values: Any) -> Any:
         """On the scale that users see. Nothing changes below the floor, so that stands for all."""
         return np.exp(self.exponent * np.maximum(values, self.low))
@@ -42,18 +42,6 @@ class Dispersion(Scale):
         if upper:
             return "{} ended at its limit, since y is far from all that the prior lets it be."
         return self.vanishing
-
-
-@dataclass(frozen=True)
-class CarriedDispersion(Dispersion):
-    """Its prior is an earlier fit's posterior: normal about ``start``, with the sd ``prior``."""
-
-    def log_prior(self, value: Any) -> tuple[Any, Any, Any]:
-        """The log density, its slope, and minus its second derivative."""
-        assert self.prior is not None
-        z = (value - self.start) / self.prior
-        constant = math.log(self.prior) + LOG_2PI / 2
-        return -z * z / 2 - constant, -z / self.prior, np.full_like(z, self.prior**-2)
 
 
 def integrable(hyperparameter: Hyperparameter) -> bool:

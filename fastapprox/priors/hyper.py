@@ -1,6 +1,6 @@
 """The posterior of a model's hyperparameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,16 @@ from fastapprox.gaussian.draws import Draws
 from fastapprox.kernels.runtime.jit import frozen
 
 
+def _side_by_side(first: Array, second: Array) -> Array:
+    """Joint draws, as rows, from two independent sets of draws that are held as columns."""
+    count = max(first.shape[1], second.shape[1])
+    # Draws may come sorted, which would correlate the two sets.
+    order = np.random.default_rng(0).permutation(count)
+    return np.vstack(
+        [first[:, order % first.shape[1]], second[:, np.arange(count) % second.shape[1]]]
+    ).T
+
+
 class Hyper:
     """What a fit learned of its hyperparameters, on their natural scale. It prints as a table.
 
@@ -21,6 +31,10 @@ class Hyper:
     mode : array_like of shape (k,)
     draws : array_like of shape (N, k)
         Equally weighted. A single one stands for values that were held at their mode.
+    confidence : array_like of shape (M, k), or a function that gives one, optional
+        Draws whose quantiles are the intervals, where those of ``draws`` are not.
+    notes : sequence of str
+        On those that ended on a limit.
 
     Attributes
     ----------
@@ -29,10 +43,31 @@ class Hyper:
     """
 
     def __init__(
-        self, names: Sequence[str] = (), mode: ArrayLike = (), draws: ArrayLike = ((),)
+        self,
+        names: Sequence[str] = (),
+        mode: ArrayLike = (),
+        draws: ArrayLike = ((),),
+        confidence: Callable[[], Array] | Array | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
         self._names, self._mode = tuple(names), np.array(mode, np.float64)
         self._draws = Draws(np.array(draws, np.float64).T)
+        self._given_confidence = confidence
+        self._notes = tuple(notes)
+
+    @property
+    def _confidence(self) -> Array | None:
+        """Those draws, which are made on first need."""
+        if callable(self._given_confidence):
+            self._given_confidence = self._given_confidence()
+        return self._given_confidence
+
+    @property
+    def _for_intervals(self) -> Draws:
+        return self._draws if self._confidence is None else Draws(self._confidence.T)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_given_confidence": self._confidence}
 
     def __len__(self) -> int:
         return len(self._names)
@@ -48,16 +83,28 @@ class Hyper:
         kept = [i for i, name in enumerate(self._names) if name not in later._names]
         if not (kept and len(later)):
             return later or self
-        parts = self._draws._points[kept], later._draws._points
-        count = max(part.shape[1] for part in parts)
-        # Draws may come sorted, which would correlate the two sets.
-        order = np.random.default_rng(0).permutation(count)
-        draws = (
-            parts[0][:, order % parts[0].shape[1]],
-            parts[1][:, np.arange(count) % parts[1].shape[1]],
-        )
         names = [*(self._names[i] for i in kept), *later._names]
-        return Hyper(names, np.append(self._mode[kept], later._mode), np.vstack(draws).T)
+        mode = np.append(self._mode[kept], later._mode)
+        draws = _side_by_side(self._draws._points[kept], later._draws._points)
+        confidence = None
+        if not (self._given_confidence is None and later._given_confidence is None):
+            confidence = _side_by_side(
+                self._for_intervals._points[kept], later._for_intervals._points
+            )
+        return Hyper(names, mode, draws, confidence, later._notes)
+
+    def _with_draws(self, names: Sequence[str], points: Array) -> "Hyper":
+        """With these draws, as columns, for those named. The others keep their mode."""
+        at = [self._names.index(name) for name in names]
+        draws = np.tile(self._mode, (points.shape[1], 1))
+        draws[:, at] = points.T
+        confidence = None
+        if self._given_confidence is not None and len(at) < len(self):
+            # Quantiles stand for the draws, whose number differs from that of the others'.
+            confidence = self._for_intervals._points.T.copy()
+            shares = (np.arange(len(confidence)) + 0.5) / len(confidence)
+            confidence[:, at] = np.quantile(points, shares, axis=1)
+        return Hyper(self._names, self._mode, draws, confidence, self._notes)
 
     def _layout(self) -> Layout:
         values = np.column_stack([self.mean, self.sd, self.interval(), self.mode])
@@ -66,8 +113,12 @@ class Hyper:
 
     @property
     def _remarks(self) -> list[str]:
-        held = len(self) and not self.sd.all()
-        return ["A hyperparameter with an sd of 0 was held at its mode."] * bool(held)
+        if self.sd.all():
+            return []
+        held = "A hyperparameter with an sd of 0 was held at its mode."
+        if self._given_confidence is None:
+            return [held]
+        return [f"{held} If its prior is flat, its interval is a confidence interval."]
 
     @property
     def names(self) -> list[str]:
@@ -90,7 +141,7 @@ class Hyper:
         return frozen(self._draws.sd * (np.ptp(self._draws._points, axis=1) > 0))
 
     def interval(self, level: float = 0.95) -> Array:
-        """Central intervals.
+        """Central intervals: credible ones, or under a flat prior, confidence intervals.
 
         Parameters
         ----------
@@ -101,7 +152,7 @@ class Hyper:
         -------
         ndarray of shape (k, 2)
         """
-        return self._draws.interval(level)
+        return self._for_intervals.interval(level)
 
     def sample(self, size: int, seed: Seed = None) -> Array:
         """Joint draws.

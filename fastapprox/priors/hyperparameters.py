@@ -1,16 +1,20 @@
 """The parameters of a prior or a likelihood that a fit learns, on an unconstrained scale."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels.hyper import scoring
+from fastapprox.kernels.hyper.scoring import EXPONENTIAL, FLAT, Score, Table
 
 # Limits on a learned sd, relative to the one that spreads the linear predictor by a typical amount.
-FLOOR, CEILING = 1e-3, 1e3
+# A search lowers the floor where the data resolve smaller effects.
+FLOOR = 1e-3
+CEILING = 1e3
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Hyperparameter:
         The one parameter of its prior; None if that is flat, so that it is held at its mode.
     empirical : bool
         Whether it is held there as empirical Bayes, which treats it as known.
+    density : int
+        The kind of a prior that is not flat: one of the constants in `kernels.hyper.scoring`.
     """
 
     name: str
@@ -35,14 +41,14 @@ class Hyperparameter:
     high: float
     prior: float | None = None
     empirical: bool = False
+    density: int = EXPONENTIAL
 
-    def log_prior(self, value: Any) -> tuple[Any, Any, Any]:
-        """The log density of a proper prior, its slope, and minus its second derivative."""
-        raise NotImplementedError
+    is_scale: ClassVar[bool] = False
+    floor_stands_for_zero: ClassVar[bool] = False  # so that a search may lower it
 
     def step(self, gradient: float, information: float) -> float:
         """Fisher's scoring step, shortened where it is long."""
-        return math.asinh(gradient / information)
+        return scoring.scoring_step(self.is_scale, self.prior is not None, gradient, information)
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
@@ -51,32 +57,18 @@ class Hyperparameter:
 
 @dataclass(frozen=True)
 class Scale(Hyperparameter):
-    """The log of an sd, whose prior is exponential with mean ``prior``."""
+    """The log of an sd."""
+
+    is_scale = True
+    floor_stands_for_zero = True
 
     @classmethod
     def around(
         cls, name: str, typical: float, prior: float | None, empirical: bool = False
     ) -> Self:
-        """With a start at ``typical``, and limits far to each side."""
-        low = FLOOR * min(typical, prior or typical)
-        return cls(
-            name, math.log(typical), math.log(low), math.log(CEILING * typical), prior, empirical
-        )
-
-    def log_prior(self, value: Any) -> tuple[Any, Any, Any]:
-        """The log density of a proper prior, its slope, and minus its second derivative."""
-        ratio = np.exp(value) / self.prior
-        return np.log(ratio) - ratio, 1 - ratio, ratio
-
-    def step(self, gradient: float, information: float) -> float:
-        """Fisher's scoring step, taken in the variance, where it can reach zero.
-
-        A proper prior's Jacobian adds the log sd itself, which keeps the step short of zero.
-        """
-        jacobian = float(self.prior is not None)
-        half = 0.5 + (gradient - jacobian) / information
-        ratio = half + math.hypot(half, math.sqrt(2 * jacobian / information))
-        return math.log(max(ratio, 1e-3)) / 2
+        """With a start at ``typical``, limits far to each side, and an exponential prior."""
+        low = math.log(FLOOR * min(typical, prior or typical))
+        return cls(name, math.log(typical), low, math.log(CEILING * typical), prior, empirical)
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
@@ -96,92 +88,62 @@ class ConditionalScale(Scale):
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
+        if upper:
+            return super().at_limit(upper)
         return (
-            super().at_limit(upper)
-            if upper
-            else (
-                "Singular fit: the effect in {} is zero, or perfectly correlated with its term's "
-                "others. Simplify the term, or use a proper group_prior, such as "
-                "fa.GroupPrior(autoscale=True)."
-            )
+            "Singular fit: the effect in {} is zero, or perfectly correlated with its term's "
+            "others. Simplify the term, or use a proper group_prior, such as "
+            "fa.GroupPrior(autoscale=True)."
         )
 
 
-@dataclass(frozen=True)
-class PartialCorrelation(Hyperparameter):
-    """The atanh of a partial correlation, whose prior is Beta(prior, prior) on (-1, 1)."""
+def table_of(hyperparameters: Sequence[Hyperparameter]) -> Table:
+    """As kernels take them."""
+    rows = [
+        (
+            FLAT if each.prior is None else each.density,
+            each.prior or 0.0,
+            each.start,
+            each.low,
+            each.high,
+            each.is_scale,
+            each.empirical,
+        )
+        for each in hyperparameters
+    ]
+    return Table(*np.array(rows, np.float64).reshape(-1, len(Table._fields)).T.copy())
 
-    def log_prior(self, value: Any) -> tuple[Any, Any, Any]:
-        """The log density of a proper prior, its slope, and minus its second derivative."""
-        assert self.prior is not None
-        b, cosh = self.prior, np.cosh(value)
-        constant = math.lgamma(b + 0.5) - math.lgamma(b) - math.log(math.pi) / 2
-        return constant - 2 * b * np.log(cosh), -2 * b * np.tanh(value), 2 * b / cosh**2
+
+def log_hyperprior(table: Table, values: Array) -> Array:
+    """Each one's log density, slope and curvature, zero if it is flat: (3, *values.shape)."""
+    points = np.array(values, np.float64, order="C").reshape(len(values), -1)
+    return scoring.log_priors(table, points).reshape(3, *values.shape)
 
 
-class Score(NamedTuple):
-    """What a fit says of the log evidence as a function of each hyperparameter.
+def central_values(table: Table, draws: Array, power: int = 1) -> Array:
+    """One set of values to stand for the rows of ``draws``: each sd's mean, and the others' means.
 
-    Attributes
-    ----------
-    gradient : ndarray
-    information : ndarray
-        Roughly, minus the second derivative.
-    leverage : ndarray
-        How far the posterior moves, in its sds, for each unit of the hyperparameter.
-    informed : ndarray
-        The effective number of coefficients, or rows, that speak to it.
-    couplings : tuple
-        Runs of hyperparameters that the data confound: the first's position, and their information
-        matrix scaled to a unit diagonal.
+    With ``power`` 2, an sd's is its root mean square. Unlike means on the scale that users see,
+    these do not depend on where a covariate's origin lies.
     """
-
-    gradient: Array
-    information: Array
-    leverage: Array
-    informed: Array
-    couplings: tuple[tuple[int, Array], ...] = ()
-
-    @classmethod
-    def joined(cls, scores: Iterable["Score"]) -> "Score":
-        """One after the other."""
-        fields, couplings = np.empty((4, 0)), []
-        for score in scores:
-            couplings += [(fields.shape[1] + first, matrix) for first, matrix in score.couplings]
-            fields = np.hstack([fields, score[:4]])
-        gradient, information, leverage, informed = fields
-        return cls(gradient, information, leverage, informed, tuple(couplings))
-
-    def preconditioner(self, gradient: Array, gain: Array, held: Array) -> Callable[[Array], Array]:
-        """From a gradient to a step, where ``gain`` would do that for each one alone."""
-        blocks = []
-        for first, matrix in self.couplings:
-            free = np.flatnonzero(~held[first : first + len(matrix)])
-            roots = np.sqrt(gain[first + free])
-            # The coupling holds only nearby, so it is weakened until the step is short.
-            for ridge in (1e-3, 1e-2, 0.1, 0.3, 1.0):
-                mixed = (1 - ridge) * matrix[free][:, free] + ridge * np.eye(len(free))
-                inverse = roots * np.linalg.inv(mixed) * roots[:, None]
-                if np.abs(inverse @ gradient[first + free]).max(initial=0) < 1:
-                    break
-            blocks.append((first + free, inverse))
-
-        def precondition(gradient: Array) -> Array:
-            step = gain * gradient
-            for positions, inverse in blocks:
-                step[positions] = inverse @ gradient[positions]
-            return step
-
-        return precondition
+    centre = draws.mean(0)
+    if len(draws) > 1:
+        centre += table.is_scale * np.log(np.exp(power * (draws - centre)).mean(0)) / power
+    return centre
 
 
-def log_hyperprior(hyperparameters: Sequence[Hyperparameter], values: Array) -> Array:
-    """Each one's `log_prior`, zero where that is flat, of shape (3, *values.shape)."""
-    terms = np.zeros((3, *values.shape))
-    for i, hyperparameter in enumerate(hyperparameters):
-        if hyperparameter.prior is not None:
-            terms[:, i] = hyperparameter.log_prior(values[i])
-    return terms
+def joined_scores(scores: Iterable[Score]) -> Score:
+    """One after the other."""
+    scores = list(scores)
+    vectors = np.hstack([np.empty((4, 0)), *(score[:4] for score in scores)])
+    size = vectors.shape[1] if any(score.coupling.size for score in scores) else 0
+    coupling = np.zeros((size, size))
+    first = 0
+    for score in scores:
+        own = slice(first, first + len(score.coupling))
+        coupling[own, own] = score.coupling
+        first += len(score.gradient)
+    return Score(*vectors, coupling)
 
 
 def limits(hyperparameters: Sequence[Hyperparameter]) -> tuple[Array, Array]:

@@ -18,6 +18,8 @@ import numpy as np
 
 from fastapprox._types import Array
 
+Roots = Callable[[Array], tuple[Array, Array]]
+
 
 def _times(matrix: Array, vector: Array) -> Array:
     product = matrix[:, 0] * vector[0]
@@ -55,17 +57,17 @@ class Levels:
 
     Parameters
     ----------
-    root : callable
-        From hyperparameters (..., k), analytically, to the Cholesky factor of a level's covariance.
+    roots : callable
+        From rows of k hyperparameters to a root of a level's covariance for each, (rows, q, q), and
+        its derivatives, (rows, k, q, q).
     reference : ndarray of shape (k,)
     means, covariances : ndarray of shapes (levels, q) and (levels, q, q)
         Of each level's posterior, under the reference.
     """
 
-    def __init__(
-        self, root: Callable[[Array], Array], reference: Array, means: Array, covariances: Array
-    ) -> None:
-        self._root, whiten = root, np.linalg.inv(root(reference))
+    def __init__(self, roots: Roots, reference: Array, means: Array, covariances: Array) -> None:
+        self._roots = roots
+        whiten = np.linalg.inv(roots(reference[None])[0][0])
         # The share of the prior's variance that the data leave, in each direction.
         shares, axes = np.linalg.eigh(whiten @ covariances @ whiten.T)
         shares, axes = np.clip(shares, 1e-10, 1)[:, None], whiten.T @ axes
@@ -78,24 +80,21 @@ class Levels:
         self._linear = arranged(np.einsum("jab,jb->ja", precisions, means))
         self._means, self._factor = arranged(means), arranged(np.linalg.cholesky(precisions))
 
-    def _prior(self, hyperparameters: Array) -> tuple[Array, Array]:
-        """Λ and -½ log det Λ, with derivatives in each hyperparameter as imaginary parts."""
-        steps = 1e-30j * np.eye(len(hyperparameters))[:, None]
-        root = self._root(hyperparameters.T + steps)
-        whiten = np.linalg.inv(root)
-        return whiten.mT @ whiten, np.log(root.diagonal(0, -2, -1)).sum(-1)
-
     def at(self, reference: Array, hyperparameters: Array) -> Effects:
         """``reference`` is of shape (q, levels, chains), and ``hyperparameters`` (k, chains)."""
-        (q, levels, _), (prior, log_det) = reference.shape, self._prior(hyperparameters)
-        precision = np.ascontiguousarray(prior[0].real.transpose(1, 2, 0))[:, :, None]
+        q, levels, _ = reference.shape
+        root, derivatives = self._roots(hyperparameters.T)
+        whiten = np.linalg.inv(root)
+        prior = whiten.mT @ whiten
+        precision = np.ascontiguousarray(prior.transpose(1, 2, 0))[:, :, None]
         inverse = _inverse_cholesky(self._site + precision)
         centre = _times(inverse, self._linear)
         white = centre + _times(self._factor.swapaxes(0, 1), reference - self._means)
         effects = _times(inverse.swapaxes(0, 1), white)
         pull = _times(precision, effects)
         log_jacobian = sum(np.log(inverse[a, a]).sum(0) for a in range(q))
-        loss = np.einsum("ajk,ajk->k", effects, pull) / 2 + levels * log_det[0].real - log_jacobian
+        log_det = np.linalg.slogdet(root)[1]
+        loss = np.einsum("ajk,ajk->k", effects, pull) / 2 + levels * log_det - log_jacobian
 
         def pull_back(gradient: Array) -> tuple[Array, Array]:
             by_white = _times(inverse, gradient)
@@ -105,7 +104,8 @@ class Levels:
                 row[a] = (row[a] + 1) / 2
                 turned = _times(inverse[: a + 1].swapaxes(0, 1), row)
                 by_prior += np.einsum("ajk,bjk->kab", inverse[a], turned)
-            by_hyper = np.einsum("kab,ikab->ik", by_prior, prior.imag) + levels * log_det.imag
-            return _times(self._factor, by_white), 1e30 * by_hyper
+            # With Λ = Wᵀ W for W = root⁻¹, dΛ is -Λ d(root) W plus its transpose.
+            by_root = (levels * np.eye(q) - prior @ (by_prior + by_prior.mT)) @ whiten.mT
+            return _times(self._factor, by_white), np.einsum("kab,kiab->ik", by_root, derivatives)
 
         return Effects(effects, loss, pull, pull_back)

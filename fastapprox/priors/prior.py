@@ -16,9 +16,12 @@ from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import LOG_2PI, Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.recentred import Recentred
-from fastapprox.priors.hyperparameters import Hyperparameter, Score
+from fastapprox.kernels.hyper.scoring import Score
+from fastapprox.priors.hyperparameters import Hyperparameter, joined_scores
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.terms import Moments, PriorTerm
+
+_HELD = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,21 @@ class GaussianPrior:
         means, sds = self.mean.copy(), self.sd.copy()
         means[positions], sds[positions] = mean, sd
         return GaussianPrior.from_blocks(means, sds, self.blocks)
+
+    def holding(self, positions: Array, values: Array, sds: Array) -> "GaussianPrior":
+        """The prior under which any solver leaves these coefficients at these values.
+
+        ``positions`` go column by column, and cover whole blocks. ``sds`` are roughly the
+        posterior's. The prior's become so much smaller that the difference from zero is rounding.
+        """
+        assert self.sd is not None
+        predictors = len(self.mean) // len(self.sd)
+        mean = self.mean.copy()
+        mean[positions] = values
+        sd = self.sd.copy()
+        sd[positions[::predictors]] = _HELD * sds[::predictors]
+        blocks = tuple(block for block in self.blocks if block[0][0] not in positions)
+        return GaussianPrior.from_blocks(mean, sd, blocks)
 
     @cached_property
     def flat(self) -> Array:
@@ -153,14 +171,14 @@ class Prior:
 
     def score(self, values: Array, moments: Moments) -> Score:
         """The evidence's dependence on the hyperparameters."""
-        return Score.joined(term.score(own, moments) for term, own in self.split(values))
+        return joined_scores(term.score(own, moments) for term, own in self.split(values))
 
     def natural(self, values: Array) -> Array:
         """Hyperparameters on the scale that users see."""
-        return np.concatenate(
-            [values[..., :0], *(t.natural(own) for t, own in self.split(values))], -1
-        )
+        parts = (term.natural(own) for term, own in self.split(values) if own.size)
+        return np.concatenate([values[..., :0], *parts], -1)
 
     def unconstrained(self, natural: Array) -> Array:
-        """The inverse of `natural`, for one set of values."""
-        return np.concatenate([[], *(t.unconstrained(own) for t, own in self.split(natural))])
+        """The inverse of `natural`."""
+        parts = (term.unconstrained(own) for term, own in self.split(natural) if own.size)
+        return np.concatenate([natural[..., :0], *parts], -1)

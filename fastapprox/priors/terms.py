@@ -13,7 +13,9 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.form import Form, Precision
-from fastapprox.priors.hyperparameters import Hyperparameter, Scale, Score
+from fastapprox.kernels.hyper.scoring import Score
+from fastapprox.priors.hyperparameters import Hyperparameter, Scale, joined_scores
+from fastapprox.priors.level_covariance import LevelCovariance
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +26,17 @@ class Moments:
     ----------
     mean : ndarray
     form : Form
-    tilted : ndarray
-        The mean; for Laplace's method, corrected for the curvature that moves with the mode.
+    corrected : ndarray
+        What stands for one of the two means in a second moment. For VI and EP it is the mean.
+        Laplace's evidence also has a determinant, with a gradient g in the mode. A change dQ in
+        the prior's precision moves the mode m by -Σ dQ m, and so the evidence's gradient is
+        -½ mᵀ dQ (m - 2 Σ g), besides the traces. That last factor is the corrected mean.
     predictors, rows : int
     """
 
     mean: Array
     form: Form
-    tilted: Array
+    corrected: Array
     predictors: int
     rows: int
 
@@ -39,7 +44,7 @@ class Moments:
     def squares(self) -> Array:
         """Each coefficient's squared mean, averaged over the uncoupled linear predictors."""
         m = self.predictors
-        return (self.tilted * uncoupled(self.mean, m)).reshape(m, -1).sum(0) / m
+        return (self.corrected * uncoupled(self.mean, m)).reshape(m, -1).sum(0) / m
 
     @cached_property
     def variances(self) -> Array:
@@ -66,6 +71,19 @@ class PriorTerm(ABC):
         """Its coefficients' means."""
         return 0.0
 
+    @property
+    def level_covariance(self) -> LevelCovariance | None:
+        """If its coefficients are level after level of effects, the covariance that each has.
+
+        The sampler and the compiled fit ask for it.
+        """
+        return None
+
+    @property
+    def is_group_term(self) -> bool:
+        """Whether its levels are those of a factor, so that each row belongs to one."""
+        return False
+
     @abstractmethod
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds; infinite where it is flat."""
@@ -76,14 +94,14 @@ class PriorTerm(ABC):
 
     def score(self, values: Array, moments: Moments) -> Score:
         """The evidence's dependence on its hyperparameters."""
-        return Score.joined(())
+        return joined_scores(())
 
     def natural(self, values: Array) -> Array:
         """Hyperparameters (last axis) on the scale that users see."""
         return np.exp(values)
 
     def unconstrained(self, natural: Array) -> Array:
-        """The inverse of `natural`, for one set of values."""
+        """The inverse of `natural`."""
         return np.log(natural)
 
 
@@ -106,7 +124,10 @@ class Fixed(PriorTerm):
 
 @dataclass(frozen=True, eq=False)
 class SharedScales(PriorTerm):
-    """Independent coefficients, each with the sd among ``scales`` that its label picks."""
+    """Independent coefficients, each with the sd among ``scales`` that its label picks.
+
+    Each sd is multiplied by the coefficient's entry of ``units``.
+    """
 
     scales: tuple[Scale, ...]
     labels: Array
@@ -117,16 +138,23 @@ class SharedScales(PriorTerm):
         """The log sds."""
         return self.scales
 
-    def root(self, values: Array) -> Array:
-        """The sds on the diagonal of a matrix, of shape (..., labels, labels)."""
-        return np.exp(values)[..., None] * np.eye(len(self.scales))
+    @cached_property
+    def level_covariance(self) -> LevelCovariance | None:
+        """A diagonal one, if the labels come round in turn, as for ``(1 | g)`` and ``(x || g)``."""
+        q = len(self.scales)
+        if not q or len(self.labels) % q or (self.labels.reshape(-1, q) != np.arange(q)).any():
+            return None
+        return LevelCovariance(np.eye(q), units=self.units)
 
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds."""
         return np.exp(values)[self.labels] * self.units
 
     def score(self, values: Array, moments: Moments) -> Score:
-        """It is level where the squared means, in prior sds, sum to the informed count."""
+        """MacKay's: the evidence is level where Σ mean² / prior variance = Σ informed share.
+
+        A coefficient's informed share is the part of its prior variance that the data remove.
+        """
 
         def total(each: Array) -> Array:
             return moments.predictors * np.bincount(self.labels, each, len(self.scales))
@@ -140,8 +168,17 @@ class SharedScales(PriorTerm):
         information = 2 * np.maximum(
             total(shares**2), informed**2 / (moments.rows * moments.predictors)
         )
+        # A unit of log sd moves a mean by 2 × left × itself, and a log posterior sd by ``left``.
         leverage = np.zeros(len(self.scales))
         np.maximum.at(leverage, self.labels, np.maximum(2 * np.sqrt(abs(squares * left)), left))
-        return Score(
-            (total(squares) - informed) * (informed > 1e-12), information, leverage, informed
-        )
+        gradient = np.where(informed > 1e-12, total(squares) - informed, 0.0)
+        return Score(gradient, information, leverage, informed)
+
+
+class Uncorrelated(SharedScales):
+    """Level after level of group effects, with an sd for each effect."""
+
+    @property
+    def is_group_term(self) -> bool:
+        """It is."""
+        return True

@@ -100,10 +100,12 @@ def _posterior_parts(record: Any) -> dict[str, Any]:
     return _gaussian_parts(record.distribution)
 
 
-def _hyper(names: tuple[str, ...], mode: Array, draws: Array) -> Hyper:
+def _hyper(names: tuple[str, ...], mode: Array, draws: Array, confidence: Array | None) -> Hyper:
     if not len(draws) or not len(names) == len(mode) == draws.shape[1]:
         raise ValueError("its hyperparameters' names and values differ in number")
-    return Hyper(names, mode, draws)
+    if confidence is not None and (not len(confidence) or confidence.shape[1] != len(names)):
+        raise ValueError("its hyperparameters' names and intervals differ in number")
+    return Hyper(names, mode, draws, confidence)
 
 
 def _posterior_is_sound(post: Any) -> bool:
@@ -252,9 +254,9 @@ RECORDS = {
     ),
     "hyper": Record(
         Hyper,
-        {"names": TEXTS, "mode": VECTOR, "draws": MATRIX},
+        {"names": TEXTS, "mode": VECTOR, "draws": MATRIX, "confidence": Added(Maybe(MATRIX))},
         _hyper,
-        lambda hyper: {"draws": hyper._draws._points.T},
+        lambda hyper: {"draws": hyper._draws._points.T, "confidence": hyper._confidence},
     ),
     "student": Record(Student, {"freedom": REAL, "inflation": REAL}, sound=lambda t: min(t) > 0),
     "row_arguments": Record(

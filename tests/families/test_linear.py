@@ -149,10 +149,10 @@ def test_collinear_columns_are_named(n):
 
 @pytest.mark.parametrize("noise_sd", [None, 1.0])
 def test_a_fit_reads_the_rows_once(noise_sd, monkeypatch):
-    model, scan, passes = fa.Linear(*sample(5000, 5), noise_sd=noise_sd), LocalRows.scan, []
+    model, scan, passes = fa.Linear(*sample(50_000, 5), noise_sd=noise_sd), LocalRows.scan, []
 
     def counted(rows, work, *vectors):
-        passes.append(work.reads and rows.n == 5000)
+        passes.append(work.reads and rows.n == 50_000)
         return scan(rows, work, *vectors)
 
     monkeypatch.setattr(LocalRows, "scan", counted)

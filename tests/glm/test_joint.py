@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import fastapprox as fa
-from fastapprox.priors.hyperparameters import log_hyperprior
+from fastapprox.priors.hyperparameters import log_hyperprior, table_of
 from fastapprox.sampling import _approximation
 
 RNG = np.random.default_rng(0)
@@ -48,7 +48,7 @@ def test_the_change_of_variables_keeps_the_density_and_has_this_gradient(case):
         w, values = np.split(here.values[:, 0], [model.dim])
         loss, pull = objective.at(values).loss_and_gradient(objective.centring.from_user(w))
         assert_allclose(here.pulls[:, 0], pull, atol=1e-6)
-        loss -= log_hyperprior(objective.hyperparameters, values)[0].sum()
+        loss -= log_hyperprior(table_of(objective.hyperparameters), values)[0].sum()
         gaps.append(here.loss[0] - (loss - log_jacobian))
     assert np.ptp(gaps) < 1e-5
 

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 from numpy.testing import assert_allclose
 
 from fastapprox.optimize.anderson import Anderson
-from fastapprox.optimize.ascent import Trial, ascend
+from fastapprox.optimize.ascent import Limits, Trial, ascend
 
 HESSIAN = np.array([[4.0, 1.9, 0], [1.9, 1, 0], [0, 0, 1]])
 
@@ -11,12 +13,14 @@ def test_ascent_finds_the_maximum_in_a_box_from_a_poor_preconditioner():
     def evaluate(x, near=None, accuracy=0):
         gradient = HESSIAN @ ([30, 2, 9] - x)
         value = -gradient @ ([30, 2, 9] - x) / 2
-        return Trial(x, value, 0.0, gradient, lambda g: g / [1, 1, 9], np.ones(3), None)
+        return Trial(x, value, 0.0, 0.0, gradient, np.ones(3), None)
 
-    box, steps = (np.array([-np.inf, -90, -5]), np.array([np.inf, 90, 5])), []
-    best, converged = ascend(
-        evaluate, evaluate(np.zeros(3)), box, 1e-6, lambda _: 1, 200, steps.append
+    steps = []
+    function = SimpleNamespace(
+        evaluate=evaluate, precondition=lambda _, g: g / [1, 1, 9], report=steps.append
     )
+    limits = Limits(np.array([-np.inf, -90, -5]), np.array([np.inf, 90, 5]), 1e-6, 1, 200)
+    best, converged = ascend(function, evaluate(np.zeros(3)), limits)
     assert converged and steps[-1] <= 1e-6
     assert_allclose(best.x, [30, 2, 5], atol=1e-5)
 

@@ -8,19 +8,19 @@ from numpy.testing import assert_allclose
 from scipy import integrate, linalg, stats
 
 from fastapprox.gaussian.dense import Dense
-from fastapprox.priors.correlated import LKJ, LogCholesky
-from fastapprox.priors.hyperparameters import Scale, log_hyperprior
+from fastapprox.priors.correlated import Correlated
+from fastapprox.priors.hyperparameters import Scale, log_hyperprior, table_of
 from fastapprox.priors.prior import Prior
 from fastapprox.priors.terms import Fixed, Moments, SharedScales
 
 SCALES = tuple(Scale.around(name, 1.0, 0.7) for name in "abc")
-CORRELATED = LKJ.of(np.arange(6, 15), SCALES, "def", 2.0)
+CORRELATED = Correlated.with_lkj(np.arange(6, 15), SCALES, "def", 2.0, np.eye(3))
 PRIOR = Prior(
     (
         Fixed(np.arange(2), np.zeros(2), np.ones(2)),
         SharedScales(np.arange(2, 6), SCALES[:2], np.array([0, 1, 1, 0]), np.arange(1.0, 5)),
         CORRELATED,
-        LogCholesky.of(np.arange(15, 19), "ghi", np.array([[1, -2], [0, 0.5]])),
+        Correlated.flat(np.arange(15, 19), "ghi", np.array([[1, -2], [0, 0.5]])),
     )
 )
 
@@ -54,7 +54,7 @@ def test_the_score_is_the_gradient_of_a_linear_models_evidence(seed):
 @pytest.mark.parametrize("hyperparameter", CORRELATED.hyperparameters[2:])
 def test_a_hyperprior_is_a_density_with_these_derivatives(hyperparameter):
     grid = np.linspace(-25, 8, 33_001)
-    log_density, slope, bend = log_hyperprior([hyperparameter], grid[None])[:, 0]
+    log_density, slope, bend = log_hyperprior(table_of([hyperparameter]), grid[None])[:, 0]
     assert integrate.trapezoid(np.exp(log_density), grid) == pytest.approx(1)
     assert_allclose(np.gradient(log_density, grid)[1:-1], slope[1:-1], 1e-5, 1e-5)
     assert_allclose(np.gradient(slope, grid)[1:-1], -bend[1:-1], 1e-5, 1e-5)

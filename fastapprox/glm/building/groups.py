@@ -1,7 +1,7 @@
 """Group effects: their blocks of coefficients, their priors, and the prior of a new level."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.named_blocks import group_blocks
-from fastapprox.priors.correlated import LKJ, LogCholesky
+from fastapprox.priors.correlated import Correlated
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Scale
+from fastapprox.priors.level_covariance import pairs_of
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
-from fastapprox.priors.terms import PriorTerm, SharedScales
+from fastapprox.priors.terms import PriorTerm, Uncorrelated
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
 
 
@@ -31,7 +32,7 @@ def sd_names(term: GroupTerm) -> list[str]:
 
 def correlation_names(term: GroupTerm) -> list[str]:
     """Among the hyperparameters, in the order of `numpy.tril_indices`."""
-    pairs = zip(*np.tril_indices(len(term.effects), -1), strict=True)
+    pairs = zip(*pairs_of(len(term.effects)), strict=True)
     names = [f"cor({term.effects[j]},{term.effects[i]}|{term.name})" for i, j in pairs]
     return names if term.correlated else []
 
@@ -46,34 +47,49 @@ def _covariates(term: GroupTerm, block: Array, likelihood: Likelihood) -> tuple[
     return np.where(columns.high > columns.low, columns.mean, 0), columns.scale
 
 
+def _centring_basis(term: GroupTerm, means: Array) -> Array:
+    """From centred covariates' effects to the user's, if the term has an intercept."""
+    return np.eye(len(means)) - np.outer(np.equal(term.effects, INTERCEPT), means)
+
+
+def _scales(
+    term: GroupTerm, stated: GroupPrior | Flat, unit: float, steps: Array, sizes: Array
+) -> tuple[Scale, ...]:
+    """The sds of a term's effects, whose covariates have these typical steps and sizes."""
+    means: list[float | None] = [None] * len(steps)
+    if isinstance(stated, GroupPrior):
+        means = [stated.scale * (unit / step if stated.autoscale else 1) for step in steps.tolist()]
+    return tuple(map(Scale.around, sd_names(term), (unit / sizes).tolist(), means))
+
+
 def group_terms(
     groups: Sequence[GroupTerm], stated: GroupPrior | Flat, likelihood: Likelihood
 ) -> Iterator[PriorTerm]:
     """The prior of each term's effects."""
-    prior: Any = stated if isinstance(stated, GroupPrior) else None
     unit = likelihood.unit
     for term, block in group_blocks(groups, likelihood.rows.p):
-        names, (means, steps) = sd_names(term), _covariates(term, block, likelihood)
-        scales = tuple(
-            Scale.around(
-                name, unit / size, prior and prior.scale * (unit / step if prior.autoscale else 1)
-            )
-            for name, step, size in zip(names, steps, np.hypot(means, steps), strict=True)
-        )
+        positions = block.ravel()
+        means, steps = _covariates(term, block, likelihood)
         if not term.correlated:
-            yield SharedScales(block.ravel(), scales, np.tile(np.arange(len(scales)), len(block)))
+            scales = _scales(term, stated, unit, steps, np.hypot(means, steps))
+            yield Uncorrelated(positions, scales, np.tile(np.arange(len(scales)), len(block)))
         elif likelihood.family.predictors > 1:
             raise ValueError(
                 f"({term.label}) has correlated effects, which a model with several linear "
                 "predictors cannot take. Write || for uncorrelated ones."
             )
-        elif prior:
-            yield LKJ.of(block.ravel(), scales, correlation_names(term), prior.lkj)
+        elif isinstance(stated, Flat):
+            names = sd_names(term) + correlation_names(term)
+            yield Correlated.flat(positions, names, unit * _centring_basis(term, means) / steps)
         else:
-            basis = np.eye(len(names)) - np.outer(np.equal(term.effects, INTERCEPT), means)
-            yield LogCholesky.of(
-                block.ravel(), names + correlation_names(term), unit * basis / steps
+            # Where a covariate is far from zero, a level's intercept is nearly a multiple of its
+            # slope. A prior that takes the two for unrelated would then shrink the slopes to zero.
+            centred = stated.autoscale and INTERCEPT in term.effects
+            basis = _centring_basis(term, means) if centred else np.eye(len(means))
+            scales = _scales(
+                term, stated, unit, steps, steps if centred else np.hypot(means, steps)
             )
+            yield Correlated.with_lkj(positions, scales, correlation_names(term), stated.lkj, basis)
 
 
 class NewLevel(NamedTuple):
@@ -85,13 +101,16 @@ class NewLevel(NamedTuple):
 
 def new_levels(groups: Sequence[GroupTerm], prior: Normal, hyper: Hyper) -> tuple[NewLevel, ...]:
     """For each term, averaged over the hyperparameters; ``prior`` is the one that a fit used."""
-    draws, found = dict(zip(hyper.names, hyper._draws._points, strict=True)), []
+    draws = dict(zip(hyper.names, hyper._draws._points, strict=True))
+    found = []
     for term, block in group_blocks(groups, len(prior.sd)):
-        q, covariance = block.shape[1], np.diag(np.square(prior.sd[block]).mean(0))
         if draws.keys() >= set(sd_names(term)):
             sds = np.array([draws[name] for name in sd_names(term)])
-            for name, i, j in zip(correlation_names(term), *np.tril_indices(q, -1), strict=False):
+            covariance = np.diag(np.vecdot(sds, sds) / sds.shape[1])
+            for name, i, j in zip(correlation_names(term), *pairs_of(len(sds)), strict=False):
                 covariance[i, j] = covariance[j, i] = np.mean(sds[i] * sds[j] * draws[name])
+        else:
+            covariance = np.diag(np.square(prior.sd[block]).mean(0))
         found.append(NewLevel(prior.mean[block].mean(0), covariance))
     return tuple(found)
 

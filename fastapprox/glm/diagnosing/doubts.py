@@ -8,8 +8,8 @@ from fastapprox._arguments import listing
 from fastapprox.gaussian.form import units
 from fastapprox.glm.diagnosing.laplace_error import group_sd_error
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.solver import Solver
 from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
 
 _ROWS_FOR_AN_SD = 10
 _MOST_DOUBTFUL, _MOST_INFLATION = 100, 3.0
@@ -78,7 +78,7 @@ def _interchangeable(objective: Regression, fit: Fit) -> str | None:
     )
 
 
-def doubts_about(objective: Regression, method: str, solver: Solver, fit: Fit) -> Iterator[str]:
+def doubts_about(objective: Regression, method: str, settings: Settings, fit: Fit) -> Iterator[str]:
     """What the user should be warned of."""
     if doubt := crowded(objective):
         yield doubt
@@ -86,7 +86,7 @@ def doubts_about(objective: Regression, method: str, solver: Solver, fit: Fit) -
         yield doubt
     if fit.converged and (doubt := _shrunk_by_default(objective, fit)):
         yield doubt
-    if objective.levels and not solver.correlated:
+    if objective.levels and settings.covariance == "diagonal":
         yield (
             'covariance="diagonal" ignores that group effects correlate with each other and the '
             'intercept, so the group sds can be far too small. Use covariance="auto".'

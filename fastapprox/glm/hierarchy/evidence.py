@@ -1,214 +1,146 @@
-"""A method's log evidence, plus the log hyperprior, as a function of the hyperparameters.
+"""A method's log evidence plus the log hyperprior, as a function of the hyperparameters."""
 
-VI's and EP's evidences are stationary in everything that the fit chose, so their gradient is that
-of the expected log prior. Laplace's is not: its curvature moves with the mode, which adds a term.
-"""
-
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from abc import ABC, abstractmethod
 
 import numpy as np
 
-from fastapprox._errors import FitError
 from fastapprox._types import Array
-from fastapprox.glm.fitting.ep import ep
-from fastapprox.glm.fitting.laplace import laplace
-from fastapprox.glm.fitting.least_squares import least_squares
-from fastapprox.glm.fitting.spike_slab import solve
-from fastapprox.glm.fitting.vi import vi
-from fastapprox.glm.hierarchy.dispersion_score import (
-    RowLoss,
-    at_mode,
-    dispersion_score,
-    on_average,
-    over_cavity,
-)
+from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.solver import Method, Solved, Solver, Warm
-from fastapprox.inference.model import Fit
+from fastapprox.glm.solvers.solver import Solved
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.ascent import Trial
-from fastapprox.optimize.line_search import Point
-from fastapprox.priors.hyperparameters import Score, limits, log_hyperprior
-from fastapprox.priors.terms import Moments
+from fastapprox.priors.hyperparameters import table_of
 
-_LEAST_INFORMATION = 1e-200
-# A rival is sought if the noise is over 0.8 of its first guess, and begins at a fifth of it.
-_LOUD, _QUIETER, _RIVAL_SWEEPS = np.log(1.25), np.log(5), 100
-_ROW_LOSSES: dict[Method, RowLoss] = {
-    laplace: at_mode,
-    least_squares: at_mode,
-    vi: on_average,
-    ep: over_cavity,
-}
+NONE_HELD = np.arange(0)
 
 
-# From the hyperparameters and the fit for them, a term of the log evidence.
-Correction = Callable[[Array, Solved], float]
+def held_effects(objective: Regression) -> Array:
+    """What Laplace's method maximises over once the group effects are integrated out.
+
+    Those are the fixed effects whose prior is known, column by column. Their joint mode with the
+    group effects would be biased however many levels there are, since each has few rows.
+    """
+    if not objective.levels or objective.prior.sd is None:
+        return NONE_HELD
+    known = [term.positions for term in objective.terms.terms if not term.hyperparameters]
+    columns = np.sort(np.concatenate([NONE_HELD, *known]))
+    columns = columns[columns < objective.rows.p - objective.levels]
+    return (columns[:, None] + np.arange(0, objective.dim, objective.rows.p)).ravel()
 
 
-class State(NamedTuple):
-    """What an evaluation of the evidence leaves.
+class Evidence(ABC):
+    """The function of x that a search maximises, where each trial is one fit.
+
+    x has the values of the ``held`` coefficients, and then the hyperparameters. Every trial's state
+    has a ``scoring``.
 
     Attributes
     ----------
-    solution : Solved
-    information : ndarray
-        Roughly, minus the second derivative in each hyperparameter.
-    sensitivity : float
-        By how much an error in the fit is magnified in the hyperparameters.
+    objective : Regression
+    method : {"laplace", "vi", "ep"}
+        For a quadratic loss it is "laplace", since all three are exact.
+    settings : Settings
+    table : Table
+        Of the hyperparameters. A search may lower the floors in it.
+    held : ndarray
+        The positions of the coefficients that are maximised over, not integrated out.
+    restricted : bool
+        Whether the hyperparameters are nevertheless judged with those integrated out, as in REML.
+        They are where any has a prior, since the posterior then averages over it.
+    maximises_jointly : bool
+        Whether the coefficients maximise one function together with the hyperparameters. Their
+        standard errors then come from its whole Hessian, even under a flat prior.
+    smooth : bool
+        Whether the gradient is exact enough to be differenced.
     """
 
-    solution: Solved
-    information: Array
-    sensitivity: float
+    maximises_jointly = False
+    smooth = True
 
+    def __init__(
+        self, objective: Regression, method: str, settings: Settings, held: Array = NONE_HELD
+    ) -> None:
+        self.objective = objective
+        self.method = method
+        self.settings = settings
+        self.table = table_of(objective.hyperparameters)
+        self.held = held
+        self.restricted = bool(len(held) and self.table.density.any())
+        self.maximises_jointly |= len(held) > 0
 
-@dataclass(frozen=True)
-class Evidence:
-    """The function to maximise, of x: the hyperparameters, after any coefficients in `profiled`.
+    @abstractmethod
+    def first(self) -> Trial:
+        """The trial at the hyperparameters' first guesses."""
 
-    ``correction`` gives what a fit's log evidence is known to lack. The gradient leaves it out.
-    """
+    @abstractmethod
+    def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
+        """See `ascent.Function`."""
 
-    objective: Regression
-    solver: Solver
-    method: Method
-    settings: Settings
-    correction: Correction | None = None
+    @abstractmethod
+    def precondition(self, trial: Trial, gradient: Array) -> Array:
+        """See `ascent.Function`."""
 
-    @property
-    def profiled(self) -> Array:
-        """The positions of the coefficients that are maximised over, not integrated out."""
-        return np.arange(0)
+    def report(self, distance: float) -> None:
+        """See `ascent.Function`."""
+        self.settings.report(distance)
 
-    def solve(
-        self,
-        objective: Regression,
-        start: Array | None,
-        warm: Warm | None,
-        tol: float,
-        most: int | None = None,
-    ) -> Solved:
-        """One unreported fit."""
-        quiet = replace(self.settings, start=start, tol=tol, max_iter=most, report=lambda _: None)
-        return solve(self.method, objective, self.solver, quiet, warm)
+    def fit_tolerance(self, near: Trial, accuracy: float) -> float:
+        """How precise a fit must be, for this accuracy in the hyperparameters."""
+        if self.is_noisy(near):  # draws set a limit of their own
+            return self.settings.tol
+        return min(max(accuracy / near.state.scoring.sensitivity, 1e-8), 0.03)
 
-    def first(self) -> Trial[State]:
-        """The evaluation at the hyperparameters' first guesses."""
-        x = np.array([each.start for each in self.objective.hyperparameters])
-        tol = self.settings.tol
-        return self._assessed(
-            x, self.solve(self.objective.at(x), self.settings.start, None, tol), tol
-        )
+    def value_error(self, accuracy: float) -> float:
+        """How many nats a trial's value may be off, when it was asked for this accuracy."""
+        return 30 * max(accuracy, self.settings.tol)
 
-    def rival(self, best: Trial[State]) -> Trial[State] | None:
-        """A point higher than the mode ``best``, from the one place where another mode is likely.
-
-        Under spikes, with few rows, noise can stand in for many slopes that are not zero.
-        """
-        objective, tol = self.objective, 100 * self.settings.tol
-        own, few = objective.likelihood.dispersion, objective.rows.n < 2 * objective.dim
-        if not (objective.terms.spiked and own and few and best.x[-1] > own.start - _LOUD):
-            return None
-        x = np.append(best.x[:-1], max(best.x[-1] - _QUIETER, own.low))
-        with suppress(FitError):
-            solution = self.solve(objective.at(x), None, None, tol, _RIVAL_SWEEPS)
-            if solution.fit.converged:
-                trial = self._assessed(x, solution, tol)
-                return trial if trial.value > best.value + 1 else None
+    def other_start(self, best: Trial) -> Trial | None:
+        """A trial that is higher than the mode ``best``, where a second mode is to be expected."""
         return None
 
-    def evaluate(self, x: Array, near: Trial[State], accuracy: float) -> Trial[State]:
-        """The evaluation at ``x``, as `ascend` asks for it."""
-        (fit, warm), tol = near.state.solution, self.fit_tol(near.state, accuracy)
-        trial = self._assessed(x, self.solve(self.objective.at(x), fit.mean, warm, tol), accuracy)
-        if self.solver.correlated or is_noisy(fit) or (x == near.x).all():
-            return trial
-        # Sds that ignore correlations understate the leverage, which shows in the means.
-        seen = fit.form.distance(trial.state.solution.fit.mean - fit.mean) / abs(x - near.x).max()
-        return replace(trial, leverage=trial.leverage.clip(seen))
+    @abstractmethod
+    def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
+        """A trial of which only the fit, the value and the held coefficients' gradient are wanted.
 
-    def fit_tol(self, near: State, accuracy: float) -> float:
-        """How precise a fit must be, for this accuracy in the hyperparameters."""
-        if is_noisy(near.solution.fit):
-            return self.settings.tol
-        return min(max(accuracy / near.sensitivity, 1e-8), 0.03)
+        ``guess`` is at its mean. Unlike `evaluate`, it raises if there is no fit.
+        """
 
-    def principal_moves(self, best: Trial[State]) -> Array:
-        """Columns that move the `profiled` coefficients, with the others following."""
-        return np.empty((self.objective.dim, 0))
+    @abstractmethod
+    def mean(self, trial: Trial) -> Array:
+        """That of a trial's fit."""
 
-    def given(
-        self, values: Array, start: Array, warm: Warm, curvature: Array, tol: float
-    ) -> Solved:
-        """The fit for these hyperparameters; ``curvature`` is that along the `principal_moves`."""
-        return self.solve(self.objective.at(values), start, warm, tol)
+    @abstractmethod
+    def solved(self, trial: Trial) -> Solved:
+        """A trial's fit, whose covariance is that of all coefficients, held or not."""
 
-    def at_peak(
-        self, values: Array, mean: Array, warm: Warm, curvature: Array, tol: float
-    ) -> Solved:
-        """As `given`, where ``mean`` has had Newton's step along all the `principal_moves`."""
-        return self.given(values, mean, warm, curvature, tol)
+    def converged(self, trial: Trial) -> bool:
+        """Whether a trial's fit did."""
+        return self.solved(trial).fit.converged
 
-    def lacking(self, x: Array, solution: Solved) -> float:
-        """The correction, if there is one."""
-        return self.correction(x, solution) if self.correction else 0.0
+    def inclusion(self, trial: Trial) -> Array | None:
+        """As `Fit.inclusion`."""
+        return self.solved(trial).fit.inclusion
 
-    def _assessed(self, values: Array, solution: Solved, accuracy: float) -> Trial[State]:
-        objective, fit = self.objective.at(values), solution.fit
-        tilt = np.zeros(1)
-        if self.method is laplace:
-            tilt = self.solver.newton_step(objective, fit, log_det_gradient(objective, fit))
-        return self.scored(values, solution, tilt, accuracy)
+    def is_noisy(self, trial: Trial) -> bool:
+        """Whether a trial's fit rests on random draws, or on points that stand for them."""
+        return False
 
-    def _dispersion_score(self, value: float, solution: Solved, tilt: Array) -> Score:
-        (fit, warm), likelihood = solution, self.objective.likelihood
-        moves = np.column_stack(np.broadcast_arrays(fit.mean, tilt))
-        rows = fit.form.row_variances(likelihood.rows), warm.sites()
-        return dispersion_score(likelihood, value, _ROW_LOSSES[self.method], moves, *rows)
+    def covariance_times(self, trial: Trial, vector: Array) -> Array:
+        """The covariance of `solved` times a vector."""
+        return self.solved(trial).fit.form.solve(vector)
 
-    def scored(self, values: Array, solution: Solved, tilt: Array, accuracy: float) -> Trial[State]:
-        """The trial for a fit whose mean, were the determinant counted, would be ``tilt`` less."""
-        objective, fit = self.objective, solution.fit
-        hyperparameters, m = objective.hyperparameters, objective.predictors
-        moments = Moments(fit.mean, fit.form, fit.mean - 2 * tilt, m, objective.rows.n)
-        score = objective.terms.score(values, moments)
-        if objective.likelihood.dispersion:
-            score = Score.joined([score, self._dispersion_score(values[-1], solution, tilt)])
-        log_prior, slope, bend = log_hyperprior(hyperparameters, values)
-        gradient = score.gradient + slope
-        information = np.maximum(score.information + bend, _LEAST_INFORMATION)
-        steps = [
-            h.step(*pair) for h, *pair in zip(hyperparameters, gradient, information, strict=True)
-        ]
-        gain = np.divide(
-            steps, gradient, out=1 / information, where=abs(gradient) > 1e-9 * information
-        )
-        # What is reported in its own right must itself be placed to within tol of its sd.
-        own = np.sqrt(information) * [not each.empirical for each in hyperparameters]
-        leverage = np.maximum(score.leverage, own)
-        held = Point(values, 0.0, -gradient).blocked(limits(hyperparameters))
-        sensitivity = np.max(score.informed * gain * leverage / 3, where=~held, initial=1.0)
-        return Trial(
-            values,
-            fit.log_evidence + log_prior.sum(),
-            3 * fit.log_evidence_se + 30 * max(accuracy, self.settings.tol),
-            gradient,
-            score.preconditioner(gradient, gain, held),
-            leverage,
-            State(solution, information, min(sensitivity, max(100, own.max(initial=0)))),
-        )
+    def covariance(self, trial: Trial, positions: Array) -> Array:
+        """Its block for some of the fixed effects."""
+        return self.covariance_times(trial, units(self.objective.dim, positions))[positions]
 
+    def held_directions(self, trial: Trial) -> Array:
+        """Columns that move the first few held coefficients by one sd each, as the others follow.
 
-def is_noisy(fit: Fit) -> bool:
-    """Whether a fit rests on random draws."""
-    return fit.log_evidence_se != 0 or fit.form.row_variance_error > 0
+        The curvature is measured along these. In them the covariance of `solved` is the identity.
+        """
+        return np.empty((0, 0))
 
-
-def log_det_gradient(objective: Regression, fit: Fit) -> Array:
-    """The gradient of ½ log det P in the point at which Laplace's curvature is taken."""
-    variances = fit.form.row_variances(objective.rows, objective.predictors)
-    return objective.likelihood.log_det_gradient(fit.mean, variances)
+    def curvature(self, trial: Trial) -> tuple[Array, Array] | None:
+        """Minus the Hessian in x and the mean's derivatives, if they need no further trials."""
+        return None

@@ -1,40 +1,35 @@
 """Laplace's method in the coefficients and the dispersion together, where nothing else is learned.
 
-Under a flat prior that is maximum likelihood, with standard errors from the observed curvature.
-With plenty of rows it is also, within ``tol``, what integrating over the dispersion would give, for
-the price of one Hessian.
+Under a flat prior that is maximum likelihood. With plenty of rows it is also what integrating over
+the coefficients would give, since their determinant then hardly bears on the dispersion. Leaving
+it out spares the rows' variances, and makes the curvature analytic: a large fit then takes one
+Hessian in all.
 """
 
-import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
-from fastapprox.gaussian.form import LOG_2PI
-from fastapprox.gaussian.low_rank import updated
 from fastapprox.glm.fitting.laplace import laplace
-from fastapprox.glm.hierarchy.hierarchical import limit_notes
+from fastapprox.glm.hierarchy.passes import EvidenceByPasses
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring
-from fastapprox.glm.solvers.solver import Search, Warm
-from fastapprox.inference.integration import normal_points
-from fastapprox.inference.model import Fit
+from fastapprox.glm.solvers.solver import Solved, Warm
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.hyper.scoring import Score, Scoring, dispersion_information, scoring
 from fastapprox.kernels.runtime.jit import frozen
-from fastapprox.priors.dispersion import Dispersion
-from fastapprox.priors.hyper import Hyper
+from fastapprox.optimize.ascent import Trial
+from fastapprox.priors.hyperparameters import log_hyperprior
 
-_MOST_ROUNDS = 60
 _SAMPLE = 30_000  # rows that give a first guess at the dispersion
 
 
-class _Slopes(NamedTuple):
-    """The log posterior's derivatives in the dispersion.
+class _Derivatives(NamedTuple):
+    """The log likelihood's, in the dispersion.
 
     Attributes
     ----------
@@ -50,14 +45,25 @@ class _Slopes(NamedTuple):
     cross: Array
 
 
-def _slopes(objective: Regression, theta: Array, value: float, stride: int = 1) -> _Slopes:
+class _State(NamedTuple):
+    """What a trial leaves, with the profile's curvature and how the mode follows the dispersion."""
+
+    scoring: Scoring
+    solved: Solved
+    curvature: float
+    mean_rates: Array
+
+
+def _derivatives(
+    objective: Regression, theta: Array, value: float, stride: int = 1
+) -> _Derivatives:
     """From every ``stride``-th row."""
-    likelihood, rows = objective.likelihood, objective.rows
-    family, dispersion = likelihood.dispersed.at(value), likelihood.dispersion
-    assert dispersion is not None
+    likelihood = objective.likelihood
+    rows = objective.rows
+    family = likelihood.dispersed.at(value)
     bias, slopes = rows.inward(theta)
 
-    def step(total: Sums, block: Block, *data: Any) -> None:
+    def step(total: Sums, block: Block, *data: PerRow) -> None:
         if stride > 1:
             block = block.ready(np.arange(0, block.shape[0], stride))
             data = tuple(v if v is None else frozen(v[::stride].copy()) for v in data)
@@ -76,95 +82,89 @@ def _slopes(objective: Regression, theta: Array, value: float, stride: int = 1) 
     work = Pass(step, zero, cost=3 / stride, entries=4 * CACHED * min(stride, 4), extra=8)
     sums, constant, (count, tally), cross = rows.scan(work, *likelihood.data)[0]
     if not count:  # the sample holds only rows of no weight
-        return _slopes(objective, theta, value)
-    gradient = -stride * (sums[4] + constant[1])
-    observed = stride * (sums[7] + constant[2])
-    if dispersion.prior is not None:
-        _, slope, bend = dispersion.log_prior(value)
+        return _derivatives(objective, theta, value)
+    _, _, curvature, _, loss_rate, _, curvature_rate, loss_second = sums
+    gradient = -stride * (loss_rate + constant[1])
+    if likelihood.dispersion and likelihood.dispersion.prior is not None:
         # Integrating the coefficients out leaves their determinant, which grows with the curvature.
-        growth = sums[6] / sums[2]
-        gradient, observed = gradient + slope - objective.dim * growth / 2, observed + bend
+        gradient -= objective.dim / 2 * curvature_rate / curvature
+    observed = stride * (loss_second + constant[2])
     expected = 2 * stride * count * family.typical_share(tally / count) ** 2
-    return _Slopes(gradient, observed, expected, stride * rows.outward(cross)[:, 0])
+    return _Derivatives(gradient, observed, expected, stride * rows.outward(cross)[:, 0])
 
 
-def _step(dispersion: Dispersion, value: float, slopes: _Slopes) -> float:
-    """Newton's near the mode, and else Fisher's scoring; within the limits."""
-    if abs(slopes.gradient) < 0.2 * slopes.observed:
-        step = slopes.gradient / slopes.observed
-    else:
-        step = min(dispersion.step(slopes.gradient, slopes.expected), 2.0)
-    return float(np.clip(step, dispersion.low - value, dispersion.high - value))
-
-
-def first_guess(
-    objective: Regression, solver: Factoring, settings: Settings
-) -> tuple[Array, float, Warm | None]:
-    """Coefficients and a dispersion near the mode, from samples of the rows and no Hessian."""
-    dispersion, stride = objective.likelihood.dispersion, 1 + objective.rows.n // _SAMPLE
-    assert dispersion is not None
-    theta, value = objective.start() if settings.start is None else settings.start, dispersion.start
-    theta, steering = solver.first_guess(objective, theta, Search(1.0))
-    if steering is None:
-        return theta, value, None
-    for _ in range(8):
-        value += (step := _step(dispersion, value, _slopes(objective, theta, value, stride)))
-        if not abs(step) > 0.03:
-            break
-    if not math.isfinite(value):
-        return theta, dispersion.start, None
-    given = objective.at(np.array([value]))
-    theta, steering = solver.first_guess(given, theta, Search(1.0))
-    mode = solver.refine(given, theta, steering.factor if steering else None, 3.0)
-    value += _step(dispersion, value, _slopes(objective, mode.theta, value))
-    return mode.theta, value, Warm(mode.factor)
-
-
-def is_served(objective: Regression, tol: float) -> bool:
-    """Whether the joint mode is what was asked for, or is likely to do as well."""
+def is_joint_mode_enough(objective: Regression, tol: float) -> bool:
+    """Whether the joint mode is what was asked for, or does as well."""
     dispersion = objective.likelihood.dispersion
     if dispersion is None or objective.terms.hyperparameters or objective.levels:
         return False
     return dispersion.prior is None or objective.dim < tol * objective.rows.n
 
 
-def fit_joint_mode(objective: Regression, solver: Factoring, settings: Settings) -> Fit | None:
-    """The fit; None if the dispersion has a prior, and proves too uncertain for a Gaussian."""
-    dispersion, tol = objective.likelihood.dispersion, settings.tol
-    assert dispersion is not None
-    (theta, value, warm), low, high = first_guess(objective, solver, settings), -np.inf, np.inf
-    for left in reversed(range(settings.max_iter or _MOST_ROUNDS)):
-        quiet = replace(settings, start=theta, max_iter=None, report=lambda _: None)
-        fit, warm = laplace(objective.at(np.array([value])), solver, quiet, warm)
-        slopes = _slopes(objective, fit.mean, value)
-        drift = -fit.form.solve(slopes.cross)  # how the mode follows the dispersion
-        information = slopes.observed + drift @ slopes.cross
-        step = _step(dispersion, value, slopes._replace(observed=information))
-        # The sds change with the dispersion at most in proportion; the rest is second order.
-        distance = max(abs(step), step**2 * math.sqrt(abs(information)))
-        settings.report(distance)
-        if distance <= tol / 2 or not left:
-            break
-        low, high = (value, high) if step > 0 else (low, value)
-        if not low < value + step < high or (abs(step) > (high - low) / 2 and abs(step) > 0.2):
-            step = (low + high) / 2 - value
-        theta, value = fit.mean + drift * step * (abs(step) < 0.2), value + step
+class JointEvidence(EvidenceByPasses):
+    """The log posterior at the coefficients' mode, as a function of the dispersion."""
 
-    inside = dispersion.low < value + step < dispersion.high and information > 0.02
-    sd, values = information**-0.5 if inside else 0.0, np.array([value + step])
-    draws, evidence = values[None], math.nan
-    if dispersion.prior is not None:
-        if not 0 < sd < math.sqrt(tol):
-            return None
-        draws = values + sd * normal_points(1, 1)
-        evidence = fit.log_evidence + dispersion.log_prior(value)[0] + slopes.gradient * step / 2
-        evidence += LOG_2PI / 2 + math.log(sd)
-    return replace(
-        fit,
-        mean=fit.mean + drift * step,
-        form=updated(fit.form, sd * drift[:, None], np.eye(1)),
-        log_evidence=evidence,
-        converged=fit.converged and distance <= tol / 2,
-        notes=limit_notes((dispersion,), values),
-        hyper=Hyper([dispersion.name], dispersion.natural(values), dispersion.natural(draws)),
-    )
+    maximises_jointly = True
+    solver: Factoring
+
+    def __init__(self, objective: Regression, solver: Factoring, settings: Settings) -> None:
+        super().__init__(objective, solver, laplace, settings)
+
+    def _scoring(self, x: Array, derivatives: _Derivatives) -> Scoring:
+        """For Newton's step near the mode, and else for Fisher's."""
+        gradient, observed, expected, _ = derivatives
+        near = abs(gradient) < 0.2 * observed
+        information = observed if near else dispersion_information(expected, gradient)
+        score = Score(*np.array([[gradient], [information], [1.0], [0.0]]))
+        return scoring(self.table, x, score, 0)
+
+    def _stepped(self, x: Array, theta: Array, stride: int) -> Array:
+        found = self._scoring(x, _derivatives(self.objective, theta, x[0], stride))
+        step = np.nan_to_num(np.minimum(found.gain * found.gradient, 2.0))
+        return np.clip(x + step, self.table.low, self.table.high)
+
+    def first(self) -> Trial:
+        """At a guess from samples of the rows, which takes no Hessian of all of them."""
+        objective = self.objective
+        x = self.table.start
+        theta = objective.start() if self.settings.start is None else self.settings.start
+        theta, steering = self.solver.first_guess(objective, theta)
+        if steering is None:
+            return self._trial_at(x, theta, None)
+        for _ in range(8):
+            before = x
+            x = self._stepped(x, theta, 1 + objective.rows.n // _SAMPLE)
+            if abs(x - before) <= 0.03:
+                break
+        given = objective.at(x)
+        theta, steering = self.solver.first_guess(given, theta)
+        mode = self.solver.refine(given, theta, steering.factor if steering else None, 3.0)
+        return self._trial_at(self._stepped(x, mode.theta, 1), mode.theta, Warm(mode.factor))
+
+    def _trial_at(self, x: Array, start: Array, warm: Warm | None) -> Trial:
+        tol = self.settings.tol
+        solved = self.solve(self.objective.at(x), start, warm, tol)
+        fit = solved.fit
+        derivatives = _derivatives(self.objective, fit.mean, x[0])
+        mean_rates = -fit.form.solve(derivatives.cross)
+        profiled = derivatives.observed + mean_rates @ derivatives.cross
+        found = self._scoring(x, derivatives._replace(observed=profiled))
+        value = fit.log_evidence + found.log_prior
+        if not self.table.density[0]:
+            value += fit.form.log_det / 2
+        # The curvature is exact, so Newton's last step may be most of an sd. But the coefficients'
+        # sds change with the dispersion up to in proportion, and they get no such step.
+        leverage = 30 * np.maximum(1.0, 0.6 * tol * np.sqrt(found.information))
+        curvature = profiled + float(log_hyperprior(self.table, x)[2, 0])
+        state = _State(found, solved, curvature, mean_rates)
+        return Trial(x, value, self.value_error(0.0), 0.0, found.gradient, leverage, state)
+
+    def _evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
+        fit, warm = near.state.solved
+        step = x[0] - near.x[0]
+        start = fit.mean + step * near.state.mean_rates if abs(step) < 0.2 else fit.mean
+        return self._trial_at(x, start, warm)
+
+    def curvature(self, trial: Trial) -> tuple[Array, Array]:
+        """From the derivatives that the trial took."""
+        return np.array([[trial.state.curvature]]), trial.state.mean_rates[:, None]

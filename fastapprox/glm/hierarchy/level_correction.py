@@ -16,43 +16,45 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
-from fastapprox.glm.fitting.ep import ep
-from fastapprox.glm.hierarchy.evidence import Correction, Evidence
+from fastapprox.glm.hierarchy.evidence import Evidence
+from fastapprox.glm.hierarchy.peak import Correction
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.likelihoods.pointwise import cavity
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
-from fastapprox.inference.model import Fit
-from fastapprox.priors.hyperparameters import Scale
+from fastapprox.optimize.ascent import Trial
 
 _NODES = 16
 
 
-def _level_intercepts(objective: Regression) -> Iterator[Array]:
-    """For each learned group effect that is 1 in every row, its positions."""
+def _skewed_intercepts(objective: Regression, variances: Array) -> Iterator[Array]:
+    """The positions of each group effect that is 1 in every row, and is worth correcting.
+
+    ``variances`` are given all other coefficients. Against exact quadrature, the bias in a log sd
+    grows about as their fourth power, and that sd is known to one over the root of the levels.
+    """
     rows = objective.rows
+    least = 0.5 + rows.n / 1e5  # the cost grows with the rows
     for term in objective.terms.terms:
-        scales = [each for each in term.hyperparameters if isinstance(each, Scale)]
-        for effect in (effect for effect, scale in enumerate(scales) if not scale.empirical):
-            picks = np.zeros(rows.p)
-            picks[positions := term.positions[effect :: len(scales)]] = 1
-            if not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks)):
-                yield positions
+        if not (term.is_group_term and term.level_covariance):
+            continue
+        for positions in term.positions.reshape(-1, term.level_covariance.effects).T:
+            if variances[positions].mean() ** 4 * len(positions) ** 0.5 > least:
+                picks = np.zeros(rows.p)
+                picks[positions] = 1
+                if not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks)):
+                    yield positions
 
 
-def correction_for(evidence: Evidence, fit: Fit) -> Correction | None:
+def correction_for(evidence: Evidence, best: Trial) -> Correction | None:
     """None unless the method is EP, and this could move a group sd by enough to pay for it."""
     objective = evidence.objective
-    if evidence.method is not ep or not objective.levels:
+    if evidence.method != "ep" or not objective.levels or objective.prior.sd is None:
         return None
-    # The bias in a log sd grows about as the fourth power of the levels' variance.
-    variances, least = 1 / fit.form.precision_diagonal(), 0.5 + objective.rows.n / 1e5
-    blocks = [
-        at
-        for at in _level_intercepts(objective)
-        if variances[at].mean() ** 4 * len(at) ** 0.5 > least
-    ]
-    return (lambda x, solved: _correction(objective.at(x), solved, blocks)) if blocks else None
+    variances = 1 / evidence.solved(best).fit.form.precision_diagonal()
+    if not (blocks := list(_skewed_intercepts(objective, variances))):
+        return None
+    return lambda trial: _correction(objective.at(trial.x), evidence.solved(trial), blocks)
 
 
 def _correction(objective: Regression, solved: Solved, blocks: Sequence[Array]) -> float:

@@ -11,7 +11,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.target import Points, Target
 from fastapprox.priors.dispersion import integrable
 from fastapprox.priors.hyper import Hyper
-from fastapprox.priors.hyperparameters import log_hyperprior
+from fastapprox.priors.hyperparameters import central_values, log_hyperprior, table_of
 from fastapprox.priors.prior import GaussianPrior
 
 _FEW_SPARE = 10  # rows for each coefficient, below which the noise's sd is very uncertain
@@ -31,8 +31,9 @@ class Joint(Target):
         self._sampled = np.array([integrable(each) for each in everything])
         self.hyper_names = tuple(each.name for each in everything if integrable(each))
         count, self.size = len(self.hyper_names), objective.dim + len(self.hyper_names)
-        own = slice(-len(everything), None)  # an update shows an earlier fit's first
-        self._reference = objective.unconstrained(hyper.mean[own])
+        self._table = table_of(everything)
+        draws = objective.unconstrained_draws(hyper)
+        self._reference = central_values(self._table, draws)
 
         objective = condensed(objective) if objective.likelihood.family.quadratic else objective
         self._objective = given = objective.at(self._reference)
@@ -55,10 +56,7 @@ class Joint(Target):
             theta = self._between.from_user(q._theta)
             self._scaling = NoiseScaling(given, theta, self._to_white)
 
-        draws = np.array(
-            [objective.unconstrained(x[own]) for x in hyper.sample(64 + 8 * count, rng)]
-        )
-        spread = np.cov(draws[:, self._sampled].T).reshape(count, count)
+        spread = np.cov(draws[:, self._sampled].T, ddof=0).reshape(count, count)
         # Where the fit gives no spread, that of a normal sample's log sd is a start.
         spread += np.diag(np.where(spread.diagonal() > 1e-20, 1e-3 * spread.diagonal(), 0.5 / n))
         self._hyper_root = np.eye(len(everything))[:, self._sampled] @ np.linalg.cholesky(spread)
@@ -105,7 +103,7 @@ class Joint(Target):
         theta = self._between.from_user(self._whitening.color(white) + self._q._theta[:, None])
         parts = [move.apply(theta, values) for move in self._moves]
 
-        log_prior, slope, _ = log_hyperprior(objective.hyperparameters, values)
+        log_prior, slope, _ = log_hyperprior(self._table, values)
         loss, pulls = self._likelihood_at(theta, values, by_values := -slope)
         penalties, prior_pulls = self._prior.penalty(theta.T)
         loss, pulls = loss + penalties - log_prior.sum(0), pulls + prior_pulls.T

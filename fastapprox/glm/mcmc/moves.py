@@ -21,11 +21,11 @@ from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.mcmc.targets import rough_settings
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver
+from fastapprox.priors.level_covariance import LevelCovariance
 from fastapprox.priors.levels import Effects, Levels
 from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import Fixed, PriorTerm
+from fastapprox.priors.terms import PriorTerm
 
-_PINNED = 1e-5  # the prior sd that holds a coefficient in place, in its posterior sds
 _CONFOUNDED = 2.0  # a level's variance over that given the finer terms, above which they follow
 
 
@@ -37,16 +37,19 @@ class Move:
     ----------
     block : ndarray of shape (effects, levels)
         Its positions among the coefficients.
+    units : ndarray of shape (effects, levels, 1)
+        In which ``levels`` sees them.
     own : ndarray
         Those of its hyperparameters, among all.
     levels : Levels
     forms : tuple of Form
-        The covariance with the coarser terms pinned, and with this one too. Empty if none follows.
+        The covariance with the coarser terms held, and with this one too. Empty if none follows.
     finer : ndarray of shape (dim, 1)
         Marks the coefficients that follow.
     """
 
     block: Array
+    units: Array
     own: Array
     levels: Levels
     forms: tuple[Form, ...]
@@ -55,7 +58,10 @@ class Move:
     def apply(self, theta: Array, values: Array) -> Effects:
         """Move ``theta`` (dim, chains) in place."""
         before = theta[self.block]
-        effects = self.levels.at(before, values[self.own])
+        effects = self.levels.at(before / self.units, values[self.own])
+        effects = effects._replace(
+            values=effects.values * self.units, pull=effects.pull / self.units
+        )
         if self.forms:
             change = np.zeros(theta.shape)
             change[self.block] = effects.values - before
@@ -69,51 +75,64 @@ class Move:
         if self.forms:
             solved = self.finer * self.forms[1].solve(self.finer * gradient)
             followed = self.forms[0].times(solved)[self.block]
-        by_reference, by_own = effects.pull_back(gradient[self.block] - followed)
-        gradient[self.block] = by_reference + followed
+        by_reference, by_own = effects.pull_back((gradient[self.block] - followed) * self.units)
+        gradient[self.block] = by_reference / self.units + followed
         by_values[self.own] += by_own
 
 
-def _coupled_root(term: Any, predictors: int, values: Array) -> Array:
-    """The root of the covariance of a level's effects in all the linear predictors."""
-    root = term.root(values)
-    return root if predictors == 1 else np.kron(np.linalg.cholesky(coupling(predictors)), root)
+def _coupled_roots(
+    covariance: LevelCovariance, predictors: int, values: Array
+) -> tuple[Array, Array]:
+    """As `LevelCovariance.root_and_derivatives`, for a level's effects in all linear predictors."""
+    root, derivatives = covariance.root_and_derivatives(values)
+    if predictors == 1:
+        return root, derivatives
+    coupled = np.linalg.cholesky(coupling(predictors))
+    return np.kron(coupled, root), np.kron(coupled, derivatives)
 
 
-def _pinned(objective: Regression, values: Array, free: list[PriorTerm], q: Gaussian) -> Form:
+def _given_others(objective: Regression, free: list[PriorTerm], q: Gaussian) -> Form:
     """Laplace's covariance, with the coefficients of all other terms held at the mean of ``q``."""
-    terms, kept, sd = [], [], _PINNED * np.sqrt(1 / q._form.precision_diagonal())
-    for term, own in objective.terms.split(values):
-        held = Fixed(term.positions, np.zeros(len(term.positions)), sd[term.positions])
-        terms.append(term if term in free else held)
-        kept += own.tolist() * (term in free)
-    prior = Prior(tuple(terms), objective.predictors).at(np.array(kept))
-    mean = q._theta.reshape(objective.predictors, -1).copy()
-    for term in free:
-        mean[:, term.positions] = 0
-    pinned = replace(objective, prior=replace(prior, mean=mean.ravel()), terms=Prior(()))
+    columns = np.setdiff1d(range(objective.rows.p), np.hstack([term.positions for term in free]))
+    held = (columns[:, None] + np.arange(0, objective.dim, objective.rows.p)).ravel()
+    prior = objective.prior.holding(
+        held, q._theta[held], q._form.precision_diagonal()[held] ** -0.5
+    )
+    holding = replace(objective, prior=prior, terms=Prior(()))
     settings = rough_settings(q._theta)
-    return choose_solver(pinned, "laplace", settings).run(laplace, pinned, settings, None).fit.form
+    solver = choose_solver(holding, "laplace", settings)
+    return solver.run(laplace, holding, settings, None).fit.form
 
 
 def moves_of(objective: Regression, values: Array, q: Gaussian) -> Iterator[Move]:
     """For each term whose hyperparameters have a prior; ``q`` is the fit under these ``values``."""
-    m, found = objective.predictors, []
+    m = objective.predictors
+    found = []
     for term, own in objective.terms.split(np.arange(len(values))):
-        if len(own) and all(each.prior is not None for each in term.hyperparameters):
-            block = term.positions.reshape(-1, len(_coupled_root(term, 1, values[own])))
+        if term.level_covariance and all(each.prior is not None for each in term.hyperparameters):
+            block = term.positions.reshape(-1, term.level_covariance.effects)
             found.append((term, own, np.hstack([block + k * objective.rows.p for k in range(m)])))
     found.sort(key=lambda each: len(each[2]))
     terms = [term for term, _, _ in found]
-    forms = [_pinned(objective, values, terms[i:], q) for i in range(len(terms))]
+    forms = [_given_others(objective, terms[i:], q) for i in range(len(terms))]
     for i, (term, own, block) in enumerate(found):
-        (levels, size), form, finer = block.shape, forms[i], np.zeros((q.dim, 1))
+        levels, size = block.shape
+        form = forms[i]
         pairs = block.repeat(size, 1).ravel(), np.tile(block, size).ravel()
         covariances = form.entries(*pairs).reshape(levels, size, size)
+        finer = np.zeros((q.dim, 1))
         for _, _, later in found[i + 1 :]:
             finer[later] = 1
         inflation = covariances.diagonal(0, 1, 2) * form.precision_diagonal()[block]
         follow = finer.any() and inflation.max() > _CONFOUNDED and not form.row_variance_error
-        root = partial(_coupled_root, term, m)
-        scaled = Levels(root, values[own], q._theta[block], covariances)
-        yield Move(block.T, own, scaled, tuple(forms[i : i + 2]) if follow else (), finer)
+
+        assert term.level_covariance is not None
+        units = np.tile(
+            np.broadcast_to(term.level_covariance.units, term.positions.shape).reshape(levels, -1),
+            m,
+        )
+        covariances /= units[:, None] * units[:, :, None]
+        roots = partial(_coupled_roots, term.level_covariance, m)
+        scaled = Levels(roots, values[own], q._theta[block] / units, covariances)
+        following = tuple(forms[i : i + 2]) if follow else ()
+        yield Move(block.T, units.T[..., None], own, scaled, following, finer)

@@ -24,6 +24,7 @@ from fastapprox.inference.settings import AUTO_FULL, Settings
 from fastapprox.kernels.runtime.threads import limit_blas
 from fastapprox.priors.default_scale import is_default_alone
 from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.hyperparameters import table_of
 from fastapprox.priors.prior import Prior
 
 _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
@@ -144,7 +145,7 @@ def _with_scales(fit: Fit, found: _Found) -> Fit:
         prior=as_used(objective.prior_at(found.values), objective.width),
         hyper=Hyper([each.name for each in hyperparameters], scales, scales[None]),
         converged=fit.converged and found.converged,
-        notes=(*limit_notes(hyperparameters, found.values), *fit.notes),
+        notes=(*limit_notes(hyperparameters, table_of(hyperparameters), found.values), *fit.notes),
         warnings=(*fit.warnings, doubt) if doubt else fit.warnings,
     )
 

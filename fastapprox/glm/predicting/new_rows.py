@@ -11,8 +11,9 @@ from fastapprox.design.inputs import refuse_non_finite
 from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.exchangeable import coupling
-from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.groups import NewLevel, correlation_names, sd_names
 from fastapprox.inference.cases import Parameters
+from fastapprox.priors.level_covariance import covariance_from
 from fastapprox.tabular.groups import GroupTerm
 
 
@@ -34,25 +35,29 @@ class NewLevels(NamedTuple):
     codes: Array
     values: Array
 
+    def covariances(self, parameters: Parameters) -> Array:
+        """Of one level's effects under each draw of the hyperparameters: (draws, effects, effects).
+
+        If those were not learned, the first axis has one entry.
+        """
+        hyper = parameters.hyper
+        if not hyper.keys() >= set(sd_names(self.term)):
+            return self.prior.covariance[None]
+        sds = np.transpose([hyper[name] for name in sd_names(self.term)])
+        correlations = np.transpose([hyper[name] for name in correlation_names(self.term)])
+        return covariance_from(sds, correlations)
+
     def draw(self, parameters: Parameters, predictors: int) -> Array:
-        """Of shape (levels, effects, predictors, draws), each under its own draw of the sds."""
-        if parameters.rng is None:
-            return np.tile(self.prior.mean[None, :, None, None], (predictors, parameters.draws))
-        levels, q = (
-            min(self.codes.max() + 1, parameters.levels or len(self.codes)),
-            len(self.prior.mean),
-        )
+        """Of shape (levels, effects, predictors, draws), each under its own covariance."""
+        levels = min(self.codes.max() + 1, parameters.levels or len(self.codes))
+        q = len(self.prior.mean)
         check_size((levels, q * predictors * parameters.draws), "New levels", "Pass fewer.")
-        variances, axes = np.linalg.eigh(self.prior.covariance)
         white = parameters.rng.standard_normal((levels, q, predictors, parameters.draws))
         if predictors > 1:
             white = np.linalg.cholesky(coupling(predictors)) @ white
-        effects = np.einsum("ab,lbms->lams", axes * np.sqrt(np.maximum(variances, 0)), white)
-        for k, component in enumerate(self.term.components):
-            sds, variance = parameters.hyper.get(f"sd({component})"), self.prior.covariance[k, k]
-            if sds is not None and variance > 0:
-                effects[:, k] *= sds / np.sqrt(variance)
-        return effects + self.prior.mean[:, None, None]
+        variances, axes = np.linalg.eigh(self.covariances(parameters))
+        roots = axes * np.sqrt(np.maximum(variances, 0))[:, None]
+        return np.einsum("sab,lbms->lams", roots, white) + self.prior.mean[:, None, None]
 
 
 class NewRows(NamedTuple):

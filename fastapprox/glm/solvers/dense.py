@@ -10,9 +10,8 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import Gram
 from fastapprox.gaussian.dense import Dense
 from fastapprox.glm.objective import Iterate, Regression
-from fastapprox.glm.solvers.compiled import head_start
 from fastapprox.glm.solvers.newton import Factoring
-from fastapprox.glm.solvers.solver import Factorisation, Search, Steering
+from fastapprox.glm.solvers.solver import Factorisation, Steering, is_sound
 from fastapprox.glm.solvers.subsample import sample_start, sampling_stride
 
 _OVERHEAD = 60_000  # what a pass costs in Python, in entries
@@ -46,14 +45,12 @@ class DenseSolver(Factoring):
             )
         return Gram(rows.d, objective.predictors, np.float32 if single else np.float64)
 
-    def first_guess(
-        self, objective: Regression, theta: Array, search: Search
-    ) -> tuple[Array, Steering | None]:
-        """From a sample of the rows if that is much cheaper than all; else from compiled steps."""
+    def first_guess(self, objective: Regression, theta: Array) -> tuple[Array, Steering | None]:
+        """From a sample of the rows if that is much cheaper than all."""
         cost = self.refresh_cost(objective)
         if self._factor_cost(objective) <= cost / 2 and (stride := sampling_stride(objective)):
             return sample_start(self, objective, theta, stride)
-        return head_start(objective, theta, search), None
+        return theta, None
 
     def factor_at(self, objective: Regression, point: Iterate, tol: float) -> Factorisation | None:
         """Factor the precision at a point that has a Gram matrix; None if it is singular."""
@@ -77,9 +74,8 @@ def _attempt(objective: Regression, lower: Array, curvature: float) -> Factorisa
     except np.linalg.LinAlgError:
         return None
     inflation = form.variances() * diagonal
-    # Sparse sums run over all rows in one line, and so round more.
-    limit = 1e10 if objective.rows.sparse and not objective.proper else 1e12
-    return Factorisation(form, float(inflation.sum()), bool(inflation.max() < limit), curvature)
+    sound = is_sound(objective, form, float(inflation.max()))
+    return Factorisation(form, float(inflation.sum()), sound, curvature)
 
 
 def _factorise(

@@ -51,9 +51,7 @@ class Factoring(Solver):
         """Whether many passes over the rows are worth spending to save one factorisation."""
         return self.refresh_cost(objective) > _SLOW
 
-    def first_guess(
-        self, objective: Regression, theta: Array, search: Search
-    ) -> tuple[Array, Steering | None]:
+    def first_guess(self, objective: Regression, theta: Array) -> tuple[Array, Steering | None]:
         """A better start than ``theta`` and steering from there, where either comes cheaply."""
         return theta, None
 
@@ -68,13 +66,7 @@ class Factoring(Solver):
             theta, steering = start.theta, None
             search = search._replace(most=search.most - start.steps)
         elif near is None:
-            lengths: list[float] = []
-            theta, steering = self.first_guess(
-                objective, theta, search._replace(report=lengths.append)
-            )
-            for length in lengths:
-                search.report(length)
-            search = search._replace(most=search.most - len(lengths))
+            theta, steering = self.first_guess(objective, theta)
         if objective.rows.work < 1e5 and cost < 2:
             search = search._replace(tol=search.tol / 10)  # a step more costs next to nothing
         mode = self.search(objective, theta, steering, search, with_hessian=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
 from fastapprox.glm.objective import Regression
@@ -40,6 +42,21 @@ class Factorisation:
     def variances(self) -> Array:
         """The diagonal of Σ."""
         return self.form.variances()
+
+
+def is_sound(objective: Regression, form: Form, inflation: float) -> bool:
+    """Whether the largest variance inflation in this factor is short of a singular matrix's.
+
+    Group effects whose prior is far wider than what their rows leave are nearly collinear with the
+    intercept. That inflation is expected, and only costs digits.
+    """
+    # Sparse sums run over all rows in one line, and so round more.
+    limit = 1e10 if objective.rows.sparse and not objective.proper else 1e12
+    if inflation < limit or not objective.levels or objective.prior.sd is None:
+        return inflation < limit
+    levels = slice(-objective.levels, None)
+    expected = float(np.max(form.precision_diagonal()[levels] * objective.prior.sd[levels] ** 2))
+    return inflation < min(1e3 * expected, 1e14)
 
 
 class Steering(InverseHessian):

@@ -12,7 +12,7 @@ from fastapprox.gaussian.low_rank import with_precision
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.glm.solvers.newton import Factoring
-from fastapprox.glm.solvers.solver import Factorisation
+from fastapprox.glm.solvers.solver import Factorisation, is_sound
 
 _OVERHEAD = 60_000  # what a pass costs in Python, in entries
 _ENTRY = 15  # multiply-adds of BLAS that take as long as one entry of a pass
@@ -52,17 +52,17 @@ class SparseSolver(Factoring):
         form = Sparse.from_gram(self.pattern, sums, prior, rows.shift)
         outside = Centring(rows.shift).gradient_from_user(prior.outside)
 
-        def attempt(form: Sparse, limit: float) -> Factorisation | None:
+        def attempt(form: Sparse, exact: bool) -> Factorisation | None:
             try:
                 # Pivots show a loss of digits well enough, unless no prior stands behind them.
                 inflation = form.pivot_inflation() if objective.proper else form.inflation()
                 whole = with_precision(form, outside, prior.weights)
             except np.linalg.LinAlgError:
                 return None
-            sound = bool(inflation.max(initial=1) < limit)
+            sound = exact and is_sound(objective, form, float(inflation.max(initial=1)))
             return Factorisation(whole, float(inflation.sum()), sound, curvature)
 
         if not objective.proper:
-            return attempt(form, 1e10)
+            return attempt(form, True)
         # Far from the mode a few rows can swamp the prior; a search may still get past that.
-        return attempt(form, 1e12) or attempt(form.ridged(1e-10), 0)
+        return attempt(form, True) or attempt(form.ridged(1e-10), False)

@@ -84,7 +84,7 @@ def sample_start(
         sample = Regression(Likelihood(rows, family, data, total, share), *parts)
         rough = Search(0.1 * noise if rare is None else 0.2, 30, keep_tau=renew)
         try:
-            start = solver.first_guess(sample, theta, rough) if rare is None else (theta, None)
+            start = solver.first_guess(sample, theta) if rare is None else (theta, None)
             mode = solver.search(sample, *start, rough, with_hessian=False)
         except FitError:  # a sample can be separated or collinear where the whole is not
             return theta, None

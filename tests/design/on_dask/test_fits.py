@@ -7,7 +7,6 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.glm.solvers.dense import DenseSolver
-from fastapprox.glm.solvers.solver import Search
 from tests.design.on_dask.cases import FAMILIES, N, agree, blocks
 from tests.oracles import Oracle, assert_close, simulate
 
@@ -67,7 +66,7 @@ def test_sorted_rows_with_a_rare_outcome_and_feature_start_from_a_sample(convert
 def test_a_sample_of_short_blocks_stands_for_all_rows():
     X, y = simulate("Logistic", 20_000, 12)
     objective = fa.Logistic(da.from_array(X, (64, -1)), y)._objective
-    steering = DenseSolver().first_guess(objective, objective.start(), Search(0.01))[1]
+    steering = DenseSolver().first_guess(objective, objective.start())[1]
     expected = fa.laplace(fa.Logistic(X, y)).sd ** 2
     np.testing.assert_allclose(steering.factor.variances[1:], expected[1:], 0.3)
 

@@ -1,0 +1,58 @@
+"""A compiled fit under a prior that is known."""
+
+import math
+
+import numpy as np
+
+from fastapprox._errors import FitError
+from fastapprox._types import Array
+from fastapprox.gaussian.dense import Dense
+from fastapprox.glm.compiled.layout import Layout, Structure
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.kernels import quadrature
+from fastapprox.kernels.engine import entries, sweeps
+from fastapprox.kernels.engine.design import Prior
+from fastapprox.kernels.engine.entries import Part, Result
+from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites
+
+_MOST_SWEEPS = 60
+_FINER = 100  # than tol, for the mode: a step more costs next to nothing
+
+
+def swept(
+    part: Part, values: Array, near: Sites, tol: float, method: str, most: int | None = None
+) -> tuple[Result, Array]:
+    """The fit by VI or EP, and each sweep's distance from it."""
+    distances = np.full(min(most or _MOST_SWEEPS, _MOST_SWEEPS), np.nan)
+    kind = sweeps.Method(sweeps.EP if method == "ep" else sweeps.VI, quadrature.rules())
+    return entries.by_sweeps(part, values, near, tol, kind, distances), distances
+
+
+def fit_plain(objective: Regression, structure: Structure, method: str, settings: Settings) -> Fit:
+    """By the method of this name. All coefficients are the core's, in their own order."""
+    plan = Plan(0, False, False, objective.likelihood.family.quadratic, False)
+    (part,) = Layout.whole(objective, structure, plan).parts
+    design, link, terms, _ = part
+    prior = Prior(np.empty((0, 0)), terms.known_precision, terms.known_mean)
+    start = objective.start() if settings.start is None else settings.start.copy()
+    is_laplace = method == "laplace"
+    tol = settings.tol / _FINER if is_laplace else 0.01
+    distances = np.empty(min((is_laplace and settings.max_iter) or MOST_STEPS, MOST_STEPS))
+    sites, steps, loss = entries.mode_alone(design, prior, link, plan, start, tol, distances)
+    if not steps:
+        raise FitError("The kernels found no mode.")
+    distances = distances[:steps]
+
+    if not is_laplace:
+        result, distances = swept(part, np.empty(0), sites, settings.tol, method, settings.max_iter)
+        if not math.isfinite(result.sums.log_evidence):
+            raise FitError("The kernels' sweeps did not settle.")
+        sites = result.sites
+        loss = -result.sums.log_evidence - result.factor.log_det / 2
+        distances = distances[~np.isnan(distances)]
+    for distance in distances.tolist():
+        settings.report(distance)
+    form = Dense.from_precision(entries.precision(design, prior, sites.tau).core)
+    return Fit(sites.w, form, objective.log_integral(loss, form), True)

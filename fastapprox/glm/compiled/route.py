@@ -1,0 +1,59 @@
+"""Which fits are compiled: those that the kernels serve, and are predicted to make faster."""
+
+from fastapprox._errors import FitError
+from fastapprox.glm.compiled.evidence import CompiledEvidence
+from fastapprox.glm.compiled.layout import Structure
+from fastapprox.glm.compiled.plain import fit_plain
+from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+
+# Times are in nanoseconds, for one factorisation and one pass over the rows.
+_PYTHON = 2.5e5  # what passes spend outside their kernels, in a step of Newton's method
+_PYTHON_IN_A_TRIAL = 1.5e6  # and in a sweep, or a step of a fit that learns something
+_ROW_BY_PASSES = 100  # a row's own time there, if it has group effects
+
+
+def _is_served(objective: Regression, settings: Settings) -> bool:
+    """Whether the loss is convex in one linear predictor, in memory, under a Gaussian prior."""
+    family = objective.likelihood.family
+    plain = type(objective) is Regression and family.predictors == 1 and family.convex
+    exact = settings.covariance in ("auto", "full") and settings.draws is None
+    return plain and exact and objective.rows.in_memory and not objective.terms.spiked
+
+
+def _is_faster(objective: Regression, structure: Structure, method: str) -> bool:
+    """The kernels have one thread and a dense core, where passes have tuned and threaded ones."""
+    n = objective.rows.n
+    sparse = structure.sparse_slots
+    dense = objective.rows.p - objective.levels
+    leading = structure.leading.size
+    core = objective.dim - leading
+    row = 20 + dense + dense**2 / 16 + sparse * (sparse + dense)
+    compiled = n * row + leading * core**2 / 8 + core**3 / 3
+    if method == "laplace" and not objective.hyperparameters:
+        return compiled < _PYTHON
+    # Sweeps spend most of their time on quadrature, which passes share among threads.
+    scales = sparse > 0 and method == "laplace"
+    return compiled < _PYTHON_IN_A_TRIAL + scales * n * (_ROW_BY_PASSES + dense**2 / 8)
+
+
+def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit | None:
+    """The fit, or None where passes over the rows are to make it.
+
+    That includes every problem on which the kernels fail. Passes then either succeed, with their
+    further safeguards, or name the cause.
+    """
+    structure = Structure.of(objective) if _is_served(objective, settings) else None
+    if objective.likelihood.family.quadratic:
+        method = "laplace"
+    if structure is None or not _is_faster(objective, structure, method):
+        return None
+    try:
+        if not objective.hyperparameters:
+            return fit_plain(objective, structure, method, settings)
+        fit = fit_hierarchical(CompiledEvidence(objective, structure, method, settings))
+    except FitError:
+        return None
+    return fit if fit.converged or settings.max_iter else None

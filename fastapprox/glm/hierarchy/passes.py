@@ -1,0 +1,175 @@
+"""The evidence by passes over the rows, for any storage, form and prior.
+
+VI's and EP's evidences are stationary in everything that the fit chose, so their gradient is that
+of the expected log prior. Laplace's is not: its curvature moves with the mode, which adds a term.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._errors import FitError
+from fastapprox._types import Array
+from fastapprox.glm.fitting.least_squares import least_squares
+from fastapprox.glm.fitting.spike_slab import solve
+from fastapprox.glm.fitting.vi import is_sampled
+from fastapprox.glm.hierarchy.dispersion_score import dispersion_score
+from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.solver import Method, Solved, Solver, Warm
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.kernels.hyper.scoring import (
+    Scoring,
+    scored_step,
+    scoring,
+)
+from fastapprox.optimize.ascent import Trial
+from fastapprox.priors.hyperparameters import joined_scores, log_hyperprior
+from fastapprox.priors.terms import Moments
+
+# A second mode is sought if the noise's sd is over 0.8 of its first guess, from a fifth of it.
+_NOISY = math.log(0.8)
+_QUIETER = math.log(5)
+_SECOND_MODE_SWEEPS = 100
+
+
+class State(NamedTuple):
+    """What a trial leaves."""
+
+    scoring: Scoring
+    solved: Solved
+
+
+def _is_noisy(fit: Fit) -> bool:
+    return fit.log_evidence_se != 0 or fit.form.row_variance_error > 0
+
+
+def log_det_gradient(objective: Regression, fit: Fit) -> Array:
+    """The gradient of ½ log det P in the point at which Laplace's curvature is taken."""
+    variances = fit.form.row_variances(objective.rows, objective.predictors)
+    return objective.likelihood.log_det_gradient(fit.mean, variances)
+
+
+class EvidenceByPasses(Evidence):
+    """Each trial applies ``function``, which is that of the method, with this solver."""
+
+    def __init__(
+        self,
+        objective: Regression,
+        solver: Solver,
+        function: Method,
+        settings: Settings,
+        held: Array = NONE_HELD,
+    ) -> None:
+        method = "laplace" if function is least_squares else function.__name__
+        super().__init__(objective, method, settings, held)
+        self.solver = solver
+        self.function = function
+        self.smooth = solver.exact and not (method == "vi" and is_sampled(objective, settings))
+
+    def solve(
+        self,
+        objective: Regression,
+        start: Array | None,
+        warm: Warm | None,
+        tol: float,
+        most: int | None = None,
+    ) -> Solved:
+        """One unreported fit."""
+        quiet = replace(self.settings, start=start, tol=tol, max_iter=most, report=lambda _: None)
+        return solve(self.function, objective, self.solver, quiet, warm)
+
+    def first(self) -> Trial:
+        """The trial at the hyperparameters' first guesses."""
+        x = self.table.start
+        tol = self.settings.tol
+        solved = self.solve(self.objective.at(x), self.settings.start, None, tol)
+        # How accurate that is depends on the sensitivity, which was not yet known.
+        return self._trial(x, solved, tol)._replace(accuracy=math.inf)
+
+    def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
+        """See `ascent.Function`."""
+        try:
+            return self._evaluate(x, near, accuracy)
+        except FitError:
+            return near._replace(x=x, value=math.nan)
+
+    def _evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
+        before, warm = near.state.solved
+        tol = self.fit_tolerance(near, accuracy)
+        trial = self._trial(x, self.solve(self.objective.at(x), before.mean, warm, tol), accuracy)
+        if self.solver.correlated or _is_noisy(before) or (x == near.x).all():
+            return trial
+        # Sds that ignore correlations understate the leverage, which shows in how the means moved.
+        seen = before.form.distance(self.mean(trial) - before.mean) / abs(x - near.x).max()
+        return trial._replace(leverage=trial.leverage.clip(seen))
+
+    def _trial(self, values: Array, solved: Solved, accuracy: float) -> Trial:
+        shift = np.zeros(1)
+        if self.method == "laplace" and self.function is not least_squares:
+            objective = self.objective.at(values)
+            gradient = log_det_gradient(objective, solved.fit)
+            shift = self.solver.newton_step(objective, solved.fit, gradient)
+        found = self.scored(values, solved, shift)
+        value = solved.fit.log_evidence + found.log_prior
+        error = 3 * solved.fit.log_evidence_se + self.value_error(accuracy)
+        state = State(found, solved)
+        return Trial(values, value, error, accuracy, found.gradient, found.leverage, state)
+
+    def scored(self, values: Array, solved: Solved, shift: Array) -> Scoring:
+        """For a fit whose mode, were the determinant counted, would be ``shift`` less."""
+        objective = self.objective
+        fit, warm = solved
+        corrected = fit.mean - 2 * shift
+        moments = Moments(fit.mean, fit.form, corrected, objective.predictors, objective.rows.n)
+        scores = [objective.terms.score(values, moments)]
+        if objective.likelihood.dispersion:
+            likelihood = objective.likelihood.at(values[-1])
+            scores.append(dispersion_score(likelihood, self.method, fit, shift, warm.sites()))
+        levels = objective.levels if len(self.held) else 0
+        return scoring(self.table, values, joined_scores(scores), levels)
+
+    def precondition(self, trial: Trial, gradient: Array) -> Array:
+        """Fisher's scoring step."""
+        return scored_step(trial.state.scoring, gradient)
+
+    def other_start(self, best: Trial) -> Trial | None:
+        """Under spikes, with few rows, noise can stand in for many slopes that are not zero."""
+        objective = self.objective
+        noise = objective.likelihood.dispersion
+        if not (noise and objective.terms.spiked and objective.rows.n < 2 * objective.dim):
+            return None
+        if best.x[-1] <= noise.start + _NOISY:
+            return None
+        x = np.append(best.x[:-1], max(best.x[-1] - _QUIETER, noise.low))
+        tol = 100 * self.settings.tol
+        with suppress(FitError):
+            solved = self.solve(objective.at(x), None, None, tol, _SECOND_MODE_SWEEPS)
+            if (
+                solved.fit.converged
+                and (trial := self._trial(x, solved, tol)).value > best.value + 1
+            ):
+                return trial
+        return None
+
+    def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
+        """With the gradient and the scoring of ``near``."""
+        solved = self.solve(self.objective.at(x), guess, near.state.solved.warm, tol)
+        value = solved.fit.log_evidence + log_hyperprior(self.table, x)[0].sum()
+        return near._replace(x=x, value=value, state=State(near.state.scoring, solved))
+
+    def mean(self, trial: Trial) -> Array:
+        """That of a trial's fit."""
+        return trial.state.solved.fit.mean
+
+    def solved(self, trial: Trial) -> Solved:
+        """A trial's fit."""
+        return trial.state.solved
+
+    def is_noisy(self, trial: Trial) -> bool:
+        """Whether a trial's fit rests on random draws, or on points that stand for them."""
+        return _is_noisy(trial.state.solved.fit)

@@ -1,0 +1,1 @@
+"""A whole regression in compiled code, for problems that are small or have one large factor."""

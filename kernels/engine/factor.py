@@ -1,0 +1,251 @@
+"""The precision P = prior + Zᵀ diag(τ) Z, and its inverse by block elimination.
+
+    P = [ A  Bᵀ ]     A is block diagonal, with a block for each level of the leading factor.
+        [ B  C  ]     B and C are dense.
+
+Eliminating the levels leaves the core's Schur complement S = C - B A⁻¹ Bᵀ, as in MixedModels.jl.
+With R = B A⁻¹,
+
+    P⁻¹ = [ A⁻¹ + Rᵀ S⁻¹ R   -Rᵀ S⁻¹ ]
+          [ -S⁻¹ R            S⁻¹    ].
+
+To hold the core's last coefficients is to invert only the leading block of S, which is that of the
+free ones.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.engine.design import Design, Prior
+from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.vectors import (
+    add_multiple,
+    add_product,
+    dot,
+    inverse,
+    matrix_times,
+    product,
+    sum_of_logs,
+)
+
+# A pivot that is smaller than these shares of its entries of S and of C has lost too many digits.
+# The second is met where a group sd is a million times the noise.
+_LEAST_OF_SCHUR = 1e-9
+_LEAST_OF_CORE = 1e-14
+
+
+class Blocks(NamedTuple):
+    """A symmetric matrix with the pattern of P.
+
+    Attributes
+    ----------
+    panel : ndarray of shape (effects + core, effects, levels)
+        A's blocks, and below them B. Its first axis is indexed by place.
+    core : ndarray
+        C. For a precision, only its lower triangle.
+    """
+
+    panel: Array
+    core: Array
+
+
+class Elimination(NamedTuple):
+    """P with the levels eliminated.
+
+    Attributes
+    ----------
+    panel : ndarray
+        A⁻¹, and below it R.
+    schur : ndarray
+        The lower triangle of S.
+    diagonal : ndarray
+        That of C.
+    log_det : float
+        Of A.
+    """
+
+    panel: Array
+    schur: Array
+    diagonal: Array
+    log_det: float
+
+
+class Factor(NamedTuple):
+    """The inverse of P over the coefficients that are free.
+
+    Attributes
+    ----------
+    panel : ndarray
+        A⁻¹, and below it R.
+    core : ndarray of shape (free, free)
+        S⁻¹.
+    log_det : float
+        Of P; NaN if that is not safely positive definite.
+    """
+
+    panel: Array
+    core: Array
+    log_det: float
+
+
+@routine
+def precision(design: Design, prior: Prior, tau: Array, size: int) -> Blocks:
+    """P over the leading factor and the core's first ``size`` coefficients."""
+    q = design.effects
+    panel = np.zeros((q + size, q, design.level_count))
+    core = np.zeros((size, size))
+    for a in range(len(design.values) - (design.core - size)):
+        weighted = product(tau, design.values[a])
+        places = design.places[a]
+        for b in range(a + 1):
+            values = design.values[b]
+            others = design.places[b]
+            if b < q:
+                for i in range(len(tau)):
+                    panel[places[i], b, design.levels[i]] += weighted[i] * values[i]
+            elif b < design.first_dense:
+                for i in range(len(tau)):
+                    core[places[i] - q, others[i] - q] += weighted[i] * values[i]
+            else:
+                core[places[0] - q, others[0] - q] = dot(weighted, values)
+    for a in range(q):
+        for b in range(a + 1):
+            for j in range(design.level_count):
+                panel[a, b, j] = panel[b, a, j] = panel[a, b, j] + prior.level[a, b]
+    for c in range(size):
+        add_multiple(core[c], 1.0, prior.core[c, : c + 1])
+    return Blocks(panel, core)
+
+
+@routine
+def _invert_levels(panel: Array) -> float:
+    """Overwrite A's blocks with their inverses, by Gauss and Jordan; return log det A."""
+    _, q, levels = panel.shape
+    log_det = 0.0
+    for k in range(q):
+        pivots = panel[k, k].copy()
+        log_det += sum_of_logs(pivots)
+        panel[k, k].fill(1.0)
+        for b in range(q):
+            for j in range(levels):
+                panel[k, b, j] /= pivots[j]
+        for a in range(q):
+            if a != k:
+                multiples = panel[a, k].copy()
+                panel[a, k].fill(0.0)
+                for b in range(q):
+                    add_product(panel[a, b], -1.0, multiples, panel[k, b])
+    return log_det
+
+
+@routine
+def eliminate(design: Design, prior: Prior, tau: Array, size: int) -> Elimination:
+    """For the leading factor and the core's first ``size`` coefficients."""
+    panel, schur = precision(design, prior, tau, size)
+    q = design.effects
+    log_det = _invert_levels(panel)
+    diagonal = np.empty(size)
+    for c in range(size):
+        diagonal[c] = schur[c, c]
+        row = panel[q + c].copy()  # of B. R takes its place, as it has that of the rows above.
+        for a in range(q):
+            panel[q + c, a].fill(0.0)
+            for b in range(q):
+                add_product(panel[q + c, a], 1.0, row[b], panel[b, a])
+            for other in range(c + 1):
+                schur[c, other] -= dot(row[a], panel[q + other, a])
+    return Elimination(panel, schur, diagonal, log_det)
+
+
+@routine
+def factor_of(elimination: Elimination, free: int) -> Factor:
+    """With the core's first ``free`` coefficients free, and the others held."""
+    core, pivots = inverse(elimination.schur, free)
+    log_det = elimination.log_det + sum_of_logs(pivots)
+    for c in range(free):
+        least = _LEAST_OF_SCHUR * elimination.schur[c, c]
+        if pivots[c] < max(least, _LEAST_OF_CORE * elimination.diagonal[c]):
+            log_det = math.nan
+    return Factor(elimination.panel, core, log_det)
+
+
+@routine
+def held_precision(elimination: Elimination, factor: Factor) -> Array:
+    """The precision of the held coefficients, with the free ones integrated out."""
+    schur = elimination.schur
+    free = len(factor.core)
+    held = len(schur) - free
+    out = np.empty((held, held))
+    for a in range(held):
+        regression = matrix_times(factor.core, schur[free + a])
+        for b in range(a + 1):
+            out[a, b] = out[b, a] = schur[free + a, free + b] - dot(regression, schur[free + b])
+    return out
+
+
+@routine
+def solve(factor: Factor, gradient: Array) -> Array:
+    """P⁻¹ times a vector, with zeros for the coefficients that are held."""
+    _, q, levels = factor.panel.shape
+    free = len(factor.core)
+    first = q * levels
+    rest = gradient[first : first + free].copy()
+    out = np.zeros(len(gradient))
+    for a in range(q):
+        own = gradient[a * levels : (a + 1) * levels]
+        for b in range(q):
+            add_product(out[b * levels :], 1.0, own, factor.panel[b, a])
+        for c in range(free):
+            rest[c] -= dot(own, factor.panel[q + c, a])
+    for c in range(free):
+        out[first + c] = dot(rest, factor.core[c])
+        for a in range(q):
+            add_multiple(out[a * levels :], -out[first + c], factor.panel[q + c, a])
+    return out
+
+
+@routine
+def covariance(factor: Factor) -> Blocks:
+    """P⁻¹ on the pattern of P, over the coefficients that are free."""
+    _, q, levels = factor.panel.shape
+    free = len(factor.core)
+    panel = np.zeros((q + free, q, levels))
+    for a in range(q):
+        for b in range(q):
+            add_multiple(panel[a, b], 1.0, factor.panel[a, b])
+        for c in range(free):
+            for other in range(free):
+                add_multiple(panel[q + c, a], -factor.core[c, other], factor.panel[q + other, a])
+            for b in range(q):
+                add_product(panel[a, b], -1.0, panel[q + c, a], factor.panel[q + c, b])
+    return Blocks(panel, factor.core)
+
+
+@routine
+def row_variances(design: Design, covariances: Blocks) -> Array:
+    """zᵀ P⁻¹ z for each row z."""
+    panel, core = covariances
+    q = design.effects
+    n = len(design.levels)
+    out = np.zeros(n)
+    sums = np.empty(n)
+    for a in range(len(design.values) - (design.core - len(core))):
+        places = design.places[a]
+        sums.fill(0.0)
+        for b in range(a + 1):
+            values = design.values[b]
+            others = design.places[b]
+            twice = 1.0 if a == b else 2.0
+            if b < q:
+                for i in range(n):
+                    sums[i] += twice * panel[places[i], b, design.levels[i]] * values[i]
+            elif b < design.first_dense:
+                for i in range(n):
+                    sums[i] += twice * core[places[i] - q, others[i] - q] * values[i]
+            else:
+                add_multiple(sums, twice * core[places[0] - q, others[0] - q], values)
+        add_product(out, 1.0, sums, design.values[a])
+    return out

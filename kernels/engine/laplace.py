@@ -1,0 +1,282 @@
+"""Laplace's method: the mode by Newton's steps, and the gradient of the evidence there."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.engine.design import (
+    Design,
+    Prior,
+    add_transposed,
+    linear_predictors,
+    penalty,
+)
+from fastapprox.kernels.engine.factor import (
+    Blocks,
+    Factor,
+    covariance,
+    eliminate,
+    factor_of,
+    held_precision,
+    row_variances,
+    solve,
+)
+from fastapprox.kernels.link import (
+    RUN,
+    SLOPE,
+    copy,
+    derivative_space,
+    weighted_derivatives,
+    weighted_terms,
+)
+from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.simd import pointer
+from fastapprox.kernels.vectors import add_product, dot, largest, plus
+
+MOST_STEPS = 50
+_MOST_HALVINGS = 30
+_SOLVE_ERROR = 1e-6  # of a step, relative to its length, at the worst conditioning that is let pass
+
+# The rows of `row_terms`.
+_SLOPE, _CURVATURE, _THIRD, _LOSS_BY_OWN, _SLOPE_BY_OWN, _CURVATURE_BY_OWN = range(6)
+
+
+class Sites(NamedTuple):
+    """A point, and a parabola in each row's linear predictor that stands for its loss.
+
+    Attributes
+    ----------
+    w : ndarray
+        The coefficients.
+    eta : ndarray
+        Z w, without any offset.
+    slope, tau : ndarray
+        The parabolas' slopes there, and their curvatures.
+    """
+
+    w: Array
+    eta: Array
+    slope: Array
+    tau: Array
+
+
+class Fitted(NamedTuple):
+    """A method's Gaussian for given hyperparameters, and what its evidence's gradient needs.
+
+    Attributes
+    ----------
+    sites : Sites
+        At the mean.
+    log_evidence : float
+        Without the constants of the prior and the likelihood. It is NaN if the method failed.
+    factor : Factor
+    covariances : Blocks
+        The inverse of the precision, and that on the precision's pattern.
+    corrected : ndarray
+        The mean, corrected as `priors.terms.Moments` says.
+    held_gradient, held_precision : ndarray
+        The evidence's gradient in the held coefficients, and about minus its Hessian.
+    dispersion : tuple
+        The evidence's gradient in it, Fisher's information, and the rows' summed leverage.
+    """
+
+    sites: Sites
+    log_evidence: float
+    factor: Factor
+    covariances: Blocks
+    corrected: Array
+    held_gradient: Array
+    held_precision: Array
+    dispersion: tuple[float, float, float]
+
+
+class Plan(NamedTuple):
+    """Which of Laplace's approximations is wanted.
+
+    Attributes
+    ----------
+    held : int
+        How many of the last coefficients are given, and not integrated out.
+    restricted : bool
+        Whether the evidence's value, and its gradient in the hyperparameters, nevertheless have
+        them integrated out, as REML does.
+    joint : bool
+        Whether the determinant is left out, so that its maximum is the joint mode.
+    quadratic : bool
+        Whether the loss is, so that one step reaches the mode.
+    dispersed : bool
+        Whether the family's own parameter is learned, as the last hyperparameter.
+    """
+
+    held: int
+    restricted: bool
+    joint: bool
+    quadratic: bool
+    dispersed: bool
+
+
+@routine
+def row_terms(design: Design, link: Array, eta: Array, count: int) -> tuple[float, Array]:
+    """The summed loss, and the first ``count`` of each row's weighted derivatives."""
+    n = len(eta)
+    out = np.empty((count, n))
+    space = derivative_space()
+    loss = 0.0
+    for start in range(0, n, RUN):
+        rows = min(RUN, n - start)
+        copy(pointer(eta, start), space, rows)
+        data = link, start, rows, design.y, design.weights, design.offset, space
+        if count <= _THIRD:
+            loss += weighted_terms(*data)[0]
+        else:
+            loss += weighted_derivatives(*data)[0]
+        for term in range(count):
+            copy(pointer(space, SLOPE + term * RUN), pointer(out, term * n + start), rows)
+    return loss, out
+
+
+@routine
+def newton_step(design: Design, prior: Prior, sites: Sites, factor: Factor) -> tuple[Sites, float]:
+    """The same parabolas at the minimum that they and the prior give, and how many sds away."""
+    gradient = penalty(design, prior, sites.w)[1]
+    add_transposed(design, sites.slope, gradient)
+    step = solve(factor, gradient)
+    moves = linear_predictors(design, step)
+    slope = sites.slope.copy()
+    add_product(slope, -1.0, sites.tau, moves)
+    moved = Sites(plus(sites.w, -1.0, step), plus(sites.eta, -1.0, moves), slope, sites.tau)
+    return moved, math.sqrt(abs(dot(step, gradient)))
+
+
+@routine
+def evaluated(design: Design, prior: Prior, link: Array, w: Array) -> tuple[float, Sites]:
+    """Minus the log posterior at ``w``, and the parabolas that touch the rows' losses there."""
+    eta = linear_predictors(design, w)
+    loss, terms = row_terms(design, link, eta, 2)
+    return loss + penalty(design, prior, w)[0], Sites(w, eta, terms[_SLOPE], terms[_CURVATURE])
+
+
+@routine
+def find_mode(
+    design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
+) -> tuple[Sites, int]:
+    """The mode over the free coefficients from ``w``, and how many steps it took, or 0 if it fails.
+
+    The result is within ``tol`` in sds and in every linear predictor. Steps get their lengths in
+    ``lengths``, and are as many at most. Under separation the linear predictors never settle.
+    """
+    free = design.core - plan.held
+    loss, sites = evaluated(design, prior, link, w)
+    for count in range(len(lengths)):
+        factor = factor_of(eliminate(design, prior, sites.tau, free), free)
+        target, length = newton_step(design, prior, sites, factor)
+        if not math.isfinite(loss + length + factor.log_det):
+            break
+        lengths[count] = length
+        # A step's error is its length times the relative change in the curvature over it, and a
+        # row's curvature changes by no larger a share than its linear predictor does.
+        drift = 0.0 if plan.quadratic else largest(plus(target.eta, -1.0, sites.eta))
+        if max(length, drift) * max(drift, _SOLVE_ERROR) <= tol:
+            return target, count + 1
+
+        step = plus(target.w, -1.0, sites.w)
+        w = sites.w
+        highest = loss + 1e-12 * abs(loss) + 1e-9  # which allows for rounding
+        for halvings in range(_MOST_HALVINGS):
+            loss, sites = evaluated(design, prior, link, plus(w, 0.5**halvings, step))
+            if loss <= highest:
+                break
+    return sites, 0
+
+
+@routine
+def _followed(design: Design, prior: Prior, sites: Sites, held: Array) -> Array:
+    """A start near the mode for new ``held`` values and a new prior, from the old parabolas."""
+    free = design.core - len(held)
+    move = np.zeros(len(sites.w))
+    for k in range(len(held)):
+        move[k - len(held)] = held[k] - sites.w[k - len(held)]
+    moves = linear_predictors(design, move)
+    slope = sites.slope.copy()
+    add_product(slope, 1.0, sites.tau, moves)
+    moved = Sites(plus(sites.w, 1.0, move), plus(sites.eta, 1.0, moves), slope, sites.tau)
+    factor = factor_of(eliminate(design, prior, sites.tau, free), free)
+    return newton_step(design, prior, moved, factor)[0].w
+
+
+@routine
+def rows_information(design: Design, terms: Array, variances: Array) -> tuple[float, float]:
+    """Fisher's information on the dispersion, and the rows' summed leverage.
+
+    A row's slope is its residual over its variance, so the slope's relative change r is that of
+    the variance. A normal variable has the information r² / 2, and a row has what the fit leaves.
+    """
+    information = informed = 0.0
+    for i in range(len(variances)):
+        copies = design.frequencies[i] if design.frequencies.size else 1.0
+        leverage = terms[_CURVATURE, i] * variances[i]
+        change = terms[_SLOPE_BY_OWN, i] / terms[_SLOPE, i] if terms[_SLOPE, i] != 0 else 2.0
+        information += change * change / 2 * max(copies - leverage, 1e-4 * copies)
+        informed += leverage
+    return information, informed
+
+
+@routine
+def laplace(
+    design: Design, prior: Prior, link: Array, plan: Plan, near: Sites, held: Array, tol: float
+) -> Fitted:
+    """The log evidence -(loss + ½ log det P) at the mode of the free coefficients.
+
+    The determinant depends on the mode through each row's curvature, and its gradient there is
+    g = ½ Zᵀ (third derivative × row variance). A parameter that changes the loss's gradient by c
+    moves the mode by -P⁻¹ c, and so the determinant by -cᵀ P⁻¹ g. P⁻¹ g is the ``shift``.
+    """
+    start = _followed(design, prior, near, held) if plan.held else near.w
+    mode, steps = find_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
+    loss, terms = row_terms(design, link, mode.eta, 6 if plan.dispersed else 3)
+    prior_loss, gradient = penalty(design, prior, mode.w)
+    elimination = eliminate(design, prior, terms[_CURVATURE], design.core)
+    factor = factor_of(elimination, design.core - plan.held)
+    covariances = covariance(factor)
+    variances = row_variances(design, covariances)
+    half = 0.0 if plan.joint else 0.5  # the determinant's weight
+
+    # With the loss's own gradient in g, the shift also makes up for a mode that is not exact.
+    slopes = terms[_SLOPE].copy()
+    add_product(slopes, half, terms[_THIRD], variances)
+    add_transposed(design, slopes, gradient)
+    shift = solve(factor, gradient)
+    row_shifts = linear_predictors(design, shift)
+    held_gradient = np.empty(plan.held)
+    if plan.held:
+        slopes.fill(0.0)
+        add_product(slopes, 1.0, terms[_CURVATURE], row_shifts)
+        for k in range(-plan.held, 0):
+            held_gradient[k] = dot(design.values[k], slopes) - gradient[k]
+
+    curvature = held_precision(elimination, factor)
+    if plan.restricted:
+        factor = factor_of(elimination, design.core)
+        covariances = covariance(factor)
+    dispersion = 0.0, 0.0, 0.0
+    if plan.dispersed:
+        if plan.restricted:
+            variances = row_variances(design, covariances)
+        slope = dot(terms[_SLOPE_BY_OWN], row_shifts)
+        slope -= half * dot(terms[_CURVATURE_BY_OWN], variances)
+        slope -= dot(terms[_LOSS_BY_OWN], np.ones(len(variances)))
+        information, informed = rows_information(design, terms, variances)
+        dispersion = slope, information, informed
+
+    return Fitted(
+        Sites(mode.w, mode.eta, terms[_SLOPE], terms[_CURVATURE]),
+        -(loss + prior_loss + half * factor.log_det) if steps else math.nan,
+        factor,
+        covariances,
+        plus(mode.w, -2.0, shift),
+        held_gradient,
+        curvature,
+        dispersion,
+    )

@@ -1,0 +1,1 @@
+"""Hyperparameters: their priors, the evidence's gradient in them, and the step to take."""

@@ -1,0 +1,62 @@
+"""Functions that only kernels call, and that are too long to inline at each call.
+
+Numba optimises each function together with all that it calls, and generates code for the whole. In
+a deep tree of calls the leaves are thus compiled once for every ancestor. A routine is only
+translated to LLVM's IR, and the kernel at the top optimises everything once, which takes half the
+time. That kernel's cache holds the result.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numba.core import codegen, compiler, registry, types
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Unoptimised(codegen.JITCodeLibrary):
+    """IR that can be linked into a kernel, but is never run by itself."""
+
+    def finalize(self) -> None:
+        for library in dict.fromkeys(self._linking_libraries):
+            self._final_module.link_in(library._get_module_for_linking(), preserve=True)
+        self._finalized = True
+
+
+def _translate(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    target = registry.cpu_target
+    flags = compiler.Flags()
+    target.options.parse_as_flags(flags, {"error_model": "numpy", "fastmath": {"contract"}})
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.enable_pyobject = False
+    library = _Unoptimised(target.target_context.codegen(), function.__qualname__)
+    contexts = target.typing_context, target.target_context
+    result = compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+    library.get_function(result.fndesc.llvm_func_name).add_function_attribute("noinline")
+    return result
+
+
+def routine(function: F) -> F:
+    """Let kernels call this function, with positional arguments."""
+    translated: dict[tuple[Any, ...], Any] = {}
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: tuple[Any, ...], _: object) -> Any:
+            arguments = tuple(map(types.unliteral, arguments))
+            if arguments not in translated:
+                translated[arguments] = _translate(function, arguments)
+            return translated[arguments].signature
+
+    infer_global(function, types.Function(Typing))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = translated[signature.args]
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    return function

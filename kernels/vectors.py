@@ -1,0 +1,144 @@
+"""The few operations on vectors and small matrices that whole fits are written in.
+
+Numba's array expressions and LAPACK calls take seconds each to compile. These loops take little.
+"""
+
+import math
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.elementary import log
+from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
+
+
+@routine
+def dot(x: Array, y: Array) -> float:
+    """The inner product. Two sums run at once, to hide the latency of adding."""
+    n = len(x)
+    body = n - n % (2 * LANES)
+    a = pointer(x, 0)
+    b = pointer(y, 0)
+    even = odd = full(0.0)
+    for i in range(0, body, 2 * LANES):
+        even += load(a, i, LANES) * load(b, i, LANES)
+        odd += load(a, i + LANES, LANES) * load(b, i + LANES, LANES)
+    result = total(even + odd)
+    for i in range(body, n):
+        result += x[i] * y[i]
+    return result
+
+
+@routine
+def add_multiple(out: Array, factor: float, x: Array) -> None:
+    """Add ``factor`` × ``x`` to ``out``, as far as ``x`` reaches."""
+    n = len(x)
+    body = n - n % LANES
+    target = pointer(out, 0)
+    for i in range(0, body, LANES):
+        store(target, i, LANES, load(target, i, LANES) + factor * load(pointer(x, 0), i, LANES))
+    for i in range(body, n):
+        out[i] += factor * x[i]
+
+
+@routine
+def add_product(out: Array, factor: float, x: Array, y: Array) -> None:
+    """Add ``factor`` × ``x`` × ``y`` to ``out``, entry by entry."""
+    n = len(x)
+    body = n - n % LANES
+    target = pointer(out, 0)
+    for i in range(0, body, LANES):
+        product = load(pointer(x, 0), i, LANES) * load(pointer(y, 0), i, LANES)
+        store(target, i, LANES, load(target, i, LANES) + factor * product)
+    for i in range(body, n):
+        out[i] += factor * x[i] * y[i]
+
+
+@routine
+def plus(x: Array, factor: float, y: Array) -> Array:
+    """A new vector, ``x`` + ``factor`` × ``y``."""
+    out = x.copy()
+    add_multiple(out, factor, y)
+    return out
+
+
+@routine
+def product(x: Array, y: Array) -> Array:
+    """A new vector, ``x`` × ``y`` entry by entry."""
+    out = np.zeros(len(x))
+    add_product(out, 1.0, x, y)
+    return out
+
+
+@routine
+def largest(x: Array) -> float:
+    """The largest absolute value, ignoring NaN."""
+    top = full(0.0)
+    for i in range(0, len(x), LANES):
+        size = abs(load(pointer(x, 0), i, len(x) - i))
+        top = where(size > top, size, top)
+    lanes = np.empty(LANES)
+    store(pointer(lanes, 0), 0, LANES, top)
+    result = 0.0
+    for size in lanes:
+        result = max(result, size)
+    return result
+
+
+@routine
+def sum_of_logs(x: Array) -> float:
+    """Σ log x, which is NaN unless all are positive and finite."""
+    body = len(x) - len(x) % LANES
+    sums = full(0.0)
+    for i in range(0, body, LANES):
+        value = load(pointer(x, 0), i, LANES)
+        sums += where((value > 0.0) & (value < math.inf), log(value), math.nan)
+    result = total(sums)
+    for i in range(body, len(x)):
+        result += math.log(x[i]) if 0 < x[i] < math.inf else math.nan
+    return result
+
+
+@routine
+def inverse(matrix: Array, size: int) -> tuple[Array, Array]:
+    """The inverse of a positive definite matrix's leading block, by Gauss and Jordan's method.
+
+    Only the lower triangle is read. The second result has the pivots, whose product is the
+    determinant. If one is not positive, then the block was not positive definite.
+    """
+    out = np.empty((size, size))
+    for i in range(size):
+        for j in range(i + 1):
+            out[i, j] = out[j, i] = matrix[i, j]
+    pivots = np.empty(size)
+    for k in range(size):
+        pivots[k] = out[k, k]
+        out[k, k] = 1.0
+        for j in range(size):
+            out[k, j] /= pivots[k]
+        for i in range(size):
+            if i != k:
+                multiple = out[i, k]
+                out[i, k] = 0.0
+                add_multiple(out[i], -multiple, out[k])
+    return out, pivots
+
+
+@routine
+def matrix_product(left: Array, right: Array) -> Array:
+    """The product of two small matrices."""
+    out = np.zeros((len(left), right.shape[1]))
+    for i in range(len(left)):
+        for k in range(len(right)):
+            add_multiple(out[i], left[i, k], right[k])
+    return out
+
+
+@routine
+def matrix_times(matrix: Array, x: Array) -> Array:
+    """A matrix times the first entries of a vector."""
+    out = np.empty(len(matrix))
+    for i in range(len(matrix)):
+        out[i] = dot(matrix[i], x)
+    return out

@@ -1,0 +1,116 @@
+"""The kernels' fits against those by passes over the rows, which share none of their algebra."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import fastapprox as fa
+from fastapprox.glm import engine
+from fastapprox.glm.compiled import layout
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def table(n, levels):
+    rng = np.random.default_rng(n)
+    data = pd.DataFrame({"g": rng.integers(levels, size=n), "h": rng.integers(6, size=n)})
+    data["x"] = rng.normal(3, 1, n) * (rng.random(n) < 0.8)
+    data["f"] = rng.choice(list("abc"), n)
+    data["w"] = rng.choice([0, 0.5, 1, 3], n)
+    data["o"] = rng.normal(0, 0.2, n)
+    u = rng.normal(0, [0.7, 0.2], (levels, 2))[data.g]
+    eta = (0.3 + u[:, 1]) * (data.x - 2) + u[:, 0] + rng.normal(0, 0.5, 6)[data.h] + data.o
+    data["binary"] = eta + rng.logistic(size=n) > 0
+    data["count"] = rng.poisson(np.exp(eta + 1) * rng.gamma(3, 1 / 3, n))
+    data["amount"] = np.exp(eta) * rng.gamma(3, 1 / 3, n)
+    return data.assign(real=eta + rng.normal(size=n), sd=rng.uniform(0.5, 2, n))
+
+
+DATA = table(600, 90)
+RESPONSES = {"Logistic": "binary", "NegativeBinomial": "count", "Gamma": "amount", "Linear": "real"}
+
+
+def assert_same_both_ways(monkeypatch, method, model):
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "_fit_by_passes", None)
+        compiled = method(model)
+    monkeypatch.setattr(engine, "fit_compiled", lambda *_: None)
+    passes = method(model)
+    assert_allclose((compiled.mean - passes.mean) / passes.sd, 0, atol=3e-3)
+    assert_allclose(compiled.sd, passes.sd, 3e-3)
+    assert_allclose(compiled.hyper.interval(), passes.hyper.interval(), 0.02, 0.01)
+    assert_allclose(compiled.log_evidence, passes.log_evidence, atol=0.01)
+    return compiled, passes
+
+
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi, fa.ep])
+@pytest.mark.parametrize(
+    ("family", "terms"),
+    [
+        ("Logistic", "x + f"),
+        ("Logistic", "0 + x + (1 | h) + (1 | g)"),
+        ("NegativeBinomial", "x + f"),
+        ("NegativeBinomial", "x + (1 | g)"),
+        ("Gamma", "x + (1 | h)"),
+        ("Linear", "x * f + (x | g) + (1 | h)"),
+    ],
+)
+def test_default_priors(monkeypatch, method, family, terms):
+    formula = f"{RESPONSES[family]} ~ {terms}"
+    model = getattr(fa, family).from_formula(formula, DATA, weights="w", offset="o")
+    assert_same_both_ways(monkeypatch, method, model)
+
+
+@pytest.mark.parametrize("terms", ["x + f", "x + f + (x | g) + (x || h)"])
+@pytest.mark.parametrize("family", RESPONSES)
+def test_maximum_likelihood(monkeypatch, family, terms):
+    formula = f"{RESPONSES[family]} ~ {terms}"
+    model = getattr(fa, family).from_formula(formula, DATA, prior=fa.Flat())
+    assert_same_both_ways(monkeypatch, fa.laplace, model)
+
+
+def test_learned_slopes_beside_groups(monkeypatch):
+    prior = {"f": fa.LearnedNormal(autoscale=True)}
+    model = fa.Logistic.from_formula("binary ~ x + f + (1 | g)", DATA, prior=prior)
+    assert_same_both_ways(monkeypatch, fa.laplace, model)
+
+
+def test_a_known_sd_for_each_row(monkeypatch):
+    model = fa.Linear.from_formula("real ~ x + (1 | g)", DATA, noise_sd="sd")
+    assert_same_both_ways(monkeypatch, fa.laplace, model)
+
+
+@pytest.mark.parametrize("family", ["Logistic", "NegativeBinomial"])
+def test_rows_in_parts(monkeypatch, family):
+    monkeypatch.setattr(layout, "_PART_ROWS", 150)
+    options = {"prior": {"x": fa.Normal()}, "group_prior": fa.Flat(), "weights": "w", "offset": "o"}
+    options |= {"shape": 3.0} if family == "NegativeBinomial" else {}
+    model = getattr(fa, family).from_formula(
+        f"{RESPONSES[family]} ~ x + f + (x | g)", DATA, **options
+    )
+    assert_same_both_ways(monkeypatch, fa.laplace, model)
+
+
+def test_the_sparse_form_serves_as_any_other(monkeypatch, tmp_path):
+    formula = "binary ~ x + f + (x | g) + (1 | h)"
+    model = fa.Logistic.from_formula(formula, DATA, prior=fa.Normal(), group_prior=fa.Flat())
+    compiled, passes = assert_same_both_ways(monkeypatch, fa.laplace, model)
+    compiled.save(tmp_path / "post.npz")
+    compiled = fa.load(tmp_path / "post.npz")
+    new = table(200, 100)
+    uses = [
+        lambda post: post.linear_predictor(new),
+        lambda post: post.forget(0.5).sd,
+        lambda post: fa.laplace(fa.Logistic.from_formula(formula, new, prior=post)).sd,
+    ]
+    for use in uses:
+        assert_allclose(use(compiled), use(passes), 0.01, 0.003)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_far_start_under_a_correlated_prior(monkeypatch, intercept):
+    prior = fa.Gaussian(np.full(2 + intercept, 8.0), cov=np.eye(2 + intercept) + 0.5)
+    X = DATA[["x", "o"]].to_numpy()
+    model = fa.Logistic(X, DATA.binary.to_numpy(), prior=prior, intercept=intercept)
+    assert_same_both_ways(monkeypatch, fa.laplace, model)
