@@ -24,7 +24,7 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.inference.pending import MOST_VALUES, LostRows, Pending, PendingRows
 from fastapprox.inference.record import FitRecord
-from fastapprox.priors.dispersion import CarriedDispersion
+from fastapprox.kernels.hyper.scoring import NORMAL
 from fastapprox.tabular.groups import GroupTerm
 
 # Variances of the linear predictors. A logistic or Poisson row's curvature changes by up to a
@@ -164,7 +164,7 @@ def _covariance_times(objective: Regression, fit: Fit, gradient: Array) -> Array
 def _conflict(objective: Regression, fit: Fit) -> Conflict:
     """In the coefficients; or in a dispersion, which can take up all of a contradiction."""
     dispersion = objective.likelihood.dispersion
-    if isinstance(dispersion, CarriedDispersion):
+    if dispersion and dispersion.density == NORMAL:
         move = dispersion.unconstrained(fit.hyper.mode[-1]) - dispersion.start
         if (conflict := Conflict(abs(move) / dispersion.prior, 1)).is_gross:
             return conflict
