@@ -84,12 +84,7 @@ def _fit_by_passes(given: Regression, name: str, settings: Settings) -> Fit:
         fit = fit_hierarchical(evidence)
     else:
         fit = solve(method, objective, solver, settings, None).fit
-    return replace(
-        fit,
-        form=fit.form.owned(),
-        centring=fit.centring or objective.centring,
-        log_evidence_se=math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2),
-    )
+    return replace(fit, form=fit.form.owned(), centring=fit.centring or objective.centring)
 
 
 def _refuse_exact_fit(objective: Regression, fit: Fit) -> None:
@@ -115,4 +110,7 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     centring = fit.centring or objective.centring
     notes = overdispersion(objective, fit.mean, centring) if fit.converged else ()
     doubts = tuple(doubts_about(objective, name, settings, fit))
-    return replace(fit, centring=centring, notes=fit.notes + notes, warnings=doubts)
+    error = math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2)
+    return replace(
+        fit, centring=centring, log_evidence_se=error, notes=fit.notes + notes, warnings=doubts
+    )

@@ -102,6 +102,7 @@ class NewLevel(NamedTuple):
 def new_levels(groups: Sequence[GroupTerm], prior: Normal, hyper: Hyper) -> tuple[NewLevel, ...]:
     """For each term, averaged over the hyperparameters; ``prior`` is the one that a fit used."""
     draws = dict(zip(hyper.names, hyper._draws._points, strict=True))
+    blocks = {int(positions[0]): precision for positions, precision in prior._blocks}
     found = []
     for term, block in group_blocks(groups, len(prior.sd)):
         if draws.keys() >= set(sd_names(term)):
@@ -109,6 +110,8 @@ def new_levels(groups: Sequence[GroupTerm], prior: Normal, hyper: Hyper) -> tupl
             covariance = np.diag(np.vecdot(sds, sds) / sds.shape[1])
             for name, i, j in zip(correlation_names(term), *pairs_of(len(sds)), strict=False):
                 covariance[i, j] = covariance[j, i] = np.mean(sds[i] * sds[j] * draws[name])
+        elif (stated := blocks.get(int(block[0, 0]))) and isinstance(stated, Repeated):
+            covariance = stated.root @ stated.root.T
         else:
             covariance = np.diag(np.square(prior.sd[block]).mean(0))
         found.append(NewLevel(prior.mean[block].mean(0), covariance))
