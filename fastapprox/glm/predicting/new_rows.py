@@ -1,6 +1,6 @@
 """Rows to predict, and their linear predictors: as Gaussians, and at draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -78,7 +78,7 @@ class NewRows(NamedTuple):
     rows: LocalRows
     offset: Array | None
     levels: tuple[NewLevels, ...]
-    names: tuple[str, ...] | None
+    names: Sequence[str] | None
     first: int = 0
 
     def take(self, part: slice) -> "NewRows":
