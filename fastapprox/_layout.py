@@ -73,7 +73,10 @@ def figure(value: float, spread: float, decimals: int = 3) -> str:
 def estimate_cells(name: str, values: Iterable[float]) -> list[str]:
     """A row that begins with a mean, an sd and an interval, to the digits that those warrant."""
     _, sd, low, high, *_ = values = list(values)
-    return [name, *(figure(value, min(sd, (high - low) / 2)) for value in values)]
+    spread = min(sd, (high - low) / 2)
+    if 0 < 100 * low < high:  # a positive quantity that spans powers of ten, such as a vague shape
+        return [name, *(figure(value, min(spread, abs(value))) for value in values)]
+    return [name, *(figure(value, spread) for value in values)]
 
 
 def _plain(text: str) -> str:

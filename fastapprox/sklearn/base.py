@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastapprox._arguments import as_count, as_flag, as_vector, is_sparse, listi
 from fastapprox._errors import require
 from fastapprox._types import Array
 from fastapprox.glm.model import RegressionModel
+from fastapprox.inference.model import Predictor
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.methods import ep, fit, laplace, vi
 from fastapprox.results.posterior import Posterior
@@ -95,6 +97,7 @@ class BayesianEstimator(BaseEstimator):
         """Set ``posterior_``, and return each linear predictor's intercept and slopes."""
         intercept = as_flag(self.fit_intercept, "fit_intercept")
         n_obs = len(y)
+        weighted = weights is not None
         if n_obs <= _FEW_ROWS:
             X, y, weights = _distinct_rows(X, y, weights)
         model = kind(
@@ -114,6 +117,9 @@ class BayesianEstimator(BaseEstimator):
                 f"{listing(read.names)}. Pass the same, in that order."
             )
         model._n_obs = n_obs  # as given, however many were merged
+        if not weighted:  # the weights of merged rows are not the user's to pass again
+            earlier = getattr(self._latest_prior, "_predictor", Predictor)
+            model._predictor = replace(model._predictor, arguments=earlier.arguments)
 
         seed = self.random_state
         if not isinstance(seed, Integral | np.random.Generator):

@@ -161,10 +161,8 @@ def test_loo_is_not_misled_by_the_tail_of_a_vague_shape():
     post = fa.ep(model)
     median = np.median(post.hyper.sample(2000, seed=0))
     assert post.hyper.mean[0] > 10 * median
-    known = fa.NegativeBinomial(
-        np.ones(12), [0, 0, 0, 0, 1, 0, 3, 0, 0, 1, 0, 0], intercept=False, shape=median
-    )
-    assert_allclose(fa.loo(model, post).elpd, fa.loo(known, fa.ep(known)).elpd, atol=0.3)
+    # By quadrature over the slope and the shape, on a grid of 400 x 3,000.
+    assert_allclose(fa.loo(model, post).elpd, -11.770, atol=0.1)
 
 
 @pytest.mark.parametrize("value", [0.0, -2.0])

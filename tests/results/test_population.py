@@ -97,3 +97,13 @@ def test_the_population_s_band_allows_for_the_sd_going_with_the_intercept():
     assert ax.lines[0].get_ydata()[0] == pytest.approx(rates.mean(), abs=0.01)
     assert np.ptp(band(ax)[0]) == pytest.approx(2 * 1.96 * rates.sem(), rel=0.2)
     assert expit(post.mean[0]) < rates.mean() / 2  # the typical child's is another matter
+
+
+def test_the_origin_of_a_random_slope_s_column_changes_nothing():
+    data = trial(300, 15)
+    found = []
+    for origin in (0, 2000):
+        rows = data.assign(x=(data.age - 50) / 10 + origin)
+        post = fa.laplace(fa.Poisson.from_formula("visits ~ x + (x | clinic)", rows))
+        found.append(post.effect(rows[:20], "x"))
+    assert_allclose(found[1].interval(), found[0].interval(), atol=0.3 * found[0].sd[0])
