@@ -14,6 +14,7 @@ from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.ordinal.objective import OrdinalRegression
+from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
@@ -86,6 +87,11 @@ def regression_of(model: Model, post: Result) -> Regression:
         raise ValueError(
             "loo needs each row's variance, which a diagonal posterior gets wrong. Refit with "
             'covariance="full" or "implicit".'
+        )
+    if isinstance(post, Posterior) and isinstance(post._form, Scored):
+        raise ValueError(
+            "loo needs each row's variance, which this posterior takes from a mean field. Score "
+            'held-out rows by post.log_predictive, or refit with covariance="full" or "implicit".'
         )
     if (post.n_obs, post._predictor.model_name) != (model._n_obs, model._predictor.model_name):
         raise _other_model()

@@ -14,7 +14,7 @@ class DefaultScale(Scale):
 
     def at_limit(self, upper: bool) -> str:
         """Its limits are part of the default prior, so to end on one is no fault."""
-        return "The default prior holds {} at one of its limits."
+        return "At a limit of the range in which it is learned: {}."
 
 
 def is_default_alone(hyperparameters: Sequence[Hyperparameter]) -> bool:

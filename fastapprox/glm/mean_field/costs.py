@@ -74,6 +74,8 @@ def is_slow(objective: Regression, method: str, patience: float) -> bool:
     rows = objective.rows
     predictors = objective.predictors
     p = touched_columns(objective)
+    if not rows.sparse and p > AUTO_FULL:  # too many for their principal axes
+        return False
     size = predictors * (min(p, rows.n) if rows.in_memory else p)
     cost = _FACTORS[method] * factor_cost(objective, size)
     if method == "vi" and predictors > 1:

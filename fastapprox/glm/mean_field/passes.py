@@ -19,7 +19,6 @@ from fastapprox.glm.objective import Regression
 from fastapprox.kernels.families.softmax_independent import expected_terms, workspace
 from fastapprox.kernels.runtime.jit import frozen
 
-_POINTS = 16  # for each class of each row
 _POINT_SETS = 4096
 
 
@@ -43,13 +42,13 @@ class Expected(NamedTuple):
 
 
 @functools.lru_cache(4)
-def _points(classes: int) -> Array:
+def _points(classes: int, count: int) -> Array:
     """Sets of standard normal values: stratified, in opposite pairs, and each in its own order."""
     rng = np.random.default_rng(0)
     sets = _POINT_SETS + classes
-    pairs = _POINTS // 2
+    pairs = count // 2
     within = rng.permuted(np.tile((np.arange(sets) + 0.5) / sets, (pairs, 1)), axis=1).T
-    sizes = ndtri(0.5 + (np.arange(pairs) + within) / _POINTS)
+    sizes = ndtri(0.5 + (np.arange(pairs) + within) / count)
     half = rng.permuted(sizes, axis=1) * rng.choice([-1, 1], sizes.shape)
     return frozen(np.ascontiguousarray(np.hstack([half, -half])))
 
@@ -81,14 +80,14 @@ def _one_predictor(
 
 
 def _classes(
-    eta: Array, variances: Array, data: Responses, sets: Array
+    eta: Array, variances: Array, data: Responses, sets: Array, count: int
 ) -> tuple[float, Array, Array, Array]:
     weight = frozen(np.ones(len(eta))) if data.weight is None else data.weight
     variances = variances.astype(eta.dtype, copy=False)
     curvatures = np.empty_like(variances)
     tau = np.empty(variances.shape)
     classes = variances.shape[1]
-    points = _points(classes), sets.astype(np.int64)
+    points = _points(classes, count), sets.astype(np.int64)
     loss = expected_terms(
         eta, variances, data.y, weight, *points, curvatures, tau, workspace(classes)
     )
@@ -97,12 +96,13 @@ def _classes(
 
 @dataclass(frozen=True)
 class Passes:
-    """A likelihood in a mean field's coordinates."""
+    """A likelihood in a mean field's coordinates, with so many ``points`` for a row's classes."""
 
     coordinates: Coordinates
     family: Family
     data: Responses
     point_sets: PerRow | None
+    points: int = 16
 
     @classmethod
     def of(cls, objective: Regression) -> "Passes":
@@ -117,6 +117,7 @@ class Passes:
     def expected(self, mean: Array, scores: Scores | None) -> Expected:
         """The expectation under N(mean, scores); without ``scores``, the values at ``mean``."""
         family = self.family
+        count = self.points
         read = self.coordinates.read
         columns = self._columns(mean)
         p, predictors = columns.shape
@@ -135,7 +136,7 @@ class Passes:
             if isinstance(family, Pointwise):
                 loss, slopes, curvatures, tau = _one_predictor(family, eta, variances, data)
             else:
-                loss, slopes, curvatures, tau = _classes(eta, variances, data, sets)
+                loss, slopes, curvatures, tau = _classes(eta, variances, data, sets, count)
             total[0] += loss
             if loss < np.inf:
                 total[1] += piece.transposed(slopes)

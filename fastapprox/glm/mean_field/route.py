@@ -1,5 +1,6 @@
 """The part that a mean field plays in a regression's fit: all of it, its start, or none."""
 
+import math
 from dataclasses import dataclass, replace
 
 from fastapprox._arguments import check_size, check_square_size
@@ -108,12 +109,17 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     point = found.point
     objective = _held(found.touched.whole, found.values)
     field = sweeper.passes.coordinates.form(found.field.scores)
-    fit = Fit(found.mean, field, sweeper.log_evidence(point), found.converged)
+    error = sweeper.log_evidence_se(point)
+    fit = Fit(found.mean, field, sweeper.log_evidence(point), found.converged, error)
     if settings.covariance == "kronecker":
         return fit
-    classes_on_axes = objective.predictors > 1 and not objective.rows.sparse
-    if classes_on_axes and sweeper.variance_ratio(point) <= _MOST_VARIANCE_RATIO:
-        return fit
+    if objective.predictors > 1 and not objective.rows.sparse:
+        stalled = not found.converged and settings.max_iter is None
+        if not stalled and sweeper.variance_ratio(point) <= _MOST_VARIANCE_RATIO:
+            return fit
+        # Correlations so strong bias the field's means too.
+        if sweeper.averaged and not costs.is_slow(objective, "vi", costs.LONG):
+            return fit_regression(objective, "vi", replace(settings, start=found.mean))
 
     solver = _exact_solver(objective)
     inverse = solver and solver.invert(objective, point.rows.tau, None, settings.tol)
@@ -129,7 +135,8 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     # For a quadratic loss, the two determinants are all that the evidences differ by.
     gain = (found.touched.whole_form(field, objective.prior).log_det - form.log_det) / 2
     evidence = fit.log_evidence + gain
-    return replace(fit, form=form, log_evidence=evidence, log_evidence_se=form.log_det_se / 2)
+    error = math.hypot(error, form.log_det_se / 2)
+    return replace(fit, form=form, log_evidence=evidence, log_evidence_se=error)
 
 
 def _with_scales(fit: Fit, found: _Found) -> Fit:
@@ -178,28 +185,43 @@ def _is_whole_fit(objective: Regression, method: str, settings: Settings) -> boo
     return slow and not costs.has_quick_factor(objective, costs.LONG)
 
 
+def _starts_fit(objective: Regression, method: str) -> bool:
+    """Whether a mean field should go first, to learn the default prior's scale or find the mode."""
+    if not objective.hyperparameters:
+        return _steers(objective, method) and costs.is_slow(objective, method, costs.BRIEF)
+    learns = is_default_alone(objective.hyperparameters)
+    return learns and costs.is_slow(objective, method, costs.BRIEF)
+
+
+def _without_mean_field(objective: Regression, method: str, settings: Settings) -> Fit:
+    """The engine's fit. An exact form learns the default scale, as an implicit one is random."""
+    if settings.covariance != "implicit" or not is_default_alone(objective.hyperparameters):
+        return fit_regression(objective, method, settings)
+    exact = fit_regression(objective, method, replace(settings, covariance="auto"))
+    held = _held(objective, objective.unconstrained(exact.hyper.mode))
+    return replace(fit_regression(held, method, settings), prior=exact.prior, hyper=exact.hyper)
+
+
+def _steers(objective: Regression, method: str) -> bool:
+    """On dense rows with many classes, the Kronecker form finds the mode far sooner than others."""
+    return method == "laplace" and objective.predictors > 1 and not objective.rows.sparse
+
+
 def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
     """Fit by the method of this name, with the help of a mean field where that would be slow."""
     if settings.covariance == "kronecker":
         _check_kronecker(objective)
-    elif costs.is_small(objective) or settings.draws is not None or costs.obstacle(objective):
-        return fit_regression(objective, method, settings)
+    elif settings.draws is not None or costs.is_small(objective) or costs.obstacle(objective):
+        return _without_mean_field(objective, method, settings)
 
-    mode = method == "laplace"
     if _is_whole_fit(objective, method, settings):
-        found = _sweep(objective, settings, mode)
+        found = _sweep(objective, settings, mode=method == "laplace")
         fit = _with_scales(_finished(found, settings), found)
         notes = overdispersion(objective, fit.mean, objective.centring) if fit.converged else ()
         return replace(fit, notes=(*fit.notes, *notes))
 
-    # The default prior's scale is learned here, and then held. On dense rows with many classes,
-    # the Kronecker form also finds the mode far sooner than the others could.
-    learns = is_default_alone(objective.hyperparameters)
-    steers = mode and objective.predictors > 1 and not objective.rows.sparse
-    if not ((learns or steers) and costs.is_slow(objective, method, costs.BRIEF)):
-        return fit_regression(objective, method, settings)
-    if objective.hyperparameters and not learns:
-        return fit_regression(objective, method, settings)
-    found = _sweep(objective, replace(settings, max_iter=None), steers)
+    if not _starts_fit(objective, method):
+        return _without_mean_field(objective, method, settings)
+    found = _sweep(objective, replace(settings, max_iter=None), _steers(objective, method))
     settings = replace(settings, start=found.mean, start_form=None)
     return _with_scales(fit_regression(_held(objective, found.values), method, settings), found)

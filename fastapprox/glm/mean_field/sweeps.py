@@ -12,7 +12,7 @@ the mode.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -30,7 +30,9 @@ from fastapprox.priors.hyperparameters import limits
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.terms import Moments
 
-_MOST_SWEEPS = 100
+_MOST_SWEEPS = 200
+_SWEEPS_ON_FEW_POINTS = 20
+_MOST_POINTS = 256
 _MOST_HALVINGS = 30
 _MOST_PRODUCTS = 200  # in one solve
 _MIXED_SWEEPS = 4  # older ones come from too far away to help
@@ -143,6 +145,12 @@ class Sweeper:
         loss += point.prior.given.constant - self.objective.prior.constant
         return self.objective.log_integral(loss, self.passes.coordinates.form(scores))
 
+    def log_evidence_se(self, point: Point) -> float:
+        """Roughly, the error of the fixed points, were all rows alike."""
+        if not self.averaged or self.objective.predictors == 1:
+            return 0.0
+        return point.informed / math.sqrt(self.objective.rows.n * self.passes.points)
+
     def _height(self, point: Point) -> float:
         """What the sweeps maximise."""
         return self.log_evidence(point) if self.averaged else -point.rows.loss - point.penalty[0]
@@ -232,10 +240,27 @@ class Sweeper:
         return max(tol, _ROUNDING * math.sqrt(self.objective.dim))
 
     def run(self, start: Array, settings: Settings) -> Outcome:
-        """Sweep from these coefficients until the field settles."""
+        """Sweep from these coefficients until the field settles.
+
+        In a very wide row the curvature is a spike that few points hit, so that the sweeps wander.
+        If they are slow to settle, they go on with four times as many points.
+        """
+        sweeper = self
         point = self.first(start)
+        left = settings.max_iter or _MOST_SWEEPS
+        sampled = self.averaged and self.objective.predictors > 1
+        while sampled and sweeper.passes.points < _MOST_POINTS and left > _SWEEPS_ON_FEW_POINTS:
+            outcome = sweeper._settled(point, settings, _SWEEPS_ON_FEW_POINTS)
+            if outcome.converged:
+                return outcome
+            left -= _SWEEPS_ON_FEW_POINTS
+            sweeper = replace(self, passes=replace(self.passes, points=4 * sweeper.passes.points))
+            point = sweeper.evaluate(outcome.field)
+        return sweeper._settled(point, settings, left)
+
+    def _settled(self, point: Point, settings: Settings, most: int) -> Outcome:
         history = None
-        for sweep in range(settings.max_iter or _MOST_SWEEPS):
+        for sweep in range(most):
             # The first point says nothing of the scales, and its loss is not yet the averaged one.
             proposal, length = self._proposal(point, learns=sweep > 0)
             distance = self._distance(point, proposal, length)

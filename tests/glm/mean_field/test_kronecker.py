@@ -1,5 +1,7 @@
 """The Kronecker form: against the full form, against its own dense matrix, and in every storage."""
 
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -55,7 +57,8 @@ def test_two_classes_have_it_too():
 
 def test_its_elbo_is_that_of_its_gaussian(post):
     estimate = fa.elbo(fa.Softmax(X, Y, prior=PRIOR), post, draws=2000, seed=0)
-    assert post.log_evidence == pytest.approx(estimate.value, abs=0.3)
+    assert post.log_evidence == pytest.approx(estimate.value, abs=3 * post.log_evidence_se)
+    assert post.log_evidence_se < 0.4
 
 
 def test_everything_agrees_with_its_covariance_matrix(post):
@@ -120,6 +123,17 @@ def test_updates_come_near_one_fit_and_can_be_forgotten_and_saved(post, tmp_path
     assert_near(post.forget(0.5), full.forget(0.5), 0.4, 0.25)
     slopes = np.arange(post.dim) % 9 > 0
     assert post.forget(0).sd[slopes] == pytest.approx(0.5, rel=1e-3)
+
+
+def test_a_file_of_version_3_keeps_its_meaning():
+    post = fa.load(Path(__file__).parents[2] / "saving" / "version3" / "kronecker.npz")
+    expected = [[[-0.85308079, -5.04615446]], [[1.87550569, 2.37113741]]]
+    assert np.array(post.linear_predictor([[0, 1]])) == pytest.approx(np.array(expected))
+
+
+def test_loo_refuses_it(post):
+    with pytest.raises(ValueError, match="log_predictive"):
+        fa.loo(fa.Softmax(X, Y, prior=PRIOR), post)
 
 
 def test_it_continues_a_full_posterior_and_the_reverse(post):

@@ -1,5 +1,7 @@
 """`fit` on sparse, wide data: means from a mean field, and sds from the precision at its sites."""
 
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -117,6 +119,14 @@ def test_updates_bring_new_words_and_can_be_forgotten_and_saved(classes, tmp_pat
     model = fa.Softmax(X[:, WORDS], y, prior=prior, weights=np.full(500, 0.5))
     exact = fa.vi(model, covariance="full")
     assert np.abs((halved.mean[used(post)] - exact.mean) / exact.sd).max() < 0.3
+
+
+def test_a_file_of_version_3_keeps_its_meaning():
+    post = fa.load(Path(__file__).parents[2] / "saving" / "version3" / "hashed.npz")
+    assert post.marginal([1, 3]).sd == pytest.approx([0.79836316, 1])
+    expected = [[[-0.44783872, -1.86486711]], [[1.46972823, 1.5812978]]]
+    row = np.eye(1, 2**14 + 2, 1)
+    assert np.array(post.linear_predictor(row)) == pytest.approx(np.array(expected))
 
 
 def test_dask_learns_the_same_scale(monkeypatch):
