@@ -106,7 +106,7 @@ class Flat:
 
 @dataclass(frozen=True, init=False, repr=False)
 class LearnedNormal(_PerColumn):
-    """Zero-mean normal priors whose sds maximise the evidence of the method that fits them.
+    """Zero-mean normal priors whose sds are learned, and averaged over as group sds are.
 
     Parameters
     ----------

@@ -24,6 +24,7 @@ MODELS = {
     "noise": (fa.Linear, "z ~ x + (1 + x | a)"),
     "wide": (fa.Linear, "z ~ C(b) * poly(x, 9)"),
     "counts": (fa.NegativeBinomial, "count ~ x + offset(z) + (1 | b)"),
+    "learned": (fa.Poisson, "count ~ x + z + C(a)"),
     "amounts": (fa.Gamma, "I(count + 1) ~ x"),
     "classes": (fa.Softmax, "label ~ x + (1 + x || a)"),
 }
@@ -32,6 +33,8 @@ MODELS = {
 def target_of(case):
     family, formula = MODELS[case]
     priors = PRIORS if "|" in formula else {}
+    if case == "learned":
+        priors = {"prior": fa.LearnedNormal(groups=list("aabb"), autoscale=True)}
     model, rng = family.from_formula(formula, DATA, **priors), np.random.default_rng(0)
     return model, model._target(_approximation(model, rng), rng, True), rng
 
@@ -81,7 +84,7 @@ def test_groups_of_three_binary_rows_match_quadrature():
 
 
 def test_an_sd_with_no_prior_stays_at_its_mode():
-    model = fa.Poisson(DATA[["x", "z"]], DATA["count"], prior=fa.LearnedNormal())
+    model = fa.Poisson.from_formula("count ~ x + (1 | b)", DATA, group_prior=fa.Flat())
     post, laplace = fa.mcmc(model, ess=200), fa.laplace(model)
     assert post.converged and not post.hyper.sd.any() and "held at its mode" in str(post)
     assert_allclose(post.prior.sd, laplace.prior.sd, rtol=0.1)

@@ -1,6 +1,9 @@
+from functools import cache
+
 import numpy as np
 import pytest
-from scipy import sparse
+from numpy.testing import assert_allclose
+from scipy import sparse, special
 
 import fastapprox as fa
 from tests.oracles import assert_same, simulate
@@ -17,7 +20,7 @@ CELLS = [
 
 @pytest.mark.parametrize("shape", [(300, 12), (50, 120)])
 @pytest.mark.parametrize(("family", "method", "covariance"), CELLS)
-def test_the_sd_maximises_the_methods_own_evidence(family, method, covariance, shape):
+def test_the_sds_mode_is_that_of_the_methods_own_evidence(family, method, covariance, shape):
     X, y = simulate(family, *shape, correlation=0.1, signal=2.5)
 
     def fit(prior):
@@ -25,9 +28,45 @@ def test_the_sd_maximises_the_methods_own_evidence(family, method, covariance, s
 
     post = fit(fa.LearnedNormal())
     assert post.converged and post.prior.sd.shape == (shape[1],)
-    assert_same(post, fit(post.prior))
-    for factor in 0.93, 1.07:
-        assert fit(fa.Normal(0, factor * post.prior.sd)).log_evidence < post.log_evidence + 1e-3
+    densities = [log_density(fit, X, factor * post.hyper.mode[0]) for factor in (1, 0.93, 1.07)]
+    assert max(densities[1:]) < densities[0] + 1e-3
+
+
+def log_density(fit, X, sd):
+    """Of the log sd, whose exponential prior has the mean that spreads η by 2.5."""
+    ratio = sd * np.linalg.norm(X.std(0)) / 2.5
+    return fit(fa.Normal(0, sd)).log_evidence + np.log(ratio) - ratio
+
+
+@pytest.mark.parametrize("shape", [(300, 3), (50, 120)])
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi, fa.ep])
+def test_the_posterior_is_the_average_over_the_sd(method, shape):
+    X, y = simulate("Poisson", *shape, signal=1.0)
+
+    @cache
+    def fit(sd):
+        return method(fa.Poisson(X, y, prior=fa.Normal(0, sd)))
+
+    post = method(fa.Poisson(X, y, prior=fa.LearnedNormal()))
+    sds = post.hyper.mode[0] * np.exp(np.linspace(-3, 3, 41))
+    logs = np.array([log_density(lambda prior: fit(prior.sd), X, sd) for sd in sds])
+    weights = special.softmax(logs)
+    means, spreads = np.transpose([(fit(sd).mean, fit(sd).sd) for sd in sds], (1, 0, 2))
+    mean = weights @ means
+    assert post.log_evidence == pytest.approx(special.logsumexp(logs) + np.log(0.15), abs=0.02)
+    assert_allclose((post.mean - mean) / post.sd, 0, atol=0.01)
+    assert_allclose(post.sd, np.sqrt(weights @ (spreads**2 + (means - mean) ** 2)), 0.01)
+
+
+def test_intervals_cover_with_three_dummies():
+    """Held at its likeliest value, the sd was often zero, and they covered 66%."""
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        X, truth = np.eye(4)[rng.integers(4, size=200), 1:], rng.normal(0, 0.3, 3)
+        y = X @ truth + rng.logistic(size=200) > 0
+        low, high = fa.laplace(fa.Logistic(X, y, prior=fa.LearnedNormal())).interval()[1:].T
+        covered.extend((low < truth) & (truth < high))
+    assert 0.93 <= np.mean(covered) <= 0.99
 
 
 @pytest.mark.parametrize(
@@ -58,15 +97,16 @@ def test_monte_carlo_vi_learns_too(family):
     model = getattr(fa, family)(*simulate(family, 400, 6, signal=2), prior=fa.LearnedNormal())
     post = fa.vi(model, draws=32)
     assert post.converged
-    assert post.prior.sd[0] == pytest.approx(fa.laplace(model).prior.sd[0], rel=0.1)
+    assert post.hyper.mode[0] == pytest.approx(fa.laplace(model).hyper.mode[0], rel=0.1)
 
 
 @pytest.mark.parametrize("method", [fa.laplace, fa.vi, fa.ep])
-def test_pure_noise_ends_at_the_floor_with_a_note(method):
+def test_an_sd_for_each_column_prunes_pure_noise_with_a_note(method):
     X = simulate("Logistic", 200, 10)[0]
-    model = fa.Logistic(np.vstack([X, X]), np.repeat([0, 1], 200), prior=fa.LearnedNormal())
+    prior = fa.LearnedNormal(groups=range(10))
+    model = fa.Logistic(np.vstack([X, X]), np.repeat([0, 1], 200), prior=prior)
     post = method(model)
-    assert post.converged and post.prior.sd.max() < 1e-3 and "floor" in str(post)
+    assert post.converged and (post.prior.sd * X.std(0)).max() < 1.001e-3 and "floor" in str(post)
 
 
 def test_loss_waits_for_a_fixed_prior_but_assessment_does_not():
@@ -75,7 +115,7 @@ def test_loss_waits_for_a_fixed_prior_but_assessment_does_not():
     with pytest.raises(ValueError, match=r"prior=post\.prior"):
         model.loss(np.zeros(6))
     post = fa.vi(model)
-    fixed = fa.Logistic(X, y, prior=post.prior)
+    fixed = fa.Logistic(X, y, prior=fa.Normal(0, post.hyper.mean[0]))
     assert fa.elbo(model, post).value == pytest.approx(fa.elbo(fixed, post).value)
     assert fa.loo(model, post).elpd == pytest.approx(fa.loo(fixed, post).elpd)
 

@@ -1,6 +1,7 @@
 """From priors as the user states them to terms on a regression's centred coefficients."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None
 _ON_SLOPES = OnBlock | Gaussian | Mapping | None
 _ON_INTERCEPT = Normal | Flat | None
 _ON_GROUPS = GroupPrior | Flat | None
+_MOST_AVERAGED_ALONE = 4
+_LEARNED_WIDTH = 2.5  # the mean of a learned sd's exponential prior, over its typical value
 _INTERCEPT_WIDTH = 10.0
 
 
@@ -129,8 +132,12 @@ def _learned(
     columns: ColumnStatistics,
     fixed: int,
     likelihood: Likelihood,
-) -> SharedScales:
-    """The term for the columns that have a label."""
+) -> list[SharedScales]:
+    """The terms for the columns that have a label.
+
+    A label's sd has a prior and is averaged over, as a group sd is. But many labels of one column
+    each ask for relevance determination, where an sd of zero is meant to prune a column.
+    """
     intercept = likelihood.rows.intercept
     if entry.prior.groups is not None:
         labels = entry.values("groups", names)
@@ -143,15 +150,26 @@ def _learned(
     own = entry.columns[codes >= 0]
     codes = codes[codes >= 0]
 
-    units = np.where(own < fixed, 1 / columns.scale[own], 1.0) if entry.prior.autoscale else 1.0
+    units = np.where(entry.prior.autoscale & (own < fixed), 1 / columns.scale[own], 1.0)
     sizes = (columns.sd if intercept else np.hypot(columns.sd, columns.mean))[own] * units
-    # At its typical sd, a group spreads the linear predictor by its unit.
-    spreads = np.sqrt(np.bincount(codes, sizes**2, len(distinct))).tolist()
-    scales = (
-        Scale.around(f"sd({label})", likelihood.unit / (spread or 1), None, empirical=True)
-        for label, spread in zip(distinct, spreads, strict=True)
-    )
-    return SharedScales(own + intercept, tuple(scales), codes, units)
+    # At its typical sd, a label's columns spread the linear predictor by its unit.
+    spreads = np.sqrt(np.bincount(codes, sizes**2, len(distinct)))
+    typical = (likelihood.unit / np.where(spreads > 0, spreads, 1)).tolist()
+    pruned = np.bincount(codes, minlength=len(distinct)) == 1
+    pruned &= pruned.sum() > _MOST_AVERAGED_ALONE
+    scales = [
+        Scale.around(f"sd({label})", sd, None if point else _LEARNED_WIDTH * sd, empirical=point)
+        for label, sd, point in zip(distinct, typical, pruned.tolist(), strict=True)
+    ]
+
+    # Each averaged sd has a term of its own, and a run of the others shares one.
+    terms = []
+    firsts = np.flatnonzero(~(pruned & np.append(False, pruned[:-1])))
+    for first, last in pairwise([*firsts.tolist(), len(distinct)]):
+        at = (first <= codes) & (codes < last)
+        own_scales = tuple(scales[first:last])
+        terms.append(SharedScales(own[at] + intercept, own_scales, codes[at] - first, units[at]))
+    return terms
 
 
 def _grouped(
@@ -211,9 +229,10 @@ class _Assembly:
         at = entry.columns + self.first
         self.named[at] = True
         if isinstance(entry.prior, LearnedNormal):
-            term = _learned(entry, names, self.columns, self.fixed, self.likelihood)
-            self.terms.append(term)
-            at = term.positions  # columns without a label keep the default
+            terms = _learned(entry, names, self.columns, self.fixed, self.likelihood)
+            self.terms += terms
+            # Columns without a label keep the default.
+            at = np.concatenate([at[:0], *(term.positions for term in terms)])
         elif isinstance(entry.prior, Flat):
             self.sd[at] = np.inf
         else:

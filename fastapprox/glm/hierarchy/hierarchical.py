@@ -18,6 +18,7 @@ from fastapprox.glm.hierarchy.mixture import averaged_fit, principal_axes
 from fastapprox.glm.hierarchy.mode import Mode, find_mode, informed_shares
 from fastapprox.glm.hierarchy.peak import Peak, measure_peak
 from fastapprox.glm.objective import natural_values
+from fastapprox.inference.integration import WIDE
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.scoring import FLAT, Table
 from fastapprox.priors.hyper import Hyper
@@ -104,8 +105,10 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
     notes = on_limits = limit_notes(objective.hyperparameters, table, values)
     log_evidence = fit.log_evidence
     if not len(measured) and proper.any():
-        notes += (_HELD_NOTE,)
-        log_evidence += (LOG_2PI - np.log(mode.trial.state.scoring.information[proper])).sum() / 2
+        information = mode.trial.state.scoring.information[proper]
+        log_evidence += (LOG_2PI - np.log(information)).sum() / 2
+        if information.min() < WIDE**-2:
+            notes += (_HELD_NOTE,)
     if not (proper | (table.empirical > 0)).all():
         log_evidence = math.nan
 

@@ -26,7 +26,7 @@ _MOST_STEPS = 20  # in the held coefficients, for one θ
 
 
 class Axes(NamedTuple):
-    """The principal axes of the Gaussian approximation to θ, as columns that are one sd long.
+    """Independent axes of the Gaussian approximation to θ, as columns that are one sd long.
 
     Attributes
     ----------
@@ -35,13 +35,23 @@ class Axes(NamedTuple):
     wide : ndarray of bool
         Those along which the Gaussian will not do.
     log_volume : float
-        The sum of the logs of their lengths.
+        The log of the volume that they span.
     """
 
     values: Array
     means: Array
     wide: Array
     log_volume: float
+
+
+def _towards_coordinates(axes: Array) -> Array:
+    """The rotation that brings orthonormal columns nearest to axes of single hyperparameters.
+
+    Skew lies along those. Principal axes of nearly equal length would also turn at any change.
+    """
+    nearest = np.sort(np.argsort(np.vecdot(axes, axes))[-axes.shape[1] :])
+    left, _, right = np.linalg.svd(axes[nearest])
+    return (left @ right).T
 
 
 def principal_axes(evidence: Evidence, peak: Peak, chosen: Array) -> Axes:
@@ -57,8 +67,12 @@ def principal_axes(evidence: Evidence, peak: Peak, chosen: Array) -> Axes:
     # The regression of every direction on an axis says how the held coefficients follow it.
     means = peak.mean_rates[:, kept] @ (with_values @ turn / sds)
     # Without a prior there is no posterior to integrate, and the Gaussian gives standard errors.
-    proper = evidence.table.density[peak.measured[chosen]].all()
-    return Axes(values, means, (sds > WIDE) & proper, float(np.log(sds).sum()))
+    wide = (sds > WIDE) & evidence.table.density[peak.measured[chosen]].all()
+    if wide.sum() > 1:
+        rotation = _towards_coordinates(turn[:, wide])
+        values[:, wide] = values[:, wide] @ rotation
+        means[:, wide] = means[:, wide] @ rotation
+    return Axes(values, means, wide, float(np.log(sds).sum()))
 
 
 class _Components:

@@ -63,14 +63,14 @@ def test_the_reported_prior_fixes_the_sds():
         assert_allclose(post.predict(NEW), learned.predict(NEW), 0.02)
 
 
-def test_learned_slopes_stay_at_their_mode_beside_groups():
+def test_learned_slopes_are_averaged_over_beside_groups():
     data = DATA.assign(z=np.sin(DATA.index))
-    post = fa.laplace(
-        fa.Poisson.from_formula("k ~ x + z + (1 | g)", data, prior=fa.LearnedNormal())
-    )
+    model = fa.Poisson.from_formula("k ~ x + z + (1 | g)", data, prior=fa.LearnedNormal())
+    post = fa.laplace(model)
     assert post.hyper.names == ["sd(slopes)", "sd(g)"] and post.converged
-    assert post.hyper.sd[0] == 0 < post.hyper.sd[1]
-    assert post.hyper.mode[0] == pytest.approx(np.linalg.norm(post.mean[1:3]) / 2**0.5, rel=0.05)
+    exact = fa.mcmc(model, ess=1000)
+    assert_allclose((post.hyper.mean - exact.hyper.mean) / exact.hyper.sd, 0, atol=0.15)
+    assert_allclose(post.hyper.sd, exact.hyper.sd, 0.2)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_softmax_learns_one_sd_for_all_classes(method):
     data = data.assign(y=scores.argmax(1))
     post = method(fa.Softmax.from_formula("y ~ x", data, random="g"), tol=0.01)
     assert post.converged and post.hyper.mean[0] == pytest.approx(1.5, rel=0.2)
+    assert post.hyper.sd[0] == pytest.approx(0.2, rel=0.3)
     assert_allclose(post.predict(NEW).sum(1), 1)
     with pytest.raises(ValueError, match=r"Write \|\|"):
         fa.Softmax.from_formula("y ~ (x | g)", data)
