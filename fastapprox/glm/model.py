@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -22,6 +22,13 @@ from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
+from fastapprox.glm.building.relearning import (
+    Relearning,
+    draws_by_name,
+    given_sds,
+    holding,
+    levels_at,
+)
 from fastapprox.glm.building.responses import offset_source, read_batch
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.building.update import (
@@ -30,6 +37,7 @@ from fastapprox.glm.building.update import (
     earlier_predictor,
     update_from,
 )
+from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
@@ -61,6 +69,7 @@ class RegressionModel(Model):
     _served: ClassVar = {"laplace": ALL_FORMS, "vi": ALL_FORMS, "ep": ("full",)}
     _objective: Regression
     _link: Link
+    _relearning: Relearning | None = None
     _predictor: RegressionPredictor
     _hyper = Hyper()  # an earlier posterior's
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
@@ -233,14 +242,24 @@ class RegressionModel(Model):
         self._predictor = update.predictor
         self._hyper = update.hyper
         self._first = update.first
+        self._relearning = update.relearning
         return update.prior
 
     def _fit(self, method: str, settings: Settings) -> Fit:
-        fit = fit_any_size(self._objective, method, settings)
-        fit = self._link.finished(self._objective, fit)
+        objective = self._objective
         predictor = self._predictor
+        if self._relearning and settings.covariance in ("auto", "full") and not settings.draws:
+            objective = self._learning_sds
+            fit = fit_regression(objective, method, settings)
+            unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
+            predictor = replace(predictor, unseen=unseen)
+        else:
+            fit = fit_any_size(objective, method, settings)
+        fit = self._link.finished(objective, fit)
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
+        if given := given_sds(objective, fit):
+            predictor = replace(predictor, given_sds=given)
         if spiked := self._objective.terms.spiked:
             fit = replace(
                 fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.leading)
@@ -250,6 +269,19 @@ class RegressionModel(Model):
             student = None if self._objective.levels else Student(freedom)
             predictor = replace(predictor, freedom=freedom, student=student)
         return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
+
+    @cached_property
+    def _learning_sds(self) -> Regression:
+        """An update's objective, with its group sds free. In `_objective` they are held."""
+        assert self._relearning is not None
+        return self._relearning.learning(self._objective)
+
+    def _holding_sds(self, q: object) -> Regression:
+        """The objective; in an update, with the group sds where the fit ``q`` found them."""
+        hyper = getattr(q, "hyper", None)
+        if not (self._relearning and hyper):
+            return self._objective
+        return replace(self._objective, prior=holding(self._learning_sds, hyper))
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
         return self._first or as_first(self._objective, fit.prior, self._predictor.groups)
@@ -261,7 +293,8 @@ class RegressionModel(Model):
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         self._objective.terms.refuse_spikes("fa.mcmc or fa.check")
-        objective, hyper = self._objective, getattr(q, "hyper", None)
+        objective = self._holding_sds(q)
+        hyper = getattr(q, "hyper", None)
         if objective.integrates:
             names = [each.name for each in objective.hyperparameters]
             if not hyper or hyper.names[-len(names) :] != names:
@@ -277,7 +310,10 @@ class RegressionModel(Model):
         self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator
     ) -> tuple[Predictor, Hyper, object]:
         objective, predictor, prior = self._objective, self._predictor, self._prior
-        if not objective.hyperparameters:
+        if self._relearning:  # the chains held the group sds that ``q`` learned
+            predictor = replace(predictor, unseen=cast(Any, q)._predictor.unseen)
+            hyper = cast(Any, q).hyper._updated(hyper)
+        elif not objective.hyperparameters:
             hyper = self._hyper
         elif hyper:
             values = objective.central_values(hyper)
@@ -315,7 +351,7 @@ class RegressionModel(Model):
 
     def _objective_under(self, q: Any) -> Regression:
         """With the hyperparameters that ``q`` found."""
-        objective = self._objective
+        objective = self._holding_sds(q)
         hyper, found = getattr(q, "hyper", None), getattr(q, "prior", None)
         names = [each.name for each in objective.hyperparameters]
         if names and hyper and hyper.names[-len(names) :] == names:

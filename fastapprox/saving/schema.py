@@ -23,6 +23,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.relearning import GivenSds
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
@@ -114,6 +115,8 @@ def _posterior_is_sound(post: Any) -> bool:
     if isinstance(predictor, RegressionPredictor):
         dim = predictor.predictors * (predictor.width + predictor.leading)
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
+        if predictor.given_sds:
+            fits = fits and predictor.given_sds.distribution.dim == dim
         if isinstance(post.prior, Normal | SpikeSlab):
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)
     else:
@@ -221,6 +224,7 @@ _REGRESSION = {
     "student": _STUDENT,
     "arguments": Added(OneOf("row_arguments"), RowArguments()),
     "uninformed": Added(OneOf("uninformed"), ALL_INFORMED),
+    "given_sds": Added(Maybe(OneOf("given_sds")), None),
 }
 
 RECORDS = {
@@ -325,6 +329,11 @@ RECORDS = {
             len(prior.mean) == len(prior.sd) == len(prior._probability)
             and blocks_fit(prior._blocks, len(prior.sd))
         ),
+    ),
+    "given_sds": Record(
+        GivenSds,
+        {"distribution": OneOf("gaussian"), "names": TEXTS, "values": VECTOR},
+        sound=lambda given: len(given.names) == len(given.values),
     ),
     "flat": Record(Flat, {}),
     "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),

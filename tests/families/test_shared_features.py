@@ -108,13 +108,13 @@ def test_updating_comes_near_one_fit(kind, prior):
     assert_allclose(post.hyper.sd, whole.hyper.sd, rtol=0.1 if prior is None else 0.2)
 
 
-def test_an_update_takes_new_levels_and_keeps_their_sd(kind):
+def test_an_update_takes_new_levels_and_learns_their_sd(kind):
     data, formula = frame(kind, 400, 10, 0.7), "y ~ a + (1 | g)"
     first = fa.laplace(kind.from_formula(formula, data[data["g"] < 8]))
     model = kind.from_formula(formula, data[data["g"] >= 8], prior=first)
     post, whole = fa.laplace(model), fa.laplace(kind.from_formula(formula, data))
     assert (post.names, post.hyper.names) == (whole.names, whole.hyper.names)
-    assert_allclose(post.hyper.mean[0], first.hyper.mean[0])
+    assert_allclose((post.hyper.mean - whole.hyper.mean) / whole.hyper.sd, 0, atol=0.3)
     assert_allclose((post.mean - whole.mean) / whole.sd, 0, atol=0.5)
     assert fa.loo(model, post).reliable
 

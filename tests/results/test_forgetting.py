@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +163,12 @@ def newton(Z, y, mean, cov):
     return w, np.linalg.inv(hessian)
 
 
+def with_sds_held(post):
+    """As from a file of version 2, whose group sds an update cannot go on learning."""
+    predictor = replace(post._predictor, given_sds=None)
+    return post._wrap(replace(post._record, predictor=predictor))
+
+
 def grown(mean, cov, old, new, unseen):
     """By name, with an independent block for each new level."""
     added = [name for name in new if name not in old]
@@ -187,7 +194,7 @@ def test_an_update_takes_new_levels_and_then_forgets(terms, clinics, covariance,
     before = fa.vi(
         fa.Logistic.from_formula(formula, data[~late], prior=fa.Normal(0, 2)), covariance=covariance
     )
-    before.save(tmp_path / "post.npz")
+    with_sds_held(before).save(tmp_path / "post.npz")
     model = fa.Logistic.from_formula(formula, data[late], prior=fa.load(tmp_path / "post.npz"))
     post = fa.laplace(model, covariance=covariance, tol=1e-6)
     assert {"clinic[c3]", "clinic[c7]"} <= set(post.names) - set(before.names)
@@ -211,7 +218,8 @@ def test_an_update_takes_new_levels_and_then_forgets(terms, clinics, covariance,
 
 
 def test_an_ordinal_model_takes_new_levels_and_forgets():
-    before, batch = fitted("ordinal")[0], trial()[:40].assign(clinic="new", w=1e-9)
+    before = with_sds_held(fitted("ordinal")[0])
+    batch = trial()[:40].assign(clinic="new", w=1e-9)
     post = fa.laplace(
         fa.Ordinal.from_formula("grade ~ age + (1 | clinic)", batch, prior=before, weights="w")
     )
@@ -226,7 +234,7 @@ def test_an_ordinal_model_takes_new_levels_and_forgets():
 
 def test_a_softmax_takes_new_levels():
     data, formula = trial(), "grade ~ age + (1 | clinic)"
-    before = fitted("softmax")[0]
+    before = with_sds_held(fitted("softmax")[0])
     batch = data[:40].assign(clinic="new")
     post = fa.laplace(
         fa.Softmax.from_formula(formula, batch.assign(w=1e-9), prior=before, weights="w")

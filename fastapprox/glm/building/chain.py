@@ -169,14 +169,19 @@ def _conflict(objective: Regression, fit: Fit) -> Conflict:
         if (conflict := Conflict(abs(move) / dispersion.prior, 1)).is_gross:
             return conflict
 
+    prior = objective.prior
+    if fit.conditional:  # a mixture's spread would hide the precision that the batch adds
+        prior = objective.prior_at(fit.conditional.values)
+        fit = replace(fit, mean=fit.conditional.mean, form=fit.conditional.form)
+
     def solve(gradient: Array) -> Array:
         return _covariance_times(objective, fit, gradient)
 
     # Otherwise the two covariances do not differ by the batch's information alone.
-    comparable = fit.form.name == "full" and not objective.hyperparameters
+    comparable = fit.form.name == "full"
     mean = _between(objective, fit).from_user(fit.mean)
     observations = objective.rows.n * objective.predictors
-    return conflict_with(objective.prior, mean, solve if comparable else None, observations)
+    return conflict_with(prior, mean, solve if comparable else None, observations)
 
 
 def _is_sorted(pending: PendingRows) -> bool:

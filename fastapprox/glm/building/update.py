@@ -1,17 +1,19 @@
 """An earlier posterior as a regression's prior."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.building.groups import with_new_levels
+from fastapprox.glm.building.groups import NewLevel, with_new_levels
+from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
+from fastapprox.priors.blending import blended
 from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior
@@ -31,6 +33,8 @@ class Update(NamedTuple):
     hyper : Hyper
     first : FirstPrior, Gaussian or None
         The prior with which the chain of updates began.
+    relearning : Relearning or None
+        If the group sds can go on being learned.
     """
 
     prior: GaussianPrior
@@ -38,6 +42,7 @@ class Update(NamedTuple):
     predictor: RegressionPredictor
     hyper: Hyper
     first: FirstPrior | Gaussian | None
+    relearning: Relearning | None
 
 
 def earlier_predictor(prior: object) -> RegressionPredictor | None:
@@ -56,21 +61,39 @@ def update_from(
     """``q`` as the prior of the model that the other arguments describe."""
     earlier = earlier_predictor(q) or now
     grown = now.width > earlier.width
-    before = _before_new_levels(q, names)
-    hyper = getattr(q, "hyper", Hyper())
-    constants, q, first = earlier.constants.after(columns, q, first_of(q), before, now.predictors)
     if grown and not earlier.unseen:
         raise ValueError("data has new group levels, for which prior knows no sd. Drop those rows.")
-    if grown:
-        prior = with_new_levels(
-            q, earlier.groups, now.groups, earlier.unseen, centring, now.predictors
+    before = _before_new_levels(q, names)
+    hyper = getattr(q, "hyper", Hyper())
+
+    def as_prior(gaussian: Gaussian, levels: Sequence[NewLevel]) -> GaussianPrior:
+        if not grown:
+            return GaussianPrior.from_gaussian(gaussian, centring)
+        return with_new_levels(
+            gaussian, earlier.groups, now.groups, levels, centring, now.predictors
         )
-    else:
-        prior = GaussianPrior.from_gaussian(q, centring)
+
+    first = first_of(q)
+    relearning = None
+    if (given := earlier.given_sds) and isinstance(first, FirstPrior):
+        values = dict(zip(given.names, given.values, strict=True))
+        levels = levels_at(earlier.groups, earlier.unseen, values)
+        first = without_learned_levels(first, earlier.groups, values)
+        kept = cast(Any, q)._record.kept
+        conditional = given.distribution
+        if kept < 1:
+            conditional = blended(
+                conditional, replace(earlier, unseen=levels).first_gaussian(first), kept
+            )
+        conditional = earlier.constants.after(columns, conditional, None, before, now.predictors)[1]
+        relearning = Relearning(
+            as_prior(conditional, levels), values, now.groups, levels, hyper, kept
+        )
+
+    constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
     reported = Gaussian._of(q._theta, q._form, q._centring)
-    return Update(
-        prior, reported, replace(now, constants=constants, unseen=earlier.unseen), hyper, first
-    )
+    predictor = replace(now, constants=constants, unseen=earlier.unseen)
+    return Update(as_prior(q, earlier.unseen), reported, predictor, hyper, first, relearning)
 
 
 def _before_new_levels(q: Gaussian, names: Names) -> Names:

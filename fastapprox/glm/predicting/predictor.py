@@ -31,6 +31,7 @@ from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.first_prior import with_levels
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.relearning import GivenSds
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.predicting.new_rows import NewLevels, NewRows
@@ -78,6 +79,8 @@ class RegressionPredictor(Predictor):
         The t for which the coefficients' distribution stands.
     arguments : RowArguments
     uninformed : Uninformed
+    given_sds : GivenSds or None
+        What an update needs to go on learning the group sds.
     """
 
     noun = "coefficient"
@@ -95,6 +98,7 @@ class RegressionPredictor(Predictor):
     student: Student | None = None
     arguments: RowArguments = Predictor.arguments
     uninformed: Uninformed = ALL_INFORMED
+    given_sds: GivenSds | None = None
 
     def __post_init__(self) -> None:
         family = self.family
