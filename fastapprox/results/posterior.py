@@ -67,7 +67,8 @@ class Posterior(Result, Gaussian):
         Returns
         -------
         Posterior
-            With no evidence. Group sds stay as they were learned.
+            With no evidence. Its group sds are unchanged, but the next update holds them less
+            firmly.
         """
         return self._wrap(forget(self._record, keep))
 

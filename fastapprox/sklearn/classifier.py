@@ -118,7 +118,8 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         """Learn from one more batch, with the posterior so far as the prior.
 
         Pass each row once: a second epoch would count it twice. The default prior takes a
-        column's scale from the first batch in which it varies.
+        column's scale from the first batch in which it varies. Rows that are separated, lack a
+        class or come sorted are kept in ``posterior_``, up to 16 MB, and fitted again later.
 
         Parameters
         ----------
