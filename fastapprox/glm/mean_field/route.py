@@ -30,7 +30,7 @@ from fastapprox.priors.prior import Prior
 
 _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
 _WORKING_VECTORS = 24  # of the coefficients' length, which the sweeps hold at once
-_LOW_EVIDENCE = "The log evidence is mean-field VI's bound, which correlated columns leave low."
+_LOW_EVIDENCE = "The log evidence is a mean field's, which correlated columns leave low."
 _SMALL_SDS = (
     "The sds may be far too small: this model is too large for a full covariance, and a Dask X has "
     "no implicit form. For the sds, use an X in memory."

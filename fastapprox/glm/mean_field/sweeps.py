@@ -9,6 +9,11 @@ One sweep is a pass for the rows' expected loss, and then
 The three feed one another, so plain sweeps converge slowly. Anderson's mixing speeds them up, and
 a step that lowers the ELBO is shortened. With the rows' variances left out, the same sweeps find
 the mode.
+
+Columns that come together, as words do, are one piece of evidence, but a field that is not rotated
+counts each of them. It overstates both the effective number of coefficients and the rows' variances,
+which sum to that number once weighted by τ, and so it would learn too narrow a prior. A solve with
+the whole Hessian tells the *share* of that number which is real, and both are multiplied by it.
 """
 
 import math
@@ -38,6 +43,10 @@ _MOST_PRODUCTS = 200  # in one solve
 _MIXED_SWEEPS = 4  # older ones come from too far away to help
 _NEWTON_RESIDUAL = 0.1  # the share of its squared residual that a Newton step may leave
 _PROBE_RESIDUAL = 0.01
+_PROBED = 1000  # informed coefficients in all probes together, for an error of a few percent
+_MOST_PROBES = 8
+_LEAST_SHARE = 0.1
+_STALE = 0.25  # a change in a log sd, after which the share is measured again
 _LONGEST_STEP = math.log(2)  # in a log sd
 # The fixed points put the means about this many times the default tol from those of exact averages.
 _ERROR_PER_TOL = 40.0
@@ -76,11 +85,12 @@ class _Prior:
 
 @dataclass(frozen=True)
 class Point:
-    """A field, with the rows' loss and the prior there."""
+    """A field, with the prior there, and the rows' loss under ``share`` times its variances."""
 
     field: Field
     rows: Expected
     prior: _Prior
+    share: float = 1.0
 
     @cached_property
     def penalty(self) -> tuple[float, Array]:
@@ -119,10 +129,11 @@ class Sweeper:
         objective = self.objective
         return _Prior(objective.prior_at(values), self.passes.coordinates, objective.predictors)
 
-    def evaluate(self, field: Field) -> Point:
+    def evaluate(self, field: Field, share: float = 1.0) -> Point:
         """One pass over the rows."""
-        rows = self.passes.expected(field.mean, field.scores if self.averaged else None)
-        return Point(field, rows, self._prior_at(field.values))
+        scores = Scores(share * field.scores.score_variances) if self.averaged else None
+        rows = self.passes.expected(field.mean, scores)
+        return Point(field, rows, self._prior_at(field.values), share)
 
     def first(self, start: Array) -> Point:
         """At these coefficients, with the variances that the curvature there gives."""
@@ -138,9 +149,8 @@ class Sweeper:
         loss = point.rows.loss + point.penalty[0]
         scores = point.field.scores
         if self.averaged:
-            loss += (
-                float(np.vdot(point.prior.precisions, scores.score_variances)) - scores.dim
-            ) / 2
+            trace = float(np.vdot(point.prior.precisions, scores.score_variances))
+            loss += point.share * (trace - scores.dim) / 2
         # The objective's own constant is that of the prior at the hyperparameters' first values.
         loss += point.prior.given.constant - self.objective.prior.constant
         return self.objective.log_integral(loss, self.passes.coordinates.form(scores))
@@ -153,7 +163,13 @@ class Sweeper:
 
     def _height(self, point: Point) -> float:
         """What the sweeps maximise."""
-        return self.log_evidence(point) if self.averaged else -point.rows.loss - point.penalty[0]
+        if not self.averaged:
+            return -point.rows.loss - point.penalty[0]
+        if point.share == 1:
+            return self.log_evidence(point)
+        # The variances' part of the divergence from the prior counts only by that share.
+        narrowing = point.field.scores.log_det - point.prior.given.precision.log_det
+        return self.log_evidence(point) + (1 - point.share) * narrowing / 2
 
     def _solve(self, point: Point, white: Array, residual: float) -> Array:
         """(Rᵀ H R)⁻¹ white, for the Hessian H and the root R of the matched variances."""
@@ -178,6 +194,21 @@ class Sweeper:
         white = form.root_of(signs / np.sqrt(form.variances()))
         return float(white @ self._solve(point, white, _PROBE_RESIDUAL) / (white @ white))
 
+    def _informed_share(self, point: Point) -> float:
+        """The effective number of coefficients under the whole Hessian, over the field's.
+
+        It is the trace of H⁻¹ Zᵀ W Z, which random signs estimate.
+        """
+        scores = point.matched
+        rng = np.random.default_rng(0)
+        traces = []
+        for _ in range(min(math.ceil(_PROBED / point.informed), _MOST_PROBES)):
+            signs = rng.choice([-1.0, 1.0], scores.dim)
+            product = self.passes.curvature_times(point.rows.tau, scores.color(signs))
+            white = scores.color_transpose(product)
+            traces.append(signs @ self._solve(point, white, _PROBE_RESIDUAL))
+        return float(np.clip(np.mean(traces) / point.informed, _LEAST_SHARE, 1))
+
     def _next_values(self, point: Point, mean: Array) -> Array:
         """MacKay's step: Fisher's, with each informed coefficient counted as fully informed."""
         objective = self.objective
@@ -187,7 +218,7 @@ class Sweeper:
         moments = Moments(theta, form, theta, objective.predictors, objective.rows.n)
         score = objective.terms.score(point.field.values, moments)
         excess = score.gradient / np.maximum(score.informed, 1e-12)
-        steps = np.log(np.maximum(1 + excess, 1e-12)) / 2
+        steps = np.log(np.maximum(1 + excess, 1e-12) / point.share) / 2
         steps = np.clip(steps, -_LONGEST_STEP, _LONGEST_STEP)
         return np.clip(point.field.values + steps, *limits(objective.hyperparameters))
 
@@ -219,7 +250,7 @@ class Sweeper:
         here = _packed(point.field)
         for halvings in range(_MOST_HALVINGS):
             with np.errstate(over="ignore", invalid="ignore"):
-                trial = self.evaluate(self._unpacked(target))
+                trial = self.evaluate(self._unpacked(target), point.share)
                 if self._height(trial) >= least:
                     return trial, halvings == 0
             target = (here + target) / 2
@@ -255,12 +286,18 @@ class Sweeper:
                 return outcome
             left -= _SWEEPS_ON_FEW_POINTS
             sweeper = replace(self, passes=replace(self.passes, points=4 * sweeper.passes.points))
-            point = sweeper.evaluate(outcome.field)
+            point = sweeper.evaluate(outcome.field, outcome.point.share)
         return sweeper._settled(point, settings, left)
 
     def _settled(self, point: Point, settings: Settings, most: int) -> Outcome:
         history = None
+        measured_at = np.full(len(point.field.values), np.inf)
         for sweep in range(most):
+            moved = np.abs(point.field.values - measured_at).max(initial=0)
+            if sweep > 1 and moved > _STALE and not self.passes.coordinates.axes:
+                measured_at = point.field.values
+                point = self.evaluate(point.field, self._informed_share(point))
+                history = None
             # The first point says nothing of the scales, and its loss is not yet the averaged one.
             proposal, length = self._proposal(point, learns=sweep > 0)
             distance = self._distance(point, proposal, length)
@@ -268,7 +305,7 @@ class Sweeper:
             if sweep and distance <= self._tolerance(settings.tol):
                 return self._last(point, proposal)
             if not sweep and self.averaged:
-                point = self.evaluate(point.field)
+                point = self.evaluate(point.field, point.share)
 
             latest = _packed(point.field), _packed(proposal)
             if history is None or sweep < 2 or not self.averaged:

@@ -59,6 +59,15 @@ def test_it_is_near_full_vi(classes):
     assert post.predict(new) == pytest.approx(exact.predict(new[:, WORDS]), abs=0.03)
 
 
+def test_words_that_come_together_do_not_narrow_the_learned_prior():
+    rng = np.random.default_rng(0)
+    X = np.repeat(1.0 * (rng.random((400, 100)) < 0.1), 3, axis=1)
+    y = X @ rng.normal(0, 0.4, 300) + rng.logistic(size=400) > 0
+    learned = fa.fit(fa.Logistic(sparse.csr_array(X), y, prior=fa.LearnedNormal()))
+    exact = fa.vi(fa.Logistic(X, y, prior=fa.LearnedNormal()), covariance="full")
+    assert learned.hyper.mean == pytest.approx(exact.hyper.mean, rel=0.1)
+
+
 def test_laplace_keeps_its_mode_and_its_evidence():
     X, y = simulate(2)
     post = fa.laplace(fa.Logistic(X, y))
