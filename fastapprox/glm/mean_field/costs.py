@@ -33,7 +33,7 @@ def obstacle(objective: Regression) -> str | None:
     if objective.flat_slopes:
         return "a flat prior"
     likelihood = objective.likelihood
-    if objective.terms.spiked or not all(each.empirical for each in objective.hyperparameters):
+    if objective.terms.spiked:
         return "a prior that is not normal"
     plain = objective.predictors > 1 or isinstance(likelihood.family, Pointwise)
     if likelihood.dispersion or not plain or type(objective) is not Regression:

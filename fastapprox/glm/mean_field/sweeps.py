@@ -11,9 +11,9 @@ a step that lowers the ELBO is shortened. With the rows' variances left out, the
 the mode.
 
 Columns that come together, as words do, are one piece of evidence, but a field that is not rotated
-counts each of them. It overstates both the effective number of coefficients and the rows' variances,
-which sum to that number once weighted by τ, and so it would learn too narrow a prior. A solve with
-the whole Hessian tells the *share* of that number which is real, and both are multiplied by it.
+counts each of them. It overstates the effective number of coefficients, and the rows' variances,
+which sum to that number once weighted by τ. So it would learn too narrow a prior. A solve with the
+whole Hessian tells the *share* of that number which is real, and both are multiplied by it.
 """
 
 import math
@@ -31,7 +31,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.anderson import Anderson
 from fastapprox.optimize.conjugate_gradients import conjugate_gradients
-from fastapprox.priors.hyperparameters import limits
+from fastapprox.priors.hyperparameters import limits, log_hyperprior, table_of
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.terms import Moments
 
@@ -210,15 +210,17 @@ class Sweeper:
         return float(np.clip(np.mean(traces) / point.informed, _LEAST_SHARE, 1))
 
     def _next_values(self, point: Point, mean: Array) -> Array:
-        """MacKay's step: Fisher's, with each informed coefficient counted as fully informed."""
+        """MacKay's step, to where the squared means in prior sds sum to the informed count."""
         objective = self.objective
         coordinates = self.passes.coordinates
         theta = coordinates.to_coefficients(mean)
         form = coordinates.form(point.matched)
         moments = Moments(theta, form, theta, objective.predictors, objective.rows.n)
         score = objective.terms.score(point.field.values, moments)
-        excess = score.gradient / np.maximum(score.informed, 1e-12)
-        steps = np.log(np.maximum(1 + excess, 1e-12) / point.share) / 2
+        slope = log_hyperprior(table_of(objective.hyperparameters), point.field.values)[1]
+        squares = score.gradient + score.informed + np.maximum(slope, 0)
+        informed = point.share * score.informed + np.maximum(-slope, 0)
+        steps = np.log(np.maximum(squares, 1e-12) / np.maximum(informed, 1e-12)) / 2
         steps = np.clip(steps, -_LONGEST_STEP, _LONGEST_STEP)
         return np.clip(point.field.values + steps, *limits(objective.hyperparameters))
 
