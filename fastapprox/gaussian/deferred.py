@@ -23,7 +23,7 @@ class Deferred(Scored, Implicit):
     """
 
     remarks = (
-        "The sds are estimates, with standard errors in sd_se; marginal and contrast are exact.",
+        *Implicit.remarks,
         "Predictions take each row's variance from a mean-field approximation.",
     )
 
@@ -33,7 +33,7 @@ class Deferred(Scored, Implicit):
         vars(self).update(operator=operator, field=field)
 
     @cached_property
-    def estimates(self) -> Estimates:  # type: ignore[override]
+    def estimates(self) -> Estimates:
         """What a fixed set of draws tells."""
         return estimate(self.operator, 0, _DRAWS, _DRAW_ERROR * self.dim)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -156,7 +157,7 @@ class Implicit(Form):
     """Solves are exact; sds, row variances and the determinant come from ``estimates``."""
 
     name = "implicit"
-    remarks = (
+    remarks: ClassVar[tuple[str, ...]] = (
         "The sds are estimates, with standard errors in sd_se; marginal and contrast are exact.",
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -208,6 +209,7 @@ def narrowed(prior: Precision, kept: Array) -> Precision | None:
         return replace(prior, sd=prior.sd[kept])
     if isinstance(prior, Widened):
         return Widened(prior.inner, np.searchsorted(kept, prior.kept), prior.sd[kept])
-    if isinstance(prior, Recentred) and (own := narrowed(prior.form, kept)):
-        return Recentred(own, narrowed_centring(prior.centring, kept))
+    if isinstance(prior, Recentred):
+        own: Any = narrowed(prior.form, kept)  # a first prior is no form, but is recentred as one
+        return own and Recentred(own, narrowed_centring(prior.centring, kept))
     return None

@@ -21,16 +21,19 @@ class Parameters(NamedTuple):
         The coefficients, in their distribution's own coordinates.
     hyper : dict
         Each hyperparameter's draws.
-    rng : numpy.random.Generator or None
-        For the effects of levels that the fit did not see. None leaves them at their mean.
+    rng : numpy.random.Generator
+        For the effects of levels that the fit did not see.
     levels : int or None
         If given, only so many of those are drawn, and further levels take them in turn.
+    at_mean : bool
+        Whether ``theta`` is the posterior mean, so that those levels stay at theirs.
     """
 
     theta: Array
     hyper: dict[str, Array]
-    rng: np.random.Generator | None
+    rng: np.random.Generator
     levels: int | None = None
+    at_mean: bool = False
 
     @property
     def draws(self) -> int:

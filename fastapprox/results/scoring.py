@@ -19,6 +19,7 @@ from fastapprox.results.predictions import estimated_noise, of_rows, representat
 from fastapprox.tabular.labels import encode_labels
 
 _TINY = np.finfo(np.float64).tiny
+_UNUSED = np.random.default_rng(0)  # nothing is drawn at the mean, and seeding takes time
 _DRAWS = 4000
 _NODES = 64
 _ZOOMS = 4
@@ -34,7 +35,7 @@ def at_mean(record: FitRecord) -> Callable[[Cases], Array]:
     theta = record.distribution._theta[:, None]
 
     def compute(cases: Cases) -> Array:
-        outputs = cases.outputs(Parameters(theta, {}, None))
+        outputs = cases.outputs(Parameters(theta, {}, _UNUSED, at_mean=True))
         return _by_blocks(cases, 1, lambda rows: cases.means(outputs(rows))[..., 0])
 
     return compute
@@ -145,6 +146,10 @@ def log_densities(
     return _by_blocks(cases, len(ratios) * _NODES, from_moments)
 
 
+def _at_normal_scores(mean: Array, sd: Array) -> Callable[[slice], Array]:
+    return lambda rows: mean[rows, None] + sd[rows, None] * _NORMAL_SCORES
+
+
 def mutual_information(record: FitRecord, normal: bool) -> Callable[[Cases], Array]:
     """From rows to the mutual information of their classes and the parameters."""
 
@@ -155,10 +160,7 @@ def mutual_information(record: FitRecord, normal: bool) -> Callable[[Cases], Arr
                 "the sd from linear_predictor."
             )
         if normal and cases.noise is BINARY:
-            mean, sd = cases.moments()
-
-            def outputs(rows: slice) -> Array:
-                return mean[rows, None] + sd[rows, None] * _NORMAL_SCORES
+            outputs = _at_normal_scores(*cases.moments())
         else:
             outputs = cases.outputs(representative(record, _DRAWS, 1))
 

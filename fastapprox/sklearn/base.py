@@ -69,7 +69,8 @@ class BayesianEstimator(BaseEstimator):
         return using_threads(None if self.threads is None else as_count(self.threads, "threads"))
 
     def _forget_fit(self) -> None:
-        vars(self).pop("posterior_", None)
+        if self.__sklearn_is_fitted__():
+            del self.posterior_
 
     def _batch(self, X: Any, y: Any, **checks: Any) -> tuple[Any, Array]:
         """The checked rows to learn from."""

@@ -133,7 +133,8 @@ class BayesianLinearRegression(_Regressor):
     def _variance(self, mean: Array, variance: Array) -> Array:
         hyper = self.posterior_.hyper
         if "noise_sd" not in hyper.names:  # an earlier posterior was given it
-            return variance + self.posterior_._predictor.family.dispersion**2
+            predictor: Any = self.posterior_._predictor
+            return variance + predictor.family.dispersion**2
         at = hyper.names.index("noise_sd")
         return variance + hyper.mean[at] ** 2 + hyper.sd[at] ** 2
 

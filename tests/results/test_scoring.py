@@ -130,3 +130,12 @@ def test_mutual_information_of_more_classes_matches_draws(kind):
     draws = post.predict_draws(NEW, 40_000, seed=0)
     expected = entr(draws.mean(0)).sum(1) - entr(draws).sum(2).mean(0)
     assert post.mutual_information(NEW) == pytest.approx(expected, rel=0.06)
+
+
+@pytest.mark.parametrize("kind", [fa.Ordinal, fa.Network])
+def test_other_models_score_their_labels_too(kind):
+    y = np.unique(LABELS, return_inverse=True)[1]
+    post = fa.laplace(kind(X, y))
+    expected = np.log(post.predict(X[:3])[[0, 1, 2], y[:3]])
+    assert post.log_predictive(X[:3], y[:3]) == pytest.approx(expected)
+    assert post.predict(X[:3], average=False).sum(1) == pytest.approx(1)

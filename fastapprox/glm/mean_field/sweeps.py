@@ -317,7 +317,7 @@ class Sweeper:
                 history = Anderson(history.vectors[2 - 2 * _MIXED_SWEEPS :]).extended(
                     *latest, products
                 )
-            mixed = sum(w * v for w, v in zip(history.weights(), history.vectors, strict=True))
+            mixed = history.weights() @ np.array(history.vectors)
             # On the fixed points the curvature is not quite the ELBO's slope in the variances.
             least = self._height(point) - 0.1 - 0.005 * point.informed * self.averaged
             if (found := self._ascended(point, mixed, least)) is None:

@@ -49,6 +49,8 @@ class NewLevels(NamedTuple):
 
     def draw(self, parameters: Parameters, predictors: int) -> Array:
         """Of shape (levels, effects, predictors, draws), each under its own covariance."""
+        if parameters.at_mean:
+            return np.tile(self.prior.mean[None, :, None, None], (predictors, 1))
         levels = min(self.codes.max() + 1, parameters.levels or len(self.codes))
         q = len(self.prior.mean)
         check_size((levels, q * predictors * parameters.draws), "New levels", "Pass fewer.")

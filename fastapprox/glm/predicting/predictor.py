@@ -235,7 +235,7 @@ class RegressionPredictor(Predictor):
         family = self.family
 
         def outputs(parameters: Parameters) -> Callable[[slice], Array]:
-            if parameters.rng is None and not new.levels:  # the posterior mean
+            if parameters.at_mean and not new.levels:
                 at: Callable[[slice], Array] = partial(self._at_mean, q, new)
             else:
                 at = new.at_draws(self.intercept, q._centring, family.predictors, parameters)
