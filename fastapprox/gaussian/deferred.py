@@ -12,7 +12,7 @@ from fastapprox.gaussian.scores import Scored
 
 _DRAWS = 16
 _DRAW_ERROR = 0.05  # bound on a draw's squared error for each coefficient, in sds
-_RESIDUAL = 1e-4  # the share of its squared residual that a solve for an intercept's sd may leave
+_RESIDUAL = 0.01  # the share of its squared residual that a solve for an intercept's sd may leave
 
 
 class Deferred(Scored, Implicit):
