@@ -10,7 +10,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import log
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
+from fastapprox.kernels.simd import LANES, full, load, pointer, store, where
+from fastapprox.kernels.simd import total as sum_of_lanes
 
 
 @routine
@@ -24,10 +25,19 @@ def dot(x: Array, y: Array) -> float:
     for i in range(0, body, 2 * LANES):
         even += load(a, i, LANES) * load(b, i, LANES)
         odd += load(a, i + LANES, LANES) * load(b, i + LANES, LANES)
-    result = total(even + odd)
+    result = sum_of_lanes(even + odd)
     for i in range(body, n):
         result += x[i] * y[i]
     return result
+
+
+@routine
+def total(x: Array) -> float:
+    """The sum."""
+    sums = full(0.0)
+    for i in range(0, len(x), LANES):
+        sums += load(pointer(x, 0), i, len(x) - i)
+    return sum_of_lanes(sums)
 
 
 @routine
@@ -94,7 +104,7 @@ def sum_of_logs(x: Array) -> float:
     for i in range(0, body, LANES):
         value = load(pointer(x, 0), i, LANES)
         sums += where((value > 0.0) & (value < math.inf), log(value), math.nan)
-    result = total(sums)
+    result = sum_of_lanes(sums)
     for i in range(body, len(x)):
         result += math.log(x[i]) if 0 < x[i] < math.inf else math.nan
     return result

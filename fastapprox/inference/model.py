@@ -169,6 +169,21 @@ class Conditional(NamedTuple):
     form: Form
 
 
+class LevelSkew(NamedTuple):
+    """What Laplace's integral over the group effects found, with the fixed effects given.
+
+    Attributes
+    ----------
+    shift : ndarray
+        How far the effects' modes are from their means, to leading order.
+    row_variance : float
+        The mean of the linear predictors' variances.
+    """
+
+    shift: Array
+    row_variance: float
+
+
 @dataclass(frozen=True)
 class Fit:
     """A Gaussian in the objective's coordinates, and how the search for it went.
@@ -189,6 +204,7 @@ class Fit:
         Replaces the objective's, if the fit ran in other coordinates.
     hyper : Hyper
         The posterior of what the fit learned besides the coefficients.
+    level_skew : LevelSkew or None
     conditional : Conditional or None
         For central values of those, before any averaging over them.
     inclusion : ndarray or None
@@ -213,6 +229,7 @@ class Fit:
     hyper: Hyper = _NO_HYPER
     inclusion: Array | None = None
     conditional: Conditional | None = None
+    level_skew: LevelSkew | None = None
     warnings: tuple[str, ...] = ()
     pending: Pending = None
     remedy: str | None = None

@@ -23,10 +23,11 @@ class Part(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A part's fit: its sites at the mean, the prior that it had, and the inverse precision."""
+    """A part's fit, as in `Fitted`, and the prior that it had."""
 
     sums: Sums
     sites: Sites
+    shift: Array
     prior: Prior
     factor: factor.Factor
 
@@ -58,7 +59,7 @@ def by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
     prior, log_constant = prior_at(design, terms, values)
     fitted = laplace(design, prior, _link_at(part, values), plan, near, x[: plan.held], tol)
     sums = sums_of(design, terms, values, fitted, log_constant)
-    return Result(sums, fitted.sites, prior, fitted.factor)
+    return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)
 
 
 @kernel
@@ -70,7 +71,7 @@ def by_sweeps(
     prior, log_constant = prior_at(design, terms, values)
     fitted = settle(design, prior, _link_at(part, values), plan, method, near, tol, distances)
     sums = sums_of(design, terms, values, fitted, log_constant)
-    return Result(sums, fitted.sites, prior, fitted.factor)
+    return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)
 
 
 @kernel

@@ -33,7 +33,7 @@ from fastapprox.kernels.link import (
 )
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.simd import pointer
-from fastapprox.kernels.vectors import add_product, dot, largest, plus
+from fastapprox.kernels.vectors import add_product, dot, largest, plus, total
 
 MOST_STEPS = 50
 _MOST_HALVINGS = 30
@@ -74,8 +74,10 @@ class Fitted(NamedTuple):
     factor : Factor
     covariances : Blocks
         The inverse of the precision, and that on the precision's pattern.
-    corrected : ndarray
-        The mean, corrected as `priors.terms.Moments` says.
+    shift : ndarray
+        As in `laplace`, and zero for the other methods.
+    summed_variance : float
+        Of the rows' linear predictors, with the held coefficients given.
     held_gradient, held_precision : ndarray
         The evidence's gradient in the held coefficients, and about minus its Hessian.
     dispersion : tuple
@@ -86,7 +88,8 @@ class Fitted(NamedTuple):
     log_evidence: float
     factor: Factor
     covariances: Blocks
-    corrected: Array
+    shift: Array
+    summed_variance: float
     held_gradient: Array
     held_precision: Array
     dispersion: tuple[float, float, float]
@@ -241,6 +244,7 @@ def laplace(
     factor = factor_of(elimination, design.core - plan.held)
     covariances = covariance(factor)
     variances = row_variances(design, covariances)
+    summed_variance = total(variances)
     half = 0.0 if plan.joint else 0.5  # the determinant's weight
 
     # With the loss's own gradient in g, the shift also makes up for a mode that is not exact.
@@ -266,7 +270,7 @@ def laplace(
             variances = row_variances(design, covariances)
         slope = dot(terms[_SLOPE_BY_OWN], row_shifts)
         slope -= half * dot(terms[_CURVATURE_BY_OWN], variances)
-        slope -= dot(terms[_LOSS_BY_OWN], np.ones(len(variances)))
+        slope -= total(terms[_LOSS_BY_OWN])
         information, informed = rows_information(design, terms, variances)
         dispersion = slope, information, informed
 
@@ -275,7 +279,8 @@ def laplace(
         -(loss + prior_loss + half * factor.log_det) if steps else math.nan,
         factor,
         covariances,
-        plus(mode.w, -2.0, shift),
+        shift,
+        summed_variance,
         held_gradient,
         curvature,
         dispersion,

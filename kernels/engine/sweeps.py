@@ -39,6 +39,7 @@ from fastapprox.kernels.vectors import (
     largest,
     matrix_times,
     plus,
+    total,
 )
 
 VI = 0
@@ -185,9 +186,9 @@ def _mixing_weights(products: Array, count: int) -> Array:
             scaled[a, b] = products[a, b] * scales[a] * scales[b]
         scaled[a, a] += 1e-10
     weights = matrix_times(inverse(scaled, count)[0], scales)
-    total = dot(weights, scales)
+    summed = dot(weights, scales)
     for a in range(count):
-        weights[a] *= scales[a] / total
+        weights[a] *= scales[a] / summed
     return weights
 
 
@@ -277,7 +278,14 @@ def settle(
         terms = row_terms(design, link, sweep.sites.eta, 6)[1]
         information, informed = rows_information(design, terms, sweep.variances)
         dispersion = sweep.proposal.by_dispersion, information, informed
-    mean = sweep.sites.w
-    nothing = np.empty(0), np.empty((0, 0))
-    inverses = sweep.factor, sweep.covariances
-    return Fitted(sweep.sites, log_evidence, *inverses, mean, *nothing, dispersion)
+    return Fitted(
+        sweep.sites,
+        log_evidence,
+        sweep.factor,
+        sweep.covariances,
+        np.zeros(len(start.w)),
+        total(sweep.variances),
+        np.empty(0),
+        np.empty((0, 0)),
+        dispersion,
+    )

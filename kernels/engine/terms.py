@@ -12,7 +12,7 @@ from fastapprox.kernels.engine.design import Design, Prior
 from fastapprox.kernels.engine.laplace import Fitted
 from fastapprox.kernels.hyper.covariance import Whitening, level_score, whitening
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.vectors import add_multiple
+from fastapprox.kernels.vectors import add_multiple, plus
 
 # The columns of a term's row in `Terms.layout`.
 KIND, EFFECTS, LEVELS, FIRST_VALUE, VALUES, FIRST_POSITION = range(6)
@@ -49,6 +49,7 @@ class Sums(NamedTuple):
     ----------
     log_evidence, log_constant : float
         As in `Fitted`, and from `prior_at`.
+    summed_variance : float
     held_gradient, held_precision : ndarray
         As in `Fitted`.
     gradient, information, informed, coupling : ndarray
@@ -57,6 +58,7 @@ class Sums(NamedTuple):
 
     log_evidence: float
     log_constant: float
+    summed_variance: float
     held_gradient: Array
     held_precision: Array
     gradient: Array
@@ -108,13 +110,12 @@ def _moments(design: Design, terms: Terms, term: int, fitted: Fitted) -> tuple[A
     q = terms.layout[term, EFFECTS]
     levels = terms.layout[term, LEVELS]
     first = terms.layout[term, FIRST_POSITION]
-    means = fitted.sites.w[first : first + q * levels].reshape((q, levels))
-    corrected = fitted.corrected[first : first + q * levels].reshape((q, levels))
+    own = fitted.sites.w[first : first + q * levels].copy()
+    corrected = plus(own, -2.0, fitted.shift[first : first + q * levels]).reshape((q, levels))
+    means = own.reshape((q, levels))
     first -= design.effects * design.level_count
     if first < 0:
         return means, corrected, fitted.covariances.panel[:q]
-    means = means.copy()
-    corrected = corrected.copy()
     covariances = np.empty((q, q, levels))
     for a in range(q):
         for j in range(levels):
@@ -149,5 +150,6 @@ def sums_of(
             information[first + k] = score.information[k]
             informed[first + k] = score.informed[k]
             add_multiple(coupling[first + k, first:], 1.0, score.coupling[k])
+    own = fitted.log_evidence, log_constant, fitted.summed_variance
     held = fitted.held_gradient, fitted.held_precision
-    return Sums(fitted.log_evidence, log_constant, *held, gradient, information, informed, coupling)
+    return Sums(*own, *held, gradient, information, informed, coupling)

@@ -18,7 +18,7 @@ from fastapprox._types import Array
 from fastapprox.kernels.hyper.scoring import Score
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.vectors import add_multiple, dot, matrix_product
+from fastapprox.kernels.vectors import add_multiple, dot, matrix_product, total
 
 LOG_CHOLESKY = 0
 LKJ = 1
@@ -144,14 +144,13 @@ def level_score(white: Whitening, means: Array, corrected: Array, covariances: A
     shares = _informed_shares(white.matrix, covariances)
     left = matrix_product(white.matrix, means)
     right = matrix_product(white.matrix, corrected)
-    ones = np.ones(means.shape[1])
     changes = np.empty((count, q, q))
     gradient = np.zeros(count)
     informed = np.zeros(count)
     deficits = np.zeros(q)
     for a in range(q):
         for b in range(q):
-            share = dot(shares[a, b], ones)
+            share = total(shares[a, b])
             excess = dot(left[a], right[b]) - share
             if a == b:
                 deficits[a] = max(-excess, 0.0)

@@ -16,7 +16,7 @@ from fastapprox.glm.compiled.plain import swept
 from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence, held_effects
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Warm
-from fastapprox.inference.model import Fit
+from fastapprox.inference.model import Fit, LevelSkew
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries
 from fastapprox.kernels.engine.entries import Part, Result
@@ -196,9 +196,16 @@ class CompiledEvidence(Evidence):
             return out
 
         panels, cores = zip(*run(blocks_of, range(len(results))), strict=True)
-        form = form_of(Blocks(np.concatenate(panels, 2), sum(cores)), layout.leading, layout.core)
+        blocks = Blocks(np.concatenate(panels, 2), sum(cores))
+        form = form_of(blocks, layout.leading, layout.core, self.objective.rows.shift)
         mean = layout.gathered([result.sites.w for result in results])
-        return Solved(Fit(mean, form, log_evidence, True), Warm(None, row_sites))
+        skew = None
+        if len(self.held):
+            variance = (
+                sum(result.sums.summed_variance for result in results) / self.objective.rows.n
+            )
+            skew = LevelSkew(layout.gathered([result.shift for result in results]), variance)
+        return Solved(Fit(mean, form, log_evidence, True, level_skew=skew), Warm(None, row_sites))
 
     def solved(self, trial: Trial) -> Solved:
         """A trial's fit, in the regression's own order of rows and coefficients."""

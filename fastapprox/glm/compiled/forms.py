@@ -23,7 +23,9 @@ def _dense(blocks: Blocks, leading: Array, core: Array, corner: Array) -> Dense:
     return Dense.from_precision(matrix)
 
 
-def _sparse(blocks: Blocks, leading: Array, core: Array, corner: Array) -> Sparse:
+def _sparse(
+    blocks: Blocks, leading: Array, core: Array, corner: Array, shift: Array | None
+) -> Sparse:
     """The leading factor is eliminated, and the whole core is the border."""
     q, levels = leading.shape
     border = np.argsort(core)  # which must begin with the intercept
@@ -35,15 +37,23 @@ def _sparse(blocks: Blocks, leading: Array, core: Array, corner: Array) -> Spars
     order = np.concatenate([leading.ravel(), core[border]])
     pattern = pattern_from(len(order), order, leading.size, starts, rows)
 
+    across = blocks.panel[q + border].reshape(-1, leading.size)
+    corner = corner[border][:, border]
+    if shift is not None:  # the form is held for the columns before that is subtracted
+        means = np.concatenate([[0.0], shift])[core[border]]
+        across += means[:, None] * across[0]
+        corner += means[:, None] * corner[0]
+        corner += corner[:, :1] * means
     diagonal = blocks.panel[range(q), range(q)].reshape(1, -1)
-    panel = np.concatenate([diagonal, blocks.panel[q + border].reshape(-1, leading.size)]).T
-    values = np.concatenate([below, panel.ravel(), np.tril(corner[border][:, border]).ravel()])
-    return Sparse(pattern, values, np.zeros((len(order), 0)), np.zeros(0), None)
+    panel = np.concatenate([diagonal, across]).T
+    values = np.concatenate([below, panel.ravel(), np.tril(corner).ravel()])
+    return Sparse(pattern, values, np.zeros((len(order), 0)), np.zeros(0), shift)
 
 
-def form_of(blocks: Blocks, leading: Array, core: Array) -> Form:
-    """The covariance whose precision has these blocks; see `Structure` for the positions."""
+def form_of(blocks: Blocks, leading: Array, core: Array, shift: Array | None) -> Form:
+    """The inverse of these blocks. See `Structure` for the positions, and `Rows` for the shift."""
     corner = blocks.core + blocks.core.T
     np.fill_diagonal(corner, blocks.core.diagonal())
-    sparse = leading.size + len(core) > max(_MOST_DENSE, 2 * len(core))
-    return (_sparse if sparse else _dense)(blocks, leading, core, corner)
+    if leading.size + len(core) > max(_MOST_DENSE, 2 * len(core)):
+        return _sparse(blocks, leading, core, corner, shift)
+    return _dense(blocks, leading, core, corner)

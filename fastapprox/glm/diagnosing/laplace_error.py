@@ -60,7 +60,7 @@ def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
     if objective.likelihood.family.quadratic:
         return NO_ERROR
     if objective.levels:
-        return _with_levels(objective, fit)
+        return _found_by_fit(objective, fit, limit) or _with_levels(objective, fit)
     rows = objective.rows
     likelihood = likelihood_of(objective, fit)
     compiled = _is_compiled(likelihood, fit)
@@ -219,6 +219,22 @@ def _gradient(rows: Rows, family: Family, theta: Array, variances: Pass, data: R
     return rows.outward(rows.scan(work, *data)[0], m)[:, 0] / 2
 
 
+def _found_by_fit(objective: Regression, fit: Fit, limit: float) -> MeanError | None:
+    """`_with_levels` with no pass, unless the fixed effects' own part could decide the matter."""
+    if not (skew := fit.level_skew):
+        return None
+    sds = np.sqrt(fit.form.variances())
+    shifts = abs(skew.shift) / sds
+    error = MeanError(float(shifts.max()), int(shifts.argmax()))
+    if (bias := _group_sd_bias(objective, "laplace", skew.row_variance)) > error.size:
+        error = MeanError(bias)
+    fixed = objective.fixed_effects
+    # As in `_rough_bound`, it is at most ½ √(Σ τ v²), where v is now their part of a variance.
+    reach = objective.extent[fixed] * sds[fixed]
+    own_part = math.sqrt(len(fixed) * (reach @ reach)) / 2
+    return error if error.size > limit or error.size + own_part < limit else None
+
+
 def _with_levels(objective: Regression, fit: Fit) -> MeanError:
     """The error where the fixed effects maximise Laplace's integral over the levels.
 
@@ -255,7 +271,11 @@ def group_sd_error(objective: Regression, method: str, fit: Fit) -> float:
     variances = fit.form.row_variances(rows)
     # A row that a family adds of its own, as for a gap between cutpoints, belongs to no level.
     total = rows.sum(lambda v, y: v.sum() - v[family.indispensable(y)].sum(), variances, y)
+    return _group_sd_bias(objective, method, float(total) / rows.n)
+
+
+def _group_sd_bias(objective: Regression, method: str, row_variance: float) -> float:
     factor, power = _BIAS[method]
-    bias = min(factor * (float(total) / rows.n) ** power, _MOST_BIAS)
+    bias = min(factor * row_variance**power, _MOST_BIAS)
     # A log sd is known to about one over the root of half the levels.
     return bias * math.sqrt(objective.levels / 2)

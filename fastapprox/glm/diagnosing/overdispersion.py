@@ -51,13 +51,17 @@ def overdispersion(
             chosen += np.random.default_rng(first).integers(stride, size=len(chosen))
         return (chosen := chosen[chosen < len(y)]), np.ones(len(chosen))
 
-    def summed(rows: Rows, _: Array, y: Array, offset: Any, trials: Any, copies: Any) -> Array:
+    def summed(rows: Rows, _: object, y: Array, offset: Any, trials: Any, copies: Any) -> Array:
         with np.errstate(all="ignore"):  # a row of no weight may overflow
             eta = rows.times(theta)[:, 0] + (0.0 if offset is None else offset)
             return weighted(_parts(family.response(eta), y, trials), copies).sum(1)
 
     vectors = likelihood.data.y, likelihood.data.offset, likelihood.trials, likelihood.frequencies
-    variance, excess, spread = likelihood.rows.on_sample(pick, summed, *vectors).tolist()
+    if stride == 1 and likelihood.rows.in_memory:  # picking all the rows would copy them
+        sums = summed(likelihood.rows, None, *vectors)
+    else:
+        sums = likelihood.rows.on_sample(pick, summed, *vectors)
+    variance, excess, spread = sums.tolist()
     least = max(_LEAST_SCORE * math.sqrt(spread), _LEAST_EXCESS, (_LEAST_RATIO - 1) * variance)
     if not excess > least or not variance:
         return ()
