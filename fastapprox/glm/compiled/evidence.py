@@ -12,7 +12,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.compiled.forms import form_of
 from fastapprox.glm.compiled.layout import Layout, Structure
-from fastapprox.glm.compiled.plain import swept
+from fastapprox.glm.compiled.plain import starting_point, swept
 from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence, held_effects
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Warm
@@ -81,19 +81,16 @@ class CompiledEvidence(Evidence):
 
     def _start(self) -> tuple[Array, list[Sites]]:
         """The joint mode, and each part's sites there."""
-        parts, positions = self._layout.parts, self._layout.positions
-        start = (
-            self.objective.start() if self.settings.start is None else self.settings.start.copy()
-        )
+        parts = self._layout.parts
+        positions = self._layout.positions
+        start = starting_point(self.objective, self.settings)
         # What is neither separated nor collinear in one part is not so in all of them.
         for layout in dict.fromkeys([self._layout, self._whole]):
             if mode := _joint_mode(layout.parts[0], self.table.start, start[layout.positions[0]]):
                 start[layout.positions[0]] = mode.w
                 if len(parts) == 1:
                     return start, [mode]
-                return start, [
-                    _flat_sites(part, start[at]) for part, at in zip(parts, positions, strict=True)
-                ]
+                return start, list(map(_flat_sites, parts, (start[at] for at in positions)))
         raise FitError("The kernels found no mode.")
 
     def first(self) -> Trial:
@@ -120,7 +117,7 @@ class CompiledEvidence(Evidence):
 
     def _trial(self, x: Array, results: Sequence[Result], sums: Sums, accuracy: float) -> Trial:
         likelihood = self.objective.likelihood
-        values = x[len(self.held) :]
+        values = self.hyperparameters_in(x)
         value = sums.log_evidence + sums.log_constant + self._constant
         gradient = sums.gradient
         information = sums.information
@@ -139,17 +136,15 @@ class CompiledEvidence(Evidence):
             root = inverse_cholesky(root) if len(root) else root
         except np.linalg.LinAlgError:
             value = math.nan
-        value += found.log_prior
+        state = _State(found, results, root, cache(lambda: self._solved(results, value)))
         return Trial(
             x,
-            value,
+            value + found.log_prior,
             self.value_error(accuracy),
             accuracy,
             np.concatenate([sums.held_gradient, found.gradient]),
             np.concatenate([np.vecdot(root.T, root.T) ** -0.5, found.leverage]),
-            _State(
-                found, results, root, cache(lambda: self._solved(results, value - found.log_prior))
-            ),
+            state,
         )
 
     @staticmethod
@@ -175,9 +170,9 @@ class CompiledEvidence(Evidence):
         """Newton's step in the held coefficients, and Fisher's in the hyperparameters."""
         root = trial.state.held_root
         step = scored_step(trial.state.scoring, gradient[len(root) :])
-        return (
-            np.concatenate([root.dot(gradient[: len(root)]).dot(root), step]) if len(root) else step
-        )
+        if not len(root):
+            return step
+        return np.concatenate([root.dot(gradient[: len(root)]).dot(root), step])
 
     def mean(self, trial: Trial) -> Array:
         """That of a trial's fit."""
@@ -201,10 +196,9 @@ class CompiledEvidence(Evidence):
         mean = layout.gathered([result.sites.w for result in results])
         skew = None
         if len(self.held):
-            variance = (
-                sum(result.sums.summed_variance for result in results) / self.objective.rows.n
-            )
-            skew = LevelSkew(layout.gathered([result.shift for result in results]), variance)
+            shift = layout.gathered([result.shift for result in results])
+            summed = sum(result.sums.summed_variance for result in results)
+            skew = LevelSkew(shift, summed / self.objective.rows.n)
         return Solved(Fit(mean, form, log_evidence, True, level_skew=skew), Warm(None, row_sites))
 
     def solved(self, trial: Trial) -> Solved:

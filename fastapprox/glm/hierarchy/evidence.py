@@ -69,6 +69,10 @@ class Evidence(ABC):
         self.restricted = bool(len(held) and self.table.density.any())
         self.maximises_jointly |= len(held) > 0
 
+    def hyperparameters_in(self, x: Array) -> Array:
+        """The part of x that follows the held coefficients."""
+        return x[len(self.held) :]
+
     @abstractmethod
     def first(self) -> Trial:
         """The trial at the hyperparameters' first guesses."""

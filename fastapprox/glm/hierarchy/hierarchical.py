@@ -11,10 +11,12 @@ from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.building.prior import as_used
+from fastapprox.glm.hierarchy.axes import principal_axes
+from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import ConfidenceDraws
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.level_correction import correction_for
-from fastapprox.glm.hierarchy.mixture import averaged_fit, principal_axes
+from fastapprox.glm.hierarchy.mixture import averaged_fit
 from fastapprox.glm.hierarchy.mode import Mode, find_mode, informed_shares
 from fastapprox.glm.hierarchy.peak import Peak, measure_peak
 from fastapprox.glm.objective import natural_values
@@ -44,7 +46,7 @@ def limit_notes(
 def _measurable(evidence: Evidence, mode: Mode) -> Array:
     """The positions of the hyperparameters whose uncertainty a parabola can stand for."""
     table = evidence.table
-    values = mode.trial.x[len(evidence.held) :]
+    values = evidence.hyperparameters_in(mode.trial.x)
     informed = mode.trial.state.scoring.information > _LEAST_INFORMATION
     inside = (table.low < values) & (values < table.high) & informed
     positions = np.flatnonzero(((table.density != FLAT) | inside) & (table.empirical == 0))
@@ -87,13 +89,14 @@ def fit_hierarchical(evidence: Evidence) -> Fit:
     proper = table.density != FLAT
     mode = find_mode(evidence)
     measured = _measurable(evidence, mode)
-    values = mode.trial.x[len(evidence.held) :]
+    values = evidence.hyperparameters_in(mode.trial.x)
     if len(measured) or len(evidence.held):
         correction = correction_for(evidence, mode.trial)
         peak = measure_peak(evidence, mode, measured, correction)
         axes = principal_axes(evidence, peak, proper[measured] | evidence.maximises_jointly)
-        fit, draws = averaged_fit(evidence, mode, peak, axes, correction)
-        values = np.clip(peak.x[len(evidence.held) :], table.low, table.high)
+        components = Components(evidence, mode, peak, bool(axes.wide.any()), correction)
+        fit, draws = averaged_fit(components, axes)
+        values = np.clip(evidence.hyperparameters_in(peak.x), table.low, table.high)
         draws = np.where(proper, draws, values)
     else:
         peak = None

@@ -8,8 +8,7 @@ independent (the factorised correction of Cseke and Heskes, 2011).
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +18,22 @@ from fastapprox.design.rows import Pass
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.peak import Correction
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
-from fastapprox.glm.likelihoods.pointwise import cavity
+from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
 from fastapprox.optimize.ascent import Trial
 
-_NODES = 16
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+
+
+class _Rows(NamedTuple):
+    """Each row's mean linear predictor, response, weight, and site (curvature and slope)."""
+
+    eta: Array
+    y: Array
+    power: Array
+    tau: Array
+    slope: Array
 
 
 def _skewed_intercepts(objective: Regression, variances: Array) -> Iterator[Array]:
@@ -57,50 +66,61 @@ def correction_for(evidence: Evidence, best: Trial) -> Correction | None:
     return lambda trial: _correction(objective.at(trial.x), evidence.solved(trial), blocks)
 
 
-def _correction(objective: Regression, solved: Solved, blocks: Sequence[Array]) -> float:
-    (fit, warm), rows, likelihood = solved, objective.rows, objective.likelihood
-    nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
-    family, at_mean, total = likelihood.pointwise, rows.inward(fit.mean), 0.0
-    vectors = warm.sites(), fit.form.row_variances(rows), likelihood.frequencies, *likelihood.data
+def _log_ratio(family: Pointwise, rows: _Rows, move: Array | float, variance: Array) -> Array:
+    """For each row, log E[likelihood / site], where η less its posterior mean is N(move, variance).
 
-    def step(
-        own: tuple[Array, Array],
+    That Gaussian over the site is a cavity times a constant, and the likelihood's mean over a
+    cavity is what EP calls the tilted mass.
+    """
+    pull = rows.slope + rows.tau * move
+    gap, spread = cavity(variance, rows.tau, pull)
+    log_det = np.log1p(-np.minimum(rows.tau * variance, 1 - 1e-8))
+    log_constant = (move * (rows.slope + pull) + gap * pull - log_det) / 2
+    return family.tilted(rows.eta + move + gap, spread, rows.y, rows.power)[0] + log_constant
+
+
+def _log_products(objective: Regression, solved: Solved, positions: Array) -> Array:
+    """The log of Π εᵢ over each level's rows, at each node of that level's own part."""
+    fit, warm = solved
+    rows = objective.rows
+    likelihood = objective.likelihood
+    at_mean = rows.inward(fit.mean)
+    own_sds = np.zeros(objective.dim)
+    own_sds[positions] = fit.form.precision_diagonal()[positions] ** -0.5
+    at_own_sd = rows.inward(own_sds)
+
+    def add(
         sums: Array,
         block: Block,
         sites: Array,
-        v: Array,
-        count: Any,
-        *data: Any,
+        variance: Array,
+        frequency: Array | None,
+        y: Array,
+        weight: Array | None,
+        offset: Array | None,
     ) -> None:
-        y, weight, offset = data
-        eta, shared = linear_predictor(block, *at_mean, offset), linear_predictor(block, *own, None)
-        copies = np.ones(len(y)) if count is None else np.maximum(count, 1)
-        power, (tau, slope) = copies if weight is None else weight / copies, sites.T / copies
-
-        def log_ratio(move: Any, variance: Array) -> Array:
-            """The log mean of likelihood over site, where η - ``eta`` is N(move, variance)."""
-            pull = slope + tau * move
-            gap, spread = cavity(variance, tau, pull)
-            site = (
-                move * (slope + pull) + gap * pull - np.log1p(-np.minimum(tau * variance, 1 - 1e-8))
-            )
-            return family.tilted(eta + move + gap, spread, y, power)[0] + site / 2
-
-        rest = np.maximum(v - shared**2, 0)
+        # A row that stands for several has a site for each of them.
+        copies = np.ones(len(y)) if frequency is None else np.maximum(frequency, 1)
+        power = copies if weight is None else weight / copies
+        tau, slope = sites.T / copies
+        these = _Rows(linear_predictor(block, *at_mean, offset), y, power, tau, slope)
+        shared_sd = linear_predictor(block, *at_own_sd, None)
+        rest = np.maximum(variance - shared_sd**2, 0)
+        family = likelihood.pointwise
         with np.errstate(all="ignore"):
-            logs = np.array([log_ratio(node * shared, rest) for node in nodes]) - log_ratio(0.0, v)
-        block.add_transposed(weighted(np.fmax(logs, -1e3), copies * (power > 0)).T, sums)
+            logs = np.array([_log_ratio(family, these, node * shared_sd, rest) for node in _NODES])
+            logs -= _log_ratio(family, these, 0.0, variance)
+        block.add_transposed(weighted(np.fmax(logs, -1e3), np.where(power > 0, copies, 0)).T, sums)
 
-    for positions in blocks:
-        sds = np.zeros(objective.dim)
-        sds[positions] = fit.form.precision_diagonal()[positions] ** -0.5
-        work = Pass(
-            partial(step, rows.inward(sds)),
-            lambda: np.zeros((rows.d + 1, _NODES)),
-            cost=40,
-            extra=50,
-        )
-        by_level = rows.outward(rows.scan(work, *vectors)[0])[positions]
-        top = by_level.max(1, keepdims=True)
-        total += float(top.sum() + np.log(np.exp(by_level - top) @ (weights / weights.sum())).sum())
-    return total
+    work = Pass(add, lambda: np.zeros((rows.d + 1, len(_NODES))), cost=40, extra=50)
+    variances = fit.form.row_variances(rows)
+    sums = rows.scan(work, warm.sites(), variances, likelihood.frequencies, *likelihood.data)[0]
+    return rows.outward(sums)[positions]
+
+
+def _correction(objective: Regression, solved: Solved, blocks: Sequence[Array]) -> float:
+    """Σ log E[Π εᵢ] over all levels of these blocks."""
+    logs = np.concatenate([_log_products(objective, solved, positions) for positions in blocks])
+    largest = logs.max(1)
+    means = np.exp(logs - largest[:, None]) @ _WEIGHTS / _WEIGHTS.sum()
+    return float((largest + np.log(means)).sum())

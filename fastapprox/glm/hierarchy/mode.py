@@ -60,7 +60,7 @@ def _lower_floors(evidence: Evidence, best: Trial) -> bool:
     """
     table = evidence.table
     found = best.state.scoring
-    values = best.x[len(evidence.held) :]
+    values = evidence.hyperparameters_in(best.x)
     shares = informed_shares(found)
     # h / (1 - h) is the prior variance over the sampling variance.
     at_floor = shares / np.maximum(1 - shares, 1e-12) * np.exp(2 * (table.low - values))

@@ -1,0 +1,140 @@
+"""The components of the posterior's mixture: the fit for any value of the hyperparameters θ."""
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.glm.hierarchy.evidence import Evidence
+from fastapprox.glm.hierarchy.mode import Mode
+from fastapprox.glm.hierarchy.peak import Correction, Peak
+from fastapprox.inference.integration import Node
+from fastapprox.optimize.ascent import Trial
+from fastapprox.priors.hyperparameters import log_hyperprior
+
+_MOST_MATCHED = 200  # fixed effects whose covariance is the mixture's exactly
+_MOST_STEPS = 20  # in the held coefficients, for one θ
+
+
+class Components:
+    """Makes a `Node` for a θ: its log density, and the coefficients' mean and covariance there.
+
+    Attributes
+    ----------
+    evidence : Evidence
+    mode : Mode
+    peak : Peak
+    tol : float
+        That of the central fit, whose covariance the posterior keeps.
+    matched : ndarray
+        The coefficients whose covariance each component keeps.
+    """
+
+    def __init__(
+        self, evidence: Evidence, mode: Mode, peak: Peak, wide: bool, correction: Correction | None
+    ) -> None:
+        self.evidence = evidence
+        self.mode = mode
+        self.peak = peak
+        self._correction = correction
+        self.tol = evidence.fit_tolerance(mode.trial, 3 * evidence.settings.tol)
+        # The joint covariance gives the held coefficients unit curvature along their directions.
+        # The measured one also has the determinant's, and is taken to be the same for every θ.
+        count = peak.held_directions
+        curvatures, axes = np.linalg.eigh(peak.hessian[:count, :count])
+        self._stretch = axes / curvatures @ axes.T
+        self._log_stretch = -float(np.log(curvatures).sum())
+        self.matched = evidence.held[:count]
+        if wide and not count:
+            self.matched = evidence.objective.fixed_effects[:_MOST_MATCHED]
+
+    def _covariance(self, trial: Trial) -> tuple[Array, Array]:
+        """The matched coefficients': as the trial has it, and with the measured curvature."""
+        if not len(self.matched):
+            return np.empty((0, 0)), np.empty((0, 0))
+        joint = self.evidence.covariance(trial, self.matched)
+        if not self._stretch.size:
+            return joint, joint
+        root = np.linalg.cholesky(joint)
+        return joint, root @ self._stretch @ root.T
+
+    def _newton_step(self, trial: Trial) -> tuple[Array, float]:
+        """The step to the held coefficients' mode, with the others following, and its gain."""
+        held = self.evidence.held
+        gradient = np.zeros(self.evidence.objective.dim)
+        gradient[held] = trial.gradient[: len(held)]
+        step = self.evidence.covariance_times(trial, gradient)
+        if self._stretch.size:
+            joint, measured = self._covariance(trial)
+            pull = np.linalg.solve(joint, step[self.matched])
+            gradient[self.matched] += np.linalg.solve(joint, measured @ pull) - pull
+            step = self.evidence.covariance_times(trial, gradient)
+        return step, float(trial.gradient[: len(held)] @ step[held]) / 2
+
+    def _node(self, values: Array, trial: Trial, mean: Array, gain: float = 0.0) -> Node:
+        """The component that a trial stands for, if a last step would add ``gain`` to its value."""
+        evidence = self.evidence
+        log_density = trial.value + gain + self._log_stretch / 2
+        inside = evidence.hyperparameters_in(trial.x)
+        if (values != inside).any():  # past a limit, only the hyperprior still changes
+            there, here = log_hyperprior(evidence.table, np.c_[values, inside])[0].sum(0)
+            log_density += there - here
+        if self._correction:
+            log_density += self._correction(trial)
+        covariance = self._covariance(trial)[1]
+        return Node(
+            log_density, mean, covariance, evidence.converged(trial), evidence.inclusion(trial)
+        )
+
+    def _fit(self, values: Array, guess: Array, near: Trial, tol: float) -> Trial:
+        """The fit for this θ, with the held coefficients as the guess at the mean has them."""
+        evidence = self.evidence
+        inside = np.clip(values, evidence.table.low, evidence.table.high)
+        return evidence.fit_at(np.concatenate([guess[evidence.held], inside]), near, guess, tol)
+
+    def at(self, values: Array, guess: Array, near: Trial, tol: float) -> tuple[Node, Trial]:
+        """The component for this θ, from a guess at its mean and a trial nearby."""
+        evidence = self.evidence
+        trial = self._fit(values, guess, near, tol)
+        if not len(evidence.held):
+            return self._node(values, trial, evidence.mean(trial)), trial
+
+        # The last step's own error is a small part of its length.
+        close = max(min(100 * tol * near.state.scoring.sensitivity, 0.5), 0.02)
+        share = 1.0
+        step, gain = self._newton_step(trial)
+        for _ in range(_MOST_STEPS):
+            if 2 * gain <= close**2:
+                return self._node(values, trial, evidence.mean(trial) + step, gain), trial
+            moved = self._fit(values, evidence.mean(trial) + share * step, trial, tol)
+            next_step, next_gain = self._newton_step(moved)
+            if next_gain < gain:
+                trial = moved
+                step = next_step
+                gain = next_gain
+            else:
+                share /= 2
+        return self._node(values, trial, evidence.mean(trial))._replace(converged=False), trial
+
+    def _is_unmoved(self) -> bool:
+        """Whether the top is too near the search's end for any sd to differ."""
+        evidence = self.evidence
+        step = abs(self.peak.x - self.mode.trial.x)
+        # An sd changes by at most the share that a log sd does, or half that of a linear predictor.
+        drift = step[: len(evidence.held)] @ evidence.objective.extent[evidence.held] / 2
+        drift += evidence.hyperparameters_in(step).max(initial=0)
+        return bool(drift <= evidence.settings.tol / 2)
+
+    def at_top(self) -> tuple[Node, Trial]:
+        """The component at the top of the parabola, with as few new fits as will do."""
+        evidence = self.evidence
+        peak = self.peak
+        best = self.mode.trial
+        top = evidence.hyperparameters_in(peak.x)
+        if peak.held_directions < len(evidence.held):  # the parabola has not placed them all
+            return self.at(top, peak.mean, best, self.tol)
+        if self._is_unmoved():
+            gain = float(best.gradient @ (peak.x - best.x)) / 2
+            return self._node(evidence.hyperparameters_in(best.x), best, peak.mean, gain), best
+        guess = peak.mean.copy()
+        guess[evidence.held] = peak.x[: len(evidence.held)]
+        trial = self._fit(top, guess, best, self.tol)
+        return self._node(top, trial, evidence.mean(trial)), trial
