@@ -26,6 +26,7 @@ ENCODING = Maybe(OneOf("columns", "formula", "terms"))  # the first tag that fit
 LITERAL = Literal("number", "bytes", "datetime", "date")
 _EXPRESSION = OneOf("column", "constant", "call")
 _PRODUCTS = Many(Many(OneOf("numeric", "categorical")))
+_UTC = Added(FLAG, True)  # before version 3, times from polars and Arrow were stored in UTC, bare
 
 
 def _levels_are_sound(factor: Categorical) -> bool:
@@ -41,7 +42,8 @@ def _version_1_terms(
     terms: Any, random: tuple[Categorical, ...], labels: tuple[str, ...]
 ) -> TermEncoding:
     groups = (
-        GroupTerm(f.name, (f.source,), f.levels, ((),), False, f"1 | {f.name}") for f in random
+        GroupTerm(f.name, (f.source,), f.levels, ((),), False, f"1 | {f.name}", f.utc)
+        for f in random
     )
     return TermEncoding(terms, tuple(groups), labels)
 
@@ -95,6 +97,7 @@ RECORDS = {
             "products": _PRODUCTS,
             "correlated": FLAG,
             "label": TEXT,
+            "utc": _UTC,
         },
         _group,
         _group_parts,
@@ -118,6 +121,7 @@ RECORDS = {
             "levels": Many(LITERAL),
             "reference": Maybe(INTEGER),
             "contrasts": Maybe(Keyed(Many(REAL))),
+            "utc": _UTC,
         },
         sound=_levels_are_sound,
     ),

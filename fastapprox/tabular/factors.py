@@ -82,6 +82,8 @@ class Categorical:
         The position of the level that has no column; None gives every level one.
     contrasts : dict or None
         In place of dummies: for each column's name, its value at each level.
+    utc : bool
+        Whether levels that are times without a zone are known to be in UTC.
     """
 
     name: str
@@ -89,6 +91,7 @@ class Categorical:
     levels: tuple[Level, ...]
     reference: int | None = None
     contrasts: dict[str, tuple[float, ...]] | None = None
+    utc: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -112,7 +115,7 @@ class Categorical:
 
     @cached_property
     def _spellings(self) -> Spellings:
-        return Spellings(self.levels)
+        return Spellings(self.levels, self.utc)
 
     @cached_property
     def _coding(self) -> TermColumns:

@@ -64,6 +64,8 @@ class GroupTerm:
         Whether there are several effects, with correlations to learn.
     label : str
         The term as a formula spells it, by which to recognise that formula again.
+    utc : bool
+        Whether levels that are times without a zone are known to be in UTC.
     """
 
     name: str
@@ -72,6 +74,7 @@ class GroupTerm:
     products: tuple[Product, ...]
     correlated: bool
     label: str
+    utc: bool = False
 
     @cached_property
     def effects(self) -> tuple[str, ...]:
@@ -161,7 +164,7 @@ class GroupTerm:
 
     @cached_property
     def _spellings(self) -> list[Spellings]:
-        return [Spellings(labels) for labels in self.by_key(self.levels)]
+        return [Spellings(labels, self.utc) for labels in self.by_key(self.levels)]
 
     def _match(self, table: Table) -> tuple[Array, Sequence[Any], Array]:
         """Each row's position among the table's levels; those; and their positions here, or -1."""

@@ -64,10 +64,11 @@ class Spellings:
     """The levels of a fitted factor, by the values that they stand for.
 
     A time, a duration or a UUID is stored as text, which differs with the time zone, the unit and
-    the library that held it.
+    the library that held it. ``utc`` says that levels written without a zone are in UTC.
     """
 
-    def __init__(self, levels: Iterable[Level]) -> None:
+    def __init__(self, levels: Iterable[Level], utc: bool) -> None:
+        self._utc = utc
         self._levels = dict.fromkeys(levels)
         self._by_value = {_value(level): level for level in self._levels}
         self._times = [value for value in self._by_value if isinstance(value, _Time)]
@@ -89,7 +90,10 @@ class Spellings:
         """A time without a zone may be local or UTC, which only in UTC comes to the same."""
         if not (times and self._times):
             return
-        offsets = {time.offset for time in (*times, *self._times)}
+        offsets = {time.offset for time in self._times}
+        if self._utc and offsets == {None}:
+            return
+        offsets |= {time.offset for time in times}
         if None in offsets and any(offsets):
             raise ValueError(
                 f"{place} holds times, and either they or the model's levels have no time zone, "

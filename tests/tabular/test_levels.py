@@ -2,6 +2,7 @@
 
 import datetime
 import uuid
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
@@ -82,6 +83,18 @@ def test_a_saved_fit_knows_its_times_in_another_zone(tmp_path):
     post.save(tmp_path / "post.npz")
     moved = frame_of(HOURS.dt.tz_convert("America/Lima"))
     assert_allclose(fa.load(tmp_path / "post.npz").predict(moved), post.predict(data))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_file_of_version_2_knows_the_zoned_times_that_it_stored_in_utc(library, tmp_path):
+    """The file is of ``y ~ C(k) + (1 | day)`` on a polars frame, and so are the predictions."""
+    days = HOURS + pd.to_timedelta([0, 1, 2], "D")
+    data = LIBRARIES[library](frame_of(HOURS).assign(day=days.repeat(2).array))
+    post = fa.load(Path(__file__).parents[1] / "saving" / "version2" / "zoned_levels.npz")
+    post.save(tmp_path / "again.npz")
+    expected = [2.4417357, 9.5466081, 28.7931894, 2.7589895, 10.4757140, 27.9014580]
+    for loaded in (post, fa.load(tmp_path / "again.npz")):
+        assert_allclose(loaded.predict(data), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
