@@ -86,6 +86,10 @@ class Accuracy:
 
     def laplace_error(self, fit: Fit, limit: float) -> MeanError:
         """The error of a converged fit by Laplace's method. Under ``limit`` it may be a bound."""
+        return self._error_by_differences(fit, limit, _STEP)
+
+    def _error_by_differences(self, fit: Fit, limit: float, step: float) -> MeanError:
+        """From gradients at ``step`` sds from the mode."""
         dim = self.objective.dim
         for pairs in _PAIRS:
             exact = dim <= pairs
@@ -94,7 +98,7 @@ class Accuracy:
             else:
                 signs = np.random.default_rng(0).choice([-1.0, 1.0], (dim, pairs))
                 offsets = fit.form.whitening().color(signs)
-            shifts = self._shifts(fit, offsets)
+            shifts = self._shifts(fit, offsets, step)
             if not np.isfinite(shifts).all():
                 return MeanError(math.inf)
             error = largest_shift(shifts.mean(1), fit.form, Centring())
@@ -107,16 +111,16 @@ class Accuracy:
         return error
 
     @np.errstate(all="ignore")
-    def _shifts(self, fit: Fit, offsets: Array) -> Array:
+    def _shifts(self, fit: Fit, offsets: Array, step: float) -> Array:
         """-½ Σ T[d, d] for each column d of ``offsets``, by a second difference of gradients."""
-        steps = _STEP * offsets.T
+        steps = step * offsets.T
         points = np.vstack([fit.mean, fit.mean + steps, fit.mean - steps])
         losses, gradients = self.objective.at_draws(points, True)
         assert gradients is not None
         if not np.isfinite(losses).all():  # the density ends within a step of its mode
             return np.full(offsets.shape, np.inf)
         above, below = np.split(gradients[1:], 2)
-        third = (above + below - 2 * gradients[0]) / _STEP**2
+        third = (above + below - 2 * gradients[0]) / step**2
         return -fit.form.solve(np.ascontiguousarray(third.T)) / 2
 
     def too_skewed(self, laplace: Fit, fit: Fit) -> int | None:

@@ -26,4 +26,10 @@ class CurveAccuracy(Accuracy):
         if cut > limit:
             return MeanError(cut, nearest)
         bending = super().laplace_error(fit, limit)
+        if bending.size > limit:
+            # At a kink the gradient jumps, so its second difference grows as the step shrinks.
+            # A step of one sd gives the average under the Gaussian, which is what moves the mean.
+            averaged = self._error_by_differences(fit, limit, 1.0)
+            if averaged.size < bending.size:
+                bending = averaged
         return bending if bending.size > cut else MeanError(cut, nearest)

@@ -145,8 +145,9 @@ def test_max_iter_warns():
         assert not fa.laplace(fa.Curve(decay, T, Y, [1, 3, 0]), max_iter=1).converged
 
 
+@pytest.mark.filterwarnings("error:Laplace.s approximation is biased")
 @pytest.mark.parametrize(("seed", "knot"), [(5, 7), (52, 8), (76, 9), (95, 9)])
-def test_a_minimum_on_a_kink_is_found(seed, knot):
+def test_a_minimum_on_a_kink_is_found_and_not_called_biased(seed, knot):
     x = np.arange(20.0)
     y = 1 + 0.5 * np.maximum(x - 8, 0) + 0.5 * np.random.default_rng(seed).normal(size=20)
     post = fa.laplace(fa.Curve(lambda x, a, b, k: a + b * np.maximum(x - k, 0), x, y, [0, 1, 7.3]))
