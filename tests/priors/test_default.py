@@ -243,8 +243,11 @@ def test_a_strong_effect_between_nearly_equal_columns_is_not_shrunk():
 def test_a_boundary_too_steep_for_the_default_is_reported():
     rng = np.random.default_rng(0)
     x = rng.standard_normal(20_000)
-    with pytest.warns(UserWarning, match="default prior moves the estimate of 'x0'"):
-        fa.laplace(fa.Logistic(x, x + rng.logistic(0, 0.01, 20_000) > 0))
+    y = x + rng.logistic(0, 0.01, 20_000) > 0
+    with pytest.warns(UserWarning, match=r"moves the estimate of 'x0'.*prior=fa.Flat\(\)"):
+        fa.laplace(fa.Logistic(x, y))
+    low, high = fa.laplace(fa.Logistic(x, y, prior=fa.Flat())).interval()[1]
+    assert low < 100 < high
 
 
 def test_a_stated_prior_on_a_product_leaves_its_lower_terms_room():

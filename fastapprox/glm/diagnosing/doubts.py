@@ -50,8 +50,8 @@ def _shrunk_by_default(objective: Regression, fit: Fit) -> str | None:
         return None
     return (
         f"The default prior moves the estimate of {objective.names[int(moves.argmax())]!r} by "
-        f"{worst:.1f} sds or more. If effects so large are plausible, pass a wider prior, such as "
-        "fa.Normal(0, 10, autoscale=True), or fa.Flat()."
+        f"{worst:.1f} sds or more. If effects so large are plausible, pass prior=fa.Flat(), or a "
+        "wider fa.Normal as both prior and intercept_prior."
     )
 
 
