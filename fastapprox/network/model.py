@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -109,8 +109,9 @@ class Network(Model):
             )
 
         if regression and noise_sd is None and earlier is not None:
-            learned = "noise_sd" in prior.hyper.names
-            noise_sd = None if learned else earlier.noise * earlier.y_scale
+            learned = "noise_sd" in cast(Any, prior).hyper.names
+            if earlier.noise and not learned:
+                noise_sd = earlier.noise * earlier.y_scale
         noise = 1.0 if not regression else noise_sd and noise_sd / predictor.y_scale
         terms, self._prior = _read_prior(prior, predictor.net)
         inputs = predictor.standardise(rows)

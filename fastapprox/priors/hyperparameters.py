@@ -143,7 +143,7 @@ def joined_scores(scores: Iterable[Score]) -> Score:
         own = slice(first, first + len(score.coupling))
         coupling[own, own] = score.coupling
         first += len(score.gradient)
-    return Score(*vectors, coupling)
+    return Score(vectors[0], vectors[1], vectors[2], vectors[3], coupling)
 
 
 def limits(hyperparameters: Sequence[Hyperparameter]) -> tuple[Array, Array]:

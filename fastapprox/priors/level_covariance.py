@@ -89,7 +89,8 @@ class LevelCovariance:
         q = self.effects
         covariance = covariance_from(natural[..., :q], natural[..., q:])
         # QR finds L from any root, without the loss of digits in squaring it.
-        factor = np.linalg.qr((self.inverse_basis @ np.linalg.cholesky(covariance)).mT, "r").mT
+        root = self.inverse_basis @ np.linalg.cholesky(covariance)
+        factor = np.matrix_transpose(np.linalg.qr(root.mT, "r"))
         factor = factor * np.sign(factor.diagonal(0, -2, -1))[..., None, :]
         pairs = ..., *pairs_of(q)
         if self.kind != LKJ:
