@@ -253,9 +253,11 @@ def test_only_levels_and_sums_reach_the_client(monkeypatch):
 
 
 def test_group_terms_on_a_cluster(client):
-    """An update, which takes few passes: Dask's cost for each is high here."""
+    """An update with known group sds, which takes few passes: Dask's cost for each is high here."""
     whole, formula = visits(), "y ~ scale(x) + site + (1 + x | g) + (1 | h)"
-    options = {"prior": fa.laplace(fa.Logistic.from_formula(formula, whole[:300])), "weights": "w"}
+    known = {"g": fa.Normal(0, 0.7), "h": fa.Normal(0, 0.7)}
+    first = fa.laplace(fa.Logistic.from_formula(formula, whole[:300], prior=known))
+    options = {"prior": first, "weights": "w"}
     model = fa.Logistic.from_formula(formula, dd.from_pandas(whole, 2).persist(), **options)
     gc.collect()
     post = fa.laplace(model)
