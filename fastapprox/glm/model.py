@@ -20,11 +20,10 @@ from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.columns import centring_for, checked_columns
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
-from fastapprox.glm.building.groups import new_levels
+from fastapprox.glm.building.groups import draws_by_name, new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
 from fastapprox.glm.building.relearning import (
     Relearning,
-    draws_by_name,
     given_sds,
     holding,
     levels_at,

@@ -47,7 +47,7 @@ class CarriedPrior(Prior):
     values: Array
     rows: Rows
     centring: Centring
-    _last: dict[bytes, Gaussian] = field(default_factory=dict)
+    _last: dict[bytes, Gaussian] = field(default_factory=dict, init=False)
 
     def at(self, values: Array) -> GaussianPrior:
         """The prior given the hyperparameters."""

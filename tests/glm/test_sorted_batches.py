@@ -247,3 +247,13 @@ def test_partial_fit_learns_iris_in_its_stored_order():
     whole = BayesianLogisticRegression("laplace").fit(X, y)
     assert online.score(X, y) > 0.95
     assert_allclose(online.predict_proba(X), whole.predict_proba(X), atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["BayesianLinearRegression", "BayesianPoissonRegression"])
+def test_the_regressors_learn_from_sorted_counts(name):
+    estimator = getattr(pytest.importorskip("fastapprox.sklearn"), name)
+    X, y = in_order("Poisson", 500)
+    online = estimator()
+    for rows in np.split(np.arange(500), 10):
+        online.partial_fit(X[rows], y[rows])
+    assert_allclose(online.predict(X), estimator().fit(X, y).predict(X), atol=0.01)

@@ -30,7 +30,8 @@ from fastapprox.tabular.groups import GroupTerm
 # Variances of the linear predictors. A logistic or Poisson row's curvature changes by up to a
 # factor of e for each unit of its predictor, so a quadratic serves for moves well under 1. Rows are
 # first kept at the larger variance, so that ordinary fits keep none, and let go at the smaller.
-_WIDE, _NARROW = 2.0, 0.25
+# That one stands for 20 events, which show as sorted if they all came in the latter half.
+_WIDE, _NARROW = 2.0, 0.05
 # Likewise for a noise sd's relative error, which would stay in these rows' weight for good. These
 # are about 5 and 50 residual degrees of freedom.
 _VAGUE_NOISE, _KNOWN_NOISE = 0.35, 0.1
@@ -96,34 +97,38 @@ class Link(NamedTuple):
         if objective.terms.spiked:  # which cannot be updated
             return None
         if isinstance(self.earlier, LostRows):
-            return self.earlier if _is_wider(objective, fit, _NARROW) else None
+            return self.earlier if _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
         rows = self.batch.rows
-        too_many = rows.entries + rows.n > MOST_VALUES
-        if objective.likelihood.family.quadratic:  # whose Gaussian is exact, given the noise
-            most = _VAGUE_NOISE if self.earlier is None else _KNOWN_NOISE
-            vague = objective.likelihood.dispersion and fit.hyper.sd[-1] > most * fit.hyper.mean[-1]
-            return self._kept(fit) if vague and not too_many else None
-        if too_many:
+        if rows.entries + rows.n > MOST_VALUES:
             needed = self.earlier or self._is_unsettled(objective, fit, conflict)
             return LostRows(rows.n) if needed else None
         if self.earlier is None:
             needed = self._is_unsettled(objective, fit, conflict)
-            return self._kept(fit) if needed or _is_wider(objective, fit, _WIDE) else None
+            vague = needed or _is_vague(objective, fit, _WIDE, _VAGUE_NOISE)
+            return self._kept(fit) if vague else None
         kept = self._kept(fit)
-        needed = self._is_one_sided(objective) or _is_sorted(kept)
-        return kept if needed or _is_wider(objective, fit, _NARROW) else None
+        needed = self._is_one_sided(objective, fit) or _is_sorted(kept)
+        return kept if needed or _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
 
     def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
         if not isinstance(self.stated.slopes, Gaussian):
-            return self._is_one_sided(objective)
-        if not conflict.is_significant:
+            return self._is_one_sided(objective, fit)
+        if objective.likelihood.family.quadratic or not conflict.is_significant:
             return False
-        return self._is_one_sided(objective) or _mean_square_move(objective, fit) > _FAR_MOVE
+        return self._is_one_sided(objective, fit) or _mean_square_move(objective, fit) > _FAR_MOVE
 
-    def _is_one_sided(self, objective: Regression) -> bool:
-        """Whether some class has no row, or every count is zero."""
+    def _is_one_sided(self, objective: Regression, fit: Fit) -> bool:
+        """Whether some class has no row, every count is zero, or nearly all measurements agree."""
         likelihood = objective.observations
+        if likelihood.family.quadratic:
+            noise = likelihood.dispersion
+            if noise is None:
+                return False
+            if self.earlier is None and noise.unconstrained(fit.hyper.mode[-1]) > noise.low + 1:
+                return False
+            y = self.batch.y
+            return bool((y != y.min()).sum() < 1 / _NARROW)
         shares = likelihood.share.tolist()
         if self.classes is not None:
             shares = shares[: len(self.classes)]
@@ -164,8 +169,8 @@ def _covariance_times(objective: Regression, fit: Fit, gradient: Array) -> Array
 def _conflict(objective: Regression, fit: Fit) -> Conflict:
     """In the coefficients; or in a dispersion, which can take up all of a contradiction."""
     dispersion = objective.likelihood.dispersion
-    if dispersion and dispersion.density == NORMAL:
-        move = dispersion.unconstrained(fit.hyper.mode[-1]) - dispersion.start
+    if dispersion and dispersion.prior and dispersion.density == NORMAL:
+        move = float(dispersion.unconstrained(fit.hyper.mode[-1])) - dispersion.start
         if (conflict := Conflict(abs(move) / dispersion.prior, 1)).is_gross:
             return conflict
 
@@ -227,6 +232,18 @@ def _overturns(objective: Regression, fit: Fit) -> bool:
     before = objective.prior.mean
     size = float(before @ _mean_products(objective, before))
     return _mean_square_move(objective, fit) > max(1, size / 16)
+
+
+def _is_vague(objective: Regression, fit: Fit, variance: float, noise_error: float) -> bool:
+    """Whether the point at which the rows' quadratic is taken is known too poorly.
+
+    A normal likelihood is quadratic everywhere, but its curvature depends on the noise sd.
+    """
+    if not objective.likelihood.family.quadratic:
+        return _is_wider(objective, fit, variance)
+    if objective.likelihood.dispersion is None:
+        return False
+    return bool(fit.hyper.sd[-1] > noise_error * fit.hyper.mean[-1])
 
 
 def _is_wider(objective: Regression, fit: Fit, variance: float) -> bool:

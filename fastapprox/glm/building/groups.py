@@ -1,6 +1,6 @@
 """Group effects: their blocks of coefficients, their priors, and the prior of a new level."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 from fastapprox.priors.terms import PriorTerm, Uncorrelated
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
+
+_MOST_CORRELATED = 1 - 1e-13  # so that a covariance has a Cholesky factor
 
 
 def sd_names(term: GroupTerm) -> list[str]:
@@ -99,17 +101,34 @@ class NewLevel(NamedTuple):
     covariance: Array
 
 
+def draws_by_name(hyper: Hyper) -> dict[str, Array]:
+    """Each hyperparameter's equally weighted draws."""
+    return dict(zip(hyper.names, hyper._draws._points, strict=True))
+
+
+def is_learned(term: GroupTerm, draws: Mapping[str, Array]) -> bool:
+    """Whether the term's sds are among these hyperparameters."""
+    return draws.keys() >= set(sd_names(term))
+
+
+def learned_covariance(term: GroupTerm, draws: Mapping[str, Array]) -> Array:
+    """That of a level's effects, averaged over the hyperparameters' draws."""
+    sds = np.array([draws[name] for name in sd_names(term)])
+    covariance = np.diag(np.vecdot(sds, sds) / sds.shape[1])
+    for name, i, j in zip(correlation_names(term), *pairs_of(len(sds)), strict=False):
+        product = np.mean(sds[i] * sds[j] * draws[name])
+        covariance[i, j] = covariance[j, i] = _MOST_CORRELATED * product
+    return covariance
+
+
 def new_levels(groups: Sequence[GroupTerm], prior: Normal, hyper: Hyper) -> tuple[NewLevel, ...]:
     """For each term, averaged over the hyperparameters; ``prior`` is the one that a fit used."""
-    draws = dict(zip(hyper.names, hyper._draws._points, strict=True))
+    draws = draws_by_name(hyper)
     blocks = {int(positions[0]): precision for positions, precision in prior._blocks}
     found = []
     for term, block in group_blocks(groups, len(prior.sd)):
-        if draws.keys() >= set(sd_names(term)):
-            sds = np.array([draws[name] for name in sd_names(term)])
-            covariance = np.diag(np.vecdot(sds, sds) / sds.shape[1])
-            for name, i, j in zip(correlation_names(term), *pairs_of(len(sds)), strict=False):
-                covariance[i, j] = covariance[j, i] = np.mean(sds[i] * sds[j] * draws[name])
+        if is_learned(term, draws):
+            covariance = learned_covariance(term, draws)
         elif (stated := blocks.get(int(block[0, 0]))) and isinstance(stated, Repeated):
             covariance = stated.root @ stated.root.T
         else:

@@ -11,7 +11,14 @@ from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.gaussian.subspace import Subspace
-from fastapprox.glm.building.groups import NewLevel, correlation_names, sd_names
+from fastapprox.glm.building.groups import (
+    NewLevel,
+    correlation_names,
+    draws_by_name,
+    is_learned,
+    learned_covariance,
+    sd_names,
+)
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.named_blocks import group_blocks
@@ -31,7 +38,6 @@ _VAGUE = math.pi**2 / 6  # as under an exponential prior
 _FORGOTTEN = 0.1
 _HELD = 1e-16  # a variance that is only rounding
 _REACH = 7.0  # how far one batch may move an unconstrained hyperparameter
-_MOST_CORRELATED = 1 - 1e-13  # so that a covariance has a Cholesky factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,19 +77,13 @@ def given_sds(objective: Regression, fit: Fit) -> GivenSds | None:
 def levels_at(
     groups: Sequence[GroupTerm], unseen: Sequence[NewLevel], values: Mapping[str, Array]
 ) -> tuple[NewLevel, ...]:
-    """``unseen``, with the covariances that these hyperparameters give, averaged over any draws."""
-    levels = []
-    for term, level in zip(groups, unseen, strict=True):
-        if _is_learned(term, values):
-            sds = np.array([values[name] for name in sd_names(term)]).reshape(len(term.effects), -1)
-            covariance = np.diag(np.square(sds).mean(1))
-            pairs = np.tril_indices(len(sds), -1)
-            for name, i, j in zip(correlation_names(term), *pairs, strict=False):
-                product = np.mean(sds[i] * sds[j] * values[name])
-                covariance[i, j] = covariance[j, i] = _MOST_CORRELATED * product
-            level = level._replace(covariance=covariance)
-        levels.append(level)
-    return tuple(levels)
+    """``unseen``, with the covariances that these hyperparameters give on average."""
+    return tuple(
+        level._replace(covariance=learned_covariance(term, values))
+        if is_learned(term, values)
+        else level
+        for term, level in zip(groups, unseen, strict=True)
+    )
 
 
 def without_learned_levels(
@@ -95,7 +95,7 @@ def without_learned_levels(
     counts = list(first.levels)
     for k in reversed(range(len(groups))):
         start = end - counts[k] * len(groups[k].effects)
-        if _is_learned(groups[k], values):
+        if is_learned(groups[k], values):
             kept[start:end] = False
             counts[k] = 0
         end = start
@@ -108,15 +108,6 @@ def without_learned_levels(
     )
 
 
-def _is_learned(term: GroupTerm, values: Mapping[str, Array]) -> bool:
-    return sd_names(term)[0] in values
-
-
-def draws_by_name(hyper: Hyper) -> dict[str, Array]:
-    """Each hyperparameter's equally weighted draws."""
-    return dict(zip(hyper.names, hyper._draws._points, strict=True))
-
-
 @dataclass(frozen=True, eq=False)
 class Relearning:
     """What the earlier rows say of the coefficients and of the group sds.
@@ -125,7 +116,10 @@ class Relearning:
     ----------
     given : GaussianPrior
         The coefficients' prior, at the hyperparameters' ``values``.
+    unforgotten : GaussianPrior
+        The same before any forgetting.
     values : dict
+        One draw of each.
     groups : tuple of GroupTerm
     levels : tuple of NewLevel
         Each term's prior at those values.
@@ -136,6 +130,7 @@ class Relearning:
     """
 
     given: GaussianPrior
+    unforgotten: GaussianPrior
     values: Mapping[str, Array]
     groups: Sequence[GroupTerm]
     levels: Sequence[NewLevel]
@@ -148,7 +143,7 @@ class Relearning:
         found = [
             _term_at(group, block, level.covariance)
             for (group, block), level in zip(blocks, self.levels, strict=True)
-            if _is_learned(group, self.values)
+            if is_learned(group, self.values)
         ]
         prior = CarriedPrior(
             tuple(term for term, _ in found),
@@ -175,10 +170,29 @@ class Relearning:
             modes, spreads = _from_information(prior)
             means = np.where(held, modes, means)
             variances = np.where(held, spreads, variances)
-        forgotten = 1 / (self.kept / variances + (1 - self.kept) / _FORGOTTEN)
-        sds = np.sqrt(np.maximum(variances, forgotten))
-        carried = map(_normal, prior.hyperparameters, means.tolist(), sds.tolist())
+        if self.kept < 1:
+            means, variances = self._forgotten(prior, means, variances)
+        carried = map(_normal, prior.hyperparameters, means.tolist(), np.sqrt(variances).tolist())
         return dict(zip(names, carried, strict=True))
+
+    def _forgotten(
+        self, prior: CarriedPrior, means: Array, variances: Array
+    ) -> tuple[Array, Array]:
+        """The hyperparameters' moments had the earlier rows had the weight k.
+
+        Their log evidence is then not k times what it was, and one Newton step adds the difference.
+        Without it each batch would count as news what had only been forgotten, and a steady chain
+        would settle at √2 times the true sd.
+        """
+        k = self.kept
+        now = prior.earlier_score(prior.values)
+        before = replace(prior, given=self.unforgotten).earlier_score(prior.values)
+        # In place of the first hyperprior, one of σ^(-1/2) keeps an sd from sinking to zero.
+        slopes = np.array([0.5 if each.is_scale else 0.0 for each in prior.hyperparameters])
+        gradient = now.gradient - k * before.gradient + (1 - k) * slopes
+        precisions = k / variances + now.information - k * before.information
+        variances = 1 / np.maximum(precisions, 1 / np.maximum(variances, _FORGOTTEN))
+        return means + np.clip(variances * gradient, -1, 1), variances
 
 
 def _from_information(prior: CarriedPrior) -> tuple[Array, Array]:
@@ -202,7 +216,7 @@ def holding(learning: Regression, hyper: Hyper) -> GaussianPrior:
 
 
 def _with(term: Any, carried: Mapping[str, Hyperparameter]) -> PriorTerm:
-    scales = tuple(carried[each.name] for each in term.scales)
+    scales: Any = tuple(carried[each.name] for each in term.scales)
     if isinstance(term, Correlated):
         return replace(term, scales=scales, pairs=tuple(carried[each.name] for each in term.pairs))
     return replace(term, scales=scales)

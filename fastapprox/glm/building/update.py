@@ -73,22 +73,21 @@ def update_from(
             gaussian, earlier.groups, now.groups, levels, centring, now.predictors
         )
 
+    def rescaled(gaussian: Gaussian) -> Gaussian:
+        return earlier.constants.after(columns, gaussian, None, before, now.predictors)[1]
+
     first = first_of(q)
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
-        values = dict(zip(given.names, given.values, strict=True))
+        values = dict(zip(given.names, given.values[:, None], strict=True))
         levels = levels_at(earlier.groups, earlier.unseen, values)
         first = without_learned_levels(first, earlier.groups, values)
+        prior = unforgotten = as_prior(rescaled(given.distribution), levels)
         kept = cast(Any, q)._record.kept
-        conditional = given.distribution
         if kept < 1:
-            conditional = blended(
-                conditional, replace(earlier, unseen=levels).first_gaussian(first), kept
-            )
-        conditional = earlier.constants.after(columns, conditional, None, before, now.predictors)[1]
-        relearning = Relearning(
-            as_prior(conditional, levels), values, now.groups, levels, hyper, kept
-        )
+            start = replace(earlier, unseen=levels).first_gaussian(first)
+            prior = as_prior(rescaled(blended(given.distribution, start, kept)), levels)
+        relearning = Relearning(prior, unforgotten, values, now.groups, levels, hyper, kept)
 
     constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
     reported = Gaussian._of(q._theta, q._form, q._centring)

@@ -108,13 +108,23 @@ def test_forgetting_lets_the_sd_drift():
     data, formula = visits(1200, 120).sort_values("g"), "y ~ x + (1 | g)"
     level = data.groupby("g").y.transform("mean")
     data["y"] -= np.where(data.g >= 20, level * 2 / 3, 0)
-    post = fa.laplace(fa.Linear.from_formula(formula, data[data.g < 20]))
+    post = fa.laplace(fa.Linear.from_formula(formula, data[data.g < 20], noise_sd=1.0))
     for start in range(20, 120, 20):
         batch = data[data.g.between(start, start + 19)]
         post = fa.laplace(fa.Linear.from_formula(formula, batch, prior=post.forget(0.3)))
-    late = fa.laplace(fa.Linear.from_formula(formula, data[data.g >= 80]))
-    assert_hyper_near(post, late, 1.0)
+    weights = 0.3 ** (5 - data.g // 20)
+    weighed = fa.laplace(fa.Linear.from_formula(formula, data, noise_sd=1.0, weights=weights))
+    assert_hyper_near(post, weighed, 1.0)
     assert_allclose(post.forget(0).sd[2:], np.hypot(post.hyper.mean[0], post.hyper.sd[0]), 1e-3)
+
+
+def test_steady_forgetting_does_not_inflate_the_sd():
+    data, formula = visits(5000, 30), "y ~ x + (1 | g)"
+    post = fa.laplace(fa.Linear.from_formula(formula, data[:200], noise_sd=1.0))
+    for start in range(200, 5000, 200):
+        batch = data[start : start + 200]
+        post = fa.laplace(fa.Linear.from_formula(formula, batch, prior=post.forget(0.5)))
+    assert_hyper_near(post, fa.laplace(fa.Linear.from_formula(formula, data, noise_sd=1.0)), 0.5)
 
 
 def test_the_update_can_be_checked_and_sampled():
