@@ -1,7 +1,7 @@
 """Tables of results. ``python -m bench.report [RUN.json ...]`` publishes saved runs in docs/.
 
 Published rows are kept in bench/results.json. A run replaces only the cases that it measured.
-The first instruction set there fills the tables; each further one adds a column to that of speed.
+Where a table has rows from different instruction sets, it says which.
 A table goes between ``<!-- bench:NAME -->`` and ``<!-- /bench:NAME -->``, on any page.
 """
 
@@ -66,16 +66,10 @@ def table(rows, hidden=()):
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
 
-def beside(row, ratios):
-    """A row of the speed table, with a column for each instruction set in `ratios`."""
-    cells = {}
-    for heading, text in row["cells"].items():
-        if heading == "Times faster":
-            work = row["cells"]["Work"]
-            cells |= {f"{heading}, {name}": own.get(work, "") for name, own in ratios.items()}
-        else:
-            cells[heading] = text
-    return {**row, "cells": cells}
+def published_table(rows):
+    """Without the targets, which are for the terminal: the manual gives results."""
+    mixed = len({row["cells"]["Processor"] for row in rows}) > 1
+    return table(rows, hidden=["Target"] if mixed else ["Target", "Processor"])
 
 
 def describe_machine():
@@ -100,7 +94,7 @@ def cases_of(run):
     hardware = [cpu.get("brand_raw", cpu["arch"]), simd if simd == own else f"held to {simd}"]
     machine = f"{', '.join(hardware)}, {cpu['count']} logical cores, {ours['memory']}. "
     return {
-        f"{case['fullname']}, {simd}": {
+        case["fullname"]: {
             "machine": f"{machine}{ours['software']}.",
             "simd": simd,
             "rows": case["extra_info"]["rows"],
@@ -138,19 +132,12 @@ def publish(runs, root=ROOT):
     cases = (json.loads(store.read_text("utf-8")) if store.exists() else {}) | new
     store.write_text(json.dumps(cases, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
-    by_simd = {
-        simd: by_table(row for c in cases.values() if c["simd"] == simd for row in c["rows"])
-        for simd in dict.fromkeys(case["simd"] for case in cases.values())
-    }
-    ratios = {
-        simd: {row["cells"]["Work"]: row["cells"]["Times faster"] for row in own.get("speed", ())}
-        for simd, own in by_simd.items()
-    }
-    tables = next(iter(by_simd.values()))
-    if "speed" in tables:
-        tables["speed"] = [beside(row, ratios) for row in tables["speed"]]
-    # Targets are for the terminal: the manual gives results.
-    blocks = {name: table(rows, hidden=["Target"]) for name, rows in tables.items()}
+    tables = by_table(
+        {**row, "cells": row["cells"] | {"Processor": case["simd"]}}
+        for case in cases.values()
+        for row in case["rows"]
+    )
+    blocks = {name: published_table(rows) for name, rows in tables.items()}
     blocks["hardware"] = "\n\n".join(dict.fromkeys(case["machine"] for case in cases.values()))
     if "speed" in tables:
         draw(tables["speed"], root / "docs" / "speed.svg")

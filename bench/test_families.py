@@ -16,10 +16,10 @@ PEERS = {
 }
 
 
-def problem(n, family):
+def problem(n, family, columns=COLUMNS):
     rng = np.random.default_rng(0)
-    X = problems.columns(n, COLUMNS, rng)
-    eta = 0.5 + 0.5 * X @ rng.normal(0, COLUMNS**-0.5, COLUMNS)
+    X = problems.columns(n, columns, rng)
+    eta = 0.5 + 0.5 * X @ rng.normal(0, columns**-0.5, columns)
     if family == "Linear":
         return X, rng.normal(eta)
     if family == "Ordinal":
@@ -78,6 +78,20 @@ def test_linear(trial):
     floor = harness.measure(lambda: (X.T @ X, X @ w, X @ w))
     what = f"`Linear` on {len(y):,} × {COLUMNS}, over one `X.T @ X` and two `X @ w`"
     trial.ratio(what, ours, floor, at_most=1)
+
+
+def test_small_linear(trial):
+    """The default prior and a learned noise, against least squares with neither."""
+    from statsmodels.api import OLS
+
+    X, y = problem(1_000, "Linear", 10)
+    ours = trial.time(lambda: fa.laplace(fa.Linear(X, y)).sd)
+    peer = None
+    if trial.peers:
+        peer = harness.measure(lambda: OLS(y, np.c_[np.ones(len(X)), X]).fit().bse)
+        peer.name = "statsmodels OLS"
+        np.testing.assert_allclose(ours.result, peer.result, rtol=harness.ACCURACY)
+    trial.versus("Laplace, Linear with its default prior, 1,000 × 10", ours, peer, 0.8)
 
 
 def test_crossed_linear(trial):

@@ -25,7 +25,7 @@ def case(name, note, make, full, quick, target=None):
 poisson = partial(problems.dense, family="Poisson")
 softmax = partial(problems.dense, family="Softmax")
 CASES = [
-    case("tiny", "", problems.dense, (1_000, 10), (1_000, 10), 3),
+    case("tiny", "", problems.dense, (1_000, 10), (1_000, 10), 4),
     case("narrow", "", problems.dense, (2_000_000, 16), None, 12),
     case("tall", "", problems.dense, (1_000_000, 100), (50_000, 100), 10),
     case("broad", "", problems.dense, (50_000, 1_000), None, 3),
