@@ -14,7 +14,7 @@ HALF = 32
 LOW_HALF = 2**HALF - 1
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # 2**64 over the golden ratio, which spreads any run of keys
 # A column with more than this share of the rest as neighbours is cheaper to leave to BLAS.
-_DENSE_SHARE = 0.15
+DENSE_SHARE = 0.15
 
 
 @helper
@@ -110,14 +110,20 @@ def _grown(array: Array, size: int) -> Array:
 
 @kernel
 def minimum_degree(
-    starts: Array, neighbours: Array, most_core: int, most_work: float, most_entries: int
+    starts: Array,
+    neighbours: Array,
+    ahead: Array,
+    most_core: int,
+    most_work: float,
+    most_entries: int,
 ) -> tuple[int, Any, Any, Any]:
     """Eliminate nodes of least degree until the rest is dense; ``neighbours`` is overwritten.
 
     This works on the quotient graph (George and Liu 1989): an eliminated node stands for the
     clique of its neighbours, which is also its column of the Cholesky factor. Nodes are queued by
     a lower bound on their degree, and counted only on reaching the front, so the busiest ones,
-    which make other methods slow, are hardly ever visited.
+    which make other methods slow, are hardly ever visited. The nodes ``ahead`` go before all
+    others, whatever their degree.
 
     Returns the number eliminated, those nodes, and the starts and members of their cliques. The
     number is -1 if leaving at most ``most_core`` nodes would take over ``most_work`` operations.
@@ -136,7 +142,10 @@ def minimum_degree(
     while done < size:
         while heads[least] < 0:
             least += 1
-        i, used, left = heads[least], edges[done], size - done
+        queued = done >= ahead.size
+        i = heads[least] if queued else ahead[done]
+        used = edges[done]
+        left = size - done
         if used + left > members.size:
             room = 2 * (used + left)
             members, owners = _grown(members, room), _grown(owners, room)
@@ -162,10 +171,10 @@ def minimum_degree(
                 members[end] = neighbours[kept] = k
                 end, kept = end + 1, kept + 1
         nodes[i, _LENGTH], degree = kept - starts[i], end - used
-        if degree > least + least // 8:  # a little slack saves most recounts
+        if queued and degree > least + least // 8:  # a little slack saves most recounts
             _link(nodes, heads, i, degree)
             continue
-        if degree > _DENSE_SHARE * left and left <= most_core:
+        if degree > DENSE_SHARE * left and left <= most_core:
             break
         work += float(degree) ** 2
         # Degrees seldom fall, so this much is still to come.

@@ -242,6 +242,13 @@ def add_times(starts: Array, rows: Array, below: Array, V: Array, out: Array) ->
     """Add to ``out`` the product of the entries off the diagonal with ``V`` (size, k)."""
     k, given, sums = V.shape[1], pointer(V, 0), pointer(out, 0)
     for j in range(starts.size - 1):
+        if k == 1:  # masked stores would take several times as long
+            total = 0.0
+            for slot in range(starts[j], starts[j + 1]):
+                total += below[slot] * given[rows[slot]]
+                sums[rows[slot]] += below[slot] * given[j]
+            sums[j] += total
+            continue
         for c in range(0, k, LANES):
             own, summed = load(given, j * k + c, k - c), load(sums, j * k + c, k - c)
             for slot in range(starts[j], starts[j + 1]):

@@ -26,6 +26,7 @@ _EDGE_COST = 4000  # of listing, sorting and ordering each distinct pair
 MOST_CORE = 20_000
 _MOST_ENTRIES = 2**27
 _MOST_WORK = 2e10  # multiply-adds on scattered values
+_MOST_EFFECTS = 4  # of one level, for its factor to be seen in the graph
 
 
 def core_cost(size: float) -> float:
@@ -231,15 +232,63 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
     return pattern_from(len(used), np.concatenate([nodes[found[0]], border]), *found[1:])
 
 
+def _largest_factor(size: int, i: Array, j: Array) -> Array:
+    """The longest run of nodes whose edges i < j are all short, as within a factor's levels."""
+    far = j - i >= _MOST_EFFECTS
+    earliest = np.zeros(size, np.int64)
+    np.maximum.at(earliest, j[far], i[far] + 1)
+    earliest = np.maximum.accumulate(earliest)
+    last = int(np.argmax(np.arange(size) - earliest))
+    return np.arange(earliest[last], last + 1, dtype=np.int32)
+
+
+class _Ordering(NamedTuple):
+    """What `ordering.minimum_degree` returns."""
+
+    eliminated: int
+    first: Array
+    edges: Array
+    members: Array
+
+    def cost(self) -> float:
+        """As `Pattern.cost`, without the border."""
+        if self.eliminated < 0:
+            return np.inf
+        counts = np.diff(self.edges[: self.eliminated + 1]).astype(float)
+        return SPARSE_COST * float(counts @ counts) + core_cost(len(self.first) - self.eliminated)
+
+
+def _best_ordering(size: int, i: Array, j: Array, most_core: int, budget: float) -> _Ordering:
+    """By minimum degree; or with one factor's levels first, where that leaves less work.
+
+    Of two crossed factors alike in size, minimum degree takes some levels from each. The core is
+    then larger than either factor.
+    """
+    starts = _starts(np.concatenate([i, j]), size)
+    limits = most_core, min(budget / SPARSE_COST, _MOST_WORK), _MOST_ENTRIES
+
+    def order(ahead: Array) -> _Ordering:
+        neighbours = np.empty(2 * len(i), np.int32)
+        ordering.adjacency(i, j, starts, neighbours)
+        return _Ordering(*ordering.minimum_degree(starts, neighbours, ahead, *limits))
+
+    plain = order(np.empty(0, np.int32))
+    core = size - plain.eliminated
+    if plain.eliminated < 0 or core_cost(core) <= _EDGE_COST * len(i):
+        return plain
+    levels = _largest_factor(size, i, j)
+    levels = levels[np.diff(starts)[levels] <= ordering.DENSE_SHARE * core]
+    if size - len(levels) > 1.2 * core:
+        return plain
+    return min(plain, order(levels), key=_Ordering.cost)
+
+
 def _eliminate(
     size: int, graph: Array, most_core: int, budget: float
 ) -> tuple[Array, int, Array, Array] | None:
     """The order of a graph's nodes, how many precede the core, and the pattern with its fill."""
     i, j = graph >> HALF, graph & LOW_HALF
-    starts, neighbours = _starts(np.concatenate([i, j]), size), np.empty(2 * len(i), np.int32)
-    ordering.adjacency(i, j, starts, neighbours)
-    limits = most_core, min(budget / SPARSE_COST, _MOST_WORK), _MOST_ENTRIES
-    count, first, edges, members = ordering.minimum_degree(starts, neighbours, *limits)
+    count, first, edges, members = _best_ordering(size, i, j, most_core, budget)
     if count < 0:
         return None
     places = np.full(size, -1)

@@ -29,6 +29,17 @@ def _core_rows(pattern: Pattern) -> list[slice]:
     return linalg.tiles(pattern.core, step=max(pattern.core // (16 if many else 1), 1))
 
 
+def sparse_columns(pattern: Pattern, below: Array, diagonal: Array) -> tuple[Array, Array]:
+    """The ``below`` and ``pivots`` of the `Cholesky` factor; may raise LinAlgError."""
+    factor = np.empty(pattern.starts[pattern.eliminated])
+    pivots = np.empty(pattern.eliminated)
+    structure = pattern.starts, pattern.rows, *pattern.by_row
+    given = frozen(below), frozen(np.ascontiguousarray(diagonal))
+    if not kernels.factor_columns(*structure, *given, factor, pivots):
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
+    return frozen(factor), frozen(pivots)
+
+
 @dataclass(frozen=True, eq=False)
 class Cholesky:
     """L, with A = L Lᵀ.
@@ -50,24 +61,25 @@ class Cholesky:
     @classmethod
     def of(cls, pattern: Pattern, below: Array, diagonal: Array) -> "Cholesky":
         """Factor the matrix with these entries; may raise LinAlgError."""
-        count, structure = pattern.eliminated, (pattern.rows, *pattern.by_row)
-        factor, pivots = np.empty(pattern.starts[count]), np.empty(count)
-        given = frozen(below), frozen(np.ascontiguousarray(diagonal))
-        if not kernels.factor_columns(pattern.starts, *structure, *given, factor, pivots):
-            raise np.linalg.LinAlgError("the matrix is not positive definite")
-        core, factor = np.zeros((pattern.core, pattern.core)), frozen(factor)
+        factor, pivots = sparse_columns(pattern, below, diagonal)
+        core = np.zeros((pattern.core, pattern.core))
         if pattern.core:
             core.ravel()[pattern.core_slots] = below[len(factor) :]
-            core.ravel()[:: len(core) + 1] = diagonal[count:]
-            given_rows = pattern.splits, *structure, factor, core
+            core.ravel()[:: len(core) + 1] = diagonal[pattern.eliminated :]
+            given_rows = pattern.splits, pattern.rows, *pattern.by_row, factor, core
             run(lambda i: kernels.update_core(*given_rows, i.start, i.stop), _core_rows(pattern))
             core = linalg.inverse_cholesky(core)
-        return cls(pattern, factor, frozen(pivots), core)
+        return cls(pattern, factor, pivots, core)
+
+    @property
+    def reciprocals(self) -> Array:
+        """One over each entry of L's diagonal."""
+        return np.concatenate([self.pivots, self.core.diagonal()])
 
     @property
     def log_det(self) -> float:
         """Log det A."""
-        return -2 * float(np.log(self.pivots).sum() + np.log(self.core.diagonal()).sum())
+        return -2 * float(np.log(self.reciprocals).sum())
 
     @property
     def _arrays(self) -> tuple[Array, ...]:
@@ -79,6 +91,10 @@ class Cholesky:
         if len(self.core):
             rest = V[len(self.pivots) :]
             rest[:] = linalg.triangular_times(self.core, True, rest)
+
+    def forward_border(self, V: Array) -> None:
+        """The same for the columns that border A, which gives the factor's rows below L."""
+        self.forward(V)
 
     def backward(self, V: Array) -> None:
         """Overwrite ``V`` (size, k), which is in C order, with L⁻ᵀ V."""

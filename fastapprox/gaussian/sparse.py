@@ -66,12 +66,13 @@ class _Factor(NamedTuple):
     log_det: float
 
 
-def _factorise(pattern: Pattern, values: Array, thin: Array) -> _Factor:
-    (below, panel, corner), size = pattern.parts(values), pattern.size
-    cholesky = Cholesky.of(pattern, below, panel[:, 0])
+def _factorise(cholesky: Cholesky, values: Array, thin: Array) -> _Factor:
+    pattern = cholesky.pattern
+    size = pattern.size
+    _, panel, corner = pattern.parts(values)
     solved = np.concatenate([panel, thin[:size]], axis=1)
     solved[:, 0], width = 0, solved.shape[1]
-    cholesky.forward(solved)
+    cholesky.forward_border(solved)
     products, b, v = solved.T @ solved, slice(1, pattern.border + 1), slice(panel.shape[1], None)
     if not np.isfinite(products).all():
         raise np.linalg.LinAlgError("the matrix is not finite")
@@ -147,11 +148,23 @@ class Sparse(Rooted):
         vars(form).update(_factor=self._factor)
         return form
 
+    def borrow_factor(self, other: "Sparse") -> None:
+        """Take the factor of S from a form on this pattern that has the same S, if it has."""
+        below, panel, _ = self.pattern.parts(self.values)
+        their_below, their_panel, _ = self.pattern.parts(other.values)
+        if np.array_equal(panel[:, 0], their_panel[:, 0]) and np.array_equal(below, their_below):
+            vars(self).update(_cholesky=other._cholesky)
+
+    @cached_property
+    def _cholesky(self) -> Cholesky:
+        below, panel, _ = self.pattern.parts(self.values)
+        return Cholesky.of(self.pattern, below, panel[:, 0])
+
     @cached_property
     def _factor(self) -> _Factor:
         if not (self.apart > 0).all():
             raise np.linalg.LinAlgError("a coefficient has neither rows nor a prior")
-        return _factorise(self.pattern, self.values, self.thin)
+        return _factorise(self._cholesky, self.values, self.thin)
 
     @property
     def dim(self) -> int:
@@ -294,7 +307,7 @@ class Sparse(Rooted):
     def pivot_inflation(self) -> Array:
         """The same given all earlier places: about as telling, and it needs no inverse."""
         cholesky, corner = self._factor.cholesky, self._factor.corner
-        roots = np.concatenate([cholesky.pivots, cholesky.core.diagonal(), corner.diagonal(1)])
+        roots = np.concatenate([cholesky.reciprocals, corner.diagonal(1)])
         return self._held_diagonal() * roots**2
 
     def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:

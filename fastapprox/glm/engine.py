@@ -17,6 +17,7 @@ from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
 from fastapprox.glm.hierarchy.joint_mode import JointEvidence, is_joint_mode_enough
 from fastapprox.glm.hierarchy.marginal import MarginalEvidence
 from fastapprox.glm.hierarchy.passes import EvidenceByPasses
+from fastapprox.glm.hierarchy.steered import steered_evidence
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver
 from fastapprox.glm.solvers.newton import Factoring
@@ -48,6 +49,8 @@ def _evidence(
     objective: Regression, solver: Solver, method: Method, settings: Settings
 ) -> Evidence | None:
     """What a search must maximise; None if there is nothing to learn and nothing to hold."""
+    if steered := steered_evidence(objective, solver, method, settings):
+        return steered
     if method is laplace and solver.correlated and len(held := held_effects(objective)):
         return MarginalEvidence(objective, solver, settings, held)
     if not objective.hyperparameters:

@@ -11,4 +11,5 @@
 
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
 `glm.compiled` does it in kernels. `level_correction.py` adds what EP's evidence lacks.
+`steered.py` spares most of the factors where those are costly.
 """

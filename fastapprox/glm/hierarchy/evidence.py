@@ -145,6 +145,10 @@ class Evidence(ABC):
         """
         return np.empty((0, 0))
 
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
+        """A trial near the mode, of which only the changes in gradient and mean are wanted."""
+        return self.evaluate(x, best, accuracy)
+
     def curvature(self, trial: Trial) -> tuple[Array, Array] | None:
         """Minus the Hessian in x and the mean's derivatives, if they need no further trials."""
         return None

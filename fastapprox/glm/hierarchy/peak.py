@@ -70,7 +70,7 @@ def _differences(
     gradients = np.empty((count, len(best.x)))
     means = np.empty((count, len(mean)))
     for i, x in enumerate(best.x + mode.spacing * directions.T):
-        trial = evidence.evaluate(x, best, mode.accuracy)
+        trial = evidence.displaced(x, best, mode.accuracy)
         if not trial.value > -np.inf:
             raise FitError(_BEYOND_ROUNDING)
         gradients[i] = trial.gradient

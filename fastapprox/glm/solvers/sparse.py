@@ -10,6 +10,7 @@ from fastapprox.design.pattern import Pattern
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.low_rank import with_precision
 from fastapprox.gaussian.sparse import Sparse
+from fastapprox.gaussian.split import Split
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Factorisation, is_sound
@@ -44,12 +45,15 @@ class SparseSolver(Factoring):
         """Factor the precision that these curvatures give; None if it is singular."""
         return self._factorise(objective, self.gram(objective, near, tol).of(objective.rows, tau))
 
+    def _form(self, sums: Array, prior: Split, shift: Array | None) -> Sparse:
+        return Sparse.from_gram(self.pattern, sums, prior, shift)
+
     def _factorise(self, objective: Regression, sums: Array) -> Factorisation | None:
         rows = objective.rows
         curvature = float(self.pattern.parts(sums)[2][0, 0]) if rows.intercept else 0.0
         prior = objective.prior.precision.split(rows.shift)
         assert prior is not None
-        form = Sparse.from_gram(self.pattern, sums, prior, rows.shift)
+        form = self._form(sums, prior, rows.shift)
         outside = Centring(rows.shift).gradient_from_user(prior.outside)
 
         def attempt(form: Sparse, exact: bool) -> Factorisation | None:

@@ -1,0 +1,169 @@
+"""Laplace's evidence where each trial would invert a large dense core, as crossed factors leave.
+
+A rough evidence, which takes the core to be diagonal, leads the search to near the mode. The exact
+gradient there shows the rough one's bias, which changes so slowly that it can be subtracted as a
+constant. The ordinary search goes on from the corrected mode, and so exact trials alone decide
+where it ends. Where the bias is small, the rough gradient is also differenced for the curvature.
+"""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._errors import FitError
+from fastapprox._types import Array
+from fastapprox.design.pattern import Pattern, core_cost
+from fastapprox.glm.fitting.laplace import laplace
+from fastapprox.glm.fitting.least_squares import least_squares
+from fastapprox.glm.hierarchy.evidence import held_effects
+from fastapprox.glm.hierarchy.marginal import MarginalEvidence
+from fastapprox.glm.hierarchy.passes import EvidenceByPasses
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.large_core import SparingSolver
+from fastapprox.glm.solvers.solver import Method, Solver
+from fastapprox.glm.solvers.sparse import SparseSolver
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.optimize.ascent import Limits, Trial, ascend
+
+# The least cost of a core that repays the rough trials, in the multiply-adds of BLAS: for their
+# time in Python, and for each entry of a pass.
+_ROUGH_OVERHEAD = 2e8
+_ROUGH_ENTRY = 500
+# The bias in a gradient is a few units however many levels there are, so it can swamp the gradient
+# of a hyperparameter with fewer informed coefficients than this. The exact search moves those.
+_LEAST_INFORMED = 50
+_MOST_ROUGH_STEPS = 20
+_NEAR = 15  # times tol: the ordinary search stops at once if it starts this near to the mode
+# The curvature's relative error is about the bias over the information in a hyperparameter, and a
+# thirtieth of the bias in sds in a held coefficient. These limits on them are in units of tol.
+_SMALL_BIAS = 3
+_SMALL_HELD_BIAS = 60
+
+
+def _pays(objective: Regression, pattern: Pattern) -> bool:
+    """Whether the rough evidence is near enough, and the core costly enough, to save time."""
+    family = objective.likelihood.family
+    if not (objective.levels and objective.hyperparameters and objective.rows.in_memory):
+        return False
+    if family.predictors > 1 or not family.convex or objective.terms.spiked:
+        return False
+    for term in objective.terms.terms:
+        # The effects of one level are too correlated for a diagonal core to stand for them.
+        several = term.level_covariance and term.level_covariance.effects > 1
+        if several and np.median(pattern.places[term.positions]) >= pattern.eliminated:
+            return False
+    return core_cost(pattern.core) > _ROUGH_OVERHEAD + _ROUGH_ENTRY * objective.rows.work
+
+
+class _Corrected:
+    """The rough evidence, plus the linear term that gives it an exact trial's gradient.
+
+    Attributes
+    ----------
+    bias : ndarray
+        What the rough gradient lacks there.
+    origin : Trial
+        The corrected trial there.
+    """
+
+    def __init__(self, rough: EvidenceByPasses, trial: Trial, exact: Trial) -> None:
+        self._rough = rough
+        self.bias = exact.gradient - trial.gradient
+        self.origin = trial._replace(gradient=exact.gradient)
+        self.precondition = rough.precondition
+        self.report = rough.report
+
+    def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
+        trial = self._rough.evaluate(x, near, accuracy)
+        value = trial.value + float(self.bias @ (x - self.origin.x))
+        return trial._replace(value=value, gradient=trial.gradient + self.bias)
+
+
+class Steered(EvidenceByPasses):
+    """The exact evidence, but for its first trial and its differences."""
+
+    solver: SparingSolver
+    _latest: Trial | None = None  # of the rough evidence; None if that failed
+    _corrected: _Corrected | None = None
+
+    @cached_property
+    def _rough(self) -> EvidenceByPasses:
+        return EvidenceByPasses(self.objective, self.solver.decoupled, self.function, self.settings)
+
+    def _limits(self, first: Trial) -> Limits:
+        """Hyperparameters that few coefficients inform are pinned where they are."""
+        values = self.hyperparameters_in(first.x)
+        free = first.state.scoring.informed >= _LEAST_INFORMED
+        unbounded = np.full(len(self.held), np.inf)
+        low = np.concatenate([-unbounded, np.where(free, self.table.low, values)])
+        high = np.concatenate([unbounded, np.where(free, self.table.high, values)])
+        tol = self.settings.tol
+        return Limits(low, high, 5 * tol, tol / 10, _MOST_ROUGH_STEPS)
+
+    def _steered_first(self) -> Trial:
+        start = self._rough.first()
+        limits = self._limits(start)
+        top = ascend(self._rough, start, limits)[0]
+        exact = self._evaluate(top.x, top, limits.accuracy)
+        self._latest = top
+        self._corrected = _Corrected(self._rough, top, exact)
+        distance = (abs(self._rough.precondition(top, exact.gradient)) * exact.leverage).max()
+        if distance <= _NEAR * self.settings.tol or (limits.low == limits.high).any():
+            return exact
+        top = self._latest = ascend(self._corrected, self._corrected.origin, limits)[0]
+        return self._evaluate(top.x, top, limits.accuracy)
+
+    def first(self) -> Trial:
+        """The exact trial at the rough mode. If there is none, the usual start names the cause."""
+        with suppress(FitError):
+            return self._steered_first()
+        self._latest = None
+        return super().first()
+
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
+        """By the corrected rough evidence, unless its bias would show in the curvature."""
+        if self._latest is None or self._corrected is None:
+            return self.evaluate(x, best, accuracy)
+        if (self._corrected.origin.x != best.x).any():
+            origin = self._rough.evaluate(best.x, self._latest, accuracy)
+            self._corrected = _Corrected(self._rough, origin, best)
+
+        first = len(self.held)
+        bias = abs(self._corrected.bias) / self.settings.tol
+        if (x[first:] == best.x[first:]).all():
+            small = bias[:first] <= _SMALL_HELD_BIAS * best.leverage[:first]
+        else:
+            small = bias[first:] <= _SMALL_BIAS * (1 + best.state.scoring.information)
+        if small.all() and np.isfinite(self._corrected.origin.value):
+            return self._corrected.evaluate(x, self._corrected.origin, accuracy)
+        return self.evaluate(x, best, accuracy)
+
+
+class _SteeredMarginal(Steered, MarginalEvidence):
+    """The same with the fixed effects held."""
+
+    @cached_property
+    def _rough(self) -> MarginalEvidence:
+        return MarginalEvidence(self.objective, self.solver.decoupled, self.settings, self.held)
+
+    @cached_property
+    def _joint_mode(self) -> Fit:
+        with suppress(FitError):
+            return self._rough._joint_mode
+        return super()._joint_mode
+
+
+def steered_evidence(
+    objective: Regression, solver: Solver, method: Method, settings: Settings
+) -> Steered | None:
+    """None unless the fit is Laplace's or least squares, and steering is predicted to pay."""
+    if method not in (laplace, least_squares) or not isinstance(solver, SparseSolver):
+        return None
+    if not _pays(objective, solver.pattern):
+        return None
+    sparing = SparingSolver(solver.pattern)
+    if method is laplace and len(held := held_effects(objective)):
+        return _SteeredMarginal(objective, sparing, settings, held)
+    return Steered(objective, sparing, method, settings)

@@ -1,0 +1,118 @@
+"""A search that a rough evidence steers ends where the exact one does, with few factors."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import fastapprox as fa
+from fastapprox.design.pattern import _eliminate
+from fastapprox.gaussian.cholesky import Cholesky
+from fastapprox.gaussian.decoupled import Decoupled
+from fastapprox.glm import engine
+from fastapprox.glm.hierarchy import steered
+from fastapprox.kernels.ordering import HALF
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is biased|too skewed)")
+
+LEVELS = 250
+CROSSED = "~ x + trait + (1 | g) + (1 | h)"
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng = np.random.default_rng(0)
+    n = 12 * LEVELS
+    g, h = rng.integers(LEVELS, size=(2, n))
+    first, second, trait = rng.standard_normal((3, LEVELS))
+    table = pd.DataFrame({"g": g, "h": h, "x": rng.standard_normal(n), "trait": trait[h]})
+    eta = 0.5 * table.x + first[g] + 0.8 * second[h]
+    return table.assign(
+        school=h % 6,
+        ill=eta + rng.logistic(size=n) > 1,
+        grade=np.digitize(eta + rng.logistic(size=n), [-1, 1]),
+        count=rng.poisson(np.exp(eta) * rng.gamma(3, 1 / 3, n)),
+        y=eta + rng.standard_normal(n),
+        precise=30 * eta + rng.standard_normal(n),
+        nested=eta + rng.standard_normal(6)[h % 6] + rng.logistic(size=n) > 0,
+    )
+
+
+@pytest.fixture
+def fit(monkeypatch):
+    """Gives the posterior and its exact factors, with or without steering, whatever its size."""
+    factors = []
+    factor = Cholesky.of.__func__
+
+    def counted(cls, *arguments):
+        factors.append(cls)
+        return factor(cls, *arguments)
+
+    monkeypatch.setattr(Cholesky, "of", classmethod(counted))
+    monkeypatch.setattr(engine, "fit_compiled", lambda *_: None)
+
+    def run(model, steer, **settings):
+        monkeypatch.setattr(steered, "_pays", lambda *_: steer)
+        factors.clear()
+        return fa.laplace(model, **settings), len(factors)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "formula", "flat", "most_factors"),
+    [
+        (fa.Logistic, "ill" + CROSSED, True, 3),
+        (fa.Logistic, "ill" + CROSSED, False, 20),
+        (fa.Linear, "y" + CROSSED, True, 5),
+        (fa.Linear, "precise" + CROSSED, True, 5),
+        (fa.NegativeBinomial, "count" + CROSSED, True, 4),
+        (fa.Ordinal, "grade" + CROSSED, True, 20),
+        (fa.Logistic, "nested" + CROSSED + " + (1 | school)", True, 15),
+    ],
+)
+def test_the_answer_is_the_exact_searchs(data, fit, family, formula, flat, most_factors):
+    model = family.from_formula(formula, data, **({"prior": fa.Flat()} if flat else {}))
+    exact, usual = fit(model, False)
+    post, factors = fit(model, True)
+    assert post.converged
+    assert 0 < factors <= min(most_factors, usual - 2)
+    assert_allclose((post.mean - exact.mean) / exact.sd, 0, atol=1e-3)
+    assert_allclose(post.sd, exact.sd, rtol=2e-3)
+    assert_allclose(post.hyper.mode, exact.hyper.mode, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("column", "cause"), [("2 * x", "collinear"), ("1.0 * (ill & (x > 1))", "separation")]
+)
+def test_a_failure_keeps_its_cause(data, fit, column, cause):
+    table = data.assign(trait=data.eval(column))
+    with pytest.raises(fa.FitError, match=cause):
+        fit(fa.Logistic.from_formula("ill" + CROSSED, table, prior=fa.Flat()), True)
+
+
+def test_the_rough_form_solves_exactly_and_agrees_with_its_determinant(data, fit):
+    model = fa.Logistic.from_formula("ill" + CROSSED, data, prior=fa.Flat())
+    exact = fit(model, True)[0]._form.base
+    pattern = exact.pattern
+
+    def rough(values):
+        return Decoupled(pattern, values, exact.thin, exact.apart, exact.shift)
+
+    rng = np.random.default_rng(0)
+    V = rng.standard_normal((exact.dim, 2))
+    precision = exact.times(np.eye(exact.dim))
+    assert_allclose(rough(exact.values).solve(V), np.linalg.solve(precision, V), atol=1e-3)
+
+    change = np.zeros(pattern.length)
+    diagonal = pattern.parts(change)[1][:, 0]
+    diagonal[:] = rng.random(pattern.size)
+    up, down = (rough(exact.values + step * change).log_det for step in (1e-4, -1e-4))
+    variances = rough(exact.values).variances()[pattern.order[: pattern.size]]
+    assert_allclose((up - down) / 2e-4, variances @ diagonal, rtol=1e-6)
+
+
+def test_the_core_of_two_crossed_factors_is_no_larger_than_one():
+    g, h = np.random.default_rng(0).integers(1000, size=(2, 13_000))
+    _, eliminated, _, _ = _eliminate(2000, np.unique(g << HALF | h + 1000), 2000, np.inf)
+    assert eliminated >= 1000
