@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
+from scipy.linalg import blas, qr
 
 from fastapprox._arguments import check_square_size
 from fastapprox._types import Array
@@ -12,6 +12,25 @@ from fastapprox.design import variances
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Precision, Rooted, units
 from fastapprox.kernels import linalg
+
+
+def triangular_solve(T: Array, lower: bool, V: Array) -> Array:
+    """T⁻¹ V, for a vector or a matrix; may raise LinAlgError.
+
+    SciPy's ``solve_triangular`` wakes OpenBLAS's threads however small the system, which takes
+    milliseconds on a busy machine. BLAS's own routines keep a small one on this thread.
+    """
+    if not T.diagonal().all():
+        raise np.linalg.LinAlgError("the matrix is singular")
+    if not V.size:
+        return np.zeros(V.shape)
+    transposed = not T.flags.f_contiguous  # BLAS would copy a matrix in C order
+    if transposed:
+        T = T.T
+        lower = not lower
+    if V.size == len(V):
+        return blas.dtrsv(T, V.ravel(), lower=lower, trans=transposed).reshape(V.shape)
+    return blas.dtrsm(1.0, T, V, lower=lower, trans_a=transposed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +80,9 @@ class Dense(Rooted):
         return linalg.triangular_times(self.root.T, not self.lower, V)
 
     def _divide(self, V: Array, transposed: bool = False) -> Array:
-        return solve_triangular(self.root, V, int(transposed), self.lower, check_finite=False)
+        if transposed:
+            return triangular_solve(self.root.T, not self.lower, V)
+        return triangular_solve(self.root, self.lower, V)
 
     def times(self, V: Array) -> Array:
         """P V."""

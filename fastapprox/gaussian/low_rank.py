@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.dense import triangular_solve
 from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.gaussian.split import Split
 
@@ -163,7 +163,7 @@ def principal_moves(form: Form, positions: Array) -> Array:
     """Columns that move these coefficients by one sd each, with the others following."""
     columns = form.solve(units(form.dim, positions))
     root = np.linalg.cholesky(columns[positions])
-    return solve_triangular(root, columns.T, lower=True, check_finite=False).T
+    return triangular_solve(root, True, columns.T).T
 
 
 def with_marginal(form: Form, positions: Array, covariance: Array) -> Form:
