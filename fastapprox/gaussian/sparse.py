@@ -150,6 +150,8 @@ class Sparse(Rooted):
 
     def borrow_factor(self, other: "Sparse") -> None:
         """Take the factor of S from a form on this pattern that has the same S, if it has."""
+        if "_cholesky" not in vars(other):  # S was singular, which the first use is to report
+            return
         below, panel, _ = self.pattern.parts(self.values)
         their_below, their_panel, _ = self.pattern.parts(other.values)
         if np.array_equal(panel[:, 0], their_panel[:, 0]) and np.array_equal(below, their_below):

@@ -38,7 +38,7 @@ _MOST_ROUGH_STEPS = 20
 _NEAR = 15  # times tol: the ordinary search stops at once if it starts this near to the mode
 # The curvature's relative error is about the bias over the information in a hyperparameter, and a
 # thirtieth of the bias in sds in a held coefficient. These limits on them are in units of tol.
-_SMALL_BIAS = 3
+_SMALL_BIAS = 1
 _SMALL_HELD_BIAS = 60
 
 

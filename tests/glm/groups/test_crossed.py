@@ -59,27 +59,38 @@ def fit(monkeypatch):
     return run
 
 
+def assert_within(tol, post, exact):
+    assert post.converged
+    assert_allclose((post.mean - exact.mean) / exact.sd, 0, atol=tol)
+    assert_allclose(post.sd, exact.sd, rtol=tol)
+    assert_allclose(post.hyper.mode, exact.hyper.mode, rtol=tol)
+
+
 @pytest.mark.parametrize(
-    ("family", "formula", "flat", "most_factors"),
+    ("family", "formula", "flat"),
     [
-        (fa.Logistic, "ill" + CROSSED, True, 3),
-        (fa.Logistic, "ill" + CROSSED, False, 20),
-        (fa.Linear, "y" + CROSSED, True, 5),
-        (fa.Linear, "precise" + CROSSED, True, 5),
-        (fa.NegativeBinomial, "count" + CROSSED, True, 4),
-        (fa.Ordinal, "grade" + CROSSED, True, 20),
-        (fa.Logistic, "nested" + CROSSED + " + (1 | school)", True, 15),
+        (fa.Logistic, "ill" + CROSSED, True),
+        (fa.Logistic, "ill" + CROSSED, False),
+        (fa.Linear, "y" + CROSSED, True),
+        (fa.Linear, "precise" + CROSSED, True),
+        (fa.NegativeBinomial, "count" + CROSSED, True),
+        (fa.Ordinal, "grade" + CROSSED, True),
+        (fa.Logistic, "nested" + CROSSED + " + (1 | school)", True),
     ],
 )
-def test_the_answer_is_the_exact_searchs(data, fit, family, formula, flat, most_factors):
+def test_the_answer_is_the_exact_searchs(data, fit, family, formula, flat):
     model = family.from_formula(formula, data, **({"prior": fa.Flat()} if flat else {}))
     exact, usual = fit(model, False)
     post, factors = fit(model, True)
-    assert post.converged
-    assert 0 < factors <= min(most_factors, usual - 2)
-    assert_allclose((post.mean - exact.mean) / exact.sd, 0, atol=1e-3)
-    assert_allclose(post.sd, exact.sd, rtol=2e-3)
-    assert_allclose(post.hyper.mode, exact.hyper.mode, rtol=1e-3)
+    assert 0 < factors < usual
+    assert_within(1e-3, post, exact)
+
+
+def test_two_factors_do_where_the_bias_is_within_tol(data, fit):
+    model = fa.Logistic.from_formula("ill" + CROSSED, data, prior=fa.Flat())
+    post, factors = fit(model, True, tol=5e-3)
+    assert 0 < factors <= 2
+    assert_within(5e-3, post, fit(model, False)[0])
 
 
 @pytest.mark.parametrize(
