@@ -6,7 +6,7 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import PatternGram
-from fastapprox.design.pattern import Pattern
+from fastapprox.design.pattern import PAIR_COST, Pattern
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.low_rank import with_precision
 from fastapprox.gaussian.sparse import Sparse
@@ -28,7 +28,10 @@ class SparseSolver(Factoring):
     def refresh_cost(self, objective: Regression) -> float:
         """What a new Hessian and its factor cost, in gradient passes."""
         rows, m = objective.rows, objective.predictors
-        gram = rows.work * rows.gram_cost * m**2
+        # Each pair of a row's sparse entries is looked up, which outweighs all else in long rows.
+        dense = self.pattern.border // m - rows.intercept
+        pairs = rows.n * (rows.entries / max(rows.n, 1) - dense) ** 2 / 2
+        gram = max(rows.work * rows.gram_cost, rows.work + pairs * PAIR_COST / _ENTRY) * m**2
         return (gram + self.pattern.cost / _ENTRY + 2 * _OVERHEAD) / (m * rows.work + _OVERHEAD)
 
     def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> PatternGram:
