@@ -5,6 +5,7 @@ proposes new sites: for VI, the loss's expected slope and curvature; for EP, tho
 tilted distribution's moments. `glm.fitting.vi` and `glm.fitting.ep` have the equations.
 """
 
+import inspect
 import math
 from typing import NamedTuple
 
@@ -47,8 +48,8 @@ EP = 1
 _MEMORY = 8  # sweeps that are mixed
 
 # As routines, so that they are optimised only once.
-_expected_terms = routine(quadrature.expected_terms.py_func)
-_tilted_terms = routine(quadrature.tilted_terms.py_func)
+_expected_terms = routine(inspect.unwrap(quadrature.expected_terms))
+_tilted_terms = routine(inspect.unwrap(quadrature.tilted_terms))
 
 
 class Method(NamedTuple):

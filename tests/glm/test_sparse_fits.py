@@ -14,6 +14,7 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.gaussian.sparse import Sparse
+from fastapprox.glm import engine
 from fastapprox.glm.solvers import choice, newton
 from tests.gaussian.test_sparse import random_design
 from tests.glm.test_many_dimensions import one_hot, peak_bytes
@@ -25,11 +26,13 @@ METHODS = [fa.laplace, fa.vi, fa.ep]
 def sparse_however_small():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choice, "_SPARSE_OVERHEAD", -np.inf)
+        patch.setattr(engine, "fit_compiled", lambda *_: None)
         yield
 
 
 def is_sparse_form(post):
-    return isinstance(post._form, Sparse) and post.covariance == "full" and post.converged
+    form = getattr(post._form, "base", post._form)  # an average over hyperparameters wraps it
+    return isinstance(form, Sparse) and post.covariance == "full" and post.converged
 
 
 def assert_same(post, dense, tol=1e-4):

@@ -143,9 +143,10 @@ def test_softmax_learns_its_prior():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, 5))
     y = (X @ rng.normal(size=(5, 3)) + rng.gumbel(size=(200, 3))).argmax(axis=1)
-    post = fa.vi(fa.Softmax(X, y, prior=fa.LearnedNormal()))
+    (sd,) = fa.vi(fa.Softmax(X, y, prior=fa.LearnedNormal())).hyper.mode
+    post = fa.vi(fa.Softmax(X, y, prior=fa.Normal(0, sd)))
     for factor in (0.7, 1.4):
-        other = fa.vi(fa.Softmax(X, y, prior=fa.Normal(0, factor * post.prior.sd)))
+        other = fa.vi(fa.Softmax(X, y, prior=fa.Normal(0, factor * sd)))
         assert other.log_evidence < post.log_evidence - 0.3
 
 

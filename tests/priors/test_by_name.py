@@ -64,7 +64,8 @@ def test_each_learned_entry_has_an_sd_of_its_own():
     post = fit({"ward": fa.LearnedNormal(), "age": fa.LearnedNormal()})
     plain = fit(fa.LearnedNormal(groups=["age", None, "ward", "ward", "ward"]))
     assert post.hyper.names == ["sd(ward)", "sd(age)"]
-    assert_allclose(post.prior.sd, plain.prior.sd, rtol=1e-2)
+    assert_allclose(post.hyper.mode, plain.hyper.mode[::-1], rtol=1e-2)
+    assert_allclose(post.sd, plain.sd, rtol=1e-2)
 
 
 def test_a_group_term_learns_its_sd_unless_it_is_named():

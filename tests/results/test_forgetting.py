@@ -50,7 +50,9 @@ CASES = {
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("form", CASES)
-def test_forgetting_averages_the_natural_parameters_all_along_a_chain(form, classes, tmp_path):
+def test_forgetting_averages_the_natural_parameters_all_along_a_chain(
+    form, classes, tmp_path, by_passes
+):
     size, covariance = CASES[form]
     (X, y), half = arrays(*size), size[0] // 2
     y = y * (1 + np.arange(len(y)) % (classes - 1))

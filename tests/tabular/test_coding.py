@@ -54,7 +54,7 @@ def test_a_curve_beside_an_intercept_sums_to_zero():
     [
         (fa.Poisson, "y ~ C(id, contr.sum)", "25,000 levels need a matrix of 5.0 GB"),
         (fa.Poisson, "y ~ C(a):C(b)", r"'C\(a\):C\(b\)' would have 11,996,000 columns"),
-        (fa.Poisson, "y ~ (C(a) | b)", "would have 12,000,000 columns"),
+        (fa.Poisson, "y ~ (C(a) || b)", "would have 12,000,000 columns"),
         (fa.Poisson, "y ~ poly(a, 10**6)", "limit is"),
         (fa.Poisson, "y ~ cr(a, df=10**6)", "limit is"),
         (fa.Softmax, "id ~ y", "25,000 labels in 25,000 rows, like an id"),

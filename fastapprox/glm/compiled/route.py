@@ -4,7 +4,9 @@ from fastapprox._errors import FitError
 from fastapprox.glm.compiled.evidence import CompiledEvidence
 from fastapprox.glm.compiled.layout import Structure
 from fastapprox.glm.compiled.plain import fit_plain
+from fastapprox.glm.fitting.least_squares import is_worth_condensing
 from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
+from fastapprox.glm.hierarchy.joint_mode import is_joint_mode_enough
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
@@ -13,6 +15,9 @@ from fastapprox.inference.settings import Settings
 _PYTHON = 2.5e5  # what passes spend outside their kernels, in a step of Newton's method
 _PYTHON_IN_A_TRIAL = 1.5e6  # and in a sweep, or a step of a fit that learns something
 _ROW_BY_PASSES = 100  # a row's own time there, if it has group effects
+# Where passes have a short cut, the time up to which the kernels are still the faster.
+_BEFORE_CONDENSING = 8e4
+_BEFORE_JOINT_MODE = 4e5
 
 
 def _is_served(objective: Regression, settings: Settings) -> bool:
@@ -23,7 +28,7 @@ def _is_served(objective: Regression, settings: Settings) -> bool:
     return plain and exact and objective.rows.in_memory and not objective.terms.spiked
 
 
-def _is_faster(objective: Regression, structure: Structure, method: str) -> bool:
+def _is_faster(objective: Regression, structure: Structure, method: str, tol: float) -> bool:
     """The kernels have one thread and a dense core, where passes have tuned and threaded ones."""
     n = objective.rows.n
     sparse = structure.sparse_slots
@@ -34,6 +39,10 @@ def _is_faster(objective: Regression, structure: Structure, method: str) -> bool
     compiled = n * row + leading * core**2 / 8 + core**3 / 3
     if method == "laplace" and not objective.hyperparameters:
         return compiled < _PYTHON
+    if not objective.levels and is_worth_condensing(objective):
+        return compiled < _BEFORE_CONDENSING
+    if method == "laplace" and is_joint_mode_enough(objective, tol):
+        return compiled < _BEFORE_JOINT_MODE
     # Sweeps spend most of their time on quadrature, which passes share among threads.
     scales = sparse > 0 and method == "laplace"
     return compiled < _PYTHON_IN_A_TRIAL + scales * n * (_ROW_BY_PASSES + dense**2 / 8)
@@ -48,7 +57,7 @@ def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit 
     structure = Structure.of(objective) if _is_served(objective, settings) else None
     if objective.likelihood.family.quadratic:
         method = "laplace"
-    if structure is None or not _is_faster(objective, structure, method):
+    if structure is None or not _is_faster(objective, structure, method, settings.tol):
         return None
     try:
         if not objective.hyperparameters:

@@ -33,7 +33,7 @@ class RegressionAccuracy(Accuracy):
 
     @property
     def misleads_laplace(self) -> bool:
-        """Whether a prior's sd is learned from few rows.
+        """Whether the sd of some slopes is learned from few rows.
 
         Laplace's evidence is too low for wide priors, so it can settle on a narrow one. Under that
         prior its own error is then small.
@@ -41,7 +41,9 @@ class RegressionAccuracy(Accuracy):
         objective = self.objective
         if objective.likelihood.family.quadratic or objective.rows.n > _MANY_ROWS * objective.dim:
             return False
-        return any(each.empirical for each in objective.hyperparameters)
+        return any(
+            term.hyperparameters and not term.is_group_term for term in objective.terms.terms
+        )
 
     def first_method(self, covariance: str) -> str:
         """Laplace's, unless it cannot serve the model or is sure to be wasted."""

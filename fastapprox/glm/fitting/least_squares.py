@@ -62,15 +62,25 @@ def _moments(objective: Regression) -> tuple[Array, Array]:
     return theta, np.block([[products, -gradient[:, None]], [-gradient, 2 * loss]])
 
 
+def is_worth_condensing(objective: Regression) -> bool:
+    """Whether the loss is quadratic, and its moments are far less work than its rows."""
+    rows = objective.rows
+    count = rows.p + 1
+    if not objective.likelihood.family.quadratic or 4 * count**2 > rows.entries:
+        return False
+    return count**3 <= 10 * rows.work * rows.gram_cost
+
+
 def condensed(objective: Regression) -> Regression:
     """The same objective on a few rows that have the data's moments, where that saves work.
 
     Every value of the hyperparameters then costs no pass over the data.
     """
-    likelihood, rows = objective.likelihood, objective.rows
-    count = rows.p + 1
-    if 4 * count**2 > rows.entries or count**3 > 10 * rows.work * rows.gram_cost:
+    if not is_worth_condensing(objective):
         return objective
+    likelihood = objective.likelihood
+    rows = objective.rows
+    count = rows.p + 1
     theta, products = _moments(objective)
     precision = likelihood.family.loss_scale
     table = _root(products) * math.sqrt(count / (likelihood.total * precision))
