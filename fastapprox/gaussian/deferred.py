@@ -47,6 +47,10 @@ class Deferred(Scored, Implicit):
         """Zero, since nothing in `row_variances` is random."""
         return 0.0
 
+    def without_solves(self) -> Scored:
+        """The field."""
+        return self.field
+
     def owned(self) -> "Deferred":
         """With its own copy of the rows."""
         return Deferred(self.operator.owned(), self.field)

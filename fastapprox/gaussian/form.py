@@ -79,6 +79,10 @@ class Precision(ABC):
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
 
+    def without_solves(self) -> "Precision":
+        """Itself, or a mean field that stands in where its variances and log det P take solves."""
+        return self
+
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``, in its lower triangle at least."""
         if (lower := self.sparse()) is not None:

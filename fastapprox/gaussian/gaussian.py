@@ -191,7 +191,7 @@ class Gaussian(Distribution):
         return np.column_stack([centre + shift, sd, *ends])
 
     def _check_density(self) -> None:
-        if not np.isfinite(self._form.log_det):
+        if not np.isfinite(self._form.without_solves().log_det):
             raise ValueError(
                 "This Gaussian is degenerate, so it has no density: some of the contrasts that "
                 "made it follow from the others. Drop those."

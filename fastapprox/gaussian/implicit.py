@@ -74,7 +74,7 @@ class Operator:
         most: float = np.inf,
     ) -> krylov.Solution:
         """P⁻¹ B; `krylov.conjugate_gradients` explains the limits."""
-        problem = self.times, self.diagonal, self.prior.variances(), B
+        problem = self.times, self.diagonal, self.prior.without_solves().variances(), B
         return krylov.conjugate_gradients(*problem, absolute, relative, rough, most)
 
 

@@ -1,7 +1,8 @@
 """A covariance as seen from other centred coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -41,6 +42,10 @@ class Recentred(Precision):
     def variances(self) -> Array:
         """The diagonal of Σ."""
         return variances_in(self.form, Centring().seen_from(self.centring))
+
+    def without_solves(self) -> "Recentred":
+        """The form's, in these coordinates."""
+        return replace(self, form=cast(Form, self.form.without_solves()))
 
     @cached_property
     def _diagonal(self) -> Array:

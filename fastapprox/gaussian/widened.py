@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -146,6 +146,10 @@ class Widened(Scored):
         inner = self.inner.class_precisions(predictors).ravel()
         outer = self._outer.class_precisions(predictors).ravel()
         return self._joined(inner, outer, predictors + 1).reshape(predictors + 1, -1)
+
+    def without_solves(self) -> "Widened":
+        """With the inner form's."""
+        return replace(self, inner=cast(Scored, self.inner.without_solves()))
 
     def owned(self) -> "Widened":
         """With its own copy of any rows that it holds."""

@@ -75,9 +75,10 @@ class Posterior(Result, Gaussian):
     def without_rows(self) -> "Posterior":
         """The same posterior, less any training rows that it keeps for its next update.
 
-        It keeps some if they are separated, lack a class or came sorted, and its summary then says
-        so. Updates from the result can be far off. The implicit form, and the full one with more
-        columns than rows, hold ``X`` as part of the covariance, and go on doing so.
+        It keeps some if they are separated, lack a class or came sorted, or if it learned the
+        default prior's scale, and its summary then says so. Updates from the result can be far
+        off. The implicit form, and the full one with more columns than rows, hold ``X`` as part of
+        the covariance, and go on doing so.
 
         Returns
         -------

@@ -4,6 +4,7 @@ Reading raises ValueError, KeyError or TypeError for whatever does not fit. Kern
 they are given, so nothing may reach them unchecked.
 """
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ import numpy as np
 from fastapprox._types import Array
 
 _LONG = 2**14  # entries
+_MOST_LEVELS = 2**16  # whose codes take two bytes
 _LONGEST = 2**26  # which bounds what a small file can make a reader allocate
 
 
@@ -30,6 +32,17 @@ class Store:
     arrays: dict[str, Array] = field(default_factory=dict)
     # By id, with the object to keep that id taken. A prior is held twice and stored once.
     written: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    # Long vectors by content. Rows that a form holds and that an update needs are stored once.
+    names: dict[tuple[str, bytes], str] = field(default_factory=dict)
+
+    def add(self, array: Array) -> str:
+        """The name of a member that holds it."""
+        name = f"a{len(self.arrays)}"
+        if array.ndim == 1 and len(array) >= _LONG:
+            digest = hashlib.sha256(np.ascontiguousarray(array).data).digest()
+            name = self.names.setdefault((array.dtype.str, digest), name)
+        self.arrays[name] = array
+        return name
 
 
 class Field(ABC):
@@ -89,6 +102,7 @@ class Numbers(Field):
     """An array, for which the header holds a member's name. A dtype of None keeps its own.
 
     A long vector that is mostly one value, as for hashed columns, is held by its other entries.
+    One with few distinct values, as for counts of words, is held by those and a code for each entry.
     """
 
     ndim: tuple[int, ...]
@@ -97,37 +111,49 @@ class Numbers(Field):
     def write(self, value: Any, store: Store) -> Any:
         """Add it to the store, without a copy."""
         array = np.asarray(value, self.dtype)
-        if array.ndim == 1 and _LONG <= len(array) <= _LONGEST and self.dtype is np.float64:
-            usual = np.median(array[:: len(array) // 101][:101])
-            positions = np.flatnonzero(array != usual)
-            if len(positions) < len(array) / 4:
-                return {
-                    "length": len(array),
-                    "usual": REAL.write(usual, store),
-                    "positions": Numbers((1,), np.int32).write(positions, store),
-                    "values": self.write(array[positions], store),
-                }
-        name = f"a{len(store.arrays)}"
-        store.arrays[name] = array
-        return name
+        if not (array.ndim == 1 and _LONG <= len(array) <= _LONGEST and self.dtype):
+            return store.add(array)
+        usual = np.sort(array[:: len(array) // 101])[50]
+        positions = np.flatnonzero(array != usual)
+        if len(positions) * (4 + array.itemsize) < array.nbytes / 2:
+            return {
+                "length": len(array),
+                "usual": REAL.write(usual, store),
+                "positions": store.add(positions.astype(np.int32)),
+                "values": self.write(array[positions], store),
+            }
+        levels = np.unique(array)
+        if array.itemsize > 2 and len(levels) <= min(_MOST_LEVELS, len(array) / 4):
+            codes = np.searchsorted(levels, array).astype(np.min_scalar_type(len(levels) - 1))
+            return {"levels": store.add(levels), "codes": store.add(codes)}
+        return store.add(array)
 
     def _filled(self, node: dict[str, Any], store: Store) -> Array:
         length = _expect(node["length"], int)
         positions = Numbers((1,), np.int32).read(node["positions"], store)
-        values = VECTOR.read(node["values"], store)
+        values = Numbers((1,), self.dtype).read(node["values"], store)
         inside = bool(((positions >= 0) & (positions < length)).all())
         if not (length <= _LONGEST and inside and len(values) == len(positions)):
             raise ValueError("the parts of a long vector do not fit together")
-        array = np.full(length, REAL.read(node["usual"], store))
+        array = np.full(length, REAL.read(node["usual"], store), values.dtype)
         array[positions] = values
         return array
 
+    def _decoded(self, node: dict[str, Any], store: Store) -> Array:
+        levels = store.arrays[_expect(node["levels"], str)]
+        codes = store.arrays[_expect(node["codes"], str)]
+        if levels.ndim != 1 or codes.dtype.kind != "u" or codes.max(initial=0) >= len(levels):
+            raise ValueError("the parts of a long vector do not fit together")
+        return levels[codes]
+
     def read(self, node: Any, store: Store) -> Any:
         """The member, in this machine's byte order."""
-        if isinstance(node, dict):
-            array = self._filled(node, store)
-        else:
+        if not isinstance(node, dict):
             array = store.arrays[_expect(node, str)]
+        elif "codes" in node:
+            array = self._decoded(node, store)
+        else:
+            array = self._filled(node, store)
         if array.ndim not in self.ndim:
             raise ValueError(f"its array {node} has {array.ndim} axes, not {self.ndim[0]}")
         return (

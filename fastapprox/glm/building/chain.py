@@ -3,6 +3,7 @@
 An update takes the posterior's Gaussian for all earlier rows. That is a quadratic for their loss,
 which holds only near where it was taken. So rows are kept while later ones are likely to move the
 posterior far: while a class is unseen, the outcomes are separated, or the responses come sorted.
+They are also kept while the default prior's scale is learned, since a new scale moves every slope.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.inference.pending import MOST_VALUES, LostRows, Pending, PendingRows
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.hyper.scoring import NORMAL
+from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.tabular.groups import GroupTerm
 
 # Variances of the linear predictors. A logistic or Poisson row's curvature changes by up to a
@@ -99,9 +101,14 @@ class Link(NamedTuple):
         if isinstance(self.earlier, LostRows):
             return self.earlier if _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
         rows = self.batch.rows
+        learns_scale = any(isinstance(each, DefaultScale) for each in objective.hyperparameters)
         if rows.entries + rows.n > MOST_VALUES:
-            needed = self.earlier or self._is_unsettled(objective, fit, conflict)
+            # Rows that were kept only for the scale are no loss: updates hold it from here on.
+            missed = self.earlier and (not learns_scale or _is_sorted(self.batch))
+            needed = missed or self._is_unsettled(objective, fit, conflict)
             return LostRows(rows.n) if needed else None
+        if learns_scale:
+            return self._kept(fit)
         if self.earlier is None:
             needed = self._is_unsettled(objective, fit, conflict)
             vague = needed or _is_vague(objective, fit, _WIDE, _VAGUE_NOISE)
@@ -189,13 +196,14 @@ def _conflict(objective: Regression, fit: Fit) -> Conflict:
     return conflict_with(prior, mean, solve if comparable else None, observations)
 
 
-def _is_sorted(pending: PendingRows) -> bool:
+def _is_sorted(rows: PendingRows | Batch) -> bool:
     """Whether the mean response of some last rows, up to half, differs from that of all."""
-    weight = np.ones(len(pending.y))
-    for factor in (pending.frequencies, pending.trials):
+    y = np.asarray(rows.y)
+    weight = np.ones(len(y))
+    for factor in (rows.frequencies, rows.trials):
         if factor is not None:
-            weight = weight * factor
-    residuals = pending.y - np.average(pending.y, weights=weight)
+            weight = weight * np.asarray(factor)
+    residuals = y - np.average(y, weights=weight)
     last = slice(None, (len(weight) - 1) // 2, -1)
     sums = np.cumsum((weight * residuals)[last])
     shares = np.cumsum(weight[last]) / weight.sum()

@@ -132,9 +132,11 @@ def _finished(found: _Found, settings: Settings) -> Fit:
             return replace(fit, form=form, notes=(_LOW_EVIDENCE,))
     else:
         return replace(fit, warnings=(_SMALL_SDS,))
-    # For a quadratic loss, the two determinants are all that the evidences differ by.
-    gain = (found.touched.whole_form(field, objective.prior).log_det - form.log_det) / 2
-    evidence = fit.log_evidence + gain
+    # For a quadratic loss, the determinants are all that the evidences differ by.
+    prior = objective.prior.precision
+    excess = found.touched.whole_form(field, objective.prior).log_det - form.log_det
+    earlier_excess = prior.without_solves().log_det - prior.log_det
+    evidence = fit.log_evidence + (excess - earlier_excess) / 2
     error = math.hypot(error, form.log_det_se / 2)
     return replace(fit, form=form, log_evidence=evidence, log_evidence_se=error)
 

@@ -24,6 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.scores import Scores
 from fastapprox.glm.mean_field.coordinates import Coordinates
 from fastapprox.glm.mean_field.passes import Expected, Passes
@@ -73,6 +74,11 @@ class _Prior:
     def precisions(self) -> Array:
         axes = self.coordinates.axes
         return self.given.precision.class_precisions(self.predictors, axes.matrix if axes else None)
+
+    @cached_property
+    def log_det(self) -> float:
+        """An earlier mean field's own, so that the evidences of a chain sum to that of one fit."""
+        return self.given.precision.without_solves().log_det
 
     def times(self, move: Array) -> Array:
         product = self.given.precision.times(self.coordinates.to_coefficients(move))
@@ -151,9 +157,9 @@ class Sweeper:
         if self.averaged:
             trace = float(np.vdot(point.prior.precisions, scores.score_variances))
             loss += point.share * (trace - scores.dim) / 2
-        # The objective's own constant is that of the prior at the hyperparameters' first values.
-        loss += point.prior.given.constant - self.objective.prior.constant
-        return self.objective.log_integral(loss, self.passes.coordinates.form(scores))
+        narrowing = self.passes.coordinates.form(scores).log_det - point.prior.log_det
+        flat = int(np.count_nonzero(point.prior.given.flat))
+        return (flat * LOG_2PI - narrowing) / 2 - loss - self.objective.likelihood.constant
 
     def log_evidence_se(self, point: Point) -> float:
         """Roughly, the error of the fixed points, were all rows alike."""
@@ -168,7 +174,7 @@ class Sweeper:
         if point.share == 1:
             return self.log_evidence(point)
         # The variances' part of the divergence from the prior counts only by that share.
-        narrowing = point.field.scores.log_det - point.prior.given.precision.log_det
+        narrowing = point.field.scores.log_det - point.prior.log_det
         return self.log_evidence(point) + (1 - point.share) * narrowing / 2
 
     def _solve(self, point: Point, white: Array, residual: float) -> Array:

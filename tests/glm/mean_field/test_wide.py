@@ -8,6 +8,8 @@ import pytest
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.gaussian import deferred
+from fastapprox.glm.building import chain
 from fastapprox.glm.mean_field import costs, route
 
 WIDTH = 2**16
@@ -117,7 +119,7 @@ def test_empty_columns_take_no_space_in_a_file(tmp_path):
 def test_updates_bring_new_words_and_can_be_forgotten_and_saved(classes, tmp_path):
     X, y = simulate(classes)
     early = X[:, WORDS[-10:]].sum(1) == 0
-    first = fa.fit(fa.Softmax(X[early], y[early]))
+    first = fa.fit(fa.Softmax(X[early], y[early])).without_rows()
     post = fa.fit(fa.Softmax(X[~early], y[~early], prior=first))
     exact = exactly(X, y, first.prior)
     assert np.abs((post.mean[used(post)] - exact.mean) / exact.sd).max() < 0.3
@@ -128,6 +130,51 @@ def test_updates_bring_new_words_and_can_be_forgotten_and_saved(classes, tmp_pat
     model = fa.Softmax(X[:, WORDS], y, prior=prior, weights=np.full(500, 0.5))
     exact = fa.vi(model, covariance="full")
     assert np.abs((halved.mean[used(post)] - exact.mean) / exact.sd).max() < 0.3
+
+
+def updated(X, y, batches, post=None):
+    for rows in np.array_split(np.arange(len(y)), batches):
+        post = fa.fit(fa.Softmax(X[rows], y[rows], prior=post, classes=range(3)))
+    return post
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_updates_go_on_learning_the_scale(dense, tmp_path):
+    X, y = simulate(3)
+    X = X[:, WORDS].toarray() if dense else X
+    whole = updated(X, y, 1)
+    first = updated(X[:60], y[:60], 1)
+    assert first.hyper.mean != pytest.approx(whole.hyper.mean, rel=0.05)
+    first.save(tmp_path / "first.npz")
+    post = updated(X[60:], y[60:], 2, fa.load(tmp_path / "first.npz"))
+    assert post.hyper.mean == pytest.approx(whole.hyper.mean, rel=0.01)
+    assert post.predict(X) == pytest.approx(whole.predict(X), abs=0.005)
+
+
+def test_too_many_rows_hold_the_scale_and_draw_nothing(monkeypatch):
+    X, y = simulate(3)
+    monkeypatch.setattr(chain, "MOST_VALUES", X[:150].nnz + 150)
+    monkeypatch.setattr(deferred, "estimate", lambda *_: pytest.fail("An update took draws."))
+    early = updated(X[:200], y[:200], 2)
+    assert early._record.pending is None
+    post = fa.fit(fa.Softmax(X[200:], y[200:], prior=early))
+    assert post.hyper.mean == early.hyper.mean
+    held = fa.Normal(0, early.prior.sd)
+    whole = fa.fit(fa.Softmax(X, y, prior=held))
+    assert post.predict(X) == pytest.approx(whole.predict(X), abs=0.08)
+
+
+def test_a_file_holds_counted_rows_once_and_in_few_bytes(tmp_path):
+    X, y = simulate(2, n=700)
+    X = sparse.hstack([X[:, WORDS]] * 8 + [X], format="csr")
+    post = fa.fit(fa.Logistic(X, y))
+    post.save(tmp_path / "post.npz")
+    with np.load(tmp_path / "post.npz") as file:
+        entries = [file[name] for name in file if len(file[name]) == X.nnz]
+    assert sum(each.nbytes for each in entries) <= 2 * X.nnz
+    loaded = fa.load(tmp_path / "post.npz")
+    assert (loaded._record.pending.X.matrix() != X).nnz == 0
+    assert np.array_equal(loaded.marginal([1, 2]).cov, post.marginal([1, 2]).cov)
 
 
 def test_a_file_of_version_3_keeps_its_meaning():
