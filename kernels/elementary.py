@@ -57,17 +57,27 @@ def polynomial(coefficients: Sequence[float]) -> Any:
     return operation(vector)(lambda builder, x: _evaluate(builder, x, coefficients))
 
 
-@operation(vector)
-def exp(builder: Any, x: Any) -> Any:
-    """Exponential; 0 below 1e-307, since subnormal numbers are slow, and inf on overflow."""
+def _exp_in_range(builder: Any, x: Any, terms: int) -> Any:
     shifted = _fma(builder, x, _real(1 / math.log(2)), _real(_ROUNDER))
     power = builder.fsub(shifted, _real(_ROUNDER))
     rest = _fma(builder, power, _real(-_LN2_LOW), _fma(builder, power, _real(-_LN2_HIGH), x))
     # Twice exp(rest), times 2 ** (power - 1): 2 ** 1024 itself would overflow.
     taylor, half = [2 / math.factorial(k) for k in range(16)], math.log(2) / 2
-    series = _evaluate(builder, rest, _economised(taylor, -half, half, 12))
+    series = _evaluate(builder, rest, _economised(taylor, -half, half, terms))
     exponent = builder.add(builder.bitcast(shifted, LONGS), _whole(1022))
-    value = builder.fmul(series, builder.bitcast(builder.shl(exponent, _whole(52)), DOUBLES))
+    return builder.fmul(series, builder.bitcast(builder.shl(exponent, _whole(52)), DOUBLES))
+
+
+@operation(vector)
+def rough_exp(builder: Any, x: Any) -> Any:
+    """Exponential to eight digits, for ``|x| <= 700``."""
+    return _exp_in_range(builder, x, 7)
+
+
+@operation(vector)
+def exp(builder: Any, x: Any) -> Any:
+    """Exponential; 0 below 1e-307, since subnormal numbers are slow, and inf on overflow."""
+    value = _exp_in_range(builder, x, 12)
     value = builder.select(builder.fcmp_ordered("<", x, _real(-707.0)), _real(0), value)
     return builder.select(builder.fcmp_ordered(">", x, _real(710.0)), _real(math.inf), value)
 

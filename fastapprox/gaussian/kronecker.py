@@ -36,6 +36,15 @@ class Axes:
         """A⁻¹."""
         return self.rotation.T / self.units
 
+    @cached_property
+    def squared_rotation(self) -> Array:
+        """The square of each of its entries."""
+        return np.square(self.rotation)
+
+    def variances_from(self, along: Array) -> Array:
+        """The coefficients' variances, from those of independent coordinates (last axis)."""
+        return along @ self.squared_rotation.T * self.units**2
+
     def _apply(self, transposed: Array, V: Array) -> Array:
         p = len(self.units)
         return by_class(lambda blocks: blocks.reshape(-1, p) @ transposed, V, len(V) // p)
@@ -101,11 +110,11 @@ class Kronecker(Scored, Rooted):
     def variances(self) -> Array:
         """The diagonal of Σ."""
         along = self.scores.variances().reshape(self.predictors, -1)
-        return (along @ np.square(self.axes.matrix).T).ravel()
+        return self.axes.variances_from(along).ravel()
 
     def summed_variances(self, predictors: int) -> Array:
         """The variance of each coefficient's sum over the linear predictors."""
-        return np.square(self.axes.matrix) @ self.scores.summed_variances(predictors)
+        return self.axes.variances_from(self.scores.summed_variances(predictors))
 
     def variances_along(self, direction: Array) -> Array:
         """The variance of each linear predictor at the row ``direction``."""

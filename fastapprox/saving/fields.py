@@ -102,7 +102,7 @@ class Numbers(Field):
     """An array, for which the header holds a member's name. A dtype of None keeps its own.
 
     A long vector that is mostly one value, as for hashed columns, is held by its other entries.
-    One with few distinct values, as for counts of words, is held by those and a code for each entry.
+    One with few distinct values, as for counts of words, is held by those and their codes.
     """
 
     ndim: tuple[int, ...]

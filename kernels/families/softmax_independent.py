@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.elementary import exp, log
+from fastapprox.kernels.elementary import log, rough_exp
 from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
 from fastapprox.kernels.tiles import aligned_zeros
@@ -40,7 +40,7 @@ def _exponentials(
     summed = full(0.0)
     for k in range(means.size):
         gap = load(out, k * LANES, LANES) - highest
-        value = exp(where(gap < floor, floor, gap))
+        value = rough_exp(where(gap < floor, floor, gap))
         store(out, k * LANES, LANES, value)
         summed += value
     return summed, highest
@@ -71,6 +71,7 @@ def expected_terms(
     values = pointer(work, 0)
     sums = pointer(work, classes * LANES)
     squares = pointer(work, 2 * classes * LANES)
+    share = 1 / count
     loss = 0.0
     for i in range(n):
         for k in range(classes):
@@ -95,8 +96,8 @@ def expected_terms(
         loss += weights[i] * (total(log_sums) / count - centres[label])
 
         for k in range(classes):
-            probability = total(load(sums, k * LANES, LANES)) / count
-            curvature = abs(total(load(squares, k * LANES, LANES))) / count
+            probability = share * total(load(sums, k * LANES, LANES))
+            curvature = share * abs(total(load(squares, k * LANES, LANES)))
             curvatures[i, k] = weights[i] * curvature
             tau[i, k] = weights[i] * probability
             if probability < 1 - 1e-9:

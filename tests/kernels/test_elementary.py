@@ -14,6 +14,7 @@ TINY = np.geomspace(1e-300, 0.4, 200)
 @pytest.fixture(scope="module")
 def apply():
     exp, log, log1p = elementary.exp, elementary.log, elementary.log1p
+    rough_exp = elementary.rough_exp
     quartic = elementary.polynomial([1.0, -2.0, 3.0, -4.0, 5.0])
 
     @helper
@@ -22,7 +23,7 @@ def apply():
 
     @numba.njit
     def each(x):
-        out = np.empty((5, x.size))
+        out = np.empty((6, x.size))
         for i in range(0, x.size, LANES):
             value = load(pointer(x, 0), i, x.size - i)
             put(out, 0, i, exp(value))
@@ -30,9 +31,10 @@ def apply():
             put(out, 2, i, log1p(value))
             put(out, 3, i, sqrt(value))
             put(out, 4, i, quartic(value))
+            put(out, 5, i, rough_exp(value))
         return out
 
-    names = ["exp", "log", "log1p", "sqrt", "quartic"]
+    names = ["exp", "log", "log1p", "sqrt", "quartic", "rough_exp"]
     return lambda name, x: each(np.array(x, float))[names.index(name)]
 
 
@@ -61,6 +63,11 @@ def test_the_ends_of_exp(apply):
     x = [-np.inf, -1e300, -1e18, -745, -707.1, 0, 709.79, 710.1, 1e18, 1e300, np.inf, np.nan]
     np.testing.assert_array_equal(apply("exp", x), [0] * 5 + [1] + [np.inf] * 5 + [np.nan])
     np.testing.assert_allclose(apply("exp", [-707, 709.78]), np.exp([-707, 709.78]), 1e-15)
+
+
+def test_the_rough_exp_has_eight_digits(apply):
+    x = np.linspace(-700, 700, 2001)
+    np.testing.assert_allclose(apply("rough_exp", x), np.exp(x), 1e-8)
 
 
 def test_a_polynomial_has_its_lowest_power_first(apply):

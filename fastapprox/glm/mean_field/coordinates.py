@@ -64,16 +64,16 @@ class _Rotated(Piece):
         return np.square(self._rotated)
 
     def times(self, U: Array) -> Array:
-        return np.ascontiguousarray((U.T.astype(np.float32) @ self._rotated.T).T)
+        return self._rotated @ U.astype(np.float32)
 
     def transposed(self, factors: Array) -> Array:
-        return (factors.T.astype(np.float32, copy=False) @ self._rotated).T
+        return self._rotated.T @ factors.astype(np.float32, copy=False)
 
     def squares_times(self, V: Array) -> Array:
         return self._squares @ V.astype(np.float32)
 
     def squares_transposed(self, factors: Array) -> Array:
-        return (factors.T.astype(np.float32, copy=False) @ self._squares).T
+        return self._squares.T @ factors.astype(np.float32, copy=False)
 
 
 class _Streamed(_Rotated):

@@ -18,6 +18,7 @@ from fastapprox.glm.mean_field.coordinates import Coordinates
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels.families.softmax_independent import expected_terms, workspace
 from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.simd import LANES
 
 _POINT_SETS = 4096
 
@@ -117,7 +118,7 @@ class Passes:
     def expected(self, mean: Array, scores: Scores | None) -> Expected:
         """The expectation under N(mean, scores); without ``scores``, the values at ``mean``."""
         family = self.family
-        count = self.points
+        count = self.points if scores else max(LANES, 2)  # without variances, all points agree
         read = self.coordinates.read
         columns = self._columns(mean)
         p, predictors = columns.shape

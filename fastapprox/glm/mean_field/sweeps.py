@@ -26,14 +26,13 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.scores import Scores
-from fastapprox.glm.mean_field.coordinates import Coordinates
 from fastapprox.glm.mean_field.passes import Expected, Passes
+from fastapprox.glm.mean_field.prior import FieldPrior
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.anderson import Anderson
 from fastapprox.optimize.conjugate_gradients import conjugate_gradients
 from fastapprox.priors.hyperparameters import limits, log_hyperprior, table_of
-from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.terms import Moments
 
 _MOST_SWEEPS = 200
@@ -63,39 +62,12 @@ class Field(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Prior:
-    """A prior, as seen in a mean field's coordinates."""
-
-    given: GaussianPrior
-    coordinates: Coordinates
-    predictors: int
-
-    @cached_property
-    def precisions(self) -> Array:
-        axes = self.coordinates.axes
-        return self.given.precision.class_precisions(self.predictors, axes.matrix if axes else None)
-
-    @cached_property
-    def log_det(self) -> float:
-        """An earlier mean field's own, so that the evidences of a chain sum to that of one fit."""
-        return self.given.precision.without_solves().log_det
-
-    def times(self, move: Array) -> Array:
-        product = self.given.precision.times(self.coordinates.to_coefficients(move))
-        return self.coordinates.gradient_from_coefficients(product)
-
-    def penalty(self, mean: Array) -> tuple[float, Array]:
-        penalty, gradient = self.given.penalty(self.coordinates.to_coefficients(mean))
-        return float(penalty), self.coordinates.gradient_from_coefficients(gradient)
-
-
-@dataclass(frozen=True)
 class Point:
     """A field, with the prior there, and the rows' loss under ``share`` times its variances."""
 
     field: Field
     rows: Expected
-    prior: _Prior
+    prior: FieldPrior
     share: float = 1.0
 
     @cached_property
@@ -131,9 +103,8 @@ class Sweeper:
     passes: Passes
     averaged: bool
 
-    def _prior_at(self, values: Array) -> _Prior:
-        objective = self.objective
-        return _Prior(objective.prior_at(values), self.passes.coordinates, objective.predictors)
+    def _prior_at(self, values: Array) -> FieldPrior:
+        return FieldPrior.of(self.objective.prior_at(values), self.passes.coordinates)
 
     def evaluate(self, field: Field, share: float = 1.0) -> Point:
         """One pass over the rows."""

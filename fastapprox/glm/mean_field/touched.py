@@ -112,12 +112,9 @@ def _narrowed(objective: Regression, kept: Array) -> Regression | None:
     terms = _narrowed_terms(objective.terms, kept, rows.p)
     if precision is None or terms is None:
         return None
-    columns = kept[rows.intercept :] - rows.intercept
-    shift = None if rows.shift is None else rows.shift[columns]
-    rows = LocalRows(rows.block.parted().narrowed(columns), rows.intercept, shift)
     sd = None if prior.sd is None else prior.sd[kept]
     return Regression(
-        replace(objective.likelihood, rows=rows),
+        replace(objective.likelihood, rows=rows.narrowed(kept)),
         GaussianPrior(_taken(prior.mean, predictors, kept), precision, sd),
         _taken(objective.extent, predictors, kept),
         (),

@@ -44,26 +44,26 @@ class TouchedSolver(SparseSolver):
         self, method: Method, objective: Regression, settings: Settings, warm: Warm | None
     ) -> Solved:
         """Apply a method to the small problem, and put its answer beside the prior's."""
-        rows, prior, pattern = objective.rows, objective.prior, self.pattern
+        rows = objective.rows
+        prior = objective.prior
+        pattern = self.pattern
         split = prior.precision.split(rows.shift)
         assert isinstance(rows, LocalRows) and split is not None
         if len(split.weights):  # a term of low rank ties all columns together
             return super().run(method, objective, settings, warm)
         kept = np.sort(pattern.order)
-        columns = kept[rows.intercept :] - rows.intercept
-        shift = None if rows.shift is None else rows.shift[columns]
+        narrow_rows = rows.narrowed(kept)
         narrow = replace(pattern, dim=len(kept), order=np.searchsorted(kept, pattern.order))
 
         whole = Sparse.from_gram(pattern, np.zeros(pattern.length), split, rows.shift)
-        precision = Sparse(narrow, whole.values, whole.thin, np.zeros(0), shift).knowing(
+        precision = Sparse(
+            narrow, whole.values, whole.thin, np.zeros(0), narrow_rows.shift
+        ).knowing(
             log_det=prior.precision.log_det - float(np.log(whole.apart).sum()),
             variances=prior.precision.variances()[kept],
         )
         small = Regression(
-            replace(
-                objective.likelihood,
-                rows=LocalRows(rows.block.parted().narrowed(columns), rows.intercept, shift),
-            ),
+            replace(objective.likelihood, rows=narrow_rows),
             GaussianPrior(
                 prior.mean[kept], precision, None if prior.sd is None else prior.sd[kept]
             ),
@@ -74,6 +74,7 @@ class TouchedSolver(SparseSolver):
         start = None if settings.start is None else settings.start[kept]
         fit, warm = method(small, SparseSolver(narrow), replace(settings, start=start), warm)
         assert isinstance(fit.form, Sparse)
-        mean, form = prior.mean.copy(), fit.form.widened(pattern, whole.apart, rows.shift)
+        form = fit.form.widened(pattern, whole.apart, rows.shift)
+        mean = prior.mean.copy()
         mean[kept] = fit.mean
         return Solved(replace(fit, mean=mean, form=form), warm)

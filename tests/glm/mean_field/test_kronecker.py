@@ -1,5 +1,6 @@
 """The Kronecker form: against the full form, against its own dense matrix, and in every storage."""
 
+import sys
 from pathlib import Path
 
 import dask.array as da
@@ -9,7 +10,10 @@ from scipy import sparse, stats
 from scipy.special import entr, softmax
 
 import fastapprox as fa
-from fastapprox.glm.mean_field import costs
+from fastapprox import _arguments
+from fastapprox.glm.mean_field import costs, passes
+from fastapprox.glm.mean_field import prior as field_prior
+from fastapprox.inference import progress
 
 PRIOR = fa.Normal(0, 0.5)
 
@@ -87,6 +91,30 @@ def test_predictions_average_over_it(post):
     assert post.predict(new[4:5]) == pytest.approx(post.predict(new)[4:5])
     information = entr(draws.mean(0)).sum(1) - entr(draws).sum(2).mean(0)
     assert post.mutual_information(new) == pytest.approx(information, abs=0.003)
+
+
+def test_on_separated_classes_it_is_as_unsure_as_the_exact_average():
+    rng = np.random.default_rng(0)
+    y = np.arange(300) % 5
+    X = rng.normal(size=(300, 6)) + 3 * np.eye(5, 6)[y]
+    model = fa.Softmax(X[:100], y[:100], prior=fa.Normal(0, 2))
+    post = fa.vi(model, covariance="kronecker")
+    exact = fa.mcmc(model, ess=500)
+
+    def doubt(post, **options):
+        return entr(post.predict(X[100:], **options)).sum(1).mean()
+
+    assert doubt(post) == pytest.approx(doubt(exact), rel=0.1)
+    assert doubt(exact) > 1.3 * doubt(exact, average=False)
+
+
+@pytest.mark.parametrize("groups", [None, [0, 0, 0, 1, 1, 1, 1, 1]])
+def test_stating_the_prior_along_the_axes_changes_nothing(groups, monkeypatch):
+    quick = fit(X, Y, prior=fa.LearnedNormal(groups=groups))
+    monkeypatch.setattr(field_prior, "_along", lambda *_: None)
+    plain = fit(X, Y, prior=fa.LearnedNormal(groups=groups))
+    assert_near(quick, plain, 0.002, 0.001)
+    assert quick.log_evidence == pytest.approx(plain.log_evidence, abs=0.01)
 
 
 def test_the_order_of_rows_changes_nothing_and_that_of_classes_little(post):
@@ -172,6 +200,27 @@ def test_it_steers_other_forms_to_the_same_mode(impatient):
     model = fa.Softmax(X, Y, prior=PRIOR)
     steered = fa.laplace(model, covariance="full")
     assert np.abs(model.loss_gradient(steered.mean) * steered.sd).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("patience", "terminal", "shown"), [(-1, True, True), (-1, False, False), (1e9, True, False)]
+)
+def test_a_long_fit_shows_its_progress_in_a_terminal(
+    patience, terminal, shown, capsys, monkeypatch
+):
+    monkeypatch.setattr(progress, "_PATIENCE", patience)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    fit(X, Y, fa.fit)
+    assert ("it/s" in capsys.readouterr().err) == shown
+
+
+def test_working_arrays_past_the_size_limit_are_refused_before_any_pass(monkeypatch):
+    model = fa.Softmax(X, Y, prior=PRIOR)
+    monkeypatch.setattr(_arguments, "MOST_SQUARE", 20)
+    monkeypatch.setattr(passes.Passes, "of", lambda *_: pytest.fail("The fit began."))
+    with pytest.raises(ValueError, match=r"A fit of 27 coefficients would need .* fewer columns"):
+        fa.fit(model, covariance="kronecker")
 
 
 @pytest.mark.parametrize(
