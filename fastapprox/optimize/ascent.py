@@ -105,6 +105,7 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
     inverse = InverseHessian(partial(function.precondition, best), len(best.x))
     bounded = np.isfinite(limits.low)
     damping = 1.0
+    stretch = 1.0
     radius = _LONGEST
     loosest = math.inf  # accuracy. Far from the maximum, a rough evaluation will do.
     for left in reversed(range(limits.most)):
@@ -121,7 +122,7 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
         if distance < 50 * limits.tol:
             loosest = 0.0
         accuracy = max(min(distance / 300, loosest), limits.accuracy)
-        share = damping * radius / max(longest, radius)
+        share = damping * stretch * radius / max(stretch * longest, radius)
         radius = 2 * _LONGEST
         trial = function.evaluate(_moved(best.x, share * step, limits), best, accuracy)
         if not math.isfinite(trial.value):
@@ -137,6 +138,9 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
             loosest = accuracy / 3
         else:
             damping = min(2 * damping, 1.0)
+        # Where the function is convex, secants are of no use and the guessed steps would crawl.
+        convex = fall < 0 and (trial.gradient - best.gradient) @ step >= 0
+        stretch = 2 * stretch if convex else 1.0
 
         # The curvature changes too much over a long step for its secant to tell of the rest.
         far = share * longest > _LONGEST / 2

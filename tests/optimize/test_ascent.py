@@ -25,6 +25,24 @@ def test_ascent_finds_the_maximum_in_a_box_from_a_poor_preconditioner():
     assert_allclose(best.x, [30, 2, 5], atol=1e-5)
 
 
+def test_ascent_does_not_crawl_up_a_convex_slope():
+    """The guessed curvature makes each step 0.01, and the maximum is at 2."""
+
+    def evaluate(x, near=None, accuracy=0):
+        return Trial(
+            x, -np.cos(x[0] + np.pi - 2), 0.0, 0.0, np.sin(x + np.pi - 2), np.ones(1), None
+        )
+
+    steps = []
+    function = SimpleNamespace(
+        evaluate=evaluate, precondition=lambda _, g: g / 50, report=steps.append
+    )
+    limits = Limits(np.array([-1.0]), np.array([4.0]), 1e-6, 1, 200)
+    best, converged = ascend(function, evaluate(np.array([-0.6])), limits)
+    assert converged and len(steps) < 20
+    assert_allclose(best.x, 2, atol=1e-4)
+
+
 def test_anderson_solves_a_linear_problem_whose_plain_iteration_diverges():
     def image(x):
         return x - HESSIAN @ x + 1
