@@ -101,7 +101,7 @@ class Link(NamedTuple):
         if isinstance(self.earlier, LostRows):
             return self.earlier if _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
         rows = self.batch.rows
-        learns_scale = any(isinstance(each, DefaultScale) for each in objective.hyperparameters)
+        learns_scale = _relearns_scale(objective)
         if rows.entries + rows.n > MOST_VALUES:
             # Rows that were kept only for the scale are no loss: updates hold it from here on.
             missed = self.earlier and (not learns_scale or _is_sorted(self.batch))
@@ -150,6 +150,14 @@ class Link(NamedTuple):
         return PendingRows(
             X, y, frequencies, trials, offset, prior, intercept_prior, group_prior, fit.log_evidence
         )
+
+
+def _relearns_scale(objective: Regression) -> bool:
+    """Whether kept rows would serve to learn the default prior's scale again."""
+    likelihood = objective.likelihood
+    if likelihood.family.quadratic and likelihood.dispersion is None:
+        return False  # a given noise sd may differ between batches, and is not kept with the rows
+    return any(isinstance(each, DefaultScale) for each in objective.hyperparameters)
 
 
 def _too_many(lost: LostRows) -> str:

@@ -164,6 +164,18 @@ def test_too_many_rows_hold_the_scale_and_draw_nothing(monkeypatch):
     assert post.predict(X) == pytest.approx(whole.predict(X), abs=0.08)
 
 
+def test_batches_keep_their_own_noise_sds():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 150))
+    y = rng.normal(size=60)
+    noise = np.append(np.full(30, 0.5), rng.uniform(1, 2, 30))
+    first = fa.fit(fa.Linear(X[:30], y[:30], noise_sd=0.5))
+    post = fa.fit(fa.Linear(X[30:], y[30:], noise_sd=noise[30:], prior=first))
+    design = np.column_stack([np.ones(30), X[30:]]) / noise[30:, None]
+    precision = np.linalg.inv(first.cov) + design.T @ design
+    assert post.sd == pytest.approx(np.sqrt(np.linalg.inv(precision).diagonal()), rel=1e-4)
+
+
 def test_a_file_holds_counted_rows_once_and_in_few_bytes(tmp_path):
     X, y = simulate(2, n=700)
     X = sparse.hstack([X[:, WORDS]] * 8 + [X], format="csr")
