@@ -122,13 +122,16 @@ class Prior:
 
     Arguments ``values`` have the terms' hyperparameters in order, on their last axis.
     ``defaults`` has the positions of the slopes whose prior the user left to the library, and
-    ``autoscaled`` of those whose prior, default or stated, takes its column's scale.
+    ``autoscaled`` of those whose prior, default or stated, takes its column's scale. It is
+    ``provisional`` if correlated slopes take the scale of a variable that has yet to vary, which
+    an update could not put right in the posterior.
     """
 
     terms: tuple[PriorTerm, ...]
     predictors: int = 1
     defaults: Array = field(default_factory=lambda: np.arange(0))
     autoscaled: Array = field(default_factory=lambda: np.arange(0))
+    provisional: bool = False
 
     @cached_property
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:

@@ -1,6 +1,7 @@
 """A column that is constant in the first batches gets its default prior when it first varies."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 
@@ -90,6 +91,39 @@ def test_a_prior_that_cannot_be_rescaled_is_named_in_a_warning(monkeypatch):
     monkeypatch.setattr(constant_columns, "_MOST_DENSE", 2)
     with pytest.warns(UserWarning, match=message):
         chain(fa.Logistic, *data())
+
+
+@pytest.mark.parametrize(
+    ("build", "terms", "origin"),
+    [
+        (fa.Logistic, "treat * t", 0.2),
+        (fa.Logistic, "treat * t", 0.0),
+        (fa.Logistic, "0 + C(treat) + t", 0.2),
+        (fa.Linear, "C(treat) / t", 2.0),
+        (fa.Ordinal, "t + I(t**2)", 0.2),
+    ],
+)
+def test_rows_are_kept_until_a_variable_in_a_product_varies(build, terms, origin):
+    rng = np.random.default_rng(0)
+    step = np.repeat([0, 0, 1, 2, 3, 4], 500)
+    treat = rng.integers(2, size=len(step))
+    y = (0.5 * treat * (step - 2) > rng.logistic(size=len(step))).astype(int)
+    table = pd.DataFrame({"y": y, "treat": treat, "t": origin + 1e-4 * step})
+    post = None
+    kept = []
+    for first in range(0, len(table), 500):
+        post = fa.laplace(build.from_formula(f"y ~ {terms}", table[first:][:500], prior=post))
+        kept.append(post._record.pending is not None)
+    assert kept[:2] == [True, True]
+    assert not kept[-1]
+    assert_near(post, fa.laplace(build.from_formula(f"y ~ {terms}", table)))
+
+
+@pytest.mark.parametrize("terms", ["x * z + never", "x * C(z > 0) * C(z > 1)"])
+def test_an_unused_dummy_or_an_empty_cell_keeps_no_rows(terms):
+    X, y = data(1.0)
+    table = pd.DataFrame({"y": y, "x": X[:, 0], "z": X[:, 1], "never": 0})
+    assert fa.laplace(fa.Logistic.from_formula(f"y ~ {terms}", table))._record.pending is None
 
 
 def test_the_estimator_one_row_at_a_time():

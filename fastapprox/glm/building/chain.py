@@ -3,7 +3,8 @@
 An update takes the posterior's Gaussian for all earlier rows. That is a quadratic for their loss,
 which holds only near where it was taken. So rows are kept while later ones are likely to move the
 posterior far: while a class is unseen, the outcomes are separated, or the responses come sorted.
-They are also kept while the default prior's scale is learned, since a new scale moves every slope.
+They are also kept while the default prior's scale is learned or provisional, since a new scale
+moves every slope.
 """
 
 from collections.abc import Mapping, Sequence
@@ -101,13 +102,13 @@ class Link(NamedTuple):
         if isinstance(self.earlier, LostRows):
             return self.earlier if _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
         rows = self.batch.rows
-        learns_scale = _relearns_scale(objective)
+        awaits_scale = objective.terms.provisional or _relearns_scale(objective)
         if rows.entries + rows.n > MOST_VALUES:
             # Rows that were kept only for the scale are no loss: updates hold it from here on.
-            missed = self.earlier and (not learns_scale or _is_sorted(self.batch))
+            missed = self.earlier and (not awaits_scale or _is_sorted(self.batch))
             needed = missed or self._is_unsettled(objective, fit, conflict)
             return LostRows(rows.n) if needed else None
-        if learns_scale:
+        if awaits_scale:
             return self._kept(fit)
         if self.earlier is None:
             needed = self._is_unsettled(objective, fit, conflict)

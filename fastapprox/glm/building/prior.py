@@ -207,6 +207,8 @@ class _Assembly:
     named, default, autoscaled : ndarray of bool
         Whether an entry covers it; whether its prior is left to the library; and whether that
         prior takes its column's scale.
+    provisional : bool
+        As in `Prior`.
     """
 
     def __init__(self, likelihood: Likelihood, columns: ColumnStatistics, fixed: int) -> None:
@@ -223,6 +225,7 @@ class _Assembly:
         self.named = np.zeros(size, bool)
         self.default = ~self.named
         self.autoscaled = ~self.named
+        self.provisional = False
 
     def add_stated(self, entry: Entry, names: Sequence[str]) -> None:
         """Give the entry's columns its prior."""
@@ -260,6 +263,7 @@ class _Assembly:
         inclusion = self.inclusion[self.slopes]
         default = default_prior(design, self.likelihood, self.columns, chosen, inclusion)
         np.copyto(self.sd[self.first :], default.sd, where=left)
+        self.provisional = default.provisional
         if default.tied:
             self.terms.append(default.tied)
             self.autoscaled[self.first + default.products] = False
@@ -283,7 +287,8 @@ class _Assembly:
         terms = (*[Fixed(at, self.mean[at], self.sd[at]) for at in known], *self.terms)
         defaults = self.first + self.default[self.slopes].nonzero()[0]
         autoscaled = self.first + self.autoscaled[self.slopes].nonzero()[0]
-        return Prior(terms, self.likelihood.family.predictors, defaults, autoscaled)
+        predictors = self.likelihood.family.predictors
+        return Prior(terms, predictors, defaults, autoscaled, self.provisional)
 
 
 def prior_terms(

@@ -48,6 +48,23 @@ class Spread(NamedTuple):
     varied: Array
 
 
+class Centred(NamedTuple):
+    """The centred columns.
+
+    Attributes
+    ----------
+    spread : Spread
+    entries : Entries or None
+        Those of M off its unit diagonal.
+    has_constant : bool
+        Whether a variable in those entries is constant, and so has no true scale.
+    """
+
+    spread: Spread
+    entries: Entries | None = None
+    has_constant: bool = False
+
+
 class _Column(NamedTuple):
     labels: Labels
     powers: Powers
@@ -195,7 +212,9 @@ def _variable(parts: Combination, columns: ColumnStatistics, spread: Spread) -> 
     values = np.array([parts[j] for j in at])
     squares = columns.squares[at] / columns.weight + columns.mean[at] ** 2
     variance = values**2 @ squares - mean**2
-    return _Variable(mean, math.sqrt(variance) if variance > 1e-14 * mean**2 else 1.0, 1.0, True)
+    if variance <= 1e-14 * mean**2:
+        return _Variable(mean, 1.0, 0.0, False)
+    return _Variable(mean, math.sqrt(variance), 1.0, True)
 
 
 def _with_powers(powers: Powers, changed: dict[str, int]) -> Powers:
@@ -247,10 +266,10 @@ def _needs_centring(term: Product, intercept: bool) -> bool:
 
 def centred_products(
     encoding: TermEncoding, intercept: bool, columns: ColumnStatistics, spread: Spread
-) -> tuple[Spread, Entries | None]:
-    """The spread of the centred columns, and the entries of M off its unit diagonal, if any."""
+) -> Centred:
+    """The columns once their variables are centred."""
     if not any(_needs_centring(term, intercept) for term in encoding.terms):
-        return spread, None
+        return Centred(spread)
     span = _Span(encoding, intercept)
     variables = {}
     for name in _movable(span):
@@ -259,6 +278,7 @@ def centred_products(
 
     centred = Spread(*map(np.copy, spread))
     entries: list[tuple[int, int, float]] = []
+    has_constant = False
     for powers, members in _by_powers(span).items():
         own = {name: power for name, power in sorted(powers) if name in variables}
         if not own:
@@ -279,4 +299,7 @@ def centred_products(
                 for i, part in (span.find(_Column(labels, lower)) or {}).items():
                     if i != _ONE:
                         entries.append((i, j, multiplier * size * part))
-    return centred, Entries(*map(np.array, zip(*entries, strict=True))) if entries else None
+                        has_constant |= bool(share == 0)
+    if not entries:
+        return Centred(centred)
+    return Centred(centred, Entries(*map(np.array, zip(*entries, strict=True))), has_constant)

@@ -50,6 +50,8 @@ class DefaultPrior(NamedTuple):
         The term of the independent slopes, if their scale is learned.
     shared : ndarray
         The empty columns that have taken the scale of the others.
+    provisional : bool
+        Whether ``tied`` rests on the scale of a variable that has yet to vary.
     """
 
     sd: Array
@@ -57,6 +59,7 @@ class DefaultPrior(NamedTuple):
     products: Array = np.arange(0)
     learned: SharedScales | None = None
     shared: Array = np.arange(0)
+    provisional: bool = False
 
 
 class _Slopes:
@@ -68,6 +71,8 @@ class _Slopes:
         Of the columns, once products are centred.
     products : Entries or None
         Those of M off its diagonal, among all the columns.
+    has_constant : bool
+        Whether a variable in those products is constant.
     events : float
         For each linear predictor.
     """
@@ -81,15 +86,18 @@ class _Slopes:
         scale = columns.scale
         self.spread = Spread(scale, columns.squares / (columns.weight * scale**2), columns.varied)
         self.products: Entries | None = None
+        self.has_constant = False
 
     def centre_products(self, encoding: TermEncoding) -> None:
         """Unless dense ones so outnumber the rows that only independent slopes can be fitted."""
         rows = self.likelihood.rows
-        spread, products = centred_products(encoding, rows.intercept, self.columns, self.spread)
+        centred = centred_products(encoding, rows.intercept, self.columns, self.spread)
+        products = centred.entries
         most = max(rows.n, _MOST_WIDE_PRODUCTS)
         if products is None or rows.sparse or len(set(products.j.tolist())) <= most:
-            self.spread = spread
+            self.spread = centred.spread
             self.products = products
+            self.has_constant = centred.has_constant
 
     def widths(self, inclusion: Array) -> Array:
         """Each slope's prior sd, for a column of scale 1."""
@@ -187,7 +195,8 @@ def default_prior(
         tied, precision = tied_slopes(shear, sd[chosen], found)
         positions = chosen[tied] + likelihood.rows.intercept
         term = FixedCorrelated(positions, np.zeros(len(tied)), precision)
-        prior = DefaultPrior(sd, term, chosen[shear.entries.j] if shear else chosen[:0])
+        products = chosen[shear.entries.j] if shear else chosen[:0]
+        prior = DefaultPrior(sd, term, products, provisional=slopes.has_constant)
         free = np.delete(chosen, tied)
     if not crowding.learning:
         return prior
