@@ -24,6 +24,9 @@ class PendingRows:
         The model's arguments. An earlier posterior is held as its `FitRecord`.
     log_evidence : float
         Of these rows, under those priors.
+    essential : bool
+        Whether they lack a class or came sorted, so that an update could be far off without them.
+        Otherwise they only make it nearer to one fit.
     """
 
     X: DenseBlock | SparseBlock
@@ -35,11 +38,12 @@ class PendingRows:
     intercept_prior: Any
     group_prior: Any
     log_evidence: float
+    essential: bool
 
 
 @dataclass(frozen=True)
 class LostRows:
-    """In place of pending rows that were over `MOST_VALUES`, how many there were."""
+    """In place of pending rows that were over `MOST_VALUES` or were dropped, their number."""
 
     count: int
 

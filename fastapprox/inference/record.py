@@ -1,15 +1,15 @@
 """All that is kept of a finished fit: what a result wraps, a summary reads and a file holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from fastapprox._types import Array
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Predictor
-from fastapprox.inference.pending import Pending
+from fastapprox.inference.pending import LostRows, Pending, PendingRows
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 
@@ -65,6 +65,13 @@ class FitRecord:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def without_rows(self) -> Self:
+        """Less any pending rows. If an update may miss them, their number is kept."""
+        pending = self.pending
+        if not isinstance(pending, PendingRows):
+            return self
+        return replace(self, pending=LostRows(len(pending.y)) if pending.essential else None)
 
     @cached_property
     def spelled(self) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """The result of a Gaussian approximation."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -75,16 +74,15 @@ class Posterior(Result, Gaussian):
     def without_rows(self) -> "Posterior":
         """The same posterior, less any training rows that it keeps for its next update.
 
-        It keeps some if they are separated, lack a class or came sorted, or if it learned the
-        default prior's scale, and its summary then says so. Updates from the result can be far
-        off. The implicit form, and the full one with more columns than rows, hold ``X`` as part of
-        the covariance, and go on doing so.
+        Its summary says if it keeps any. This is for a pickle, since `save` leaves them out by
+        itself. An update that needs them raises. The implicit form, and the full one with more
+        columns than rows, hold ``X`` as part of the covariance, and go on doing so.
 
         Returns
         -------
         Posterior
         """
-        return self._wrap(replace(self._record, pending=None))
+        return self._wrap(self._record.without_rows())
 
     def to_xarray(self, draws: int = 1000, seed: Seed = None) -> Any:
         """Draws in the layout that ArviZ takes.

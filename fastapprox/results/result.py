@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastapprox._arguments import as_vector, check_size, listing
+from fastapprox._arguments import as_flag, as_vector, check_size, listing
 from fastapprox._labelled import by_label
 from fastapprox._types import Array
 from fastapprox.inference.record import FitRecord
@@ -202,11 +202,15 @@ class Result(Forecaster):
         """
         return summarise(self._record, level, terms, exp, sign)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, keep_rows: bool = False) -> None:
         """Write a versioned ``.npz`` that `load` reads. A failed save leaves the old file whole.
 
         Parameters
         ----------
         path : str or path-like
+        keep_rows : bool
+            Whether to write any training rows that are kept for the next update. Without them, an
+            update that needs them raises.
         """
-        write_record(self._record, path)
+        whole = as_flag(keep_rows, "keep_rows")
+        write_record(self._record if whole else self._record.without_rows(), path)

@@ -230,7 +230,7 @@ def _kept_rows(record: FitRecord) -> list[str]:
     if not isinstance(record.pending, PendingRows):
         return []
     rows = _count(len(record.pending.y), "training row")
-    return [f"It keeps {rows} for the next update, even if saved: see without_rows()."]
+    return [f"It keeps {rows} for the next update. A pickle holds them; save() does not."]
 
 
 def _footer(record: FitRecord) -> list[str]:

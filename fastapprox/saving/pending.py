@@ -75,6 +75,7 @@ RECORDS = {
             "intercept_prior": Maybe(OneOf("normal", "flat")),
             "group_prior": Maybe(OneOf("group_prior", "flat")),
             "log_evidence": REAL,
+            "essential": FLAG,
         },
         _pending_rows,
     ),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -71,6 +71,11 @@ class BayesianEstimator(BaseEstimator):
     def _forget_fit(self) -> None:
         if self.__sklearn_is_fitted__():
             del self.posterior_
+
+    def _drop_rows(self) -> Self:
+        """After `fit`, whose estimator is often pickled and passed on."""
+        self.posterior_ = self.posterior_.without_rows()
+        return self
 
     def _batch(self, X: Any, y: Any, **checks: Any) -> tuple[Any, Array]:
         """The checked rows to learn from."""

@@ -112,7 +112,8 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         """
         self._forget_fit()
         with self._threads():
-            return self._update(X, y, getattr(self.prior, "classes", None), sample_weight)
+            self._update(X, y, getattr(self.prior, "classes", None), sample_weight)
+        return self._drop_rows()
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch, with the posterior so far as the prior.

@@ -42,7 +42,7 @@ class _Regressor(RegressorMixin, BayesianEstimator, ABC):
         self
         """
         self._forget_fit()
-        return self.partial_fit(X, y, sample_weight)
+        return self.partial_fit(X, y, sample_weight)._drop_rows()
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from one more batch, with the posterior so far as the prior.

@@ -33,7 +33,7 @@ def kept(post):
 
 
 def reloaded(post, folder):
-    post.save(folder / "post.npz")
+    post.save(folder / "post.npz", keep_rows=True)
     return fa.load(folder / "post.npz")
 
 
@@ -205,10 +205,52 @@ def test_the_kept_rows_are_a_copy_and_can_be_dropped(tmp_path):
         None,
     )
     for result, holds in ((post, True), (post.without_rows(), False)):
-        result.save(tmp_path / "post.npz")
+        result.save(tmp_path / "post.npz", keep_rows=True)
         assert (X[0].tobytes() in (tmp_path / "post.npz").read_bytes()) == holds
         assert (X[0].tobytes() in pickle.dumps(result)) == holds
         assert_allclose(result.predict(X), post.predict(X))
+
+
+@pytest.mark.parametrize("family", ["Logistic", "Softmax", "Poisson"])
+def test_a_file_has_no_rows_unless_asked_and_the_chain_is_then_refused(family, tmp_path):
+    X, y = in_order(family)
+    build = getattr(fa, family)
+    options = {} if family == "Poisson" else {"classes": np.unique(y)}
+    path = tmp_path / "post.npz"
+    post = None
+    with pytest.raises(ValueError, match="keep_rows=True"):
+        for rows in np.split(np.arange(len(y)), 10):
+            fa.fit(build(X[rows], y[rows], prior=post, **options)).save(path)
+            assert not any(row.tobytes() in path.read_bytes() for row in X[: rows[-1] : 50])
+            post = fa.load(path)
+
+
+def test_separated_rows_that_were_not_saved_still_take_an_ordinary_update(tmp_path):
+    X = np.random.default_rng(0).normal(size=(400, 2))
+    y = X[:, 0] > 0
+    first = fa.ep(fa.Logistic(X[:200], y[:200]))
+    assert kept(first) == 200
+    first.save(tmp_path / "post.npz")
+    later = fa.ep(fa.Logistic(X[200:], y[200:], prior=fa.load(tmp_path / "post.npz")))
+    assert_close(later, fa.ep(fa.Logistic(X, y)), 0.5, None)
+
+
+def test_rows_kept_for_the_scale_alone_are_not_missed(tmp_path):
+    X, y = simulate("Logistic", 1100, 80)
+    first = fa.fit(fa.Logistic(X[:100], y[:100]))
+    assert kept(first) == 100
+    first.save(tmp_path / "post.npz")
+    assert X[0].tobytes() not in (tmp_path / "post.npz").read_bytes()
+    assert fa.fit(fa.Logistic(X[100:], y[100:], prior=fa.load(tmp_path / "post.npz"))).converged
+
+
+def test_a_fitted_estimator_has_no_rows():
+    from fastapprox.sklearn import BayesianLogisticRegression
+
+    X = np.random.default_rng(0).normal(size=(100, 2))
+    y = X[:, 0] > 0
+    assert X[0].tobytes() not in pickle.dumps(BayesianLogisticRegression().fit(X, y))
+    assert X[0].tobytes() in pickle.dumps(BayesianLogisticRegression().partial_fit(X, y, [0, 1]))
 
 
 def test_past_the_bound_a_batch_that_needs_the_rows_is_refused(monkeypatch, tmp_path):

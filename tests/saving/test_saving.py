@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.gaussian.decoupled import Decoupled
 from fastapprox.gaussian.form import Precision
 from fastapprox.inference.model import Predictor
 from fastapprox.saving.schema import RECORDS
@@ -122,7 +123,7 @@ def assert_same(found, expected, tolerance=1e-12, sampled=()):
 
 
 def reloaded(post, folder):
-    post.save(folder / "post.npz")
+    post.save(folder / "post.npz", keep_rows=True)
     return fa.load(folder / "post.npz")
 
 
@@ -173,7 +174,8 @@ def test_every_part_of_a_posterior_has_a_record():
     parts = {
         kind for base in (Precision, Predictor, Encoding, Expression) for kind in concrete(base)
     }
-    assert parts - {record.kind for record in RECORDS.values()} == {Python}
+    # No posterior has the last: it only steers a search.
+    assert parts - {record.kind for record in RECORDS.values()} == {Python, Decoupled}
 
 
 def test_numpy_alone_reads_the_coefficients():

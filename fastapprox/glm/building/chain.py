@@ -87,7 +87,7 @@ class Link(NamedTuple):
         if isinstance(self.stated.slopes, Gaussian):
             conflict = _conflict(objective, fit)
         if isinstance(self.earlier, LostRows) and (conflict.is_gross or _overturns(objective, fit)):
-            raise ValueError(_too_many(self.earlier))
+            raise ValueError(_missing(self.earlier))
         if conflict.is_gross:
             fit = replace(fit, warnings=(*fit.warnings, conflict.message))
         if pending := self._pending(objective, fit, conflict):
@@ -103,20 +103,23 @@ class Link(NamedTuple):
             return self.earlier if _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
         rows = self.batch.rows
         awaits_scale = objective.terms.provisional or _relearns_scale(objective)
-        if rows.entries + rows.n > MOST_VALUES:
-            # Rows that were kept only for the scale are no loss: updates hold it from here on.
+        too_many = rows.entries + rows.n > MOST_VALUES
+        if too_many or awaits_scale:
+            # Rows that are kept only for the scale are no loss: without them, updates hold it.
             missed = self.earlier and (not awaits_scale or _is_sorted(self.batch))
-            needed = missed or self._is_unsettled(objective, fit, conflict)
-            return LostRows(rows.n) if needed else None
-        if awaits_scale:
-            return self._kept(fit)
+            essential = missed or self._is_unsettled(objective, fit, conflict)
+            if too_many:
+                return LostRows(rows.n) if essential else None
+            return self._kept(fit, bool(essential))
         if self.earlier is None:
-            needed = self._is_unsettled(objective, fit, conflict)
-            vague = needed or _is_vague(objective, fit, _WIDE, _VAGUE_NOISE)
-            return self._kept(fit) if vague else None
-        kept = self._kept(fit)
-        needed = self._is_one_sided(objective, fit) or _is_sorted(kept)
-        return kept if needed or _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
+            essential = self._is_unsettled(objective, fit, conflict)
+            limits = _WIDE, _VAGUE_NOISE
+        else:
+            essential = self._is_one_sided(objective, fit) or _is_sorted(self.batch)
+            limits = _NARROW, _KNOWN_NOISE
+        if essential or _is_vague(objective, fit, *limits):
+            return self._kept(fit, essential)
+        return None
 
     def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
@@ -142,15 +145,13 @@ class Link(NamedTuple):
             shares = shares[: len(self.classes)]
         return 0 in shares or (likelihood.family.noise in (BINARY, CLASSES) and shares == [1])
 
-    def _kept(self, fit: Fit) -> PendingRows:
+    def _kept(self, fit: Fit, essential: bool) -> PendingRows:
         prior, intercept_prior, group_prior = self.stated
         if isinstance(prior, Mapping):
             prior = dict(prior)
         prior = getattr(prior, "_record", prior)
-        X, y, frequencies, trials, offset = self.batch.copied()
-        return PendingRows(
-            X, y, frequencies, trials, offset, prior, intercept_prior, group_prior, fit.log_evidence
-        )
+        priors = prior, intercept_prior, group_prior
+        return PendingRows(*self.batch.copied(), *priors, fit.log_evidence, essential)
 
 
 def _relearns_scale(objective: Regression) -> bool:
@@ -161,12 +162,13 @@ def _relearns_scale(objective: Regression) -> bool:
     return any(isinstance(each, DefaultScale) for each in objective.hyperparameters)
 
 
-def _too_many(lost: LostRows) -> str:
+def _missing(lost: LostRows) -> str:
     return (
         f"These rows cannot update prior. Its Gaussian is a poor summary of {lost.count:,} earlier "
-        "rows, which were sorted, separated or without some class, and which were over the "
-        f"{MOST_VALUES:,} values that a posterior keeps. Shuffle the rows so that each batch has "
-        "every class, or fit them all at once, as a memory map or a Dask array."
+        "rows, which were sorted or without some class. It no longer has them: a "
+        f"posterior keeps at most {MOST_VALUES:,} values, a file only with save(path, "
+        "keep_rows=True), and an estimator only from partial_fit. Shuffle the rows so that each "
+        "batch has every class, or fit them all at once, as a memory map or a Dask array."
     )
 
 
@@ -205,7 +207,7 @@ def _conflict(objective: Regression, fit: Fit) -> Conflict:
     return conflict_with(prior, mean, solve if comparable else None, observations)
 
 
-def _is_sorted(rows: PendingRows | Batch) -> bool:
+def _is_sorted(rows: Batch) -> bool:
     """Whether the mean response of some last rows, up to half, differs from that of all."""
     y = np.asarray(rows.y)
     weight = np.ones(len(y))

@@ -145,7 +145,7 @@ def test_updates_go_on_learning_the_scale(dense, tmp_path):
     whole = updated(X, y, 1)
     first = updated(X[:60], y[:60], 1)
     assert first.hyper.mean != pytest.approx(whole.hyper.mean, rel=0.05)
-    first.save(tmp_path / "first.npz")
+    first.save(tmp_path / "first.npz", keep_rows=True)
     post = updated(X[60:], y[60:], 2, fa.load(tmp_path / "first.npz"))
     assert post.hyper.mean == pytest.approx(whole.hyper.mean, rel=0.01)
     assert post.predict(X) == pytest.approx(whole.predict(X), abs=0.005)
@@ -180,7 +180,7 @@ def test_a_file_holds_counted_rows_once_and_in_few_bytes(tmp_path):
     X, y = simulate(2, n=700)
     X = sparse.hstack([X[:, WORDS]] * 8 + [X], format="csr")
     post = fa.fit(fa.Logistic(X, y))
-    post.save(tmp_path / "post.npz")
+    post.save(tmp_path / "post.npz", keep_rows=True)
     with np.load(tmp_path / "post.npz") as file:
         entries = [file[name] for name in file if len(file[name]) == X.nnz]
     assert sum(each.nbytes for each in entries) <= 2 * X.nnz
