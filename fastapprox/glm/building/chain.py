@@ -151,7 +151,8 @@ class Link(NamedTuple):
             prior = dict(prior)
         prior = getattr(prior, "_record", prior)
         priors = prior, intercept_prior, group_prior
-        return PendingRows(*self.batch.copied(), *priors, fit.log_evidence, essential)
+        X, y, frequencies, trials, offset = self.batch.copied()
+        return PendingRows(X, y, frequencies, trials, offset, *priors, fit.log_evidence, essential)
 
 
 def _relearns_scale(objective: Regression) -> bool:

@@ -113,7 +113,8 @@ class CompiledEvidence(Evidence):
             )
         if len(results) == 1:
             return results, results[0].sums
-        return results, Sums(*map(sum, zip(*(result.sums for result in results), strict=True)))
+        by_field = zip(*(result.sums for result in results), strict=True)
+        return results, Sums._make(map(sum, by_field))
 
     def _trial(self, x: Array, results: Sequence[Result], sums: Sums, accuracy: float) -> Trial:
         likelihood = self.objective.likelihood
@@ -191,7 +192,7 @@ class CompiledEvidence(Evidence):
             return out
 
         panels, cores = zip(*run(blocks_of, range(len(results))), strict=True)
-        blocks = Blocks(np.concatenate(panels, 2), sum(cores))
+        blocks = Blocks(np.concatenate(panels, 2), np.sum(cores, 0))
         form = form_of(blocks, layout.leading, layout.core, self.objective.rows.shift)
         mean = layout.gathered([result.sites.w for result in results])
         skew = None

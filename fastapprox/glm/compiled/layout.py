@@ -197,8 +197,11 @@ class Layout:
         leading = structure.leading
         core = structure.core
         frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
+        values, places, levels = _slots(likelihood.rows, structure, core)
         design = Design(
-            *_slots(likelihood.rows, structure, core),
+            values,
+            places,
+            levels,
             leading.shape[1],
             leading.shape[0],
             structure.sparse_slots,
