@@ -61,7 +61,9 @@ def _lower_floors(evidence: Evidence, best: Trial) -> bool:
     table = evidence.table
     found = best.state.scoring
     values = evidence.hyperparameters_in(best.x)
-    shares = informed_shares(found)
+    # No share exceeds their sum. A correlated term's information also has the curvature of
+    # turning, which would pass for a share and sink a floor until the covariance is singular.
+    shares = np.minimum(informed_shares(found), found.informed)
     # h / (1 - h) is the prior variance over the sampling variance.
     at_floor = shares / np.maximum(1 - shares, 1e-12) * np.exp(2 * (table.low - values))
     lowered = (at_floor > _NEGLIGIBLE) & (found.informed > 1e-12)

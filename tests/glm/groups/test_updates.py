@@ -94,9 +94,11 @@ def test_a_batch_of_no_weight_changes_nothing():
     assert_allclose((post.mean - first.mean) / first.sd, 0, atol=0.1)
 
 
-@pytest.mark.parametrize("term", ["(1 | g)", "(x | g)"])
-def test_an_sd_that_ended_at_zero_can_leave_it(term):
-    data, formula = visits(900, 60).sort_values("g"), f"slope ~ x + {term}"
+@pytest.mark.parametrize(
+    ("term", "seed"), [("(1 | g)", 0), ("(x | g)", 0), ("(x | g)", 1), ("(x | g)", 5)]
+)
+def test_an_sd_that_ended_at_zero_can_leave_it(term, seed):
+    data, formula = visits(900, 60, seed).sort_values("g"), f"slope ~ x + {term}"
     data.iloc[:60, data.columns.get_loc("slope")] = np.tile([-1.0, 1.0], 30)
     first = fa.laplace(fa.Linear.from_formula(formula, data[:60], prior=fa.Flat()))
     assert first.hyper.mode[0] < 0.05
