@@ -25,7 +25,7 @@ class PendingRows:
     log_evidence : float
         Of these rows, under those priors.
     essential : bool
-        Whether they lack a class or came sorted, so that an update could be far off without them.
+        Whether an update could be far off without them, as when they are sorted or separated.
         Otherwise they only make it nearer to one fit.
     """
 

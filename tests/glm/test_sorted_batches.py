@@ -235,6 +235,25 @@ def test_separated_rows_that_were_not_saved_still_take_an_ordinary_update(tmp_pa
     assert_close(later, fa.ep(fa.Logistic(X, y)), 0.5, None)
 
 
+def test_separated_rows_that_were_not_saved_are_missed_by_a_batch_that_overturns_them(tmp_path):
+    x = np.array([0.0, 1.0])
+    fa.fit(fa.Logistic(x, [0, 1], weights=[300, 200])).save(tmp_path / "post.npz")
+    later = fa.Logistic(x, [1, 0], weights=[100, 150], prior=fa.load(tmp_path / "post.npz"))
+    with pytest.raises(ValueError, match="keep_rows=True"):
+        fa.fit(later)
+
+
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi, fa.ep])
+@pytest.mark.parametrize("family", [fa.Logistic, fa.Probit])
+def test_a_table_of_counts_may_come_in_halves_that_are_each_separated(family, method):
+    x = np.array([0.0, 1, 0, 1])
+    y = np.array([0, 1, 1, 0])
+    counts = np.array([300, 200, 100, 150])
+    first = method(family(x[:2], y[:2], weights=counts[:2]))
+    post = method(family(x[2:], y[2:], weights=counts[2:], prior=first))
+    assert_close(post, method(family(x, y, weights=counts)), 0.01, None)
+
+
 def test_rows_kept_for_the_scale_alone_are_not_missed(tmp_path):
     X, y = simulate("Logistic", 1100, 80)
     first = fa.fit(fa.Logistic(X[:100], y[:100]))

@@ -32,9 +32,10 @@ from fastapprox.tabular.groups import GroupTerm
 
 # Variances of the linear predictors. A logistic or Poisson row's curvature changes by up to a
 # factor of e for each unit of its predictor, so a quadratic serves for moves well under 1. Rows are
-# first kept at the larger variance, so that ordinary fits keep none, and let go at the smaller.
-# That one stands for 20 events, which show as sorted if they all came in the latter half.
-_WIDE, _NARROW = 2.0, 0.05
+# first kept between the two larger variances, and let go at the smallest. That one stands for 20
+# events, which show as sorted if they all came in the latter half.
+_WIDE, _FEW_EVENTS, _NARROW = 2.0, 0.2, 0.05
+_ORDINARY = 25  # over the observations: twice the variance that a fit with a fair signal has
 # Likewise for a noise sd's relative error, which would stay in these rows' weight for good. These
 # are about 5 and 50 residual degrees of freedom.
 _VAGUE_NOISE, _KNOWN_NOISE = 0.35, 0.1
@@ -88,7 +89,7 @@ class Link(NamedTuple):
             conflict = _conflict(objective, fit)
         if isinstance(self.earlier, LostRows) and (conflict.is_gross or _overturns(objective, fit)):
             raise ValueError(_missing(self.earlier))
-        if conflict.is_gross:
+        if conflict.is_gross or (conflict.is_significant and _leaves_quadratic(objective, fit)):
             fit = replace(fit, warnings=(*fit.warnings, conflict.message))
         if pending := self._pending(objective, fit, conflict):
             fit = replace(fit, pending=pending)
@@ -113,13 +114,17 @@ class Link(NamedTuple):
             return self._kept(fit, bool(essential))
         if self.earlier is None:
             essential = self._is_unsettled(objective, fit, conflict)
-            limits = _WIDE, _VAGUE_NOISE
+            limits = _separated_variance(objective), _VAGUE_NOISE
         else:
             essential = self._is_one_sided(objective, fit) or _is_sorted(self.batch)
             limits = _NARROW, _KNOWN_NOISE
-        if essential or _is_vague(objective, fit, *limits):
+        if essential:
             return self._kept(fit, essential)
-        return None
+        if not _is_vague(objective, fit, *limits):
+            return None
+        # Fewer observations than coefficients are always separated, but the prior then holds sway.
+        likelihood = objective.likelihood
+        return self._kept(fit, not likelihood.family.quadratic and likelihood.total > objective.dim)
 
     def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
@@ -166,7 +171,7 @@ def _relearns_scale(objective: Regression) -> bool:
 def _missing(lost: LostRows) -> str:
     return (
         f"These rows cannot update prior. Its Gaussian is a poor summary of {lost.count:,} earlier "
-        "rows, which were sorted or without some class. It no longer has them: a "
+        "rows, which were sorted, separated or without some class. It no longer has them: a "
         f"posterior keeps at most {MOST_VALUES:,} values, a file only with save(path, "
         "keep_rows=True), and an estimator only from partial_fit. Shuffle the rows so that each "
         "batch has every class, or fit them all at once, as a memory map or a Dask array."
@@ -254,6 +259,19 @@ def _overturns(objective: Regression, fit: Fit) -> bool:
     return _mean_square_move(objective, fit) > max(1, size / 16)
 
 
+def _leaves_quadratic(objective: Regression, fit: Fit) -> bool:
+    """Whether the update moved beyond where a Gaussian can stand for the earlier rows."""
+    return not objective.likelihood.family.quadratic and _overturns(objective, fit)
+
+
+def _separated_variance(objective: Regression) -> float:
+    """The variance beyond which a first fit keeps its rows.
+
+    Many separated rows leave a narrower Gaussian than a few do, and it is no better a summary.
+    """
+    return min(max(_ORDINARY / objective.likelihood.total, _FEW_EVENTS), _WIDE)
+
+
 def _is_vague(objective: Regression, fit: Fit, variance: float, noise_error: float) -> bool:
     """Whether the point at which the rows' quadratic is taken is known too poorly.
 
@@ -275,8 +293,10 @@ def _is_wider(objective: Regression, fit: Fit, variance: float) -> bool:
     """
     if fit.form.name == "implicit":  # each step would cost as much as the fit's search
         return False
-    if objective.dim <= _FEW_COEFFICIENTS and fit.form.variances() @ objective.extent**2 < variance:
-        return False  # the trace of Σ G, were each column always at its extreme
+    if objective.dim <= _FEW_COEFFICIENTS:
+        at_extremes = fit.form.variances() * objective.extent**2  # far more than in a typical row
+        if at_extremes.max() < variance and at_extremes.sum() < 10 * variance:
+            return False
     direction = _between(objective, fit).from_user(fit.mean)
     if not direction.any():
         direction = np.ones(objective.dim)

@@ -197,6 +197,7 @@ class Layout:
         leading = structure.leading
         core = structure.core
         frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
+        y, weight, offset = likelihood.data.arrays
         values, places, levels = _slots(likelihood.rows, structure, core)
         design = Design(
             values,
@@ -206,7 +207,9 @@ class Layout:
             leading.shape[0],
             structure.sparse_slots,
             len(core),
-            *likelihood.data.arrays,
+            y,
+            weight,
+            offset,
             frequencies,
         )
         part = Part(design, likelihood.pointwise.handle, _terms(objective, structure, core), plan)
