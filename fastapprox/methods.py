@@ -293,7 +293,6 @@ def _name(model: Model, position: int) -> str:
 
 def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
     """Laplace's fit if that will do, and else a better method's from there."""
-    accuracy = _accuracy_of(model)
     try:
         first = _run(model, "laplace", settings, show)
     except FitError:
@@ -305,6 +304,7 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
         )
     if not first.fit.converged:
         return first
+    accuracy = _accuracy_of(model)  # now that the fit has settled the prior
     error = accuracy.laplace_error(first.fit, _ACCEPTED)
     if error.size <= _ACCEPTED and not accuracy.misleads_laplace:
         return first

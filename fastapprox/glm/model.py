@@ -37,6 +37,7 @@ from fastapprox.glm.building.update import (
     update_from,
 )
 from fastapprox.glm.engine import fit_regression
+from fastapprox.glm.fitting.room import Room
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
@@ -244,8 +245,35 @@ class RegressionModel(Model):
         self._relearning = update.relearning
         return update.prior
 
+    @cached_property
+    def _room(self) -> Room | None:
+        """None once it is settled how wide the default prior is."""
+        return Room.of(self._objective, self._link.stated.default_intercept)
+
+    def _settle_prior(self) -> None:
+        """Widen the default prior if the data need it. Every use of the prior comes after this."""
+        if room := self._room:
+            with using_threads():
+                objective = room.widened()
+            if objective is not room.objective:
+                self._objective = objective
+                self._prior = as_used(objective.prior, objective.width)
+            self._room = None
+
+    def _fit_and_settle(self, method: str, settings: Settings) -> Fit:
+        """Most fits show by themselves that the prior is wide enough, and so need no pilot."""
+        room = self._room
+        fit = fit_any_size(room.objective if room else self._objective, method, settings)
+        if room is None:
+            return fit
+        if not room.may_be_needed(fit):
+            self._room = None
+        self._settle_prior()
+        if self._objective is room.objective:
+            return fit
+        return fit_any_size(self._objective, method, settings)
+
     def _fit(self, method: str, settings: Settings) -> Fit:
-        objective = self._objective
         predictor = self._predictor
         if self._relearning and settings.covariance in ("auto", "full") and not settings.draws:
             objective = self._learning_sds
@@ -253,7 +281,8 @@ class RegressionModel(Model):
             unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
             predictor = replace(predictor, unseen=unseen)
         else:
-            fit = fit_any_size(objective, method, settings)
+            fit = self._fit_and_settle(method, settings)
+            objective = self._objective
         fit = self._link.finished(objective, fit)
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
@@ -277,6 +306,7 @@ class RegressionModel(Model):
 
     def _holding_sds(self, q: object) -> Regression:
         """The objective; in an update, with the group sds where the fit ``q`` found them."""
+        self._settle_prior()
         hyper = getattr(q, "hyper", None)
         if not (self._relearning and hyper):
             return self._objective
@@ -335,6 +365,7 @@ class RegressionModel(Model):
                 "This model learns its prior, so it has no fixed loss. Fit it, then build it again "
                 "with prior=post.prior."
             )
+        self._settle_prior()
         return self._objective
 
     @cached_property

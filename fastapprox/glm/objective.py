@@ -127,6 +127,10 @@ class Regression(Objective):
             self, prior=self.prior_at(values), likelihood=of.at(values[-1]) if of.dispersion else of
         )
 
+    def under(self, terms: Prior) -> "Regression":
+        """The objective with this prior, whose hyperparameters are the same."""
+        return replace(self, prior=terms.at(terms.start), terms=terms)
+
     def prior_at(self, values: Array) -> GaussianPrior:
         """The prior alone, given the hyperparameters."""
         return self.terms.at(values) if self.terms.hyperparameters else self.prior

@@ -240,14 +240,20 @@ def test_a_strong_effect_between_nearly_equal_columns_is_not_shrunk():
     assert_silent(lambda **prior: fa.Logistic(np.c_[start, end], y, **prior))
 
 
-def test_a_boundary_too_steep_for_the_default_is_reported():
+def test_nor_is_a_very_steep_boundary():
     rng = np.random.default_rng(0)
     x = rng.standard_normal(20_000)
     y = x + rng.logistic(0, 0.01, 20_000) > 0
-    with pytest.warns(UserWarning, match=r"moves the estimate of 'x0'.*prior=fa.Flat\(\)"):
-        fa.laplace(fa.Logistic(x, y))
-    low, high = fa.laplace(fa.Logistic(x, y, prior=fa.Flat())).interval()[1]
+    low, high = assert_silent(lambda **prior: fa.Logistic(x, y, **prior)).interval()[1]
     assert low < 100 < high
+
+
+def test_a_large_effect_that_few_events_leave_shrunk_is_reported():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(20)
+    y = rng.gamma(1, np.exp(40 * x))
+    with pytest.warns(UserWarning, match=r"moves the estimate of 'x0'.*prior=fa.Flat\(\)"):
+        fa.laplace(fa.Gamma(x, y))
 
 
 def test_a_stated_prior_on_a_product_leaves_its_lower_terms_room():

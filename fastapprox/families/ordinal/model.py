@@ -1,6 +1,5 @@
 """Ordinal regression."""
 
-from collections.abc import Mapping
 from dataclasses import fields, replace
 from itertools import pairwise
 from typing import Any
@@ -31,7 +30,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.prior import AnyPrior, Stated
 from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.glm.model import RegressionModel
-from fastapprox.inference.names import INTERCEPT, Names
+from fastapprox.inference.names import Names
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
@@ -154,7 +153,7 @@ class Ordinal(RegressionModel):
         else:
             self._refuse_empty(weights)
             concentration = concentration_for(count)
-            widening = 1.0 if _states_intercept(stated) else concentration**-0.5
+            widening = concentration**-0.5 if stated.default_intercept else 1.0
             terms = with_cutpoints(plain.terms, count, widening)
             prior = terms.at(terms.start)
             if prior.sd is not None and not prior.flat[0]:
@@ -192,11 +191,6 @@ class Ordinal(RegressionModel):
                 "their cutpoints. Pass classes= without them; or to update later, start with a "
                 "batch that has every class."
             )
-
-
-def _states_intercept(stated: Stated) -> bool:
-    by_name = isinstance(stated.slopes, Mapping) and INTERCEPT in stated.slopes
-    return by_name or stated.intercept is not None
 
 
 def _kept_centring(q: Gaussian, width: int) -> Centring:

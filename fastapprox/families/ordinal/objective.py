@@ -1,6 +1,6 @@
 """An ordinal model's objective, and what leaving an observation out does to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.logistic import LogisticFamily
+from fastapprox.families.ordinal.cutpoint_prior import log_normaliser
 from fastapprox.families.ordinal.design import Factors
 from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, between, centred_rows
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
+from fastapprox.priors.prior import Prior
 
 
 def marginal_cutpoints(weights: Array) -> Array:
@@ -35,6 +37,20 @@ class OrdinalRegression(Regression):
     def observations(self) -> Likelihood:
         """The user's rows."""
         return self.observed
+
+    def under(self, terms: Prior) -> Regression:
+        """With this prior. The likelihood's constant holds the cutpoints' normaliser."""
+        other = super().under(terms)
+        assert self.prior.sd is not None
+        assert other.prior.sd is not None
+        if other.prior.sd[0] == self.prior.sd[0]:
+            return other
+        old, new = (
+            log_normaliser(self.factors.count, float(sd), self.factors.concentration)
+            for sd in (self.prior.sd[0], other.prior.sd[0])
+        )
+        constant = self.likelihood.constant + new - old
+        return replace(other, likelihood=replace(self.likelihood, constant=constant))
 
     def _with_intercepts(self, theta: Array) -> Array:
         of, shift = self.observed, 0.0

@@ -42,6 +42,13 @@ class Stated(NamedTuple):
     intercept: Any
     groups: Any
 
+    @property
+    def default_intercept(self) -> bool:
+        """Whether the intercept, if there is one, is left with the default prior."""
+        if self.intercept is not None or isinstance(self.slopes, Flat | Gaussian):
+            return False
+        return not (isinstance(self.slopes, Mapping) and INTERCEPT in self.slopes)
+
     def check(self, intercept: bool, grouped: bool) -> None:
         """Raise for a prior of the wrong kind, or one that has nothing to apply to."""
         listed = f"None, {ON_BLOCK}, a dictionary of those, or a Gaussian"

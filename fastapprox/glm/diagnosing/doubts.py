@@ -31,7 +31,8 @@ def crowded(objective: Regression) -> str | None:
 def _shrunk_by_default(objective: Regression, fit: Fit) -> str | None:
     """A warning, if the default prior has moved an estimate by over an sd.
 
-    To first order, taking that prior away would move the mean by Σ times its gradient there.
+    That is left where the prior could not be widened, as with few events. To first order, taking
+    it away would move the mean by Σ times its gradient there.
     """
     defaults, n = objective.terms.defaults, objective.rows.n
     if not 0 < len(defaults) < min(n, max(_FEW_COLUMNS, n / _ROWS_FOR_A_COLUMN)):

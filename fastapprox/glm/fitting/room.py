@@ -1,0 +1,222 @@
+"""More room in the default prior, for effects that are larger than it expects and that data pin.
+
+No fixed width serves both a steep boundary, which needs a wide prior, and separated classes, whose
+Gaussian a wide prior ruins. A pilot fit under a vast prior tells them apart. A coefficient that the
+data pin stays many sds from zero there, while a separated one's sd outgrows its estimate. Only the
+first kind is given room, so a level without events keeps its prior beside a steep slope.
+
+All this is done in the coordinates in which the default prior is standard normal. They are free of
+the variables' origins and units.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._arguments import lazy_rng
+from fastapprox._errors import FitError
+from fastapprox._types import Array
+from fastapprox.gaussian.exchangeable import uncoupled
+from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
+from fastapprox.glm.mean_field.route import fit_any_size
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.kernels.default_prior import PLENTY
+from fastapprox.priors.known import FixedCorrelated
+from fastapprox.priors.terms import Fixed
+
+_MOST_PULL = 0.2  # posterior sds by which the prior may move what the data pin
+_PINNED = 3.0  # posterior sds from the prior's mean; one more earns the room in full
+_FREED = 1.0  # likewise, for a pilot to free it: shrinking can hide that the data pin it
+_MARGIN = 0.75  # by which a user's fit must clear a pilot's limits, since their methods differ
+# A pinned coordinate u has an sd under |u| / _PINNED, so it pulls by under u² / _PINNED.
+_LEAST_SQUARES = _MARGIN * _MOST_PULL * _PINNED
+_MOST_COEFFICIENTS = 1024
+_MOST_PILOTS = 4
+_VAST = 1e3, 1e7  # limits on a pilot's factor, which must grow with the rows to outrun separation
+
+
+def _pilot(objective: Regression) -> Fit | None:
+    try:
+        fit = fit_any_size(objective, "laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
+    except FitError:
+        return None
+    return fit if fit.converged else None
+
+
+@dataclass(frozen=True, eq=False)
+class Room:
+    """A default prior that may have to widen.
+
+    Attributes
+    ----------
+    objective : Regression
+        Under the prior as it was built.
+    intercepts : int
+        How many of one linear predictor's first coefficients have the default intercept's prior.
+    plenty : float
+        From 0, at half of `PLENTY` events for each coefficient, to 1.
+    """
+
+    objective: Regression
+    intercepts: int
+    plenty: float
+
+    @classmethod
+    def of(cls, objective: Regression, default_intercept: bool) -> "Room | None":
+        """None, unless events are plenty and some coefficient has a default prior."""
+        terms = objective.terms
+        intercepts = objective.rows.p - objective.width if default_intercept else 0
+        if not 0 < objective.predictors * (intercepts + len(terms.defaults)) <= _MOST_COEFFICIENTS:
+            return None
+        likelihood = objective.observations
+        events = likelihood.total * likelihood.family.noise.events(likelihood.share)
+        slopes = objective.predictors * max(objective.width - objective.levels, 1)
+        plenty = min(2 * events / slopes / PLENTY - 1, 1.0)
+        return cls(objective, intercepts, plenty) if plenty > 0 and not terms.spiked else None
+
+    def may_be_needed(self, fit: Fit) -> bool:
+        """False if this fit, by any method, shows that `widened` would change nothing."""
+        if not fit.converged:
+            return True
+        prior = self.objective.prior
+        gap = fit.mean - prior.mean
+        gradient = prior.precision.times(gap)
+        if gap @ gradient < _LEAST_SQUARES:  # the quickest test, which counts stated priors too
+            return False
+        squares = (gap * gradient).reshape(self.objective.predictors, -1)
+        slopes = squares.take(self.objective.terms.defaults, 1).sum()
+        if slopes + squares[:, : self.intercepts].sum() < _LEAST_SQUARES:
+            return False
+        if fit.form.name in ("diagonal", "kronecker"):  # whose sds may be far too small
+            return True
+        return self._nears_limits(fit, _MARGIN**2)
+
+    def widened(self) -> Regression:
+        """The objective under the prior that these data need. No user's setting bears on it."""
+        fit = _pilot(self.objective)
+        if fit is None or not (self.may_be_needed(fit) and self._nears_limits(fit, _MARGIN)):
+            return self.objective
+
+        # A coefficient may show as pinned only once the others are free to grow.
+        vast = float(np.clip(self.objective.observations.total, *_VAST))
+        freed = np.zeros(len(self._positions), bool)
+        distances = self._distances(fit)
+        for _ in range(_MOST_PILOTS):
+            if freed[distances > _FREED].all():
+                break
+            freed |= distances > _FREED
+            fit = _pilot(self._scaled(np.where(freed, vast, 1.0)))
+            if fit is None:
+                return self.objective
+            distances = self._distances(fit)
+
+        # The pull falls as the square of the factor, so the more it was, the less is left.
+        pinned = np.clip(distances - _PINNED, 0, 1)
+        factor = min(self._pull(fit, pinned) / _MOST_PULL, vast)
+        if factor <= 1:
+            return self.objective
+        return self._scaled(factor ** (self.plenty * pinned))
+
+    def _nears_limits(self, fit: Fit, share: float) -> bool:
+        """Whether the prior pulls on what the data pin, with this share of both limits."""
+        limit = share * _MOST_PULL
+        if self._pull(fit, np.ones(len(self._positions))) < limit:
+            return False
+        return self._pull(fit, self._distances(fit) > share * _PINNED) >= limit
+
+    @cached_property
+    def _independent(self) -> Array:
+        """The places in the prior's first term of the coefficients whose prior is the default."""
+        terms = self.objective.terms
+        default = np.zeros(self.objective.rows.p, bool)
+        default[: self.intercepts] = True
+        default[terms.defaults] = True
+        return default[terms.terms[0].positions].nonzero()[0]
+
+    @cached_property
+    def _tied(self) -> FixedCorrelated | None:
+        """The term of the default slopes that correlate."""
+        terms = self.objective.terms
+        for term in terms.terms:
+            if isinstance(term, FixedCorrelated) and term.positions[0] in terms.defaults:
+                return term
+        return None
+
+    @cached_property
+    def _positions(self) -> Array:
+        """Those of the independent coefficients, and then of the tied ones."""
+        independent = self.objective.terms.terms[0].positions[self._independent]
+        return np.append(independent, self._tied.positions) if self._tied else independent
+
+    @cached_property
+    def _whitener(self) -> Array:
+        """From the coefficients at `_positions` to standard normal coordinates."""
+        assert self.objective.prior.sd is not None
+        whitener = np.diag(1 / self.objective.prior.sd[self._positions])
+        if self._tied:
+            assert isinstance(self._tied.block, Factored)
+            count = len(self._independent)
+            tied = whitener[count:, count:]
+            np.fill_diagonal(tied, 0)
+            rows, columns, values = entries_of(self._tied.block.whitener)
+            tied[rows, columns] = values
+        return whitener
+
+    def _coordinates(self, fit: Fit) -> Array:
+        """The fit's mean in those coordinates, with a row for each linear predictor."""
+        gap = (fit.mean - self.objective.prior.mean).reshape(self.objective.predictors, -1)
+        return gap[:, self._positions] @ self._whitener.T
+
+    def _variance(self, fit: Fit, contrasts: Array) -> float:
+        """That of a sum of the coefficients at `_positions`, with a row for each predictor."""
+        whole = np.zeros((self.objective.predictors, self.objective.rows.p))
+        whole[:, self._positions] = contrasts
+        return max(float(whole.ravel() @ fit.form.solve(whole.ravel())), 0.0)
+
+    def _pull(self, fit: Fit, weights: Array) -> float:
+        """The most posterior sds by which the prior on the weighted coordinates moves anything.
+
+        To first order, taking that prior away would move the mean by Σ times its gradient.
+        """
+        gradient = self._coordinates(fit) * weights @ self._whitener
+        if (predictors := self.objective.predictors) > 1:
+            gradient = uncoupled(gradient.ravel(), predictors).reshape(predictors, -1)
+        return math.sqrt(self._variance(fit, gradient))
+
+    def _distances(self, fit: Fit) -> Array:
+        """Each coordinate's distance from zero, in posterior sds.
+
+        Classes share a column's prior, so the least certain one speaks for them all.
+        """
+        predictors = self.objective.predictors
+        variances = fit.form.variances().reshape(predictors, -1)[:, self._positions]
+        variances = variances * self._whitener.diagonal() ** 2
+        for j in range(len(self._independent), len(self._positions)):
+            for k, unit in enumerate(np.eye(predictors)):
+                variances[k, j] = self._variance(fit, np.outer(unit, self._whitener[j]))
+        return np.abs(self._coordinates(fit)).max(0) / np.sqrt(variances.max(0))
+
+    def _scaled(self, factors: Array) -> Regression:
+        """The objective with each coordinate's prior sd times its factor."""
+        first, *others = self.objective.terms.terms
+        assert isinstance(first, Fixed)
+        count = len(self._independent)
+        sd = first.sd.copy()
+        sd[self._independent] *= factors[:count]
+        if self.intercepts:  # cutpoints share one prior
+            sd[: self.intercepts] = sd[: self.intercepts].max()
+        if tied := self._tied:
+            assert isinstance(tied.block, Factored)
+            whitener = self._whitener[count:, count:] / factors[count:, None]
+            block = Factored(
+                square_matrix(len(whitener), *entries_of(whitener)),
+                np.linalg.norm(np.linalg.inv(whitener), axis=1),
+                tied.block.log_det_whitener - float(np.log(factors[count:]).sum()),
+            )
+            others = [replace(tied, block=block) if term is tied else term for term in others]
+        terms = replace(self.objective.terms, terms=(replace(first, sd=sd), *others))
+        return self.objective.under(terms)
