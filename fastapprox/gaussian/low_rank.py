@@ -166,8 +166,16 @@ def principal_moves(form: Form, positions: Array) -> Array:
     return triangular_solve(root, True, columns.T).T
 
 
-def with_marginal(form: Form, positions: Array, covariance: Array) -> Form:
-    """The form in which these coefficients have this covariance, and the rest follow as before."""
+def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array) -> Form:
+    """The form in which these coefficients have this covariance, plus spread spreadᵀ.
+
+    Before that is added, the other coefficients follow these as they did.
+    """
+    middle = np.eye(len(positions) + spread.shape[1])
+    if not len(positions):
+        return updated(form, spread, middle)
     moves = principal_moves(form, positions)
     whiten = np.linalg.inv(moves[positions])
-    return updated(form, moves, whiten @ covariance @ whiten.T - np.eye(len(positions)))
+    own = slice(len(positions))
+    middle[own, own] = whiten @ covariance @ whiten.T - middle[own, own]
+    return updated(form, np.hstack([moves, spread]), middle)

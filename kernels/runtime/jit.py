@@ -125,12 +125,6 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(**options, **_OPTIONS)(function)
 
 
-def routine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call, and that is too long to inline at each call."""
-    compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    return _cached(compiled, function, sources_digest(function.__module__))
-
-
 def portable(function: F) -> F:
     """Leave a function as Python for Python's callers, and compile it for kernels that call it."""
     return register_jitable(**_OPTIONS)(function)

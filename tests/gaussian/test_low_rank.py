@@ -30,6 +30,6 @@ def test_every_operation_is_that_of_the_sum():
 
 def test_a_new_marginal_leaves_the_others_conditional_alone():
     marginal, rest = np.array([[2.0, 1], [1, 30]]), [1, 2, 4, 5]
-    form = with_marginal(BASE, np.array([0, 3]), marginal)
+    form = with_marginal(BASE, np.array([0, 3]), marginal, np.empty((6, 0)))
     assert_allclose(form.solve(np.eye(6))[np.ix_([0, 3], [0, 3])], marginal)
     assert_allclose(form.times(np.eye(6))[rest], np.linalg.inv(COV)[rest])

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.form import LOG_2PI, Form
-from fastapprox.gaussian.low_rank import principal_moves, updated
+from fastapprox.gaussian.form import LOG_2PI
+from fastapprox.gaussian.low_rank import with_marginal
 from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
@@ -56,18 +56,6 @@ def _moments(mixture: Mixture, axes: Axes) -> tuple[Array, Array, Array]:
     return mean, within, between
 
 
-def _with_moments(form: Form, matched: Array, within: Array, between: Array) -> Form:
-    """The form with the covariance ``within`` for the ``matched``, plus between betweenᵀ."""
-    middle = np.eye(len(matched) + between.shape[1])
-    if len(matched):
-        moves = principal_moves(form, matched)
-        whiten = np.linalg.inv(moves[matched])
-        own = slice(len(matched))
-        middle[own, own] = whiten @ within @ whiten.T - middle[own, own]
-        between = np.hstack([moves, between])
-    return updated(form, between, middle)
-
-
 def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array]:
     """The mixture over these axes as one Gaussian, and equally weighted draws of θ as rows."""
     evidence = components.evidence
@@ -100,7 +88,7 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array]:
     averaged = replace(
         fit,
         mean=mean,
-        form=_with_moments(fit.form, components.matched, within, between),
+        form=with_marginal(fit.form, components.matched, within, between),
         log_evidence=mixture.log_integral + axes.log_volume + narrow.sum() * LOG_2PI / 2,
         converged=bool(centre.converged and failed < 0.01),
         inclusion=inclusion,
