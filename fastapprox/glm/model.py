@@ -21,6 +21,7 @@ from fastapprox.glm.building.columns import centring_for, checked_columns
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import draws_by_name, new_levels
+from fastapprox.glm.building.pooling import Pooling, RowMoments
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
 from fastapprox.glm.building.relearning import (
     Relearning,
@@ -70,6 +71,7 @@ class RegressionModel(Model):
     _objective: Regression
     _link: Link
     _relearning: Relearning | None = None
+    _earlier_moments: RowMoments | None = None
     _predictor: RegressionPredictor
     _hyper = Hyper()  # an earlier posterior's
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
@@ -243,7 +245,16 @@ class RegressionModel(Model):
         self._hyper = update.hyper
         self._first = update.first
         self._relearning = update.relearning
+        self._earlier_moments = update.moments
         return update.prior
+
+    @cached_property
+    def _pooling(self) -> Pooling | None:
+        """For a linear update that weighs the earlier rows again, as it learns the noise sd."""
+        if not (self._earlier_moments and self._first and self._objective.likelihood.dispersion):
+            return None
+        with_noise = partial(self._with_dispersion, prior=None, vectors={})
+        return Pooling(self._objective, self._earlier_moments, self._first, with_noise)
 
     @cached_property
     def _room(self) -> Room | None:
@@ -275,7 +286,11 @@ class RegressionModel(Model):
 
     def _fit(self, method: str, settings: Settings) -> Fit:
         predictor = self._predictor
-        if self._relearning and settings.covariance in ("auto", "full") and not settings.draws:
+        is_full = settings.covariance in ("auto", "full") and not settings.draws
+        if self._pooling and is_full:
+            objective, fit = self._pooling.fitted(method, settings)
+            predictor = replace(predictor, moments=self._pooling.moments)
+        elif self._relearning and is_full:
             objective = self._learning_sds
             fit = fit_regression(objective, method, settings)
             unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
@@ -305,15 +320,22 @@ class RegressionModel(Model):
         return self._relearning.learning(self._objective)
 
     def _holding_sds(self, q: object) -> Regression:
-        """The objective; in an update, with the group sds where the fit ``q`` found them."""
+        """The objective; in an update, with its prior at the sds that the fit ``q`` found."""
         self._settle_prior()
         hyper = getattr(q, "hyper", None)
+        if self._pooling and hyper and hyper.names[-1] == "noise_sd":
+            return self._pooling.given(hyper.mean[-1])
         if not (self._relearning and hyper):
             return self._objective
         return replace(self._objective, prior=holding(self._learning_sds, hyper))
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
-        return self._first or as_first(self._objective, fit.prior, self._predictor.groups)
+        if self._pooling and cast(RegressionPredictor, fit.predictor).moments:
+            return self._pooling.first_prior
+        stated = self._link.stated
+        is_default = stated.slopes is None and stated.intercept is None
+        groups = self._predictor.groups
+        return self._first or as_first(self._objective, fit.prior, groups, is_default)
 
     @property
     def _rough_method(self) -> str:
@@ -322,7 +344,7 @@ class RegressionModel(Model):
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         self._objective.terms.refuse_spikes("fa.mcmc or fa.check")
-        objective = self._holding_sds(q)
+        objective = self._pooling.whole if self._pooling else self._holding_sds(q)
         hyper = getattr(q, "hyper", None)
         if objective.integrates:
             names = [each.name for each in objective.hyperparameters]

@@ -1,13 +1,14 @@
 """The prior with which a chain of updates began, and to which forgetting returns."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.gaussian import Gaussian
 
 
@@ -25,6 +26,8 @@ class FirstPrior:
         How many each group term had then.
     blocks : tuple
         The positions and the precision of each set of fixed effects that correlate.
+    unit : float or None
+        The unit of the linear predictor, if the prior is the default and so all in that unit.
     """
 
     mean: Array
@@ -32,12 +35,20 @@ class FirstPrior:
     centring: Centring = field(default_factory=Centring)
     levels: tuple[int, ...] = ()
     blocks: Blocks = ()
+    unit: float | None = None
 
     def scaled(self, positions: Array, factors: Array) -> "FirstPrior":
         """With these independent coefficients' means and sds times ``factors``."""
         whole = np.ones(len(self.sd))
         whole[positions] = factors
         return replace(self, mean=whole * self.mean, sd=whole * self.sd)
+
+    def in_unit(self, unit: float) -> "FirstPrior":
+        """The default prior with its sds in another unit."""
+        assert self.unit is not None
+        factor = unit / self.unit
+        blocks = tuple((at, cast(Factored, block).widened(factor)) for at, block in self.blocks)
+        return replace(self, sd=factor * self.sd, blocks=blocks, unit=unit)
 
 
 def first_of(prior: Any) -> FirstPrior | Gaussian | None:

@@ -23,6 +23,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.pooling import RowMoments
 from fastapprox.glm.building.relearning import GivenSds
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.predicting.predictor import RegressionPredictor
@@ -117,6 +118,8 @@ def _posterior_is_sound(post: Any) -> bool:
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
         if predictor.given_sds:
             fits = fits and predictor.given_sds.distribution.dim == dim
+        if predictor.moments:
+            fits = fits and predictor.moments.root.shape == (dim + 1, dim + 1)
         if isinstance(post.prior, Normal | SpikeSlab):
             fits = fits and np.size(post.prior.sd) in (1, predictor.width)
     else:
@@ -225,6 +228,7 @@ _REGRESSION = {
     "arguments": Added(OneOf("row_arguments"), RowArguments()),
     "uninformed": Added(OneOf("uninformed"), ALL_INFORMED),
     "given_sds": Added(Maybe(OneOf("given_sds")), None),
+    "moments": Added(Maybe(OneOf("row_moments")), None),
 }
 
 RECORDS = {
@@ -261,6 +265,9 @@ RECORDS = {
         {"names": TEXTS, "mode": VECTOR, "draws": MATRIX, "confidence": Added(Maybe(MATRIX))},
         _hyper,
         lambda hyper: {"draws": hyper._draws._points.T, "confidence": hyper._confidence},
+    ),
+    "row_moments": Record(
+        RowMoments, {"root": MATRIX, "weight": REAL}, sound=lambda moments: moments.weight > 0
     ),
     "student": Record(Student, {"freedom": REAL, "inflation": REAL}, sound=lambda t: min(t) > 0),
     "row_arguments": Record(
@@ -313,11 +320,13 @@ RECORDS = {
             "centring": CENTRING,
             "levels": Many(INTEGER),
             "blocks": BLOCKS,
+            "unit": Added(Maybe(REAL), None),
         },
         sound=lambda first: (
             len(first.mean) == len(first.sd)
             and centring_fits(first.centring, len(first.sd))
             and blocks_fit(first.blocks, len(first.sd))
+            and (first.unit is None or first.unit > 0)
         ),
     ),
     "spike_slab": Record(

@@ -17,7 +17,9 @@ from fastapprox.priors.stated import Normal
 from fastapprox.tabular.groups import GroupTerm
 
 
-def as_first(objective: Regression, used: object, groups: Sequence[GroupTerm]) -> FirstPrior | None:
+def as_first(
+    objective: Regression, used: object, groups: Sequence[GroupTerm], is_default: bool
+) -> FirstPrior | None:
     """The prior that a model states, where ``used`` has the slopes' sds as a fit learned them."""
     prior, rows = objective.prior, objective.rows
     if prior.sd is None or objective.terms.spiked:
@@ -27,7 +29,8 @@ def as_first(objective: Regression, used: object, groups: Sequence[GroupTerm]) -
         sd[rows.p - objective.width :] = used.sd
     levels = tuple(len(term.levels) for term in groups)
     fixed = tuple(block for block in prior.blocks if block[0][-1] < rows.p - objective.levels)
-    return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels, fixed)
+    unit = objective.likelihood.unit if is_default else None
+    return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels, fixed, unit)
 
 
 def with_levels(

@@ -8,8 +8,11 @@ from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.groups import NewLevel, with_new_levels
+from fastapprox.glm.building.pooling import RowMoments, moments_behind
 from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
@@ -18,6 +21,8 @@ from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import SpikeSlab
+
+_LEAST_FREEDOM = 3  # of the residuals, with which rows can stand alone for the noise's posterior
 
 
 class Update(NamedTuple):
@@ -35,6 +40,8 @@ class Update(NamedTuple):
         The prior with which the chain of updates began.
     relearning : Relearning or None
         If the group sds can go on being learned.
+    moments : RowMoments or None
+        Of the earlier rows, if they can be weighed again by a new noise sd.
     """
 
     prior: GaussianPrior
@@ -43,6 +50,7 @@ class Update(NamedTuple):
     hyper: Hyper
     first: FirstPrior | Gaussian | None
     relearning: Relearning | None
+    moments: RowMoments | None
 
 
 def earlier_predictor(prior: object) -> RegressionPredictor | None:
@@ -77,13 +85,13 @@ def update_from(
         return earlier.constants.after(columns, gaussian, None, before, now.predictors)[1]
 
     first = first_of(q)
+    kept = cast(Any, q)._record.kept if earlier_predictor(q) else 1.0
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
         values = dict(zip(given.names, given.values[:, None], strict=True))
         levels = levels_at(earlier.groups, earlier.unseen, values)
         first = without_learned_levels(first, earlier.groups, values)
         prior = unforgotten = as_prior(rescaled(given.distribution), levels)
-        kept = cast(Any, q)._record.kept
         if kept < 1:
             start = replace(earlier, unseen=levels).first_gaussian(first)
             prior = as_prior(rescaled(blended(given.distribution, start, kept)), levels)
@@ -92,7 +100,32 @@ def update_from(
     constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
     reported = Gaussian._of(q._theta, q._form, q._centring)
     predictor = replace(now, constants=constants, unseen=earlier.unseen)
-    return Update(as_prior(q, earlier.unseen), reported, predictor, hyper, first, relearning)
+    moments = None
+    if now.family.quadratic and first and "noise_sd" in hyper.names:
+        moments = _earlier_moments(q, first, earlier, hyper, kept)
+    prior = as_prior(q, earlier.unseen)
+    return Update(prior, reported, predictor, hyper, first, relearning, moments)
+
+
+def _earlier_moments(
+    q: Gaussian,
+    first: FirstPrior | Gaussian,
+    earlier: RegressionPredictor,
+    hyper: Hyper,
+    kept: float,
+) -> RowMoments | None:
+    """Those of the rows behind a linear posterior, if it is dense and they are enough."""
+    form = q._form
+    while isinstance(form, LowRank):
+        form = form.base
+    if earlier.groups or not isinstance(form, Dense):
+        return None
+    if earlier.moments:
+        moments = earlier.moments.lightened(kept)
+    else:
+        freedom = kept * (earlier.freedom or 0)
+        moments = moments_behind(q, first, hyper, earlier.intercept, freedom)
+    return moments if moments.weight > q.dim + _LEAST_FREEDOM else None
 
 
 def _before_new_levels(q: Gaussian, names: Names) -> Names:

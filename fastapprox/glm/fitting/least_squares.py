@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 from scipy.linalg.lapack import dpstrf
 
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import read_block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.local import LocalRows
@@ -50,8 +50,8 @@ def _root(products: Array) -> Array:
     return np.triu(upper)[:, np.argsort(pivots)] * scale
 
 
-def _moments(objective: Regression) -> tuple[Array, Array]:
-    """A point, and the weighted products of the design's columns and the residuals there."""
+def root_of_moments(objective: Regression) -> tuple[Array, Array]:
+    """A point, and a root of the weighted products of the columns and the residuals there."""
     likelihood, theta, gram = objective.likelihood, objective.baseline(), Gram(objective.rows.d, 1)
     loss, gradient, _, sums = likelihood.evaluate(theta, gram=gram)
     products = linalg.mirror(gram.matrix(sums, objective.rows))
@@ -59,7 +59,23 @@ def _moments(objective: Regression) -> tuple[Array, Array]:
     step = -cho_solve(cho_factor(ridged, check_finite=False), gradient, check_finite=False)
     if loss + gradient @ step / 2 < _CANCELLED * loss:
         loss, gradient, *_ = likelihood.evaluate(theta := theta + step)
-    return theta, np.block([[products, -gradient[:, None]], [-gradient, 2 * loss]])
+    products = np.block([[products, -gradient[:, None]], [-gradient, 2 * loss]])
+    return theta, _root(products) / math.sqrt(likelihood.family.loss_scale)
+
+
+def rows_with_moments(
+    root: Array, total: float, intercept: bool
+) -> tuple[LocalRows, Array, PerRow]:
+    """Rows of this ``total`` weight, their table with the last column of ``root``, and weights."""
+    count = len(root)
+    table = root * math.sqrt(count / total)
+    if intercept:  # a reflection keeps the products, and makes the first column all ones
+        sign = -math.copysign(1, table[:, 0].sum())
+        normal = table[:, 0] - sign
+        table = sign * (table - np.outer(normal, normal @ table * (2 / (normal @ normal))))
+        table[:, 0] = 1
+    rows = LocalRows(read_block(np.ascontiguousarray(table[:, intercept:-1])), intercept)
+    return rows, table, rows.place(np.full(count, total / count))
 
 
 def is_worth_condensing(objective: Regression) -> bool:
@@ -79,22 +95,11 @@ def condensed(objective: Regression) -> Regression:
     if not is_worth_condensing(objective):
         return objective
     likelihood = objective.likelihood
-    rows = objective.rows
-    count = rows.p + 1
-    theta, products = _moments(objective)
-    precision = likelihood.family.loss_scale
-    table = _root(products) * math.sqrt(count / (likelihood.total * precision))
-    if rows.intercept:  # a reflection keeps the products, and makes the first column all ones
-        sign = -math.copysign(1, table[:, 0].sum())
-        normal = table[:, 0] - sign
-        table = sign * (table - np.outer(normal, normal @ table * (2 / (normal @ normal))))
-        table[:, 0] = 1
-    X = np.ascontiguousarray(table[:, rows.intercept : -1])
-    few = LocalRows(read_block(X), rows.intercept)
+    theta, table = root_of_moments(objective)
+    few, table, frequencies = rows_with_moments(table, likelihood.total, objective.rows.intercept)
     y = table[:, :-1] @ theta + table[:, -1]
     if likelihood.data.y.ndim == 2:  # the rows have known sds, and the few get their average
-        y = np.column_stack([y, np.full(count, precision**-0.5)])
-    frequencies = few.place(np.full(count, likelihood.total / count))
+        y = np.column_stack([y, np.full(len(y), likelihood.family.loss_scale**-0.5)])
     data = Responses(few.place(y), frequencies)
     likelihood = replace(likelihood, rows=few, data=data, frequencies=frequencies)
     return replace(objective, likelihood=likelihood, density=None)

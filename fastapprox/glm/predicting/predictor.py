@@ -31,6 +31,7 @@ from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.first_prior import with_levels
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.pooling import RowMoments
 from fastapprox.glm.building.relearning import GivenSds
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
@@ -81,6 +82,8 @@ class RegressionPredictor(Predictor):
     uninformed : Uninformed
     given_sds : GivenSds or None
         What an update needs to go on learning the group sds.
+    moments : RowMoments or None
+        Of all the rows so far, if a linear update pooled them.
     """
 
     noun = "coefficient"
@@ -99,6 +102,7 @@ class RegressionPredictor(Predictor):
     arguments: RowArguments = Predictor.arguments
     uninformed: Uninformed = ALL_INFORMED
     given_sds: GivenSds | None = None
+    moments: RowMoments | None = None
 
     def __post_init__(self) -> None:
         family = self.family
