@@ -42,5 +42,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-%: pyproject.toml setup.py | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@

@@ -53,7 +53,9 @@ def test_maximum_likelihood(trial, name):
     assert ours.error < harness.ACCURACY
     peer = None
     if trial.peers:
-        peer = harness.fastest(mixed_models.solvers(case), error, patience=120)
+        # There GPBoost's iterative method comes no nearer at any tolerance.
+        accuracy = 0.1 if name == "crossed" else harness.ACCURACY
+        peer = harness.fastest(mixed_models.solvers(case), error, accuracy=accuracy, patience=120)
     trial.versus(f"{name}, {case.shape}", ours, peer, CASES[name][2], table="groups")
 
 
