@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -250,7 +251,9 @@ def test_random_factors_of_version_1_load_as_group_terms():
 
 def test_a_file_of_version_2_keeps_its_terms(data):
     post = fa.load(Path(__file__).parents[1] / "saving" / "version2" / "groups.npz")
-    assert post._predictor.encoding == learn("x + offset(log(z)) + (x||g) + (1|g:f)", data)
+    learned = learn("x + offset(log(z)) + (x||g) + (1|g:f)", data)
+    random = tuple(replace(term, utc=True) for term in learned.random)  # as version 2 held times
+    assert post._predictor.encoding == replace(learned, random=random)
 
 
 @pytest.mark.parametrize("term", ["(1 | wait)", "(1 | wait:site)", "C(wait)"])

@@ -284,6 +284,18 @@ def _is_vague(objective: Regression, fit: Fit, variance: float, noise_error: flo
     return bool(fit.hyper.sd[-1] > noise_error * fit.hyper.mean[-1])
 
 
+def _is_plainly_narrower(objective: Regression, fit: Fit, variance: float) -> bool:
+    """A test by the coefficients' variances alone, which spares ordinary fits any pass."""
+    rows = objective.rows
+    at_extremes = fit.form.variances() * objective.extent**2
+    if at_extremes.max() >= 5 * variance:
+        return False
+    # A vague direction must then move a fifth of the rows or more, and so their mean.
+    if rows.intercept and at_extremes[:: rows.p].max() < variance / 10:
+        return True
+    return bool(at_extremes.sum() < variance)
+
+
 def _is_wider(objective: Regression, fit: Fit, variance: float) -> bool:
     """Whether one sd in some direction moves the linear predictors by more than this mean square.
 
@@ -293,10 +305,8 @@ def _is_wider(objective: Regression, fit: Fit, variance: float) -> bool:
     """
     if fit.form.name == "implicit":  # each step would cost as much as the fit's search
         return False
-    if objective.dim <= _FEW_COEFFICIENTS:
-        at_extremes = fit.form.variances() * objective.extent**2  # far more than in a typical row
-        if at_extremes.max() < variance and at_extremes.sum() < 10 * variance:
-            return False
+    if objective.dim <= _FEW_COEFFICIENTS and _is_plainly_narrower(objective, fit, variance):
+        return False
     direction = _between(objective, fit).from_user(fit.mean)
     if not direction.any():
         direction = np.ones(objective.dim)
@@ -306,6 +316,6 @@ def _is_wider(objective: Regression, fit: Fit, variance: float) -> bool:
         direction = _covariance_times(objective, fit, gradient)
         if direction @ gradient > variance * square:
             return True
-        if direction @ gradient <= variance * square / 50:  # too far below for more steps to matter
+        if direction @ gradient <= variance * square / 10:  # too far below for more steps to matter
             break
     return False
