@@ -22,7 +22,7 @@ from fastapprox.optimize.minimum import Minimiser, NoMinimum, Unbounded
 def laplace(objective: DensityObjective, settings: Settings) -> Fit:
     """The Gaussian at the mode, with the curvature there."""
     settings = with_covariance(settings, objective.dim, AUTO_FULL)
-    start = objective.start() if settings.start is None else settings.start
+    start = settings.start_or(objective.start)
     search = Minimiser(
         objective, start, settings.tol, settings.max_iter, lambda _, step: settings.report(step)
     )
@@ -48,7 +48,7 @@ def with_covariance(settings: Settings, dim: int, largest_full: int) -> Settings
 
 def _first_gaussian(objective: DensityObjective, settings: Settings) -> tuple[Array, Form]:
     """Where VI begins: Laplace's Gaussian, unless there is none or a plain guess does better."""
-    start = objective.start() if settings.start is None else settings.start
+    start = settings.start_or(objective.start)
     full = settings.covariance == "full"
 
     def guess(mean: Array) -> tuple[Array, Dense | Diagonal]:

@@ -51,3 +51,7 @@ class Settings:
     def rng(self) -> np.random.Generator:
         """The fit's one source of draws."""
         return self.generator()
+
+    def start_or(self, default: Callable[[], Array]) -> Array:
+        """The start that was given, or else the one that ``default`` computes."""
+        return default() if self.start is None else self.start

@@ -131,7 +131,7 @@ def _mode(objective: CurveObjective, settings: Settings) -> tuple[Linearised, Ar
     which maximises the evidence. Under a prior it moves the mode, so the two take turns.
     """
     prior, n = objective.prior, len(objective.y)
-    theta = objective.start() if settings.start is None else settings.start
+    theta = settings.start_or(objective.start)
     theta = theta.clip(*objective.function.box)
     if settings.start is not None and not np.isfinite(objective.function(theta)).all():
         raise ValueError("f is not finite at start. Choose another start.")

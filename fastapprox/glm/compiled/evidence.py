@@ -12,7 +12,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.compiled.forms import form_of
 from fastapprox.glm.compiled.layout import Layout, Structure
-from fastapprox.glm.compiled.plain import starting_point, swept
+from fastapprox.glm.compiled.plain import swept
 from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence, held_effects
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Warm
@@ -83,7 +83,7 @@ class CompiledEvidence(Evidence):
         """The joint mode, and each part's sites there."""
         parts = self._layout.parts
         positions = self._layout.positions
-        start = starting_point(self.objective, self.settings)
+        start = self.settings.start_or(self.objective.start).copy()
         # What is neither separated nor collinear in one part is not so in all of them.
         for layout in dict.fromkeys([self._layout, self._whole]):
             if mode := _joint_mode(layout.parts[0], self.table.start, start[layout.positions[0]]):

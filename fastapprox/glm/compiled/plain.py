@@ -21,11 +21,6 @@ _MOST_SWEEPS = 60
 _FINER = 100  # than tol, for the mode: a step more costs next to nothing
 
 
-def starting_point(objective: Regression, settings: Settings) -> Array:
-    """The user's start or the model's, in an array that may be overwritten."""
-    return objective.start() if settings.start is None else settings.start.copy()
-
-
 def swept(
     part: Part, values: Array, near: Sites, tol: float, method: str, most: int | None = None
 ) -> tuple[Result, Array]:
@@ -41,7 +36,7 @@ def fit_plain(objective: Regression, structure: Structure, method: str, settings
     (part,) = Layout.whole(objective, structure, plan).parts
     design, link, terms, _ = part
     prior = Prior(np.empty((0, 0)), terms.known_precision, terms.known_mean)
-    start = starting_point(objective, settings)
+    start = settings.start_or(objective.start).copy()
     is_laplace = method == "laplace"
     tol = settings.tol / _FINER if is_laplace else 0.01
     distances = np.empty(min((is_laplace and settings.max_iter) or MOST_STEPS, MOST_STEPS))

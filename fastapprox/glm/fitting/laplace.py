@@ -19,7 +19,7 @@ from fastapprox.inference.settings import Settings
 
 def first_mode(objective: Regression, solver: Solver, settings: Settings) -> tuple[Mode, Form]:
     """The mode, roughly and unreported, as the start of another method."""
-    start = objective.start() if settings.start is None else settings.start
+    start = settings.start_or(objective.start)
     if isinstance(form := settings.start_form, Dense):  # other forms change coordinates
         point = objective.evaluate(start, keep_tau=True)
         return Mode(start, point.loss, point.tau, Steering(Factorisation(form)), True, 0), form
@@ -31,7 +31,7 @@ def laplace(objective: Regression, solver: Solver, settings: Settings, warm: War
     """The Gaussian at the mode, with the curvature there."""
     most, close = settings.max_iter or MOST_STEPS, bool(warm and warm.close)
     search = Search(settings.tol, most, settings.report, close=close)
-    start = objective.start() if settings.start is None else settings.start
+    start = settings.start_or(objective.start)
     mode, form = solver.mode(objective, start, search, warm.factor if warm else None)
     loss = mode.loss - objective.likelihood.log_jacobian(mode.theta)
     converged = mode.converged and form.solved

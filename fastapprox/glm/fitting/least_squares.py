@@ -32,7 +32,8 @@ def least_squares(
     precisions = objective.likelihood.precisions()
     if (inverse := solver.invert(objective, precisions, None, settings.tol)) is None:
         raise failures.singular(objective, objective.prior.mean, None)
-    (form, factor), start = inverse, objective.start() if settings.start is None else settings.start
+    form, factor = inverse
+    start = settings.start_or(objective.start)
     # The rounding of each residual moves the mean by up to this many sds.
     y = response_column(objective.likelihood.data.y)
     rounding = 1e-15 * math.sqrt(objective.rows.sum(lambda y, w: (y * y) @ w, y, precisions))

@@ -127,7 +127,7 @@ class JointEvidence(EvidenceByPasses):
         """At a guess from samples of the rows, which takes no Hessian of all of them."""
         objective = self.objective
         x = self.table.start
-        theta = objective.start() if self.settings.start is None else self.settings.start
+        theta = self.settings.start_or(objective.start)
         theta, steering = self.solver.first_guess(objective, theta)
         if steering is None:
             return self._trial_at(x, theta, None)

@@ -10,14 +10,13 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import fastapprox as fa
-from fastapprox.glm import engine
 from tests.glm.groups.cases import public, simulated
 
 
 @pytest.fixture(params=["compiled", "passes"])
-def route(request, monkeypatch):
+def route(request):
     if request.param == "passes":
-        monkeypatch.setattr(engine, "fit_compiled", lambda *_: None)
+        request.getfixturevalue("by_passes")
 
 
 def test_slopes_on_raw_years_keep_their_spread():
