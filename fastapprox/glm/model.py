@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -19,31 +19,23 @@ from fastapprox.gaussian.student import Student
 from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.columns import centring_for, checked_columns
 from fastapprox.glm.building.constant_columns import ConstantColumns
-from fastapprox.glm.building.first_prior import as_first
-from fastapprox.glm.building.groups import draws_by_name, new_levels
-from fastapprox.glm.building.pooling import Pooling, RowMoments
+from fastapprox.glm.building.groups import new_levels
 from fastapprox.glm.building.prior import Stated, as_used, prior_terms, with_spikes
-from fastapprox.glm.building.relearning import (
-    Relearning,
-    given_sds,
-    holding,
-    levels_at,
-)
+from fastapprox.glm.building.relearning import given_sds
 from fastapprox.glm.building.responses import offset_source, read_batch
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.building.update import (
+    Update,
     check_can_update,
     check_same_coefficients,
     earlier_predictor,
     update_from,
 )
-from fastapprox.glm.engine import fit_regression
-from fastapprox.glm.fitting.room import Room
+from fastapprox.glm.fitters import FirstFit, Fitter, fitter_of_update
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
-from fastapprox.glm.mean_field.route import fit_any_size
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.model import Fit, Model, Objective, Predictor
@@ -70,10 +62,8 @@ class RegressionModel(Model):
     _served: ClassVar = {"laplace": ALL_FORMS, "vi": ALL_FORMS, "ep": ("full",)}
     _objective: Regression
     _link: Link
-    _relearning: Relearning | None = None
-    _earlier_moments: RowMoments | None = None
+    _update: Update | None = None
     _predictor: RegressionPredictor
-    _hyper = Hyper()  # an earlier posterior's
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
     _encoding: Encoding | None = None  # set before __init__ by from_formula
     _order: list[Any] | None = None  # likewise: the labels of an ordered response
@@ -239,65 +229,25 @@ class RegressionModel(Model):
         self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
     ) -> GaussianPrior:
         """Take over what an earlier posterior knows, and return it as the prior."""
-        update = update_from(q, self._predictor, names, centring, columns)
-        self._prior = update.reported
-        self._predictor = update.predictor
-        self._hyper = update.hyper
-        self._first = update.first
-        self._relearning = update.relearning
-        self._earlier_moments = update.moments
-        return update.prior
+        self._update = update_from(q, self._predictor, names, centring, columns)
+        self._predictor = self._update.predictor
+        return self._update.prior
 
     @cached_property
-    def _pooling(self) -> Pooling | None:
-        """For a linear update that weighs the earlier rows again, as it learns the noise sd."""
-        if not (self._earlier_moments and self._first and self._objective.likelihood.dispersion):
-            return None
-        with_noise = partial(self._with_dispersion, prior=None, vectors={})
-        return Pooling(self._objective, self._earlier_moments, self._first, with_noise)
-
-    @cached_property
-    def _room(self) -> Room | None:
-        """None once it is settled how wide the default prior is."""
-        return Room.of(self._objective, self._link.stated.default_intercept)
+    def _fitter(self) -> Fitter:
+        if self._update is None:
+            return FirstFit(self._objective, self._prior, self._link)
+        with_dispersion = partial(self._with_dispersion, prior=None, vectors={})
+        return fitter_of_update(self._objective, self._update, with_dispersion)
 
     def _settle_prior(self) -> None:
-        """Widen the default prior if the data need it. Every use of the prior comes after this."""
-        if room := self._room:
-            with using_threads():
-                objective = room.widened()
-            if objective is not room.objective:
-                self._objective = objective
-                self._prior = as_used(objective.prior, objective.width)
-            self._room = None
-
-    def _fit_and_settle(self, method: str, settings: Settings) -> Fit:
-        """Most fits show by themselves that the prior is wide enough, and so need no pilot."""
-        room = self._room
-        fit = fit_any_size(room.objective if room else self._objective, method, settings)
-        if room is None:
-            return fit
-        if not room.may_be_needed(fit):
-            self._room = None
-        self._settle_prior()
-        if self._objective is room.objective:
-            return fit
-        return fit_any_size(self._objective, method, settings)
+        """Every use of the prior, but a fit, comes after this."""
+        self._objective = self._fitter.settled()
+        self._prior = self._fitter.prior
 
     def _fit(self, method: str, settings: Settings) -> Fit:
-        predictor = self._predictor
-        is_full = settings.covariance in ("auto", "full") and not settings.draws
-        if self._pooling and is_full:
-            objective, fit = self._pooling.fitted(method, settings)
-            predictor = replace(predictor, moments=self._pooling.moments)
-        elif self._relearning and is_full:
-            objective = self._learning_sds
-            fit = fit_regression(objective, method, settings)
-            unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
-            predictor = replace(predictor, unseen=unseen)
-        else:
-            fit = self._fit_and_settle(method, settings)
-            objective = self._objective
+        fit, objective, predictor = self._fitter.fit(method, settings, self._predictor)
+        self._settle_prior()
         fit = self._link.finished(objective, fit)
         if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
             predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
@@ -311,31 +261,10 @@ class RegressionModel(Model):
             # With group effects, a coefficient's degrees of freedom are not the residuals'.
             student = None if self._objective.levels else Student(freedom)
             predictor = replace(predictor, freedom=freedom, student=student)
-        return replace(fit, predictor=predictor, hyper=self._hyper._updated(fit.hyper))
-
-    @cached_property
-    def _learning_sds(self) -> Regression:
-        """An update's objective, with its group sds free. In `_objective` they are held."""
-        assert self._relearning is not None
-        return self._relearning.learning(self._objective)
-
-    def _holding_sds(self, q: object) -> Regression:
-        """The objective; in an update, with its prior at the sds that the fit ``q`` found."""
-        self._settle_prior()
-        hyper = getattr(q, "hyper", None)
-        if self._pooling and hyper and hyper.names[-1] == "noise_sd":
-            return self._pooling.given(hyper.mean[-1])
-        if not (self._relearning and hyper):
-            return self._objective
-        return replace(self._objective, prior=holding(self._learning_sds, hyper))
+        return replace(fit, predictor=predictor, hyper=self._fitter.earlier._updated(fit.hyper))
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
-        if self._pooling and cast(RegressionPredictor, fit.predictor).moments:
-            return self._pooling.first_prior
-        stated = self._link.stated
-        is_default = stated.slopes is None and stated.intercept is None
-        groups = self._predictor.groups
-        return self._first or as_first(self._objective, fit.prior, groups, is_default)
+        return self._fitter.first_prior(fit)
 
     @property
     def _rough_method(self) -> str:
@@ -344,8 +273,9 @@ class RegressionModel(Model):
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         self._objective.terms.refuse_spikes("fa.mcmc or fa.check")
-        objective = self._pooling.whole if self._pooling else self._holding_sds(q)
+        self._settle_prior()
         hyper = getattr(q, "hyper", None)
+        objective = self._fitter.to_sample(hyper)
         if objective.integrates:
             names = [each.name for each in objective.hyperparameters]
             if not hyper or hyper.names[-len(names) :] != names:
@@ -360,13 +290,10 @@ class RegressionModel(Model):
     def _after_sampling(
         self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator
     ) -> tuple[Predictor, Hyper, object]:
-        objective, predictor, prior = self._objective, self._predictor, self._prior
-        if self._relearning:  # the chains held the group sds that ``q`` learned
-            predictor = replace(predictor, unseen=cast(Any, q)._predictor.unseen)
-            hyper = cast(Any, q).hyper._updated(hyper)
-        elif not objective.hyperparameters:
-            hyper = self._hyper
-        elif hyper:
+        objective = self._objective
+        prior = self._prior
+        predictor, hyper = self._fitter.after_sampling(q, hyper, self._predictor)
+        if objective.terms.hyperparameters and hyper:
             values = objective.central_values(hyper)
             prior = as_used(objective.prior_at(values), predictor.width) or prior
         if predictor.groups and isinstance(prior, Normal):
@@ -403,8 +330,10 @@ class RegressionModel(Model):
 
     def _objective_under(self, q: Any) -> Regression:
         """With the hyperparameters that ``q`` found."""
-        objective = self._holding_sds(q)
-        hyper, found = getattr(q, "hyper", None), getattr(q, "prior", None)
+        self._settle_prior()
+        hyper = getattr(q, "hyper", None)
+        found = getattr(q, "prior", None)
+        objective = self._fitter.under(hyper)
         names = [each.name for each in objective.hyperparameters]
         if names and hyper and hyper.names[-len(names) :] == names:
             return objective.at(objective.central_values(hyper))

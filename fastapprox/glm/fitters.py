@@ -1,0 +1,204 @@
+"""How a regression's prior is settled and fitted: in a first fit, and in each kind of update."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, cast
+
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.chain import Link
+from fastapprox.glm.building.first_prior import as_first
+from fastapprox.glm.building.groups import draws_by_name
+from fastapprox.glm.building.pooling import Pooling
+from fastapprox.glm.building.prior import as_used
+from fastapprox.glm.building.relearning import Relearning, holding, levels_at
+from fastapprox.glm.building.update import Update
+from fastapprox.glm.engine import fit_regression
+from fastapprox.glm.fitting.room import Room
+from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.glm.mean_field.route import fit_any_size
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.predicting.predictor import RegressionPredictor
+from fastapprox.inference.model import Fit
+from fastapprox.inference.settings import Settings
+from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.hyper import Hyper
+
+
+class Fitted(NamedTuple):
+    """A fit, the objective of the model's own rows that it stands for, and the predictor."""
+
+    fit: Fit
+    objective: Regression
+    predictor: RegressionPredictor
+
+
+class Fitter:
+    """Fits an objective as it stands. That serves an update which takes a Gaussian as its prior.
+
+    Attributes
+    ----------
+    objective : Regression
+        Under the prior as far as it is settled.
+    prior : object
+        That prior as a result shows it.
+    first : FirstPrior, Gaussian or None
+        The prior with which the chain of updates began.
+    earlier : Hyper
+        What the chain has learned besides the coefficients.
+    """
+
+    def __init__(
+        self,
+        objective: Regression,
+        prior: object,
+        first: FirstPrior | Gaussian | None,
+        earlier: Hyper,
+    ) -> None:
+        self.objective = objective
+        self.prior = prior
+        self.first = first
+        self.earlier = earlier
+
+    def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
+        """Apply a method. ``predictor`` comes back with what the fit adds to it."""
+        return Fitted(fit_any_size(self.objective, method, settings), self.objective, predictor)
+
+    def settled(self) -> Regression:
+        """The objective, for any use but a fit."""
+        return self.objective
+
+    def under(self, hyper: Hyper | None) -> Regression:
+        """The objective, with the earlier rows' Gaussian as it is at these hyperparameters."""
+        return self.settled()
+
+    def to_sample(self, hyper: Hyper | None) -> Regression:
+        """The objective for Markov chains that start from a fit with these hyperparameters."""
+        return self.under(hyper)
+
+    def after_sampling(
+        self, q: Gaussian, drawn: Hyper, predictor: RegressionPredictor
+    ) -> tuple[RegressionPredictor, Hyper]:
+        """The predictor and hyperparameters of chains that started from ``q``."""
+        return predictor, drawn if self.objective.hyperparameters else self.earlier
+
+    def first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+        """The prior to which forgetting takes this fit."""
+        return self.first
+
+
+class FirstFit(Fitter):
+    """Under a stated prior, or under the default one, which may have to widen."""
+
+    def __init__(self, objective: Regression, prior: object, link: Link) -> None:
+        super().__init__(objective, prior, None, Hyper())
+        self._stated = link.stated
+        self._room = Room.of(objective, link.stated.default_intercept)
+
+    def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
+        """Most fits show by themselves that the prior is wide enough, and so need no pilot."""
+        room = self._room
+        fitted = super().fit(method, settings, predictor)
+        if room and not room.may_be_needed(fitted.fit):
+            self._room = None
+        if self.settled() is fitted.objective:
+            return fitted
+        return super().fit(method, settings, predictor)
+
+    def settled(self) -> Regression:
+        """With the default prior widened, if the data need it."""
+        if room := self._room:
+            with using_threads():
+                objective = room.widened()
+            if objective is not room.objective:
+                self.objective = objective
+                self.prior = as_used(objective.prior, objective.width)
+            self._room = None
+        return self.objective
+
+    def first_prior(self, fit: Fit) -> FirstPrior | None:
+        """The model's own, with the sds that the fit learned."""
+        is_default = self._stated.slopes is None and self._stated.intercept is None
+        groups = cast(RegressionPredictor, fit.predictor).groups
+        return as_first(self.objective, fit.prior, groups, is_default)
+
+
+class PooledUpdate(Fitter):
+    """A linear update that weighs the earlier rows again, as it learns the noise sd."""
+
+    def __init__(self, objective: Regression, update: Update, pooling: Pooling) -> None:
+        super().__init__(objective, update.reported, update.first, update.hyper)
+        self._pooling = pooling
+
+    def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
+        """To the moments of all the rows."""
+        if not _is_full(settings):
+            return super().fit(method, settings, predictor)
+        objective, fit = self._pooling.fitted(method, settings)
+        return Fitted(fit, objective, replace(predictor, moments=self._pooling.moments))
+
+    def under(self, hyper: Hyper | None) -> Regression:
+        """With the earlier rows weighed by this noise sd."""
+        if hyper and hyper.names[-1] == "noise_sd":
+            return self._pooling.given(hyper.mean[-1])
+        return self.objective
+
+    def to_sample(self, hyper: Hyper | None) -> Regression:
+        """All the rows, under the first prior."""
+        return self._pooling.whole
+
+    def first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+        """In the unit of all the rows, if the fit pooled them."""
+        if cast(RegressionPredictor, fit.predictor).moments:
+            return self._pooling.first_prior
+        return self.first
+
+
+class RelearningUpdate(Fitter):
+    """An update that goes on learning the group sds. In ``objective`` they are held."""
+
+    def __init__(self, objective: Regression, update: Update, relearning: Relearning) -> None:
+        super().__init__(objective, update.reported, update.first, update.hyper)
+        self._relearning = relearning
+
+    @cached_property
+    def _learning(self) -> Regression:
+        return self._relearning.learning(self.objective)
+
+    def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
+        """With the group sds free."""
+        if not _is_full(settings):
+            return super().fit(method, settings, predictor)
+        fit = fit_regression(self._learning, method, settings)
+        unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
+        return Fitted(fit, self._learning, replace(predictor, unseen=unseen))
+
+    def under(self, hyper: Hyper | None) -> Regression:
+        """With the group sds held at their means."""
+        if not hyper:
+            return self.objective
+        return replace(self.objective, prior=holding(self._learning, hyper))
+
+    def after_sampling(
+        self, q: Gaussian, drawn: Hyper, predictor: RegressionPredictor
+    ) -> tuple[RegressionPredictor, Hyper]:
+        """The chains held the group sds that ``q`` learned."""
+        record = q._record  # type: ignore[attr-defined]
+        return replace(predictor, unseen=record.predictor.unseen), record.hyper._updated(drawn)
+
+
+def _is_full(settings: Settings) -> bool:
+    return settings.covariance in ("auto", "full") and not settings.draws
+
+
+def fitter_of_update(
+    objective: Regression, update: Update, with_dispersion: Callable[[Likelihood], Likelihood]
+) -> Fitter:
+    """``with_dispersion`` gives a likelihood the dispersion that a first fit would learn."""
+    if update.moments and update.first and objective.likelihood.dispersion:
+        pooling = Pooling(objective, update.moments, update.first, with_dispersion)
+        return PooledUpdate(objective, update, pooling)
+    if update.relearning:
+        return RelearningUpdate(objective, update, update.relearning)
+    return Fitter(objective, update.reported, update.first, update.hyper)
