@@ -88,7 +88,7 @@ def as_real(value: Any, name: str) -> Array:
 
 def refuse_where(bad: PerRow, values: PerRow, name: str, remedy: str) -> None:
     """Raise, naming the first row and its value, if ``bad`` holds anywhere."""
-    if bad.any():
+    if np.count_nonzero(bad):
         row = int(bad.argmax())
         raise ValueError(f"{name} is {np.asarray(values[row : row + 1])[0]} at row {row}. {remedy}")
 
@@ -147,7 +147,7 @@ def as_rng(seed: Seed) -> np.random.Generator:
 
 def check_size(shape: tuple[int, ...], what: str, remedy: str, itemsize: int = 8) -> None:
     """Refuse an array above the size limit, before allocating it."""
-    size = math.prod(map(float, shape)) * itemsize
+    size = math.prod(shape, start=float(itemsize))
     if size > 8 * MOST_SQUARE**2:
         raise ValueError(
             f"{what} would need a {' x '.join(f'{side:,}' for side in shape)} array of "

@@ -4,7 +4,6 @@ Sums are taken about a value from the column itself, so a large mean costs no ac
 infinity spoils its column's sums, which is how it is found.
 """
 
-import math
 from typing import Any
 
 from fastapprox._types import Array
@@ -96,27 +95,3 @@ def sparse_statistics(
             at[SECOND] += weight * (x - at[ORIGIN]) ** 2
             at[NONZERO] += weight
             at[FIELDS - 1] += 1
-
-
-@kernel
-def finish(sums: Array, weights: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """The means, the squares about them, the lows, the highs, VARIED and NONZERO.
-
-    ``weights`` has the total for each column, or one for all.
-    """
-    mean = sums[ORIGIN].copy()
-    squares = sums[SECOND].copy()
-    low = sums[LOW].copy()
-    high = sums[HIGH].copy()
-    for j in range(len(mean)):
-        weight = weights[j if len(weights) > 1 else 0]
-        if not weight > 0:
-            weight = 1.0
-            low[j] = math.inf
-            high[j] = -math.inf
-        offset = sums[FIRST, j] / weight
-        mean[j] += offset
-        squares[j] -= offset * sums[FIRST, j]
-        if squares[j] < 0:
-            squares[j] = 0.0
-    return mean, squares, low, high, sums[VARIED] > 0, sums[NONZERO].copy()

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastapprox._arguments import check_real, is_sparse
 from fastapprox._types import Array
-from fastapprox.kernels import dense, gram, linalg, sparse
+from fastapprox.kernels import dense, gram, linalg, sparse, tables
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
@@ -19,11 +19,11 @@ from fastapprox.tabular.matrix import MixedMatrix
 
 TILED_COLUMNS = 400  # beyond this, BLAS multiplies faster than our kernels
 _STAGED = 2**17  # entries converted at a time, so that they are still in cache when used
-_NO_COLUMNS = frozen(np.empty(0, np.int64))
+NO_PLACES = frozen(np.empty(0, np.int64))
 _NATIVE = (np.dtype(np.float64), np.dtype(np.float32))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class DenseBlock:
     """Rows of any real dtype and layout. Only `ready` blocks may go to kernels."""
 
@@ -144,7 +144,7 @@ class DenseBlock:
         return _sparse_block(self.X - self.centre).parted()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SparseBlock:
     """CSR rows with sorted, unique columns. Row starts index the whole arrays."""
 
@@ -245,12 +245,7 @@ class SparseBlock:
 
     def take(self, columns: Array) -> Array:
         """These sorted columns, as an array."""
-        used = slice(self.starts[0], self.starts[-1])
-        rows = np.arange(self.shape[0]).repeat(np.diff(self.starts))
-        own, places = _places(self.columns[used], columns)
-        out = np.zeros((self.shape[0], len(columns)))
-        out[rows[own], places] = self.values[used][own]
-        return out
+        return self.parted().take(columns)
 
     def times(self, bias: Array, slopes: Array) -> Array:
         """The design times k vectors, of shape (n, k)."""
@@ -279,10 +274,10 @@ class SparseBlock:
     def parted(self) -> "MixedBlock":
         """These rows, beside no dense columns."""
         none = DenseBlock(frozen(np.empty((self.shape[0], 0))), NOTHING)
-        return MixedBlock(none, _NO_COLUMNS, self)
+        return MixedBlock(none, NO_PLACES, self)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class MixedBlock:
     """Sparse rows whose ``dense_columns`` are held apart, in float64 with a centre of zero."""
 
@@ -315,8 +310,6 @@ class MixedBlock:
 
     def less(self, columns: Array, values: Array) -> "MixedBlock":
         """The block with a value subtracted from each of these sorted columns."""
-        if not len(columns):
-            return self
         own, dense = np.isin(columns, self.dense_columns), self.dense
         if own.any():
             centre = np.zeros(len(self.dense_columns))
@@ -362,9 +355,9 @@ class MixedBlock:
 
     def take(self, columns: Array) -> Array:
         """These sorted columns, as an array."""
-        out = self.sparse.take(columns)
-        own, places = _places(self.dense_columns, columns)
-        out[:, places] = self.dense.X[:, own]
+        wanted = np.array(columns, np.int64)
+        out = np.zeros((self.shape[0], len(columns)))
+        tables.take_columns(*self.sparse.arrays, self.dense.X, self.dense_columns, wanted, out)
         return out
 
     def times(self, bias: Array, slopes: Array) -> Array:
@@ -403,17 +396,12 @@ class MixedBlock:
 Block = DenseBlock | SparseBlock | MixedBlock
 
 
-def _places(columns: Array, wanted: Array) -> tuple[Array, Array]:
-    """Which of the columns are among the sorted ``wanted``, and their positions there."""
-    places = np.searchsorted(wanted, columns)
-    found = np.append(wanted, -1)[places] == columns
-    return found, places[found]
-
-
 def _centred(block: Any, centre: Array, far: Array) -> tuple[Any, Array | None]:
-    columns = np.flatnonzero(far)
-    shift = np.where(far, 0.0, centre) if len(columns) else centre
-    return block.less(columns, centre[columns]), shift if shift.any() else None
+    shift = centre
+    if len(columns := far.nonzero()[0]):
+        block = block.less(columns, centre[columns])
+        shift = np.where(far, 0.0, centre)
+    return block, shift if np.count_nonzero(shift) else None
 
 
 def _through(block: Block, bias: Array, slopes: Array, change: Any, out: Array | None) -> Any:

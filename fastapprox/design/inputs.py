@@ -132,33 +132,38 @@ def read_training(
 ) -> Design:
     """Read ``X`` through ``encoding``, or learn one if it is a frame."""
     check_indexes(X=X, y=y, **vectors)
-    X = X if encoding else frames.framed(X)
     named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
-    frames.refuse_new_columns(X, encoding, named.values())
-    if _is_dask_frame(X):
-        labels = [label for label in X.columns if label not in named.values()]
+    if not isinstance(X, np.ndarray | Table):
+        X = X if encoding else frames.framed(X)
+        frames.refuse_new_columns(X, encoding, named.values())
+        X = Table(X, "X") if frames.is_frame(X) else X
+    vectors = dict(vectors)
+    if isinstance(X, Table):
         for argument, name in named.items():
-            vectors = {**vectors, argument: dask_columns(X, ColumnEncoding((name,)))}
-        encoding = encoding or ColumnEncoding(tuple(map(str, labels)))
-    elif type(X) is not np.ndarray and frames.is_frame(X):
-        vectors = {**vectors, **{key: frames.column(X, name, key) for key, name in named.items()}}
+            vectors[argument] = frames.column(X, name, argument)
         if encoding is None:
             predictors = frames.without(X, named.values()) if named else X
             encoding = frames.learn_encoding(predictors, intercept)
+        encoded = encoding.encode(X) if X.in_memory else cast(Any, X).encoded(encoding)
+    elif _is_dask_frame(X):
+        for argument, name in named.items():
+            vectors[argument] = dask_columns(X, ColumnEncoding((name,)))
+        labels = [label for label in X.columns if label not in named.values()]
+        encoding = encoding or ColumnEncoding(tuple(map(str, labels)))
+        encoded = Encoded(dask_columns(X, encoding))
     elif named:
         raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
-    if isinstance(X, Table) and not X.in_memory:
-        encoded = cast(Any, X).encoded(encoding)
     else:
         encoded = Encoded(dask_columns(X, encoding)) if is_dask(X) else read_design(X, encoding)
     for term, unseen in zip(encoding.random if encoding else (), encoded.unseen, strict=True):
-        if (new := unseen.codes >= 0).any():
+        if np.count_nonzero(new := unseen.codes >= 0):
             raise ValueError(
                 f"X has a level of {term.name!r} at row {new.argmax()} that prior has no "
                 "coefficient for. Drop such rows, or fit all the data at once."
             )
     vectors = _in_step({"X": encoded.matrix, "y": y, **vectors})
-    rows, y = as_rows(vectors.pop("X")), vectors.pop("y")
+    rows = as_rows(vectors.pop("X"))
+    y = vectors.pop("y")
     if not rows.n:
         raise ValueError("X has no rows. A model needs at least one.")
     if encoding is not None and rows.d != len(encoding.names):

@@ -27,7 +27,7 @@ class Sums(list[Any]):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Pass:
     """Work to do on every block.
 

@@ -1,47 +1,75 @@
 """Weighted means, sds and scales of the columns, from one pass."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from fastapprox._arguments import check_size
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, DenseBlock, MixedBlock
+from fastapprox.design.blocks import NO_PLACES, Block, DenseBlock, MixedBlock, SparseBlock
 from fastapprox.design.rows import Pass, Rows
-from fastapprox.kernels import statistics as kernels
-from fastapprox.kernels.columns import scales
+from fastapprox.kernels import columns as kernels
+from fastapprox.kernels import statistics as raw
 from fastapprox.kernels.link import NOTHING
-from fastapprox.kernels.statistics import FIRST, NONZERO
+from fastapprox.kernels.runtime.jit import frozen
 
 _FEWER_COLUMNS = "Hash them to fewer, such as 2**22, or drop those that are empty."
 
 
-@dataclass(frozen=True)
 class ColumnStatistics:
-    """Statistics over the rows of positive weight; ``squares`` are summed about the mean."""
+    """Statistics over the rows of positive weight, in a table as `kernels.columns` lays it out."""
 
-    weight: Any
-    mean: Array
-    squares: Array
-    low: Array
-    high: Array
-    varied: Array  # takes three or more values
-    nonzero: Array  # weight of the rows where it is not zero
+    def __init__(self, weight: float, table: Array) -> None:
+        self.weight = weight
+        self.table = table
+
+    @classmethod
+    def of_row(cls, values: Array) -> Self:
+        """Those of a single row."""
+        table = np.zeros((kernels.FIELDS, len(values)))
+        table[[kernels.MEAN, kernels.LOW, kernels.HIGH]] = values
+        table[kernels.NONZERO] = values != 0
+        return cls(1.0, table)
+
+    def take(self, columns: Array) -> "ColumnStatistics":
+        """Those of these columns."""
+        return ColumnStatistics(self.weight, self.table.take(columns, 1))
 
     def merged(self, other: "ColumnStatistics") -> "ColumnStatistics":
-        """The statistics of both sets of rows (Chan, Golub and LeVeque's update)."""
-        weight, gap = self.weight + other.weight, other.mean - self.mean
-        share = other.weight / np.where(weight > 0, weight, 1)
-        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        varied = self.varied | other.varied
-        for value in (self.low, self.high, other.low, other.high):
-            varied |= (low < value) & (value < high)
-        mean = np.where(share == 1, other.mean + 0 * gap, self.mean + share * gap)
-        squares = self.squares + other.squares + gap * (gap * share * self.weight)
-        return ColumnStatistics(
-            weight, mean, squares, low, high, varied, self.nonzero + other.nonzero
-        )
+        """Those of both sets of rows."""
+        table = np.empty(self.table.shape)
+        kernels.merge(self.table, self.weight, other.table, other.weight, table)
+        return ColumnStatistics(self.weight + other.weight, table)
+
+    @property
+    def mean(self) -> Array:
+        """The weighted mean."""
+        return self.table[kernels.MEAN]
+
+    @property
+    def squares(self) -> Array:
+        """The weighted sum of squares about the mean."""
+        return self.table[kernels.SQUARES]
+
+    @property
+    def low(self) -> Array:
+        """The least value."""
+        return self.table[kernels.LOW]
+
+    @property
+    def high(self) -> Array:
+        """The greatest value."""
+        return self.table[kernels.HIGH]
+
+    @property
+    def varied(self) -> Array:
+        """Whether it takes three or more values."""
+        return self.table[kernels.VARIED].astype(bool)
+
+    @property
+    def nonzero(self) -> Array:
+        """The weight of the rows where it is not zero."""
+        return self.table[kernels.NONZERO]
 
     @property
     def sd(self) -> Array:
@@ -51,92 +79,90 @@ class ColumnStatistics:
     @property
     def scale(self) -> Array:
         """A typical step in each column, which for a rare feature is far above its sd."""
-        out = np.empty(len(self.mean))
-        fields = self.mean, self.squares, self.low, self.high, self.varied, self.nonzero
-        scales(float(self.weight), *fields, out)
+        out = np.empty(self.table.shape[1])
+        kernels.scales(self.table, self.weight, out)
         return out
 
 
-def _from_sums(sums: Array, weight: Any) -> ColumnStatistics:
-    """``weight`` is one number, or one for each column."""
-    return ColumnStatistics(weight, *kernels.finish(sums, np.array(weight, ndmin=1)))
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _from_stored(sums: Array, rows: int, weight: float) -> ColumnStatistics:
-    """From the sums of sparse entries. Columns without any, often most, are all zeros."""
-    width, used = sums.shape[1], np.flatnonzero((sums[-1] != 0) | (sums[FIRST] != 0))
-    sums = np.ascontiguousarray(sums.T[used].T)
-    unstored = np.where(sums[-1] < rows, weight - sums[NONZERO], 0.0)
-    zeros = _from_sums(np.zeros(sums.shape), np.maximum(unstored, 0))
-    fields = vars(_from_sums(sums, sums[NONZERO]).merged(zeros))
-    whole = {name: np.zeros(width, values.dtype) for name, values in fields.items()}
-    for name, values in fields.items():
-        whole[name][used] = values
-    if not weight > 0:
-        whole["low"][:], whole["high"][:] = np.inf, -np.inf
-    return replace(ColumnStatistics(**whole), weight=weight)
-
-
 class _Tally:
-    """A run of blocks' raw sums, and the statistics of the runs merged into it."""
+    """The raw sums of a run of blocks, or the statistics of the runs that were merged into it."""
 
     def __init__(self) -> None:
-        self.sums: Array | None = None
+        self.dense_sums: Array | None = None
+        self.sparse_sums: Array | None = None
+        self.dense_columns = NO_PLACES  # in a mixed block
         self.done: ColumnStatistics | None = None
-        self.beside: tuple[Array, _Tally] | None = None  # a mixed block's dense columns
         self.weight = 0.0
         self.rows = 0
         self.entries = 0
         self.sparse = False
 
     def add(self, block: Block, weights: Array | None) -> None:
-        if isinstance(block, MixedBlock):
-            self.beside = self.beside or (block.dense_columns, _Tally())
-            self.beside[1].add(block.dense, weights)
-            self.entries, block = self.entries + block.dense.entries, block.sparse
-        n, d = block.shape
         given = NOTHING if weights is None else weights
-        self.entries += block.entries
-        if isinstance(block, DenseBlock):
-            if self.sums is None:
-                self.sums = np.zeros((kernels.FIELDS, d))
-            if not self.weight:
-                kernels.begin(block.X, 0 if weights is None else int(weights.argmax()), self.sums)
-            kernels.dense_statistics(block.X, given, self.sums)
+        if isinstance(block, MixedBlock):
+            self.dense_columns = block.dense_columns
+            self._add_dense(block.dense.X, given)
+            self._add_sparse(block.sparse, given)
+        elif isinstance(block, DenseBlock):
+            self._add_dense(block.X, given)
         else:
-            if self.sums is None:
-                self.sums, self.sparse = np.zeros((d, kernels.FIELDS)).T, True
-            kernels.sparse_statistics(*block.arrays, given, self.sums.T)
-        self.weight += n if weights is None else float(weights.sum())
-        self.rows += n if weights is None else int(np.count_nonzero(weights))
+            self._add_sparse(block, given)
+        self.entries += block.entries
+        self.weight += block.shape[0] if weights is None else float(weights.sum())
+        self.rows += block.shape[0] if weights is None else int(np.count_nonzero(weights))
+
+    def _add_dense(self, X: Array, weights: Array) -> None:
+        if self.dense_sums is None:
+            self.dense_sums = np.zeros((raw.FIELDS, X.shape[1]))
+        if not self.weight:
+            raw.begin(X, int(weights.argmax()) if weights.size else 0, self.dense_sums)
+        raw.dense_statistics(X, weights, self.dense_sums)
+
+    def _add_sparse(self, block: SparseBlock, weights: Array) -> None:
+        if self.sparse_sums is None:
+            self.sparse_sums = np.zeros((block.width, raw.FIELDS))
+            self.sparse = True
+        raw.sparse_statistics(block.starts, block.columns, block.values, weights, self.sparse_sums)
 
     def columns(self) -> ColumnStatistics | None:
-        if self.sums is not None:
-            sums, self.sums = self.sums, None
-            if self.sparse:
-                self.done = _from_stored(sums, self.rows, self.weight)
-                if self.beside:
-                    columns, tally = self.beside
-                    for name, values in vars(tally.columns()).items():
-                        if name != "weight":
-                            getattr(self.done, name)[columns] = values
-            else:
-                self.done = _from_sums(sums, self.weight)
+        """None if there were no rows."""
+        if self.sparse_sums is not None:
+            table = np.zeros((kernels.FIELDS, len(self.sparse_sums)))
+            kernels.finish_sparse(self.sparse_sums, self.rows, self.weight, table)
+        elif self.dense_sums is not None:
+            table = np.empty((kernels.FIELDS, self.dense_sums.shape[1]))
+        else:
+            return self.done
+        if self.dense_sums is not None:
+            kernels.finish_dense(self.dense_sums, self.weight, self.dense_columns, table)
+        self.dense_sums = self.sparse_sums = None
+        self.done = ColumnStatistics(self.weight, table)
         return self.done
 
     def __iadd__(self, other: Self) -> Self:
-        with np.errstate(invalid="ignore", over="ignore"):
-            mine, theirs = self.columns(), other.columns()
-            self.done = mine.merged(theirs) if mine and theirs else mine or theirs
-        self.entries, self.sparse = self.entries + other.entries, self.sparse or other.sparse
+        mine = self.columns()
+        theirs = other.columns()
+        self.done = mine.merged(theirs) if mine and theirs else mine or theirs
+        self.entries += other.entries
+        self.sparse = self.sparse or other.sparse
         return self
 
 
 def column_statistics(rows: Rows, weights: PerRow | None) -> ColumnStatistics:
     """One pass, which also records the storage that it met. Bad values give non-finite results."""
-    check_size((rows.d, kernels.FIELDS), f"X, with {rows.d:,} columns,", _FEWER_COLUMNS)
+    check_size((rows.d, raw.FIELDS), f"X, with {rows.d:,} columns,", _FEWER_COLUMNS)
     work = Pass(_Tally.add, _Tally, total_size=40 * rows.d, entries=2**22)
     tally = rows.scan(work, weights)[0]
-    rows.entries, rows.sparse = tally.entries, tally.sparse
+    rows.entries = tally.entries
+    rows.sparse = tally.sparse
     return tally.columns()
+
+
+def product_statistics(rows: Rows, weights: PerRow | None, slopes: Array) -> ColumnStatistics:
+    """Those of the blocks times ``slopes``, of shape (d, k), with no copy of all the products."""
+    zeros = frozen(np.zeros(slopes.shape[1]))
+
+    def step(tally: _Tally, block: Block, weights: Array | None) -> None:
+        tally.add(DenseBlock(frozen(block.times(zeros, slopes)), zeros), weights)
+
+    return rows.scan(Pass(step, _Tally, extra=len(zeros)), weights)[0].columns()

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from fastapprox._arguments import listing
+from fastapprox._cached import cached
 from fastapprox.tabular.groups import GroupTerm
 
 
@@ -21,7 +21,7 @@ class ColumnNames(Sequence[str]):
         self._groups = groups
         self._count = len(fixed) + sum(term.width for term in groups)
 
-    @cached_property
+    @cached
     def _all(self) -> tuple[str, ...]:
         return tuple(chain(self._fixed, *(term.names for term in self._groups)))
 

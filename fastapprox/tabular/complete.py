@@ -1,8 +1,8 @@
 """The rows that a formula can fit, and the weights, offsets and trials that go with them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -55,12 +55,14 @@ def complete_rows(
     """The rows to fit. Only columns that the model uses count."""
     if not table.total:
         raise ValueError("data has no rows. A model needs at least one.")
-    table.require(name for source in sources for name in source.columns)
-    needs = [*(need for source in sources for need in source.needs), *map(Need.of, named)]
-    find = partial(_gaps, list(dict.fromkeys(needs)), missing == "drop")
-    reports = table.each(partial(_report, find))
-    if not (lost := sum(lost for _, _, lost in reports)):
+    table.require([name for source in sources for name in source.columns])
+    needs = [need for source in sources for need in source.needs]
+    needs += map(Need.of, named)
+    find = partial(_gaps, dict.fromkeys(needs), missing == "drop")
+    reports = [report for report in table.each(partial(_report, find)) if report]
+    if not reports:
         return table
+    lost = sum(lost for _, _, lost in reports)
     counts = sum((Counter(counts) for counts, _, _ in reports), Counter[str]())
     if missing == "raise":
         name = next(need.name for need in needs if counts[need.name])
@@ -70,27 +72,32 @@ def complete_rows(
     if lost == table.total:
         raise ValueError(f"Every row of data has a missing value ({where}). Fill some in.")
     warn(f"Dropped {lost:,} of {table.total:,} rows with missing values ({where}).")
-    return table.where(lambda part: ~find(part)[1])
+    return table.where(lambda part: ~_any_of(find(part), part))
 
 
-def _gaps(needs: Sequence[Need], vectors_too: bool, table: Table) -> tuple[dict[str, Array], Array]:
-    """The rows that are missing for each cause, and for any."""
+def _gaps(needs: Iterable[Need], vectors_too: bool, table: Table) -> dict[str, Array]:
+    """The rows that are missing for each cause."""
     gaps: dict[str, Array] = {}
-    lost = np.zeros(len(table), dtype=bool)
     for need in needs:
-        if not all(map(table.has_missing, need.lacking)):
-            continue
-        gaps[need.name] = need.unmet(table) | gaps.get(need.name, False)
-        lost |= gaps[need.name]
+        if all(map(table.has_missing, need.lacking)):
+            gaps[need.name] = need.unmet(table) | gaps.get(need.name, False)
     for argument, values in table.vectors.items() if vectors_too else ():
         mask = pandas().isna(values).reshape(len(table), -1).any(axis=1)
-        gaps[f"{argument}="], lost = mask & ~lost, lost | mask
-    return gaps, lost
+        gaps[f"{argument}="] = mask & ~_any_of(gaps, table)
+    return gaps
 
 
-def _report(find: Any, table: Table) -> tuple[dict[str, int], dict[str, str], int]:
+def _any_of(gaps: dict[str, Array], table: Table) -> Array:
+    return reduce(np.logical_or, gaps.values(), np.zeros(len(table), bool))
+
+
+def _report(
+    find: Callable[[Table], dict[str, Array]], table: Table
+) -> tuple[dict[str, int], dict[str, str], int] | None:
     """For each cause the number of rows and the first of them; and the number lost in all."""
-    gaps, lost = find(table)
+    gaps = find(table)
     counts = {name: int(mask.sum()) for name, mask in gaps.items() if mask.any()}
+    if not counts:
+        return None
     places = {name: table.row(int(gaps[name].argmax())) for name in counts}
-    return counts, places, int(np.count_nonzero(lost))
+    return counts, places, int(np.count_nonzero(_any_of(gaps, table)))

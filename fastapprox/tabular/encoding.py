@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.tabular.column_names import ColumnNames
 from fastapprox.tabular.expressions import Column, Expression
@@ -131,7 +131,7 @@ class TermEncoding(Encoding):
         names.check_distinct()
         object.__setattr__(self, "names", names if self.random else fixed)
 
-    @cached_property
+    @cached
     def needs_frame(self) -> bool:
         """True unless every term is a numeric column as it stands."""
         return bool(self.random or self.offsets) or not all(
@@ -145,7 +145,7 @@ class TermEncoding(Encoding):
         fixed = (factor.source for term in (*self.terms, self.offsets) for factor in term)
         return (*fixed, *(source for term in self.random for source in term.sources))
 
-    @cached_property
+    @cached
     def _columns(self) -> dict[str, None]:
         return dict.fromkeys([name for source in self.sources for name in source.columns])
 

@@ -8,12 +8,13 @@ import importlib
 from abc import ABC, abstractmethod
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from fastapprox._arguments import check_size, listing
+from fastapprox._cached import cached
 from fastapprox._errors import require
 from fastapprox._types import Array
 from fastapprox.tabular.elementwise import ARITHMETIC, ELEMENTWISE, apply, floats, floats_if_exact
@@ -50,7 +51,7 @@ class Expression(ABC):
     def evaluate(self, table: Table) -> Any:
         """An array with a row for each of the table's, or a dict of named columns."""
 
-    @cached_property
+    @cached
     def needs(self) -> Needs:
         """The columns whose gaps make a row missing: ``NaN > 15`` must not pass for False."""
         return tuple(map(Need.of, dict.fromkeys(self.columns)))
@@ -182,7 +183,7 @@ class Python(Expression):
         """Those that its variables stand for."""
         return tuple(self.variables.values())
 
-    @cached_property
+    @cached
     def needs(self) -> Needs:
         """Those whose gaps it does not deal with."""
         return self.indispensable

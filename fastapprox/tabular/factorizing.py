@@ -6,6 +6,8 @@ import numpy as np
 
 from fastapprox._arguments import decoded
 from fastapprox._types import Array
+from fastapprox.kernels import tables
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.tabular.readers import pandas
 
 # What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
@@ -47,16 +49,12 @@ def factorize(values: Any) -> Factorized:
 def _of_numbers(values: Any) -> Factorized:
     """Integers in a short range are marked in a table, which is several times faster to fill."""
     if values.dtype.kind == "i" and len(values):
-        low = int(values.min())
-        span = int(values.max()) - low + 1
-        if span <= max(_SMALL_TABLE, len(values)):
-            shifted = np.subtract(values, low, dtype=np.intp)
-            occurs = np.zeros(span, bool)
-            occurs[shifted] = True
-            present = occurs.nonzero()[0]
-            if len(present) == span:
-                return Factorized(shifted, present + low)
-            return Factorized((occurs.cumsum() - 1).take(shifted), present + low)
+        integers = frozen(np.ascontiguousarray(values, np.int64))
+        low, high = tables.extremes(integers)
+        if high - low < max(_SMALL_TABLE, len(values)):
+            labels = np.zeros(high - low + 1, np.int64)
+            codes = np.empty(len(values), np.intp)
+            return Factorized(codes, labels[: tables.rank(integers, low, labels, codes)])
     codes, labels = pandas().factorize(values, sort=True)
     return Factorized(codes, np.asarray(labels))
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastapprox._arguments import listing
+from fastapprox._cached import cached
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.disguises import (
@@ -25,6 +25,17 @@ from fastapprox.tabular.levels import Level, Spellings, as_level, as_levels, ref
 from fastapprox.tabular.matrix import TermColumns
 from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table
+
+
+class HasLevels:
+    """A fixed factor or a grouping factor."""
+
+    levels: tuple[Any, ...]
+
+    @cached
+    def positions(self) -> dict[Any, int]:
+        """Each level's."""
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Numeric:
 
 
 @dataclass(frozen=True)
-class Categorical:
+class Categorical(HasLevels):
     """Labels.
 
     Attributes
@@ -109,15 +120,11 @@ class Categorical:
             return len(self.contrasts)
         return len(self.levels) - (self.reference is not None)
 
-    @cached_property
-    def _positions(self) -> dict[Level, int]:
-        return dict(zip(self.levels, range(len(self.levels)), strict=True))
-
-    @cached_property
+    @cached
     def _spellings(self) -> Spellings:
         return Spellings(self.levels, self.utc)
 
-    @cached_property
+    @cached
     def _coding(self) -> TermColumns:
         """Its columns, with a row for each level."""
         if self.contrasts is not None:
@@ -125,15 +132,18 @@ class Categorical:
         if self.width == 0:  # a lone reference level leaves no column to point at
             return TermColumns(np.zeros((1, 0)), np.zeros((1, 0), np.intp), 0)
         values = np.ones((len(self.levels), 1))
-        indices = np.arange(len(self.levels))[:, None]
         if self.reference is not None:
             values[self.reference] = 0
+        if self.width == 1:
+            return TermColumns(values, None, 1)
+        indices = np.arange(len(self.levels))[:, None]
+        if self.reference is not None:
             indices[max(self.reference, 1) :] -= 1
         return TermColumns(values, indices, self.width)
 
     def read(self, table: Table) -> TermColumns:
         """Its columns; a level that training did not see raises."""
-        positions = look_up((self.source,), self._positions, table)
+        positions = look_up((self.source,), self, table)
         if positions is None:
             positions = self._match(table)
         values, indices, width = self._coding
@@ -146,7 +156,7 @@ class Categorical:
         if tuple(as_levels(distinct)) == self.levels:
             return codes
         labels = self._spellings.respelled(distinct, place_of(self.name, table))
-        found = map(self._positions.get, labels, repeat(-1))
+        found = map(self.positions.get, labels, repeat(-1))
         positions = np.fromiter(found, np.intp, len(labels))[codes]
         if (positions < 0).any():
             row = int(np.argmax(positions < 0))
@@ -286,10 +296,12 @@ def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -
     return tuple(levels)
 
 
-def look_up(keys: Sequence[Expression], positions: dict[Any, int], table: Table) -> Array | None:
-    """`Table.look_up`, if the keys are columns as they stand."""
+def look_up(keys: Sequence[Expression], factor: HasLevels, table: Table) -> Array | None:
+    """`Table.look_up`, if that suits, and the keys are columns as they stand."""
     names = [key.name for key in keys if isinstance(key, Column)]
-    return table.look_up(names, positions) if len(names) == len(keys) else None
+    if len(names) < len(keys) or not table.suits_look_up(names[0]):
+        return None
+    return table.look_up(names, factor.positions)
 
 
 def read_labels(name: str, source: Expression, table: Table) -> Factorized:
@@ -305,7 +317,8 @@ def read_labels(name: str, source: Expression, table: Table) -> Factorized:
         raise TypeError(
             f"{place_of(name, table)} holds nested values, such as lists. Give each its own column."
         ) from error
-    refuse_missing(name, found.codes < 0, table)
+    if not isinstance(source, Column) or table.has_missing(source.name):
+        refuse_missing(name, found.codes < 0, table)
     return found
 
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._arguments import listing
+from fastapprox._cached import cached
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.disguises import place_of
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.factors import look_up, read_labels, sorted_levels
+from fastapprox.tabular.factors import HasLevels, look_up, read_labels, sorted_levels
 from fastapprox.tabular.labels import fold_loosely
 from fastapprox.tabular.levels import Spellings, as_levels
 from fastapprox.tabular.matrix import TermColumns, side_by_side
@@ -47,7 +48,7 @@ class Unseen(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GroupTerm:
+class GroupTerm(HasLevels):
     """Its columns go level by level: effect e of level l is column ``l * len(effects) + e``.
 
     Attributes
@@ -76,7 +77,7 @@ class GroupTerm:
     label: str
     utc: bool = False
 
-    @cached_property
+    @cached
     def effects(self) -> tuple[str, ...]:
         """The names of one level's effects."""
         return tuple(name or INTERCEPT for term in self.products for name in product_names(term))
@@ -86,7 +87,7 @@ class GroupTerm:
         """The names of the variance components, one for each effect: "g" and "x|g"."""
         return tuple(self.name if e == INTERCEPT else f"{e}|{self.name}" for e in self.effects)
 
-    @cached_property
+    @cached
     def width(self) -> int:
         """The number of its columns."""
         return len(self.levels) * len(self.effects)
@@ -114,7 +115,7 @@ class GroupTerm:
             labelled = all(name in table for key in self.keys for name in key.columns)
             codes = _distinct(self.name, self.keys, table)[0] if labelled else np.arange(n)
             return self._no_columns(n), Unseen(codes, values)
-        if table.is_short and (known := look_up(self.keys, self._positions, table)) is not None:
+        if (known := look_up(self.keys, self, table)) is not None:
             return self._columns(values, known), Unseen(np.full(n, -1), values)
 
         codes, labels, found = self._match(table)
@@ -145,11 +146,7 @@ class GroupTerm:
         self._check_new(new, table)
         return replace(self, levels=(*self.levels, *new))
 
-    @cached_property
-    def _positions(self) -> dict[Any, int]:
-        return dict(zip(self.levels, range(len(self.levels)), strict=True))
-
-    @cached_property
+    @cached
     def _parts(self) -> list[tuple[dict[Any, None], dict[str, Any], set[bool]]]:
         """For each key: its labels, those by their loose spelling, and whether they are text."""
         parts = [dict.fromkeys(labels) for labels in self.by_key(self.levels)]
@@ -162,7 +159,7 @@ class GroupTerm:
         """For each key, its part of each of these levels."""
         return [levels] if len(self.keys) == 1 else list(zip(*levels, strict=True))
 
-    @cached_property
+    @cached
     def _spellings(self) -> list[Spellings]:
         return [Spellings(labels, self.utc) for labels in self.by_key(self.levels)]
 
@@ -181,13 +178,13 @@ class GroupTerm:
         return codes, labels, found
 
     def _look_up(self, labels: Sequence[Any]) -> Array:
-        return np.fromiter(map(self._positions.get, labels, repeat(-1)), np.intp, len(labels))
+        return np.fromiter(map(self.positions.get, labels, repeat(-1)), np.intp, len(labels))
 
     def _columns(self, values: Array, positions: Array) -> TermColumns:
         q = values.shape[1]
         if q == 1:
             return TermColumns(values, positions[:, None], self.width)
-        return TermColumns(values, positions[:, None] * q + np.arange(q), self.width)
+        return TermColumns(values, (positions * q + np.arange(q)[:, None]).T, self.width)
 
     def _no_columns(self, rows: int) -> TermColumns:
         return TermColumns(np.zeros((rows, 0)), np.zeros((rows, 0), np.intp), self.width)
@@ -301,7 +298,7 @@ def _check_overlap(first: GroupTerm, second: GroupTerm, table: Table) -> None:
 
 
 def _constant_within(codes: Array, values: Array) -> bool:
-    last = np.empty(codes.max() + 1, values.dtype)
+    last = np.empty(len(codes), values.dtype)  # there are no more levels than rows
     last[codes] = values
     return not np.count_nonzero(last[codes] != values)
 
@@ -321,10 +318,11 @@ def first_of_each(name: str, keys: Sequence[Expression], table: Table) -> Array:
 
 def _distinct(name: str, keys: Sequence[Expression], table: Table) -> tuple[Array, list[Array]]:
     """Each row's position among the levels that occur, and each key's label in those levels."""
+    if len(keys) == 1:
+        codes, labels = read_labels(_key_name(name, keys[0]), keys[0], table)
+        return codes, [labels]
     parts = [read_labels(_key_name(name, key), key, table) for key in keys]
     codes = parts[0].codes
-    if len(parts) == 1:
-        return codes, [parts[0].labels]
     for part in parts[1:]:
         codes, cells = pandas().factorize(codes * len(part.labels) + part.codes)
     example = np.empty(len(cells), np.intp)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels import tables
 
 
 class TermColumns(NamedTuple):
@@ -45,7 +46,7 @@ class SparseRows(NamedTuple):
         return csr_array(arrays, self.shape)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class MixedMatrix:
     """Dense columns beside sparse ones.
 
@@ -69,8 +70,9 @@ class MixedMatrix:
 
     def tocsr(self) -> Any:
         """The whole as a SciPy array."""
-        columns = np.broadcast_to(self.dense_columns, self.dense.shape)
-        return self.sparse.tocsr() + _sparse_rows(self.dense, columns, self.shape[1]).tocsr()
+        columns = np.tile(self.dense_columns.astype(np.int32), (len(self.dense), 1))
+        rest = _sparse_rows(self.dense.copy(), columns, self.shape[1])
+        return self.sparse.tocsr() + rest.tocsr()
 
     def toarray(self) -> Array:
         """The whole as a NumPy array."""
@@ -92,24 +94,21 @@ def assemble(blocks: Sequence[TermColumns], rows: int, grouped: bool) -> Any:
 
     With group effects, or mostly dummies, a factor stays one index for each row.
     """
-    width = sum(block.width for block in blocks)
-    stored = sum(block.values.shape[1] for block in blocks)
-    small = width < _NARROW and rows * width <= _SMALL
-    if not grouped and (small or stored >= _DENSE_SHARE * width):
+    if not grouped and _suits_an_array(blocks, rows):
         return side_by_side(blocks, rows, "F")
     dense: list[TermColumns] = []
     dense_columns: list[int] = []
     values: list[Array] = []
     indices: list[Array] = []
-    start = 0
+    width = 0
     for block in blocks:
         if block.indices is not None and block.values.shape[1] < _DENSE_SHARE * block.width:
             values.append(block.values)
-            indices.append(block.indices + start)
+            indices.append(block.indices + width)
         elif block.width:
             dense.append(block)
-            dense_columns += range(start, start + block.width)
-        start += block.width
+            dense_columns += range(width, width + block.width)
+        width += block.width
     if not values:
         return side_by_side(blocks, rows, "F")
     sparse = _sparse_rows(
@@ -120,9 +119,16 @@ def assemble(blocks: Sequence[TermColumns], rows: int, grouped: bool) -> Any:
     return MixedMatrix(side_by_side(dense, rows), np.array(dense_columns, np.int64), sparse)
 
 
+def _suits_an_array(blocks: Sequence[TermColumns], rows: int) -> bool:
+    width = sum(block.width for block in blocks)
+    if width < _NARROW and rows * width <= _SMALL:
+        return True
+    return sum(block.values.shape[1] for block in blocks) >= _DENSE_SHARE * width
+
+
 def side_by_side(blocks: Sequence[TermColumns], rows: int, order: Literal["C", "F"] = "C") -> Array:
     """The blocks as one new array."""
-    width = sum(block.width for block in blocks)
+    width = sum([block.width for block in blocks])
     matrix = np.zeros((rows, width), order=order)
     # By rows, a narrow block touches every cache line, so all blocks fill a few rows at a time.
     step = max(_CACHED // max(width, 1), _FEWEST_ROWS) if order == "C" else max(rows, 1)
@@ -140,14 +146,13 @@ def side_by_side(blocks: Sequence[TermColumns], rows: int, order: Literal["C", "
 
 
 def _sparse_rows(values: Array, indices: Array, width: int) -> SparseRows:
-    """The matrix whose row i has ``values[i]`` at the rising ``indices[i]``, less its zeros."""
+    """The matrix whose row i has ``values[i]`` at the rising ``indices[i]``, less its zeros.
+
+    Both arrays are overwritten.
+    """
     rows, each = values.shape
-    starts = np.arange(rows + 1) * each
+    starts = np.empty(rows + 1, np.int64)
     values = values.ravel()
     indices = indices.ravel()
-    if np.count_nonzero(values) < len(values):
-        kept = np.flatnonzero(values)
-        starts = np.append(0, np.cumsum(values != 0))[starts]
-        values = values[kept]
-        indices = indices[kept]
-    return SparseRows(values, indices, starts, (rows, width))
+    count = tables.drop_zeros(values, indices, each, starts)
+    return SparseRows(values[:count], indices[:count], starts, (rows, width))

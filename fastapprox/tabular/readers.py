@@ -90,30 +90,33 @@ class PandasReader(Reader):
     """Read directly, since its labels may be of any type and wrapping costs more than a row."""
 
     def __init__(self, frame: Any) -> None:
-        self.native, self.labels, self.index = frame, frame.columns.tolist(), frame.index
-        self.rows, self._series = len(self.index), dict[int, Any]()
+        self.native = frame
+        self.labels = frame.columns.tolist()
+        self.index = frame.index
+        self.rows = len(self.index)
+        self._fetched: dict[int, tuple[Any, Any]] = {}
 
     def column(self, position: int) -> Any:
         """Text and categories stay as pandas holds them, which hashes faster than objects do."""
-        series = self.series(position)
-        if isinstance(series.dtype, np.dtype):
+        series, dtype = self._fetch(position)
+        if isinstance(dtype, np.dtype):
             return series.values
-        if hasattr(series.dtype, "pyarrow_dtype"):
+        if hasattr(dtype, "pyarrow_dtype"):
             return _arrow_values(series.array.__arrow_array__())
         pd = pandas()
-        if isinstance(series.dtype, pd.StringDtype | pd.CategoricalDtype | pd.DatetimeTZDtype):
+        if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype | pd.DatetimeTZDtype):
             return series.array
         return series.to_numpy()
 
     def categories(self, position: int) -> Categories | None:
         """Those of pandas' own dtype, or of an Arrow dictionary inside it."""
-        series = self.series(position)
-        if isinstance(series.dtype, np.dtype):
+        series, dtype = self._fetch(position)
+        if isinstance(dtype, np.dtype):
             return None
-        if hasattr(series.dtype, "pyarrow_dtype"):
+        if hasattr(dtype, "pyarrow_dtype"):
             return _arrow_categories(series.array.__arrow_array__())
-        if isinstance(series.dtype, pandas().CategoricalDtype):
-            return Categories(series.dtype.categories.tolist(), bool(series.dtype.ordered))
+        if isinstance(dtype, pandas().CategoricalDtype):
+            return Categories(dtype.categories.tolist(), bool(dtype.ordered))
         return None
 
     def is_numeric(self, positions: Sequence[int]) -> bool:
@@ -137,11 +140,15 @@ class PandasReader(Reader):
 
     def series(self, position: int) -> Any:
         """With the frame's index."""
-        if position not in self._series:
+        return self._fetch(position)[0]
+
+    def _fetch(self, position: int) -> tuple[Any, Any]:
+        """A column and its dtype, which pandas is slow to give, and is asked for once."""
+        if position not in self._fetched:
             label = self.labels[position]  # by name takes half the time, but 1 might find True
-            frame = self.native
-            self._series[position] = frame[label] if type(label) is str else frame.iloc[:, position]
-        return self._series[position]
+            series = self.native[label] if type(label) is str else self.native.iloc[:, position]
+            self._fetched[position] = series, series.dtype
+        return self._fetched[position]
 
 
 class NarwhalsReader(Reader):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,7 @@ class Table:
         self._columns: dict[str, Any] = {}
         self._values: dict[str, Array] = {}
         self._factorized: dict[str, Factorized] = {}
+        self._has_missing: dict[str, bool] = {}
 
     def __len__(self) -> int:
         return self._reader.rows
@@ -119,8 +121,7 @@ class Table:
 
     def require(self, names: Iterable[str], user: str = "the model") -> None:
         """Raise unless the frame has all these columns."""
-        absent = [name for name in names if name not in self._positions]
-        if absent:
+        if absent := list(filterfalse(self._positions.__contains__, names)):
             folded = {name.strip().casefold(): name for name in self.names}
             close = get_close_matches(absent[0].strip().casefold(), folded, n=1, cutoff=0.75)
             hint = f" Is {folded[close[0]]!r} meant?" if close else ""
@@ -152,13 +153,12 @@ class Table:
             self._factorized[name] = factorize(self._column(name))
         return self._factorized[name]
 
-    def look_up(self, names: Sequence[str], positions: Mapping[Any, int]) -> Array | None:
-        """Each row's position, if the rows are few and all are found; several names make tuples.
+    def suits_look_up(self, name: str) -> bool:
+        """With few rows, hashing a column costs many times more, unless that is already done."""
+        return self._reader.rows <= _FEW_ROWS and name not in self._factorized
 
-        For so few, hashing the columns would cost many times more, unless that is already done.
-        """
-        if not self.is_short or names[0] in self._factorized:
-            return None
+    def look_up(self, names: Sequence[str], positions: Mapping[Any, int]) -> Array | None:
+        """Each row's position, if all are found; several names make tuples."""
         columns = [self._reader.items(self._positions[name]) for name in names]
         keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
         try:
@@ -189,11 +189,13 @@ class Table:
 
     def has_missing(self, name: str) -> bool:
         """Whether any row has no value in this column."""
-        if self._column(name).dtype.kind in "biu":
-            return False
-        if self.is_text(name):
-            return bool(np.count_nonzero(self.factorized(name).codes < 0))
-        return bool(np.count_nonzero(self.missing(name)))
+        if name not in self._has_missing:
+            found = False
+            if self._column(name).dtype.kind not in "biu":
+                gaps = self.factorized(name).codes < 0 if self.is_text(name) else self.missing(name)
+                found = bool(np.count_nonzero(gaps))
+            self._has_missing[name] = found
+        return self._has_missing[name]
 
     def categories(self, name: str) -> Categories | None:
         """None unless the column is declared categorical."""

@@ -6,9 +6,9 @@ Numba's own ``parallel=True`` aborts under concurrent calls or after a fork, and
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -20,18 +20,36 @@ R = TypeVar("R")
 
 
 class _Team:
-    """The helper threads of one call, and the limits on BLAS that it holds.
+    """The helper threads of one call, and the limits on BLAS that it holds, within a ``with``.
 
     `ThreadPoolExecutor` would refuse all work once the main thread has ended.
     """
 
+    cancelled = False
+    busy = False
+    _blas = os.cpu_count() or 1  # the limit that it holds
+    _limits: ExitStack | None = None  # made on need, which a small fit never has
+
     def __init__(self, count: int | None) -> None:
         self._size = count
         self._helpers: list[threading.Thread] = []
-        self._limits, self._blas = ExitStack(), _CORES
         self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.cancelled = False
-        self.busy = False
+
+    def __enter__(self) -> None:
+        self.limit_blas(self._size or allowed_cores())
+        self._outer = _local.team
+        _local.team = self
+
+    def __exit__(self, *_: object) -> None:
+        _local.team = self._outer
+        self.cancelled = True
+        self.jobs.put(None)
+        try:
+            for helper in self._helpers:
+                helper.join()
+        finally:
+            if self._limits:
+                self._limits.close()
 
     def size(self) -> int:
         """Asked only on need, which a small fit never has."""
@@ -43,6 +61,7 @@ class _Team:
         if count < self._blas:
             self.size()  # before our own limit hides the user's
             self._blas = count
+            self._limits = self._limits or ExitStack()
             self._limits.enter_context(blas.limited(count))
 
     def recruit(self, wanted: int) -> int:
@@ -62,38 +81,21 @@ class _Team:
             job()
         self.jobs.put(None)
 
-    def dismiss(self) -> None:
-        self.cancelled = True
-        self.jobs.put(None)
-        with self._limits:
-            for helper in self._helpers:
-                helper.join()
-
 
 class _Local(threading.local):
     team: _Team | None = None
 
 
-_CORES = os.cpu_count() or 1
 _local = _Local()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_local, "team", None))
 
 
-@contextmanager
-def using_threads(count: int | None = None) -> Iterator[None]:
+def using_threads(count: int | None = None) -> AbstractContextManager[None]:
     """Hold `run` and BLAS to ``count`` threads; they start on first need and end with the block."""
-    outer = _local.team
-    if outer is not None and count is None:
-        yield
-        return
-    team = _local.team = _Team(count)
-    try:
-        team.limit_blas(count or allowed_cores())
-        yield
-    finally:
-        _local.team = outer
-        team.dismiss()
+    if _local.team is not None and count is None:
+        return nullcontext()
+    return _Team(count)
 
 
 def limit_blas() -> None:

@@ -14,47 +14,28 @@ from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.kernels import columns as kernels
 from fastapprox.priors.stated import Flat, Normal
 
-_FAR = 10  # a mean this many sds from zero is subtracted before any product is taken
-
-
-def _centres_beside_codes(columns: ColumnStatistics) -> Array:
-    """The means, but for columns in which one extreme value dwarfs the spread of all the others.
-
-    That is usually a code for a missing value. A fit can leave its rows no curvature, and the
-    mean is then so far from the rest that the column looks collinear with the intercept. Such a
-    column all but attains the two-point bound, variance ≤ (high - mean) (mean - low).
-    """
-    above = columns.high - columns.mean
-    below = columns.mean - columns.low
-    coded = columns.varied & (columns.squares > 0.999 * columns.weight * above * below)
-    if not np.count_nonzero(coded):
-        return columns.mean
-    return np.where(coded, np.where(below < above, columns.low, columns.high), columns.mean)
-
 
 def centring_for(
     columns: ColumnStatistics, intercept: bool, levels: int, stated: Stated
 ) -> tuple[Centring, Array]:
     """The coordinates to fit in, and the largest value in each column of the design there."""
     prior = stated.slopes
-    width = len(columns.mean)
+    width = columns.table.shape[1]
     centre = np.zeros(width)
-    extent = np.empty(width + 1)
-    if intercept:
-        # Any other prior on the intercept is stated at the means.
-        flat = isinstance(prior, Flat) and not isinstance(stated.intercept, Normal)
-        means = _centres_beside_codes(columns) if flat else columns.mean
-        # Centred group columns would leave part of the group effects in the intercept.
-        centre[: width - levels] = means[: width - levels]
+    far = np.zeros(width, bool)
+    extent = np.empty(1 + width)
     extent[0] = 1
-    kernels.extents(centre, columns.low, columns.high, extent[1:])
+    # Centred group columns would leave part of the group effects in the intercept.
+    count = width - levels if intercept else 0
+    # Any other prior on the intercept is stated at the means.
+    flat = isinstance(prior, Flat) and not isinstance(stated.intercept, Normal)
+    kernels.centres(columns.table, columns.weight, count, flat, centre, far, extent[1:])
     if not intercept:
         return Centring(), extent[1:]
-    far = np.abs(centre) > _FAR * columns.sd
     known = prior._centring.far if isinstance(prior, Gaussian) else None
     if known is not None and len(known) == len(far):
         # A small batch's constant columns tell nothing, and far ones fill a sparse precision.
-        far &= known | (columns.high > columns.low) | (np.abs(centre) > _FAR**3)
+        far &= known | (columns.high > columns.low) | (np.abs(centre) > kernels.FAR**3)
     return (Centring(centre, far) if width else Centring()), extent
 
 
@@ -70,7 +51,7 @@ def checked_columns(
     columns = column_statistics(rows, weight)
     if not columns.weight > 0:
         raise ValueError("Every row has zero weight or zero trials. A model needs at least one.")
-    unusable, constants = kernels.survey(columns.mean, columns.squares, columns.low, columns.high)
+    unusable, constants = kernels.survey(columns.table)
     if unusable >= 0:
         refuse_non_finite(rows, design.names)
         name = Names(design.names, rows.d, intercept).column(unusable)

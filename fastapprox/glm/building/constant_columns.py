@@ -44,9 +44,7 @@ class ConstantColumns(NamedTuple):
         if not len(at):
             return rest, q, first
         # The earlier rows count as one, which gives a batch of a single row a second value.
-        earlier = ColumnStatistics(1.0, values, 0 * values, values, values, at < 0, values != 0)
-        batch = (getattr(columns, name)[at] for name in list(vars(columns))[1:])
-        scale = ColumnStatistics(columns.weight, *batch).merged(earlier).scale
+        scale = columns.take(at).merged(ColumnStatistics.of_row(values)).scale
         far = np.abs(np.log(scale)) > np.log(_NEAR)
         # Without an intercept, a constant other than zero has already informed its slope.
         free = (names.intercept | (values == 0)) & (q._form.independent or q.dim <= _MOST_DENSE)

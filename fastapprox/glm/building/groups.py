@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.design.inputs import as_rows
-from fastapprox.design.statistics import column_statistics
+from fastapprox.design.statistics import product_statistics
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.exchangeable import Exchangeable
@@ -43,9 +42,10 @@ def _covariates(term: GroupTerm, block: Array, likelihood: Likelihood) -> tuple[
     """The mean and the scale of what each effect multiplies."""
     if term.effects == (INTERCEPT,):
         return np.zeros(1), np.ones(1)
-    picks = np.zeros((likelihood.rows.p, block.shape[1]))
-    picks[block, np.arange(block.shape[1])] = 1
-    columns = column_statistics(as_rows(likelihood.rows.times(picks)), likelihood.data.weight)
+    rows = likelihood.rows
+    picks = np.zeros((rows.d, block.shape[1]))
+    picks[block - rows.intercept, np.arange(block.shape[1])] = 1
+    columns = product_statistics(rows, likelihood.data.weight, picks)  # levels are never centred
     return np.where(columns.high > columns.low, columns.mean, 0), columns.scale
 
 
