@@ -80,9 +80,11 @@ def take_columns(
     """Copy the sorted ``wanted`` columns of a mixed block to ``out``, which starts at zero."""
     for i in range(starts.size - 1):
         for entry in range(starts[i], starts[i + 1]):
-            if (place := _place(wanted, np.int64(columns[entry]))) >= 0:
+            place = _place(wanted, np.int64(columns[entry]))
+            if place >= 0:
                 out[i, place] = values[entry]
     for j in range(dense_columns.size):
-        if (place := _place(wanted, dense_columns[j])) >= 0:
+        place = _place(wanted, dense_columns[j])
+        if place >= 0:
             for i in range(len(out)):
                 out[i, place] = dense[i, j]
