@@ -22,6 +22,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.tabular import columns as frames
 from fastapprox.tabular.encoding import ColumnEncoding, Encoded, Encoding, check_groups_option
+from fastapprox.tabular.groups import GroupTerm
 from fastapprox.tabular.labels import as_labels
 from fastapprox.tabular.table import Table
 
@@ -126,6 +127,16 @@ class Design(NamedTuple):
         """The columns' names, if they have any."""
         return None if self.encoding is None else self.encoding.names
 
+    @property
+    def groups(self) -> tuple[GroupTerm, ...]:
+        """The group terms, whose columns come last."""
+        return () if self.encoding is None else self.encoding.random
+
+    @property
+    def levels(self) -> int:
+        """How many of the columns are group effects."""
+        return sum([term.width for term in self.groups])
+
 
 def read_training(
     X: Any, y: Any, vectors: dict[str, Any], encoding: Encoding | None, intercept: bool
@@ -223,7 +234,9 @@ def check_indexes(**arguments: Any) -> None:
     indexed = [
         (name, value.index)
         for name, value in arguments.items()
-        if not is_dask(value) and hasattr(getattr(value, "index", None), "equals")
+        if type(value) is not np.ndarray
+        and not is_dask(value)
+        and hasattr(getattr(value, "index", None), "equals")
     ]
     for name, index in indexed[1:]:
         first, reference = indexed[0]

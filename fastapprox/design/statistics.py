@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 
 from fastapprox._arguments import check_size
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import NO_PLACES, Block, DenseBlock, MixedBlock, SparseBlock
 from fastapprox.design.rows import Pass, Rows
@@ -70,6 +71,11 @@ class ColumnStatistics:
     def nonzero(self) -> Array:
         """The weight of the rows where it is not zero."""
         return self.table[kernels.NONZERO]
+
+    @cached
+    def constant(self) -> Array:
+        """The columns that hold one value."""
+        return (self.low == self.high).nonzero()[0]
 
     @property
     def sd(self) -> Array:

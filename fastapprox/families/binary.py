@@ -46,7 +46,8 @@ class BinaryModel(RegressionModel):
 
 def _binomial_constants(share: Array, trials: Array) -> Array:
     successes = np.rint(share * trials)
-    return log_factorial(successes) + log_factorial(trials - successes) - log_factorial(trials)
+    logs = log_factorial(np.array([successes, trials - successes, trials]))
+    return logs[0] + logs[1] - logs[2]
 
 
 def _read_successes(y: Any, trials: Any, rows: Rows) -> Outcome:

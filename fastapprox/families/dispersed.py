@@ -65,7 +65,7 @@ class DispersedModel(RegressionModel):
         dispersion = _carried(self._dispersion(likelihood), prior, likelihood)
         if isinstance(prior, Flat):
             dispersion = replace(dispersion, prior=None)
-        return replace(likelihood, dispersion=dispersion).at(dispersion.start)
+        return likelihood.changed(dispersion=dispersion).at(dispersion.start)
 
 
 class ShapeModel(DispersedModel):

@@ -17,7 +17,7 @@ RATES = "For rates, pass the counts as y, with offset=np.log(exposure)."
 
 def by_count(function: Callable[[Array], Array], counts: Array) -> Array:
     """A costly function of whole numbers, looked up in a table where they are few."""
-    if len(counts) and (largest := counts.max()) < len(counts) / 2:
+    if counts.size and (largest := counts.max()) < counts.size / 2:
         return function(np.arange(largest + 1))[counts.astype(np.intp)]
     return function(counts)
 
@@ -33,7 +33,9 @@ def read_counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:
     """A whole number for each row."""
     counts = per_row_numbers(value, name, rows)
     whole = np.rint(counts)
-    if (counts != whole).any():  # a proportion times its trials may be a rounding error off
+    if np.count_nonzero(
+        counts != whole
+    ):  # a proportion times its trials may be a rounding error off
         bad = abs(counts - whole) > 1e-9 * (1 + counts)
         refuse_where(bad, counts, name, f"It must be a whole number. {remedy}")
     return rows.place(whole)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.curvature import Curvature, Gram
@@ -40,6 +41,21 @@ class Iterate(Point):
     sums: Any
 
 
+class _PriorOnUse:
+    """The field `Regression.prior`. Given as None, it is made from the terms when first read."""
+
+    def __get__(self, objective: "Regression | None", owner: type) -> GaussianPrior:
+        if objective is None:
+            raise AttributeError("prior")  # which tells `dataclass` that there is no default
+        fields = vars(objective)
+        if fields["prior"] is None:
+            fields["prior"] = objective.terms.at(objective.terms.start)
+        return fields["prior"]
+
+    def __set__(self, objective: "Regression", prior: GaussianPrior | None) -> None:
+        vars(objective)["prior"] = prior
+
+
 @dataclass(frozen=True, eq=False)
 class Regression(Objective):
     """An objective whose Hessian is the prior's precision plus Zᵀ W Z.
@@ -48,7 +64,7 @@ class Regression(Objective):
     ----------
     likelihood : Likelihood
     prior : GaussianPrior
-        At the present values of any hyperparameters.
+        At the present values of any hyperparameters. None stands for their starts.
     extent : ndarray of shape (dim,)
         The largest value in each coefficient's column of Z.
     names : sequence of str
@@ -65,7 +81,7 @@ class Regression(Objective):
     """
 
     likelihood: Likelihood
-    prior: GaussianPrior
+    prior: _PriorOnUse = _PriorOnUse()
     extent: Array
     names: Sequence[str]
     centring: Centring
@@ -76,11 +92,19 @@ class Regression(Objective):
     predictors: int = field(init=False)
 
     def __post_init__(self) -> None:
-        rows, predictors = self.likelihood.rows, self.likelihood.family.predictors
         integrates = any(map(integrable, self.hyperparameters))
-        vars(self).update(rows=rows, predictors=predictors, dim=len(self.extent))
-        vars(self).update(proper=not np.count_nonzero(self.prior.flat))
-        vars(self).update(integrates=integrates, log_concave=not integrates)
+        vars(self).update(
+            rows=self.likelihood.rows,
+            predictors=self.likelihood.family.predictors,
+            dim=len(self.extent),
+            integrates=integrates,
+            log_concave=not integrates,
+        )
+
+    @cached
+    def proper(self) -> bool:  # type: ignore[override]
+        """Whether no coefficient has a flat prior."""
+        return not np.count_nonzero(self.prior.flat)
 
     @property
     def width(self) -> int:
@@ -129,7 +153,7 @@ class Regression(Objective):
 
     def under(self, terms: Prior) -> "Regression":
         """The objective with this prior, whose hyperparameters are the same."""
-        return replace(self, prior=terms.at(terms.start), terms=terms)
+        return replace(self, prior=None, terms=terms)
 
     def prior_at(self, values: Array) -> GaussianPrior:
         """The prior alone, given the hyperparameters."""

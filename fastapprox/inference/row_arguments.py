@@ -1,7 +1,7 @@
 """How a model was given its weights, trials and noise sds, which later rows need as well."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Real
 
 import numpy as np
@@ -48,4 +48,4 @@ class RowArguments:
                 numbers[name] = float(value)
             else:
                 arrays.append(name)
-        return replace(self, columns=columns, numbers=numbers, arrays=tuple(arrays))
+        return RowArguments(columns, numbers, tuple(arrays), self.drops_missing)

@@ -1,14 +1,15 @@
 """Formulas: from a string and a frame to a response and an encoding, which is kept as data."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from itertools import chain, filterfalse
+from typing import Any
 
 from fastapprox._arguments import listing
 from fastapprox._errors import require
-from fastapprox._types import Array, PerRow
+from fastapprox._types import Array
 from fastapprox.tabular.coding import full_rank, reduced, spans_constant
 from fastapprox.tabular.complete import attach, complete_rows, per_row_argument
 from fastapprox.tabular.encoding import Encoding, TermEncoding
@@ -22,45 +23,17 @@ from fastapprox.tabular.factors import (
     warn_if_uninformative,
     warn_of_saved_index,
 )
+from fastapprox.tabular.formula_data import FormulaData
 from fastapprox.tabular.grammar import Bar, Term, Terms, Variable, expand, spelled
 from fastapprox.tabular.groups import GroupTerm, check_groups, learn_group
 from fastapprox.tabular.levels import as_level
-from fastapprox.tabular.parsing import Parsed, caller_scope, parse_variable
-from fastapprox.tabular.products import Product, check_term_size, product_width, stored_width
+from fastapprox.tabular.parsing import Parsed, parse_variable
+from fastapprox.tabular.products import Product, check_product_size
 from fastapprox.tabular.rowwise import check_row_by_row
 from fastapprox.tabular.survey import surveyed
 from fastapprox.tabular.table import Table, as_table
 
 _DOT = re.compile(r"(?<![\w)\]])\.(?!\w)")  # which stands for all other columns
-_Value = TypeVar("_Value")
-
-
-@dataclass(frozen=True)
-class FormulaData:
-    """What a model needs from a formula and a frame.
-
-    Attributes
-    ----------
-    frame : Table
-        The rows kept, which serve wherever a frame does.
-    encoding : Encoding
-    y : ndarray or Dask array
-    intercept : bool
-    columns : dict
-        Weights, offset and trials for the rows kept, each None if it was not given.
-    dropped : int
-        How many rows had missing values.
-    order : list or None
-        The response's labels, if it is an ordered categorical.
-    """
-
-    frame: Table
-    encoding: Encoding
-    y: PerRow
-    intercept: bool
-    columns: dict[str, Any]
-    dropped: int
-    order: list[Any] | None
 
 
 def read_formula(
@@ -81,37 +54,38 @@ def read_formula(
     table.require(groups, "random=")
     attach(columns, table)
     named = [value for value in columns.values() if isinstance(value, str)]
-    parse = _Memo(partial(parse_variable, table=table, scope=caller_scope())).__getitem__
-    available = [name for name in table.names if name not in groups + named]
-    terms = expand(formula, available, lambda variable: parse(variable).source.columns)
-    bars = (*terms.bars, *(Bar(((),), (Variable(name),), True) for name in groups))
-    terms = terms._replace(bars=tuple({_identity(bar): bar for bar in bars}.values()))
-    response, _, *coding = parse(terms.response)
-    if any(part is not None for part in coding):
+    parse = _ParsedVariables(table)
+    available = filterfalse({*groups, *named}.__contains__, table.names)
+    terms = expand(formula, available, parse.columns)
+    terms, variables = _completed(terms, tuple(groups))
+    response, _, contrasts, levels = parse[terms.response]
+    if contrasts is not None or levels is not None:
         raise ValueError(
             f"The response {terms.response.text!r} cannot order its labels. Pass classes=."
         )
     if encoding is None:
-        sources = [parse(variable).source for variable in _variables(terms)]
+        sources = [parse[variable].source for variable in variables]
     else:
         _check_same_model(encoding, terms)
         sources = list(encoding.sources)
 
     if isinstance(response, Column) and response in sources:
         raise ValueError(f"{response.name!r} is both the response and a predictor. Keep one.")
-    warn_of_saved_index((name for source in sources for name in source.columns), table)
+    warn_of_saved_index([name for source in sources for name in source.columns], table)
 
     kept = complete_rows(table, [response, *sources], named, missing)
     if not kept.in_memory:
-        learned = [terms.response, *([] if encoding else _variables(terms))]
+        learned = [terms.response, *([] if encoding else variables)]
         keys = [term.keys for term in encoding.random] if encoding else _keys(terms, parse)
-        kept = surveyed(kept, {variable.text: parse(variable) for variable in learned}, keys)
+        kept = surveyed(kept, {variable.text: parse[variable] for variable in learned}, keys)
     y = kept.per_row(partial(_values, terms.response.text, response))
     encoding = encoding or _Learner(parse, kept).encoding(terms)
     per_row = {name: per_row_argument(name, value, kept) for name, value in columns.items()}
-    declared, dropped = response.categories(kept), table.total - kept.total
+    dropped = table.total - kept.total
+    declared = response.categories(kept)
     order = declared.labels if declared and declared.ordered else None
-    return FormulaData(kept, encoding, y, () in terms.fixed, per_row, dropped, order)
+    intercept = () in terms.fixed
+    return FormulaData(kept, encoding, y, intercept, per_row, missing == "drop", dropped, order)
 
 
 def columns_in(
@@ -127,8 +101,8 @@ def _values(name: str, source: Expression, table: Table) -> Array:
     return evaluate(name, source, table)[0]
 
 
-def _keys(terms: Terms, parse: Callable[[Variable], Parsed]) -> list[tuple[Expression, ...]]:
-    return [tuple(parse(variable).source for variable in bar.group) for bar in terms.bars]
+def _keys(terms: Terms, parse: Mapping[Variable, Parsed]) -> list[tuple[Expression, ...]]:
+    return [tuple(parse[variable].source for variable in bar.group) for bar in terms.bars]
 
 
 def _names(random: Any) -> list[str]:
@@ -138,7 +112,6 @@ def _names(random: Any) -> list[str]:
     return [str(name) for name in random]
 
 
-@lru_cache(maxsize=256)
 def _identity(bar: Bar) -> Any:
     """What a group term shares with itself written again, as a term may be."""
     correlated = bar.correlated or bar.effects == ((),)
@@ -151,9 +124,14 @@ def _label(bar: Bar) -> str:
     return f"{' + '.join(effects)} {'|' if _identity(bar)[2] else '||'} {spelled(bar.group)}"
 
 
-def _variables(terms: Terms) -> list[Variable]:
+@lru_cache(maxsize=256)
+def _completed(terms: Terms, groups: tuple[str, ...]) -> tuple[Terms, tuple[Variable, ...]]:
+    """With a term for each of the ``groups`` and none twice; and the variables right of the ~."""
+    bars = (*terms.bars, *(Bar(((),), (Variable(name),), True) for name in groups))
+    terms = terms._replace(bars=tuple({_identity(bar): bar for bar in bars}.values()))
     grouped = (term for bar in terms.bars for term in (*bar.effects, bar.group))
-    return list(dict.fromkeys(v for term in (*terms.fixed, terms.offsets, *grouped) for v in term))
+    variables = chain(*terms.fixed, terms.offsets, *grouped)
+    return terms, tuple(dict.fromkeys(variables))
 
 
 def _check_same_model(encoding: Encoding, terms: Terms) -> None:
@@ -170,49 +148,62 @@ def _check_same_model(encoding: Encoding, terms: Terms) -> None:
         )
 
 
-class _Memo(dict[Variable, _Value]):
-    """A function's value for each variable. It costs less to make than `functools.cache`."""
+class _ParsedVariables(dict[Variable, Parsed]):
+    """Parses each variable when it is first asked for."""
 
-    def __init__(self, compute: Callable[[Variable], _Value]) -> None:
-        self.compute = compute
+    def __init__(self, table: Table) -> None:
+        self.table = table
 
-    def __missing__(self, variable: Variable) -> _Value:
-        value = self[variable] = self.compute(variable)
-        return value
+    def __missing__(self, variable: Variable) -> Parsed:
+        parsed = self[variable] = parse_variable(variable, self.table)
+        return parsed
+
+    def columns(self, variable: Variable) -> Sequence[str]:
+        return self[variable].source.columns
 
 
 class _Learner:
     """Learns each variable once from the training rows, however many terms it is in."""
 
-    def __init__(self, parse: Callable[[Variable], Parsed], table: Table) -> None:
+    def __init__(self, parse: _ParsedVariables, table: Table) -> None:
         self.parse = parse
         self.table = table
-        self.full = full = _Memo(lambda v: _learn_factor(v.text, parse(v), table)).__getitem__
-        self.reduced = _Memo(lambda v: reduced(full(v), parse(v).contrasts, table)).__getitem__
+        self._full: dict[Variable, Factor] = {}
+        self._reduced: dict[Variable, Factor] = {}
+
+    def full(self, variable: Variable) -> Factor:
+        if variable not in self._full:
+            self._full[variable] = _learn_factor(variable.text, self.parse[variable], self.table)
+        return self._full[variable]
+
+    def reduced(self, variable: Variable) -> Factor:
+        if variable not in self._reduced:
+            contrasts = self.parse[variable].contrasts
+            self._reduced[variable] = reduced(self.full(variable), contrasts, self.table)
+        return self._reduced[variable]
 
     def encoding(self, terms: Terms) -> TermEncoding:
         for bar in terms.bars:
             self._refuse_fixed_too(bar, terms.fixed)
-        fixed = tuple(term for term in self._products(terms.fixed) if term)
+        fixed = tuple(filter(None, self._products(terms.fixed)))
         random = tuple(map(self._group, terms.bars))
         check_groups(random, self.table)
-        labels = tuple(spelled(term) for term in terms.fixed if term)
+        labels = tuple(map(spelled, filter(None, terms.fixed)))
         return TermEncoding(fixed, random, labels, tuple(map(self._offset, terms.offsets)))
 
     def _products(self, terms: tuple[Term, ...]) -> tuple[Product, ...]:
-        variables = dict.fromkeys(variable for term in terms for variable in term)
-        spanning = frozenset(v for v in variables if spans_constant(self.full(v), self.table))
-        products = tuple(
-            tuple(self.reduced(v) if less else self.full(v) for v, less in term)
-            for term in full_rank(terms, spanning)
-        )
-        for term in products:
-            name = ":".join(factor.name for factor in term)
-            check_term_size(name, product_width(term), stored_width(term), self.table.total)
-        return products
+        variables = dict.fromkeys(chain.from_iterable(terms))
+        spanning = frozenset([v for v in variables if spans_constant(self.full(v), self.table)])
+        products = []
+        for term in full_rank(terms, spanning):
+            product = tuple([self.reduced(v) if less else self.full(v) for v, less in term])
+            if product:
+                check_product_size(product, self.table.total)
+            products.append(product)
+        return tuple(products)
 
     def _group(self, bar: Bar) -> GroupTerm:
-        keys = tuple(self.parse(variable).source for variable in bar.group)
+        keys = tuple([self.parse[variable].source for variable in bar.group])
         names = []
         for variable, key in zip(bar.group, keys, strict=True):
             names.append(key.name if isinstance(key, Column) else variable.text)
@@ -231,9 +222,9 @@ class _Learner:
         """A trend beside a group term, as in ``year + (1 | year)``, is fine; dummies are not."""
         if () not in bar.effects or len(bar.group) > 1:
             return
-        key = self.parse(bar.group[0]).source
-        for (variable,) in (term for term in fixed if len(term) == 1):
-            if self.parse(variable).source == key and isinstance(self.full(variable), Categorical):
+        key = self.parse[bar.group[0]].source
+        for (variable,) in [term for term in fixed if len(term) == 1]:
+            if self.parse[variable].source == key and isinstance(self.full(variable), Categorical):
                 raise ValueError(
                     f"{bar.group[0].text!r} is both a fixed factor and a grouping factor, which "
                     "gives each level two intercepts. Keep one."

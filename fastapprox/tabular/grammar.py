@@ -49,7 +49,7 @@ def spelled(term: Term) -> str:
 
 def expand(
     formula: str,
-    available: Sequence[str],
+    available: Iterable[str],
     columns_of: Callable[[Variable], Sequence[str]],
 ) -> Terms:
     """The terms of ``formula``, in which ``.`` is the ``available`` columns with no other part.
@@ -59,7 +59,7 @@ def expand(
     if not isinstance(formula, str):
         raise TypeError(f'formula must be a string like "y ~ x", not a {type(formula).__name__}.')
     try:
-        return _expand_alone(formula) or _expand(parse(formula), available, columns_of)
+        return _expand_alone(formula) or _expand(parse(formula), list(available), columns_of)
     except Malformed as error:
         raise ValueError(f"Cannot read the formula {formula!r}: {error}") from None
 

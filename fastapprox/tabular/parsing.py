@@ -68,18 +68,18 @@ class _NotData(Exception):
     """The expression is beyond what the interpreter runs."""
 
 
-def caller_scope() -> Mapping[str, Any]:
+def _caller_scope() -> Mapping[str, Any]:
     """The variables at the user's call, where a formula's own functions and constants live."""
     frame = caller()[0]
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 
-def parse_variable(variable: Variable, table: Table, scope: Mapping[str, Any]) -> Parsed:
+def parse_variable(variable: Variable, table: Table) -> Parsed:
     """Read a column's name, or code; ``offset(x)`` gives ``x``."""
     if not variable.is_code:
         table.require([variable.text], "the formula")
         return Parsed(_column(variable.text))
-    return _Parser(variable.text, table, scope).parse()
+    return _Parser(variable.text, table, _caller_scope()).parse()
 
 
 _column = lru_cache(maxsize=1024)(Column)  # so that its needs are found once

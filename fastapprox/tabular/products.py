@@ -27,7 +27,7 @@ def product_names(term: Product) -> list[str]:
 
 def product_width(term: Product) -> int:
     """The number of its columns."""
-    return prod(factor.width for factor in term)
+    return prod([factor.width for factor in term])
 
 
 def check_term_size(name: str, width: int, stored: int, rows: int) -> None:
@@ -42,10 +42,15 @@ def check_term_size(name: str, width: int, stored: int, rows: int) -> None:
         check_size((rows, stored), repr(name), remedy)
 
 
-def stored_width(term: Product) -> int:
-    """How many of its columns can be other than zero in one row."""
-    dense = (f for f in term if not isinstance(f, Categorical) or f.contrasts is not None)
-    return prod(factor.width for factor in dense)
+def check_product_size(term: Product, rows: int) -> None:
+    """`check_term_size` of a product, in which dummies store one column for each row."""
+    width = stored = 1
+    for factor in term:
+        width *= factor.width
+        if not isinstance(factor, Categorical) or factor.contrasts is not None:
+            stored *= factor.width
+    if width > _FEW_COLUMNS:
+        check_term_size(":".join(factor.name for factor in term), width, stored, rows)
 
 
 def read_products(terms: Sequence[Product], table: Table) -> list[TermColumns]:

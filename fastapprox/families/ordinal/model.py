@@ -34,6 +34,7 @@ from fastapprox.inference.names import Names
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
+from fastapprox.tabular.formula_data import FormulaData
 from fastapprox.tabular.labels import declared_order
 
 _MOST_CLASSES = 256  # that are found from numbers
@@ -94,7 +95,7 @@ class Ordinal(RegressionModel):
                 "out intercept=False, or the formula's - 1."
             )
         if classes is None and getattr(prior, "classes", None) is None:
-            classes = self._order or declared_order(y)
+            classes = X.order if isinstance(X, FormulaData) else declared_order(y)
         stated = Stated(prior, intercept_prior, group_prior)
         self._build(X, y, intercept, stated, classes, weights=weights, offset=offset)
         with using_threads():

@@ -29,8 +29,11 @@ class ConstantColumns(NamedTuple):
     values: Array
 
     @classmethod
-    def among(cls, columns: ColumnStatistics, candidates: Array) -> "ConstantColumns":
-        """Those of a first batch, of the ``candidates`` whose prior takes their scale."""
+    def among(cls, columns: ColumnStatistics, autoscaled: Array, first: int) -> "ConstantColumns":
+        """Those of a first batch, of the slopes ``autoscaled``. X's begin at ``first``."""
+        if not len(columns.constant):
+            return NO_COLUMNS
+        candidates = autoscaled - first
         positions = candidates[(columns.low == columns.high)[candidates]]
         return cls(positions, columns.low[positions])
 

@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     def values(self, argument: str, names: Sequence[str]) -> Any:
         """One of the prior's arguments: a scalar, or a value for each column."""
         value = getattr(self.prior, argument)
-        if np.isscalar(value):
+        if isinstance(value, float):
             return value
         # Values for all of X's columns may or may not run on over the group effects.
         own = range(len(value)) if self.key is None else self.columns.tolist()
@@ -51,7 +51,7 @@ def _check_lengths(entry: Entry, *allowed: int) -> int:
     longest = 0
     for argument in ("mean", "sd", "groups"):
         value = getattr(entry.prior, argument, None)
-        if value is None or np.isscalar(value):
+        if value is None or isinstance(value, float):
             continue
         if len(value) not in allowed:
             has = f"{entry.argument} has {len(value)} values of {argument}"

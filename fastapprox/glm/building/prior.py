@@ -8,6 +8,7 @@ import numpy as np
 
 from fastapprox._arguments import is_missing
 from fastapprox._types import Array
+from fastapprox.design.blocks import NO_PLACES
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.gaussian import Gaussian
@@ -16,7 +17,7 @@ from fastapprox.glm.building.entries import ON_BLOCK, Entry, OnBlock, check_kind
 from fastapprox.glm.building.groups import group_terms
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.inference.named_blocks import NamedBlocks, group_blocks
+from fastapprox.inference.named_blocks import NamedBlocks
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.known import FixedCorrelated
@@ -28,8 +29,10 @@ from fastapprox.tabular.groups import GroupTerm
 
 AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None
 _ON_SLOPES = OnBlock | Gaussian | Mapping | None
+_ON_SLOPES_LISTED = f"None, {ON_BLOCK}, a dictionary of those, or a Gaussian"
 _ON_INTERCEPT = Normal | Flat | None
 _ON_GROUPS = GroupPrior | Flat | None
+_DEFAULT_ON_GROUPS = GroupPrior(autoscale=True)
 _MOST_AVERAGED_ALONE = 4
 _LEARNED_WIDTH = 2.5  # the mean of a learned sd's exponential prior, over its typical value
 _INTERCEPT_WIDTH = 10.0
@@ -51,8 +54,7 @@ class Stated(NamedTuple):
 
     def check(self, intercept: bool, grouped: bool) -> None:
         """Raise for a prior of the wrong kind, or one that has nothing to apply to."""
-        listed = f"None, {ON_BLOCK}, a dictionary of those, or a Gaussian"
-        check_kind("prior", self.slopes, _ON_SLOPES, listed)
+        check_kind("prior", self.slopes, _ON_SLOPES, _ON_SLOPES_LISTED)
         if self.intercept is not None:
             check_kind("intercept_prior", self.intercept, _ON_INTERCEPT, "fa.Normal or fa.Flat()")
             self._check_applies("intercept_prior", intercept, "intercept", "there is none")
@@ -179,22 +181,14 @@ def _learned(
     return terms
 
 
-def _grouped(
-    stated: Stated, groups: Sequence[GroupTerm], likelihood: Likelihood, named: Array
-) -> Iterator[PriorTerm]:
-    """The terms of the group effects, but for those whose positions are marked as ``named``."""
-    if not groups:
-        return
-    default = stated.slopes if isinstance(stated.slopes, Flat) else GroupPrior(autoscale=True)
-    terms = group_terms(groups, stated.groups or default, likelihood)
-    for (group, block), term in zip(group_blocks(groups, len(named)), terms, strict=True):
-        if not named[block].any():
-            yield term
-        elif not named[block].all():
-            raise ValueError(
-                f"prior names only some effects of ({group.label}), which share one prior. Name "
-                f"{group.name!r}, or use group_prior."
-            )
+def _without(positions: Array, parts: Sequence[Array], size: int) -> Array:
+    """The ``positions`` that are in none of the parts. All are below ``size``."""
+    if not parts:
+        return positions
+    kept = np.ones(size, bool)
+    for part in parts:
+        kept[part] = False
+    return positions[kept[positions]]
 
 
 class _Assembly:
@@ -202,100 +196,132 @@ class _Assembly:
 
     Attributes
     ----------
-    first, fixed : int
-        The position of X's first column, and the number of its columns that are fixed effects.
+    first, stop, size : int
+        Where X's columns begin, where its fixed effects end, and where all end.
     terms : list of PriorTerm
-    slopes : slice
-        The positions of those columns.
     mean, sd : ndarray
-        Of the coefficients that end up in none of those terms.
-    inclusion : ndarray
-        Each coefficient's probability of not being zero.
-    named, default, autoscaled : ndarray of bool
-        Whether an entry covers it; whether its prior is left to the library; and whether that
-        prior takes its column's scale.
+        Of the coefficients that end up in none of those terms. An sd is zero until it is given.
+    stated, autoscaled : list of ndarray
+        The positions that have a prior of the user's; and those whose prior, stated or default,
+        takes its column's scale.
+    named : list of ndarray
+        The positions of the group effects that an entry covers.
+    defaults : ndarray
+        The positions of the fixed slopes whose prior is left to the library.
+    inclusion : ndarray or None
+        Each coefficient's probability of not being zero, if any may be.
     provisional : bool
         As in `Prior`.
     """
 
-    def __init__(self, likelihood: Likelihood, columns: ColumnStatistics, fixed: int) -> None:
-        size = likelihood.rows.p
+    def __init__(self, likelihood: Likelihood, columns: ColumnStatistics, levels: int) -> None:
         self.likelihood = likelihood
         self.columns = columns
         self.first = int(likelihood.rows.intercept)
-        self.fixed = fixed
+        self.size = likelihood.rows.p
+        self.stop = self.size - levels
         self.terms: list[PriorTerm] = []
-        self.slopes = slice(self.first, self.first + fixed)
-        self.mean = np.zeros(size)
-        self.sd = np.zeros(size)
-        self.inclusion = np.ones(size)
-        self.named = np.zeros(size, bool)
-        self.default = ~self.named
-        self.autoscaled = ~self.named
+        self.mean = np.zeros(self.size)
+        self.sd = np.zeros(self.size)
+        self.stated: list[Array] = []
+        self.autoscaled: list[Array] = []
+        self.named: list[Array] = []
+        self.defaults = NO_PLACES
+        self.inclusion: Array | None = None
         self.provisional = False
 
     def add_stated(self, entry: Entry, names: Sequence[str]) -> None:
         """Give the entry's columns its prior."""
+        prior = entry.prior
         at = entry.columns + self.first
-        self.named[at] = True
-        if isinstance(entry.prior, LearnedNormal):
-            terms = _learned(entry, names, self.columns, self.fixed, self.likelihood)
+        if self.stop < self.size and len(named := at[at >= self.stop]):
+            self.named.append(named)
+        if isinstance(prior, LearnedNormal):
+            terms = _learned(entry, names, self.columns, self.stop - self.first, self.likelihood)
             self.terms += terms
             # Columns without a label keep the default.
             at = np.concatenate([at[:0], *(term.positions for term in terms)])
-        elif isinstance(entry.prior, Flat):
+        elif isinstance(prior, Flat):
             self.sd[at] = np.inf
         else:
-            self._add_normal(entry, names)
-        if isinstance(entry.prior, SpikeSlab):
+            self._add_normal(entry, at, names)
+        if isinstance(prior, SpikeSlab):
+            if self.inclusion is None:
+                self.inclusion = np.ones(self.size)
             self.inclusion[at] = _probabilities(entry, self.likelihood.family)
-        self.default[at] = False
-        self.autoscaled[at] = getattr(entry.prior, "autoscale", False)
+        self.stated.append(at)
+        if not isinstance(prior, Flat) and prior.autoscale:
+            self.autoscaled.append(np.sort(at[at < self.stop]))
 
-    def _add_normal(self, entry: Entry, names: Sequence[str]) -> None:
-        at = entry.columns + self.first
-        units: Array | float = 1.0
+    def _add_normal(self, entry: Entry, at: Array, names: Sequence[str]) -> None:
+        self.mean[at] = entry.values("mean", names)
+        self.sd[at] = entry.values("sd", names)
         if entry.prior.autoscale:
             units = self.likelihood.unit / self.columns.scale[entry.columns]
-        self.mean[at] = np.multiply(entry.values("mean", names), units)
-        self.sd[at] = np.multiply(entry.values("sd", names), units)
+            self.mean[at] *= units
+            self.sd[at] *= units
         for places, block in entry.prior._blocks:
             if places[-1] < len(at):  # or else group_prior takes the place of these
                 self.terms.append(FixedCorrelated(at[places], self.mean[at[places]], block))
 
-    def add_default(self, design: Design) -> None:
-        """Give the default prior to the columns that have no other."""
-        left = self.default[self.first :]
-        chosen = left[: self.fixed].nonzero()[0]
-        inclusion = self.inclusion[self.slopes]
-        default = default_prior(design, self.likelihood, self.columns, chosen, inclusion)
-        np.copyto(self.sd[self.first :], default.sd, where=left)
-        self.provisional = default.provisional
-        if default.tied:
-            self.terms.append(default.tied)
-            self.autoscaled[self.first + default.products] = False
-        if default.learned:
-            self.terms.append(default.learned)
-            self.autoscaled[self.first + default.shared] = False
-
     def add_spikes(self) -> None:
         """One term serves all the slopes that may be zero."""
-        if len(at := (self.inclusion < 1).nonzero()[0]):
+        if self.inclusion is not None and len(at := (self.inclusion < 1).nonzero()[0]):
             self.terms.append(Spiked(at, self.inclusion[at], self.sd[at]))
 
-    def prior(self) -> Prior:
+    def add_default(self, design: Design) -> None:
+        """Give the default prior to the columns that have no other."""
+        first = self.first
+        self.defaults = _without(np.arange(first, self.stop), self.stated, self.size)
+        inclusion = np.ones(self.stop) if self.inclusion is None else self.inclusion
+        chosen = self.defaults - first
+        default = default_prior(
+            design, self.likelihood, self.columns, chosen, inclusion[first : self.stop]
+        )
+        sd = self.sd[first:]
+        np.copyto(sd, default.sd, where=sd == 0)
+        self.provisional = default.provisional
+        otherwise_scaled = []
+        if default.tied:
+            self.terms.append(default.tied)
+            otherwise_scaled.append(first + default.products)
+        if default.learned:
+            self.terms.append(default.learned)
+            otherwise_scaled.append(first + default.shared)
+        self.autoscaled.append(_without(self.defaults, otherwise_scaled, self.size))
+
+    def prior(self, group_terms: Sequence[PriorTerm]) -> Prior:
         """Its first term holds the fixed effects that are independent, with known sds."""
-        covered = np.zeros(len(self.sd), bool)
-        for term in self.terms:
-            covered[term.positions] = True
-        rest = (~covered).nonzero()[0]
-        count = rest.searchsorted(self.slopes.stop)
-        known = [rest] if count == len(rest) else [rest[:count], rest[count:]]
-        terms = (*[Fixed(at, self.mean[at], self.sd[at]) for at in known], *self.terms)
-        defaults = self.first + self.default[self.slopes].nonzero()[0]
-        autoscaled = self.first + self.autoscaled[self.slopes].nonzero()[0]
+        covered = [term.positions for term in self.terms]
+        known = [_without(np.arange(self.stop), covered, self.size)]
+        if self.named:
+            named = np.sort(np.concatenate(self.named))
+            if len(levels := _without(named, covered, self.size)):
+                known.append(levels)
+        fixed = [Fixed(at, self.mean[at], self.sd[at]) for at in known]
+        autoscaled = self.autoscaled[0] if self.autoscaled else NO_PLACES
+        if len(self.autoscaled) > 1:
+            autoscaled = np.sort(np.concatenate(self.autoscaled))
         predictors = self.likelihood.family.predictors
-        return Prior(terms, predictors, defaults, autoscaled, self.provisional)
+        terms = (*fixed, *self.terms, *group_terms)
+        return Prior(terms, predictors, self.defaults, autoscaled, self.provisional)
+
+
+def _grouped(
+    stated: Stated, groups: Sequence[GroupTerm], likelihood: Likelihood, named: Sequence[Array]
+) -> Iterator[PriorTerm]:
+    """The terms of the group effects, but for those whose positions are ``named``."""
+    default = stated.slopes if isinstance(stated.slopes, Flat) else _DEFAULT_ON_GROUPS
+    terms = group_terms(groups, stated.groups or default, likelihood)
+    for group, term in zip(groups, terms, strict=True):
+        left = len(_without(term.positions, named, likelihood.rows.p))
+        if left == group.width:
+            yield term
+        elif left:
+            raise ValueError(
+                f"prior names only some effects of ({group.label}), which share one prior. Name "
+                f"{group.name!r}, or use group_prior."
+            )
 
 
 def prior_terms(
@@ -303,20 +329,19 @@ def prior_terms(
 ) -> Prior:
     """Any prior but an earlier posterior."""
     width = likelihood.rows.d
-    groups = design.encoding.random if design.encoding else ()
-    fixed = width - sum(term.width for term in groups)
-    assembly = _Assembly(likelihood, columns, fixed)
+    levels = design.levels
+    assembly = _Assembly(likelihood, columns, levels)
 
     if stated.slopes is not None:
         blocks = NamedBlocks(Names(design.names, width, False), design.encoding)
-        for entry in entries_of(stated.slopes, stated.groups, blocks, fixed):
+        for entry in entries_of(stated.slopes, stated.groups, blocks, width - levels):
             assembly.add_stated(entry, blocks.names)
         assembly.add_spikes()
     mean, sd = _intercept(stated, likelihood)
     if likelihood.rows.intercept:
         assembly.mean[0] = mean
         assembly.sd[0] = sd
-    if not isinstance(stated.slopes, Normal | Flat):  # which leave no column to the default
+    if not isinstance(stated.slopes, (Normal, Flat)):  # which leave no column to the default
         assembly.add_default(design)
-    assembly.terms += _grouped(stated, groups, likelihood, assembly.named)
-    return assembly.prior()
+    groups = design.groups
+    return assembly.prior([*_grouped(stated, groups, likelihood, assembly.named)] if groups else [])

@@ -5,7 +5,6 @@ import numpy as np
 from fastapprox._types import PerRow
 from fastapprox.design.inputs import Design, per_row_numbers
 from fastapprox.glm.building.batch import Batch, combined
-from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 
@@ -16,10 +15,8 @@ def _numbers(design: Design, argument: str, signed: bool = False) -> PerRow | No
     return design.rows.place(per_row_numbers(value, argument, design.rows, signed))
 
 
-def read_batch(design: Design, outcome: Outcome, family: Family) -> tuple[Batch, bool]:
+def read_batch(design: Design, outcome: Outcome) -> tuple[Batch, bool]:
     """The rows with their checked values; and whether ``offset`` is other than zero in any."""
-    if design.offset is not None and "offset" not in design.vectors:
-        raise ValueError(f"{family.name} has no offset. Take it out of the formula.")
     frequencies = _numbers(design, "weights")
     offset = _numbers(design, "offset", signed=True)
     whole = combined(design.rows, np.add, offset, design.offset)

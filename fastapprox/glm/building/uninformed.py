@@ -53,12 +53,14 @@ class Uninformed:
         intercept: bool,
     ) -> "Uninformed":
         """In a first batch, whose ``rows`` are not centred."""
+        dummies = _dummies(encoding)
+        if not (len(columns.constant) or len(dummies)):
+            return ALL_INFORMED
         fixed = rows.d - sum(term.width for term in encoding.random) if encoding else rows.d
         is_constant = columns.low[:fixed] == columns.high[:fixed]
         if not intercept:  # a constant other than zero then takes its place
             is_constant &= columns.low[:fixed] == 0
         constant = is_constant.nonzero()[0]
-        dummies = _dummies(encoding)
         if not (len(constant) or len(dummies)) or len(constant) > _MOST_CONSTANT:
             return ALL_INFORMED
         dummies = dummies[~is_constant[dummies]]
@@ -96,10 +98,13 @@ ALL_INFORMED = Uninformed(
 
 def _dummies(encoding: Encoding | None) -> Array:
     """The columns of the terms that are made of factors alone, if any is an interaction."""
+    terms = encoding.terms if isinstance(encoding, TermEncoding) else ()
+    if max(map(len, terms), default=0) < 2:
+        return ALL_INFORMED.dummies
     found: list[int] = []
     interacts = False
     start = 0
-    for term in encoding.terms if isinstance(encoding, TermEncoding) else ():
+    for term in terms:
         width = product_width(term)
         if all(isinstance(factor, Categorical) for factor in term):
             found += range(start, start + width)

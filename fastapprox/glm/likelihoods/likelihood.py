@@ -1,7 +1,7 @@
 """A regression's likelihood: rows, responses, and the family that joins them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ class Evaluation(NamedTuple):
     sums: Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Likelihood:
     """Minus the log likelihood, less ``constant``.
 
@@ -97,12 +97,16 @@ class Likelihood:
             rows, family, data, total, share, constant, *counts, *family.units(rows, data, total)
         )
 
+    def changed(self, **fields: Any) -> "Likelihood":
+        """A copy with these fields, in a fraction of the time of `dataclasses.replace`."""
+        return Likelihood(**(vars(self) | fields))
+
     def with_family(self, family: Dispersed) -> "Likelihood":
         """With the same family at another value of its dispersion."""
         merged = self._merged_responses() if self.merged is None else self.merged
         constant = float(family.constant_terms(merged[0])[0] @ merged[1])
-        return replace(
-            self, family=family, constant=constant, constants=family.constants, merged=merged
+        return self.changed(
+            family=family, constant=constant, constants=family.constants, merged=merged
         )
 
     def _merged_responses(self) -> Array:

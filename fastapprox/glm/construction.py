@@ -1,0 +1,237 @@
+"""From a regression's arguments to its objective and its predictor."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fastapprox._arguments import as_flag
+from fastapprox._types import PerRow
+from fastapprox.design.inputs import Design, read_table, read_training
+from fastapprox.design.rows import Rows
+from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.chain import Link
+from fastapprox.glm.building.columns import centring_for, checked_columns
+from fastapprox.glm.building.constant_columns import ConstantColumns
+from fastapprox.glm.building.prior import Stated, prior_terms
+from fastapprox.glm.building.responses import offset_source, read_batch
+from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
+from fastapprox.glm.building.update import (
+    Update,
+    check_can_update,
+    check_same_coefficients,
+    earlier_predictor,
+    update_from,
+)
+from fastapprox.glm.likelihoods.family import Family
+from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.predicting.predictor import RegressionPredictor
+from fastapprox.inference.model import Model, Predictor
+from fastapprox.inference.names import Names
+from fastapprox.inference.row_arguments import RowArguments
+from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.tabular.formula_data import FormulaData
+from fastapprox.tabular.table import Table
+
+_PER_ROW = "weights", "offset", "trials", "noise_sd"  # the arguments that may name a column
+
+
+class Construction(Model):
+    """The half of a regression model that reads the data. `RegressionModel` adds the fitting.
+
+    A subclass names its family, says how ``y`` is read, and calls `_build` from its constructor.
+    """
+
+    _family: ClassVar[type[Family]]
+    _objective: Regression
+    _predictor: RegressionPredictor
+    _link: Link
+    _update: Update | None = None
+    _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
+    _order: list[Any] | None = None  # the labels of a formula's ordered response
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str,
+        data: Any,
+        *,
+        random: str | Iterable[str] = (),
+        missing: str = "raise",
+        **options: Any,
+    ) -> Self:
+        """Build the model from a formula and a data frame.
+
+        Parameters
+        ----------
+        formula : str
+            Such as ``"y ~ x + C(site) + (1 + x | clinic)"``; ``- 1`` removes the intercept.
+        data : pandas, polars, Arrow or Dask data frame
+        random : sequence of str
+            Columns whose levels each get an effect, with a learned sd.
+        missing : {"raise", "drop"}
+            What to do with rows that lack a value that the model needs.
+        **options
+            The constructor's. ``weights``, ``offset`` and ``trials`` may name columns.
+
+        Returns
+        -------
+        A model of this class.
+        """
+        from fastapprox.tabular.formula import columns_in, read_formula
+
+        given: dict[str, Any] = {key: options[key] for key in _PER_ROW if key in options}
+        earlier = earlier_predictor(options.get("prior"))
+        encoding = earlier.encoding if earlier else None
+        data = read_table(data, partial(columns_in, formula, random, given), given)
+        read = read_formula(
+            formula, data, random=random, missing=missing, columns=given, encoding=encoding
+        )
+        if options.get("intercept", read.intercept) != read.intercept:
+            raise ValueError("intercept contradicts the formula. To have none, end it with - 1.")
+        options["intercept"] = read.intercept
+        if earlier:
+            read = read._replace(encoding=read.encoding.extended(read.frame))
+        for argument, value in given.items():
+            if not isinstance(value, str):  # a column's name is kept, for new rows
+                options[argument] = read.columns[argument]
+        return cls(read, read.y, **options)  # type: ignore[call-arg]
+
+    def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
+        raise NotImplementedError
+
+    def _with_dispersion(self, likelihood: Likelihood, prior: Any, vectors: Any) -> Likelihood:
+        """The likelihood with its dispersion given or to be learned, if it has one."""
+        return likelihood
+
+    def _named(self, names: Names) -> Names:
+        """The coefficients' names, from those that they have with one intercept a predictor."""
+        return names
+
+    def _continue_from(self, posterior: Any, vectors: dict[str, Any]) -> None:
+        """Check the arguments of an update against those of the earlier regression."""
+        check_can_update(posterior, self._family.name, vectors)
+
+    def _build(
+        self, X: Any, y: Any, intercept: bool, stated: Stated, classes: Any = None, **vectors: Any
+    ) -> None:
+        """Read the data, and make the objective and the predictor.
+
+        ``X`` is the user's, or what `from_formula` has read. ``vectors`` are the arguments that
+        have a value for each row, such as ``weights``; None stands for one that was not given.
+        """
+        intercept = as_flag(intercept, "intercept")
+        earlier = earlier_predictor(stated.slopes)
+        encoding = earlier.encoding if earlier else None
+        arguments = (earlier or Predictor).arguments
+        if isinstance(X, FormulaData):
+            self._note_formula(X)
+            if X.drops_missing:
+                arguments = replace(arguments, drops_missing=True)
+            encoding = X.encoding
+            X = X.frame
+        if earlier:
+            self._continue_from(stated.slopes, vectors)
+            if classes is None and vectors.get("trials") is None:
+                classes = stated.slopes.classes
+        stated.check(intercept, bool(encoding and encoding.random))
+        given = {name: value for name, value in vectors.items() if value is not None}
+
+        with using_threads():
+            design = read_training(X, y, given, encoding, intercept)
+            trials = design.vectors.get("trials")
+            outcome = self._read_outcome(design.y, design.rows, trials, classes)
+            if design.offset is not None and "offset" not in vectors:
+                raise ValueError(f"{self._family.name} has no offset. Take it out of the formula.")
+            self._assemble(design, outcome, intercept, stated, given, arguments)
+
+    def _note_formula(self, read: FormulaData) -> None:
+        self._order = read.order
+        if read.dropped:
+            self._kept = read.frame.per_row(Table.positions)
+            self._notes = (f"{read.dropped:,} rows with missing values were dropped.",)
+
+    def _assemble(
+        self,
+        design: Design,
+        outcome: Outcome,
+        intercept: bool,
+        stated: Stated,
+        given: dict[str, Any],
+        arguments: RowArguments,
+    ) -> None:
+        """From rows and responses that have been read. ``given`` has the user's own vectors."""
+        is_update = isinstance(stated.slopes, Gaussian)
+        earlier = earlier_predictor(stated.slopes)
+        classes = self._classes = outcome.classes
+        family = self._family.with_predictors(1 if classes is None else len(classes) - 1)
+        batch, has_offset = read_batch(design, outcome)
+        self._n_obs = batch.rows.n
+        names = Names(design.names, batch.rows.d, intercept, family.prefixes(classes))
+        if is_update:
+            check_same_coefficients(stated.slopes, self._named(names), classes)
+
+        # Rows that the prior kept are fitted again, under the prior that they had.
+        self._link = Link.of(batch, stated, design.groups, classes)
+        batch = self._link.batch
+        stated = self._link.stated
+        if batch.rows is not design.rows:
+            design = design._replace(rows=batch.rows)
+            outcome = outcome._replace(y=batch.y, trials=batch.trials)
+        data = batch.responses()
+
+        levels = design.levels
+        columns = checked_columns(design, data.weight, intercept, is_update)
+        centring, extent = centring_for(columns, intercept, levels, stated)
+        rows = design.rows.centred(intercept, centring.centre, centring.far)
+        likelihood = Likelihood.of(rows, family, data, outcome, batch.frequencies, columns.weight)
+        likelihood = self._with_dispersion(likelihood, stated.slopes, design.vectors)
+        is_gaussian = isinstance(stated.slopes, Gaussian)
+        terms = Prior(()) if is_gaussian else prior_terms(stated, likelihood, columns, design)
+
+        self._predictor = RegressionPredictor(
+            likelihood.family,
+            rows.d,
+            intercept,
+            design.encoding,
+            *offset_source(given.get("offset"), has_offset, earlier),
+            unseen=(),
+            constants=ConstantColumns.among(columns, terms.autoscaled, int(intercept)),
+            arguments=arguments.updated(given),
+            uninformed=_uninformed(stated.slopes, design, data.weight, columns, intercept),
+        )
+        prior = None
+        if is_gaussian:
+            prior = self._updated(stated.slopes, self._named(names), centring, columns)
+        if family.predictors > 1:
+            extent = np.tile(extent, family.predictors)
+        density = columns.nonzero / columns.weight
+        self._objective = Regression(
+            likelihood, prior, extent, names, centring, density, terms, levels
+        )
+        self.dim = len(extent)
+
+    def _updated(
+        self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
+    ) -> GaussianPrior:
+        """Take over what an earlier posterior knows, and return it as the prior."""
+        self._update = update_from(q, self._predictor, names, centring, columns)
+        self._predictor = self._update.predictor
+        return self._update.prior
+
+
+def _uninformed(
+    prior: object, design: Design, weight: PerRow | None, columns: ColumnStatistics, intercept: bool
+) -> Uninformed:
+    """The slopes of which neither these rows nor those behind ``prior`` say anything."""
+    if earlier := earlier_predictor(prior):
+        return earlier.uninformed.after(design.rows, weight, columns)
+    if isinstance(prior, Gaussian):  # one of the user's own may stand for any earlier data
+        return ALL_INFORMED
+    return Uninformed.find(design.rows, weight, columns, design.encoding, intercept)
