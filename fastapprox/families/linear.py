@@ -183,6 +183,8 @@ class Linear(DispersedModel):
         offset: Any = None,
         group_prior: GroupPrior | Flat | None = None,
     ) -> None:
+        if noise_sd is not None and hasattr(prior, "without_rows"):
+            prior = prior.without_rows()  # a noise sd that is given is that of these rows alone
         if not (isinstance(noise_sd, str) or is_dask(noise_sd) or np.ndim(noise_sd)):
             self._known, noise_sd = as_positive(noise_sd, "noise_sd"), None
         vectors = {"weights": weights, "offset": offset, "noise_sd": noise_sd}

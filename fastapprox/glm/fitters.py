@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
+from fastapprox.glm.building.contradiction import refuse_stale_weights
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.pooling import Pooling
@@ -35,7 +36,7 @@ class Fitted(NamedTuple):
 
 
 class Fitter:
-    """Fits an objective as it stands. That serves an update which takes a Gaussian as its prior.
+    """Fits an objective as it stands.
 
     Attributes
     ----------
@@ -44,22 +45,17 @@ class Fitter:
     prior : object
         That prior as a result shows it.
     first : FirstPrior, Gaussian or None
-        The prior with which the chain of updates began.
+        The prior with which an earlier model began the chain of updates.
     earlier : Hyper
         What the chain has learned besides the coefficients.
     """
 
-    def __init__(
-        self,
-        objective: Regression,
-        prior: object,
-        first: FirstPrior | Gaussian | None,
-        earlier: Hyper,
-    ) -> None:
+    first: FirstPrior | Gaussian | None = None
+    earlier = Hyper()
+
+    def __init__(self, objective: Regression, prior: object) -> None:
         self.objective = objective
         self.prior = prior
-        self.first = first
-        self.earlier = earlier
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """Apply a method. ``predictor`` comes back with what the fit adds to it."""
@@ -92,7 +88,7 @@ class FirstFit(Fitter):
     """Under a stated prior, or under the default one, which may have to widen."""
 
     def __init__(self, objective: Regression, prior: object, link: Link) -> None:
-        super().__init__(objective, prior, None, Hyper())
+        super().__init__(objective, prior)
         self._stated = link.stated
         self._room = Room.of(objective, link.stated.default_intercept)
 
@@ -124,11 +120,30 @@ class FirstFit(Fitter):
         return as_first(self.objective, fit.prior, groups, is_default)
 
 
-class PooledUpdate(Fitter):
+class PlainUpdate(Fitter):
+    """An update whose prior is a Gaussian, in which the earlier rows keep their weight."""
+
+    def __init__(self, objective: Regression, update: Update) -> None:
+        super().__init__(objective, update.reported)
+        self.first = update.first
+        self.earlier = update.hyper
+        self._drifts = update.kept < 1
+
+    def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
+        """Under that Gaussian."""
+        return self._checked(super().fit(method, settings, predictor))
+
+    def _checked(self, fitted: Fitted) -> Fitted:
+        if not self._drifts:  # for then one dispersion is not meant to suit all the rows
+            refuse_stale_weights(fitted.objective, fitted.fit)
+        return fitted
+
+
+class PooledUpdate(PlainUpdate):
     """A linear update that weighs the earlier rows again, as it learns the noise sd."""
 
     def __init__(self, objective: Regression, update: Update, pooling: Pooling) -> None:
-        super().__init__(objective, update.reported, update.first, update.hyper)
+        super().__init__(objective, update)
         self._pooling = pooling
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
@@ -155,11 +170,11 @@ class PooledUpdate(Fitter):
         return self.first
 
 
-class RelearningUpdate(Fitter):
+class RelearningUpdate(PlainUpdate):
     """An update that goes on learning the group sds. In ``objective`` they are held."""
 
     def __init__(self, objective: Regression, update: Update, relearning: Relearning) -> None:
-        super().__init__(objective, update.reported, update.first, update.hyper)
+        super().__init__(objective, update)
         self._relearning = relearning
 
     @cached_property
@@ -172,7 +187,7 @@ class RelearningUpdate(Fitter):
             return super().fit(method, settings, predictor)
         fit = fit_regression(self._learning, method, settings)
         unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
-        return Fitted(fit, self._learning, replace(predictor, unseen=unseen))
+        return self._checked(Fitted(fit, self._learning, replace(predictor, unseen=unseen)))
 
     def under(self, hyper: Hyper | None) -> Regression:
         """With the group sds held at their means."""
@@ -201,4 +216,4 @@ def fitter_of_update(
         return PooledUpdate(objective, update, pooling)
     if update.relearning:
         return RelearningUpdate(objective, update, update.relearning)
-    return Fitter(objective, update.reported, update.first, update.hyper)
+    return PlainUpdate(objective, update)

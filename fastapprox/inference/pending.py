@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapprox._types import Array
-from fastapprox.design.blocks import DenseBlock, SparseBlock
+from fastapprox.design.blocks import Block
 
 MOST_VALUES = 2**21  # in the stored entries of X, and y: 16 MB as float64
 
@@ -15,7 +15,7 @@ class PendingRows:
 
     Attributes
     ----------
-    X : DenseBlock or SparseBlock
+    X : Block
         Encoded, not centred, and in the order of arrival.
     y : ndarray
         As the likelihood takes it.
@@ -25,11 +25,11 @@ class PendingRows:
     log_evidence : float
         Of these rows, under those priors.
     essential : bool
-        Whether an update could be far off without them, as when they are sorted or separated.
-        Otherwise they only make it nearer to one fit.
+        Whether they show that an update could be far off without them, as when they are sorted or
+        separated. Otherwise they are a precaution, which a pickle leaves out.
     """
 
-    X: DenseBlock | SparseBlock
+    X: Block
     y: Array
     frequencies: Array | None
     trials: Array | None

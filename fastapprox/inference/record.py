@@ -64,7 +64,10 @@ class FitRecord:
         vars(self).update(distribution=self.distribution._standing_for(self.predictor.student))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        if isinstance(self.pending, PendingRows) and not self.pending.essential:
+            state["pending"] = None
+        return state
 
     def without_rows(self) -> Self:
         """Less any pending rows. If an update may miss them, their number is kept."""

@@ -227,7 +227,7 @@ def _heading(record: FitRecord) -> list[str]:
 
 
 def _kept_rows(record: FitRecord) -> list[str]:
-    if not isinstance(record.pending, PendingRows):
+    if not (isinstance(record.pending, PendingRows) and record.pending.essential):
         return []
     rows = _count(len(record.pending.y), "training row")
     return [f"It keeps {rows} for the next update. A pickle holds them; save() does not."]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.blocks import MixedBlock
 from fastapprox.inference.pending import LostRows, PendingRows
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.stated import GroupPrior, LearnedNormal
@@ -52,6 +53,10 @@ def _pending_rows(**fields: Any) -> PendingRows:
     return PendingRows(**fields)
 
 
+def _pending_rows_parts(pending: PendingRows) -> dict[str, Any]:
+    return {"X": pending.X.merged() if isinstance(pending.X, MixedBlock) else pending.X}
+
+
 def _named_priors(keys: tuple[Any, ...], priors: tuple[Any, ...]) -> dict[Any, Any]:
     names = (tuple(key) if isinstance(key, list) else key for key in keys)
     return dict(zip(names, priors, strict=True))
@@ -78,6 +83,7 @@ RECORDS = {
             "essential": FLAG,
         },
         _pending_rows,
+        _pending_rows_parts,
     ),
     "lost_rows": Record(LostRows, {"count": INTEGER}),
     "learned_normal": Record(

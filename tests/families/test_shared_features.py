@@ -99,7 +99,7 @@ def test_updating_comes_near_one_fit(kind, prior):
     X, y, offset = arrays(kind, 1500)
     post = prior
     for rows in np.split(np.arange(1500), [600, 601, 1000]):
-        post = fa.laplace(kind(X[rows], y[rows], offset=offset[rows], prior=post))
+        post = fa.laplace(kind(X[rows], y[rows], offset=offset[rows], prior=post)).without_rows()
     whole = fa.laplace(kind(X, y, offset=offset))
     assert_allclose((post.mean - whole.mean) / whole.sd, 0, atol=0.15)
     assert_allclose(post.sd, whole.sd, rtol=0.03)

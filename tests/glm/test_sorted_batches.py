@@ -126,8 +126,10 @@ def test_separated_rows_are_kept_until_the_classes_overlap():
     "family", ["Logistic", "Probit", "Poisson", "Softmax", "Ordinal", "Linear"]
 )
 def test_an_ordinary_chain_keeps_no_rows(family):
-    # The order within one batch is no reason.
+    # The order within one batch is no reason, if it has every class.
     X, y = in_order("Softmax" if family in ("Ordinal", "Linear") else family, 300)
+    if family == "Poisson":
+        X, y = simulate(family, 300, 2)
     post = fa.laplace(getattr(fa, family)(X, y))
     assert kept(post) == 0
     for row in np.random.default_rng(0).integers(300, size=30):
@@ -296,6 +298,16 @@ def test_dask_batches_are_kept_too():
     post = fa.laplace(fa.Logistic(da.from_array(X[:60], (30, 2)), y[:60], classes=[0, 1]))
     later = fa.Logistic(da.from_array(X[60:], (70, 2)), y[60:], prior=post, weights=1.0)
     assert_close(fa.laplace(later), fa.laplace(fa.Logistic(X, y)), 0.01, None)
+
+
+def test_an_ordinal_chain_starts_with_every_class():
+    X, y = in_order("Softmax", 400)
+    with pytest.raises(ValueError, match="start with a batch that has every class"):
+        fa.Ordinal(X[:100], y[:100], classes=np.unique(y))
+    firsts = np.unique(y, return_index=True)[1]
+    order = np.r_[firsts, np.delete(np.arange(400), firsts)]
+    post = chained(fa.laplace, fa.Ordinal, X[order], y[order], 100)
+    assert_close(post, fa.laplace(fa.Ordinal(X, y)), 0.01, None)
 
 
 def test_partial_fit_learns_iris_in_its_stored_order():

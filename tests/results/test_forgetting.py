@@ -220,7 +220,7 @@ def test_an_update_takes_new_levels_and_then_forgets(terms, clinics, covariance,
 
 
 def test_an_ordinal_model_takes_new_levels_and_forgets():
-    before = with_sds_held(fitted("ordinal")[0])
+    before = with_sds_held(fitted("ordinal")[0].without_rows())
     batch = trial()[:40].assign(clinic="new", w=1e-9)
     post = fa.laplace(
         fa.Ordinal.from_formula("grade ~ age + (1 | clinic)", batch, prior=before, weights="w")
@@ -236,7 +236,7 @@ def test_an_ordinal_model_takes_new_levels_and_forgets():
 
 def test_a_softmax_takes_new_levels():
     data, formula = trial(), "grade ~ age + (1 | clinic)"
-    before = with_sds_held(fitted("softmax")[0])
+    before = with_sds_held(fitted("softmax")[0].without_rows())
     batch = data[:40].assign(clinic="new")
     post = fa.laplace(
         fa.Softmax.from_formula(formula, batch.assign(w=1e-9), prior=before, weights="w")

@@ -8,16 +8,19 @@ import numpy as np
 
 from fastapprox._arguments import check_size, is_sparse
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, read_block
+from fastapprox.design.blocks import Block, DenseBlock, read_block
 from fastapprox.design.inputs import as_rows
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.glm.likelihoods.family import Responses
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.pending import PendingRows
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.tabular.groups import GroupTerm
 
 _FORGOTTEN = 1e-4  # a weight at which forgetting has left nothing of a row
+_SORTED = 4.0  # sds; the largest of n standardised partial sums is about 3 by chance
+_GLANCE = 64  # rows, which nearly always show that the responses are in no order
 
 
 class Batch(NamedTuple):
@@ -63,6 +66,10 @@ class Batch(NamedTuple):
 
     def copied(self) -> tuple[Any, ...]:
         """The first five fields of `PendingRows`, in memory, for the rows that have weight."""
+        rows = self.rows
+        if self.frequencies is None and isinstance(rows, LocalRows):
+            vectors = [None if vector is None else frozen(vector.copy()) for vector in self[1:]]
+            return _copy(rows.block), *vectors
         least = 0.0
         if self.frequencies is not None:
             least = _FORGOTTEN * min(1.0, float(self.frequencies.max()))
@@ -74,7 +81,31 @@ class Batch(NamedTuple):
         def use(rows: LocalRows, _: None, *vectors: Array | None) -> tuple[Any, ...]:
             return read_block(rows.block.matrix()), *vectors
 
-        return self.rows.on_sample(pick, use, *self[1:])
+        return rows.on_sample(pick, use, *self[1:])
+
+    def is_monotone(self) -> bool:
+        """Whether the responses are in memory, and never rise or never fall."""
+        if not self.rows.in_memory:
+            return False
+        first = self.y[:_GLANCE].tolist()
+        if first != sorted(first, reverse=first[0] > first[-1]):
+            return False
+        steps = np.diff(self.y)
+        return bool((steps >= 0).all() or (steps <= 0).all())
+
+    def ends_unlike_start(self) -> bool:
+        """Whether the mean response of some last rows, up to half, differs from that of all."""
+        y = np.asarray(self.y)
+        weight = np.ones(len(y))
+        for factor in (self.frequencies, self.trials):
+            if factor is not None:
+                weight = weight * np.asarray(factor)
+        residuals = y - np.average(y, weights=weight)
+        last = slice(None, (len(weight) - 1) // 2, -1)
+        sums = np.cumsum((weight * residuals)[last])
+        shares = np.cumsum(weight[last]) / weight.sum()
+        variances = (weight @ residuals**2) * shares * (1 - shares)
+        return bool((sums**2 > _SORTED**2 * variances).any())
 
 
 def combined(
@@ -86,6 +117,12 @@ def combined(
     if first is None:
         return rows.place(second)
     return rows.place(combine(first, rows.place(second)))
+
+
+def _copy(block: Block) -> Block:
+    if isinstance(block, DenseBlock):  # whose `owned` would leave a memory map on its file
+        return DenseBlock(np.array(block.X), block.centre)
+    return block.owned()
 
 
 def _with_new_levels(

@@ -1,48 +1,50 @@
 """A fit's place in a chain of updates, and which rows it must keep for the next.
 
 An update takes the posterior's Gaussian for all earlier rows. That is a quadratic for their loss,
-which holds only near where it was taken. So rows are kept while later ones are likely to move the
-posterior far: while a class is unseen, the outcomes are separated, or the responses come sorted.
-They are also kept while the default prior's scale is learned or provisional, since a new scale
-moves every slope.
+taken at one point and under one value of each hyperparameter, and it holds only near those. So rows
+are kept, and fitted again, while later ones are likely to move either.
+
+Rows are *essential* where they show that by themselves: a class is unseen, the outcomes are
+separated, or the responses come sorted. Otherwise they are a precaution, which no pickle holds.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from fastapprox._types import Array
-from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.batch import Batch
+from fastapprox.glm.building.contradiction import (
+    conflict_with_prior,
+    conflict_with_refitted,
+    log_noise_draws,
+)
+from fastapprox.glm.building.pooling import yields_moments
 from fastapprox.glm.building.prior import Stated
+from fastapprox.glm.building.quadratic import is_vague, leaves_quadratic, mean_square_move
 from fastapprox.glm.building.update import earlier_predictor
+from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.conflict import Conflict, conflict_with
+from fastapprox.inference.conflict import Conflict
 from fastapprox.inference.model import Fit
 from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.inference.pending import MOST_VALUES, LostRows, Pending, PendingRows
 from fastapprox.inference.record import FitRecord
-from fastapprox.kernels.hyper.scoring import NORMAL
 from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.tabular.groups import GroupTerm
 
-# Variances of the linear predictors. A logistic or Poisson row's curvature changes by up to a
-# factor of e for each unit of its predictor, so a quadratic serves for moves well under 1. Rows are
-# first kept between the two larger variances, and let go at the smallest. That one stands for 20
-# events, which show as sorted if they all came in the latter half.
-_WIDE, _FEW_EVENTS, _NARROW = 2.0, 0.2, 0.05
+# Variances of the linear predictors. Rows are first kept between the two larger, and let go at the
+# smallest. That one stands for 20 events, which show as sorted if they all came in the latter half.
+_WIDE = 2.0
+_FEW_EVENTS = 0.2
+_NARROW = 0.05
 _ORDINARY = 25  # over the observations: twice the variance that a fit with a fair signal has
-# Likewise for a noise sd's relative error, which would stay in these rows' weight for good. These
-# are about 5 and 50 residual degrees of freedom.
-_VAGUE_NOISE, _KNOWN_NOISE = 0.35, 0.1
 _FAR_MOVE = 0.05  # the mean square of an update's change in the linear predictors
-_SORTED = 4.0  # sds; the largest of n standardised partial sums is about 3 by chance
-_FEW_COEFFICIENTS = 256  # whose variances cost less than a pass over the rows
-_POWER_STEPS = 3
+_FEW_VALUES = 2**16  # whose fit costs about as much as an update that learns hyperparameters
+_KNOWN_NOISE = 50  # residual degrees of freedom, which give a noise sd to 10%
+_STEADY_NOISE = 0.05  # a change in the log of the noise's sd, which is 10% in the rows' weight
+_NO_CONFLICT = Conflict()
 
 
 class Link(NamedTuple):
@@ -54,13 +56,16 @@ class Link(NamedTuple):
         All the rows that it fits: any pending ones, and then the user's.
     stated : Stated
         The priors under which it fits them.
+    previous : FitRecord or None
+        Of the regression's posterior that was passed as the prior.
     earlier : PendingRows, LostRows or None
-        What the posterior that was passed as the prior kept.
+        What that kept.
     classes : ndarray or None
     """
 
     batch: Batch
     stated: Stated
+    previous: FitRecord | None
     earlier: Pending
     classes: Array | None
 
@@ -72,7 +77,7 @@ class Link(NamedTuple):
         posterior = stated.slopes
         predictor = earlier_predictor(posterior)
         if predictor is None:
-            return cls(batch, stated, None, classes)
+            return cls(batch, stated, None, None, classes)
         pending = posterior._record.pending
         if isinstance(pending, PendingRows):
             batch = batch.after(pending, predictor.groups, groups)
@@ -80,16 +85,16 @@ class Link(NamedTuple):
             if isinstance(prior, FitRecord):
                 prior = posterior._wrap(prior)
             stated = Stated(prior, pending.intercept_prior, pending.group_prior)
-        return cls(batch, stated, pending, classes)
+        return cls(batch, stated, posterior._record, pending, classes)
 
     def finished(self, objective: Regression, fit: Fit) -> Fit:
         """The fit with the rows to keep, and its evidence given the earlier rows."""
-        conflict = Conflict()
-        if isinstance(self.stated.slopes, Gaussian):
-            conflict = _conflict(objective, fit)
-        if isinstance(self.earlier, LostRows) and (conflict.is_gross or _overturns(objective, fit)):
-            raise ValueError(_missing(self.earlier))
-        if conflict.is_gross or (conflict.is_significant and _leaves_quadratic(objective, fit)):
+        conflict = self._conflict(objective, fit)
+        if isinstance(self.earlier, LostRows):
+            goes_on_sorted = conflict.is_significant and self.batch.is_monotone()
+            if conflict.is_gross or goes_on_sorted or leaves_quadratic(objective, fit):
+                raise ValueError(_missing(self.earlier))
+        elif conflict.is_gross or (conflict.is_significant and leaves_quadratic(objective, fit)):
             fit = replace(fit, warnings=(*fit.warnings, conflict.message))
         if pending := self._pending(objective, fit, conflict):
             fit = replace(fit, pending=pending)
@@ -97,42 +102,56 @@ class Link(NamedTuple):
             fit = replace(fit, log_evidence=fit.log_evidence - self.earlier.log_evidence)
         return fit
 
+    def _conflict(self, objective: Regression, fit: Fit) -> Conflict:
+        if isinstance(self.stated.slopes, Gaussian):
+            return conflict_with_prior(objective, fit)
+        # Essential rows were kept because later ones are expected to overturn them.
+        if self.previous and not self._follows_essential:
+            conflict = conflict_with_refitted(self.previous, objective, fit)
+            if conflict.is_gross:
+                return conflict
+        return _NO_CONFLICT
+
+    @property
+    def _follows_essential(self) -> bool:
+        return isinstance(self.earlier, PendingRows) and self.earlier.essential
+
     def _pending(self, objective: Regression, fit: Fit, conflict: Conflict) -> Pending:
         if objective.terms.spiked:  # which cannot be updated
             return None
         if isinstance(self.earlier, LostRows):
-            return self.earlier if _is_vague(objective, fit, _NARROW, _KNOWN_NOISE) else None
+            missed = self.batch.is_monotone() or is_vague(objective, fit, _NARROW)
+            return self.earlier if missed else None
         rows = self.batch.rows
-        awaits_scale = objective.terms.provisional or _relearns_scale(objective)
-        too_many = rows.entries + rows.n > MOST_VALUES
-        if too_many or awaits_scale:
-            # Rows that are kept only for the scale are no loss: without them, updates hold it.
-            missed = self.earlier and (not awaits_scale or _is_sorted(self.batch))
-            essential = missed or self._is_unsettled(objective, fit, conflict)
-            if too_many:
-                return LostRows(rows.n) if essential else None
-            return self._kept(fit, bool(essential))
-        if self.earlier is None:
-            essential = self._is_unsettled(objective, fit, conflict)
-            limits = _separated_variance(objective), _VAGUE_NOISE
-        else:
-            essential = self._is_one_sided(objective, fit) or _is_sorted(self.batch)
-            limits = _NARROW, _KNOWN_NOISE
-        if essential:
+        values = rows.entries + rows.n
+        essential = self._is_unsettled(objective, fit, conflict)
+        if values > MOST_VALUES:
+            return LostRows(rows.n) if essential or self._follows_essential else None
+        if essential or self._awaits_hyperparameters(objective, fit, values):
             return self._kept(fit, essential)
-        if not _is_vague(objective, fit, *limits):
+        if not is_vague(objective, fit, _NARROW if self.earlier else _separated(objective)):
             return None
         # Fewer observations than coefficients are always separated, but the prior then holds sway.
-        likelihood = objective.likelihood
-        return self._kept(fit, not likelihood.family.quadratic and likelihood.total > objective.dim)
+        return self._kept(fit, objective.likelihood.total > objective.dim)
 
     def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
+        if self.earlier:
+            if self._is_one_sided(objective, fit):
+                return True
+            if objective.levels and not self._follows_essential:
+                return False  # since rows in the order of their groups would pass for sorted
+            return not yields_moments(objective, fit) and self.batch.ends_unlike_start()
+        likelihood = objective.likelihood
         if not isinstance(self.stated.slopes, Gaussian):
+            # A run of sorted amounts or counts has no class to lack, and shows only by its order.
+            measured = likelihood.dispersion or isinstance(likelihood.family, LogLink)
+            if measured and not yields_moments(objective, fit) and self.batch.is_monotone():
+                return True
             return self._is_one_sided(objective, fit)
-        if objective.likelihood.family.quadratic or not conflict.is_significant:
+        if likelihood.family.quadratic or not conflict.is_significant:
             return False
-        return self._is_one_sided(objective, fit) or _mean_square_move(objective, fit) > _FAR_MOVE
+        return self._is_one_sided(objective, fit) or mean_square_move(objective, fit) > _FAR_MOVE
 
     def _is_one_sided(self, objective: Regression, fit: Fit) -> bool:
         """Whether some class has no row, every count is zero, or nearly all measurements agree."""
@@ -150,6 +169,31 @@ class Link(NamedTuple):
             shares = shares[: len(self.classes)]
         return 0 in shares or (likelihood.family.noise in (BINARY, CLASSES) and shares == [1])
 
+    def _awaits_hyperparameters(self, objective: Regression, fit: Fit, values: int) -> bool:
+        """Whether later rows may move the values under which this fit's Gaussian was made."""
+        terms = objective.terms
+        likelihood = objective.likelihood
+        dispersion = likelihood.dispersion
+        if terms.provisional:
+            return True
+        if not (dispersion or terms.hyperparameters) or earlier_predictor(self.stated.slopes):
+            return False
+        if likelihood.family.quadratic and not dispersion:
+            return False  # a given noise sd may differ between batches, and is not kept
+        if not terms.hyperparameters and yields_moments(objective, fit):
+            return likelihood.total < objective.dim + _KNOWN_NOISE
+        if values <= _FEW_VALUES:
+            return True
+        if any(isinstance(each, DefaultScale) for each in terms.hyperparameters):
+            return True  # a new scale moves every slope
+        if self.previous is None:
+            return dispersion is not None
+        if dispersion:
+            before = log_noise_draws(dispersion, self.previous.hyper).mean()
+            if abs(log_noise_draws(dispersion, fit.hyper).mean() - before) > _STEADY_NOISE:
+                return True
+        return self.batch.ends_unlike_start()
+
     def _kept(self, fit: Fit, essential: bool) -> PendingRows:
         prior, intercept_prior, group_prior = self.stated
         if isinstance(prior, Mapping):
@@ -160,12 +204,12 @@ class Link(NamedTuple):
         return PendingRows(X, y, frequencies, trials, offset, *priors, fit.log_evidence, essential)
 
 
-def _relearns_scale(objective: Regression) -> bool:
-    """Whether kept rows would serve to learn the default prior's scale again."""
-    likelihood = objective.likelihood
-    if likelihood.family.quadratic and likelihood.dispersion is None:
-        return False  # a given noise sd may differ between batches, and is not kept with the rows
-    return any(isinstance(each, DefaultScale) for each in objective.hyperparameters)
+def _separated(objective: Regression) -> float:
+    """The variance beyond which a first fit keeps its rows.
+
+    Many separated rows leave a narrower Gaussian than a few do, and it is no better a summary.
+    """
+    return min(max(_ORDINARY / objective.likelihood.total, _FEW_EVENTS), _WIDE)
 
 
 def _missing(lost: LostRows) -> str:
@@ -176,146 +220,3 @@ def _missing(lost: LostRows) -> str:
         "keep_rows=True), and an estimator only from partial_fit. Shuffle the rows so that each "
         "batch has every class, or fit them all at once, as a memory map or a Dask array."
     )
-
-
-def _between(objective: Regression, fit: Fit) -> Centring:
-    """From the objective's coordinates to the fit's."""
-    if fit.centring is None or fit.centring is objective.centring:
-        return Centring()
-    return objective.centring.seen_from(fit.centring)
-
-
-def _covariance_times(objective: Regression, fit: Fit, gradient: Array) -> Array:
-    between = _between(objective, fit)
-    return between.from_user(fit.form.solve(between.gradient_to_user(gradient)))
-
-
-def _conflict(objective: Regression, fit: Fit) -> Conflict:
-    """In the coefficients; or in a dispersion, which can take up all of a contradiction."""
-    dispersion = objective.likelihood.dispersion
-    if dispersion and dispersion.prior and dispersion.density == NORMAL:
-        move = float(dispersion.unconstrained(fit.hyper.mode[-1])) - dispersion.start
-        if (conflict := Conflict(abs(move) / dispersion.prior, 1)).is_gross:
-            return conflict
-
-    prior = objective.prior
-    if fit.conditional:  # a mixture's spread would hide the precision that the batch adds
-        prior = objective.prior_at(fit.conditional.values)
-        fit = replace(fit, mean=fit.conditional.mean, form=fit.conditional.form)
-
-    def solve(gradient: Array) -> Array:
-        return _covariance_times(objective, fit, gradient)
-
-    # Otherwise the two covariances do not differ by the batch's information alone.
-    comparable = fit.form.name == "full"
-    mean = _between(objective, fit).from_user(fit.mean)
-    observations = objective.rows.n * objective.predictors
-    return conflict_with(prior, mean, solve if comparable else None, observations)
-
-
-def _is_sorted(rows: Batch) -> bool:
-    """Whether the mean response of some last rows, up to half, differs from that of all."""
-    y = np.asarray(rows.y)
-    weight = np.ones(len(y))
-    for factor in (rows.frequencies, rows.trials):
-        if factor is not None:
-            weight = weight * np.asarray(factor)
-    residuals = y - np.average(y, weights=weight)
-    last = slice(None, (len(weight) - 1) // 2, -1)
-    sums = np.cumsum((weight * residuals)[last])
-    shares = np.cumsum(weight[last]) / weight.sum()
-    variances = (weight @ residuals**2) * shares * (1 - shares)
-    return bool((sums**2 > _SORTED**2 * variances).any())
-
-
-def _mean_products(objective: Regression, direction: Array) -> Array:
-    """G times a direction u, where uᵀ G u is the mean square of the linear predictors along it."""
-    rows, likelihood, m = objective.rows, objective.likelihood, objective.predictors
-    family = likelihood.family
-
-    def weighed(products: Array, y: Array, weight: Array | None) -> Array:
-        products = products.copy() if weight is None else products * weight[:, None]
-        products[family.indispensable(y)] = 0  # as for the gaps between cutpoints: no observations
-        return products
-
-    products = rows.times(uncoupled(direction, m), m)
-    factors = rows.map(weighed, (m,), products, likelihood.data.y, likelihood.data.weight)
-    return rows.transposed_times(factors, m)[:, 0] / likelihood.total
-
-
-def _mean_square_move(objective: Regression, fit: Fit) -> float:
-    """Of the linear predictors, from the prior's mean to the fit's."""
-    move = _between(objective, fit).from_user(fit.mean) - objective.prior.mean
-    return float(move @ _mean_products(objective, move))
-
-
-def _overturns(objective: Regression, fit: Fit) -> bool:
-    """Whether the linear predictors moved by over 1, and by over a quarter of their size.
-
-    A Gaussian that was fitted to separated rows is so wide that this need be no `Conflict`.
-    """
-    before = objective.prior.mean
-    size = float(before @ _mean_products(objective, before))
-    return _mean_square_move(objective, fit) > max(1, size / 16)
-
-
-def _leaves_quadratic(objective: Regression, fit: Fit) -> bool:
-    """Whether the update moved beyond where a Gaussian can stand for the earlier rows."""
-    return not objective.likelihood.family.quadratic and _overturns(objective, fit)
-
-
-def _separated_variance(objective: Regression) -> float:
-    """The variance beyond which a first fit keeps its rows.
-
-    Many separated rows leave a narrower Gaussian than a few do, and it is no better a summary.
-    """
-    return min(max(_ORDINARY / objective.likelihood.total, _FEW_EVENTS), _WIDE)
-
-
-def _is_vague(objective: Regression, fit: Fit, variance: float, noise_error: float) -> bool:
-    """Whether the point at which the rows' quadratic is taken is known too poorly.
-
-    A normal likelihood is quadratic everywhere, but its curvature depends on the noise sd.
-    """
-    if not objective.likelihood.family.quadratic:
-        return _is_wider(objective, fit, variance)
-    if objective.likelihood.dispersion is None:
-        return False
-    return bool(fit.hyper.sd[-1] > noise_error * fit.hyper.mean[-1])
-
-
-def _is_plainly_narrower(objective: Regression, fit: Fit, variance: float) -> bool:
-    """A test by the coefficients' variances alone, which spares ordinary fits any pass."""
-    rows = objective.rows
-    at_extremes = fit.form.variances() * objective.extent**2
-    if at_extremes.max() >= 5 * variance:
-        return False
-    # A vague direction must then move a fifth of the rows or more, and so their mean.
-    if rows.intercept and at_extremes[:: rows.p].max() < variance / 10:
-        return True
-    return bool(at_extremes.sum() < variance)
-
-
-def _is_wider(objective: Regression, fit: Fit, variance: float) -> bool:
-    """Whether one sd in some direction moves the linear predictors by more than this mean square.
-
-    That is the largest eigenvalue of Σ G. It is about one over the number of events that inform
-    the direction, and small where few rows depend on it, as on a rare word. Outcomes are separated
-    along the mean, so the power method starts there.
-    """
-    if fit.form.name == "implicit":  # each step would cost as much as the fit's search
-        return False
-    if objective.dim <= _FEW_COEFFICIENTS and _is_plainly_narrower(objective, fit, variance):
-        return False
-    direction = _between(objective, fit).from_user(fit.mean)
-    if not direction.any():
-        direction = np.ones(objective.dim)
-    for _ in range(_POWER_STEPS):
-        gradient = _mean_products(objective, direction)
-        square = direction @ gradient
-        direction = _covariance_times(objective, fit, gradient)
-        if direction @ gradient > variance * square:
-            return True
-        if direction @ gradient <= variance * square / 10:  # too far below for more steps to matter
-            break
-    return False

@@ -16,7 +16,9 @@ from scipy.linalg import eigh
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.first_prior import with_levels
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.fitting.least_squares import root_of_moments, rows_with_moments
@@ -28,6 +30,7 @@ from fastapprox.inference.settings import Settings
 from fastapprox.kernels import linalg
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.hyperparameters import log_hyperprior, table_of
 from fastapprox.priors.prior import GaussianPrior
 
 _LEAST_SHARE = 1e-10  # of a direction's precision, below which the rows' part is rounding
@@ -81,6 +84,18 @@ def _precision(prior: GaussianPrior) -> Array:
     lower = np.zeros((len(prior.mean),) * 2)
     prior.precision.add_precision(lower)
     return linalg.mirror(lower)
+
+
+def is_dense(form: Form) -> bool:
+    """Whether it is, but for what averaging over the noise sd added."""
+    while isinstance(form, LowRank):
+        form = form.base
+    return isinstance(form, Dense)
+
+
+def yields_moments(objective: Regression, fit: Fit) -> bool:
+    """Whether `moments_behind` can serve the next update, given rows enough."""
+    return objective.likelihood.family.quadratic and not objective.levels and is_dense(fit.form)
 
 
 def moments_behind(
@@ -163,33 +178,60 @@ class Pooling:
     def fitted(self, method: str, settings: Settings) -> tuple[Regression, Fit]:
         """The batch at the noise sd that is found, and the fit with the batch's own evidence."""
         fit = fit_regression(self.whole, method, settings)
-        noise = self.whole.likelihood.dispersion
-        assert noise is not None and fit.conditional is not None
-        likelihood, extent = self._likelihood(self.earlier)
-        likelihood = replace(likelihood, dispersion=noise).at(noise.start)
-        earlier = replace(self.whole, likelihood=likelihood, extent=extent)
-        before = fit_regression(earlier, method, replace(settings, report=lambda _: None))
+        assert fit.conditional is not None
         batch = self.given(math.exp(fit.conditional.values[-1]))
-        return batch, replace(fit, log_evidence=fit.log_evidence - before.log_evidence)
+        return batch, replace(fit, log_evidence=fit.log_evidence - self._earlier_log_evidence())
 
     def given(self, noise_sd: float) -> Regression:
         """The batch, under the prior that the earlier rows give at this noise sd."""
-        centring = self.batch.centring
-        first = self.whole.prior
-        table = self.earlier.centred(centring) / noise_sd
+        prior = GaussianPrior.from_gaussian(self._earlier_posterior(noise_sd), self.batch.centring)
+        return replace(self.batch, prior=prior)
+
+    def _earlier_posterior(self, noise_sd: float) -> Gaussian:
+        table = self._earlier_table / noise_sd
         design = table[:, :-1]
-        form = Dense.from_precision(_precision(first) + design.T @ design)
+        form = Dense.from_precision(self._first_precision + design.T @ design)
         start = self.batch.prior.mean
-        gradient = design.T @ (design @ start - table[:, -1]) + first.penalty(start)[1]
-        q = Gaussian._of(start - form.solve(gradient), form, centring)
-        return replace(self.batch, prior=GaussianPrior.from_gaussian(q, centring))
+        gradient = design.T @ (design @ start - table[:, -1]) + self.whole.prior.penalty(start)[1]
+        return Gaussian._of(start - form.solve(gradient), form, self.batch.centring)
+
+    def _earlier_log_evidence(self) -> float:
+        """That of the earlier rows, under the same priors as all of them.
+
+        It is exact at the noise sd that they gave. As the log of that sd moves by t, it changes by
+        -ν t - R (exp(-2t) - 1) / 2, for ν residual degrees of freedom and R summed squares of
+        standardised residuals. The integral over t is then a gamma function.
+        """
+        carried = self.batch.likelihood.dispersion
+        assert carried is not None
+        log_sd = carried.start
+        q = self._earlier_posterior(math.exp(log_sd))
+        first = self.whole.prior
+        count = self.earlier.weight
+        residuals = self._earlier_table @ np.append(q._theta, -1) / math.exp(log_sd)
+        squares = max(float(residuals @ residuals), _LEAST_SHARE)
+        loss = count * (log_sd + LOG_2PI / 2) + squares / 2
+        loss += float(first.penalty(q._theta)[0]) + first.constant
+        at_sd = (q.dim * LOG_2PI - q._form.log_det) / 2 - loss
+
+        freedom = count - q.dim + float(q._form.solve(self._first_precision).trace())
+        integral = math.lgamma(freedom / 2) + freedom / 2 * math.log(2 / squares) + squares / 2
+        peak = np.array([log_sd + math.log(squares / freedom) / 2])
+        log_prior = log_hyperprior(table_of(self.whole.hyperparameters), peak)[0].sum()
+        return at_sd + integral - math.log(2) + float(log_prior)
+
+    @cached_property
+    def _earlier_table(self) -> Array:
+        return self.earlier.centred(self.batch.centring)
+
+    @cached_property
+    def _first_precision(self) -> Array:
+        return _precision(self.whole.prior)
 
     @cached_property
     def _pooled(self) -> tuple[Likelihood, Array]:
-        return self._likelihood(self.moments)
-
-    def _likelihood(self, moments: RowMoments) -> tuple[Likelihood, Array]:
-        """That of a few rows with these moments, and the extent of their columns."""
+        """The likelihood of a few rows with the moments of all, and the extent of their columns."""
+        moments = self.moments
         table = moments.centred(self.batch.centring)
         rows, table, frequencies = rows_with_moments(
             table, moments.weight, self.batch.rows.intercept

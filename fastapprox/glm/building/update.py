@@ -8,11 +8,9 @@ from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.groups import NewLevel, with_new_levels
-from fastapprox.glm.building.pooling import RowMoments, moments_behind
+from fastapprox.glm.building.pooling import RowMoments, is_dense, moments_behind
 from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
@@ -42,6 +40,8 @@ class Update(NamedTuple):
         If the group sds can go on being learned.
     moments : RowMoments or None
         Of the earlier rows, if they can be weighed again by a new noise sd.
+    kept : float
+        The weight that forgetting has left to the earlier rows.
     """
 
     prior: GaussianPrior
@@ -51,6 +51,7 @@ class Update(NamedTuple):
     first: FirstPrior | Gaussian | None
     relearning: Relearning | None
     moments: RowMoments | None
+    kept: float
 
 
 def earlier_predictor(prior: object) -> RegressionPredictor | None:
@@ -104,7 +105,7 @@ def update_from(
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
     prior = as_prior(q, earlier.unseen)
-    return Update(prior, reported, predictor, hyper, first, relearning, moments)
+    return Update(prior, reported, predictor, hyper, first, relearning, moments, kept)
 
 
 def _earlier_moments(
@@ -115,10 +116,7 @@ def _earlier_moments(
     kept: float,
 ) -> RowMoments | None:
     """Those of the rows behind a linear posterior, if it is dense and they are enough."""
-    form = q._form
-    while isinstance(form, LowRank):
-        form = form.base
-    if earlier.groups or not isinstance(form, Dense):
+    if earlier.groups or not is_dense(q._form):
         return None
     if earlier.moments:
         moments = earlier.moments.lightened(kept)

@@ -1,4 +1,4 @@
-"""Group sds go on being learned along a chain of updates."""
+"""Group sds go on being learned along a chain of updates, from kept rows or from Gaussians."""
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,13 @@ def visits(n, levels, seed=0):
     return data
 
 
+def without_rows(method):
+    return lambda model: method(model).without_rows()
+
+
+laplace = without_rows(fa.laplace)
+
+
 def chained(method, build, formula, data, size, **first):
     post = method(build.from_formula(formula, data[:size], **first))
     for start in range(size, len(data), size):
@@ -38,7 +45,7 @@ def assert_hyper_near(post, whole, sds):
 @pytest.mark.parametrize(("method", "sds"), [(fa.laplace, 2.5), (fa.fit, 1.0)])
 def test_sixteen_thin_batches_end_near_the_one_fit(method, sds):
     data, formula = visits(3200, 400), "ill ~ x + (1 | g)"
-    post = chained(method, fa.Logistic, formula, data, 200)
+    post = chained(without_rows(method), fa.Logistic, formula, data, 200)
     whole = fa.ep(fa.Logistic.from_formula(formula, data))
     assert_hyper_near(post, whole, sds)
     assert post.hyper.sd[0] < 1.6 * whole.hyper.sd[0]
@@ -57,10 +64,21 @@ def test_sixteen_thin_batches_end_near_the_one_fit(method, sds):
 )
 def test_new_levels_inform_the_sds_of_any_term(build, formula, options):
     data = visits(900, 60).sort_values("g")
-    post = chained(fa.laplace, build, formula, data, 300, **options)
+    post = chained(laplace, build, formula, data, 300, **options)
     whole = fa.laplace(build.from_formula(formula, data))
     assert_hyper_near(post, whole, 0.6)
     assert_allclose(post.hyper.sd, whole.hyper.sd, rtol=0.25)
+
+
+@pytest.mark.parametrize(
+    ("build", "formula"), [(fa.Logistic, "ill ~ x + (1 | g)"), (fa.Linear, "slope ~ x + (x | g)")]
+)
+def test_a_short_chain_is_the_one_fit(build, formula):
+    data = visits(400, 100)
+    post = chained(fa.laplace, build, formula, data, 100)
+    whole = fa.laplace(build.from_formula(formula, data))
+    assert_allclose((post.marginal(whole.names).mean - whole.mean) / whole.sd, 0, atol=0.02)
+    assert_hyper_near(post, whole, 0.05)
 
 
 def test_an_update_is_bayes_rule_under_the_earlier_posterior(tmp_path):
@@ -86,7 +104,7 @@ def test_an_update_is_bayes_rule_under_the_earlier_posterior(tmp_path):
 
 def test_a_batch_of_no_weight_changes_nothing():
     data, formula = visits(600, 100), "ill ~ x + (1 | g)"
-    post = first = fa.laplace(fa.Logistic.from_formula(formula, data))
+    post = first = laplace(fa.Logistic.from_formula(formula, data))
     for _ in range(5):
         post = fa.laplace(fa.Logistic.from_formula(formula, data[:9], prior=post, weights=1e-9))
     assert_hyper_near(post, first, 0.1)
@@ -100,7 +118,7 @@ def test_a_batch_of_no_weight_changes_nothing():
 def test_an_sd_that_ended_at_zero_can_leave_it(term, seed):
     data, formula = visits(900, 60, seed).sort_values("g"), f"slope ~ x + {term}"
     data.iloc[:60, data.columns.get_loc("slope")] = np.tile([-1.0, 1.0], 30)
-    first = fa.laplace(fa.Linear.from_formula(formula, data[:60], prior=fa.Flat()))
+    first = laplace(fa.Linear.from_formula(formula, data[:60], prior=fa.Flat()))
     assert first.hyper.mode[0] < 0.05
     post = fa.laplace(fa.Linear.from_formula(formula, data[60:], prior=first))
     assert_hyper_near(post, fa.laplace(fa.Linear.from_formula(formula, data)), 2.0)
@@ -131,7 +149,7 @@ def test_steady_forgetting_does_not_inflate_the_sd():
 
 def test_the_update_can_be_checked_and_sampled():
     data, formula = visits(300, 20), "ill ~ x + (1 | g)"
-    first = fa.ep(fa.Logistic.from_formula(formula, data[:100]))
+    first = fa.ep(fa.Logistic.from_formula(formula, data[:100])).without_rows()
     model = fa.Logistic.from_formula(formula, data[100:], prior=first)
     post, sample = fa.ep(model), fa.mcmc(model, ess=400)
     assert fa.loo(model, post).reliable

@@ -1,0 +1,123 @@
+"""A chain of amounts or counts gives what one fit gives, in any order of the rows, or refuses."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import fastapprox as fa
+from fastapprox.glm.building import chain
+from tests.oracles import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(These rows contradict|is biased)")
+
+RNG = np.random.default_rng(0)
+DATA = pd.DataFrame({"x": RNG.normal(size=600), "g": RNG.integers(20, size=600)})
+DATA["amount"] = np.exp(1 + DATA.x / 2) * RNG.gamma(3, 1 / 3, 600)
+DATA["claims"] = RNG.poisson(10 * DATA.amount)
+DATA["visits"] = RNG.poisson(20 * np.exp(DATA.x / 2))
+DATA["score"] = DATA.x / 2 + RNG.normal(size=20)[DATA.g] + RNG.normal(size=600)
+DISPERSED = [
+    (fa.Gamma, "amount ~ x"),
+    (fa.NegativeBinomial, "claims ~ x"),
+    (fa.Linear, "score ~ x + (1 | g)"),
+]
+MEASURED = [*DISPERSED, (fa.Poisson, "visits ~ x")]
+
+
+def sorted_batches(formula, shuffle_each=False):
+    data = DATA.sort_values(formula.split()[0])
+    batches = [data[start : start + 150] for start in range(0, 600, 150)]
+    return [batch.sort_index() for batch in batches] if shuffle_each else batches
+
+
+def chained(build, formula, batches, between=lambda post: post):
+    post = None
+    for batch in batches:
+        post = between(fa.laplace(build.from_formula(formula, batch, prior=post)))
+    return post
+
+
+def assert_is_one_fit(post, build, formula):
+    whole = fa.laplace(build.from_formula(formula, DATA))
+    assert_close(post.marginal(whole.names), whole, 0.02, None)
+    assert_allclose(post.hyper.mean, whole.hyper.mean, rtol=0.01)
+
+
+@pytest.mark.parametrize(("build", "formula"), MEASURED)
+def test_sorted_batches_end_at_the_one_fit(build, formula):
+    assert_is_one_fit(chained(build, formula, sorted_batches(formula)), build, formula)
+
+
+@pytest.mark.parametrize("few_values", [chain._FEW_VALUES, 0])
+@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+def test_the_first_batch_need_not_show_the_order(build, formula, few_values, monkeypatch):
+    monkeypatch.setattr(chain, "_FEW_VALUES", few_values)
+    post = chained(build, formula, sorted_batches(formula, shuffle_each=True))
+    assert_is_one_fit(post, build, formula)
+
+
+def test_many_rows_go_once_a_batch_agrees_with_them(monkeypatch):
+    monkeypatch.setattr(chain, "_FEW_VALUES", 0)
+    assert chained(fa.Gamma, "amount ~ x", [DATA[:400]])._record.pending
+    assert not chained(fa.Gamma, "amount ~ x", [DATA[:400], DATA[400:]])._record.pending
+
+
+@pytest.mark.parametrize(("build", "formula"), MEASURED)
+def test_without_the_rows_sorted_batches_are_refused(build, formula):
+    with pytest.raises(ValueError, match="keep_rows=True"):
+        chained(build, formula, sorted_batches(formula), lambda post: post.without_rows())
+
+
+@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+def test_an_overturned_dispersion_is_refused_and_each_remedy_works(build, formula, tmp_path):
+    def saved(post, keep_rows=False):
+        post.save(tmp_path / "post.npz", keep_rows=keep_rows)
+        return fa.load(tmp_path / "post.npz")
+
+    response = DATA[formula.split()[0]]
+    central = (response.rank(pct=True) - 0.5).abs() < 0.125
+    batches = DATA[central], DATA[~central]
+    with pytest.raises(ValueError, match="They contradict its"):
+        chained(build, formula, batches, saved)
+    post = chained(build, formula, batches, lambda post: saved(post, keep_rows=True))
+    assert_is_one_fit(post, build, formula)
+    assert chained(build, formula, batches, lambda post: saved(post).forget(0.5)).converged
+
+
+@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+def test_no_file_or_pickle_has_the_rows_of_an_ordinary_fit(build, formula, tmp_path):
+    post = chained(build, formula, [DATA])
+    post.save(tmp_path / "post.npz")
+    for held in (tmp_path / "post.npz").read_bytes(), pickle.dumps(post):
+        assert DATA.x.to_numpy()[:1].tobytes() not in held
+
+
+def test_the_kept_rows_are_a_copy():
+    X = DATA[["x"]].to_numpy(copy=True)
+    y = DATA.amount.to_numpy(copy=True)
+    first = fa.laplace(fa.Gamma(X[:300], y[:300]))
+    X[:300] = 0
+    y[:300] = 1
+    post = fa.laplace(fa.Gamma(X[300:], y[300:], prior=first))
+    assert_close(post, fa.laplace(fa.Gamma(DATA.x.to_numpy(), DATA.amount)), 0.01, None)
+
+
+@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+def test_a_change_of_units_is_warned_of_though_the_rows_are_kept(build, formula):
+    response = formula.split()[0]
+    later = DATA[500:].assign(**{response: 30 * DATA[response][500:]})
+    with pytest.warns(UserWarning, match="These rows contradict"):
+        chained(build, formula, [DATA[:500], later])
+
+
+def test_known_sds_are_those_of_their_own_batch():
+    formula = "score ~ x + (1 | g)"
+    first = chained(fa.Linear, formula, [DATA[:500]])
+    found, expected = (
+        fa.laplace(fa.Linear.from_formula(formula, DATA[500:], prior=prior, noise_sd=np.ones(100)))
+        for prior in (first, first.without_rows())
+    )
+    assert_allclose(found.mean, expected.mean)
