@@ -5,7 +5,7 @@ proposes new sites: for VI, the loss's expected slope and curvature; for EP, tho
 tilted distribution's moments. `glm.fitting.vi` and `glm.fitting.ep` have the equations.
 """
 
-import inspect
+import functools
 import math
 from typing import NamedTuple
 
@@ -47,16 +47,24 @@ VI = 0
 EP = 1
 _MEMORY = 8  # sweeps that are mixed
 
-# As routines, so that they are optimised only once.
-_expected_terms = routine(inspect.unwrap(quadrature.expected_terms))
-_tilted_terms = routine(inspect.unwrap(quadrature.tilted_terms))
+_expected_terms = quadrature.EXPECTED.call
+_tilted_terms = quadrature.TILTED.call
 
 
 class Method(NamedTuple):
-    """VI or EP, and the `quadrature.rules` that it integrates with."""
+    """VI or EP, the address of the kernel that takes its integrals, and `quadrature.rules`."""
 
     kind: int
+    address: int
     rules: Array
+
+
+@functools.cache
+def method_named(name: str) -> Method:
+    """For "vi" or "ep"."""
+    if name == "ep":
+        return Method(EP, quadrature.TILTED.address(), quadrature.rules())
+    return Method(VI, quadrature.EXPECTED.address(), quadrature.rules())
 
 
 class _Proposal(NamedTuple):
@@ -81,13 +89,14 @@ class _Sweep(NamedTuple):
 
 @routine
 def _propose_vi(
-    design: Design, link: Array, rules: Array, sites: Sites, variances: Array, out: Array
+    design: Design, link: Array, method: Method, sites: Sites, variances: Array, out: Array
 ) -> _Proposal:
     n = len(variances)
     sds = np.empty(n)
     for i in range(n):
         sds[i] = math.sqrt(max(variances[i], 0.0))
-    _expected_terms(link, rules, plus(sites.eta, 1.0, design.offset), sds, design.y, out)
+    means = plus(sites.eta, 1.0, design.offset)
+    _expected_terms(method.address, (link, method.rules, means, sds, design.y, out))
     loss = by_dispersion = 0.0
     for i in range(n):
         weight = design.weights[i] if design.weights.size else 1.0
@@ -101,7 +110,7 @@ def _propose_vi(
 
 @routine
 def _propose_ep(
-    design: Design, link: Array, rules: Array, sites: Sites, variances: Array, out: Array
+    design: Design, link: Array, method: Method, sites: Sites, variances: Array, out: Array
 ) -> _Proposal:
     n = len(variances)
     copies = np.ones(n)  # a row of frequency f is f like sites, of which the cavity lacks one
@@ -120,7 +129,7 @@ def _propose_ep(
         gaps[i] = variance / left * sites.slope[i] / copies[i]
         log_evidence += (gaps[i] * sites.slope[i] - copies[i] * math.log(left)) / 2
     means = plus(plus(sites.eta, 1.0, design.offset), 1.0, gaps)
-    _tilted_terms(link, rules, means, sds, design.y, powers, out)
+    _tilted_terms(method.address, (link, method.rules, means, sds, design.y, powers, out))
     for i in range(n):
         if powers[i] > 0:
             log_evidence += copies[i] * out[0, i]
@@ -143,9 +152,9 @@ def _sweep(
     variances = row_variances(design, covariances)
     out = np.zeros((4 if plan.dispersed else 3, len(variances)))
     if method.kind == EP:
-        proposal = _propose_ep(design, link, method.rules, sites, variances, out)
+        proposal = _propose_ep(design, link, method, sites, variances, out)
     else:
-        proposal = _propose_vi(design, link, method.rules, sites, variances, out)
+        proposal = _propose_vi(design, link, method, sites, variances, out)
     log_evidence = proposal.log_evidence - penalty(design, prior, sites.w)[0] - factor.log_det / 2
     return _Sweep(sites, factor, covariances, variances, proposal, log_evidence)
 

@@ -9,6 +9,7 @@ from tests.kernels.naive import FAMILIES, terms
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(12)
 # Powers of ten, and the widest row that each Gauss-Hermite rule serves.
 SDS = [*10.0 ** np.arange(-8, 4), 0.004, 0.035, 0.25, 0.5, 0.8, 1.1, 1.5, 1.51, 2.5, 5, 17, 40, 300]
+SDS += [0.37, 0.6, 0.95, 1.3]
 MEANS = [-300, -30, -8, -2.5, -0.7, 0, 0.3, 1.5, 4, 12, 100]
 
 
@@ -125,3 +126,32 @@ def test_no_width_gives_the_terms_and_no_power_changes_nothing(family):
     assert (
         family.expected(*[zeros[:0]] * 3).shape == family.tilted(*[zeros[:0]] * 4).shape == (3, 0)
     )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rows_of_every_rule_are_accurate_and_do_not_depend_on_their_neighbours(family):
+    rng = np.random.default_rng(0)
+    n = 300
+    mean = rng.normal(0, 3, n)
+    sd = np.exp(rng.uniform(-5, 1.3, n))
+    y = rng.choice([0, 1, 7 if family == "poisson" else 0.3], n).astype(float)
+    power = np.where(rng.random(n) < 0.5, 1, np.exp(rng.uniform(-3, 6, n)))
+    columns = mean, sd**2, y, power
+    found = FAMILIES[family].tilted(*columns)
+    np.testing.assert_array_equal(found, row_by_row(FAMILIES[family].tilted, *columns))
+    exact = np.transpose([tilted(family, *row) for row in zip(mean, sd, y, power, strict=True)])
+    whole = exact[2] + np.minimum(sd**-2, power)
+    errors = abs(found - exact) / np.maximum(abs(exact), [np.ones(n), whole**-0.5 / sd**2, whole])
+    assert errors.max() < 2e-6, worst(errors, mean, sd)
+
+
+@pytest.mark.parametrize("leverage", [1e-6, 1e-2, 1e3])
+@pytest.mark.parametrize("count", [1e9, 1e13])
+def test_a_huge_count_keeps_its_precision_though_its_loss_is_rounded(count, leverage):
+    """Its likelihood is Gaussian to within one over the root of the count."""
+    variance = np.full(9, leverage / count)
+    mean = np.log(count) + np.linspace(-2, 2, 9) * np.sqrt(variance + 1 / count)
+    found = FAMILIES["poisson"].tilted(mean, variance, np.full(9, count), np.ones(9))
+    np.testing.assert_allclose(found[2], count, 2e-4)
+    pull = (mean - np.log(count)) / (variance + 1 / count)
+    np.testing.assert_allclose(found[1], pull, 0, 2e-4 * abs(pull).max())

@@ -11,7 +11,6 @@ from fastapprox.glm.compiled.layout import Layout, Structure
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
-from fastapprox.kernels import quadrature
 from fastapprox.kernels.engine import entries, sweeps
 from fastapprox.kernels.engine.design import Prior
 from fastapprox.kernels.engine.entries import Part, Result
@@ -26,7 +25,7 @@ def swept(
 ) -> tuple[Result, Array]:
     """The fit by VI or EP, and each sweep's distance from it."""
     distances = np.full(min(most or _MOST_SWEEPS, _MOST_SWEEPS), np.nan)
-    kind = sweeps.Method(sweeps.EP if method == "ep" else sweeps.VI, quadrature.rules())
+    kind = sweeps.method_named(method)
     return entries.by_sweeps(part, values, near, tol, kind, distances), distances
 
 
