@@ -21,6 +21,22 @@ def tiles(size: int, start: int = 0, step: int = TILE) -> list[slice]:
     return [slice(i, min(i + step, size)) for i in range(start, size, step)]
 
 
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """As `np.linalg.eigh`, whose checks take several times as long as a small matrix does."""
+    values, vectors, failed = lapack.dsyevd(matrix, lower=1)
+    if failed:
+        raise np.linalg.LinAlgError("the eigenvalues did not converge")
+    return values, vectors
+
+
+def cholesky(matrix: Array) -> Array:
+    """As `np.linalg.cholesky`, for the same reason."""
+    factor, failed = lapack.dpotrf(matrix, lower=1, clean=1)
+    if failed:
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
+    return factor
+
+
 def _invert_tile(matrix: Array, keep: Array | None) -> Array:
     # LAPACK sees the transpose, so its upper triangle is our lower one.
     factor, failed = lapack.dpotrf(matrix.T, lower=0, overwrite_a=1, clean=1)

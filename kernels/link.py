@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
@@ -44,7 +44,8 @@ NOWHERE = np.empty(0)  # stands for an output that is not wanted
 ADDRESS = 0
 WIDTH = 1
 COUNT = 2
-OWN = 3
+CONSTANTS = 3
+OWN = 4
 
 # A link's working space: η, then the loss and its derivatives in η, RUN values each.
 LOSS = RUN
@@ -65,6 +66,8 @@ y_space = scratch_space(MOST_VALUES * RUN)
 _POINTER = types.CPointer(types.float64)
 # Whether all derivatives are wanted, the number of rows, η, y, the own parameters, and the space.
 _SIGNATURE = types.void(types.int64, types.int64, _POINTER, _POINTER, _POINTER, _POINTER)
+# The number of responses, those, the first own parameter, and the result.
+_CONSTANTS_SIGNATURE = types.void(types.int64, _POINTER, types.float64, _POINTER)
 
 
 def _row_reader(width: int) -> Any:
@@ -120,6 +123,9 @@ class Link:
         Returns the third derivative. Then for each own parameter, the derivatives in it of the
         three terms, and the loss's second derivative in it.
     width, own : int
+    constant : callable, optional
+        For a family with one own parameter. From a response and that parameter, as plain numbers,
+        it returns the part of the loss that ``terms`` leaves out, and two derivatives of it.
     """
 
     def __init__(
@@ -128,10 +134,12 @@ class Link:
         derivatives: Callable[..., Any],
         width: int = 1,
         own: int = 0,
+        constant: Callable[[float, float], tuple[float, float, float]] | None = None,
     ) -> None:
         assert width <= MOST_VALUES and own <= MOST_OWN
         self._terms = terms
         self._derivatives = derivatives
+        self._constant = constant
         self._width = width
         self._own = own
         self._digest = sources_digest(__name__) + sources_digest(terms.__module__)
@@ -140,9 +148,12 @@ class Link:
     def handle(self, own: Sequence[float] = ()) -> Array:
         """What kernels take as ``link``. It is valid in this process alone."""
         if not self._compiled:
-            self._compiled.append(self._compile())  # a racing twin stays alive too
+            # A racing twin stays alive too.
+            self._compiled.append((self._compile(), self._compile_constants()))
+        link, constants = self._compiled[0]
         # An address has fewer than 53 bits, so a float holds it exactly.
-        return np.array([self._compiled[0].address, self._width, self._own, *own], np.float64)
+        entries = link.address, self._width, self._own, constants.address if constants else 0
+        return np.array([*entries, *own], np.float64)
 
     def _compile(self) -> Any:
         terms = helper(self._terms)
@@ -167,6 +178,18 @@ class Link:
         link.__qualname__ = link.__name__ = self._terms.__name__ + "_link"
         return callback(link, _SIGNATURE, self._digest)
 
+    def _compile_constants(self) -> Any:
+        if self._constant is None:
+            return None
+        constant = helper(self._constant)
+
+        def constants(count: int, y: Any, own: float, out: Any) -> None:
+            for i in range(count):
+                out[i], out[count + i], out[2 * count + i] = constant(y[i], own)
+
+        constants.__qualname__ = constants.__name__ = self._constant.__name__ + "s"
+        return callback(constants, _CONSTANTS_SIGNATURE, self._digest)
+
 
 @helper
 def _store_all(space: Any, row: int, values: Any) -> None:
@@ -175,15 +198,14 @@ def _store_all(space: Any, row: int, values: Any) -> None:
 
 
 @intrinsic
-def _call_address(
-    typing: Any, address: Any, derive: Any, count: Any, eta: Any, y: Any, own: Any, out: Any
-) -> Any:
+def _call_address(typing: Any, address: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args[1:]])
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
         return context.get_dummy_value()
 
-    return types.none(types.int64, *_SIGNATURE.args), emit
+    return types.none(types.int64, arguments), emit
 
 
 _call: Any = _call_address
@@ -192,13 +214,13 @@ _call: Any = _call_address
 @helper
 def call_link(link: Array, count: int, eta: Any, y: Any, space: Any) -> None:
     """Put the loss, slope and curvature of ``count`` rows in ``space``."""
-    _call(int(link[ADDRESS]), 0, count, eta, y, pointer(link, OWN), space)
+    _call(int(link[ADDRESS]), (0, count, eta, y, pointer(link, OWN), space))
 
 
 @helper
 def call_derivatives(link: Array, count: int, eta: Any, y: Any, space: Any) -> None:
     """As `call_link`, and fill the rest of a `derivative_space` too."""
-    _call(int(link[ADDRESS]), 1, count, eta, y, pointer(link, OWN), space)
+    _call(int(link[ADDRESS]), (1, count, eta, y, pointer(link, OWN), space))
 
 
 @helper
@@ -289,6 +311,15 @@ def pointwise(link: Array, eta: Array, y: Array, out: Array) -> None:
             call_derivatives(link, count, pointer(eta, start), rows_from(link, y, start), space)
         for term in range(len(out)):
             copy(pointer(space, LOSS + term * RUN), pointer(out, term * n + start), count)
+
+
+@kernel
+def constant_terms(link: Array, y: Array) -> Array:
+    """What each response's loss leaves out, and two derivatives in the own parameter: (3, n)."""
+    out = np.zeros((3, len(y)))
+    if link[CONSTANTS]:
+        _call(int(link[CONSTANTS]), (len(y), pointer(y, 0), link[OWN], pointer(out, 0)))
+    return out
 
 
 @kernel

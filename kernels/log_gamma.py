@@ -2,11 +2,10 @@
 
 import math
 
-from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.jit import helper, kernel
 
 _SERIES = 15.0  # from here on, four terms of Stirling's series err by under 1e-13
-_LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 @kernel
@@ -25,26 +24,24 @@ def stirling_error(x: float) -> tuple[float, float, float]:
     first = -s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s / 240)))
     second = s * (1 / 6 - s * (1 / 30 - s * (1 / 42 - s / 30))) / z
     if x < _SERIES:
-        value = math.lgamma(x) - (x - 0.5) * math.log(x) + x - _LOG_ROOT_2PI
+        value = math.lgamma(x) - (x - 0.5) * math.log(x) + x - LOG_ROOT_2PI
         first += digamma + math.log(z / x) + 0.5 / x - 0.5 / z
         second += trigamma + 1 / z + 0.5 * s - 1 / x - 0.5 / (x * x)
     return value, first, second
 
 
-@kernel
-def log_ways(counts: Array, shape: float, out: Array) -> None:
+@helper
+def log_ways(count: float, shape: float) -> tuple[float, float, float]:
     """Log Γ(count + shape) / (Γ(shape) count!), and its first two derivatives in log(shape)."""
+    if count == 0:
+        return 0.0, 0.0, 0.0
     base, base_first, base_second = stirling_error(shape)
-    for i, count in enumerate(counts):
-        if count == 0:
-            out[0, i] = out[1, i] = out[2, i] = 0.0
-            continue
-        error, first, second = stirling_error(count + shape)
-        log_ratio = math.log1p(count / shape)
-        share = count / (count + shape)
-        rising = (shape - 0.5) * log_ratio + count * math.log1p((shape - 1) / (count + 1))
-        errors = error - base - stirling_error(count + 1)[0]
-        out[0, i] = rising + errors + 1 - _LOG_ROOT_2PI - 0.5 * math.log1p(count)
-        out[1, i] = shape * (log_ratio + (first - base_first)) + 0.5 * share
-        bend = shape * (shape * (second - base_second) - share) - share * (1 - 0.5 * share)
-        out[2, i] = out[1, i] + bend
+    error, first, second = stirling_error(count + shape)
+    log_ratio = math.log1p(count / shape)
+    share = count / (count + shape)
+    rising = (shape - 0.5) * log_ratio + count * math.log1p((shape - 1) / (count + 1))
+    errors = error - base - stirling_error(count + 1)[0]
+    value = rising + errors + 1 - LOG_ROOT_2PI - 0.5 * math.log1p(count)
+    slope = shape * (log_ratio + (first - base_first)) + 0.5 * share
+    bend = shape * (shape * (second - base_second) - share) - share * (1 - 0.5 * share)
+    return value, slope, slope + bend

@@ -1,6 +1,7 @@
 """The few operations on vectors and small matrices that whole fits are written in.
 
 Numba's array expressions and LAPACK calls take seconds each to compile. These loops take little.
+Those that the search for hyperparameters uses have NumPy's form too, since Python also runs it.
 """
 
 import math
@@ -9,12 +10,14 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import log
-from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.runtime.routines import routine, routine_or
 from fastapprox.kernels.simd import LANES, full, load, pointer, store, where
 from fastapprox.kernels.simd import total as sum_of_lanes
 
+_MOST_SWEEPS = 30  # of Jacobi's method, which takes about five
 
-@routine
+
+@routine_or(np.dot)
 def dot(x: Array, y: Array) -> float:
     """The inner product. Two sums run at once, to hide the latency of adding."""
     n = len(x)
@@ -40,7 +43,7 @@ def total(x: Array) -> float:
     return sum_of_lanes(sums)
 
 
-@routine
+@routine_or(lambda out, factor, x: np.add(out[: len(x)], factor * x, out=out[: len(x)]))
 def add_multiple(out: Array, factor: float, x: Array) -> None:
     """Add ``factor`` × ``x`` to ``out``, as far as ``x`` reaches."""
     n = len(x)
@@ -65,7 +68,7 @@ def add_product(out: Array, factor: float, x: Array, y: Array) -> None:
         out[i] += factor * x[i] * y[i]
 
 
-@routine
+@routine_or(lambda x, factor, y: x + factor * y)
 def plus(x: Array, factor: float, y: Array) -> Array:
     """A new vector, ``x`` + ``factor`` × ``y``."""
     out = x.copy()
@@ -73,7 +76,7 @@ def plus(x: Array, factor: float, y: Array) -> Array:
     return out
 
 
-@routine
+@routine_or(np.multiply)
 def product(x: Array, y: Array) -> Array:
     """A new vector, ``x`` × ``y`` entry by entry."""
     out = np.zeros(len(x))
@@ -81,7 +84,16 @@ def product(x: Array, y: Array) -> Array:
     return out
 
 
-@routine
+@routine_or(np.append)
+def joined(first: Array, second: Array) -> Array:
+    """One vector after the other."""
+    out = np.zeros(len(first) + len(second))
+    add_multiple(out, 1.0, first)
+    add_multiple(out[len(first) :], 1.0, second)
+    return out
+
+
+@routine_or(lambda x: np.fmax.reduce(abs(x), initial=0.0))
 def largest(x: Array) -> float:
     """The largest absolute value, ignoring NaN."""
     top = full(0.0)
@@ -145,10 +157,76 @@ def matrix_product(left: Array, right: Array) -> Array:
     return out
 
 
-@routine
+@routine_or(lambda matrix, x: matrix @ x[: matrix.shape[1]])
 def matrix_times(matrix: Array, x: Array) -> Array:
     """A matrix times the first entries of a vector."""
     out = np.empty(len(matrix))
     for i in range(len(matrix)):
         out[i] = dot(matrix[i], x)
     return out
+
+
+@routine_or(np.dot)
+def times_matrix(x: Array, matrix: Array) -> Array:
+    """A vector times a matrix."""
+    out = np.zeros(matrix.shape[1])
+    for i in range(len(matrix)):
+        add_multiple(out, x[i], matrix[i])
+    return out
+
+
+@routine
+def cholesky(matrix: Array) -> Array:
+    """The upper triangular U with Uᵀ U = ``matrix``. It has NaN if there is none."""
+    size = len(matrix)
+    upper = np.zeros((size, size))
+    for i in range(size):
+        row = matrix[i, i:].copy()
+        for k in range(i):
+            add_multiple(row, -upper[k, i], upper[k, i:])
+        add_multiple(upper[i, i:], 1 / math.sqrt(row[0]), row)
+    return upper
+
+
+@routine
+def _rotate(matrix: Array, i: int, j: int, cosine: float, sine: float) -> None:
+    """Turn two rows in their plane."""
+    for k in range(len(matrix)):
+        first = matrix[i, k]
+        matrix[i, k] = cosine * first - sine * matrix[j, k]
+        matrix[j, k] = sine * first + cosine * matrix[j, k]
+
+
+def _eigen_by_lapack(matrix: Array) -> tuple[Array, Array]:
+    values, vectors = np.linalg.eigh(matrix)
+    return values, vectors.T
+
+
+@routine_or(_eigen_by_lapack)
+def eigen(matrix: Array) -> tuple[Array, Array]:
+    """A symmetric matrix's eigenvalues, and its eigenvectors as rows, by Jacobi's method."""
+    size = len(matrix)
+    # The rotated matrix is V A Vᵀ. Holding V and V A lets rotations act on rows alone.
+    images = matrix.copy()
+    vectors = np.zeros((size, size))
+    values = np.empty(size)
+    for i in range(size):
+        vectors[i, i] = 1.0
+        values[i] = matrix[i, i]
+    for _ in range(_MOST_SWEEPS):
+        settled = True
+        for i in range(size):
+            for j in range(i):
+                off = dot(images[i], vectors[j])
+                if abs(off) > 1e-11 * (abs(values[i]) + abs(values[j])):
+                    settled = False
+                    ratio = (values[j] - values[i]) / (2 * off)
+                    tangent = math.copysign(1.0, ratio) / (abs(ratio) + math.sqrt(1 + ratio**2))
+                    cosine = 1 / math.sqrt(1 + tangent**2)
+                    _rotate(images, i, j, cosine, tangent * cosine)
+                    _rotate(vectors, i, j, cosine, tangent * cosine)
+                    values[i] -= tangent * off
+                    values[j] += tangent * off
+        if settled:
+            break
+    return values, vectors

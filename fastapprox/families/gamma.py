@@ -10,15 +10,13 @@ from fastapprox._types import Array
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.families.dispersed import ShapeModel
-from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.inference.noise import GAMMA
-from fastapprox.kernels.families.gamma import gamma, gamma_derivatives
+from fastapprox.kernels.families.gamma import gamma, gamma_constant, gamma_derivatives
 from fastapprox.kernels.link import Link
-from fastapprox.kernels.log_gamma import stirling_error
 from fastapprox.priors.dispersion import Dispersion
 
 _PERFECT = (
@@ -35,17 +33,7 @@ class GammaFamily(LogLink, Dispersed):
     ratio_name = "mean ratio"
     exponent = -2.0
     scales_loss = True
-    link = Link(gamma, gamma_derivatives, own=1)
-
-    def constant_terms(self, y: Array) -> Array:
-        """The loss where the mean is ``y``, and its derivatives."""
-        shape = self.loss_scale
-        error, first, second = stirling_error(shape)
-        out = np.empty((3, len(y)))
-        out[0] = np.log(y) + (LOG_2PI / 2 + self.own[0] + error)
-        out[1] = 1 - 2 * shape * first
-        out[2] = 4 * shape * (first + shape * second)
-        return out
+    link = Link(gamma, gamma_derivatives, own=1, constant=gamma_constant)
 
     def merged(self, y: Array, frequency: Array | None) -> Array:
         """The geometric mean."""

@@ -22,6 +22,7 @@ from fastapprox.kernels.families.linear import (
     known_sds,
     known_sds_derivatives,
     linear,
+    linear_constant,
     linear_derivatives,
 )
 from fastapprox.kernels.link import Link
@@ -93,11 +94,7 @@ class LinearFamily(NormalNoise, Dispersed):
     name = "Linear"
     exponent = 1.0
     scales_loss = True
-    link = Link(linear, linear_derivatives, own=1)
-
-    def constant_terms(self, y: Array) -> Array:
-        """The normal density's constant, and its derivatives."""
-        return np.array([[LOG_2PI / 2 + self.own[0]], [1.0], [0.0]]).repeat(len(y), 1)
+    link = Link(linear, linear_derivatives, own=1, constant=linear_constant)
 
     def merged(self, y: Array, frequency: Array | None) -> Array:
         """Only their number matters."""

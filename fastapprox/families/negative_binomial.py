@@ -16,15 +16,12 @@ from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.inference.noise import NEGATIVE_BINOMIAL
 from fastapprox.kernels.families.negative_binomial import (
     negative_binomial,
+    negative_binomial_constant,
     negative_binomial_derivatives,
 )
 from fastapprox.kernels.link import Link
-from fastapprox.kernels.log_gamma import log_ways
-from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.dispersion import Dispersion
 
-# From the log ways and their derivatives in log(shape), which is -2 own, to the constant's.
-_BY_OWN = np.array([[-1.0], [2.0], [-4.0]])
 _POISSON = (
     "The counts show no overdispersion, so {} runs to infinity and this is the Poisson fit. "
     "fa.Poisson gives it directly."
@@ -38,14 +35,9 @@ class NegativeBinomialFamily(LogLink, Dispersed):
     noise = NEGATIVE_BINOMIAL
     ratio_name = "rate ratio"
     exponent = -2.0
-    link = Link(negative_binomial, negative_binomial_derivatives, own=1)
-
-    def constant_terms(self, y: Array) -> Array:
-        """Minus the log of the number of ways, and its derivatives."""
-        out = np.empty((3, len(y)))
-        log_ways(frozen(np.ascontiguousarray(y)), math.exp(-2 * self.own[0]), out)
-        out *= _BY_OWN
-        return out
+    link = Link(
+        negative_binomial, negative_binomial_derivatives, own=1, constant=negative_binomial_constant
+    )
 
     def constants(self, y: Array, trials: Any) -> Array:
         """From a table, where the counts are small."""

@@ -13,7 +13,7 @@ from fastapprox.glm.fitting.least_squares import condensed, least_squares
 from fastapprox.glm.fitting.spike_slab import solve
 from fastapprox.glm.fitting.vi import vi
 from fastapprox.glm.hierarchy.evidence import Evidence, held_effects
-from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
+from fastapprox.glm.hierarchy.hierarchical import find_peak, fit_around
 from fastapprox.glm.hierarchy.joint_mode import JointEvidence, is_joint_mode_enough
 from fastapprox.glm.hierarchy.marginal import MarginalEvidence
 from fastapprox.glm.hierarchy.passes import EvidenceByPasses
@@ -84,7 +84,7 @@ def _fit_by_passes(given: Regression, name: str, settings: Settings) -> Fit:
         settings = replace(settings, start=start)
 
     if evidence := _evidence(objective, solver, method, settings):
-        fit = fit_hierarchical(evidence)
+        fit = fit_around(evidence, *find_peak(evidence))
     else:
         fit = solve(method, objective, solver, settings, None).fit
     return replace(fit, form=fit.form.owned(), centring=fit.centring or objective.centring)

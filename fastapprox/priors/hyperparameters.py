@@ -46,10 +46,6 @@ class Hyperparameter:
     is_scale: ClassVar[bool] = False
     floor_stands_for_zero: ClassVar[bool] = False  # so that a search may lower it
 
-    def step(self, gradient: float, information: float) -> float:
-        """Fisher's scoring step, shortened where it is long."""
-        return scoring.scoring_step(self.is_scale, self.prior is not None, gradient, information)
-
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
         return "On a limit, where the effects are perfectly correlated: {}."
@@ -108,6 +104,7 @@ def table_of(hyperparameters: Sequence[Hyperparameter]) -> Table:
             each.high,
             each.is_scale,
             each.empirical,
+            each.floor_stands_for_zero,
         )
         for each in hyperparameters
     ]

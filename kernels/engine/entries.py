@@ -1,44 +1,25 @@
-"""What Python calls: a whole fit for given hyperparameters, with the evidence's score."""
-
-from typing import NamedTuple
+"""What Python calls. Each boxes the tuples that it is given, and runs routines on them."""
 
 from fastapprox._types import Array
 from fastapprox.kernels.engine import factor
 from fastapprox.kernels.engine.design import Design, Prior
-from fastapprox.kernels.engine.laplace import Plan, Sites, evaluated, find_mode, laplace
+from fastapprox.kernels.engine.evidence import (
+    LaplaceEvidence,
+    Part,
+    Result,
+    Shared,
+    fit_by_laplace,
+    judged,
+    link_at,
+)
+from fastapprox.kernels.engine.laplace import Plan, Sites, evaluated, find_mode
 from fastapprox.kernels.engine.sweeps import Method, settle
-from fastapprox.kernels.engine.terms import Sums, Terms, prior_at, sums_of
-from fastapprox.kernels.link import OWN
+from fastapprox.kernels.engine.terms import Sums, prior_at, sums_of
+from fastapprox.kernels.hyper import mode, peak
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.scoring import Scoring
+from fastapprox.kernels.runtime.boxes import boxed, unboxed
 from fastapprox.kernels.runtime.jit import kernel
-from fastapprox.kernels.runtime.routines import routine
-
-
-class Part(NamedTuple):
-    """Rows, their family's `link.Link.handle`, and the prior of their coefficients."""
-
-    design: Design
-    link: Array
-    terms: Terms
-    plan: Plan
-
-
-class Result(NamedTuple):
-    """A part's fit, as in `Fitted`, and the prior that it had."""
-
-    sums: Sums
-    sites: Sites
-    shift: Array
-    prior: Prior
-    factor: factor.Factor
-
-
-@routine
-def _link_at(part: Part, values: Array) -> Array:
-    """The family's handle, with the dispersion that these hyperparameters have."""
-    link = part.link.copy()
-    if part.plan.dispersed:
-        link[OWN] = values[-1]
-    return link
 
 
 @kernel
@@ -46,38 +27,62 @@ def mode_alone(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
 ) -> tuple[Sites, int, float]:
     """`find_mode`, with the curvatures of the mode itself, and minus the log posterior there."""
-    mode, steps = find_mode(design, prior, link, plan, w, tol, lengths)
-    loss, sites = evaluated(design, prior, link, mode.w)
+    rows = boxed(design)
+    known = boxed(prior)
+    found, steps = find_mode(rows, known, link, boxed(plan), w, tol, lengths)
+    loss, sites = evaluated(rows, known, link, found.w)
     return sites, steps, loss
 
 
 @kernel
+def laplace_peak(
+    part: Part, shared: Shared, start: Array, distances: Array
+) -> tuple[peak.Peak, Trial, float]:
+    """The whole search for the peak of Laplace's evidence.
+
+    The last result is the prior's log constant at the first guesses.
+    """
+    evidence = boxed(LaplaceEvidence(part, shared, shared.search, start, distances, True))
+    found, top = peak.measure_peak(evidence, mode.find_mode(evidence))
+    first_guesses = shared.search.table.start
+    return (
+        found,
+        unboxed(top),
+        prior_at(evidence.part.design, evidence.part.terms, first_guesses)[1],
+    )
+
+
+@kernel
 def by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
-    """For ``x``, which has the values of the held coefficients and then the hyperparameters."""
-    design, _, terms, plan = part
-    values = x[plan.held :]
-    prior, log_constant = prior_at(design, terms, values)
-    fitted = laplace(design, prior, _link_at(part, values), plan, near, x[: plan.held], tol)
-    sums = sums_of(design, terms, values, fitted, log_constant)
-    return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)
+    """See `fit_by_laplace`."""
+    return fit_by_laplace(boxed(part), x, boxed(near), tol)
 
 
 @kernel
 def by_sweeps(
-    part: Part, values: Array, near: Sites, tol: float, method: Method, distances: Array
+    given: Part, values: Array, near: Sites, tol: float, method: Method, distances: Array
 ) -> Result:
     """By VI or EP. Sweeps get their distances in ``distances``, and are as many at most."""
-    design, _, terms, plan = part
-    prior, log_constant = prior_at(design, terms, values)
-    fitted = settle(design, prior, _link_at(part, values), plan, method, near, tol, distances)
-    sums = sums_of(design, terms, values, fitted, log_constant)
+    part = boxed(given)
+    prior, log_constant = prior_at(part.design, part.terms, values)
+    link = link_at(part.link, part.plan.dispersed, values)
+    fitted = settle(part.design, boxed(prior), link, part.plan, method, near, tol, distances)
+    sums = sums_of(part.design, part.terms, values, boxed(fitted), log_constant)
     return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)
+
+
+@kernel
+def judge(
+    shared: Shared, link: Array, x: Array, sums: Sums
+) -> tuple[float, Array, Array, Scoring, Array]:
+    """See `judged`."""
+    return judged(boxed(shared), link, x, boxed(sums))
 
 
 @kernel
 def precision(design: Design, prior: Prior, tau: Array) -> factor.Blocks:
     """That of all coefficients."""
-    return factor.precision(design, prior, tau, design.core)
+    return factor.precision(boxed(design), boxed(prior), tau, design.core)
 
 
 @kernel

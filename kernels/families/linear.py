@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapprox.kernels.elementary import exp
+from fastapprox.kernels.log_gamma import LOG_ROOT_2PI
 from fastapprox.kernels.runtime.jit import helper
 from fastapprox.kernels.simd import full
 
@@ -21,6 +22,11 @@ def linear_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]:
     """Every term is proportional to exp(-2 own)."""
     loss, slope, curvature = _linear(eta, y, own)
     return full(0.0), -2.0 * loss, -2.0 * slope, -2.0 * curvature, 4.0 * loss
+
+
+def linear_constant(y: float, own: float) -> tuple[float, float, float]:
+    """The normal density's."""
+    return LOG_ROOT_2PI + own, 1.0, 0.0
 
 
 def known_sds(eta: Any, y: Any, sd: Any) -> tuple[Any, Any, Any]:

@@ -4,9 +4,11 @@ With the log odds x = η - log(shape), the loss is the logistic one of ``y`` suc
 failures: y softplus(-x) + shape softplus(x).
 """
 
+import math
 from typing import Any
 
 from fastapprox.kernels.elementary import exp, log1p
+from fastapprox.kernels.log_gamma import log_ways
 from fastapprox.kernels.runtime.jit import helper
 from fastapprox.kernels.simd import where
 
@@ -47,3 +49,9 @@ def negative_binomial_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]
         2.0 * (third - shape * p * q),
         4.0 * (shape * (failure_loss - p) - p * slope),
     )
+
+
+def negative_binomial_constant(y: float, own: float) -> tuple[float, float, float]:
+    """Minus the log of the number of ways. Log(shape) is -2 own."""
+    value, slope, bend = log_ways(y, math.exp(-2 * own))
+    return -value, 2 * slope, -4 * bend

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels.runtime.boxes import boxed
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.vectors import inverse, largest, matrix_times
+from fastapprox.kernels.vectors import inverse, largest, matrix_times, product
 
 # Priors, by what the unconstrained value is.
 FLAT = 0
@@ -32,6 +33,8 @@ class Table(NamedTuple):
         Whether it is the log of an sd.
     empirical : ndarray
         Whether it matters only through its effect on the coefficients.
+    floor_is_zero : ndarray
+        Whether its floor stands for zero, so that a search may lower it.
     """
 
     density: Array
@@ -41,6 +44,7 @@ class Table(NamedTuple):
     high: Array
     is_scale: Array
     empirical: Array
+    floor_is_zero: Array
 
 
 class Score(NamedTuple):
@@ -114,14 +118,15 @@ def _log_prior(table: Table, k: int, value: float) -> tuple[float, float, float]
 def log_priors(table: Table, values: Array) -> Array:
     """For ``values`` (k, points), the log densities, slopes and curvatures: (3, k, points)."""
     count, points = values.shape
+    box = boxed(table)
     out = np.empty((3, count, points))
     for k in range(count):
         for i in range(points):
-            out[0, k, i], out[1, k, i], out[2, k, i] = _log_prior(table, k, values[k, i])
+            out[0, k, i], out[1, k, i], out[2, k, i] = _log_prior(box, k, values[k, i])
     return out
 
 
-@kernel
+@routine
 def scoring_step(is_scale: bool, has_prior: bool, gradient: float, information: float) -> float:
     """Fisher's scoring step for one hyperparameter alone, shortened where it is long.
 
@@ -165,8 +170,8 @@ def _coupled_steps(score: Score, gradient: Array, gain: Array, blocked: Array) -
     return steps
 
 
-@kernel
-def scoring(table: Table, values: Array, score: Score, levels: int) -> Scoring:
+@routine
+def with_hyperprior(table: Table, values: Array, score: Score, levels: int) -> Scoring:
     """Add the hyperprior to the evidence's score at these values.
 
     ``levels`` counts the group effects, if the search moves held coefficients too. An error in the
@@ -215,11 +220,21 @@ def scoring(table: Table, values: Array, score: Score, levels: int) -> Scoring:
     )
 
 
+@kernel
+def scoring(table: Table, values: Array, score: Score, levels: int) -> Scoring:
+    """`with_hyperprior`, for Python."""
+    return with_hyperprior(boxed(table), values, boxed(score), levels)
+
+
+@routine
 def scored_step(found: Scoring, gradient: Array) -> Array:
     """The step for a gradient near the one that was scored."""
-    return found.steps.dot(gradient) if len(found.steps) else found.gain * gradient
+    if len(found.steps):
+        return matrix_times(found.steps, gradient)
+    return product(found.gain, gradient)
 
 
+@routine
 def dispersion_information(expected: float, gradient: float) -> float:
     """Fisher's, but more where the evidence is linear in a small variance, and so bends in logs."""
     return max(expected, -2 * gradient)

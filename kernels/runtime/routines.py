@@ -4,8 +4,11 @@ Numba optimises each function together with all that it calls, and generates cod
 a deep tree of calls the leaves are thus compiled once for every ancestor. A routine is only
 translated to LLVM's IR, and the kernel at the top optimises everything once, which takes half the
 time. That kernel's cache holds the result.
+
+A routine is also still a Python function, and runs as one if all that it calls does.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,6 +28,7 @@ class _Unoptimised(codegen.JITCodeLibrary):
         self._finalized = True
 
 
+@functools.cache
 def _translate(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     target = registry.cpu_target
     flags = compiler.Flags()
@@ -38,25 +42,44 @@ def _translate(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return result
 
 
-def routine(function: F) -> F:
-    """Let kernels call this function, with positional arguments."""
-    translated: dict[tuple[Any, ...], Any] = {}
+def signature_of(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """A routine's, for arguments of these types."""
+    return _translate(function, tuple(map(types.unliteral, arguments))).signature
+
+
+def _register(name: Callable[..., Any], function: Callable[..., Any]) -> None:
+    """Make a kernel's calls of ``name`` run ``function``."""
 
     class Typing(AbstractTemplate):
-        key = function
+        key = name
 
         def generic(self, arguments: tuple[Any, ...], _: object) -> Any:
-            arguments = tuple(map(types.unliteral, arguments))
-            if arguments not in translated:
-                translated[arguments] = _translate(function, arguments)
-            return translated[arguments].signature
+            return signature_of(function, arguments)
 
-    infer_global(function, types.Function(Typing))
+    infer_global(name, types.Function(Typing))
 
-    @lower_builtin(function, types.VarArg(types.Any))
+    @lower_builtin(name, types.VarArg(types.Any))
     def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = translated[signature.args]
+        result = _translate(function, signature.args)
         context.add_linking_libs([result.library])
         return context.call_internal(builder, result.fndesc, signature, values)
 
+
+def routine(function: F) -> F:
+    """Let kernels call this function, with positional arguments."""
+    _register(function, function)
     return function
+
+
+def routine_or(python: Callable[..., Any]) -> Callable[[F], F]:
+    """As `routine`, for a loop in whose place Python's callers get the function ``python``."""
+
+    def decorate(function: F) -> Any:
+        @functools.wraps(function)
+        def either(*arguments: Any) -> Any:
+            return python(*arguments)
+
+        _register(either, function)
+        return either
+
+    return decorate

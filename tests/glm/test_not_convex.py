@@ -14,6 +14,7 @@ from fastapprox.kernels.elementary import exp, log
 from fastapprox.kernels.link import Link
 
 DF = 3.0
+LOG_PEAK = float(stats.t.logpdf(0, DF))
 pytestmark = pytest.mark.filterwarnings("ignore:Laplace's approximation")
 
 
@@ -39,14 +40,14 @@ def student_derivatives(eta, y, own):
     )
 
 
+def student_constant(y, own):
+    return own - LOG_PEAK, 1.0, 0.0
+
+
 class StudentFamily(LinearFamily):
     convex = quadratic = scales_loss = False
-    link = Link(student, student_derivatives, own=1)
+    link = Link(student, student_derivatives, own=1, constant=student_constant)
     expected, tilted = Pointwise.expected, Pointwise.tilted
-
-    def constant_terms(self, y):
-        constant = self.own[0] - stats.t.logpdf(0, DF)
-        return np.array([[constant], [1.0], [0.0]]).repeat(len(y), 1)
 
 
 class Student(fa.Linear):

@@ -1,9 +1,10 @@
-"""The evidence by kernels: each trial is one call for each part of the rows."""
+"""The evidence by kernels: each trial is one call for each part of the rows.
+
+On few rows Python would take most of a trial's time, so there Laplace's whole search is one call.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,31 +20,25 @@ from fastapprox.glm.solvers.solver import Solved, Warm
 from fastapprox.inference.model import Fit, LevelSkew
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries
-from fastapprox.kernels.engine.entries import Part, Result
+from fastapprox.kernels.engine.evidence import (
+    START_TOL,
+    Part,
+    Result,
+    Shared,
+    State,
+    preconditioned,
+)
 from fastapprox.kernels.engine.factor import Blocks
 from fastapprox.kernels.engine.laplace import Plan, Sites
 from fastapprox.kernels.engine.terms import Sums
-from fastapprox.kernels.hyper.scoring import (
-    Score,
-    Scoring,
-    dispersion_information,
-    scored_step,
-    scoring,
-)
-from fastapprox.kernels.linalg import inverse_cholesky
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.mode import MOST_LOWERINGS
+from fastapprox.kernels.hyper.peak import Peak
+from fastapprox.kernels.linalg import cholesky
 from fastapprox.kernels.runtime.threads import run
-from fastapprox.optimize.ascent import Trial
 
-_START_TOL = 0.03
-
-
-class _State(NamedTuple):
-    """What a trial leaves: a result for each part, and R with the held covariance Rᵀ R."""
-
-    scoring: Scoring
-    results: Sequence[Result]
-    held_root: Array
-    solved: Callable[[], Solved]
+_MOST_IN_ONE_CALL = 16_000  # rows, and iterations: a kernel shows no progress and ignores Ctrl-C
+_NO_RESPONSES = np.empty((2, 0))
 
 
 def _flat_sites(part: Part, w: Array) -> Sites:
@@ -55,7 +50,7 @@ def _flat_sites(part: Part, w: Array) -> Sites:
 def _joint_mode(part: Part, values: Array, start: Array) -> Sites | None:
     """The mode with nothing held; None under separation or collinearity."""
     free = part._replace(plan=part.plan._replace(held=0, restricted=False))
-    result = entries.by_laplace(free, values, _flat_sites(part, start), _START_TOL)
+    result = entries.by_laplace(free, values, _flat_sites(part, start), START_TOL)
     return result.sites if math.isfinite(result.sums.log_evidence) else None
 
 
@@ -77,7 +72,48 @@ class CompiledEvidence(Evidence):
         plan = Plan(len(self.held), self.restricted, joint, quadratic, dispersed)
         self._whole = Layout.whole(objective, structure, plan)
         self._layout = self._whole.divided()
+        merged = objective.likelihood.merged if dispersed else _NO_RESPONSES
+        assert merged is not None
+        levels = objective.levels if len(self.held) else 0
+        self._shared = Shared(self.search, merged[0], merged[1], levels)
         self._constant = math.nan  # what the kernels leave out of the log evidence
+        self._latest: tuple[Trial, Solved] | None = None
+
+    @property
+    def is_small(self) -> bool:
+        """Whether `peak_in_one_call` serves."""
+        size = max(self.objective.rows.n, self.search.most)
+        return (
+            self.method == "laplace" and len(self._layout.parts) == 1 and size < _MOST_IN_ONE_CALL
+        )
+
+    def _note_constant(self, log_constant: float) -> None:
+        """From the kernels' for the first guesses, whose prior the objective has in full."""
+        objective = self.objective
+        self._constant = objective.dim * LOG_2PI / 2 - objective.prior.constant - log_constant
+        if not objective.likelihood.dispersion:
+            self._constant -= objective.likelihood.constant
+
+    def peak_in_one_call(self) -> tuple[Peak, Trial]:
+        """What `find_peak` gives, from the same search as compiled."""
+        (part,) = self._layout.parts
+        (positions,) = self._layout.positions
+        start = self.settings.start_or(self.objective.start)[positions]
+        distances = np.zeros(1 + (1 + MOST_LOWERINGS) * self.search.most)
+        peak, top, log_constant = entries.laplace_peak(part, self._shared, start, distances)
+        if math.isfinite(peak.value):
+            for distance in distances[1 : 1 + int(distances[0])].tolist():
+                self.report(distance)
+        self._note_constant(log_constant)
+        order = positions.argsort()
+        peak = peak._replace(
+            value=peak.value + self._constant,
+            mean=peak.mean[order],
+            mean_rates=peak.mean_rates.take(order, 1),
+        )
+        scoring, covariance, result = top.state
+        state = State(scoring, covariance, [result])
+        return peak, top._replace(value=top.value + self._constant, state=state)
 
     def _start(self) -> tuple[Array, list[Sites]]:
         """The joint mode, and each part's sites there."""
@@ -97,10 +133,8 @@ class CompiledEvidence(Evidence):
         """The trial at the joint mode, for the hyperparameters' first guesses."""
         start, sites = self._start()
         x = np.concatenate([start[self.held], self.table.start])
-        results, sums = self._fit(x, sites, _START_TOL)
-        # The objective's prior is that for these hyperparameters, and has the constant in full.
-        self._constant = self.objective.dim * LOG_2PI / 2 - self.objective.prior.constant
-        self._constant -= sums.log_constant
+        results, sums = self._fit(x, sites, START_TOL)
+        self._note_constant(sums.log_constant)
         return self._succeeded(self._trial(x, results, sums, 0.1))._replace(accuracy=math.inf)
 
     def _fit(self, x: Array, near: Sequence[Sites], tol: float) -> tuple[Sequence[Result], Sums]:
@@ -117,36 +151,11 @@ class CompiledEvidence(Evidence):
         return results, Sums._make(map(sum, by_field))
 
     def _trial(self, x: Array, results: Sequence[Result], sums: Sums, accuracy: float) -> Trial:
-        likelihood = self.objective.likelihood
-        values = self.hyperparameters_in(x)
-        value = sums.log_evidence + sums.log_constant + self._constant
-        gradient = sums.gradient
-        information = sums.information
-        if likelihood.dispersion:
-            constant, slope, _ = likelihood.constant_at(values[-1])
-            value -= constant
-            gradient[-1] -= slope
-            information[-1] = dispersion_information(information[-1], gradient[-1])
-        else:
-            value -= likelihood.constant
-        score = Score(gradient, information, np.ones(len(values)), sums.informed, sums.coupling)
-        found = scoring(self.table, values, score, self.objective.levels if len(self.held) else 0)
-
-        root = sums.held_precision
-        try:
-            root = inverse_cholesky(root) if len(root) else root
-        except np.linalg.LinAlgError:
-            value = math.nan
-        state = _State(found, results, root, cache(lambda: self._solved(results, value)))
-        return Trial(
-            x,
-            value + found.log_prior,
-            self.value_error(accuracy),
-            accuracy,
-            np.concatenate([sums.held_gradient, found.gradient]),
-            np.concatenate([np.vecdot(root.T, root.T) ** -0.5, found.leverage]),
-            state,
-        )
+        link = self._layout.parts[0].link
+        value, gradient, leverage, scoring, covariance = entries.judge(self._shared, link, x, sums)
+        error = self.value_error(accuracy)
+        state = State(scoring, covariance, results)
+        return Trial(x, value + self._constant, error, accuracy, gradient, leverage, state)
 
     @staticmethod
     def _succeeded(trial: Trial) -> Trial:
@@ -156,7 +165,7 @@ class CompiledEvidence(Evidence):
 
     def _from(self, x: Array, near: Trial, tol: float, accuracy: float) -> Trial:
         x = np.ascontiguousarray(x)
-        sites = [result.sites for result in near.state.results]
+        sites = [result.sites for result in near.state.result]
         return self._trial(x, *self._fit(x, sites, tol), accuracy)
 
     def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
@@ -169,15 +178,11 @@ class CompiledEvidence(Evidence):
 
     def precondition(self, trial: Trial, gradient: Array) -> Array:
         """Newton's step in the held coefficients, and Fisher's in the hyperparameters."""
-        root = trial.state.held_root
-        step = scored_step(trial.state.scoring, gradient[len(root) :])
-        if not len(root):
-            return step
-        return np.concatenate([root.dot(gradient[: len(root)]).dot(root), step])
+        return preconditioned(trial, gradient)
 
     def mean(self, trial: Trial) -> Array:
         """That of a trial's fit."""
-        return self._layout.gathered([result.sites.w for result in trial.state.results])
+        return self._layout.gathered([result.sites.w for result in trial.state.result])
 
     def _solved(self, results: Sequence[Result], log_evidence: float) -> Solved:
         layout = self._layout
@@ -204,7 +209,12 @@ class CompiledEvidence(Evidence):
 
     def solved(self, trial: Trial) -> Solved:
         """A trial's fit, in the regression's own order of rows and coefficients."""
-        return trial.state.solved()
+        if not (self._latest and self._latest[0] is trial):
+            self._latest = (
+                trial,
+                self._solved(trial.state.result, trial.value - trial.state.scoring.log_prior),
+            )
+        return self._latest[1]
 
     def converged(self, trial: Trial) -> bool:
         """A fit that did not has no value."""
@@ -217,16 +227,16 @@ class CompiledEvidence(Evidence):
         """The covariance of `solved` times a vector."""
         if len(self.held) and not self.restricted:  # the kernels' factor lacks the held ones
             return super().covariance_times(trial, vector)
-        product = entries.solve(trial.state.results[0].factor, vector[self._layout.positions[0]])
+        product = entries.solve(trial.state.result[0].factor, vector[self._layout.positions[0]])
         return self._layout.gathered([product])
 
     def covariance(self, trial: Trial, positions: Array) -> Array:
         """Its block for some of the fixed effects, which are the held ones if there are any."""
         if len(self.held):
-            return trial.state.held_root.T @ trial.state.held_root
+            return trial.state.held_covariance
         places = self._layout.core.argsort()[positions]
-        return trial.state.results[0].factor.core[places[:, None], places]
+        return trial.state.result[0].factor.core[places[:, None], places]
 
     def held_directions(self, trial: Trial) -> Array:
         """All of them."""
-        return np.linalg.cholesky(trial.state.held_root.T @ trial.state.held_root)
+        return cholesky(trial.state.held_covariance).T

@@ -12,7 +12,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels.engine.design import Design, place_sparse
-from fastapprox.kernels.engine.entries import Part
+from fastapprox.kernels.engine.evidence import Part
 from fastapprox.kernels.engine.laplace import Plan
 from fastapprox.kernels.engine.terms import LEVELS, Terms
 from fastapprox.kernels.link import NOTHING

@@ -13,7 +13,7 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries, sweeps
 from fastapprox.kernels.engine.design import Prior
-from fastapprox.kernels.engine.entries import Part, Result
+from fastapprox.kernels.engine.evidence import Part, Result
 from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites
 
 _MOST_SWEEPS = 60

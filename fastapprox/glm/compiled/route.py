@@ -5,7 +5,7 @@ from fastapprox.glm.compiled.evidence import CompiledEvidence
 from fastapprox.glm.compiled.layout import Structure
 from fastapprox.glm.compiled.plain import fit_plain
 from fastapprox.glm.fitting.least_squares import is_worth_condensing
-from fastapprox.glm.hierarchy.hierarchical import fit_hierarchical
+from fastapprox.glm.hierarchy.hierarchical import find_peak, fit_around
 from fastapprox.glm.hierarchy.joint_mode import is_joint_mode_enough
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
@@ -62,7 +62,9 @@ def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit 
     try:
         if not objective.hyperparameters:
             return fit_plain(objective, structure, method, settings)
-        fit = fit_hierarchical(CompiledEvidence(objective, structure, method, settings))
+        evidence = CompiledEvidence(objective, structure, method, settings)
+        peak, top = evidence.peak_in_one_call() if evidence.is_small else find_peak(evidence)
+        fit = fit_around(evidence, peak, top)
     except FitError:
         return None
     return fit if fit.converged or settings.max_iter else None

@@ -1,8 +1,7 @@
 """Learning a regression's hyperparameters θ, and averaging over them.
 
     evidence.py      log p(y | θ) + log p(θ) and its gradient, as every other file sees it
-    mode.py          the search for its maximum
-    peak.py          its curvature there, which gives θ a Gaussian approximation
+    (kernels.hyper)  the search for its maximum, and its curvature there: a Gaussian for θ
     axes.py          that Gaussian's axes, and which of them are wide enough to need quadrature
     components.py    the fit at each point of the quadrature
     mixture.py       those fits, as one Gaussian

@@ -1,13 +1,16 @@
 """The axes along which the hyperparameters θ are integrated."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Evidence
-from fastapprox.glm.hierarchy.peak import Peak
 from fastapprox.inference.integration import WIDE
+from fastapprox.kernels.hyper.peak import Peak
+from fastapprox.kernels.hyper.scoring import FLAT
+from fastapprox.kernels.linalg import eigh
 
 
 class Axes(NamedTuple):
@@ -39,22 +42,38 @@ def _towards_coordinates(axes: Array) -> Array:
     return (left @ right).T
 
 
-def principal_axes(evidence: Evidence, peak: Peak, chosen: Array) -> Axes:
-    """For the ``chosen`` among the measured hyperparameters, given the others."""
+def principal_axes(evidence: Evidence, peak: Peak) -> Axes:
+    """For the measured hyperparameters whose uncertainty counts, given the others.
+
+    It counts if there is a prior to average over, or if the coefficients maximise one function
+    together with them.
+    """
+    count = len(evidence.table.start)
+    proper = evidence.table.density[peak.measured] != FLAT
+    chosen = proper | evidence.maximises_jointly
+    positions = peak.measured[chosen]
+    if not len(positions):
+        return Axes(np.empty((count, 0)), np.empty((len(peak.mean), 0)), chosen[:0], 0.0)
+
     first = peak.held_directions
-    kept = np.concatenate([np.ones(first, bool), chosen])
-    covariance = peak.covariance if chosen.all() else np.linalg.inv(peak.hessian[kept][:, kept])
-    with_values = covariance[:, first:] * peak.steps[chosen]
-    variances, turn = np.linalg.eigh(with_values[first:] * peak.steps[chosen, None])
+    covariance = peak.covariance
+    mean_rates = peak.mean_rates
+    if len(positions) < len(chosen):
+        kept = np.concatenate([np.ones(first, bool), chosen])
+        covariance = np.linalg.inv(peak.hessian[kept][:, kept])
+        mean_rates = mean_rates[kept]
+    steps = peak.steps[chosen]
+    with_values = covariance[:, first:] * steps
+    variances, turn = eigh(with_values[first:] * steps[:, None])
     sds = np.sqrt(variances)
-    values = np.zeros((len(evidence.table.start), len(sds)))
-    values[peak.measured[chosen]] = turn * sds
+    values = np.zeros((count, len(sds)))
+    values[positions] = turn * sds
     # The regression of every direction on an axis says how the held coefficients follow it.
-    means = peak.mean_rates[:, kept] @ (with_values @ turn / sds)
+    means = mean_rates.T @ (with_values @ turn / sds)
     # Without a prior there is no posterior to integrate, and the Gaussian gives standard errors.
-    wide = (sds > WIDE) & evidence.table.density[peak.measured[chosen]].all()
-    if wide.sum() > 1:
+    wide = (sds > WIDE) & (np.count_nonzero(proper) == len(positions))
+    if np.count_nonzero(wide) > 1:
         rotation = _towards_coordinates(turn[:, wide])
         values[:, wide] = values[:, wide] @ rotation
         means[:, wide] = means[:, wide] @ rotation
-    return Axes(values, means, wide, float(np.log(sds).sum()))
+    return Axes(values, means, wide, sum(map(math.log, sds.tolist())))

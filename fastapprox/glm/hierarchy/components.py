@@ -1,13 +1,15 @@
 """The components of the posterior's mixture: the fit for any value of the hyperparameters θ."""
 
+import math
+
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Evidence
-from fastapprox.glm.hierarchy.mode import Mode
-from fastapprox.glm.hierarchy.peak import Correction, Peak
 from fastapprox.inference.integration import Node
-from fastapprox.optimize.ascent import Trial
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.peak import Peak
+from fastapprox.kernels.linalg import cholesky, inverse_cholesky
 from fastapprox.priors.hyperparameters import log_hyperprior
 
 _MOST_MATCHED = 200  # fixed effects whose covariance is the mixture's exactly
@@ -20,28 +22,29 @@ class Components:
     Attributes
     ----------
     evidence : Evidence
-    mode : Mode
     peak : Peak
+    top : Trial
+        That which stands for the peak.
     tol : float
         That of the central fit, whose covariance the posterior keeps.
     matched : ndarray
         The coefficients whose covariance each component keeps.
     """
 
-    def __init__(
-        self, evidence: Evidence, mode: Mode, peak: Peak, wide: bool, correction: Correction | None
-    ) -> None:
+    def __init__(self, evidence: Evidence, peak: Peak, top: Trial, wide: bool) -> None:
         self.evidence = evidence
-        self.mode = mode
         self.peak = peak
-        self._correction = correction
-        self.tol = evidence.fit_tolerance(mode.trial, 3 * evidence.settings.tol)
+        self.top = top
+        self.tol = evidence.fit_tolerance(top, 3 * evidence.settings.tol)
         # The joint covariance gives the held coefficients unit curvature along their directions.
         # The measured one also has the determinant's, and is taken to be the same for every θ.
         count = peak.held_directions
-        curvatures, axes = np.linalg.eigh(peak.hessian[:count, :count])
-        self._stretch = axes / curvatures @ axes.T
-        self._log_stretch = -float(np.log(curvatures).sum())
+        self._stretch = peak.hessian[:count, :count]
+        self._log_stretch = 0.0
+        if count:
+            root = inverse_cholesky(self._stretch.copy())
+            self._stretch = root.T @ root
+            self._log_stretch = 2 * sum(map(math.log, root.diagonal().tolist()))
         self.matched = evidence.held[:count]
         if wide and not count:
             self.matched = evidence.objective.fixed_effects[:_MOST_MATCHED]
@@ -53,7 +56,7 @@ class Components:
         joint = self.evidence.covariance(trial, self.matched)
         if not self._stretch.size:
             return joint, joint
-        root = np.linalg.cholesky(joint)
+        root = cholesky(joint)
         return joint, root @ self._stretch @ root.T
 
     def _newton_step(self, trial: Trial) -> tuple[Array, float]:
@@ -77,8 +80,7 @@ class Components:
         if (values != inside).any():  # past a limit, only the hyperprior still changes
             there, here = log_hyperprior(evidence.table, np.c_[values, inside])[0].sum(0)
             log_density += there - here
-        if self._correction:
-            log_density += self._correction(trial)
+        log_density += evidence.correction(trial)
         covariance = self._covariance(trial)[1]
         return Node(
             log_density, mean, covariance, evidence.converged(trial), evidence.inclusion(trial)
@@ -92,13 +94,16 @@ class Components:
 
     def at(self, values: Array, guess: Array, near: Trial, tol: float) -> tuple[Node, Trial]:
         """The component for this θ, from a guess at its mean and a trial nearby."""
+        return self._with_held_settled(values, self._fit(values, guess, near, tol), tol)
+
+    def _with_held_settled(self, values: Array, trial: Trial, tol: float) -> tuple[Node, Trial]:
+        """From a trial at this θ, by Newton's steps in the held coefficients."""
         evidence = self.evidence
-        trial = self._fit(values, guess, near, tol)
         if not len(evidence.held):
             return self._node(values, trial, evidence.mean(trial)), trial
 
         # The last step's own error is a small part of its length.
-        close = max(min(100 * tol * near.state.scoring.sensitivity, 0.5), 0.02)
+        close = max(min(100 * tol * trial.state.scoring.sensitivity, 0.5), 0.02)
         share = 1.0
         step, gain = self._newton_step(trial)
         for _ in range(_MOST_STEPS):
@@ -114,27 +119,11 @@ class Components:
                 share /= 2
         return self._node(values, trial, evidence.mean(trial))._replace(converged=False), trial
 
-    def _is_unmoved(self) -> bool:
-        """Whether the top is too near the search's end for any sd to differ."""
-        evidence = self.evidence
-        step = abs(self.peak.x - self.mode.trial.x)
-        # An sd changes by at most the share that a log sd does, or half that of a linear predictor.
-        drift = step[: len(evidence.held)] @ evidence.objective.extent[evidence.held] / 2
-        drift += evidence.hyperparameters_in(step).max(initial=0)
-        return bool(drift <= evidence.settings.tol / 2)
-
     def at_top(self) -> tuple[Node, Trial]:
         """The component at the top of the parabola, with as few new fits as will do."""
-        evidence = self.evidence
         peak = self.peak
-        best = self.mode.trial
-        top = evidence.hyperparameters_in(peak.x)
-        if peak.held_directions < len(evidence.held):  # the parabola has not placed them all
-            return self.at(top, peak.mean, best, self.tol)
-        if self._is_unmoved():
-            gain = float(best.gradient @ (peak.x - best.x)) / 2
-            return self._node(evidence.hyperparameters_in(best.x), best, peak.mean, gain), best
-        guess = peak.mean.copy()
-        guess[evidence.held] = peak.x[: len(evidence.held)]
-        trial = self._fit(top, guess, best, self.tol)
-        return self._node(top, trial, evidence.mean(trial)), trial
+        top = self.top
+        values = self.evidence.hyperparameters_in(top.x)
+        if peak.held_directions < len(self.evidence.held):  # the parabola has not placed them all
+            return self._with_held_settled(values, top, self.tol)
+        return self._node(values, top, peak.mean, peak.value - top.value), top

@@ -1,6 +1,7 @@
 """A method's log evidence plus the log hyperprior, as a function of the hyperparameters."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,10 +10,16 @@ from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
 from fastapprox.inference.settings import Settings
-from fastapprox.optimize.ascent import Trial
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.mode import Mode, Search, fit_tolerance, value_error
+from fastapprox.kernels.hyper.peak import Rates, differences
 from fastapprox.priors.hyperparameters import table_of
 
 NONE_HELD = np.arange(0)
+_MOST_ITERATIONS = 200
+
+# What a trial's value is known to lack, which its gradient leaves out.
+Correction = Callable[[Trial], float]
 
 
 def held_effects(objective: Regression) -> Array:
@@ -43,6 +50,7 @@ class Evidence(ABC):
     settings : Settings
     table : Table
         Of the hyperparameters. A search may lower the floors in it.
+    search : Search
     held : ndarray
         The positions of the coefficients that are maximised over, not integrated out.
     restricted : bool
@@ -53,6 +61,8 @@ class Evidence(ABC):
         standard errors then come from its whole Hessian, even under a flat prior.
     smooth : bool
         Whether the gradient is exact enough to be differenced.
+    correction : Correction
+        It is zero until the mode is found, where its worth can be judged.
     """
 
     maximises_jointly = False
@@ -66,6 +76,10 @@ class Evidence(ABC):
         self.settings = settings
         self.table = table_of(objective.hyperparameters)
         self.held = held
+        most = settings.max_iter or _MOST_ITERATIONS
+        by_sweeps = method != "laplace"
+        self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
+        self.correction: Correction = lambda trial: 0.0
         self.restricted = bool(len(held) and self.table.density.any())
         self.maximises_jointly |= len(held) > 0
 
@@ -93,15 +107,15 @@ class Evidence(ABC):
         """How precise a fit must be, for this accuracy in the hyperparameters."""
         if self.is_noisy(near):  # draws set a limit of their own
             return self.settings.tol
-        return min(max(accuracy / near.state.scoring.sensitivity, 1e-8), 0.03)
+        return fit_tolerance(near, accuracy)
 
     def value_error(self, accuracy: float) -> float:
         """How many nats a trial's value may be off, when it was asked for this accuracy."""
-        return 30 * max(accuracy, self.settings.tol)
+        return value_error(accuracy, self.settings.tol)
 
-    def other_start(self, best: Trial) -> Trial | None:
-        """A trial that is higher than the mode ``best``, where a second mode is to be expected."""
-        return None
+    def other_start(self, best: Trial) -> Trial:
+        """The mode ``best``, or a higher trial where a second mode is to be expected."""
+        return best
 
     @abstractmethod
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
@@ -139,16 +153,16 @@ class Evidence(ABC):
         return self.covariance_times(trial, units(self.objective.dim, positions))[positions]
 
     def held_directions(self, trial: Trial) -> Array:
-        """Columns that move the first few held coefficients by one sd each, as the others follow.
+        """Rows that move the first few held coefficients by one sd each, as the others follow.
 
         The curvature is measured along these. In them the covariance of `solved` is the identity.
         """
-        return np.empty((0, 0))
+        return np.empty((0, len(self.held)))
 
     def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
         """A trial near the mode, of which only the changes in gradient and mean are wanted."""
         return self.evaluate(x, best, accuracy)
 
-    def curvature(self, trial: Trial) -> tuple[Array, Array] | None:
-        """Minus the Hessian in x and the mean's derivatives, if they need no further trials."""
-        return None
+    def rates(self, mode: Mode, directions: Array) -> Rates:
+        """The derivatives at the mode along these rows."""
+        return differences(self, mode, directions)

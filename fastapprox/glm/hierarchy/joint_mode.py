@@ -20,9 +20,11 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Solved, Warm
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.mode import Mode
+from fastapprox.kernels.hyper.peak import Rates
 from fastapprox.kernels.hyper.scoring import Score, Scoring, dispersion_information, scoring
 from fastapprox.kernels.runtime.jit import frozen
-from fastapprox.optimize.ascent import Trial
 from fastapprox.priors.hyperparameters import log_hyperprior
 
 _SAMPLE = 30_000  # rows that give a first guess at the dispersion
@@ -165,6 +167,8 @@ class JointEvidence(EvidenceByPasses):
         start = fit.mean + step * near.state.mean_rates if abs(step) < 0.2 else fit.mean
         return self._trial_at(x, start, warm)
 
-    def curvature(self, trial: Trial) -> tuple[Array, Array]:
+    def rates(self, mode: Mode, directions: Array) -> Rates:
         """From the derivatives that the trial took."""
-        return np.array([[trial.state.curvature]]), trial.state.mean_rates[:, None]
+        state = mode.trial.state
+        hessian = state.curvature * directions @ directions.T
+        return Rates(hessian, directions * state.mean_rates, np.zeros(len(directions)), True)

@@ -15,13 +15,12 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
-from fastapprox.glm.hierarchy.evidence import Evidence
-from fastapprox.glm.hierarchy.peak import Correction
+from fastapprox.glm.hierarchy.evidence import Correction, Evidence
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
-from fastapprox.optimize.ascent import Trial
+from fastapprox.kernels.hyper.ascent import Trial
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 

@@ -25,8 +25,8 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Solver, Warm
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.scoring import Scoring, scored_step
-from fastapprox.optimize.ascent import Trial
 
 _STALE = 0.3  # how far a hyperparameter may move before the preconditioner is renewed
 # The curvature in β is measured along at least so many directions, and more while that is cheap.
@@ -180,6 +180,6 @@ class MarginalEvidence(EvidenceByPasses):
     def held_directions(self, trial: Trial) -> Array:
         """As many as the size of the data allows."""
         if not self.smooth:
-            return np.empty((len(self.held), 0))
+            return super().held_directions(trial)
         count = max(_LEAST_DIRECTIONS, int(_DIRECTIONS_BUDGET // (self.objective.rows.work + 2e5)))
-        return principal_moves(trial.state.joint(), self.held[:count])[self.held]
+        return principal_moves(trial.state.joint(), self.held[:count])[self.held].T

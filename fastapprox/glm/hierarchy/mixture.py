@@ -16,7 +16,7 @@ from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
 from fastapprox.inference.model import Conditional, Fit
-from fastapprox.optimize.ascent import Trial
+from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.priors.hyperparameters import central_values
 
 # A point on the wide axes, the coefficients' mean there, and its trial.
@@ -28,10 +28,12 @@ def _over_wide_axes(components: Components, axes: Axes) -> Mixture:
     peak = components.peak
     top = components.evidence.hyperparameters_in(peak.x)
     count = int(axes.wide.sum())
-    at_top = np.zeros(count), peak.mean, components.mode.trial
 
     def component(place: Array, neighbour: _Visited | None) -> tuple[Node, _Visited]:
-        origin, guess, near = neighbour or at_top
+        if neighbour is None:  # the first is the centre
+            node, trial = components.at_top()
+            return node, (place, node.mean, trial)
+        origin, guess, near = neighbour
         if abs(origin).max() < 2:  # further out, the mean's rates at the mode no longer hold
             guess = guess + axes.means[:, axes.wide] @ (place - origin)
         values = top + axes.values[:, axes.wide] @ place
@@ -68,12 +70,8 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array]:
         mixture = _over_wide_axes(components, axes)
         draws = draws + mixture.draws @ axes.values[:, axes.wide].T
         draws = np.clip(draws, table.low - 10, table.high)
-        centre, trial = components.at(
-            central_values(table, draws),
-            components.peak.mean,
-            components.mode.trial,
-            components.tol,
-        )
+        central = central_values(table, draws)
+        centre, trial = components.at(central, components.peak.mean, components.top, components.tol)
     else:
         centre, trial = components.at_top()
         mixture = Mixture([centre], np.ones(1), centre.log_density, draws)

@@ -22,12 +22,12 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Method, Solved, Solver, Warm
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.scoring import (
     Scoring,
     scored_step,
     scoring,
 )
-from fastapprox.optimize.ascent import Trial
 from fastapprox.priors.hyperparameters import joined_scores, log_hyperprior
 from fastapprox.priors.terms import Moments
 
@@ -137,14 +137,14 @@ class EvidenceByPasses(Evidence):
         """Fisher's scoring step."""
         return scored_step(trial.state.scoring, gradient)
 
-    def other_start(self, best: Trial) -> Trial | None:
+    def other_start(self, best: Trial) -> Trial:
         """Under spikes, with few rows, noise can stand in for many slopes that are not zero."""
         objective = self.objective
         noise = objective.likelihood.dispersion
         if not (noise and objective.terms.spiked and objective.rows.n < 2 * objective.dim):
-            return None
+            return best
         if best.x[-1] <= noise.start + _NOISY:
-            return None
+            return best
         x = np.append(best.x[:-1], max(best.x[-1] - _QUIETER, noise.low))
         tol = 100 * self.settings.tol
         with suppress(FitError):
@@ -154,7 +154,7 @@ class EvidenceByPasses(Evidence):
                 and (trial := self._trial(x, solved, tol)).value > best.value + 1
             ):
                 return trial
-        return None
+        return best
 
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
         """With the gradient and the scoring of ``near``."""

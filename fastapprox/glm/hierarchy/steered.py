@@ -25,7 +25,7 @@ from fastapprox.glm.solvers.solver import Method, Solver
 from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
-from fastapprox.optimize.ascent import Limits, Trial, ascend
+from fastapprox.kernels.hyper.ascent import Limits, Trial, ascend
 
 # The least cost of a core that repays the rough trials, in the multiply-adds of BLAS: for their
 # time in Python, and for each entry of a pass.

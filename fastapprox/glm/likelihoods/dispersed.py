@@ -9,6 +9,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.kernels import quadrature
+from fastapprox.kernels.link import constant_terms
+from fastapprox.kernels.runtime.jit import frozen
 
 
 class Dispersed(Pointwise):
@@ -47,9 +49,9 @@ class Dispersed(Pointwise):
         """The noise's precision, or the shape, where that multiplies the loss."""
         return math.exp(-2 * self.own[0]) if self.scales_loss else 1.0
 
-    @abstractmethod
     def constant_terms(self, y: Array) -> Array:
         """What the kernel's loss leaves out, and two derivatives in the own parameter: (3, n)."""
+        return constant_terms(self.handle, frozen(np.ascontiguousarray(y)))
 
     @abstractmethod
     def merged(self, y: Array, frequency: Array | None) -> Array:

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.testing import assert_allclose
 
+from fastapprox.kernels.hyper.ascent import Limits, Trial, ascend
 from fastapprox.optimize.anderson import Anderson
-from fastapprox.optimize.ascent import Limits, Trial, ascend
 
 HESSIAN = np.array([[4.0, 1.9, 0], [1.9, 1, 0], [0, 0, 1]])
 

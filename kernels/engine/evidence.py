@@ -1,0 +1,253 @@
+"""The evidence of a regression in memory, as the search in `kernels.hyper` asks for it."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.engine.design import Design, Prior
+from fastapprox.kernels.engine.factor import Factor
+from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites, find_mode, laplace
+from fastapprox.kernels.engine.terms import Sums, Terms, prior_at, sums_of
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.mode import Mode, Search, fit_tolerance, value_error
+from fastapprox.kernels.hyper.peak import Rates, differences
+from fastapprox.kernels.hyper.scoring import (
+    Score,
+    Scoring,
+    dispersion_information,
+    scored_step,
+    with_hyperprior,
+)
+from fastapprox.kernels.link import OWN, constant_terms
+from fastapprox.kernels.runtime.boxes import boxed, unboxed
+from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.vectors import (
+    cholesky,
+    dot,
+    inverse,
+    joined,
+    matrix_times,
+    sum_of_logs,
+)
+
+START_TOL = 0.03  # of the fit at the hyperparameters' first guesses
+
+
+class Part(NamedTuple):
+    """Rows, their family's `link.Link.handle`, and the prior of their coefficients."""
+
+    design: Design
+    link: Array
+    terms: Terms
+    plan: Plan
+
+
+class Result(NamedTuple):
+    """A part's fit, as in `Fitted`, and the prior that it had."""
+
+    sums: Sums
+    sites: Sites
+    shift: Array
+    prior: Prior
+    factor: Factor
+
+
+class Shared(NamedTuple):
+    """What the evidence has besides its parts' sums.
+
+    Attributes
+    ----------
+    search : Search
+    responses, frequencies : ndarray
+        If a dispersion is learned, a few responses that give the loss's constant. Else empty.
+    levels : int
+        As in `with_hyperprior`.
+    """
+
+    search: Search
+    responses: Array
+    frequencies: Array
+    levels: int
+
+
+class State(NamedTuple):
+    """What a trial leaves.
+
+    Attributes
+    ----------
+    scoring : Scoring
+    held_covariance : ndarray
+        That of the held coefficients, with the others following them.
+    result : Result
+        Python has a list here, with one for each part.
+    """
+
+    scoring: Scoring
+    held_covariance: Array
+    result: Any
+
+
+@routine
+def link_at(link: Array, dispersed: bool, values: Array) -> Array:
+    """The family's handle, with the dispersion that these hyperparameters have."""
+    link = link.copy()
+    if dispersed:
+        link[OWN] = values[-1]
+    return link
+
+
+@routine
+def fit_by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
+    """For ``x``, which has the values of the held coefficients and then the hyperparameters."""
+    held = part.plan.held
+    values = x[held:]
+    prior, log_constant = prior_at(part.design, part.terms, values)
+    link = link_at(part.link, part.plan.dispersed, values)
+    fitted = boxed(laplace(part.design, boxed(prior), link, part.plan, near, x[:held], tol))
+    sums = sums_of(part.design, part.terms, values, fitted, log_constant)
+    return Result(sums, unboxed(fitted.sites), fitted.shift, prior, unboxed(fitted.factor))
+
+
+@routine
+def judged(
+    shared: Shared, link: Array, x: Array, sums: Sums
+) -> tuple[float, Array, Array, Scoring, Array]:
+    """A trial's value, gradient and leverage, and the first two fields of its `State`.
+
+    The value lacks a constant: that of the prior and of the likelihood at the first guesses.
+    """
+    held = len(shared.search.extent)
+    values = x[held:]
+    value = sums.log_evidence + sums.log_constant
+    gradient = sums.gradient.copy()
+    information = sums.information.copy()
+    if len(shared.responses):
+        constants = constant_terms(link_at(link, True, values), shared.responses)
+        value -= dot(constants[0], shared.frequencies)
+        gradient[-1] -= dot(constants[1], shared.frequencies)
+        information[-1] = dispersion_information(information[-1], gradient[-1])
+    ones = np.empty(len(values))
+    ones.fill(1.0)
+    score = boxed(Score(gradient, information, ones, sums.informed, sums.coupling))
+    scoring = with_hyperprior(shared.search.table, values, score, shared.levels)
+
+    covariance, pivots = inverse(sums.held_precision, held)
+    if math.isnan(sum_of_logs(pivots)):
+        value = math.nan
+    leverage = joined(pivots, scoring.leverage)
+    for k in range(held):
+        leverage[k] = 1 / math.sqrt(covariance[k, k])
+    gradient = joined(sums.held_gradient, scoring.gradient)
+    return value + scoring.log_prior, gradient, leverage, scoring, covariance
+
+
+@routine
+def preconditioned(trial: Trial, gradient: Array) -> Array:
+    """Newton's step in the held coefficients, and Fisher's in the hyperparameters."""
+    covariance = trial.state.held_covariance
+    step = scored_step(trial.state.scoring, gradient[len(covariance) :])
+    return joined(matrix_times(covariance, gradient), step)
+
+
+class LaplaceEvidence(NamedTuple):
+    """Laplace's evidence on one part. `glm.hierarchy.evidence.Evidence` describes its methods.
+
+    Attributes
+    ----------
+    part : Part
+    shared : Shared
+    search : Search
+        That of ``shared``.
+    start : ndarray
+        Of the coefficients.
+    distances : ndarray
+        Gets those that are reported, after its first entry, which counts them.
+    """
+
+    part: Part
+    shared: Shared
+    search: Search
+    start: Array
+    distances: Array
+    smooth: bool
+
+    @routine
+    def trial_at(self, x: Array, near: Sites, tol: float, accuracy: float) -> Trial:
+        """From a fit that starts at the sites ``near``."""
+        result = fit_by_laplace(self.part, x, near, tol)
+        value, gradient, leverage, scoring, covariance = judged(
+            self.shared, self.part.link, x, boxed(result.sums)
+        )
+        error = value_error(min(accuracy, 0.1), self.search.tol)
+        state = State(scoring, covariance, result)
+        return boxed(Trial(x, value, error, accuracy, gradient, leverage, state))
+
+    @routine
+    def first(self) -> Trial:
+        """At the joint mode. Under separation or collinearity there is none, and so no value."""
+        part = self.part
+        values = self.search.table.start
+        prior = boxed(prior_at(part.design, part.terms, values)[0])
+        link = link_at(part.link, part.plan.dispersed, values)
+        plan = boxed(Plan(0, False, False, part.plan.quadratic, False))
+        lengths = np.empty(MOST_STEPS)
+        mode, steps = find_mode(part.design, prior, link, plan, self.start, START_TOL, lengths)
+        if not steps:
+            mode.w.fill(math.nan)
+        x = joined(mode.w[len(mode.w) - part.plan.held :], values)
+        return self.trial_at(x, boxed(mode), START_TOL, math.inf)
+
+    @routine
+    def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
+        """For the search."""
+        return self.trial_at(x, near.state.result.sites, fit_tolerance(near, accuracy), accuracy)
+
+    displaced = evaluate
+
+    @routine
+    def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
+        """The sites of ``near`` are a better start than the guess."""
+        return self.trial_at(x, near.state.result.sites, tol, 0.0)
+
+    @routine
+    def precondition(self, trial: Trial, gradient: Array) -> Array:
+        """See `preconditioned`."""
+        return preconditioned(trial, gradient)
+
+    @routine
+    def report(self, distance: float) -> None:
+        """Keep it for Python to report."""
+        self.distances[0] += 1
+        self.distances[int(self.distances[0])] = distance
+
+    @routine
+    def mean(self, trial: Trial) -> Array:
+        """In the part's order."""
+        return trial.state.result.sites.w
+
+    @routine
+    def held_directions(self, trial: Trial) -> Array:
+        """All of them."""
+        return cholesky(trial.state.held_covariance)
+
+    @routine
+    def rates(self, mode: Mode, directions: Array) -> Rates:
+        """By differences."""
+        return differences(self, mode, directions)
+
+    @routine
+    def is_noisy(self, trial: Trial) -> bool:
+        """Nothing is drawn."""
+        return False
+
+    @routine
+    def other_start(self, best: Trial) -> Trial:
+        """There is none."""
+        return best
+
+    @routine
+    def correction(self, trial: Trial) -> float:
+        """Laplace's evidence has none."""
+        return 0.0

@@ -1,0 +1,148 @@
+"""The search for the hyperparameters' mode."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.hyper.ascent import Limits, Trial, ascend
+from fastapprox.kernels.hyper.scoring import Table
+from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.vectors import largest
+
+AnyEvidence = Any  # see this package's docstring
+
+MOST_LOWERINGS = 3  # of the floors, after each of which the search goes on
+_ROUGH = 30  # times tol: a search may stop this far off, if Newton's step is to follow
+_NOISY = 20  # times tol, which is as near as trials that rest on draws can tell
+_NEGLIGIBLE = 1e-4  # a prior variance over a level's sampling variance, that might as well be zero
+
+
+class Search(NamedTuple):
+    """What a search is to find, and how closely.
+
+    Its x has the values of the held coefficients, and then the hyperparameters.
+
+    Attributes
+    ----------
+    table : Table
+        Of the hyperparameters. The search may lower the floors in it.
+    extent : ndarray
+        The largest value in the column of each held coefficient.
+    tol : float
+    most : int
+        Iterations.
+    by_sweeps : bool
+        Whether a trial is a fit by VI or EP, which are too costly to take to many digits.
+    """
+
+    table: Table
+    extent: Array
+    tol: float
+    most: int
+    by_sweeps: bool
+
+
+class Mode(NamedTuple):
+    """Where a search ended.
+
+    Attributes
+    ----------
+    trial : Trial
+    converged : bool
+    spacing : float
+        The step, in sds, by which its gradient is to be differenced.
+    accuracy : float
+        That of the trial, which suits such differences.
+    """
+
+    trial: Trial
+    converged: bool
+    spacing: float
+    accuracy: float
+
+
+@routine
+def fit_tolerance(near: Trial, accuracy: float) -> float:
+    """How precise a fit must be, for this accuracy in the hyperparameters."""
+    return min(max(accuracy / near.state.scoring.sensitivity, 1e-8), 0.03)
+
+
+@routine
+def value_error(accuracy: float, tol: float) -> float:
+    """How many nats a trial's value may be off, when it was asked for this accuracy."""
+    return 30 * max(accuracy, tol)
+
+
+@routine
+def informed_share(information: float, informed: float) -> float:
+    """For an sd, the typical share of a level's prior variance that the data remove.
+
+    With a share h for each level, the information is 2 Σ h², and the informed count is Σ h.
+    """
+    return min(max(information / max(2 * informed, 1e-300), 1e-300), 1.0)
+
+
+@routine
+def _lower_floors(search: Search, best: Trial) -> bool:
+    """Lower each floor that the data can tell from zero, and say if the search must go on.
+
+    A floor is first set by the spread of the linear predictor. But where the noise is a tiny part
+    of that, as with huge counts, far smaller effects are well determined.
+    """
+    low = search.table.low
+    information = best.state.scoring.information
+    informed = best.state.scoring.informed
+    values = best.x[len(search.extent) :]
+    stopped = False
+    for k in range(len(values)):
+        # No share exceeds their sum. A correlated term's information also has the curvature of
+        # turning, which would pass for a share and sink a floor until the covariance is singular.
+        share = min(informed_share(information[k], informed[k]), informed[k])
+        # h / (1 - h) is the prior variance over the sampling variance.
+        at_floor = share / max(1 - share, 1e-12) * math.exp(2 * (low[k] - values[k]))
+        if search.table.floor_is_zero[k] and at_floor > _NEGLIGIBLE and informed[k] > 1e-12:
+            stopped = stopped or values[k] <= low[k]
+            low[k] -= math.log(100 * at_floor / _NEGLIGIBLE) / 2
+    return stopped
+
+
+@routine
+def _limits(search: Search, tol: float, accuracy: float) -> Limits:
+    """The held coefficients have no bounds."""
+    held = len(search.extent)
+    low = np.empty(held + len(search.table.low))
+    high = np.empty(len(low))
+    for k in range(len(low)):
+        low[k] = -math.inf if k < held else search.table.low[k - held]
+        high[k] = math.inf if k < held else search.table.high[k - held]
+    return Limits(low, high, tol, accuracy, search.most)
+
+
+@routine
+def find_mode(evidence: AnyEvidence) -> Mode:
+    """Search from the first guesses."""
+    search = evidence.search
+    best = evidence.first()
+    spacing = 0.3
+    if not search.by_sweeps:  # more data make the curvature more level, and allow a longer step
+        spacing = min(max(1e-3 * math.sqrt(largest(best.state.scoring.information)), 0.01), 0.1)
+    tol = search.tol
+    accuracy = search.tol
+    if evidence.is_noisy(best):
+        tol *= _NOISY
+    elif evidence.smooth and not largest(search.table.empirical):
+        tol *= _ROUGH
+        accuracy *= 10 * spacing
+
+    best, converged = ascend(evidence, best, _limits(search, tol, accuracy))
+    other = evidence.other_start(best)
+    if other.value > best.value:
+        best, converged = ascend(evidence, other, _limits(search, tol, accuracy))
+    for _ in range(MOST_LOWERINGS):
+        if not (converged and _lower_floors(search, best)):
+            break
+        start = evidence.evaluate(best.x, best, accuracy)
+        best, converged = ascend(evidence, start, _limits(search, tol, accuracy))
+    return Mode(best, converged, spacing, accuracy)

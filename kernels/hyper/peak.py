@@ -1,0 +1,197 @@
+"""The evidence's curvature at its mode, by differences of its exact gradient."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.mode import AnyEvidence, Mode, Search, fit_tolerance
+from fastapprox.kernels.hyper.scoring import FLAT
+from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.vectors import (
+    add_multiple,
+    dot,
+    eigen,
+    largest,
+    matrix_times,
+    plus,
+    times_matrix,
+)
+
+_LEAST_CURVATURE = 0.01  # along directions that are one first-guess sd long
+_LEAST_INFORMATION = 0.02  # with less, a flat prior leaves a hyperparameter no Gaussian shape
+_MOST_MEASURED = 50  # hyperparameters, each of which takes a fit to measure and several to average
+
+
+class Rates(NamedTuple):
+    """Derivatives along some directions.
+
+    Attributes
+    ----------
+    hessian : ndarray
+        Minus the evidence's second derivatives.
+    mean : ndarray
+        The first derivatives of the fit's mean, as rows.
+    correction : ndarray
+        Those of the evidence's correction, which its gradient leaves out.
+    found : bool
+        False if a trial failed.
+    """
+
+    hessian: Array
+    mean: Array
+    correction: Array
+    found: bool
+
+
+class Peak(NamedTuple):
+    """A parabola for the log evidence, in coordinates z with x = mode + Σ zᵢ directionᵢ.
+
+    The first directions move the held coefficients alone, and each of the others moves one of the
+    ``measured`` hyperparameters.
+
+    Attributes
+    ----------
+    x, mean : ndarray
+        The parabola's top, which is nearer the mode than the search came, and the fit's mean there.
+    value : float
+        The log evidence there; NaN if a trial that the parabola needed failed.
+    converged : bool
+        Whether the search did.
+    measured : ndarray
+        Positions among the hyperparameters.
+    steps : ndarray
+        How far each of those moves in its direction.
+    hessian, covariance : ndarray
+        Minus the second derivatives in z, and their inverse.
+    mean_rates : ndarray
+        The derivatives in z of the fit's mean, as rows.
+    """
+
+    x: Array
+    mean: Array
+    value: float
+    converged: bool
+    measured: Array
+    steps: Array
+    hessian: Array
+    covariance: Array
+    mean_rates: Array
+
+    @property
+    def held_directions(self) -> int:
+        """How many directions move the held coefficients."""
+        return len(self.hessian) - len(self.measured)
+
+
+@routine
+def _measurable(evidence: AnyEvidence, best: Trial) -> Array:
+    """The positions of the hyperparameters whose uncertainty a parabola can stand for."""
+    table = evidence.search.table
+    values = best.x[len(evidence.search.extent) :]
+    information = best.state.scoring.information
+    positions = np.empty(len(values), np.int64)
+    count = 0
+    for k in range(len(values)):
+        inside = table.low[k] < values[k] < table.high[k] and information[k] > _LEAST_INFORMATION
+        if not table.empirical[k] and (table.density[k] != FLAT or inside):
+            positions[count] = k
+            count += 1
+    return positions[: count if evidence.smooth and count <= _MOST_MEASURED else 0]
+
+
+@routine
+def _directions(evidence: AnyEvidence, best: Trial, measured: Array) -> tuple[Array, Array]:
+    """As rows, each about one sd long; and the lengths of those in the hyperparameters."""
+    held = evidence.held_directions(best)
+    first = len(evidence.search.extent)
+    directions = np.zeros((len(held) + len(measured), len(best.x)))
+    for i in range(len(held)):
+        add_multiple(directions[i], 1.0, held[i])
+    steps = np.empty(len(measured))
+    for i in range(len(measured)):
+        steps[i] = min(1 / math.sqrt(best.state.scoring.information[measured[i]]), 1.0)
+        directions[len(held) + i, first + measured[i]] = steps[i]
+    return directions, steps
+
+
+@routine
+def differences(evidence: AnyEvidence, mode: Mode, directions: Array) -> Rates:
+    """From one more trial in each direction."""
+    best = mode.trial
+    mean = evidence.mean(best)
+    count = len(directions)
+    rate = 1 / mode.spacing
+    hessian = np.zeros((count, count))
+    mean_rates = np.zeros((count, len(mean)))
+    correction_rates = np.zeros(count)
+    correction = evidence.correction(best) if count else 0.0
+    for i in range(count):
+        trial = evidence.displaced(plus(best.x, mode.spacing, directions[i]), best, mode.accuracy)
+        if not math.isfinite(trial.value):
+            return Rates(hessian, mean_rates, correction_rates, False)
+        falls = matrix_times(directions, plus(best.gradient, -1.0, trial.gradient))
+        for j in range(count):
+            hessian[i, j] += rate * falls[j] / 2
+            hessian[j, i] += rate * falls[j] / 2
+        add_multiple(mean_rates[i], rate, plus(evidence.mean(trial), -1.0, mean))
+        correction_rates[i] = rate * (evidence.correction(trial) - correction)
+    return Rates(hessian, mean_rates, correction_rates, True)
+
+
+@routine
+def _definite(hessian: Array) -> tuple[Array, Array]:
+    """The nearest matrix with no curvature under the least, and its inverse."""
+    curvatures, axes = eigen(hessian)
+    definite = np.zeros(hessian.shape)
+    inverse = np.zeros(hessian.shape)
+    for k in range(len(axes)):
+        curvature = max(curvatures[k], _LEAST_CURVATURE)
+        for i in range(len(axes)):
+            add_multiple(definite[i], axes[k, i] * curvature, axes[k])
+            add_multiple(inverse[i], axes[k, i] / curvature, axes[k])
+    return definite, inverse
+
+
+@routine
+def _changes_sds(search: Search, move: Array) -> bool:
+    """An sd changes by at most the share that a log sd does, or half that of a linear predictor."""
+    held = len(search.extent)
+    drift = largest(move[held:])
+    for k in range(held):
+        drift += abs(move[k]) * search.extent[k] / 2
+    return drift > search.tol / 2
+
+
+@routine
+def measure_peak(evidence: AnyEvidence, mode: Mode) -> tuple[Peak, Trial]:
+    """Measure the curvature and take a last Newton's step. The trial stands for the top."""
+    search = evidence.search
+    best = mode.trial
+    measured = _measurable(evidence, best)
+    directions, steps = _directions(evidence, best, measured)
+    rates = evidence.rates(mode, directions)
+    hessian, covariance = _definite(rates.hessian)
+
+    step = matrix_times(covariance, matrix_times(directions, best.gradient))
+    if dot(step, step) > len(step):  # the search came far nearer, so the parabola does not hold
+        step.fill(0.0)
+    add_multiple(step, 1.0, matrix_times(covariance, rates.correction))
+    move = times_matrix(step, directions)
+    x = plus(best.x, 1.0, move)
+    mean = plus(evidence.mean(best), 1.0, times_matrix(step, rates.mean))
+    value = best.value + dot(best.gradient, move) / 2 if rates.found else math.nan
+
+    top = best
+    if rates.found and _changes_sds(search, move):
+        inside = x.copy()
+        held = len(search.extent)
+        for k in range(len(x) - held):
+            inside[held + k] = min(max(x[held + k], search.table.low[k]), search.table.high[k])
+        top = evidence.fit_at(inside, best, mean, fit_tolerance(best, 3 * search.tol))
+        mean = evidence.mean(top)
+        value = top.value
+    peak = Peak(x, mean, value, mode.converged, measured, steps, hessian, covariance, rates.mean)
+    return peak, top
