@@ -9,6 +9,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.simd import pointer
 
 HALF = 32
 LOW_HALF = 2**HALF - 1
@@ -64,6 +65,35 @@ def add_row_edges(
                 if other != entry:
                     added += _insert(table, (j << HALF) | columns[np.uint64(other)])
     return starts.size - 1, added
+
+
+@kernel
+def mark_columns(columns: Array, marks: Array) -> None:
+    """``marks[columns] = True``, for which NumPy would first widen the indices."""
+    for column in columns:
+        marks[column] = True
+
+
+@kernel
+def mark_row_edges(starts: Array, columns: Array, marks: Array) -> None:
+    """Set bit j % 64 of ``marks[j // 64, i]`` for the columns j ≤ i of each CSR row.
+
+    It may also be set for a j that is just above i. A row's columns that share a word go together.
+    """
+    index = pointer(columns, 0)
+    for row in range(starts.size - 1):
+        entry = starts[row]
+        last = starts[row + 1]
+        while entry < last:
+            first = entry
+            word = index[first] >> 6
+            bits = 0
+            while entry < last and index[entry] >> 6 == word:
+                bits |= 1 << np.int64(index[entry] & 63)
+                entry += 1
+            line = pointer(marks, np.int64(word) * marks.shape[1])
+            for other in range(first, last):
+                line[index[other]] |= bits
 
 
 @kernel

@@ -59,22 +59,26 @@ def fill_ranks(starts: Array, rows: Array, core: int, ranks: Array) -> None:
 
 
 @helper
-def _fetched(columns: Array, table: Array) -> int:
-    """The entries before this one should `_fetch`: none, if the table stays in cache."""
-    return columns.size - 3 * _AHEAD if table.size > _CACHED else 0
+def _fetched(columns: Array, size: int) -> int:
+    """The entries before this one should prefetch: none, if ``size`` values stay in cache."""
+    return columns.size - 3 * _AHEAD if size > _CACHED else 0
 
 
 @helper
-def _fetch(
-    index: Any, entry: int, places: Any, lookup: Any, below: Any, table: Any, width: int
-) -> None:
-    """Ask for what later entries will need, in three stages, as each address needs the last."""
-    starts, _, words, _, stride, core = lookup
+def _fetch_line(index: Any, entry: int, places: Any, table: Any, width: int) -> None:
+    """Ask for later entries' lines of a table, in two stages, as one address needs the other."""
     prefetch(places, index[entry + 3 * _AHEAD])
     j = places[index[entry + 2 * _AHEAD]]
     prefetch(table, j * width)
     prefetch(table, j * width + width - 1)
+
+
+@helper
+def _fetch_column(index: Any, entry: int, places: Any, lookup: Any, below: Any) -> None:
+    """Likewise for what `_slot` will read, and the values that it will lead to."""
+    starts, _, words, _, stride, core = lookup
     if stride:
+        j = places[index[entry + 2 * _AHEAD]]
         prefetch(words, j * stride)
         prefetch(starts, j)
         j = places[index[entry + _AHEAD]]
@@ -122,54 +126,127 @@ def locate(
 
 
 @kernel
-def add_gram(
+def add_panel(
     row_starts: Array,
     columns: Array,
     entries: Array,
+    tau: Array,
+    places: Array,
     X: Array,
+    ones: bool,
+    squares: bool,
+    beside: int,
+    panel: Array,
+) -> None:
+    """Add the sparse columns' products with the border, under weights τ.
+
+    Those with the ``ones``, if any, and then ``X`` go to a row of ``panel`` from position
+    ``beside``. With ``squares``, a column's product with itself goes to the start of that row.
+    """
+    size, width = panel.shape
+    d = X.shape[1]
+    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
+    bounds, weights = pointer(row_starts, 0), pointer(tau, 0)
+    fetched = _fetched(columns, panel.size)
+    for i in range(row_starts.size - 1):
+        for entry in range(bounds[i], bounds[i + 1]):
+            if entry < fetched:
+                _fetch_line(index, entry, place, pointer(panel, 0), width)
+            j = np.int64(place[index[entry]])
+            if not 0 <= j < size:
+                continue
+            factor = weights[i] * data[entry]
+            line = pointer(panel, j * width)
+            if squares:
+                line[0] += factor * data[entry]
+            if ones:
+                line[beside] += factor
+            if d > 0:
+                _add_scaled(pointer(X, i * d), d, factor, pointer(line, beside + ones))
+
+
+@kernel
+def add_busy_pairs(
+    row_starts: Array,
+    columns: Array,
+    entries: Array,
     tau: Array,
     places: Array,
     others: Array,
+    table: Array,
+) -> None:
+    """Add each entry's products, under weights τ, with the busy entries before it in its row.
+
+    To find a product's slot takes several times as long as to add it. So those with the last few
+    columns, which are the busiest, are summed in a dense ``table`` of shape (size, few).
+
+    The later entry has its position in ``places`` and the earlier one in ``others``, which differ
+    only between two linear predictors.
+    """
+    size, few = table.shape
+    busy = size - few
+    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
+    second, bounds, weights = pointer(others, 0), pointer(row_starts, 0), pointer(tau, 0)
+    for i in range(row_starts.size - 1):
+        first = bounds[i]
+        for entry in range(first, bounds[i + 1]):
+            j = np.int64(place[index[entry]])
+            if not 0 <= j < size:
+                continue
+            factor = weights[i] * data[entry]
+            line = pointer(table, j * few)
+            # A column pairs with itself in another linear predictor.
+            last = entry + 1 if second[index[entry]] < j else entry
+            for other in range(first, last):
+                k = np.uint64(second[index[other]] - busy)
+                if k < np.uint64(few):
+                    line[k] += factor * data[other]
+
+
+@kernel
+def add_other_pairs(
+    row_starts: Array,
+    columns: Array,
+    entries: Array,
+    tau: Array,
+    places: Array,
+    others: Array,
+    table: Array,
     starts: Array,
     rows: Array,
     ranks: Array,
     core: int,
     below: Array,
-    panel: Array,
-    beside: int,
-    ones: bool,
 ) -> None:
-    """Add the sparse columns' products under weights τ, with each other and with the border.
-
-    A product's two columns have their ``places`` and ``others``, which differ only between two
-    linear predictors. Products with the ``ones``, if any, and then ``X`` go to a row of ``panel``
-    from position ``beside``.
-    """
-    (size, width), d = panel.shape, X.shape[1]
+    """Add to ``below`` the ``table`` of `add_busy_pairs`, and the products that it lacks."""
+    size, few = table.shape
+    busy = size - few
     index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    lookup, out = _lookup(starts, rows, ranks, core), pointer(below, 0)
     second, bounds, weights = pointer(others, 0), pointer(row_starts, 0), pointer(tau, 0)
-    fetched = _fetched(columns, panel)
+    lookup, out = _lookup(starts, rows, ranks, core), pointer(below, 0)
+    fetched = _fetched(columns, 2 * size)
     for i in range(row_starts.size - 1):
-        first, dense = bounds[i], pointer(X, i * d)
-        for entry in range(first, bounds[i + 1]):
+        last = bounds[i + 1]
+        for entry in range(bounds[i], last):
             if entry < fetched:
-                _fetch(index, entry, place, lookup, out, pointer(panel, 0), width)
-            j, factor = np.int64(place[index[entry]]), weights[i] * data[entry]
-            if not 0 <= j < size:
+                _fetch_column(index, entry, second, lookup, out)
+            k = np.int64(second[index[entry]])
+            if not 0 <= k < busy:
                 continue
-            line, own = pointer(panel, j * width), second[index[entry]]
-            if own == j:
-                line[0] += factor * data[entry]
-            if ones:
-                line[beside] += factor
-            if d > 0:
-                _add_scaled(dense, d, factor, pointer(line, beside + ones))
-            for other in range(first, entry + (own < j)):
-                k = np.int64(second[index[other]])
-                slot = _slot(lookup, j, k) if 0 <= k < size else -1
+            factor = weights[i] * data[entry]
+            first = entry if k < place[index[entry]] else entry + 1
+            for other in range(first, last):
+                j = np.int64(place[index[other]])
+                slot = _slot(lookup, j, k) if 0 <= j < size else -1
                 if slot >= 0:
                     out[slot] += factor * data[other]
+
+    for j in range(size if few else 0):
+        for slot in range(starts[j], starts[j + 1]):
+            if rows[slot] >= busy:
+                out[slot] += table[j, rows[slot] - busy]
+            if j >= busy:  # the pair has a sum for each order
+                out[slot] += table[rows[slot], j - busy]
 
 
 @kernel
@@ -201,13 +278,14 @@ def quadratic_forms(
     index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
     lookup, lines = _lookup(starts, rows, ranks, core), pointer(table, 0)
     bounds, inverse, beside = pointer(row_starts, 0), pointer(below, 0), pointer(dense_rows, 0)
-    fetched = _fetched(columns, table)
+    fetched = _fetched(columns, table.size)
     for i in range(row_starts.size - 1):
         first, last, dense = bounds[i], bounds[i + 1], pointer(X, i * d)
         summed, rest, found = 0.0, 0.0, True
         for entry in range(first, last):
             if entry < fetched:
-                _fetch(index, entry, place, lookup, inverse, lines, width)
+                _fetch_line(index, entry, place, lines, width)
+                _fetch_column(index, entry, place, lookup, inverse)
             j = np.int64(place[index[entry]])
             if j < 0:
                 rest += data[entry] ** 2 * pointer(apart, 0)[index[entry]]

@@ -16,15 +16,17 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import TILED_COLUMNS, Block
+from fastapprox.design.blocks import TILED_COLUMNS, Block, SparseBlock
 from fastapprox.design.pattern import Pattern
 from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.design.squares import add_transposed_squares, transposed_squares
 from fastapprox.kernels import linalg
 from fastapprox.kernels.families.softmax_independent import times_curvature, times_curvature_at_once
-from fastapprox.kernels.pattern import add_gram
+from fastapprox.kernels.pattern import add_busy_pairs, add_other_pairs, add_panel
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.tiles import aligned_zeros
+
+_MOST_CELLS = 2**19
 
 
 def _shares(tau: Array) -> Array:
@@ -164,7 +166,15 @@ class PatternGram:
     def sizing(self, rows: Rows) -> dict[str, Any]:
         """Arguments for a `Pass` that includes this work."""
         cost = 1 + rows.gram_cost * (self.pattern.dim // rows.p) ** 2
-        return {"cost": cost, "total_size": self.pattern.length // 2, "entries": 4 * CACHED}
+        # A block must be long to repay its table.
+        entries = CACHED * (32 if self.pattern.core else 4)
+        return {"cost": cost, "total_size": self.pattern.length // 2, "entries": entries}
+
+    def _busy_columns(self, block: SparseBlock) -> int:
+        """The width of `add_busy_pairs`'s table, which must have far fewer cells than pairs."""
+        pairs = block.entries * (block.entries / max(block.shape[0], 1) - 1) / 2
+        cells = min(max(pairs, 0) / 4, _MOST_CELLS)
+        return min(int(cells / self.pattern.size), self.pattern.core)
 
     def zero(self) -> Array:
         """Empty sums."""
@@ -176,14 +186,15 @@ class PatternGram:
         places = pattern.places.reshape(-1, parts.shape[1] + ones)[:, int(ones) :]
         (below, panel, corner), width = pattern.parts(sums), pattern.border // len(places)
         for (k, j), sizes in zip(_pairs(len(places)), _by_pair(tau), strict=True):
-            given = (
-                *parts.sparse.arrays,
-                parts.dense.X,
-                frozen(np.ascontiguousarray(sizes) if k == j else -sizes),
-            )
-            for a, b in [(k, j), (j, k)][: 1 + (k != j)]:
-                out = below, panel, 1 + b * width, ones
-                add_gram(*given, places[a], places[b], *pattern.lookup, *out)
+            given = *parts.sparse.arrays, frozen(np.ascontiguousarray(sizes) if k == j else -sizes)
+            for a, b in [(k, j)] if k == j else [(k, j), (j, k)]:
+                add_panel(*given, places[a], parts.dense.X, ones, a == b, 1 + b * width, panel)
+                if not len(below):
+                    continue
+                table = np.zeros((pattern.size, self._busy_columns(parts.sparse)))
+                if table.size:
+                    add_busy_pairs(*given, places[a], places[b], table)
+                add_other_pairs(*given, places[a], places[b], table, *pattern.lookup, below)
             products = np.zeros((len(parts.dense_columns) + 1,) * 2)
             if len(products) > 1:
                 parts.dense.add_gram(sizes, products, np.float64)

@@ -50,6 +50,30 @@ class _Edges:
         return np.sort(self.table[self.table != 0])
 
 
+class _Bitmap:
+    """The same set as a bit for each pair of columns, which is far quicker where they are few."""
+
+    overflowed = False
+
+    def __init__(self, columns: int) -> None:
+        self.marks = np.zeros((-(-columns // 64), columns), "<i8")
+
+    def add(self, starts: Array, columns: Array) -> None:
+        ordering.mark_row_edges(starts, columns, self.marks)
+
+    def __iadd__(self, other: Self) -> Self:
+        self.marks |= other.marks
+        return self
+
+    def sorted(self) -> Array:
+        high, words = np.nonzero(self.marks.T)
+        bits = np.unpackbits(self.marks[words, high].view(np.uint8), bitorder="little")
+        found = np.flatnonzero(bits.view(bool))
+        high = high[found >> 6]
+        low = words[found >> 6] << 6 | found & 63
+        return (high << HALF | low)[low < high]
+
+
 class Survey(NamedTuple):
     """A quick look at the graph.
 
@@ -120,16 +144,19 @@ class Graph(NamedTuple):
 def find_graph(rows: Rows) -> Graph | None:
     """One pass; None if there are too many edges."""
     d = rows.d
+    # A bitmap must be no larger than X, and unable to hold too many edges.
+    is_narrow = d**2 <= min(64 * rows.entries, 2 * MOST_EDGES)
 
     def step(total: Sums, block: Block) -> None:
         parts = block.parted()
         part = parts.sparse
         total[0].add(part.starts, part.columns)
-        total[1][part.columns[part.starts[0] : part.starts[-1]]] = True
+        ordering.mark_columns(part.columns[part.starts[0] : part.starts[-1]], total[1])
         total[2][:] = [parts.dense_columns]
 
     def zero() -> Sums:
-        return Sums([_Edges(), np.zeros(d, bool), []])
+        return Sums([_Bitmap(d) if is_narrow else _Edges(), np.zeros(d, bool), []])
 
-    edges, touched, dense = rows.scan(Pass(step, zero, cost=rows.gram_cost, total_size=d // 8))[0]
+    size = d**2 // 64 if is_narrow else d // 8
+    edges, touched, dense = rows.scan(Pass(step, zero, cost=rows.gram_cost, total_size=size))[0]
     return None if edges.overflowed else Graph(edges.sorted(), touched, frozen(dense[0]))

@@ -293,8 +293,11 @@ def _eliminate(
         return None
     places = np.full(size, -1)
     places[first[:count]] = np.arange(count)
-    order = np.concatenate([first[:count], np.flatnonzero(places < 0)])
-    places[order[count:]] = np.arange(count, size)
+    core = np.flatnonzero(places < 0)
+    degrees = np.bincount(i, minlength=size) + np.bincount(j, minlength=size)
+    core = core[np.argsort(degrees[core], kind="stable")]  # for `add_busy_pairs`
+    order = np.concatenate([first[:count], core])
+    places[core] = np.arange(count, size)
     columns = np.repeat(np.arange(count), np.diff(edges[: count + 1]))
     i, j = places[i], places[j]
     inside = np.minimum(i, j) >= count
