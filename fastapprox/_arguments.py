@@ -4,6 +4,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,19 @@ FILL_OR_DROP = "Drop the row or fill in the value."
 
 def is_dask(value: Any) -> bool:
     """Whether this is a Dask collection, without importing Dask."""
+    return _is_dask_type(type(value))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _is_dask_type(kind: type) -> bool:
     # Not by its `__dask_graph__`, which xarray's objects have even when they are in memory.
-    return type(value).__module__.startswith("dask.")
+    return kind.__module__.startswith("dask.")
 
 
 def is_sparse(value: Any) -> bool:
     """Whether this is a SciPy sparse matrix or array, without importing that module."""
-    module = sys.modules.get("scipy.sparse")
-    return module is not None and type(value) is not np.ndarray and module.issparse(value)
+    module = None if type(value) is np.ndarray else sys.modules.get("scipy.sparse")
+    return module is not None and module.issparse(value)
 
 
 def _place(index: Any) -> str:

@@ -13,6 +13,7 @@ from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total
 # What is kept for each column. VARIED is 1 once it has shown three different values.
 ORIGIN, FIRST, SECOND, LOW, HIGH, VARIED, NONZERO = range(7)
 FIELDS = 8  # padded to a cache line
+_AHEAD = 24  # entries
 
 
 @helper
@@ -78,10 +79,16 @@ def sparse_statistics(
 
     Its last field counts them.
     """
+    last = starts[-1] - 1
     for i in range(starts.size - 1):
         weight = weights[i] if weights.size else 1.0
         for entry in range(starts[i], starts[i + 1]):
-            x, at = values[entry], pointer(out, columns[entry] * FIELDS)
+            # Many columns outgrow the cache, and the branches below would wait for each miss.
+            ahead = pointer(out, columns[min(entry + _AHEAD, last)] * FIELDS)
+            prefetch(ahead, 0)
+            prefetch(ahead, FIELDS - 1)
+            x = values[entry]
+            at = pointer(out, columns[entry] * FIELDS)
             if weight == 0 or x == 0:
                 at[FIRST] += 0 * x
                 continue

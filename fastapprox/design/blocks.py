@@ -51,13 +51,19 @@ class DenseBlock:
 
     def ready(self, rows: slice | Array) -> "DenseBlock":
         """These rows in C order, as float32 or float64."""
-        fast = not isinstance(rows, slice) and self.X.flags.c_contiguous
-        X = self.X.take(np.asarray(rows), 0) if fast else self.X[rows]
-        dtype = X.dtype if X.dtype in _NATIVE else np.float64
-        if X.dtype == dtype and not X.flags.c_contiguous and X.strides[0] == X.itemsize:
-            columns, X = frozen(X), np.empty(X.shape, dtype)
+        if isinstance(rows, slice) or not self.X.flags.c_contiguous:
+            X = self.X[rows]
+        else:
+            X = self.X.take(np.asarray(rows), 0)
+        if X.dtype not in _NATIVE:
+            X = np.ascontiguousarray(X, np.float64)
+        elif not X.flags.c_contiguous and X.strides[0] == X.itemsize:
+            columns = frozen(X)
+            X = np.empty(X.shape, X.dtype)
             dense.transpose(columns, X)
-        return DenseBlock(frozen(np.ascontiguousarray(X, dtype)), self.centre)
+        X = np.ascontiguousarray(X)
+        X.setflags(write=False)  # it is a view of our own, or a copy
+        return DenseBlock(X, self.centre)
 
     def centred(self, centre: Array, far: Array) -> tuple["DenseBlock", Array | None]:
         """The block that subtracts ``centre``, and what is left to subtract: nothing."""
@@ -162,7 +168,7 @@ class SparseBlock:
     @property
     def entries(self) -> int:
         """Stored values."""
-        return int(self.starts[-1] - self.starts[0])
+        return self.starts.item(-1) - self.starts.item(0)
 
     @property
     def arrays(self) -> tuple[Array, Array, Array]:

@@ -263,12 +263,14 @@ def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> 
     """A finite float64 for each row, not negative unless ``signed``. A scalar serves all rows."""
     if is_dask(value) and np.ndim(getattr(value, "_meta", ())) == 0:
         value = np.asarray(value.compute())[()]  # such as a column's mean
-    if np.isscalar(value) and name != "y":
+    if name != "y" and not isinstance(value, np.ndarray) and np.isscalar(value):
         value = np.full(rows.n, value) if rows.in_memory else cast(Any, rows).filled(value)
     vector = per_row(value, name, rows)
     if is_dask(vector):
         check_real(vector.dtype, name)
-    vector = (vector if is_dask(vector) else as_real(vector, name)).astype(np.float64)
+    else:
+        vector = as_real(vector, name)
+    vector = vector.astype(np.float64)
     refuse_where(~np.isfinite(vector), vector, name, FILL_OR_DROP)
     if not signed:
         refuse_where(vector < 0, vector, name, "It must not be negative.")

@@ -114,8 +114,9 @@ class _Tally:
         else:
             self._add_sparse(block, given)
         self.entries += block.entries
-        self.weight += block.shape[0] if weights is None else float(weights.sum())
-        self.rows += block.shape[0] if weights is None else int(np.count_nonzero(weights))
+        rows = block.shape[0] if weights is None else int(np.count_nonzero(weights))
+        self.rows += rows
+        self.weight += rows if weights is None else float(weights.sum())
 
     def _add_dense(self, X: Array, weights: Array) -> None:
         if self.dense_sums is None:

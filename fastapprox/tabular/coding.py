@@ -64,7 +64,7 @@ def reduced(factor: Factor, contrasts: Any, table: Table) -> Factor:
     if isinstance(factor, Numeric):
         return _centred(factor, table)
     if contrasts is None:
-        return replace(factor, reference=0)
+        return Categorical(factor.name, factor.source, factor.levels, reference=0)
     module, levels = require("formulaic.transforms.contrasts", "formula"), list(factor.levels)
     try:
         if isinstance(contrasts, type):

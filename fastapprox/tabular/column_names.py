@@ -19,7 +19,7 @@ class ColumnNames(Sequence[str]):
     def __init__(self, fixed: tuple[str, ...], groups: tuple[GroupTerm, ...]) -> None:
         self._fixed = fixed
         self._groups = groups
-        self._count = len(fixed) + sum(term.width for term in groups)
+        self._count = len(fixed) + sum([term.width for term in groups])
 
     @cached
     def _all(self) -> tuple[str, ...]:
@@ -62,10 +62,12 @@ class ColumnNames(Sequence[str]):
 
     def _groups_may_clash(self) -> bool:
         """Levels of one type are spelled apart, behind a prefix that is their term's alone."""
-        prefixes = tuple(f"{term.name}[" for term in self._groups)
+        prefixes = tuple([f"{term.name}[" for term in self._groups])
         if len(set(prefixes)) < len(prefixes):
             return True
         if any(name.startswith(prefixes) for name in self._fixed):
             return True
-        types = [set(map(type, term.levels)) for term in self._groups]
-        return any(len(each) > 1 or tuple in each for each in types)
+        for term in self._groups:
+            if len(term.keys) > 1 or len(set(map(type, term.levels))) > 1:
+                return True
+        return False

@@ -126,7 +126,7 @@ class TermEncoding(Encoding):
     offsets: tuple[Numeric, ...] = ()
 
     def __post_init__(self) -> None:
-        fixed = tuple(name for term in self.terms for name in product_names(term))
+        fixed = tuple([name for term in self.terms for name in product_names(term)])
         names = ColumnNames(fixed, self.random)
         names.check_distinct()
         object.__setattr__(self, "names", names if self.random else fixed)
@@ -142,8 +142,8 @@ class TermEncoding(Encoding):
     @property
     def sources(self) -> tuple[Expression, ...]:
         """Those of its terms, offsets and group terms."""
-        fixed = (factor.source for term in (*self.terms, self.offsets) for factor in term)
-        return (*fixed, *(source for term in self.random for source in term.sources))
+        fixed = [factor.source for term in (*self.terms, self.offsets) for factor in term]
+        return (*fixed, *[source for term in self.random for source in term.sources])
 
     @cached
     def _columns(self) -> dict[str, None]:
@@ -163,19 +163,23 @@ class TermEncoding(Encoding):
     def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The design: sparse if it has group terms or is mostly dummies."""
         self._require(table, groups)
+        rows = len(table)
         # The columns of an empty frame may have any dtype.
-        blocks = read_products(self.terms, table) if len(table) else []
-        grouped = [term.read(table, groups) for term in self.random]
-        unseen = tuple(rows for _, rows in grouped)
-        if not len(table):
+        blocks = read_products(self.terms, table) if rows else []
+        unseen = []
+        for term in self.random:
+            block, new = term.read(table, groups)
+            blocks.append(block)
+            unseen.append(new)
+        if not rows:
             offset = np.zeros(0) if self.offsets else None
-            return Encoded(np.zeros((0, len(self.names))), unseen, offset)
-        blocks += [block for block, _ in grouped]
-        offsets = [factor.read(table).values[:, 0] for factor in self.offsets]
-        offset = np.sum(offsets, axis=0) if offsets else None
-        if len(table) <= dense_rows:
-            return Encoded(side_by_side(blocks, len(table)), unseen, offset)
-        return Encoded(assemble(blocks, len(table), bool(self.random)), unseen, offset)
+            return Encoded(np.zeros((0, len(self.names))), tuple(unseen), offset)
+        offset = None
+        if self.offsets:
+            offset = np.sum([factor.read(table).values[:, 0] for factor in self.offsets], axis=0)
+        if rows <= dense_rows:
+            return Encoded(side_by_side(blocks, rows), tuple(unseen), offset)
+        return Encoded(assemble(blocks, rows, bool(self.random)), tuple(unseen), offset)
 
     def extended(self, X: Any) -> "TermEncoding":
         """Itself if there are none."""

@@ -29,6 +29,7 @@ from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table
 
 INTERCEPT = "intercept"
+_FIRST_LOOK = 4096  # rows
 _MOST_CORRELATED = 64  # effects; the search's Hessian grows as the fourth power of their number
 
 
@@ -80,7 +81,7 @@ class GroupTerm(HasLevels):
     @cached
     def effects(self) -> tuple[str, ...]:
         """The names of one level's effects."""
-        return tuple(name or INTERCEPT for term in self.products for name in product_names(term))
+        return tuple([name or INTERCEPT for term in self.products for name in product_names(term)])
 
     @property
     def components(self) -> tuple[str, ...]:
@@ -298,9 +299,13 @@ def _check_overlap(first: GroupTerm, second: GroupTerm, table: Table) -> None:
 
 
 def _constant_within(codes: Array, values: Array) -> bool:
+    """The first rows usually show that they are not, which spares a look at all."""
     last = np.empty(len(codes), values.dtype)  # there are no more levels than rows
-    last[codes] = values
-    return not np.count_nonzero(last[codes] != values)
+    for stop in (_FIRST_LOOK, len(codes)):
+        last[codes[:stop]] = values[:stop]
+        if np.count_nonzero(last.take(codes[:stop]) != values[:stop]):
+            return False
+    return True
 
 
 def _key_name(name: str, key: Expression) -> str:

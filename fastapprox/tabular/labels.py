@@ -1,5 +1,6 @@
 """Class labels, as users hold them, to integer codes."""
 
+import math
 import re
 import sys
 import unicodedata
@@ -92,7 +93,7 @@ def _distinct(y: Array) -> Array:
         others = y != y[0]
         second = others.argmax()
         if second and np.count_nonzero(y == y[second]) == np.count_nonzero(others):
-            return y.take((0, second))
+            return y[: second + 1 : second]
     return np.unique(y)
 
 
@@ -100,10 +101,12 @@ def _found(y: PerRow) -> list[Any]:
     if y.dtype.kind == "c":
         check_real(y.dtype, "y")
     found = _distinct(y.map_blocks(_distinct, dtype=y.dtype).compute() if is_dask(y) else y)
-    if found.dtype.kind not in "biu" and np.count_nonzero(_missing(found)):
+    labels = found.tolist()
+    are_finite = found.dtype.kind in "biuf" and all(map(math.isfinite, labels))
+    if not are_finite and np.count_nonzero(_missing(found)):
         bad = y.map_blocks(_missing, dtype=bool) if is_dask(y) else _missing(y)
         refuse_where(bad, y, "y", f"A label is missing. {FILL_OR_DROP}")
-    return found.tolist()
+    return labels
 
 
 def _default_classes(found: list[Any], binary: bool) -> list[Any]:
@@ -180,10 +183,11 @@ def encode_labels(
                 f"y has labels that are not among the classes {listing(order)}: "
                 f"{listing(unknown)}. Correct them, or drop those rows."
             )
-    check_square_size(len(order), f"The {len(order):,} classes of y", "Merge the rare ones.")
-    mixed = len({type(label) for label in order}) > 1
+    if not binary:
+        check_square_size(len(order), f"The {len(order):,} classes of y", "Merge the rare ones.")
+    mixed = len(set(map(type, order))) > 1
     named = np.array(order, dtype=object if mixed else None)
-    named.flags.writeable = False
+    named.setflags(write=False)
     if y.dtype.kind in "mM":
         y = y.astype(object)  # as the labels found are
     if len(order) == 2:

@@ -1,7 +1,6 @@
 """A term as a product of factors: its columns, and their names."""
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import product
 from math import prod
 from typing import TypeAlias
@@ -55,14 +54,16 @@ def check_product_size(term: Product, rows: int) -> None:
 
 def read_products(terms: Sequence[Product], table: Table) -> list[TermColumns]:
     """The columns of each, for the table's rows. A factor in several terms is read once."""
-    factors = {id(factor): factor for term in terms for factor in term}
-    read = {key: factor.read(table) for key, factor in factors.items()}
-    return [
-        reduce(_interact, [read[id(factor)] for factor in term])
-        if term
-        else TermColumns(np.ones((len(table), 1)), None, 1)
-        for term in terms
-    ]
+    read: dict[int, TermColumns] = {}
+    blocks = []
+    for term in terms:
+        block = None
+        for factor in term:
+            if id(factor) not in read:
+                read[id(factor)] = factor.read(table)
+            block = _interact(block, read[id(factor)]) if block else read[id(factor)]
+        blocks.append(block or TermColumns(np.ones((len(table), 1)), None, 1))
+    return blocks
 
 
 def _interact(fast: TermColumns, slow: TermColumns) -> TermColumns:

@@ -1,6 +1,7 @@
 """Group effects: their blocks of coefficients, their priors, and the prior of a new level."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from fastapprox.priors.stated import Flat, GroupPrior, Normal
 from fastapprox.priors.terms import PriorTerm, Uncorrelated
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
 
+Floats = list[float]
 _MOST_CORRELATED = 1 - 1e-13  # so that a covariance has a Cholesky factor
 
 
@@ -33,35 +35,44 @@ def sd_names(term: GroupTerm) -> list[str]:
 
 def correlation_names(term: GroupTerm) -> list[str]:
     """Among the hyperparameters, in the order of `numpy.tril_indices`."""
-    pairs = zip(*pairs_of(len(term.effects)), strict=True)
-    names = [f"cor({term.effects[j]},{term.effects[i]}|{term.name})" for i, j in pairs]
-    return names if term.correlated else []
+    effects = term.effects if term.correlated else ()
+    pairs = [(earlier, later) for i, later in enumerate(effects) for earlier in effects[:i]]
+    return [f"cor({earlier},{later}|{term.name})" for earlier, later in pairs]
 
 
-def _covariates(term: GroupTerm, block: Array, likelihood: Likelihood) -> tuple[Array, Array]:
-    """The mean and the scale of what each effect multiplies."""
+def _covariates(term: GroupTerm, first: int, likelihood: Likelihood) -> tuple[Floats, Floats]:
+    """The mean and scale of what each effect multiplies, in X's columns from ``first``."""
     if term.effects == (INTERCEPT,):
-        return np.zeros(1), np.ones(1)
+        return [0.0], [1.0]
     rows = likelihood.rows
-    picks = np.zeros((rows.d, block.shape[1]))
-    picks[block - rows.intercept, np.arange(block.shape[1])] = 1
+    q = len(term.effects)
+    picks = np.zeros((rows.d, q))
+    for effect in range(q):
+        picks[first + effect : first + term.width : q, effect] = 1
     columns = product_statistics(rows, likelihood.data.weight, picks)  # levels are never centred
-    return np.where(columns.high > columns.low, columns.mean, 0), columns.scale
+    means = columns.mean * (columns.high > columns.low)
+    return means.tolist(), columns.scale.tolist()
 
 
-def _centring_basis(term: GroupTerm, means: Array) -> Array:
+def _centring_basis(term: GroupTerm, means: Floats) -> Array:
     """From centred covariates' effects to the user's, if the term has an intercept."""
-    return np.eye(len(means)) - np.outer(np.equal(term.effects, INTERCEPT), means)
+    basis = np.eye(len(means))
+    if INTERCEPT in term.effects:
+        basis[term.effects.index(INTERCEPT)] -= means
+    return basis
 
 
 def _scales(
-    term: GroupTerm, stated: GroupPrior | Flat, unit: float, steps: Array, sizes: Array
+    term: GroupTerm, stated: GroupPrior | Flat, unit: float, steps: Floats, sizes: Iterable[float]
 ) -> tuple[Scale, ...]:
     """The sds of a term's effects, whose covariates have these typical steps and sizes."""
-    means: list[float | None] = [None] * len(steps)
-    if isinstance(stated, GroupPrior):
-        means = [stated.scale * (unit / step if stated.autoscale else 1) for step in steps.tolist()]
-    return tuple(map(Scale.around, sd_names(term), (unit / sizes).tolist(), means))
+    scales = []
+    for name, step, size in zip(sd_names(term), steps, sizes, strict=True):
+        mean = None
+        if isinstance(stated, GroupPrior):
+            mean = stated.scale * (unit / step if stated.autoscale else 1)
+        scales.append(Scale.around(name, unit / size, mean))
+    return tuple(scales)
 
 
 def group_terms(
@@ -69,12 +80,17 @@ def group_terms(
 ) -> Iterator[PriorTerm]:
     """The prior of each term's effects."""
     unit = likelihood.unit
-    for term, block in group_blocks(groups, likelihood.rows.p):
-        positions = block.ravel()
-        means, steps = _covariates(term, block, likelihood)
+    rows = likelihood.rows
+    stop = rows.p - sum([term.width for term in groups])
+    for term in groups:
+        start = stop
+        stop += term.width
+        positions = np.arange(start, stop)
+        means, steps = _covariates(term, start - rows.intercept, likelihood)
+        sizes = map(math.hypot, means, steps)
         if not term.correlated:
-            scales = _scales(term, stated, unit, steps, np.hypot(means, steps))
-            yield Uncorrelated(positions, scales, np.tile(np.arange(len(scales)), len(block)))
+            scales = _scales(term, stated, unit, steps, sizes)
+            yield Uncorrelated(positions, scales, np.arange(term.width) % len(scales))
         elif likelihood.family.predictors > 1:
             raise ValueError(
                 f"({term.label}) has correlated effects, which a model with several linear "
@@ -88,9 +104,7 @@ def group_terms(
             # slope. A prior that takes the two for unrelated would then shrink the slopes to zero.
             centred = stated.autoscale and INTERCEPT in term.effects
             basis = _centring_basis(term, means) if centred else np.eye(len(means))
-            scales = _scales(
-                term, stated, unit, steps, steps if centred else np.hypot(means, steps)
-            )
+            scales = _scales(term, stated, unit, steps, steps if centred else sizes)
             yield Correlated.with_lkj(positions, scales, correlation_names(term), stated.lkj, basis)
 
 

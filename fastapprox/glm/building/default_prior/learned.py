@@ -81,14 +81,15 @@ def with_shared_unit(
     """
     scale = scale[own]
     nonzero = columns.nonzero[own]
-    rare = np.flatnonzero((nonzero > 0) & (nonzero < columns.weight / 2))
-    if len(rare) < np.count_nonzero(nonzero) / 2:
+    empty = nonzero == 0
+    occupied = np.flatnonzero(~empty)
+    rare = occupied[nonzero[occupied] < columns.weight / 2]
+    if len(rare) < len(occupied) / 2:
         return scale, np.zeros(len(own), bool)
     common = float(np.median(scale[rare]))
     band = _SAME_UNIT**crowding.learning
     scale[rare] /= np.clip(scale[rare] / common, 1 / band, band)
-    empty = nonzero == 0
-    scale[empty] = common**crowding.learning
+    np.putmask(scale, empty, common**crowding.learning)
     return scale, empty
 
 

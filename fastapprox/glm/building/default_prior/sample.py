@@ -19,10 +19,11 @@ _FREE_PRODUCTS = 2**15  # of sparse entries, which take no longer than the calls
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def _size(rows: Rows, density: Array) -> int:
+def _size(rows: Rows, columns: Array, statistics: ColumnStatistics) -> int:
     """Enough rows to see the rarest column, as far as that costs a fraction of a pass."""
-    if rows.n <= _FEW_ROWS and len(density) <= MOST_DENSE:
+    if rows.n <= _FEW_ROWS and len(columns) <= MOST_DENSE:
         return rows.n
+    density = statistics.nonzero[columns] / statistics.weight
     wanted = _ROWS_WITH_A_FEATURE / density.min(where=density > 0, initial=1)
     if rows.sparse and len(density) > MOST_DENSE:
         in_a_row = max(rows.entries / rows.n, 1)
@@ -53,7 +54,7 @@ def sample_of(
     rows: Rows, columns: Array, statistics: ColumnStatistics, y: PerRow, weight: PerRow | None
 ) -> tuple[Matrix, Array]:
     """Some rows of these columns, and their weights. Dask's chunks do not change which."""
-    size = _size(rows, statistics.nonzero[columns] / statistics.weight)
+    size = _size(rows, columns, statistics)
     chosen = _spread_evenly(rows.n, size) if size < rows.n else None
 
     def pick(first: int, y: Array, weight: Array | None) -> tuple[Array | slice, None]:
@@ -66,7 +67,7 @@ def sample_of(
         X = _matrix(sample.block, columns)
         if weight is None:
             return X, np.ones(len(y))
-        present = np.flatnonzero(weight)
+        present = weight.nonzero()[0]
         return X[present], weight[present]
 
     return rows.on_sample(pick, use, y, weight)

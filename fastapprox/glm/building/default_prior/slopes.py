@@ -106,7 +106,8 @@ class _Slopes:
         counts = self.events, likelihood.total
         caps = likelihood.family.prior_caps
         kernels.widths(self.spread.share, self.spread.varied, inclusion, counts, caps, out)
-        return likelihood.unit * out
+        out *= likelihood.unit
+        return out
 
     def beside_stated(self, sd: Array, chosen: Array) -> Array:
         """The sds, with room for the products that have a prior of the user's.
@@ -128,17 +129,18 @@ class _Slopes:
         in which to fit noise. With plenty it raises an eigenvalue to 1, as Zellner's g-prior does.
         """
         rows = self.likelihood.total
-        if not (1 < count < rows and crowding.widening):
+        widening = crowding.widening
+        if not (1 < count < rows and widening):
             return None
-        narrow = _NARROW * crowding.widening * min((rows / count - 1) / (_ROWS_TO_JUDGE - 1), 1.0)
+        narrow = _NARROW * widening * min((rows / count - 1) / (_ROWS_TO_JUDGE - 1), 1.0)
         plenty = min(self.events * (1 - count / rows) / count / kernels.PLENTY, 1.0)
-        raised = max(narrow, plenty**2 * crowding.widening)
+        raised = max(narrow, plenty**2 * widening)
         return Levels(narrow * max(plenty, _LEAST_SHARE), raised)
 
     def widenings(
         self, chosen: Array, shear: Shear | None, sd: Array, crowding: Crowding
     ) -> list[Widening]:
-        """Those of the ``chosen`` columns, once centred, whose slopes have these sds."""
+        """Those of the ``chosen`` columns, once centred, given the sds of all the slopes."""
         if not (levels := self._levels(len(chosen), crowding)):
             return []
         y, weight, _ = self.likelihood.data
@@ -146,19 +148,19 @@ class _Slopes:
         if not len(weights):
             return []
         sample = Sample(X @ shear.inverse if shear else X, weights, self.likelihood.rows.intercept)
-        return list(widenings(sample, self.spread.varied[chosen], sd, levels))
+        return list(widenings(sample, self.spread.varied[chosen], sd[chosen], levels))
 
     def with_learned(
-        self, prior: DefaultPrior, free: Array, widths: Array, name: str
+        self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
     ) -> DefaultPrior:
         """With a learned scale for the ``free`` columns, if they alone are too many to pin."""
         likelihood = self.likelihood
-        crowding = Crowding.of(likelihood, self.columns, free)
         spread = float(self.spread.share[free] @ widths**2) ** 0.5 / likelihood.unit
         if not (crowding.learning and spread):
             return prior
-        sd = prior.sd[free]
-        if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
+        if isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
+            sd = prior.sd[free]
+        else:
             scale, empty = with_shared_unit(self.spread.scale, self.columns, free, crowding)
             prior = prior._replace(shared=free[empty])
             sd = widths / scale
@@ -187,7 +189,7 @@ def default_prior(
         sd = slopes.beside_stated(sd, chosen)
         shear = Shear.among(slopes.products, chosen)
     crowding = Crowding.of(likelihood, columns, chosen)
-    found = slopes.widenings(chosen, shear, sd[chosen], crowding)
+    found = slopes.widenings(chosen, shear, sd, crowding)
 
     prior = DefaultPrior(sd)
     free = chosen
@@ -198,7 +200,8 @@ def default_prior(
         products = chosen[shear.entries.j] if shear else chosen[:0]
         prior = DefaultPrior(sd, term, products, provisional=slopes.has_constant)
         free = np.delete(chosen, tied)
+        crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
     if not crowding.learning:
         return prior
     name = "sd(slopes)" if len(chosen) == len(inclusion) else "sd(other slopes)"
-    return slopes.with_learned(prior, free, widths[free], name)
+    return slopes.with_learned(prior, free, widths[free], crowding, name)
