@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.special import logsumexp
 
 import fastapprox as fa
 
@@ -90,6 +91,33 @@ def test_the_evidence_is_that_given_the_earlier_rows():
     post = fa.laplace(fa.Linear(X[1::2], Y[1::2], prior=first))
     whole = fa.laplace(fa.Linear(X, Y, **priors))
     assert first.log_evidence + post.log_evidence == pytest.approx(whole.log_evidence, abs=0.05)
+
+
+@pytest.mark.parametrize("keep", [1, 0.5])
+def test_the_evidence_is_a_ratio_of_integrals_over_the_noise_sd(keep):
+    priors = {"prior": fa.Normal(0, 0.3), "intercept": False}
+    parts = [slice(start, None, 10) for start in range(3)]
+    post = fa.laplace(fa.Linear(X[parts[0]], Y[parts[0]], **priors))
+    post = fa.laplace(fa.Linear(X[parts[1]], Y[parts[1]], prior=post, intercept=False))
+    post = fa.laplace(fa.Linear(X[parts[2]], Y[parts[2]], prior=post.forget(keep), intercept=False))
+
+    def log_evidence(weights):
+        x, y = (np.concatenate([each[part] for part in parts]) for each in (X, Y))
+        sds = np.linspace(0.5, 2, 300)
+        precisions = np.eye(2) / 0.09 + (x.T * weights @ x) / sds[:, None, None] ** 2
+        pulls = (weights * y) @ x / sds[:, None] ** 2
+        explained = np.vecdot(pulls, np.linalg.solve(precisions, pulls[..., None])[..., 0])
+        logs = explained - weights @ y**2 / sds**2 - np.linalg.slogdet(precisions)[1]
+        return logsumexp(logs / 2 - weights.sum() * np.log(2 * np.pi * sds**2) / 2 - sds / y.std())
+
+    after, before = (log_evidence(np.repeat([keep, keep, last], 100)) for last in (1, 0))
+    assert post.log_evidence == pytest.approx(after - before, abs=0.03)
+
+
+def test_a_batch_may_lie_far_from_the_earlier_rows():
+    x = np.exp(np.linspace(0, 70, 240))[:, None] * np.exp(X[::4][:240])
+    post = chained(x, x[:, 0] * np.exp(Y[:240] / 10), 80)
+    assert np.isfinite(post.log_evidence)
 
 
 def test_sampling_and_loo_weigh_the_earlier_rows_likewise():

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastapprox._arguments import check_size, is_sparse
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, DenseBlock, read_block
+from fastapprox.design.blocks import Block, DenseBlock, MixedBlock, SparseBlock
 from fastapprox.design.inputs import as_rows
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
@@ -42,12 +42,16 @@ class Batch(NamedTuple):
     ) -> "Batch":
         """The pending rows, and then these. ``groups`` may have more levels than ``earlier``."""
         count = len(pending.y)
-        top = _with_new_levels(pending.X.matrix(), earlier, groups, self.rows.d)
+        top = _with_new_levels(pending.X, earlier, groups, self.rows.d)
 
         def size(first: int, y: Array) -> int:
             return len(y) if first else len(y) + count
 
-        rows = as_rows(self.rows.rebuilt(partial(_below, top), size, self.rows.d, True, self.y))
+        rows = self.rows
+        if isinstance(rows, LocalRows) and (block := _stacked_frames(top, rows.block)):
+            rows = LocalRows(block)
+        else:
+            rows = as_rows(rows.rebuilt(partial(_below, top.matrix()), size, rows.d, True, self.y))
 
         def joined(old: Array | None, new: PerRow | None, absent: float) -> PerRow | None:
             if old is None and new is None:
@@ -67,19 +71,21 @@ class Batch(NamedTuple):
     def copied(self) -> tuple[Any, ...]:
         """The first five fields of `PendingRows`, in memory, for the rows that have weight."""
         rows = self.rows
-        if self.frequencies is None and isinstance(rows, LocalRows):
-            vectors = [None if vector is None else frozen(vector.copy()) for vector in self[1:]]
-            return _copy(rows.block), *vectors
         least = 0.0
+        has_all = True
         if self.frequencies is not None:
             least = _FORGOTTEN * min(1.0, float(self.frequencies.max()))
+            has_all = rows.in_memory and self.frequencies.min() > least
+        if has_all and isinstance(rows, LocalRows):
+            vectors = [None if vector is None else frozen(vector.copy()) for vector in self[1:]]
+            return _copy(rows.block), *vectors
 
         def pick(first: int, y: Array, frequencies: Array | None, *_: Any) -> tuple[Array, None]:
             every = np.arange(len(y))
             return every if frequencies is None else every[frequencies > least], None
 
         def use(rows: LocalRows, _: None, *vectors: Array | None) -> tuple[Any, ...]:
-            return read_block(rows.block.matrix()), *vectors
+            return rows.block, *vectors
 
         return rows.on_sample(pick, use, *self[1:])
 
@@ -126,19 +132,35 @@ def _copy(block: Block) -> Block:
 
 
 def _with_new_levels(
-    matrix: Any, earlier: Sequence[GroupTerm], groups: Sequence[GroupTerm], width: int
-) -> Any:
+    block: Block, earlier: Sequence[GroupTerm], groups: Sequence[GroupTerm], width: int
+) -> Block:
     """With an empty column for each effect of a new level."""
-    if matrix.shape[1] == width:
-        return matrix
-    from scipy import sparse
-
+    if block.shape[1] == width:
+        return block
     old = np.ones(width, bool)
-    for (_, block), before in zip(group_blocks(groups, width), earlier, strict=True):
-        old[block[len(before.levels) :]] = False
-    matrix = sparse.csr_array(matrix)
-    parts = matrix.data, np.flatnonzero(old)[matrix.indices], matrix.indptr
-    return sparse.csr_array(parts, shape=(matrix.shape[0], width))
+    for (_, positions), before in zip(group_blocks(groups, width), earlier, strict=True):
+        old[positions[len(before.levels) :]] = False
+    places = np.flatnonzero(old)
+    parts = block.parted()
+    starts, columns, values = parts.sparse.arrays
+    sparse = SparseBlock(starts, frozen(places[columns].astype(np.uint32)), values, width)
+    return MixedBlock(parts.dense, frozen(places[parts.dense_columns]), sparse)
+
+
+def _stacked_frames(top: Block, bottom: Block) -> MixedBlock | None:
+    """None unless both have the same dense columns. It spares a small update SciPy's checks."""
+    if not (isinstance(top, MixedBlock) and isinstance(bottom, MixedBlock)):
+        return None
+    if not np.array_equal(top.dense_columns, bottom.dense_columns):
+        return None
+    dense = DenseBlock(frozen(np.vstack([top.dense.X, bottom.dense.X])), top.dense.centre)
+    above = top.sparse
+    below = bottom.sparse
+    starts = np.concatenate([above.starts[:-1], above.starts[-1] + below.starts])
+    columns = np.concatenate([above.columns, below.columns])
+    values = np.concatenate([above.values, below.values])
+    sparse = SparseBlock(frozen(starts), frozen(columns), frozen(values), above.width)
+    return MixedBlock(dense, top.dense_columns, sparse)
 
 
 def _below(top: Any, block: Block, first: int, y: Array) -> Any:

@@ -9,9 +9,9 @@ separated, or the responses come sorted. Otherwise they are a precaution, which 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
+from fastapprox._later import changed
 from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.batch import Batch
@@ -32,6 +32,7 @@ from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.inference.pending import MOST_VALUES, LostRows, Pending, PendingRows
 from fastapprox.inference.record import FitRecord
 from fastapprox.priors.default_scale import DefaultScale
+from fastapprox.priors.dispersion import Dispersion
 from fastapprox.tabular.groups import GroupTerm
 
 # Variances of the linear predictors. Rows are first kept between the two larger, and let go at the
@@ -95,11 +96,11 @@ class Link(NamedTuple):
             if conflict.is_gross or goes_on_sorted or leaves_quadratic(objective, fit):
                 raise ValueError(_missing(self.earlier))
         elif conflict.is_gross or (conflict.is_significant and leaves_quadratic(objective, fit)):
-            fit = replace(fit, warnings=(*fit.warnings, conflict.message))
+            fit = changed(fit, warnings=(*fit.warnings, conflict.message))
         if pending := self._pending(objective, fit, conflict):
-            fit = replace(fit, pending=pending)
+            fit = changed(fit, pending=pending)
         if isinstance(self.earlier, PendingRows):
-            fit = replace(fit, log_evidence=fit.log_evidence - self.earlier.log_evidence)
+            fit = changed(fit, log_evidence=fit.log_evidence - self.earlier.log_evidence)
         return fit
 
     def _conflict(self, objective: Regression, fit: Fit) -> Conflict:
@@ -160,7 +161,7 @@ class Link(NamedTuple):
             noise = likelihood.dispersion
             if noise is None:
                 return False
-            if self.earlier is None and noise.unconstrained(fit.hyper.mode[-1]) > noise.low + 1:
+            if self.earlier is None and _log_noise(noise, fit) > noise.low + 1:
                 return False
             y = self.batch.y
             return bool((y != y.min()).sum() < 1 / _NARROW)
@@ -190,7 +191,7 @@ class Link(NamedTuple):
             return dispersion is not None
         if dispersion:
             before = log_noise_draws(dispersion, self.previous.hyper).mean()
-            if abs(log_noise_draws(dispersion, fit.hyper).mean() - before) > _STEADY_NOISE:
+            if abs(_log_noise(dispersion, fit) - before) > _STEADY_NOISE:
                 return True
         return self.batch.ends_unlike_start()
 
@@ -202,6 +203,12 @@ class Link(NamedTuple):
         priors = prior, intercept_prior, group_prior
         X, y, frequencies, trials, offset = self.batch.copied()
         return PendingRows(X, y, frequencies, trials, offset, *priors, fit.log_evidence, essential)
+
+
+def _log_noise(noise: Dispersion, fit: Fit) -> float:
+    if fit.conditional:  # which spares a small fit the making of its `hyper`
+        return float(fit.conditional.values[-1])
+    return float(noise.unconstrained(fit.hyper.mode[-1]))
 
 
 def _separated(objective: Regression) -> float:

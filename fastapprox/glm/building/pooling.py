@@ -74,10 +74,8 @@ class RowMoments(NamedTuple):
         return RowMoments(np.asarray(root), self.weight + other.weight)
 
 
-def _as_prior(first: FirstPrior | Gaussian, centring: Centring) -> GaussianPrior:
-    if isinstance(first, FirstPrior):
-        first = with_levels(first, (), (), len(first.sd), 1)
-    return GaussianPrior.from_gaussian(first, centring)
+def _as_gaussian(first: FirstPrior | Gaussian) -> Gaussian:
+    return with_levels(first, (), (), len(first.sd), 1) if isinstance(first, FirstPrior) else first
 
 
 def _precision(prior: GaussianPrior) -> Array:
@@ -109,7 +107,7 @@ def moments_behind(
     at = hyper.names.index("noise_sd")
     noise = hyper._draws._points[at]
     variance = float(np.mean(noise**2))
-    prior = _as_prior(first, q._centring)
+    prior = GaussianPrior.from_gaussian(_as_gaussian(first), q._centring)
     precision = _precision(GaussianPrior.from_gaussian(q, q._centring))
 
     # Along these axes the posterior's precision is 1, and the rows have a share of it.
@@ -171,7 +169,7 @@ class Pooling:
     def whole(self) -> Regression:
         """All the rows, under the first prior."""
         likelihood, extent = self._pooled
-        prior = _as_prior(self.first_prior, self.batch.centring)
+        prior = GaussianPrior.from_gaussian(self._first_gaussian, self.batch.centring)
         likelihood = self.with_noise(likelihood)
         return replace(self.batch, likelihood=likelihood, prior=prior, extent=extent, density=None)
 
@@ -188,12 +186,14 @@ class Pooling:
         return replace(self.batch, prior=prior)
 
     def _earlier_posterior(self, noise_sd: float) -> Gaussian:
+        """In their own coordinates, since the batch's centre may be too far off for its digits."""
+        before = self._before
         table = self._earlier_table / noise_sd
         design = table[:, :-1]
         form = Dense.from_precision(self._first_precision + design.T @ design)
-        start = self.batch.prior.mean
-        gradient = design.T @ (design @ start - table[:, -1]) + self.whole.prior.penalty(start)[1]
-        return Gaussian._of(start - form.solve(gradient), form, self.batch.centring)
+        start = before._theta
+        gradient = design.T @ (design @ start - table[:, -1]) + self._first.penalty(start)[1]
+        return Gaussian._of(start - form.solve(gradient), form, before._centring)
 
     def _earlier_log_evidence(self) -> float:
         """That of the earlier rows, under the same priors as all of them.
@@ -206,7 +206,7 @@ class Pooling:
         assert carried is not None
         log_sd = carried.start
         q = self._earlier_posterior(math.exp(log_sd))
-        first = self.whole.prior
+        first = self._first
         count = self.earlier.weight
         residuals = self._earlier_table @ np.append(q._theta, -1) / math.exp(log_sd)
         squares = max(float(residuals @ residuals), _LEAST_SHARE)
@@ -220,13 +220,26 @@ class Pooling:
         log_prior = log_hyperprior(table_of(self.whole.hyperparameters), peak)[0].sum()
         return at_sd + integral - math.log(2) + float(log_prior)
 
+    @property
+    def _before(self) -> Gaussian:
+        assert self.batch.prior.source is not None
+        return self.batch.prior.source
+
     @cached_property
     def _earlier_table(self) -> Array:
-        return self.earlier.centred(self.batch.centring)
+        return self.earlier.centred(self._before._centring)
+
+    @cached_property
+    def _first(self) -> GaussianPrior:
+        return GaussianPrior.from_gaussian(self._first_gaussian, self._before._centring)
 
     @cached_property
     def _first_precision(self) -> Array:
-        return _precision(self.whole.prior)
+        return _precision(self._first)
+
+    @cached_property
+    def _first_gaussian(self) -> Gaussian:
+        return _as_gaussian(self.first_prior)
 
     @cached_property
     def _pooled(self) -> tuple[Likelihood, Array]:
