@@ -265,6 +265,18 @@ def test_rows_kept_for_the_scale_alone_are_not_missed(tmp_path):
     assert fa.fit(fa.Logistic(X[100:], y[100:], prior=fa.load(tmp_path / "post.npz"))).converged
 
 
+def test_a_wide_chain_that_cannot_keep_its_rows_predicts_as_one_fit_does(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 150))
+    y = X @ rng.normal(0, 0.15, 150) > rng.logistic(size=3000)
+    monkeypatch.setattr(chain, "MOST_VALUES", 20_000)
+    post = chained(fa.fit, fa.Logistic, X[:1000], y[:1000], 100)
+    assert kept(post) == 0
+    whole = fa.fit(fa.Logistic(X[:1000], y[:1000]))
+    loss, least = (-each.log_predictive(X[1000:], y[1000:]).mean() for each in (post, whole))
+    assert loss < 1.03 * least
+
+
 def test_a_fitted_estimator_has_no_rows():
     from fastapprox.sklearn import BayesianLogisticRegression
 
@@ -304,6 +316,8 @@ def test_an_ordinal_chain_starts_with_every_class():
     X, y = in_order("Softmax", 400)
     with pytest.raises(ValueError, match="start with a batch that has every class"):
         fa.Ordinal(X[:100], y[:100], classes=np.unique(y))
+    with pytest.raises(ValueError, match="with a row of each"):
+        fa.Ordinal(X, y, prior=fa.laplace(fa.Ordinal(X[y < y.max()], y[y < y.max()])))
     firsts = np.unique(y, return_index=True)[1]
     order = np.r_[firsts, np.delete(np.arange(400), firsts)]
     post = chained(fa.laplace, fa.Ordinal, X[order], y[order], 100)
