@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._arguments import as_real
+from fastapprox._later import changed
 from fastapprox.glm.building.prior import AnyPrior, Stated
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.model import RegressionModel
@@ -64,8 +65,8 @@ class DispersedModel(RegressionModel):
             return likelihood.with_family(type(likelihood.dispersed)(self._known))
         dispersion = _carried(self._dispersion(likelihood), prior, likelihood)
         if isinstance(prior, Flat):
-            dispersion = replace(dispersion, prior=None)
-        return likelihood.changed(dispersion=dispersion).at(dispersion.start)
+            dispersion = changed(dispersion, prior=None)
+        return changed(likelihood, dispersion=dispersion).at(dispersion.start)
 
 
 class ShapeModel(DispersedModel):

@@ -35,13 +35,26 @@ _PERFECT = (
 )
 
 
-def _mean(rows: Rows, data: Responses, total: float, about: float = 0.0, power: int = 1) -> float:
-    """A moment of ``y`` less its offset."""
+def _gaps(y: Array, offset: Array | None) -> Array:
+    y = response_column(y)
+    return y if offset is None else y - offset
+
+
+def _mean(rows: Rows, data: Responses, total: float) -> float:
+    """That of ``y`` less its offset."""
 
     def summed(y: Array, weight: Array | None, offset: Array | None) -> Any:
-        y = response_column(y)
-        gaps = y - about if offset is None else y - offset - about
-        return weighted(gaps**power, weight).sum()
+        return np.add.reduce(weighted(_gaps(y, offset), weight))
+
+    return float(rows.sum(summed, *data)) / total
+
+
+def _mean_square(rows: Rows, data: Responses, total: float, about: float) -> float:
+    """That of ``y`` less its offset and ``about``."""
+
+    def summed(y: Array, weight: Array | None, offset: Array | None) -> Any:
+        gaps = _gaps(y, offset) - about
+        return weighted(gaps, weight).dot(gaps)
 
     return float(rows.sum(summed, *data)) / total
 
@@ -56,7 +69,7 @@ class NormalNoise(Pointwise):
     def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
         """The mean and sd of ``y``; with no intercept, zero and its root mean square."""
         mean = _mean(rows, data, total) if rows.intercept else 0.0
-        sd = math.sqrt(_mean(rows, data, total, mean, 2))
+        sd = math.sqrt(_mean_square(rows, data, total, mean))
         return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
 
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
@@ -114,6 +127,10 @@ class KnownSdsFamily(NormalNoise):
     def loss_scale(self) -> float:
         """The rows' mean precision."""
         return self._mean_precision
+
+
+def _is_one_number(value: Any) -> bool:
+    return not (isinstance(value, str) or is_dask(value) or np.ndim(value))
 
 
 def _known_sd_constants(y: Array, trials: None) -> Array:
@@ -182,8 +199,9 @@ class Linear(DispersedModel):
     ) -> None:
         if noise_sd is not None and hasattr(prior, "without_rows"):
             prior = prior.without_rows()  # a noise sd that is given is that of these rows alone
-        if not (isinstance(noise_sd, str) or is_dask(noise_sd) or np.ndim(noise_sd)):
-            self._known, noise_sd = as_positive(noise_sd, "noise_sd"), None
+        if noise_sd is not None and _is_one_number(noise_sd):
+            self._known = as_positive(noise_sd, "noise_sd")
+            noise_sd = None
         vectors = {"weights": weights, "offset": offset, "noise_sd": noise_sd}
         self._build(X, y, intercept, Stated(prior, intercept_prior, group_prior), **vectors)
 

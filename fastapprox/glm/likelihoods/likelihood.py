@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastapprox._later import changed
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
@@ -97,16 +98,12 @@ class Likelihood:
             rows, family, data, total, share, constant, *counts, *family.units(rows, data, total)
         )
 
-    def changed(self, **fields: Any) -> "Likelihood":
-        """A copy with these fields, in a fraction of the time of `dataclasses.replace`."""
-        return Likelihood(**(vars(self) | fields))
-
     def with_family(self, family: Dispersed) -> "Likelihood":
         """With the same family at another value of its dispersion."""
         merged = self._merged_responses() if self.merged is None else self.merged
         constant = float(family.constant_terms(merged[0])[0] @ merged[1])
-        return self.changed(
-            family=family, constant=constant, constants=family.constants, merged=merged
+        return changed(
+            self, family=family, constant=constant, constants=family.constants, merged=merged
         )
 
     def _merged_responses(self) -> Array:
