@@ -12,14 +12,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import hadamard
 
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.splines import add_cubed_distances
 
 WIDE = 0.1  # an axis is wide if the unconstrained hyperparameters have a larger sd along it
 _DRAWS = 4096
+_LEVELS = (np.arange(_DRAWS) + 0.5) / _DRAWS  # the draws are the quantiles at these
 # For one wide axis and for two: the lattice's spacing in sds, and the fall in nats at its edge.
 _LATTICES = {1: (0.75, 7.0), 2: (1.0, 6.0)}
 _MOST_NODES = 400
@@ -71,83 +72,147 @@ class Mixture(NamedTuple):
 
 # From a position, in sds along the wide axes, and the state of a neighbour; gives its own state.
 NodeAt = Callable[[Array, Any], tuple[Node, Any]]
+_Place = tuple[int, ...]  # in a lattice's steps
+
+
+@cache
+def _half_normal() -> tuple[Array, Array]:
+    """A grid from far out down to 0, and the chance that a standard normal's size exceeds each."""
+    sizes = np.linspace(5.0, 0.0, 1001)
+    return sizes, np.array(list(map(math.erfc, (sizes / math.sqrt(2)).tolist())))
+
+
+def _split_normal_quantiles(up: float, down: float) -> Array:
+    """Of the density whose two sides are Gaussian with these sds, to about 1e-5 of those."""
+    sizes, tails = _half_normal()
+    below = down / (up + down)
+    grid = np.concatenate([-down * sizes, up * sizes[-2::-1]])
+    levels = np.concatenate([below * tails, 1 - (1 - below) * tails[-2::-1]])
+    return np.interp(_LEVELS, levels, grid)
+
+
+@cache
+def _ranks(axes: int, seed: int) -> Array:
+    """A Latin hypercube: for each axis, a fixed shuffle of the draws."""
+    return np.random.default_rng(seed).permuted(np.tile(np.arange(_DRAWS), (axes, 1)), axis=1)
 
 
 @cache
 def normal_points(axes: int, seed: int = 0) -> Array:
     """Fixed standard normal points, of shape (draws, axes), stratified on each axis."""
-    from scipy.special import ndtri
-
-    quantiles = ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
-    return frozen(np.random.default_rng(seed).permuted(np.tile(quantiles, (axes, 1)), axis=1).T)
+    return frozen(_split_normal_quantiles(1.0, 1.0)[_ranks(axes, seed)].T)
 
 
-def _mixture(nodes: list[Node], log_volumes: Any, draws: Array) -> Mixture:
+def _mixture(nodes: list[Node], log_volumes: Array | float, draws: Array) -> Mixture:
     logs = np.array([node.log_density for node in nodes]) + log_volumes
-    weights = np.exp(logs - logs.max())
-    return Mixture(nodes, weights / weights.sum(), logs.max() + math.log(weights.sum()), draws)
+    top = logs.max()
+    weights = np.exp(logs - top)
+    total = weights.sum()
+    return Mixture(nodes, weights / total, top + math.log(total), draws)
+
+
+def _neighbours(place: _Place) -> list[_Place]:
+    """The lattice's points that are one step away."""
+    return [
+        (*place[:axis], place[axis] + step, *place[axis + 1 :])
+        for step in (1, -1)
+        for axis in range(len(place))
+    ]
 
 
 def _lattice(node_at: NodeAt, axes: int) -> Mixture:
     """Spread out from the mode until the density has fallen away, whatever its shape."""
     spacing, fall = _LATTICES[axes]
-    queue: deque[tuple[tuple[int, ...], Any]] = deque([((0,) * axes, None)])
-    seen, nodes, top = {queue[0][0]}, dict[tuple[int, ...], Node](), -np.inf
+    origin = (0,) * axes
+    queue: deque[tuple[_Place, Any]] = deque([(origin, None)])
+    seen = {origin}
+    nodes: dict[_Place, Node] = {}
+    top = -math.inf
     while queue and len(nodes) < _MOST_NODES:
         place, near = queue.popleft()
-        nodes[place], state = node_at(spacing * np.array(place), near)
-        top = max(top, nodes[place].log_density)
-        if nodes[place].log_density > top - fall:
-            steps = np.vstack([np.eye(axes, dtype=int), -np.eye(axes, dtype=int)])
-            new = [step for step in map(tuple, (steps + place).tolist()) if step not in seen]
+        node, state = node_at(np.array([spacing * steps for steps in place]), near)
+        nodes[place] = node
+        top = max(top, node.log_density)
+        if node.log_density > top - fall:
+            new = [other for other in _neighbours(place) if other not in seen]
             seen.update(new)
-            queue.extend((step, state) for step in new)
+            queue.extend((other, state) for other in new)
     logs = np.array([node.log_density for node in nodes.values()]) - top
-    draws = _interpolated(spacing * np.array(list(nodes)), np.maximum(logs, -4 * fall), spacing)
+    draws = _lattice_draws(spacing * np.array(list(nodes)), np.maximum(logs, -4 * fall), spacing)
     return _mixture(list(nodes.values()), axes * math.log(spacing), draws)
 
 
-def _interpolated(places: Array, logs: Array, spacing: float) -> Array:
-    """Equally weighted points from the density that is interpolated between a lattice's nodes."""
-    from scipy.interpolate import RBFInterpolator
+def _spline(places: Array, values: Array, points: Array) -> Array:
+    """The cubic polyharmonic spline through values at the rows of ``places``, at columns of points.
 
-    axes = places.shape[1]
+    It is a plane plus Σ cⱼ |x - xⱼ|³, where c is orthogonal to all planes. On one axis that is the
+    natural cubic spline.
+    """
+    count, axes = places.shape
+    squares = sum((along[:, None] - along) ** 2 for along in places.T)
+    system = np.zeros((count + 1 + axes, count + 1 + axes))
+    system[:count, :count] = squares * np.sqrt(squares)
+    system[count, :count] = 1.0
+    system[count + 1 :, :count] = places.T
+    system[:count, count:] = system[count:, :count].T
+    solution = np.linalg.solve(system, np.concatenate([values, np.zeros(1 + axes)]))
+    out = solution[count] + solution[count + 1 :] @ points
+    add_cubed_distances(places, solution[:count], points, out)
+    return out
+
+
+@cache
+def _cells(axes: int) -> tuple[Array, Array]:
+    """As columns: the centres of a unit cube's small cells, and each draw's place within a cell."""
     parts = 64 if axes == 1 else 6
-    within = (np.indices([parts] * axes).reshape(axes, -1).T + 0.5) / parts - 0.5
-    points = (places[:, None] + spacing * within).reshape(-1, axes)
+    centres = (np.indices([parts] * axes).reshape(axes, -1) + 0.5) / parts - 0.5
+    jitter = np.random.default_rng(0).uniform(-0.5, 0.5, (_DRAWS, axes)) / parts
+    return centres, jitter.T.copy()
+
+
+def _lattice_draws(places: Array, logs: Array, spacing: float) -> Array:
+    """Equally weighted points from the density that is interpolated between a lattice's nodes."""
+    axes = places.shape[1]
+    cells, jitter = _cells(axes)
+    points = (places.T.copy()[:, :, None] + spacing * cells[:, None]).reshape(axes, -1)
     # What is left of the log density once the mode's parabola is taken out is the smoother.
-    rest = RBFInterpolator(places, logs + (places**2).sum(1) / 2, kernel="cubic")(points)
-    order = np.lexsort(points.T)
-    totals = np.cumsum(np.exp(np.minimum(rest - (points**2).sum(1) / 2, 1))[order])
-    chosen = points[order[np.searchsorted(totals / totals[-1], (np.arange(_DRAWS) + 0.5) / _DRAWS)]]
-    return chosen + np.random.default_rng(0).uniform(-0.5, 0.5, chosen.shape) * spacing / parts
+    rest = _spline(places, logs + (places**2).sum(1) / 2, points)
+    densities = np.exp(np.minimum(rest - (points**2).sum(0) / 2, 1))
+    order = np.lexsort(points)
+    totals = densities[order].cumsum()
+    # Systematic sampling: a cell gets a draw for each of the levels that it spans.
+    ends = np.rint(totals * (_DRAWS / totals[-1])).astype(np.intp)
+    chosen = order.repeat(np.diff(ends, prepend=0))
+    return (points.take(chosen, 1) + spacing * jitter).T
+
+
+@cache
+def _composite_design(axes: int) -> tuple[Array, Array]:
+    """The unit vectors and their negatives; and the points on the sphere, which start with them."""
+    star = np.vstack([np.eye(axes), -np.eye(axes)])
+    columns = _FACTORIAL[:axes] if axes <= len(_FACTORIAL) else range(1, axes + 1)
+    # An entry of Sylvester's Hadamard matrix has a minus for each bit that its two indices share.
+    rows = np.arange(2 ** columns[-1].bit_length())
+    corners = (-1.0) ** np.bitwise_count(rows[:, None] & np.array(columns))
+    return star, _RADIUS * np.vstack([math.sqrt(axes) * star, corners])
 
 
 def _composite(node_at: NodeAt, axes: int) -> Mixture:
     """The mode and points on a sphere, with each half axis stretched to suit the density."""
+    star, points = _composite_design(axes)
     centre, state = node_at(np.zeros(axes), None)
-    star = np.vstack([np.eye(axes), -np.eye(axes)])
-    falls = [centre.log_density - node_at(2 * end, state)[0].log_density for end in star]
+    falls = [centre.log_density - node_at(end, state)[0].log_density for end in 2 * star]
     up, down = np.sqrt(2 / np.clip(falls, 0.25, 50)).reshape(2, axes)
-    columns = _FACTORIAL[:axes] if axes <= len(_FACTORIAL) else range(1, axes + 1)
-    corners = hadamard(2 ** columns[-1].bit_length())[:, columns]
-    points = _RADIUS * np.vstack([math.sqrt(axes) * star, corners])
-    stretches = np.where(points > 0, up, np.where(points < 0, down, (up + down) / 2))
+    average = (up + down) / 2
+    stretches = np.where(points > 0, up, np.where(points < 0, down, average))
     nodes = [node_at(place, state)[0] for place in points * stretches]
     # The rule is exact for a standard normal's first two moments, so it weighs the ratio to one.
     share = -2 * math.log(_RADIUS) - math.log(len(points)) + axes * _RADIUS**2 / 2
-    middle = math.log(1 - _RADIUS**-2) + np.log((up + down) / 2).sum()
+    middle = math.log(1 - _RADIUS**-2) + np.log(average).sum()
     volumes = np.append(share + np.log(stretches).sum(1), middle) + axes * LOG_2PI / 2
-    return _mixture([*nodes, centre], volumes, _split_normal(up, down))
-
-
-def _split_normal(up: Array, down: Array) -> Array:
-    """Points from independent densities whose two sides are Gaussian with these sds."""
-    from scipy.special import ndtr, ndtri
-
-    levels, below = ndtr(normal_points(len(up))), down / (up + down)
-    lower = down * ndtri(np.minimum(levels / below, 1) / 2)
-    return lower - up * ndtri(np.minimum((1 - levels) / (1 - below), 1) / 2)
+    quantiles = map(_split_normal_quantiles, up.tolist(), down.tolist())
+    draws = np.array(list(map(np.take, quantiles, _ranks(axes, 0))))
+    return _mixture([*nodes, centre], volumes, draws.T)
 
 
 def integrate(node_at: NodeAt, axes: int) -> Mixture:
