@@ -7,12 +7,13 @@ tilted distribution's moments. `glm.fitting.vi` and `glm.fitting.ep` have the eq
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels import quadrature
+from fastapprox.kernels.elementary import log
 from fastapprox.kernels.engine.design import Design, Prior, add_transposed, penalty
 from fastapprox.kernels.engine.factor import (
     Blocks,
@@ -31,10 +32,12 @@ from fastapprox.kernels.engine.laplace import (
     row_terms,
     rows_information,
 )
+from fastapprox.kernels.runtime.boxes import boxed, unboxed
 from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.simd import LANES, full, load, pointer, sqrt, store, where
+from fastapprox.kernels.simd import total as sum_of_lanes
 from fastapprox.kernels.vectors import (
     add_multiple,
-    add_product,
     dot,
     inverse,
     largest,
@@ -84,7 +87,16 @@ class _Sweep(NamedTuple):
     covariances: Blocks
     variances: Array
     proposal: _Proposal
+    residual: Array
     log_evidence: float
+
+
+@routine
+def _weigh(out: Array, factors: Array, weights: Array) -> None:
+    """Multiply the columns by any ``factors``. One of no weight gets 0, even if it overflowed."""
+    for term in range(len(out)):
+        for i in range(len(factors)):
+            out[term, i] = factors[i] * out[term, i] if weights[i] > 0 else 0.0
 
 
 @routine
@@ -97,66 +109,93 @@ def _propose_vi(
         sds[i] = math.sqrt(max(variances[i], 0.0))
     means = plus(sites.eta, 1.0, design.offset)
     _expected_terms(method.address, (link, method.rules, means, sds, design.y, out))
-    loss = by_dispersion = 0.0
-    for i in range(n):
-        weight = design.weights[i] if design.weights.size else 1.0
-        for term in range(len(out)):
-            out[term, i] = weight * out[term, i] if weight > 0 else 0.0
-        loss += out[0, i]
-        by_dispersion -= out[3, i] if len(out) > 3 else 0.0
+    _weigh(out, design.weights, design.weights)
+    by_dispersion = -total(out[3]) if len(out) > 3 else 0.0
     # The prior's expected loss has tr(P₀ Σ) = dim - Σ τ v.
-    return _Proposal(out[1], out[2], dot(sites.tau, variances) / 2 - loss, by_dispersion)
+    return _Proposal(out[1], out[2], dot(sites.tau, variances) / 2 - total(out[0]), by_dispersion)
 
 
 @routine
 def _propose_ep(
-    design: Design, link: Array, method: Method, sites: Sites, variances: Array, out: Array
+    design: Design,
+    link: Array,
+    method: Method,
+    sites: Sites,
+    variances: Array,
+    tol: float,
+    out: Array,
 ) -> _Proposal:
     n = len(variances)
-    copies = np.ones(n)  # a row of frequency f is f like sites, of which the cavity lacks one
-    powers = np.ones(n)
+    # A row of frequency f is f like sites, of which the cavity lacks one.
+    frequencies = design.frequencies
+    weights = design.weights
+    copies = np.empty(n)
+    powers = np.empty(n)
+    for i in range(n):
+        copies[i] = max(frequencies[i], 1.0) if frequencies.size else 1.0
+        powers[i] = weights[i] / copies[i] if weights.size else 1.0
     sds = np.empty(n)
     gaps = np.empty(n)  # from the mean to the cavity's
-    log_evidence = by_dispersion = 0.0
+    summed = full(0.0)
+    for i in range(0, n, LANES):
+        count = load(pointer(copies, 0), i, n - i)
+        share = where(count > 0.0, 1.0 / count, 0.0)
+        slope = load(pointer(sites.slope, 0), i, n - i)
+        variance = load(pointer(variances, 0), i, n - i)
+        variance = where(variance < 0.0, 0.0, variance)
+        left = 1.0 - share * variance * load(pointer(sites.tau, 0), i, n - i)
+        left = where(left < 1e-8, 1e-8, left)
+        cavity_variance = variance / left
+        gap = cavity_variance * slope * share
+        store(pointer(sds, 0), i, n - i, sqrt(cavity_variance))
+        store(pointer(gaps, 0), i, n - i, gap)
+        summed += gap * slope - count * log(left)
+    means = plus(sites.eta, 1.0, gaps)
+    add_multiple(means, 1.0, design.offset)
+    # The rows' errors move a coefficient by about their root sum of squares at worst, and those in
+    # the rows' means are a small part of what is allowed.
+    error = 3 * tol / math.sqrt(total(copies))
+    _tilted_terms(method.address, (link, method.rules, means, sds, design.y, powers, error, out))
+
+    _weigh(out, copies, powers)
+    slopes = out[1]
+    taus = out[2]
+    for i in range(n):  # from the pull to the site's slope at the mean
+        slopes[i] -= taus[i] * (gaps[i] - sds[i] * sds[i] * slopes[i] / copies[i])
+    log_evidence = sum_of_lanes(summed) / 2 + total(out[0])
+    return _Proposal(slopes, taus, log_evidence, total(out[3]) if len(out) > 3 else 0.0)
+
+
+@routine
+def _residual(sites: Sites, proposal: _Proposal, variances: Array) -> Array:
+    """The proposed changes in the sites, each by its effect on its own row."""
+    n = len(variances)
+    out = np.empty(2 * n)
     for i in range(n):
-        if design.frequencies.size:
-            copies[i] = max(design.frequencies[i], 1.0)
-        if design.weights.size:
-            powers[i] = design.weights[i] / copies[i]
-        variance = max(variances[i], 0.0)
-        left = max(1 - sites.tau[i] / copies[i] * variance, 1e-8)
-        sds[i] = math.sqrt(variance / left)
-        gaps[i] = variance / left * sites.slope[i] / copies[i]
-        log_evidence += (gaps[i] * sites.slope[i] - copies[i] * math.log(left)) / 2
-    means = plus(plus(sites.eta, 1.0, design.offset), 1.0, gaps)
-    _tilted_terms(method.address, (link, method.rules, means, sds, design.y, powers, out))
+        out[i] = (proposal.tau[i] - sites.tau[i]) * variances[i]
+    of_slopes = out[n:]
     for i in range(n):
-        if powers[i] > 0:
-            log_evidence += copies[i] * out[0, i]
-            by_dispersion += copies[i] * out[3, i] if len(out) > 3 else 0.0
-            pull = out[1, i]
-            out[1, i] = copies[i] * (pull - out[2, i] * (gaps[i] - sds[i] ** 2 * pull))
-            out[2, i] *= copies[i]
-        else:
-            out[1, i] = out[2, i] = 0.0
-    return _Proposal(out[1], out[2], log_evidence, by_dispersion)
+        of_slopes[i] = (proposal.slope[i] - sites.slope[i]) * math.sqrt(abs(variances[i]))
+    return out
 
 
 @routine
 def _sweep(
-    design: Design, prior: Prior, link: Array, plan: Plan, method: Method, given: Sites
-) -> _Sweep:
+    design: Design, prior: Prior, link: Array, plan: Plan, method: Method, given: Sites, tol: float
+) -> Any:
+    """A boxed `_Sweep`."""
     factor = factor_of(eliminate(design, prior, given.tau, design.core), design.core)
     sites = newton_step(design, prior, given, factor)[0]
     covariances = covariance(factor)
     variances = row_variances(design, covariances)
-    out = np.zeros((4 if plan.dispersed else 3, len(variances)))
+    out = np.empty((4 if plan.dispersed else 3, len(variances)))
     if method.kind == EP:
-        proposal = _propose_ep(design, link, method, sites, variances, out)
+        proposal = _propose_ep(design, link, method, sites, variances, tol, out)
     else:
         proposal = _propose_vi(design, link, method, sites, variances, out)
     log_evidence = proposal.log_evidence - penalty(design, prior, sites.w)[0] - factor.log_det / 2
-    return _Sweep(sites, factor, covariances, variances, proposal, log_evidence)
+    residual = _residual(sites, proposal, variances)
+    return boxed(_Sweep(sites, factor, covariances, variances, proposal, residual, log_evidence))
 
 
 @routine
@@ -165,24 +204,17 @@ def _effect(design: Design, sweep: _Sweep, slope: Array, tau: Array) -> float:
 
     Half the largest relative change in a τ bounds the second, but for rows too light to matter.
     """
+    n = len(tau)
+    changes = plus(slope, -1.0, sweep.sites.slope)
     gradient = np.zeros(len(sweep.sites.w))
-    add_transposed(design, plus(slope, -1.0, sweep.sites.slope), gradient)
-    effect = math.sqrt(abs(dot(gradient, solve(sweep.factor, gradient))))
-    for i, variance in enumerate(sweep.variances):
-        leverage = sweep.sites.tau[i] * variance
-        effect = max(effect, abs(tau[i] * variance - leverage) / (2 * leverage + 0.2 / len(tau)))
-    return effect
-
-
-@routine
-def _residual(sweep: _Sweep) -> Array:
-    """The proposed changes in the sites, each by its effect on its own row."""
-    n = len(sweep.variances)
-    out = np.empty(2 * n)
-    for i, variance in enumerate(sweep.variances):
-        out[i] = (sweep.proposal.tau[i] - sweep.sites.tau[i]) * variance
-        out[n + i] = (sweep.proposal.slope[i] - sweep.sites.slope[i]) * math.sqrt(abs(variance))
-    return out
+    add_transposed(design, changes, gradient)
+    on_means = math.sqrt(abs(dot(gradient, solve(unboxed(sweep.factor), gradient))))
+    variances = sweep.variances
+    present = sweep.sites.tau
+    for i in range(n):
+        changes[i] = (tau[i] - present[i]) * variances[i]
+        changes[i] /= 2 * present[i] * variances[i] + 0.2 / n
+    return max(on_means, largest(changes))
 
 
 @routine
@@ -207,17 +239,23 @@ def _mixed(sweeps: list[_Sweep], latest: _Sweep, products: Array, damping: float
     """The next sites, at the latest mean. Their curvatures stay positive."""
     tau = np.zeros(len(latest.variances))
     slope = np.zeros(len(tau))
-    for a, weight in enumerate(_mixing_weights(products, len(sweeps))):
-        sites = sweeps[a].sites
-        proposal = sweeps[a].proposal
-        damped = plus(sites.tau, damping, plus(proposal.tau, -1.0, sites.tau))
-        add_multiple(tau, weight, damped)
-        add_multiple(slope, weight * (1 - damping), sites.slope)
-        add_multiple(slope, weight * damping, proposal.slope)
-        add_product(slope, weight, damped, plus(latest.sites.eta, -1.0, sites.eta))
+    weights = _mixing_weights(products, len(sweeps))
+    eta = latest.sites.eta
+    for a in range(len(sweeps)):
+        sites = unboxed(sweeps[a].sites)
+        proposal = unboxed(sweeps[a].proposal)
+        kept = weights[a] * (1 - damping)
+        taken = weights[a] * damping
+        for i in range(len(tau)):
+            damped = kept * sites.tau[i] + taken * proposal.tau[i]
+            tau[i] += damped
+            slope[i] += kept * sites.slope[i] + taken * proposal.slope[i]
+            slope[i] += damped * (eta[i] - sites.eta[i])
+    present = latest.sites.tau
+    proposed = latest.proposal.tau
     for i in range(len(tau)):
-        tau[i] = max(tau[i], min(latest.sites.tau[i], latest.proposal.tau[i]) / 10)
-    return Sites(latest.sites.w, latest.sites.eta, slope, tau)
+        tau[i] = max(tau[i], 0.1 * min(present[i], proposed[i]))
+    return Sites(latest.sites.w, eta, slope, tau)
 
 
 @routine
@@ -235,17 +273,16 @@ def settle(
 
     Sweeps get their distances in ``distances``, and are as many at most.
     """
-    sweep = _sweep(design, prior, link, plan, method, start)
+    sweep = _sweep(design, prior, link, plan, method, start, tol)
     sweeps = [sweep]
-    residuals = [_residual(sweep)]
-    slot = 0  # of the latest sweep. Once the lists are full, a new one takes the oldest's.
+    slot = 0  # of the latest sweep. Once the list is full, a new one takes the oldest's.
     products = np.zeros((_MEMORY, _MEMORY))
     damping = 1.0
     log_evidence = math.nan
     count = 0
     while count < len(distances) and math.isfinite(sweep.log_evidence):
         for a in range(len(sweeps)):
-            products[slot, a] = products[a, slot] = dot(residuals[slot], residuals[a])
+            products[slot, a] = products[a, slot] = dot(sweep.residual, sweeps[a].residual)
         following = _mixed(sweeps, sweep, products, damping)
         # Where sweeps converge slowly the residual is small, but the mixed step is not. With no
         # history to mix, only narrow rows show that convergence is fast.
@@ -261,16 +298,14 @@ def settle(
             log_evidence = sweep.log_evidence
             break
 
-        trial = _sweep(design, prior, link, plan, method, following)
-        residual = _residual(trial)
+        trial = _sweep(design, prior, link, plan, method, following, tol)
         if not (
             math.isfinite(trial.log_evidence)
-            and dot(residual, residual) <= 4 * products[slot, slot]
+            and dot(trial.residual, trial.residual) <= 4 * products[slot, slot]
         ):
             # Take it back, and forget the history. If there was none, take a shorter step.
             damping /= 2 if len(sweeps) == 1 else 1
             sweeps = [sweep]
-            residuals = [residuals[slot]]
             slot = 0
             continue
         sweep = trial
@@ -278,10 +313,8 @@ def settle(
         slot = (slot + 1) % _MEMORY
         if slot == len(sweeps):
             sweeps.append(sweep)
-            residuals.append(residual)
         else:
             sweeps[slot] = sweep
-            residuals[slot] = residual
 
     dispersion = 0.0, 0.0, 0.0
     if plan.dispersed:
@@ -289,10 +322,10 @@ def settle(
         information, informed = rows_information(design, terms, sweep.variances)
         dispersion = sweep.proposal.by_dispersion, information, informed
     return Fitted(
-        sweep.sites,
+        unboxed(sweep.sites),
         log_evidence,
-        sweep.factor,
-        sweep.covariances,
+        unboxed(sweep.factor),
+        unboxed(sweep.covariances),
         np.zeros(len(start.w)),
         total(sweep.variances),
         np.empty(0),

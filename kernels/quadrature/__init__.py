@@ -8,7 +8,7 @@
 Narrow rows take a Gauss-Hermite rule, with fewer nodes the narrower they are. A wide row would
 step over the likelihood's bend, so it takes the trapezoid rule in t, where η = knee × sinh(t): fine
 steps at the bend and long ones in the tails. Both converge exponentially; errors are below 1e-6,
-or 1e-4 for a probit row of very many trials.
+or 1e-4 for a probit row of very many trials. A caller of `tilted_terms` may ask for fewer digits.
 
 Other kernels call `expected_terms` and `tilted_terms` by address. Each overwrites the first columns
 of ``out``. If that has rows after the third, they get derivatives in the family's own parameters.

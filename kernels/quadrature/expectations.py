@@ -26,7 +26,7 @@ from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.simd import LANES, full, load, pointer, store
 
-# The sd that each order serves.
+# The sd that each of the first orders serves.
 _WIDEST = (0.004, 0.035, 0.1, 0.25, 0.37, 0.5, 0.6, 0.8, 0.95, 1.1, 1.3, 1.5)
 _NARROW = _WIDEST[-1]
 _GROUP = 64  # rows that share a rule

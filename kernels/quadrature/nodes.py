@@ -14,7 +14,7 @@ from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.simd import LANES, full, load, scratch_space, store, total, where
 
 # Of the Gauss-Hermite rules.
-ORDERS = (2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40)
+ORDERS = (2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 64)
 run_space = scratch_space(RUN)
 
 # The types of the kernels' arguments.

@@ -15,9 +15,11 @@ from the same nodes, and the gap between the two estimates the rule's error. A r
 large takes a larger rule, or in the end `tilt_wide`. No row's result depends on another row.
 """
 
+import math
 from typing import Any
 
 import numpy as np
+from numba import float64
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp, log
@@ -47,7 +49,7 @@ from fastapprox.kernels.quadrature.nodes import (
 )
 from fastapprox.kernels.quadrature.tilted_wide import tilt_wide
 from fastapprox.kernels.runtime.addresses import Addressed
-from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.jit import frozen, helper, kernel
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.simd import (
     LANES,
@@ -61,10 +63,14 @@ from fastapprox.kernels.simd import (
     where,
 )
 
-# The s up to which each order is the first to be tried. With these, few binary rows need a second.
-_WIDEST = (0.01, 0.05, 0.16, 0.42, 0.6, 0.76, 0.9, 1.15, 1.35, 1.55, 2.0)
-_NO_RULE = len(_WIDEST)  # a vector of rows at more nodes might not fit in a `RUN`
-_MOST_GAP = 5e-7
+# The range of the gap that a caller may allow. Errors are at most about the gap.
+_LEAST_GAP = 5e-7
+_MOST_GAP = 1e-4
+# For each order, the s up to which four in five logistic rows have the least gap, and the power of
+# s by which their gap grows. These only pick the first rule to try.
+_WIDEST = (0.02, 0.066, 0.2, 0.44, 0.62, 0.76, 0.87, 1.04, 1.19, 1.33, 1.55, 1.75, 2.5)
+_GROWTH = (3.0, 4.0, 5.9, 9.0, 11.2, 13.0, 13.5, 14.0, 15.0, 16.0, 16.5, 17.0, 18.0)
+_NO_RULE = sum(order * LANES <= RUN for order in ORDERS)  # a vector's nodes must fit in one run
 _MOST_STEPS = 8
 _LONGEST_STEP = 2.0  # in η. From further off, Newton's method diverges on the logistic loss.
 
@@ -75,7 +81,7 @@ _table_space = scratch_space(9 * RUN)
 
 
 @routine
-def _fit_parabolas(link: Array, count: int, y: Any, table: Any, space: Any) -> None:
+def _fit_parabolas(link: Array, widest: Array, count: int, y: Any, table: Any, space: Any) -> None:
     """Fill the table by Newton's steps towards each row's mode, from the η in ``space``."""
     for _ in range(_MOST_STEPS):
         call_link(link, count, space, y, space)
@@ -109,8 +115,8 @@ def _fit_parabolas(link: Array, count: int, y: Any, table: Any, space: Any) -> N
             store(space, i, LANES, where(unsettled, eta + step, eta))
             moving += where(unsettled, 1.0, 0.0)
             rule = full(0.0)
-            for widest in _WIDEST:
-                rule += where(sd > widest, 1.0, 0.0)
+            for k in range(_NO_RULE):
+                rule += where(sd > widest[k], 1.0, 0.0)
             store(table, _RULE + i, LANES, where(unsettled, _NO_RULE, rule))
         if total(moving) == 0:
             break
@@ -139,7 +145,7 @@ def _place_nodes(
 def _sum_nodes(
     nodes: Array, weights: Array, rows: Any, table: Any, space: Any, out: Array, start: int
 ) -> Any:
-    """Put the results of one vector of rows in ``out``; return their gaps, over those allowed."""
+    """Put the results of one vector of rows in ``out``; return their gaps."""
     power = gather(pointer(table, _POWER), rows, 0)
     value = gather(pointer(table, _VALUE), rows, 0)
     slope = gather(pointer(table, _SLOPE), rows, 0)
@@ -187,7 +193,7 @@ def _sum_nodes(
     gap = len(nodes) * abs(mean_z + sd * mean_rest_slope)
     gap += abs(second * share - mean_z * mean_z - variance_z)
     # With huge counts the loss's rounding alone makes a gap, though it hardly harms the result.
-    return gap / (_MOST_GAP + 1e-15 * len(nodes) * (abs(value) + curvature))
+    return gap - 1e-15 * len(nodes) * (abs(value) + curvature)
 
 
 @routine
@@ -225,26 +231,43 @@ def _apply_rule(
             store(gaps, i, LANES, gap)
 
 
-@routine
+@helper
 def _enqueue(queues: Array, lengths: Array, rule: int, row: int) -> None:
     queues[rule, lengths[rule]] = row
     lengths[rule] += 1
 
 
 @routine
-def _larger_rule(rule: int, gap: float) -> int:
-    """The rule to try after this one left too large a gap. Each gains about a digit."""
-    while rule < _NO_RULE and not gap <= 1:
+def _larger_rule(rule: int, gap: float, allowed: float) -> int:
+    """The rule to try after this one left too large a gap.
+
+    Each gains about a digit on a smooth row. Less is counted on, so that few rows fail twice.
+    """
+    while rule < _NO_RULE and not gap <= allowed:
         rule += 1
-        gap /= 10
+        gap /= 3
     return rule
 
 
 @kernel
 def tilted_terms(
-    link: Array, rules: Array, mean: Array, sd: Array, y: Array, power: Array, out: Array
+    link: Array,
+    rules: Array,
+    mean: Array,
+    sd: Array,
+    y: Array,
+    power: Array,
+    error: float,
+    out: Array,
 ) -> None:
-    """The three rows of `tilted`; then the log integral's own derivatives."""
+    """The three rows of `tilted`; then the log integral's own derivatives.
+
+    ``error`` is what each row's tilted mean may be off in sds, and its variance as a share.
+    """
+    allowed = min(max(error, _LEAST_GAP), _MOST_GAP)
+    widest = np.empty(_NO_RULE)
+    for rule in range(_NO_RULE):
+        widest[rule] = _WIDEST[rule] * math.exp(math.log(allowed / _LEAST_GAP) / _GROWTH[rule])
     space = derivative_space()
     table = _table_space()
     gaps = run_space()
@@ -259,7 +282,7 @@ def tilted_terms(
             store(table, _CAVITY_SD + i, LANES, load(pointer(sd, start), i, count - i))
             store(table, _POWER + i, LANES, load(pointer(power, start), i, count - i))
         ys = rows_from(link, y, start)
-        _fit_parabolas(link, count, ys, table, space)
+        _fit_parabolas(link, widest, count, ys, table, space)
 
         for rule in range(_NO_RULE + 1):
             lengths[rule] = 0
@@ -271,8 +294,8 @@ def tilted_terms(
             waiting = lengths[rule]
             _apply_rule(link, rules[rule], order, rows, waiting, ys, table, space, out, start, gaps)
             for i in range(waiting):
-                if not gaps[i] <= 1:
-                    _enqueue(queues, lengths, _larger_rule(rule, gaps[i]), rows[i])
+                if not gaps[i] <= allowed:
+                    _enqueue(queues, lengths, _larger_rule(rule, gaps[i], allowed), rows[i])
         for i in range(lengths[_NO_RULE]):
             row = start + queues[_NO_RULE, i]
             variance = sd[row] * sd[row]
@@ -281,7 +304,7 @@ def tilted_terms(
             )
 
 
-TILTED = Addressed(tilted_terms, HANDLE, RULES, COLUMN, COLUMN, COLUMN, COLUMN, RESULTS)
+TILTED = Addressed(tilted_terms, HANDLE, RULES, COLUMN, COLUMN, COLUMN, COLUMN, float64, RESULTS)
 
 
 def tilted(
@@ -298,5 +321,5 @@ def tilted(
     """
     out = np.empty((3 + int(link[COUNT]) if by_own else 3, len(mean)))
     sd = frozen(np.sqrt(variance))
-    tilted_terms(link, rules(), frozen(mean), sd, frozen(y.ravel()), frozen(power), out)
+    tilted_terms(link, rules(), frozen(mean), sd, frozen(y.ravel()), frozen(power), 0.0, out)
     return out

@@ -65,17 +65,25 @@ def correction_for(evidence: Evidence, best: Trial) -> Correction | None:
     return lambda trial: _correction(objective.at(trial.x), evidence.solved(trial), blocks)
 
 
-def _log_ratio(family: Pointwise, rows: _Rows, move: Array | float, variance: Array) -> Array:
-    """For each row, log E[likelihood / site], where η less its posterior mean is N(move, variance).
+def _log_ratios(family: Pointwise, rows: _Rows, nodes: Array, sd: Array, variance: Array) -> Array:
+    """For each node and row, log E[likelihood / site], where η less its posterior mean is Gaussian.
 
-    That Gaussian over the site is a cavity times a constant, and the likelihood's mean over a
-    cavity is what EP calls the tilted mass.
+    That Gaussian has the mean node × ``sd``, and this ``variance``. Over the site it is a cavity
+    times a constant, and the likelihood's mean over a cavity is what EP calls the tilted mass.
     """
-    pull = rows.slope + rows.tau * move
-    gap, spread = cavity(variance, rows.tau, pull)
+    gap, cavity_variance = cavity(variance, rows.tau, rows.slope)
     log_det = np.log1p(-np.minimum(rows.tau * variance, 1 - 1e-8))
-    log_constant = (move * (rows.slope + pull) + gap * pull - log_det) / 2
-    return family.tilted(rows.eta + move + gap, spread, rows.y, rows.power)[0] + log_constant
+    # The cavity's mean is linear in the node, and the constant's log is quadratic.
+    rate = sd * (1 + cavity_variance * rows.tau)
+    mean = rows.eta + gap
+    at_zero = (gap * rows.slope - log_det) / 2
+    linear = rate * rows.slope
+    quadratic = rate * rows.tau * sd / 2
+    logs = np.empty((len(nodes), len(mean)))
+    for out, node in zip(logs, nodes.tolist(), strict=True):
+        log_mass = family.tilted(mean + node * rate, cavity_variance, rows.y, rows.power)[0]
+        out[:] = log_mass + at_zero + node * (linear + node * quadratic)
+    return logs
 
 
 def _log_products(objective: Regression, solved: Solved, positions: Array) -> Array:
@@ -107,8 +115,8 @@ def _log_products(objective: Regression, solved: Solved, positions: Array) -> Ar
         rest = np.maximum(variance - shared_sd**2, 0)
         family = likelihood.pointwise
         with np.errstate(all="ignore"):
-            logs = np.array([_log_ratio(family, these, node * shared_sd, rest) for node in _NODES])
-            logs -= _log_ratio(family, these, 0.0, variance)
+            logs = _log_ratios(family, these, _NODES, shared_sd, rest)
+            logs -= _log_ratios(family, these, np.zeros(1), shared_sd, variance)
         block.add_transposed(weighted(np.fmax(logs, -1e3), np.where(power > 0, copies, 0)).T, sums)
 
     work = Pass(add, lambda: np.zeros((rows.d + 1, len(_NODES))), cost=40, extra=50)
