@@ -66,7 +66,10 @@ def unread(record: object, field: str) -> Any:
 
 
 def changed(record: T, **fields: Any) -> T:
-    """`dataclasses.replace`, which would compute every field, for a class that caches nothing."""
-    copy = object.__new__(type(record))
-    copy.__dict__.update(record.__dict__, **fields)
+    """As `dataclasses.replace`, which would compute every field, and takes five times as long."""
+    copy: Any = object.__new__(type(record))
+    given = record.__dict__
+    copy.__dict__.update({name: given[name] for name in copy.__dataclass_fields__}, **fields)
+    if hasattr(copy, "__post_init__"):
+        copy.__post_init__()
     return copy

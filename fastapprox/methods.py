@@ -1,7 +1,6 @@
 """The three methods, and `fit`, which chooses among them."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_count, as_fraction, lazy_rng
 from fastapprox._errors import ConvergenceWarning, FitError, warn
+from fastapprox._later import changed, unread
 from fastapprox._types import Seed
 from fastapprox.density.curve.accuracy import CurveAccuracy
 from fastapprox.density.curve.objective import CurveObjective
@@ -69,7 +69,7 @@ def fit(
     settings = _settings(model, method, covariance, tol, max_iter, start, seed)
     with using_threads(_thread_count(threads)):
         if method != "laplace":
-            run = _run(model, method, replace(settings, mean_field=method == "vi"), progress)
+            run = _run(model, method, changed(settings, mean_field=method == "vi"), progress)
         elif accuracy.asks_for_mode:
             run = _checked_laplace(model, settings, progress)
         else:
@@ -253,13 +253,13 @@ class _Run(NamedTuple):
 
     def warning(self, message: str) -> "_Run":
         """With one more warning."""
-        return self._replace(fit=replace(self.fit, warnings=(*self.fit.warnings, message)))
+        return self._replace(fit=changed(self.fit, warnings=(*self.fit.warnings, message)))
 
 
 def _run(model: Model, method: str, settings: Settings, show: bool | str) -> _Run:
     progress = Progress(show, method)
     try:
-        found = model._fit(method, replace(settings, report=progress))
+        found = model._fit(method, changed(settings, report=progress))
     finally:
         progress.close()
     return _Run(method, found, progress.history)
@@ -311,7 +311,7 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
 
     own = model._objective.centring
     mode = own.seen_from(first.fit.centring or own).from_user(first.fit.mean)
-    settings = replace(settings, start=mode, start_form=None if first.fit.hyper else first.fit.form)
+    settings = changed(settings, start=mode, start_form=None if first.fit.hyper else first.fit.form)
     for method in accuracy.better_methods(first.fit):
         if first.fit.form.name not in model._served.get(method, ()):
             continue
@@ -348,18 +348,18 @@ def _reported(model: Model, run: _Run) -> Posterior:
 
 def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -> Posterior:
     """A fit as users see it; ``history`` has each iteration's distance to the answer."""
-    objective, prior = model._objective, fit.prior or model._prior
+    objective = model._objective
     record = FitRecord(
         distribution=Gaussian._of(fit.mean, fit.form, fit.centring or objective.centring),
         names=model._lazy_names,
         predictor=fit.predictor or model._predictor,
         hyper=fit.hyper,
-        prior=prior,
+        prior=unread(fit, "prior") or model._prior,
         classes=model._classes,
         n_obs=model._n_obs,
         method=method,
         covariance=fit.form.name,
-        log_evidence=float(fit.log_evidence) if objective.proper else math.nan,
+        log_evidence=unread(fit, "log_evidence") if objective.proper else math.nan,
         log_evidence_se=float(fit.log_evidence_se) if objective.proper else math.nan,
         converged=bool(fit.converged),
         n_iter=len(history),

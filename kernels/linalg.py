@@ -37,6 +37,14 @@ def cholesky(matrix: Array) -> Array:
     return factor
 
 
+def inverse(matrix: Array) -> Array:
+    """As `np.linalg.inv`, for the same reason."""
+    *_, solution, failed = lapack.dgesv(matrix, np.identity(len(matrix)))
+    if failed:
+        raise np.linalg.LinAlgError("the matrix is singular")
+    return np.ascontiguousarray(solution)
+
+
 def _invert_tile(matrix: Array, keep: Array | None) -> Array:
     # LAPACK sees the transpose, so its upper triangle is our lower one.
     factor, failed = lapack.dpotrf(matrix.T, lower=0, overwrite_a=1, clean=1)

@@ -35,6 +35,29 @@ def dot(x: Array, y: Array) -> float:
 
 
 @routine
+def dots(x: Array, rows: Array, out: Array) -> None:
+    """Write the inner product with each row in ``out``. Four at a time share the loads of ``x``."""
+    n = len(x)
+    body = n - n % LANES
+    grouped = len(rows) - len(rows) % 4
+    for row in range(0, grouped, 4):
+        start = pointer(rows, row * n)
+        first = second = third = fourth = full(0.0)
+        for i in range(0, body, LANES):
+            shared = load(pointer(x, 0), i, LANES)
+            first += shared * load(start, i, LANES)
+            second += shared * load(start, n + i, LANES)
+            third += shared * load(start, 2 * n + i, LANES)
+            fourth += shared * load(start, 3 * n + i, LANES)
+        for k, sums in enumerate((first, second, third, fourth)):
+            out[row + k] = sum_of_lanes(sums)
+            for i in range(body, n):
+                out[row + k] += x[i] * rows[row + k, i]
+    for row in range(grouped, len(rows)):
+        out[row] = dot(x, rows[row])
+
+
+@routine
 def total(x: Array) -> float:
     """The sum."""
     sums = full(0.0)
@@ -70,17 +93,21 @@ def add_product(out: Array, factor: float, x: Array, y: Array) -> None:
 
 @routine_or(lambda x, factor, y: x + factor * y)
 def plus(x: Array, factor: float, y: Array) -> Array:
-    """A new vector, ``x`` + ``factor`` × ``y``."""
-    out = x.copy()
-    add_multiple(out, factor, y)
+    """A new vector, ``x`` + ``factor`` × ``y``. In a kernel, ``y`` may end early."""
+    out = np.empty(len(x))
+    for i in range(len(y)):
+        out[i] = x[i] + factor * y[i]
+    for i in range(len(y), len(x)):
+        out[i] = x[i]
     return out
 
 
 @routine_or(np.multiply)
 def product(x: Array, y: Array) -> Array:
     """A new vector, ``x`` × ``y`` entry by entry."""
-    out = np.zeros(len(x))
-    add_product(out, 1.0, x, y)
+    out = np.empty(len(x))
+    for i in range(len(x)):
+        out[i] = x[i] * y[i]
     return out
 
 

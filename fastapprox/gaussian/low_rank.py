@@ -12,6 +12,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import triangular_solve
 from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.gaussian.split import Split
+from fastapprox.kernels.linalg import cholesky, eigh
 
 _NEGLIGIBLE = 1e-6  # a relative change in a variance
 
@@ -83,6 +84,11 @@ class LowRank(Form):
         """The diagonal of Σ."""
         return self.base.variances() + self.directions**2 @ self.change
 
+    def variances_along(self, direction: Array) -> Array:
+        """The variance of each linear predictor at the row ``direction``."""
+        along = direction @ self.directions.reshape(-1, len(direction), len(self.change))
+        return self.base.variances_along(direction) + along**2 @ self.change
+
     def summed_variances(self, predictors: int) -> Array:
         """The variance of each coefficient's sum over the linear predictors."""
         sums = self.directions.reshape(predictors, -1, len(self.change)).sum(0)
@@ -137,14 +143,17 @@ def updated(form: Form, W: Array, middle: Array) -> Form:
     """The form of Σ + W middle Wᵀ, which must be positive definite."""
     if not W.size:
         return form
-    products = W.T @ form.times(W)
-    sizes, axes = np.linalg.eigh(products)
-    used = sizes > 1e-12 * sizes.max()
-    root = axes[:, used] * np.sqrt(sizes[used])
-    change, turn = np.linalg.eigh(root.T @ middle @ root)
-    kept = np.abs(change) > _NEGLIGIBLE
-    directions = W @ (root / sizes[used] @ turn[:, kept])
-    return LowRank(form, directions, change[kept]) if kept.any() else form
+    sizes, axes = eigh(W.T @ form.times(W))
+    first_used = sizes.searchsorted(1e-12 * sizes[-1], "right")
+    sizes = sizes[first_used:]
+    if not len(sizes):
+        return form
+    root = axes[:, first_used:] * np.sqrt(sizes)
+    change, turn = eigh(root.T @ middle @ root)
+    kept = (abs(change) > _NEGLIGIBLE).nonzero()[0]
+    if not len(kept):
+        return form
+    return LowRank(form, W @ (root / sizes @ turn.take(kept, 1)), change[kept])
 
 
 def with_precision(form: Form, N: Array, weights: Array) -> Form:
@@ -162,7 +171,7 @@ def with_precision(form: Form, N: Array, weights: Array) -> Form:
 def principal_moves(form: Form, positions: Array) -> Array:
     """Columns that move these coefficients by one sd each, with the others following."""
     columns = form.solve(units(form.dim, positions))
-    root = np.linalg.cholesky(columns[positions])
+    root = cholesky(columns[positions])
     return triangular_solve(root, True, columns.T).T
 
 
@@ -171,11 +180,14 @@ def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array
 
     Before that is added, the other coefficients follow these as they did.
     """
+    if not (len(positions) or spread.size):
+        return form
     middle = np.eye(len(positions) + spread.shape[1])
     if not len(positions):
         return updated(form, spread, middle)
     moves = principal_moves(form, positions)
-    whiten = np.linalg.inv(moves[positions])
+    root = moves[positions]
+    whitened = triangular_solve(root, True, triangular_solve(root, True, covariance).T)
     own = slice(len(positions))
-    middle[own, own] = whiten @ covariance @ whiten.T - middle[own, own]
-    return updated(form, np.hstack([moves, spread]), middle)
+    middle[own, own] = whitened - middle[own, own]
+    return updated(form, np.concatenate([moves, spread], 1), middle)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fastapprox._arguments import as_flag
+from fastapprox._later import Later
 from fastapprox._types import PerRow
 from fastapprox.design.inputs import Design, read_table, read_training
 from fastapprox.design.rows import Rows
@@ -206,7 +207,7 @@ class Construction(Model):
             arguments=arguments.updated(given),
             uninformed=_uninformed(stated.slopes, design, data.weight, columns, intercept),
         )
-        prior = None
+        prior: GaussianPrior | Later[GaussianPrior] = Later(terms.at, terms.start)
         if is_gaussian:
             prior = self._updated(stated.slopes, self._named(names), centring, columns)
         if family.predictors > 1:

@@ -3,7 +3,10 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from fastapprox._errors import FitError
+from fastapprox._later import changed
 from fastapprox.glm.compiled.route import fit_compiled
 from fastapprox.glm.diagnosing.doubts import doubts_about
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
@@ -87,15 +90,18 @@ def _fit_by_passes(given: Regression, name: str, settings: Settings) -> Fit:
         fit = fit_around(evidence, *find_peak(evidence))
     else:
         fit = solve(method, objective, solver, settings, None).fit
-    return replace(fit, form=fit.form.owned(), centring=fit.centring or objective.centring)
+    return changed(fit, form=fit.form.owned(), centring=fit.centring or objective.centring)
 
 
 def _refuse_exact_fit(objective: Regression, fit: Fit) -> None:
     """Raise, if the noise vanished in a family that has no posterior without it."""
     noise = objective.likelihood.dispersion
-    if noise and noise.essential:
-        saturated = noise.prior is None and objective.prior.flat.sum() >= objective.rows.n
-        if saturated or noise.unconstrained(fit.hyper.mode[-1]) < noise.low + 1:
+    if noise and noise.essential and fit.conditional:
+        saturated = (
+            noise.prior is None
+            and np.count_nonzero(objective.leading_prior.flat) >= objective.rows.n
+        )
+        if saturated or fit.conditional.values[-1] < noise.low + 1:
             raise FitError(noise.vanishing.format(noise.name))
 
 
@@ -113,7 +119,7 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     centring = fit.centring or objective.centring
     notes = overdispersion(objective, fit.mean, centring) if fit.converged else ()
     doubts = tuple(doubts_about(objective, name, settings, fit))
-    error = math.hypot(fit.log_evidence_se, objective.prior.precision.log_det_se / 2)
-    return replace(
+    error = math.hypot(fit.log_evidence_se, objective.leading_prior.precision.log_det_se / 2)
+    return changed(
         fit, centring=centring, log_evidence_se=error, notes=fit.notes + notes, warnings=doubts
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
+from fastapprox._later import Later, unread
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.contradiction import refuse_stale_weights
@@ -23,7 +24,7 @@ from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import First
 from fastapprox.priors.hyper import Hyper
 
 
@@ -43,14 +44,14 @@ class Fitter:
     objective : Regression
         Under the prior as far as it is settled.
     prior : object
-        That prior as a result shows it.
+        That prior as a result shows it, or a `Later` for it.
     first : FirstPrior, Gaussian or None
         The prior with which an earlier model began the chain of updates.
     earlier : Hyper
         What the chain has learned besides the coefficients.
     """
 
-    first: FirstPrior | Gaussian | None = None
+    first: First = None
     earlier = Hyper()
 
     def __init__(self, objective: Regression, prior: object) -> None:
@@ -79,7 +80,7 @@ class Fitter:
         """The predictor and hyperparameters of chains that started from ``q``."""
         return predictor, drawn if self.objective.hyperparameters else self.earlier
 
-    def first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+    def first_prior(self, fit: Fit) -> First | Later[First]:
         """The prior to which forgetting takes this fit."""
         return self.first
 
@@ -87,8 +88,8 @@ class Fitter:
 class FirstFit(Fitter):
     """Under a stated prior, or under the default one, which may have to widen."""
 
-    def __init__(self, objective: Regression, prior: object, link: Link) -> None:
-        super().__init__(objective, prior)
+    def __init__(self, objective: Regression, link: Link) -> None:
+        super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
         self._room = Room.of(objective, link.stated.default_intercept)
 
@@ -113,11 +114,11 @@ class FirstFit(Fitter):
             self._room = None
         return self.objective
 
-    def first_prior(self, fit: Fit) -> FirstPrior | None:
+    def first_prior(self, fit: Fit) -> First | Later[First]:
         """The model's own, with the sds that the fit learned."""
         is_default = self._stated.slopes is None and self._stated.intercept is None
         groups = cast(RegressionPredictor, fit.predictor).groups
-        return as_first(self.objective, fit.prior, groups, is_default)
+        return as_first(self.objective, unread(fit, "prior"), groups, is_default)
 
 
 class PlainUpdate(Fitter):
@@ -163,7 +164,7 @@ class PooledUpdate(PlainUpdate):
         """All the rows, under the first prior."""
         return self._pooling.whole
 
-    def first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+    def first_prior(self, fit: Fit) -> First | Later[First]:
         """In the unit of all the rows, if the fit pooled them."""
         if cast(RegressionPredictor, fit.predictor).moments:
             return self._pooling.first_prior

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fastapprox._arguments import lazy_rng
+from fastapprox._cached import cached
+from fastapprox._later import Later, changed, unread, value_of
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
-from fastapprox.glm.building.groups import new_levels
+from fastapprox.glm.building.groups import NewLevel, new_levels
 from fastapprox.glm.building.prior import as_used, with_spikes
 from fastapprox.glm.building.relearning import given_sds
 from fastapprox.glm.construction import Construction
@@ -24,10 +26,11 @@ from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.default_scale import is_default_alone
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import First
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Normal
+from fastapprox.tabular.groups import GroupTerm
 
 ALL_FORMS = ("full", "diagonal", "implicit")
 
@@ -49,12 +52,10 @@ class RegressionModel(Construction):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._n_obs:,} rows, dim={self.dim:,})"
 
-    @cached_property
+    @cached
     def _fitter(self) -> Fitter:
         if self._update is None:
-            return FirstFit(
-                self._objective, as_used(self._objective.prior, self._objective.width), self._link
-            )
+            return FirstFit(self._objective, self._link)
         with_dispersion = partial(self._with_dispersion, prior=None, vectors={})
         return fitter_of_update(self._objective, self._update, with_dispersion)
 
@@ -67,21 +68,23 @@ class RegressionModel(Construction):
         fit, objective, predictor = self._fitter.fit(method, settings, self._predictor)
         self._settle_prior()
         fit = self._link.finished(objective, fit)
-        if predictor.groups and isinstance(prior := fit.prior or self._prior, Normal):
-            predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, fit.hyper))
-        if given := given_sds(objective, fit):
-            predictor = replace(predictor, given_sds=given)
+        prior = Later(_learned_or, unread(fit, "prior"), self._prior)
+        learned: dict[str, Any] = {}
+        if groups := predictor.groups:
+            learned["unseen"] = Later(_unseen, groups, prior, fit.hyper, predictor.unseen)
+            learned["given_sds"] = given_sds(objective, fit) or predictor.given_sds
         if spiked := self._objective.terms.spiked:
-            fit = replace(
-                fit, prior=with_spikes(fit.prior or self._prior, spiked, predictor.leading)
-            )
+            prior = Later(with_spikes, prior, spiked, predictor.leading)
         if freedom := _residual_freedom(self._objective):
+            learned["freedom"] = freedom
             # With group effects, a coefficient's degrees of freedom are not the residuals'.
-            student = None if self._objective.levels else Student(freedom)
-            predictor = replace(predictor, freedom=freedom, student=student)
-        return replace(fit, predictor=predictor, hyper=self._fitter.earlier._updated(fit.hyper))
+            learned["student"] = None if self._objective.levels else Student(freedom)
+        if learned:
+            predictor = changed(predictor, **learned)
+        hyper = self._fitter.earlier._updated(fit.hyper)
+        return changed(fit, prior=prior, predictor=predictor, hyper=hyper)
 
-    def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+    def _first_prior(self, fit: Fit) -> First | Later[First]:
         return self._fitter.first_prior(fit)
 
     @property
@@ -109,13 +112,13 @@ class RegressionModel(Construction):
         self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator
     ) -> tuple[Predictor, Hyper, object]:
         objective = self._objective
-        prior = self._prior
+        prior = value_of(self._prior)
         predictor, hyper = self._fitter.after_sampling(q, hyper, self._predictor)
         if objective.terms.hyperparameters and hyper:
             values = objective.central_values(hyper)
             prior = as_used(objective.prior_at(values), predictor.width) or prior
-        if predictor.groups and isinstance(prior, Normal):
-            predictor = replace(predictor, unseen=new_levels(predictor.groups, prior, hyper))
+        if groups := predictor.groups:
+            predictor = replace(predictor, unseen=_unseen(groups, prior, hyper, predictor.unseen))
         return predictor, hyper, prior
 
     def _fixed_objective(self) -> Objective:
@@ -135,7 +138,7 @@ class RegressionModel(Construction):
         self._settle_prior()
         return self._objective
 
-    @cached_property
+    @cached
     def _at_learned_scale(self) -> Regression:
         """With the default prior's scale as `laplace` learns it, so that its mean is the mode."""
         with using_threads():
@@ -172,6 +175,17 @@ class RegressionModel(Construction):
         return fixed
 
 
+def _learned_or(learned: object, stated: object) -> object:
+    return learned or stated
+
+
+def _unseen(
+    groups: Sequence[GroupTerm], prior: object, hyper: Hyper, carried: tuple[NewLevel, ...]
+) -> tuple[NewLevel, ...]:
+    """The prior of new levels, which an update under a Gaussian has carried along."""
+    return new_levels(groups, prior, hyper) if isinstance(prior, Normal) else carried
+
+
 def _residual_freedom(objective: Regression) -> float | None:
     """The degrees of freedom of a noise sd with a flat prior, at whose estimate a fit holds."""
     likelihood = objective.likelihood
@@ -180,4 +194,4 @@ def _residual_freedom(objective: Regression) -> float | None:
         return None
     weight = likelihood.frequencies
     count = objective.rows.n if weight is None else objective.rows.sum(np.sum, weight)
-    return max(float(count - len(objective.fixed_effects)), 1.0)
+    return max(float(count - (objective.dim - objective.levels)), 1.0)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastapprox._cached import cached
+from fastapprox._later import Later, on_use, unread, value_of
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.curvature import Curvature, Gram
@@ -24,12 +25,12 @@ from fastapprox.priors.dispersion import Dispersion, integrable
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Hyperparameter, central_values, table_of
 from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.priors.terms import PriorTerm
 
 
-def natural_values(terms: Prior, dispersion: Dispersion | None, values: Array) -> Array:
-    """`Regression.natural`, for a caller that must not keep the rows."""
+def _natural(terms: tuple[PriorTerm, ...], dispersion: Dispersion | None, values: Array) -> Array:
     last = [dispersion.natural(values[..., -1:])] if dispersion else []
-    return np.concatenate([terms.natural(values), *last], -1)
+    return np.concatenate([Prior(terms).natural(values), *last], -1)
 
 
 @dataclass(frozen=True)
@@ -41,21 +42,6 @@ class Iterate(Point):
     sums: Any
 
 
-class _PriorOnUse:
-    """The field `Regression.prior`. Given as None, it is made from the terms when first read."""
-
-    def __get__(self, objective: "Regression | None", owner: type) -> GaussianPrior:
-        if objective is None:
-            raise AttributeError("prior")  # which tells `dataclass` that there is no default
-        fields = vars(objective)
-        if fields["prior"] is None:
-            fields["prior"] = objective.terms.at(objective.terms.start)
-        return fields["prior"]
-
-    def __set__(self, objective: "Regression", prior: GaussianPrior | None) -> None:
-        vars(objective)["prior"] = prior
-
-
 @dataclass(frozen=True, eq=False)
 class Regression(Objective):
     """An objective whose Hessian is the prior's precision plus Zᵀ W Z.
@@ -64,7 +50,7 @@ class Regression(Objective):
     ----------
     likelihood : Likelihood
     prior : GaussianPrior
-        At the present values of any hyperparameters. None stands for their starts.
+        At the present values of any hyperparameters.
     extent : ndarray of shape (dim,)
         The largest value in each coefficient's column of Z.
     names : sequence of str
@@ -81,7 +67,7 @@ class Regression(Objective):
     """
 
     likelihood: Likelihood
-    prior: _PriorOnUse = _PriorOnUse()
+    prior: on_use[GaussianPrior] = on_use()
     extent: Array
     names: Sequence[str]
     centring: Centring
@@ -104,7 +90,17 @@ class Regression(Objective):
     @cached
     def proper(self) -> bool:  # type: ignore[override]
         """Whether no coefficient has a flat prior."""
-        return not np.count_nonzero(self.prior.flat)
+        return not np.count_nonzero(self.leading_prior.flat)
+
+    @cached
+    def leading_prior(self) -> GaussianPrior:
+        """``prior``; or if that is yet to be made, only its part before the group effects."""
+        prior = unread(self, "prior")
+        if isinstance(prior, Later) and self.levels and self.predictors == 1:
+            fixed = Prior(tuple(term for term in self.terms.terms if not term.is_group_term))
+            if sum(len(term.positions) for term in fixed.terms) == self.dim - self.levels > 0:
+                return fixed.at(fixed.start)
+        return value_of(prior)
 
     @property
     def width(self) -> int:
@@ -127,10 +123,12 @@ class Regression(Objective):
 
         return losses
 
-    @cached_property
+    @cached
     def flat_slopes(self) -> bool:
         """Whether any coefficient but the intercepts has a flat prior."""
-        return bool(np.count_nonzero(self.prior.flat) > self.predictors * self.rows.intercept)
+        return bool(
+            np.count_nonzero(self.leading_prior.flat) > self.predictors * self.rows.intercept
+        )
 
     @property
     def fixed_effects(self) -> Array:
@@ -138,7 +136,7 @@ class Regression(Objective):
         p = self.rows.p
         return (np.arange(p - self.levels)[:, None] + np.arange(0, self.dim, p)).ravel()
 
-    @property
+    @cached
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:
         """What a fit is to learn besides the coefficients: the prior's, then any dispersion."""
         dispersion = self.likelihood.dispersion
@@ -159,9 +157,10 @@ class Regression(Objective):
         """The prior alone, given the hyperparameters."""
         return self.terms.at(values) if self.terms.hyperparameters else self.prior
 
-    def natural(self, values: Array) -> Array:
-        """Hyperparameters (last axis) on the scale that users see."""
-        return natural_values(self.terms, self.likelihood.dispersion, values)
+    @property
+    def natural(self) -> Callable[[Array], Array]:
+        """From hyperparameters (last axis) to the scale that users see. It keeps no rows alive."""
+        return partial(_natural, self.terms.terms, self.likelihood.dispersion)
 
     def unconstrained(self, natural: Array) -> Array:
         """The inverse of `natural`."""
@@ -177,7 +176,7 @@ class Regression(Objective):
         """One set of unconstrained values to stand for a posterior of them."""
         return central_values(table_of(self.hyperparameters), self.unconstrained_draws(hyper))
 
-    @cached_property
+    @cached
     def constant(self) -> float:
         """What `evaluate` leaves out of the loss, so that it does not swamp small changes."""
         return self.likelihood.constant + self.prior.constant
@@ -202,8 +201,10 @@ class Regression(Objective):
 
     def start(self) -> Array:
         """The prior's mean; but only an earlier posterior knows better intercepts than the data."""
-        theta = self.prior.mean.copy()
-        return theta if self.prior.sd is None else self._with_intercepts(theta)
+        prior = self.leading_prior
+        theta = np.zeros(self.dim)
+        theta[: len(prior.mean)] = prior.mean
+        return theta if prior.sd is None else self._with_intercepts(theta)
 
     def terms_at(self, theta: Array, keep_tau: bool, gram: Gram | None) -> tuple[Any, ...]:
         """The fields of an `Iterate` after its position, from one pass over the rows."""

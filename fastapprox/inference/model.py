@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_vector, check_square_size, listing
+from fastapprox._later import Later, on_use, value_of
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.diagonal import Diagonal
@@ -24,7 +25,7 @@ from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
 from fastapprox.kernels.pairs import Pairs
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import First, FirstPrior
 from fastapprox.priors.hyper import Hyper
 
 _NO_HYPER = Hyper()
@@ -219,11 +220,11 @@ class Fit:
 
     mean: Array
     form: Form
-    log_evidence: float
+    log_evidence: on_use[float] = on_use()
     converged: bool
     log_evidence_se: float = 0.0
     notes: tuple[str, ...] = ()
-    prior: object = None
+    prior: on_use[object] = on_use(None)
     predictor: Predictor | None = None
     centring: Centring | None = None
     hyper: Hyper = _NO_HYPER
@@ -269,7 +270,7 @@ class Model(ABC):
     def _fit(self, method: str, settings: Settings) -> Fit:
         """Apply one of the methods that it serves."""
 
-    def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
+    def _first_prior(self, fit: Fit) -> First | Later[First]:
         """The prior that began the chain of updates which ends in this fit."""
         return self._first
 
@@ -295,7 +296,7 @@ class Model(ABC):
     ) -> tuple[Predictor, Hyper, object]:
         """The predictor, hyperparameters and prior that go with draws started from ``q``."""
         hyper = self._objective.hyper_given(draws._points.T, rng) or hyper
-        return self._predictor, hyper, getattr(q, "prior", self._prior)
+        return self._predictor, hyper, getattr(q, "prior", value_of(self._prior))
 
     def _point(self, w: ArrayLike, name: str = "w") -> Array:
         return self._objective.centring.from_user(as_vector(w, name, self.dim))

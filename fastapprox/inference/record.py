@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
+from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.gaussian.distribution import Distribution
-from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.pending import LostRows, Pending, PendingRows
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import First
 from fastapprox.priors.hyper import Hyper
 
 
@@ -44,19 +44,19 @@ class FitRecord:
     names: Sequence[str]
     predictor: Predictor
     hyper: Hyper
-    prior: Any
+    prior: on_use[Any] = on_use()
     classes: Array | None
     n_obs: int | None
     method: str
     covariance: str
-    log_evidence: float
+    log_evidence: on_use[float] = on_use()
     log_evidence_se: float
     converged: bool
     n_iter: int
     history: Array
     notes: tuple[str, ...]
     inclusion: Array | None = None
-    first_prior: FirstPrior | Gaussian | None = None
+    first_prior: on_use[First] = on_use(None)
     kept: float = 1.0
     pending: Pending = None
 

@@ -56,3 +56,7 @@ def first_of(prior: Any) -> FirstPrior | Gaussian | None:
     if hasattr(prior, "_record"):
         return prior._record.first_prior
     return Gaussian._of(prior._theta, prior._form, prior._centring)
+
+
+# What a result keeps as the prior with which its chain of updates began.
+First = FirstPrior | Gaussian | None

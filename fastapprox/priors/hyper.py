@@ -1,11 +1,13 @@
 """The posterior of a model's hyperparameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastapprox._cached import cached
+from fastapprox._later import Later, value_of
 from fastapprox._layout import Layout, estimate_cells
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.draws import Draws
@@ -31,7 +33,7 @@ class Hyper:
     mode : array_like of shape (k,)
     draws : array_like of shape (N, k)
         Equally weighted. A single one stands for values that were held at their mode.
-    confidence : array_like of shape (M, k), or a function that gives one, optional
+    confidence : array_like of shape (M, k), optional
         Draws whose quantiles are the intervals, where those of ``draws`` are not.
     notes : sequence of str
         On those that ended on a limit.
@@ -45,29 +47,39 @@ class Hyper:
     def __init__(
         self,
         names: Sequence[str] = (),
-        mode: ArrayLike = (),
-        draws: ArrayLike = ((),),
-        confidence: Callable[[], Array] | Array | None = None,
+        mode: ArrayLike | Later[Array] = (),
+        draws: ArrayLike | Later[Array] = ((),),
+        confidence: Array | Later[Array | None] | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        self._names, self._mode = tuple(names), np.array(mode, np.float64)
-        self._draws = Draws(np.array(draws, np.float64).T)
-        self._given_confidence = confidence
+        self._names = tuple(names)
+        self._given = mode, draws, confidence
         self._notes = tuple(notes)
 
-    @property
+    @cached
+    def _mode(self) -> Array:
+        return np.array(value_of(self._given[0]), np.float64)
+
+    @cached
+    def _draws(self) -> Draws:
+        return Draws(np.array(value_of(self._given[1]), np.float64).T)
+
+    @cached
     def _confidence(self) -> Array | None:
-        """Those draws, which are made on first need."""
-        if callable(self._given_confidence):
-            self._given_confidence = self._given_confidence()
-        return self._given_confidence
+        return value_of(self._given[2])
 
     @property
     def _for_intervals(self) -> Draws:
         return self._draws if self._confidence is None else Draws(self._confidence.T)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_given_confidence": self._confidence}
+    def __reduce__(self) -> tuple[object, ...]:
+        return Hyper, (
+            self._names,
+            self._mode,
+            self._draws._points.T,
+            self._confidence,
+            self._notes,
+        )
 
     def __len__(self) -> int:
         return len(self._names)
@@ -87,7 +99,7 @@ class Hyper:
         mode = np.append(self._mode[kept], later._mode)
         draws = _side_by_side(self._draws._points[kept], later._draws._points)
         confidence = None
-        if not (self._given_confidence is None and later._given_confidence is None):
+        if not (self._confidence is None and later._confidence is None):
             confidence = _side_by_side(
                 self._for_intervals._points[kept], later._for_intervals._points
             )
@@ -99,7 +111,7 @@ class Hyper:
         draws = np.tile(self._mode, (points.shape[1], 1))
         draws[:, at] = points.T
         confidence = None
-        if self._given_confidence is not None and len(at) < len(self):
+        if self._confidence is not None and len(at) < len(self):
             # Quantiles stand for the draws, whose number differs from that of the others'.
             confidence = self._for_intervals._points.T.copy()
             shares = (np.arange(len(confidence)) + 0.5) / len(confidence)
@@ -116,7 +128,7 @@ class Hyper:
         if self.sd.all():
             return []
         held = "A hyperparameter with an sd of 0 was held at its mode."
-        if self._given_confidence is None:
+        if self._confidence is None:
             return [held]
         return [f"{held} If its prior is flat, its interval is a confidence interval."]
 

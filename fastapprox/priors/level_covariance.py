@@ -1,12 +1,14 @@
 """The covariance of one level's effects, as a function of unconstrained values."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.kernels.hyper.covariance import LKJ, LOG_CHOLESKY, fill_factors
+from fastapprox.kernels.linalg import inverse
 
 
 @cache
@@ -53,10 +55,10 @@ class LevelCovariance:
         """Q."""
         return len(self.basis)
 
-    @cached_property
+    @cached
     def inverse_basis(self) -> Array:
         """B⁻¹."""
-        return 1 / self.basis if self.effects == 1 else np.linalg.inv(self.basis)
+        return 1 / self.basis if self.effects == 1 else inverse(self.basis)
 
     def _factors(self, values: Array, with_derivatives: bool) -> tuple[Array, Array]:
         *shape, count = values.shape

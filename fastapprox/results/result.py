@@ -25,13 +25,11 @@ from fastapprox.saving import write_record
 _PUBLIC = (
     "method",
     "covariance",
-    "log_evidence",
     "log_evidence_se",
     "converged",
     "n_iter",
     "n_obs",
     "classes",
-    "prior",
     "hyper",
 )
 
@@ -41,13 +39,11 @@ class Result(Forecaster):
 
     method: str
     covariance: str
-    log_evidence: float
     log_evidence_se: float
     converged: bool
     n_iter: int
     n_obs: int | None
     classes: Array | None
-    prior: Any
     hyper: Hyper
     _names: Sequence[str]
 
@@ -78,6 +74,16 @@ class Result(Forecaster):
     def names(self) -> list[str]:
         """The coefficients' names."""
         return list(self._record.spelled)
+
+    @property
+    def prior(self) -> Any:
+        """The prior as it was used, which a model takes back."""
+        return self._record.prior
+
+    @property
+    def log_evidence(self) -> float:
+        """The method's estimate of the log marginal likelihood; NaN under a flat prior."""
+        return float(self._record.log_evidence)
 
     @cached_property
     def sd(self) -> Array:

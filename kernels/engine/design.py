@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.vectors import add_multiple, dot
 
@@ -25,15 +24,12 @@ class Design(NamedTuple):
     Attributes
     ----------
     values : ndarray of shape (slots, n)
-    places : ndarray of shape (slots, n)
-        In a slot of the leading factor, the effect. In the others, ``effects`` plus the position
-        in the core.
+    places : ndarray of shape (slots of other factors, n)
+        For each slot of the other factors, each row's position in the core.
     levels : ndarray of shape (n,)
         Each row's level of the leading factor.
     level_count, effects : int
         Of the leading factor; both are 0 if there is none.
-    first_dense : int
-        The first slot of a dense column.
     core : int
         Coefficients in the core.
     y, weights, offset, frequencies : ndarray
@@ -45,7 +41,6 @@ class Design(NamedTuple):
     levels: Array
     level_count: int
     effects: int
-    first_dense: int
     core: int
     y: Array
     weights: Array
@@ -70,43 +65,57 @@ class Prior(NamedTuple):
 
 
 @routine
+def add_gathered(out: Array, factor: float, values: Array, table: Array, indices: Array) -> None:
+    """Add ``factor`` × ``values`` × ``table[indices]`` to ``out``."""
+    for i in range(len(indices)):
+        out[i] += factor * values[i] * table[indices[i]]
+
+
+@routine
+def add_scattered(table: Array, indices: Array, x: Array, y: Array) -> None:
+    """Add each ``x`` × ``y`` to the entry of ``table`` at its index."""
+    # Rows often come sorted, and each sum would then wait for the last. Far ones take turns.
+    quarter = len(indices) // 4
+    for first in range(quarter):
+        for turn in range(4):
+            i = np.uint64(first + turn * quarter)
+            table[indices[i]] += x[i] * y[i]
+    for i in range(4 * quarter, len(indices)):
+        table[indices[i]] += x[i] * y[i]
+
+
+@routine
 def linear_predictors(design: Design, w: Array) -> Array:
     """Z w."""
-    slots, n = design.values.shape
+    values = design.values
+    slots, n = values.shape
+    q = design.effects
     eta = np.zeros(n)
-    core = w[design.effects * design.level_count - design.effects :]  # indexed by place
     for slot in range(slots):
-        values = design.values[slot]
-        if slot < design.effects:
-            effects = w[slot * design.level_count :]
-            for i in range(n):
-                eta[i] += values[i] * effects[design.levels[i]]
-        elif slot < design.first_dense:
-            places = design.places[slot]
-            for i in range(n):
-                eta[i] += values[i] * core[places[i]]
+        if slot < q:
+            add_gathered(eta, 1.0, values[slot], w[slot * design.level_count :], design.levels)
+        elif slot < q + len(design.places):
+            core = w[q * design.level_count :]
+            add_gathered(eta, 1.0, values[slot], core, design.places[slot - q])
         elif w[slot - slots] != 0:
-            add_multiple(eta, w[slot - slots], values)
+            add_multiple(eta, w[slot - slots], values[slot])
     return eta
 
 
 @routine
 def add_transposed(design: Design, factors: Array, out: Array) -> None:
     """Add Zᵀ ``factors`` to ``out``."""
-    slots, n = design.values.shape
-    core = out[design.effects * design.level_count - design.effects :]
+    values = design.values
+    slots = len(values)
+    q = design.effects
     for slot in range(slots):
-        values = design.values[slot]
-        if slot < design.effects:
-            effects = out[slot * design.level_count :]
-            for i in range(n):
-                effects[design.levels[i]] += values[i] * factors[i]
-        elif slot < design.first_dense:
-            places = design.places[slot]
-            for i in range(n):
-                core[places[i]] += values[i] * factors[i]
+        if slot < q:
+            add_scattered(out[slot * design.level_count :], design.levels, values[slot], factors)
+        elif slot < q + len(design.places):
+            core = out[q * design.level_count :]
+            add_scattered(core, design.places[slot - q], values[slot], factors)
         else:
-            out[slot - slots] += dot(values, factors)
+            out[slot - slots] += dot(values[slot], factors)
 
 
 @routine
@@ -123,21 +132,3 @@ def penalty(design: Design, prior: Prior, w: Array) -> tuple[float, Array]:
     for c in range(design.core):
         gradient[first + c] = dot(prior.core[c], gap[first:])
     return dot(gap, gradient) / 2, gradient
-
-
-@kernel
-def place_sparse(
-    starts: Array,
-    columns: Array,
-    entries: Array,
-    slot_of: Array,
-    index_of: Array,
-    values: Array,
-    indices: Array,
-) -> None:
-    """Put each entry of CSR rows in its column's slot, with its column's index beside it."""
-    for i in range(len(starts) - 1):
-        for entry in range(starts[i], starts[i + 1]):
-            column = columns[entry]
-            values[slot_of[column], i] = entries[entry]
-            indices[slot_of[column], i] = index_of[column]

@@ -10,11 +10,9 @@ from fastapprox.kernels.engine.evidence import (
     Shared,
     fit_by_laplace,
     judged,
-    link_at,
 )
 from fastapprox.kernels.engine.laplace import Plan, Sites, evaluated, find_mode
-from fastapprox.kernels.engine.sweeps import Method, settle
-from fastapprox.kernels.engine.terms import Sums, prior_at, sums_of
+from fastapprox.kernels.engine.terms import Sums, prior_at
 from fastapprox.kernels.hyper import mode, peak
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.scoring import Scoring
@@ -25,13 +23,13 @@ from fastapprox.kernels.runtime.jit import kernel
 @kernel
 def mode_alone(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
-) -> tuple[Sites, int, float]:
-    """`find_mode`, with the curvatures of the mode itself, and minus the log posterior there."""
+) -> tuple[Sites, int, float, Array]:
+    """`find_mode`, with the mode's own curvatures, minus its log posterior, and its precision."""
     rows = boxed(design)
     known = boxed(prior)
     found, steps = find_mode(rows, known, link, boxed(plan), w, tol, lengths)
     loss, sites = evaluated(rows, known, link, found.w)
-    return sites, steps, loss
+    return sites, steps, loss, factor.precision(rows, known, sites.tau, design.core).core
 
 
 @kernel
@@ -56,19 +54,6 @@ def laplace_peak(
 def by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
     """See `fit_by_laplace`."""
     return fit_by_laplace(boxed(part), x, boxed(near), tol)
-
-
-@kernel
-def by_sweeps(
-    given: Part, values: Array, near: Sites, tol: float, method: Method, distances: Array
-) -> Result:
-    """By VI or EP. Sweeps get their distances in ``distances``, and are as many at most."""
-    part = boxed(given)
-    prior, log_constant = prior_at(part.design, part.terms, values)
-    link = link_at(part.link, part.plan.dispersed, values)
-    fitted = settle(part.design, boxed(prior), link, part.plan, method, near, tol, distances)
-    sums = sums_of(part.design, part.terms, values, boxed(fitted), log_constant)
-    return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)
 
 
 @kernel

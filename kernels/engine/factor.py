@@ -19,12 +19,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.engine.design import Design, Prior
+from fastapprox.kernels.engine.design import Design, Prior, add_gathered, add_scattered
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.vectors import (
     add_multiple,
     add_product,
     dot,
+    dots,
     inverse,
     matrix_times,
     product,
@@ -43,7 +44,7 @@ class Blocks(NamedTuple):
     Attributes
     ----------
     panel : ndarray of shape (effects + core, effects, levels)
-        A's blocks, and below them B. Its first axis is indexed by place.
+        A's blocks, and below them B.
     core : ndarray
         C. For a precision, only its lower triangle.
     """
@@ -92,25 +93,44 @@ class Factor(NamedTuple):
 
 
 @routine
+def _add_crossed(design: Design, slot: int, weighted: Array, panel: Array, core: Array) -> None:
+    """The products of a slot of another factor with those up to it."""
+    q = design.effects
+    levels = design.levels
+    places = design.places[slot - q]
+    for b in range(slot + 1):
+        values = design.values[b]
+        if b < q:
+            for i in range(len(places)):
+                panel[np.uint32(q) + places[i], b, levels[i]] += weighted[i] * values[i]
+        else:
+            others = design.places[b - q]
+            for i in range(len(places)):
+                core[places[i], others[i]] += weighted[i] * values[i]
+
+
+@routine
 def precision(design: Design, prior: Prior, tau: Array, size: int) -> Blocks:
     """P over the leading factor and the core's first ``size`` coefficients."""
+    values = design.values
     q = design.effects
+    first_dense = q + len(design.places)
+    to_core = design.core - len(values)  # from a dense slot to its position there
     panel = np.zeros((q + size, q, design.level_count))
     core = np.zeros((size, size))
-    for a in range(len(design.values) - (design.core - size)):
-        weighted = product(tau, design.values[a])
-        places = design.places[a]
-        for b in range(a + 1):
-            values = design.values[b]
-            others = design.places[b]
-            if b < q:
-                for i in range(len(tau)):
-                    panel[places[i], b, design.levels[i]] += weighted[i] * values[i]
-            elif b < design.first_dense:
-                for i in range(len(tau)):
-                    core[places[i] - q, others[i] - q] += weighted[i] * values[i]
-            else:
-                core[places[0] - q, others[0] - q] = dot(weighted, values)
+    for a in range(size - to_core):
+        weighted = product(tau, values[a])
+        if q <= a < first_dense:
+            _add_crossed(design, a, weighted, panel, core)
+            continue
+        row = a if a < q else q + a + to_core
+        for b in range(min(a + 1, q)):
+            add_scattered(panel[row, b], design.levels, weighted, values[b])
+        if a >= first_dense:
+            own = core[a + to_core]
+            for b in range(q, first_dense):
+                add_scattered(own, design.places[b - q], weighted, values[b])
+            dots(weighted, values[first_dense : a + 1], own[first_dense + to_core :])
     for a in range(q):
         for b in range(a + 1):
             for j in range(design.level_count):
@@ -225,27 +245,47 @@ def covariance(factor: Factor) -> Blocks:
 
 
 @routine
-def row_variances(design: Design, covariances: Blocks) -> Array:
-    """zᵀ P⁻¹ z for each row z."""
-    panel, core = covariances
+def _gather_crossed(design: Design, slot: int, panel: Array, core: Array, sums: Array) -> None:
+    """What `row_variances` sums, for a slot of another factor."""
     q = design.effects
-    n = len(design.levels)
-    out = np.zeros(n)
-    sums = np.empty(n)
-    for a in range(len(design.values) - (design.core - len(core))):
-        places = design.places[a]
+    levels = design.levels
+    places = design.places[slot - q]
+    for b in range(slot + 1):
+        values = design.values[b]
+        if b < q:
+            for i in range(len(places)):
+                sums[i] += 2 * panel[np.uint32(q) + places[i], b, levels[i]] * values[i]
+        else:
+            others = design.places[b - q]
+            twice = 1.0 if b == slot else 2.0
+            for i in range(len(places)):
+                sums[i] += twice * core[places[i], others[i]] * values[i]
+
+
+@routine
+def row_variances(design: Design, covariances: Blocks) -> Array:
+    """zᵀ P⁻¹ z for each row z: each slot's entry times its sum with the slots up to it."""
+    panel = covariances.panel
+    core = covariances.core
+    values = design.values
+    q = design.effects
+    first_dense = q + len(design.places)
+    to_core = design.core - len(values)
+    out = np.zeros(len(design.levels))
+    sums = np.empty(len(out))
+    for a in range(len(core) - to_core):
         sums.fill(0.0)
-        for b in range(a + 1):
-            values = design.values[b]
-            others = design.places[b]
-            twice = 1.0 if a == b else 2.0
-            if b < q:
-                for i in range(n):
-                    sums[i] += twice * panel[places[i], b, design.levels[i]] * values[i]
-            elif b < design.first_dense:
-                for i in range(n):
-                    sums[i] += twice * core[places[i] - q, others[i] - q] * values[i]
-            else:
-                add_multiple(sums, twice * core[places[0] - q, others[0] - q], values)
-        add_product(out, 1.0, sums, design.values[a])
+        if q <= a < first_dense:
+            _gather_crossed(design, a, panel, core, sums)
+        else:
+            row = a if a < q else q + a + to_core
+            for b in range(min(a + 1, q)):
+                add_gathered(sums, 1.0 if a == b else 2.0, values[b], panel[row, b], design.levels)
+        if a >= first_dense:
+            own = core[a + to_core]
+            for b in range(q, first_dense):
+                add_gathered(sums, 2.0, values[b], own, design.places[b - q])
+            for b in range(first_dense, a + 1):
+                add_multiple(sums, (1.0 if a == b else 2.0) * own[b + to_core], values[b])
+        add_product(out, 1.0, sums, values[a])
     return out

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._later import Later, unread
 from fastapprox.gaussian.block_diagonal import Repeated
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.groups import NewLevel
@@ -19,18 +20,27 @@ from fastapprox.tabular.groups import GroupTerm
 
 def as_first(
     objective: Regression, used: object, groups: Sequence[GroupTerm], is_default: bool
-) -> FirstPrior | None:
+) -> Later[FirstPrior | None] | None:
     """The prior that a model states, where ``used`` has the slopes' sds as a fit learned them."""
-    prior, rows = objective.prior, objective.rows
-    if prior.sd is None or objective.terms.spiked:
+    if objective.terms.spiked:
         return None
-    sd = prior.sd.copy()
-    if isinstance(used, Normal):
-        sd[rows.p - objective.width :] = used.sd
-    levels = tuple(len(term.levels) for term in groups)
-    fixed = tuple(block for block in prior.blocks if block[0][-1] < rows.p - objective.levels)
+    size = objective.rows.p
+    first_slope = size - objective.width
+    first_effect = size - objective.levels
+    centring = objective.centring
     unit = objective.likelihood.unit if is_default else None
-    return FirstPrior(prior.mean[: rows.p], sd, objective.centring, levels, fixed, unit)
+
+    def first(prior: GaussianPrior, used: object) -> FirstPrior | None:
+        if prior.sd is None:
+            return None
+        sd = prior.sd.copy()
+        if isinstance(used, Normal):
+            sd[first_slope:] = used.sd
+        levels = tuple(len(term.levels) for term in groups)
+        fixed = tuple(block for block in prior.blocks if block[0][-1] < first_effect)
+        return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, unit)
+
+    return Later(first, unread(objective, "prior"), used)
 
 
 def with_levels(

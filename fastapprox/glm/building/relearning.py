@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._later import Later
 from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
@@ -59,7 +60,7 @@ class GivenSds:
     values: Array
 
 
-def given_sds(objective: Regression, fit: Fit) -> GivenSds | None:
+def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
     """What an update needs of a fit that learned group sds; None if its form cannot serve."""
     if fit.conditional is None or not any(term.is_group_term for term in objective.terms.terms):
         return None
@@ -71,7 +72,8 @@ def given_sds(objective: Regression, fit: Fit) -> GivenSds | None:
         return None
     names = tuple(each.name for each in objective.hyperparameters)
     distribution = Gaussian._of(mean, form, fit.centring or objective.centring)
-    return GivenSds(distribution, names, objective.natural(values))
+    natural = Later(objective.natural, values)
+    return Later(GivenSds, distribution, names, natural)
 
 
 def levels_at(

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastapprox._errors import FitError
+from fastapprox._later import Later, unread
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.compiled.forms import form_of
-from fastapprox.glm.compiled.layout import Layout, Structure
+from fastapprox.glm.compiled.layout import Layout
 from fastapprox.glm.compiled.plain import swept
+from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence, held_effects
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Warm
@@ -36,9 +38,14 @@ from fastapprox.kernels.hyper.mode import MOST_LOWERINGS
 from fastapprox.kernels.hyper.peak import Peak
 from fastapprox.kernels.linalg import cholesky
 from fastapprox.kernels.runtime.threads import run
+from fastapprox.priors.prior import GaussianPrior
 
 _MOST_IN_ONE_CALL = 16_000  # rows, and iterations: a kernel shows no progress and ignores Ctrl-C
 _NO_RESPONSES = np.empty((2, 0))
+
+
+def _log_constant(prior: GaussianPrior, rest: float) -> float:
+    return len(prior.mean) * LOG_2PI / 2 - prior.constant + rest
 
 
 def _flat_sites(part: Part, w: Array) -> Sites:
@@ -66,7 +73,7 @@ class CompiledEvidence(Evidence):
             objective, method, settings, held_effects(objective) if at_mode else NONE_HELD
         )
         # With nothing else to learn, a flat prior on the dispersion asks for maximum likelihood.
-        joint = at_mode and not objective.terms.hyperparameters and not self.table.density.any()
+        joint = at_mode and not objective.terms.hyperparameters and not self.has_hyperprior
         self.maximises_jointly |= joint
         dispersed = objective.likelihood.dispersion is not None
         plan = Plan(len(self.held), self.restricted, joint, quadratic, dispersed)
@@ -76,7 +83,6 @@ class CompiledEvidence(Evidence):
         assert merged is not None
         levels = objective.levels if len(self.held) else 0
         self._shared = Shared(self.search, merged[0], merged[1], levels)
-        self._constant = math.nan  # what the kernels leave out of the log evidence
         self._latest: tuple[Trial, Solved] | None = None
 
     @property
@@ -89,10 +95,9 @@ class CompiledEvidence(Evidence):
 
     def _note_constant(self, log_constant: float) -> None:
         """From the kernels' for the first guesses, whose prior the objective has in full."""
-        objective = self.objective
-        self._constant = objective.dim * LOG_2PI / 2 - objective.prior.constant - log_constant
-        if not objective.likelihood.dispersion:
-            self._constant -= objective.likelihood.constant
+        likelihood = self.objective.likelihood
+        rest = -log_constant if likelihood.dispersion else -log_constant - likelihood.constant
+        self.constant = Later(_log_constant, unread(self.objective, "prior"), rest)
 
     def peak_in_one_call(self) -> tuple[Peak, Trial]:
         """What `find_peak` gives, from the same search as compiled."""
@@ -106,14 +111,9 @@ class CompiledEvidence(Evidence):
                 self.report(distance)
         self._note_constant(log_constant)
         order = positions.argsort()
-        peak = peak._replace(
-            value=peak.value + self._constant,
-            mean=peak.mean[order],
-            mean_rates=peak.mean_rates.take(order, 1),
-        )
+        peak = Peak(peak.x, peak.mean[order], *peak[2:-1], peak.mean_rates.take(order, 1))
         scoring, covariance, result = top.state
-        state = State(scoring, covariance, [result])
-        return peak, top._replace(value=top.value + self._constant, state=state)
+        return peak, Trial(*top[:-1], State(scoring, covariance, [result]))
 
     def _start(self) -> tuple[Array, list[Sites]]:
         """The joint mode, and each part's sites there."""
@@ -121,7 +121,7 @@ class CompiledEvidence(Evidence):
         positions = self._layout.positions
         start = self.settings.start_or(self.objective.start).copy()
         # What is neither separated nor collinear in one part is not so in all of them.
-        for layout in dict.fromkeys([self._layout, self._whole]):
+        for layout in [self._layout, self._whole][: len(parts)]:
             if mode := _joint_mode(layout.parts[0], self.table.start, start[layout.positions[0]]):
                 start[layout.positions[0]] = mode.w
                 if len(parts) == 1:
@@ -155,7 +155,7 @@ class CompiledEvidence(Evidence):
         value, gradient, leverage, scoring, covariance = entries.judge(self._shared, link, x, sums)
         error = self.value_error(accuracy)
         state = State(scoring, covariance, results)
-        return Trial(x, value + self._constant, error, accuracy, gradient, leverage, state)
+        return Trial(x, value, error, accuracy, gradient, leverage, state)
 
     @staticmethod
     def _succeeded(trial: Trial) -> Trial:
@@ -184,7 +184,7 @@ class CompiledEvidence(Evidence):
         """That of a trial's fit."""
         return self._layout.gathered([result.sites.w for result in trial.state.result])
 
-    def _solved(self, results: Sequence[Result], log_evidence: float) -> Solved:
+    def _solved(self, results: Sequence[Result]) -> Solved:
         layout = self._layout
 
         def blocks_of(k: int) -> Blocks:
@@ -196,23 +196,25 @@ class CompiledEvidence(Evidence):
                 out[rows] = np.column_stack([result.sites.tau, result.sites.slope])
             return out
 
-        panels, cores = zip(*run(blocks_of, range(len(results))), strict=True)
-        blocks = Blocks(np.concatenate(panels, 2), np.sum(cores, 0))
-        form = form_of(blocks, layout.leading, layout.core, self.objective.rows.shift)
+        blocks, *others = run(blocks_of, range(len(results)))
+        if others:
+            panels, cores = zip(blocks, *others, strict=True)
+            blocks = Blocks(np.concatenate(panels, 2), np.sum(cores, 0))
+        form = form_of(blocks, layout.structure, self.objective.rows.shift)
         mean = layout.gathered([result.sites.w for result in results])
         skew = None
         if len(self.held):
             shift = layout.gathered([result.shift for result in results])
             summed = sum(result.sums.summed_variance for result in results)
             skew = LevelSkew(shift, summed / self.objective.rows.n)
-        return Solved(Fit(mean, form, log_evidence, True, level_skew=skew), Warm(None, row_sites))
+        return Solved(Fit(mean, form, math.nan, True, level_skew=skew), Warm(None, row_sites))
 
     def solved(self, trial: Trial) -> Solved:
         """A trial's fit, in the regression's own order of rows and coefficients."""
         if not (self._latest and self._latest[0] is trial):
             self._latest = (
                 trial,
-                self._solved(trial.state.result, trial.value - trial.state.scoring.log_prior),
+                self._solved(trial.state.result),
             )
         return self._latest[1]
 
@@ -234,7 +236,7 @@ class CompiledEvidence(Evidence):
         """Its block for some of the fixed effects, which are the held ones if there are any."""
         if len(self.held):
             return trial.state.held_covariance
-        places = self._layout.core.argsort()[positions]
+        places = self._layout.structure.core.argsort()[positions]
         return trial.state.result[0].factor.core[places[:, None], places]
 
     def held_directions(self, trial: Trial) -> Array:

@@ -7,25 +7,14 @@ from fastapprox.design.pattern import pattern_from
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.sparse import Sparse
+from fastapprox.glm.compiled.structure import Structure
+from fastapprox.kernels.engine.arrangement import as_matrix
 from fastapprox.kernels.engine.factor import Blocks
 
 _MOST_DENSE = 150  # coefficients, up to which a dense factor is the quicker to make and to use
 
 
-def _dense(blocks: Blocks, leading: Array, core: Array, corner: Array) -> Dense:
-    dim = leading.size + len(core)
-    matrix = np.zeros((dim, dim))
-    matrix[core[:, None], core] = corner
-    if q := len(leading):
-        matrix[leading[:, None], leading] = blocks.panel[:q]
-        matrix[leading, core[:, None, None]] = blocks.panel[q:]
-        matrix[core[:, None, None], leading] = blocks.panel[q:]
-    return Dense.from_precision(matrix)
-
-
-def _sparse(
-    blocks: Blocks, leading: Array, core: Array, corner: Array, shift: Array | None
-) -> Sparse:
+def _sparse(blocks: Blocks, leading: Array, core: Array, shift: Array | None) -> Sparse:
     """The leading factor is eliminated, and the whole core is the border."""
     q, levels = leading.shape
     border = np.argsort(core)  # which must begin with the intercept
@@ -38,7 +27,7 @@ def _sparse(
     pattern = pattern_from(len(order), order, leading.size, starts, rows)
 
     across = blocks.panel[q + border].reshape(-1, leading.size)
-    corner = corner[border][:, border]
+    corner = (blocks.core + np.tril(blocks.core, -1).T)[border][:, border]
     if shift is not None:  # the form is held for the columns before that is subtracted
         means = np.concatenate([[0.0], shift])[core[border]]
         across += means[:, None] * across[0]
@@ -50,10 +39,8 @@ def _sparse(
     return Sparse(pattern, values, np.zeros((len(order), 0)), np.zeros(0), shift)
 
 
-def form_of(blocks: Blocks, leading: Array, core: Array, shift: Array | None) -> Form:
-    """The inverse of these blocks. See `Structure` for the positions, and `Rows` for the shift."""
-    corner = blocks.core + blocks.core.T
-    np.fill_diagonal(corner, blocks.core.diagonal())
-    if leading.size + len(core) > max(_MOST_DENSE, 2 * len(core)):
-        return _sparse(blocks, leading, core, corner, shift)
-    return _dense(blocks, leading, core, corner)
+def form_of(blocks: Blocks, structure: Structure, shift: Array | None) -> Form:
+    """The inverse of these blocks. See `Rows` for the shift."""
+    if len(structure.order) > max(_MOST_DENSE, 2 * len(blocks.core)):
+        return _sparse(blocks, structure.leading, structure.core, shift)
+    return Dense.from_precision(as_matrix(*blocks, structure.order))

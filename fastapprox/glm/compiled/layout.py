@@ -1,8 +1,8 @@
-"""A regression as the plain arrays of `kernels.engine`, and the way back to its coefficients."""
+"""A regression as the plain arrays of `kernels.engine`, in parts that share no row and no level."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,167 +10,107 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock
 from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.form import units
+from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.objective import Regression
-from fastapprox.kernels.engine.design import Design, place_sparse
+from fastapprox.kernels.engine.arrangement import fill_slots, triangular_factor
+from fastapprox.kernels.engine.design import Design
 from fastapprox.kernels.engine.evidence import Part
 from fastapprox.kernels.engine.laplace import Plan
-from fastapprox.kernels.engine.terms import LEVELS, Terms
+from fastapprox.kernels.engine.terms import FIRST_POSITION, LEVELS, Terms
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
-from fastapprox.priors.level_covariance import LevelCovariance
-from fastapprox.priors.terms import PriorTerm
 
 _PART_ROWS = 8192  # whose vectors stay in cache for a whole trial
 
 
-@dataclass(frozen=True, eq=False)
-class Learned:
-    """A learned term of the prior.
-
-    Attributes
-    ----------
-    term : PriorTerm
-    covariance : LevelCovariance
-    first_value : int
-        Where its hyperparameters begin.
-    positions : ndarray of shape (effects, levels)
-    """
-
-    term: PriorTerm
-    covariance: LevelCovariance
-    first_value: int
-    positions: Array
-
-
-@dataclass(frozen=True, eq=False)
-class Structure:
-    """How a regression's coefficients divide among the kernels' blocks.
-
-    Attributes
-    ----------
-    factors : list of Learned
-        The group terms, with the largest first.
-    shrunk : list of Learned
-        The learned terms on fixed effects.
-    known : ndarray
-        The positions of the other fixed effects.
-    """
-
-    factors: list[Learned]
-    shrunk: list[Learned]
-    known: Array
-
-    @classmethod
-    def of(cls, objective: Regression) -> "Structure | None":
-        """None unless each group term is learned, and every learned term has levels alike."""
-        fixed = objective.rows.p - objective.levels
-        if not objective.terms.hyperparameters:
-            return None if objective.levels else cls([], [], np.arange(fixed))
-        if objective.prior.sd is None:
-            return None
-        factors, shrunk = list[Learned](), list[Learned]()
-        known = np.ones(fixed, bool)
-        first_value = 0
-        for term in objective.terms.terms:
-            if not term.hyperparameters:
-                continue
-            if not (covariance := term.level_covariance):
-                return None
-            positions = term.positions.reshape(-1, covariance.effects).T
-            learned = Learned(term, covariance, first_value, positions)
-            first_value += len(term.hyperparameters)
-            if term.is_group_term:
-                factors.append(learned)
-            elif term.positions.max() < fixed:
-                shrunk.append(learned)
-                known[term.positions] = False
-        covered = sum(each.positions.size for each in factors) == objective.levels
-        factors.sort(key=lambda each: -each.positions.size)
-        return cls(factors, shrunk, known.nonzero()[0]) if covered else None
-
-    @property
-    def leading(self) -> Array:
-        """The positions of the leading factor's effects, of shape (effects, levels)."""
-        return self.factors[0].positions if self.factors else np.empty((0, 0), np.intp)
-
-    @property
-    def dense(self) -> Array:
-        """The positions of the fixed effects, in the core's order."""
-        return np.concatenate([*(each.positions.ravel() for each in self.shrunk), self.known])
-
-    @property
-    def core(self) -> Array:
-        """The positions of the core's coefficients."""
-        return np.concatenate([*(each.positions.ravel() for each in self.factors[1:]), self.dense])
-
-    @property
-    def sparse_slots(self) -> int:
-        """How many group effects a row has."""
-        return sum(len(each.positions) for each in self.factors)
-
-
-def _slots(rows: LocalRows, structure: Structure, core: Array) -> tuple[Array, Array, Array]:
-    """The fields ``values``, ``places`` and ``levels`` of a `Design`."""
-    effects, level_count = structure.leading.shape
-    dense = structure.dense
-    slot_of = np.empty(rows.p, np.uint32)
-    index_of = np.empty(rows.p, np.uint32)  # a leading effect's level, and else the place
-    index_of[structure.leading] = np.arange(level_count)
-    index_of[core] = np.arange(effects, effects + len(core))
-    columns_by_slot = [columns for each in structure.factors for columns in each.positions]
-    for slot, columns in enumerate(columns_by_slot):
-        slot_of[columns] = slot
-    slot_of[dense] = np.arange(len(columns_by_slot), len(columns_by_slot) + len(dense))
-
-    # A row with no entry in a slot has a zero there, in the slot's first column.
-    firsts = np.array([*(columns[0] for columns in columns_by_slot), *dense], np.intp)
-    places = index_of[firsts, None].repeat(rows.n, 1)
-    values = np.zeros(places.shape)
-    skip = int(rows.intercept)
-    values[slot_of[:skip]] = 1.0
+def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Array]:
+    """`Design.values`; and its ``levels``, above its ``places``."""
+    first_dense = structure.sparse_slots
+    skipped = int(rows.intercept)
     block = rows.block
-    if isinstance(block, DenseBlock) and not effects:
-        values[slot_of[skip:]] = (block.X - block.centre).T
-    else:
-        parts = block.parted()
-        if parts.dense_columns.max(initial=-1) + skip >= len(dense):  # a factor of one level
-            parts = parts.merged().parted()
-        place_sparse(*parts.sparse.arrays, slot_of[skip:], index_of[skip:], values, places)
-        values[slot_of[parts.dense_columns + skip]] = parts.dense.X.T
+    indices = np.zeros((1 + first_dense - structure.effects, rows.n), np.uint32)
+    if isinstance(block, DenseBlock) and not first_dense:
+        values = np.empty((dense, rows.n))
+        values[:skipped] = 1.0
+        values[skipped:] = block.X.T
+        values[skipped:] -= block.centre[:, None]
+        return values[structure.order] if structure.covariances else values, indices
+
+    parts = block.parted()
+    if len(parts.dense_columns) and parts.dense_columns[-1] + skipped >= dense:
+        parts = parts.merged().parted()  # a factor of one level
+    values = np.zeros((first_dense + dense, rows.n))
+    factors = structure.layout[: structure.factors]
+    slots = fill_slots((*parts.sparse.arrays, skipped), structure.order, factors, values, indices)
+    if skipped:
+        values[slots[0]] = 1.0
+    values[slots[skipped:][parts.dense_columns]] = parts.dense.X.T
     if rows.shift is not None:
-        for slot, shift in zip(slot_of[1 : len(dense)].tolist(), rows.shift.tolist(), strict=False):
+        for slot, shift in zip(slots[1:dense].tolist(), rows.shift.tolist(), strict=False):
             values[slot] -= shift
-    levels = places[:effects].max(0, initial=0)
-    places[:effects] = np.arange(effects)[:, None]
-    return values, places, levels
+    return values, indices
 
 
-def _terms(objective: Regression, structure: Structure, core: Array) -> Terms:
-    learned = [*structure.factors, *structure.shrunk]
-    most = max((each.covariance.effects for each in learned), default=0)
-    layout = np.empty((len(learned), 6), np.int64)
-    bases = np.zeros((len(learned), most, most))
-    scales = np.ones(objective.dim)
-    first = 0
-    for k, each in enumerate(learned):
-        q, levels = each.positions.shape
-        count = len(each.term.hyperparameters)
-        layout[k] = each.covariance.kind, q, levels, each.first_value, count, first
-        bases[k, :q, :q] = each.covariance.inverse_basis
-        scales[each.term.positions] = each.covariance.units
-        first += q * levels
+def design_of(objective: Regression, structure: Structure) -> Design:
+    """All the rows."""
+    likelihood = objective.likelihood
+    rows = likelihood.rows
+    assert isinstance(rows, LocalRows)
+    values, indices = _slots(rows, structure, rows.p - objective.levels)
+    core = objective.dim - structure.effects * structure.levels
+    frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
+    sizes = structure.levels, structure.effects, core
+    return Design(values, indices[1:], indices[0], *sizes, *likelihood.data.arrays, frequencies)
 
-    known = structure.known
+
+def _condensed(design: Design, total: float) -> Design:
+    """For least squares on dense columns: the rows of R, where the columns and y are Q R."""
+    columns = np.concatenate([design.values, design.y[None]])
+    if design.offset.size:
+        columns[-1] -= design.offset
+    if design.weights.size:
+        columns *= np.sqrt(design.weights)
+    factor = triangular_factor(columns)
+    count = len(factor)
+    return design._replace(
+        values=factor[:-1],
+        places=np.empty((0, count), np.uint32),
+        levels=design.levels[:count],
+        y=frozen(factor[-1]),
+        weights=NOTHING,
+        offset=NOTHING,
+        frequencies=frozen(np.full(count, total / count)),
+    )
+
+
+def _terms(objective: Regression, structure: Structure) -> Terms:
+    core = structure.core
+    in_leading = len(structure.order) - len(core)
+    most = max([each.effects for each in structure.covariances], default=0)
+    bases = np.zeros((len(structure.covariances), most, most))
+    scales = np.empty(len(core))
+    scales.fill(1.0)
+    for k, each in enumerate(structure.covariances):
+        bases[k, : each.effects, : each.effects] = each.inverse_basis
+        if k >= structure.factors:
+            first = structure.layout[k, FIRST_POSITION] - in_leading
+            size = each.effects * structure.layout[k, LEVELS]
+            by_level = np.resize(each.units, size).reshape(-1, each.effects)
+            scales[first : first + size] = by_level.T.ravel()
+
+    prior = objective.leading_prior
+    own = slice(len(core) - structure.known, None)
+    known = core[own]
     precision = np.zeros((len(core), len(core)))
-    own = slice(len(core) - len(known), None)
-    precision[own, own] = objective.prior.precision.times(units(objective.dim, known))[known]
-    return Terms(layout, bases, scales[core], precision, objective.prior.mean[core])
+    precision[own, own] = prior.precision.times(units(len(prior.mean), known))[known]
+    mean = np.zeros(len(core))
+    mean[own] = prior.mean[known]
+    return Terms(structure.layout, bases, scales, precision, mean)
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """The parts of a regression, which share no row and no level.
+class Layout(NamedTuple):
+    """The parts of a regression.
 
     Attributes
     ----------
@@ -179,41 +119,24 @@ class Layout:
         Each part's.
     positions : list of ndarray
         Where each part's coefficients lie among the regression's.
-    leading, core : ndarray
-        As in `Structure`.
+    structure : Structure
     """
 
     parts: list[Part]
     rows: Sequence[Array | slice]
     positions: list[Array]
-    leading: Array
-    core: Array
+    structure: Structure
 
     @classmethod
     def whole(cls, objective: Regression, structure: Structure, plan: Plan) -> "Layout":
         """In one part."""
         likelihood = objective.likelihood
-        assert isinstance(likelihood.rows, LocalRows)
-        leading = structure.leading
-        core = structure.core
-        frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
-        y, weight, offset = likelihood.data.arrays
-        values, places, levels = _slots(likelihood.rows, structure, core)
-        design = Design(
-            values,
-            places,
-            levels,
-            leading.shape[1],
-            leading.shape[0],
-            structure.sparse_slots,
-            len(core),
-            y,
-            weight,
-            offset,
-            frequencies,
-        )
-        part = Part(design, likelihood.pointwise.handle, _terms(objective, structure, core), plan)
-        return cls([part], [slice(None)], [np.concatenate([leading.ravel(), core])], leading, core)
+        design = design_of(objective, structure)
+        slots, n = design.values.shape
+        if plan.quadratic and not structure.factors and len(design.y) == n > 4 * slots:
+            design = _condensed(design, likelihood.total)
+        part = Part(design, likelihood.pointwise.handle, _terms(objective, structure), plan)
+        return cls([part], [slice(None)], [structure.order], structure)
 
     def divided(self) -> "Layout":
         """In runs of levels, if the whole core is held: Laplace's evidence is then their sum."""
@@ -235,11 +158,10 @@ class Layout:
             vectors = design.y, design.weights, design.offset, design.frequencies
             own = Design(
                 design.values.take(rows, 1),
-                design.places[:, : len(rows)].copy(),  # which all rows have alike
+                design.places.take(rows, 1),
                 design.levels[rows] - np.uint32(first),
                 last - first,
                 design.effects,
-                design.first_dense,
                 design.core,
                 *(frozen(v.reshape(n, -1)[rows].ravel()) if v.size else v for v in vectors),
             )
@@ -247,17 +169,17 @@ class Layout:
             layout[0, LEVELS] = last - first
             return Part(own, link, shared._replace(layout=layout), plan)
 
+        leading = self.structure.leading
         return Layout(
             run(lambda ends: part(*ends), runs),
             [order[rows_before[first] : rows_before[last]] for first, last in runs],
-            [np.append(self.leading[:, first:last], self.core) for first, last in runs],
-            self.leading,
-            self.core,
+            [np.append(leading[:, first:last], self.structure.core) for first, last in runs],
+            self.structure,
         )
 
     def gathered(self, vectors: Sequence[Array]) -> Array:
         """The regression's coefficients, from those of each part."""
-        out = np.empty(self.leading.size + len(self.core))
+        out = np.empty(len(self.structure.order))
         for positions, vector in zip(self.positions, vectors, strict=True):
             out[positions] = vector
         return out

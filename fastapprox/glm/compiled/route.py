@@ -2,8 +2,8 @@
 
 from fastapprox._errors import FitError
 from fastapprox.glm.compiled.evidence import CompiledEvidence
-from fastapprox.glm.compiled.layout import Structure
 from fastapprox.glm.compiled.plain import fit_plain
+from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.fitting.least_squares import is_worth_condensing
 from fastapprox.glm.hierarchy.hierarchical import find_peak, fit_around
 from fastapprox.glm.hierarchy.joint_mode import is_joint_mode_enough
@@ -16,8 +16,7 @@ _PYTHON = 2.5e5  # what passes spend outside their kernels, in a step of Newton'
 _PYTHON_IN_A_TRIAL = 1.5e6  # and in a sweep, or a step of a fit that learns something
 _ROW_BY_PASSES = 100  # a row's own time there, if it has group effects
 # Where passes have a short cut, the time up to which the kernels are still the faster.
-_BEFORE_CONDENSING = 8e4
-_BEFORE_JOINT_MODE = 4e5
+_BEFORE_SHORT_CUT = 4e5
 
 
 def _is_served(objective: Regression, settings: Settings) -> bool:
@@ -33,16 +32,16 @@ def _is_faster(objective: Regression, structure: Structure, method: str, tol: fl
     n = objective.rows.n
     sparse = structure.sparse_slots
     dense = objective.rows.p - objective.levels
-    leading = structure.leading.size
+    leading = structure.effects * structure.levels
     core = objective.dim - leading
     row = 20 + dense + dense**2 / 16 + sparse * (sparse + dense)
     compiled = n * row + leading * core**2 / 8 + core**3 / 3
     if method == "laplace" and not objective.hyperparameters:
         return compiled < _PYTHON
     if not objective.levels and is_worth_condensing(objective):
-        return compiled < _BEFORE_CONDENSING
+        return compiled < _BEFORE_SHORT_CUT
     if method == "laplace" and is_joint_mode_enough(objective, tol):
-        return compiled < _BEFORE_JOINT_MODE
+        return compiled < _BEFORE_SHORT_CUT
     # Sweeps spend most of their time on quadrature, which passes share among threads.
     scales = sparse > 0 and method == "laplace"
     return compiled < _PYTHON_IN_A_TRIAL + scales * n * (_ROW_BY_PASSES + dense**2 / 8)

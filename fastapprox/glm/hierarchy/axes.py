@@ -20,16 +20,21 @@ class Axes(NamedTuple):
     ----------
     values, means : ndarray
         How far θ moves along each, and how far the coefficients' mean does.
-    wide : ndarray of bool
-        Those along which the Gaussian will not do.
+    wide_count : int
+        Along this many, which come last, the Gaussian will not do.
     log_volume : float
         The log of the volume that they span.
     """
 
     values: Array
     means: Array
-    wide: Array
+    wide_count: int
     log_volume: float
+
+    @property
+    def narrow_count(self) -> int:
+        """How many come before the wide ones."""
+        return self.values.shape[1] - self.wide_count
 
 
 def _towards_coordinates(axes: Array) -> Array:
@@ -49,20 +54,23 @@ def principal_axes(evidence: Evidence, peak: Peak) -> Axes:
     together with them.
     """
     count = len(evidence.table.start)
-    proper = evidence.table.density[peak.measured] != FLAT
-    chosen = proper | evidence.maximises_jointly
-    positions = peak.measured[chosen]
-    if not len(positions):
-        return Axes(np.empty((count, 0)), np.empty((len(peak.mean), 0)), chosen[:0], 0.0)
+    densities = evidence.table.density[peak.measured]
+    proper_count = np.count_nonzero(densities)
+    if not (len(densities) if evidence.maximises_jointly else proper_count):
+        return Axes(np.empty((count, 0)), np.empty((len(peak.mean), 0)), 0, 0.0)
 
     first = peak.held_directions
+    positions = peak.measured
+    steps = peak.steps
     covariance = peak.covariance
     mean_rates = peak.mean_rates
-    if len(positions) < len(chosen):
+    if proper_count < len(positions) and not evidence.maximises_jointly:
+        chosen = densities != FLAT
+        positions = positions[chosen]
+        steps = steps[chosen]
         kept = np.concatenate([np.ones(first, bool), chosen])
         covariance = np.linalg.inv(peak.hessian[kept][:, kept])
         mean_rates = mean_rates[kept]
-    steps = peak.steps[chosen]
     with_values = covariance[:, first:] * steps
     variances, turn = eigh(with_values[first:] * steps[:, None])
     sds = np.sqrt(variances)
@@ -71,9 +79,10 @@ def principal_axes(evidence: Evidence, peak: Peak) -> Axes:
     # The regression of every direction on an axis says how the held coefficients follow it.
     means = mean_rates.T @ (with_values @ turn / sds)
     # Without a prior there is no posterior to integrate, and the Gaussian gives standard errors.
-    wide = (sds > WIDE) & (np.count_nonzero(proper) == len(positions))
-    if np.count_nonzero(wide) > 1:
+    wide_count = int(np.count_nonzero(sds > WIDE)) if proper_count == len(positions) else 0
+    if wide_count > 1:
+        wide = slice(-wide_count, None)
         rotation = _towards_coordinates(turn[:, wide])
         values[:, wide] = values[:, wide] @ rotation
         means[:, wide] = means[:, wide] @ rotation
-    return Axes(values, means, wide, sum(map(math.log, sds.tolist())))
+    return Axes(values, means, wide_count, sum(map(math.log, sds.tolist())))

@@ -77,7 +77,7 @@ class Components:
         evidence = self.evidence
         log_density = trial.value + gain + self._log_stretch / 2
         inside = evidence.hyperparameters_in(trial.x)
-        if (values != inside).any():  # past a limit, only the hyperprior still changes
+        if values.tolist() != inside.tolist():  # past a limit, only the hyperprior still changes
             there, here = log_hyperprior(evidence.table, np.c_[values, inside])[0].sum(0)
             log_density += there - here
         log_density += evidence.correction(trial)
@@ -89,7 +89,7 @@ class Components:
     def _fit(self, values: Array, guess: Array, near: Trial, tol: float) -> Trial:
         """The fit for this θ, with the held coefficients as the guess at the mean has them."""
         evidence = self.evidence
-        inside = np.clip(values, evidence.table.low, evidence.table.high)
+        inside = np.minimum(np.maximum(values, evidence.table.low), evidence.table.high)
         return evidence.fit_at(np.concatenate([guess[evidence.held], inside]), near, guess, tol)
 
     def at(self, values: Array, guess: Array, near: Trial, tol: float) -> tuple[Node, Trial]:

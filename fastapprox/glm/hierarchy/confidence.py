@@ -6,55 +6,82 @@ true value. Here ν and s² are set to match the measured information and the le
 h = σ² / (σ² + s²). Unlike a normal interval for log σ, this one reaches zero where it should.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.inference.integration import normal_points
-from fastapprox.kernels.hyper.scoring import Table
+from fastapprox.kernels.hyper.mode import informed_share
+from fastapprox.kernels.hyper.scoring import FLAT, Scoring, Table
+from fastapprox.priors.dispersion import Dispersion
 
 
-@dataclass(frozen=True)
-class ConfidenceDraws:
-    """Called, it gives draws whose quantiles are those intervals, on the scale that users see.
+class Information(NamedTuple):
+    """What a fit found of its hyperparameters' precision.
 
     Attributes
     ----------
-    table : Table
-    natural : callable
-        From unconstrained values to that scale.
-    draws : ndarray
-        The posterior's, in which each flat hyperparameter is at its mode.
-    positions : ndarray
-        Of the flat ones that have an interval.
-    covariance : ndarray
-        The inverse of their information.
-    shares : ndarray
-        Their h.
+    scoring : Scoring
+        At the peak.
+    measured, steps, covariance : ndarray
+        As in `Peak`.
+    dispersion : Dispersion or None
+    total : float
+        The rows' summed weight.
     """
 
-    table: Table
-    natural: Callable[[Array], Array]
-    draws: Array
-    positions: Array
+    scoring: Scoring
+    measured: Array
+    steps: Array
     covariance: Array
-    shares: Array
+    dispersion: Dispersion | None
+    total: float
 
-    def __call__(self) -> Array:
-        """Of shape (draws, hyperparameters)."""
-        from scipy.special import chdtri, ndtr
+    def inverse(self) -> Array:
+        """The hyperparameters' covariance. Those that were not measured take Fisher's."""
+        inverse = np.diag(1 / self.scoring.information)
+        own = slice(len(self.covariance) - len(self.measured), None)
+        scaled = self.covariance[own, own] * self.steps * self.steps[:, None]
+        inverse[self.measured[:, None], self.measured] = scaled
+        return inverse
 
-        errors = np.sqrt(self.covariance.diagonal())
-        correlations = self.covariance / errors / errors[:, None]
-        scores = normal_points(len(errors), 2) @ np.linalg.cholesky(correlations).T
-        # The information on log σ is 2 ν h².
-        freedom = np.maximum(0.5 / (errors * self.shares) ** 2, 1.0)
-        totals = freedom / chdtri(freedom, ndtr(scores))
-        ratios = np.maximum(1 + (totals - 1) / self.shares, 1e-300)
-        at = self.positions
-        moves = np.where(self.table.is_scale[at] > 0, np.log(ratios) / 2, errors * scores)
-        values = np.resize(self.draws, (len(scores), self.draws.shape[1]))
-        values[:, at] = np.clip(values[:, at] + moves, self.table.low[at], self.table.high[at])
-        return self.natural(values)
+    def shares(self) -> Array:
+        """Each one's h."""
+        information = self.scoring.information
+        shares = np.array(list(map(informed_share, information, self.scoring.informed)))
+        if dispersion := self.dispersion:
+            # Unless it is all of a row's variance, each row has the information 2 h².
+            partly = math.sqrt(information[-1] / (2 * self.total))
+            shares[-1] = 1.0 if dispersion.essential else min(partly, 1.0)
+        return shares
+
+
+def confidence_draws(
+    natural: Callable[[Array], Array], table: Table, found: Information, draws: Array
+) -> Array | None:
+    """Rows whose quantiles are those intervals, on the scale that users see; None if there is none.
+
+    ``draws`` are the posterior's, in which each flat hyperparameter is at its mode.
+    """
+    from scipy.special import chdtri, ndtr
+
+    is_flat = (table.density == FLAT) & (table.empirical == 0)
+    at = np.flatnonzero(is_flat & (found.scoring.information > 1e-90))
+    if not len(at):
+        return None
+    covariance = found.inverse()[at[:, None], at]
+    shares = found.shares()[at]
+    errors = np.sqrt(covariance.diagonal())
+    correlations = covariance / errors / errors[:, None]
+    scores = normal_points(len(errors), 2) @ np.linalg.cholesky(correlations).T
+    # The information on log σ is 2 ν h².
+    freedom = np.maximum(0.5 / (errors * shares) ** 2, 1.0)
+    totals = freedom / chdtri(freedom, ndtr(scores))
+    ratios = np.maximum(1 + (totals - 1) / shares, 1e-300)
+    moves = np.where(table.is_scale[at] > 0, np.log(ratios) / 2, errors * scores)
+    values = np.resize(draws, (len(scores), draws.shape[1]))
+    values[:, at] = np.clip(values[:, at] + moves, table.low[at], table.high[at])
+    return natural(values)

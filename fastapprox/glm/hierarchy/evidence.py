@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fastapprox._later import Later
 from fastapprox._types import Array
 from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
@@ -28,11 +29,14 @@ def held_effects(objective: Regression) -> Array:
     Those are the fixed effects whose prior is known, column by column. Their joint mode with the
     group effects would be biased however many levels there are, since each has few rows.
     """
-    if not objective.levels or objective.prior.sd is None:
+    if not objective.levels or objective.leading_prior.sd is None:
         return NONE_HELD
     known = [term.positions for term in objective.terms.terms if not term.hyperparameters]
-    columns = np.sort(np.concatenate([NONE_HELD, *known]))
-    columns = columns[columns < objective.rows.p - objective.levels]
+    columns = np.concatenate([NONE_HELD, *known])
+    columns.sort()
+    columns = columns[: columns.searchsorted(objective.rows.p - objective.levels)]
+    if objective.predictors == 1:
+        return columns
     return (columns[:, None] + np.arange(0, objective.dim, objective.rows.p)).ravel()
 
 
@@ -50,7 +54,11 @@ class Evidence(ABC):
     settings : Settings
     table : Table
         Of the hyperparameters. A search may lower the floors in it.
+    has_hyperprior : bool
+        Whether any of them has a prior that is not flat.
     search : Search
+    constant : float or Later
+        What every trial's value lacks.
     held : ndarray
         The positions of the coefficients that are maximised over, not integrated out.
     restricted : bool
@@ -67,6 +75,7 @@ class Evidence(ABC):
 
     maximises_jointly = False
     smooth = True
+    constant: float | Later[float] = 0.0
 
     def __init__(
         self, objective: Regression, method: str, settings: Settings, held: Array = NONE_HELD
@@ -75,12 +84,13 @@ class Evidence(ABC):
         self.method = method
         self.settings = settings
         self.table = table_of(objective.hyperparameters)
+        self.has_hyperprior = np.count_nonzero(self.table.density) > 0
         self.held = held
         most = settings.max_iter or _MOST_ITERATIONS
         by_sweeps = method != "laplace"
         self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
         self.correction: Correction = lambda trial: 0.0
-        self.restricted = bool(len(held) and self.table.density.any())
+        self.restricted = bool(len(held) and self.has_hyperprior)
         self.maximises_jointly |= len(held) > 0
 
     def hyperparameters_in(self, x: Array) -> Array:

@@ -5,10 +5,9 @@ effects have the components' average covariance. And the spread of the component
 as a term of low rank.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
+from fastapprox._later import Later, changed
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import with_marginal
@@ -27,7 +26,7 @@ def _over_wide_axes(components: Components, axes: Axes) -> Mixture:
     """Quadrature, in which each point's fit starts from that of a neighbour."""
     peak = components.peak
     top = components.evidence.hyperparameters_in(peak.x)
-    count = int(axes.wide.sum())
+    wide = slice(axes.narrow_count, None)
 
     def component(place: Array, neighbour: _Visited | None) -> tuple[Node, _Visited]:
         if neighbour is None:  # the first is the centre
@@ -35,61 +34,71 @@ def _over_wide_axes(components: Components, axes: Axes) -> Mixture:
             return node, (place, node.mean, trial)
         origin, guess, near = neighbour
         if abs(origin).max() < 2:  # further out, the mean's rates at the mode no longer hold
-            guess = guess + axes.means[:, axes.wide] @ (place - origin)
-        values = top + axes.values[:, axes.wide] @ place
+            guess = guess + axes.means[:, wide] @ (place - origin)
+        values = top + axes.values[:, wide] @ place
         node, trial = components.at(values, guess, near, 3 * components.tol)
         return node, (place, node.mean, trial)
 
-    return integrate(component, count)
+    return integrate(component, axes.wide_count)
 
 
-def _moments(mixture: Mixture, axes: Axes) -> tuple[Array, Array, Array]:
-    """The mean, and the two parts of the law of total covariance.
+def _merged(mixture: Mixture) -> tuple[Node, Array]:
+    """One node for all, with E[cov] as its covariance; and cov(E), as B with B Bᵀ.
 
-    The first is E[cov], for the matched coefficients. The second is cov(E), as B with B Bᵀ.
+    Those are the two parts of the law of total covariance.
     """
     weights = mixture.weights
-    means = np.array([node.mean for node in mixture.nodes])
+    nodes = mixture.nodes
+    means = np.array([node.mean for node in nodes])
     mean = weights @ means
-    within = np.tensordot(weights, [node.covariance for node in mixture.nodes], 1)
-    between = axes.means[:, ~axes.wide]  # along which the mean is linear in θ
-    if axes.wide.any():
-        between = np.hstack([(means - mean).T * np.sqrt(weights), between])
-    return mean, within, between
+    within = np.array([node.covariance for node in nodes]).T @ weights
+    converged = weights @ [not node.converged for node in nodes] < 0.01
+    inclusion = None
+    if nodes[0].inclusion is not None:
+        exclusion = weights @ (1 - np.array([node.inclusion for node in nodes]))
+        inclusion = np.clip(1 - exclusion, 0, 1)
+    merged = Node(mixture.log_integral, mean, within, bool(converged), inclusion)
+    return merged, (means - mean).T * np.sqrt(weights)
 
 
-def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array]:
+def _narrow_draws(top: Array, axes: Array) -> Array:
+    """Draws of θ along these axes alone, as rows."""
+    if not axes.size:
+        return top[None]
+    return top + normal_points(axes.shape[1], 1) @ axes.T
+
+
+def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later[Array]]:
     """The mixture over these axes as one Gaussian, and equally weighted draws of θ as rows."""
     evidence = components.evidence
     table = evidence.table
-    narrow = ~axes.wide
-    draws = evidence.hyperparameters_in(components.peak.x)[None]
-    if narrow.any() and table.density.any():
-        draws = draws + normal_points(int(narrow.sum()), 1) @ axes.values[:, narrow].T
-    if axes.wide.any():
+    peak = components.peak
+    narrow = axes.narrow_count
+    top = evidence.hyperparameters_in(peak.x)
+    along = axes.values[:, : narrow if evidence.has_hyperprior else 0]
+    spread = axes.means[:, :narrow]  # along these axes the mean is linear in θ
+    draws: Array | Later[Array]
+    if axes.wide_count:
         mixture = _over_wide_axes(components, axes)
-        draws = draws + mixture.draws @ axes.values[:, axes.wide].T
+        draws = _narrow_draws(top, along) + mixture.draws @ axes.values[:, narrow:].T
         draws = np.clip(draws, table.low - 10, table.high)
         central = central_values(table, draws)
-        centre, trial = components.at(central, components.peak.mean, components.top, components.tol)
+        centre, trial = components.at(central, peak.mean, components.top, components.tol)
+        merged, between = _merged(mixture)
+        spread = np.hstack([between, spread])
     else:
+        draws = Later(_narrow_draws, top, along)
         centre, trial = components.at_top()
-        mixture = Mixture([centre], np.ones(1), centre.log_density, draws)
+        merged = centre
 
     fit = evidence.solved(trial).fit
-    mean, within, between = _moments(mixture, axes)
-    inclusion = fit.inclusion
-    if inclusion is not None:
-        exclusion = mixture.weights @ (1 - np.array([node.inclusion for node in mixture.nodes]))
-        inclusion = np.clip(1 - exclusion, 0, 1)
-    failed = mixture.weights @ [not node.converged for node in mixture.nodes]
-    averaged = replace(
+    averaged = changed(
         fit,
-        mean=mean,
-        form=with_marginal(fit.form, components.matched, within, between),
-        log_evidence=mixture.log_integral + axes.log_volume + narrow.sum() * LOG_2PI / 2,
-        converged=bool(centre.converged and failed < 0.01),
-        inclusion=inclusion,
+        mean=merged.mean,
+        form=with_marginal(fit.form, components.matched, merged.covariance, spread),
+        log_evidence=merged.log_density + axes.log_volume + narrow * LOG_2PI / 2,
+        converged=centre.converged and merged.converged,
+        inclusion=merged.inclusion,
         conditional=Conditional(evidence.hyperparameters_in(trial.x), centre.mean, fit.form),
     )
     return averaged, draws

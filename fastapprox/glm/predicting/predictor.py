@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._arguments import check_size, is_dask, is_sparse
+from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock, read_block
 from fastapprox.design.inputs import (
@@ -95,13 +96,13 @@ class RegressionPredictor(Predictor):
     encoding: Encoding | None
     offset: str | None
     unnamed_offset: bool
-    unseen: tuple[NewLevel, ...]
+    unseen: on_use[tuple[NewLevel, ...]] = on_use()
     constants: ConstantColumns = NO_COLUMNS
     freedom: float | None = None
     student: Student | None = None
     arguments: RowArguments = Predictor.arguments
     uninformed: Uninformed = ALL_INFORMED
-    given_sds: GivenSds | None = None
+    given_sds: on_use[GivenSds | None] = on_use(None)
     moments: RowMoments | None = None
 
     def __post_init__(self) -> None:
