@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 
@@ -37,7 +38,7 @@ class PendingRows:
     prior: Any
     intercept_prior: Any
     group_prior: Any
-    log_evidence: float
+    log_evidence: on_use[float] = on_use()
     essential: bool
 
 

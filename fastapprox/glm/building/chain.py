@@ -11,7 +11,7 @@ separated, or the responses come sorted. Otherwise they are a precaution, which 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from fastapprox._later import changed
+from fastapprox._later import changed, unread
 from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.batch import Batch
@@ -202,7 +202,8 @@ class Link(NamedTuple):
         prior = getattr(prior, "_record", prior)
         priors = prior, intercept_prior, group_prior
         X, y, frequencies, trials, offset = self.batch.copied()
-        return PendingRows(X, y, frequencies, trials, offset, *priors, fit.log_evidence, essential)
+        log_evidence = unread(fit, "log_evidence")
+        return PendingRows(X, y, frequencies, trials, offset, *priors, log_evidence, essential)
 
 
 def _log_noise(noise: Dispersion, fit: Fit) -> float:

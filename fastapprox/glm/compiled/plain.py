@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from fastapprox._errors import FitError
+from fastapprox._later import Later
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.compiled.layout import Layout, design_of
 from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.objective import Regression
@@ -17,6 +19,7 @@ from fastapprox.kernels.engine.design import Prior
 from fastapprox.kernels.engine.evidence import Part, Result
 from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites
 from fastapprox.kernels.engine.sweep_entry import by_sweeps
+from fastapprox.priors.prior import GaussianPrior
 
 _MOST_SWEEPS = 60
 _NO_LEVELS = np.empty((0, 0))
@@ -30,6 +33,11 @@ def swept(
     distances = np.full(min(most or _MOST_SWEEPS, _MOST_SWEEPS), np.nan)
     kind = sweeps.method_named(method)
     return by_sweeps(part, values, near, tol, kind, distances), distances
+
+
+def _log_evidence(loss: float, form: Dense, prior: GaussianPrior) -> float:
+    """As `Regression.log_integral`, from a loss that has the likelihood's constant."""
+    return (form.dim * LOG_2PI - form.log_det) / 2 - loss - prior.constant
 
 
 def fit_plain(objective: Regression, structure: Structure, method: str, settings: Settings) -> Fit:
@@ -66,4 +74,5 @@ def fit_plain(objective: Regression, structure: Structure, method: str, settings
     for distance in distances.tolist():
         settings.report(distance)
     form = Dense.from_precision(precision)
-    return Fit(sites.w, form, objective.log_integral(loss, form), True)
+    loss += objective.likelihood.constant
+    return Fit(sites.w, form, Later(_log_evidence, loss, form, known), True)
