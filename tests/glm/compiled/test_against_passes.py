@@ -105,7 +105,7 @@ def test_the_sparse_form_serves_as_any_other(monkeypatch, tmp_path):
         lambda post: fa.laplace(fa.Logistic.from_formula(formula, new, prior=post)).sd,
     ]
     for use in uses:
-        assert_allclose(use(compiled), use(passes), 0.01, 0.003)
+        assert_allclose(use(compiled), use(passes.without_rows()), 0.01, 0.003)
 
 
 @pytest.mark.parametrize("intercept", [True, False])
