@@ -92,6 +92,16 @@ class Scores(Scored, Rooted):
         return self.score_variances[1:].size
 
     @cached_property
+    def log_variances(self) -> Array:
+        """Those that are free, as a vector: with one linear predictor, not the first class's."""
+        free = self.score_variances if self.predictors > 1 else self.score_variances[1:]
+        return np.log(free).ravel()
+
+    @cached_property
+    def _is_diagonal(self) -> bool:
+        return not self.score_variances[0].any()
+
+    @cached_property
     def _own_precisions(self) -> Array:
         return 1 / self.score_variances[1:]
 
@@ -126,6 +136,8 @@ class Scores(Scored, Rooted):
 
     def color(self, E: Array) -> Array:
         """R E."""
+        if self._is_diagonal:
+            return (E.T * self._own_sds.ravel()).T
 
         def multiply(blocks: Array) -> Array:
             shared = (blocks / self._own_sds).sum(1, keepdims=True)
@@ -135,6 +147,8 @@ class Scores(Scored, Rooted):
 
     def color_transpose(self, V: Array) -> Array:
         """Rᵀ V."""
+        if self._is_diagonal:
+            return self.color(V)
 
         def multiply(blocks: Array) -> Array:
             shared = blocks.sum(1, keepdims=True) * self._root_term

@@ -142,22 +142,45 @@ def expected_probabilities(
             out[i, order[k]] = total(load(sums, k * LANES, LANES)) / count
 
 
+@helper
+def _times_curvature(tau: Any, row: Any, others: int, label: int, mixing: float) -> None:
+    """One row of `times_mixed_curvature`."""
+    weights = full(0.0)
+    products = full(0.0)
+    for k in range(0, others, LANES):
+        weights += load(tau, k + 1, others - k)
+        products += load(tau, k + 1, others - k) * load(row, k, others - k)
+    weight = max(total(weights) + tau[0], 1e-300)
+    moved = mixing * (weight - tau[label])
+    kept = 1 - moved / weight
+    observed = row[label - 1] if label else 0.0
+    average = (kept * total(products) + moved * observed) / weight
+    for k in range(0, others, LANES):
+        left = others - k
+        store(row, k, left, kept * load(tau, k + 1, left) * (load(row, k, left) - average))
+    if label:
+        row[label - 1] += moved * (observed - average)
+
+
 @kernel
 def times_curvature(tau: Array, products: Array) -> None:
     """Multiply each row of ``products`` (n, K - 1) by its diag(τ) - τ τᵀ / Στ, in place."""
     n, others = products.shape
     for i in range(n):
-        own = pointer(tau, i * (others + 1) + 1)
         row = pointer(products, i * others)
-        weight = full(0.0)
-        weighted = full(0.0)
-        for k in range(0, others, LANES):
-            weight += load(own, k, others - k)
-            weighted += load(own, k, others - k) * load(row, k, others - k)
-        average = total(weighted) / max(total(weight) + tau[i, 0], 1e-300)
-        for k in range(0, others, LANES):
-            left = others - k
-            store(row, k, left, load(own, k, left) * (load(row, k, left) - average))
+        _times_curvature(pointer(tau, i * (others + 1)), row, others, 0, 0.0)
+
+
+@kernel
+def times_mixed_curvature(tau: Array, y: Array, mixing: float, products: Array) -> None:
+    """As `times_curvature`, once a share of each row's τ has moved to its observed class.
+
+    That share is ``mixing`` times the chance of the other classes: a well-fitted row keeps its τ.
+    """
+    n, others = products.shape
+    for i in range(n):
+        row = pointer(products, i * others)
+        _times_curvature(pointer(tau, i * (others + 1)), row, others, int(y[i]), mixing)
 
 
 @kernel

@@ -9,14 +9,17 @@ from scipy.special import ndtri
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
-from fastapprox.design.curvature import weigh
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.gaussian.scores import Scores
 from fastapprox.glm.likelihoods.family import Family, Responses, weighted
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.glm.mean_field.coordinates import Coordinates
 from fastapprox.glm.objective import Regression
-from fastapprox.kernels.families.softmax_independent import expected_terms, workspace
+from fastapprox.kernels.families.softmax_independent import (
+    expected_terms,
+    times_mixed_curvature,
+    workspace,
+)
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.simd import LANES
 
@@ -153,14 +156,19 @@ class Passes:
         precisions = np.broadcast_to(precisions.T, (predictors + 1, p))
         return Expected(loss, gradient.T.ravel(), precisions, tau)
 
-    def curvature_times(self, tau: PerRow, vector: Array) -> Array:
-        """Zᵀ W Z times a vector."""
+    def curvature_times(self, tau: PerRow, vector: Array, mixing: float = 0.0) -> Array:
+        """Zᵀ W Z times a vector. Over two classes, `times_mixed_curvature` takes ``mixing``."""
         read = self.coordinates.read
         columns = self._columns(vector)
 
-        def step(total: Array, block: Block, tau: Array) -> None:
+        def step(total: Array, block: Block, tau: Array, y: Array) -> None:
             piece = read(block)
-            total += piece.transposed(weigh(tau, piece.times(columns)))
+            products = piece.times(columns)
+            if tau.ndim == 1:
+                products *= tau[:, None]
+            else:
+                times_mixed_curvature(frozen(tau), y, mixing, products)
+            total += piece.transposed(products)
 
         work = Pass(step, lambda: np.zeros(columns.shape))
-        return self.coordinates.scan(work, columns.shape[1], tau)[0].T.ravel()
+        return self.coordinates.scan(work, columns.shape[1], tau, self.data.y)[0].T.ravel()

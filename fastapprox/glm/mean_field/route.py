@@ -97,10 +97,12 @@ def _exact_solver(objective: Regression) -> Solver | None:
         budget = float("inf")
     elif not objective.rows.sparse:  # which an implicit form would have to copy
         budget = max(costs.LONG, 3 * budget)
-    if solver := sparse_solver(objective, min(budget, costs.factor_cost(objective, objective.dim))):
+    dense_cost = costs.factor_cost(objective, objective.dim)
+    # The search for a sparse factor costs as much as one, and on wide data it mostly fails.
+    search_budget = max(costs.BRIEF / 4, budget / 3)
+    if solver := sparse_solver(objective, min(search_budget, dense_cost)):
         return solver
-    affordable = costs.factor_cost(objective, objective.dim) <= budget
-    return DenseSolver() if affordable and objective.dim <= AUTO_FULL else None
+    return DenseSolver() if dense_cost <= budget and objective.dim <= AUTO_FULL else None
 
 
 def _finished(found: _Found, settings: Settings) -> Fit:

@@ -40,8 +40,13 @@ _SWEEPS_ON_FEW_POINTS = 20
 _MOST_POINTS = 256
 _MOST_HALVINGS = 30
 _MOST_PRODUCTS = 200  # in one solve
+_RATIO_PRODUCTS = 40
 _MIXED_SWEEPS = 4  # older ones come from too far away to help
 _NEWTON_RESIDUAL = 0.1  # the share of its squared residual that a Newton step may leave
+# Where some rows hold a rare class Y times and expect it P times, its score should move by
+# log(Y / P). Newton's step is Y / P - 1, which can be hundreds. With this share c of the observed
+# classes in the curvature, the step is (Y - P) / ((1 - c) P + c Y), which is below 1 / c.
+_MIXING = 0.15
 _PROBE_RESIDUAL = 0.01
 _PROBED = 1000  # informed coefficients in all probes together, for an error of a few percent
 _MOST_PROBES = 8
@@ -148,28 +153,37 @@ class Sweeper:
         narrowing = point.field.scores.log_det - point.prior.log_det
         return self.log_evidence(point) + (1 - point.share) * narrowing / 2
 
-    def _solve(self, point: Point, white: Array, residual: float) -> Array:
+    def _solve(
+        self,
+        point: Point,
+        white: Array,
+        residual: float,
+        mixing: float = 0.0,
+        most: int = _MOST_PRODUCTS,
+    ) -> Array:
         """(Rᵀ H R)⁻¹ white, for the Hessian H and the root R of the matched variances."""
         scores = point.matched
 
         def times(columns: Array) -> Array:
             move = scores.color(columns[:, 0])
-            product = self.passes.curvature_times(point.rows.tau, move) + point.prior.times(move)
+            product = self.passes.curvature_times(point.rows.tau, move, mixing)
+            product += point.prior.times(move)
             return scores.color_transpose(product)[:, None]
 
         ones = np.ones(len(white))
-        stops = 0.0, 0.0, residual, _MOST_PRODUCTS
-        return conjugate_gradients(times, ones, ones, white[:, None], *stops).x[:, 0]
+        return conjugate_gradients(times, ones, ones, white[:, None], 0, 0, residual, most).x[:, 0]
 
     def variance_ratio(self, point: Point) -> float:
         """The coefficients' variances under the whole Hessian over the field's, on average.
 
-        One solve gives it, for their sum in sds with random signs.
+        One solve gives it, for their sum in sds with random signs. A solve that is slow to converge
+        marks a poor field already, so it is cut short, and the ratio is then a lower bound.
         """
         form = self.passes.coordinates.form(point.matched)
         signs = np.random.default_rng(0).choice([-1.0, 1.0], form.dim)
         white = form.root_of(signs / np.sqrt(form.variances()))
-        return float(white @ self._solve(point, white, _PROBE_RESIDUAL) / (white @ white))
+        solved = self._solve(point, white, _PROBE_RESIDUAL, most=_RATIO_PRODUCTS)
+        return float(white @ solved / (white @ white))
 
     def _informed_share(self, point: Point) -> float:
         """The effective number of coefficients under the whole Hessian, over the field's.
@@ -204,7 +218,7 @@ class Sweeper:
     def _proposal(self, point: Point, learns: bool) -> tuple[Field, float]:
         """The field that one sweep gives, and the length of its Newton step in sds."""
         white = -point.matched.color_transpose(point.rows.gradient + point.penalty[1])
-        solved = self._solve(point, white, _NEWTON_RESIDUAL)
+        solved = self._solve(point, white, _NEWTON_RESIDUAL, _MIXING)
         mean = point.field.mean + point.matched.color(solved)
         length = math.sqrt(max(float(white @ solved), 0))
         if not (learns and len(point.field.values)):
@@ -219,20 +233,24 @@ class Sweeper:
         """The size of a sweep's change, in sds; for VI, that for each informed coefficient."""
         if not self.averaged:
             return length
-        log_sds = (_log_variances(proposal.scores) - _log_variances(point.field.scores)) / 2
+        log_sds = (proposal.scores.log_variances - point.field.scores.log_variances) / 2
         largest = max(length, float(np.linalg.norm(log_sds))) / math.sqrt(point.informed)
         # The scales' steps shrink by about half in a sweep, so twice the latest is left.
         return max(largest, 2 * float(np.abs(proposal.values - point.field.values).max(initial=0)))
 
-    def _ascended(self, point: Point, target: Array, least: float) -> tuple[Point, bool] | None:
-        """The first point high enough on the way back from ``target``, and if it is the target."""
-        here = _packed(point.field)
-        for halvings in range(_MOST_HALVINGS):
-            with np.errstate(over="ignore", invalid="ignore"):
-                trial = self.evaluate(self._unpacked(target), point.share)
-                if self._height(trial) >= least:
-                    return trial, halvings == 0
-            target = (here + target) / 2
+    def _reached(self, point: Point, target: Array) -> Point | None:
+        """The point at ``target``, unless it is lower than this one."""
+        # On the fixed points the curvature is not quite the ELBO's slope in the variances.
+        slack = 0.1 + 0.005 * point.informed if self.averaged else 0.1
+        with np.errstate(over="ignore", invalid="ignore"):
+            trial = self.evaluate(self._unpacked(target), point.share)
+            return trial if self._height(trial) >= self._height(point) - slack else None
+
+    def _shortened(self, point: Point, here: Array, target: Array) -> Point | None:
+        """The first point high enough on the way back from ``target``."""
+        for halvings in range(1, _MOST_HALVINGS):
+            if reached := self._reached(point, here + (target - here) / 2**halvings):
+                return reached
         return None
 
     def _unpacked(self, vector: Array) -> Field:
@@ -283,8 +301,6 @@ class Sweeper:
             settings.report(distance)
             if sweep and distance <= self._tolerance(settings.tol):
                 return self._last(point, proposal)
-            if not sweep and self.averaged:
-                point = self.evaluate(point.field, point.share)
 
             latest = _packed(point.field), _packed(proposal)
             if history is None or sweep < 2 or not self.averaged:
@@ -294,14 +310,21 @@ class Sweeper:
                 history = Anderson(history.vectors[2 - 2 * _MIXED_SWEEPS :]).extended(
                     *latest, products
                 )
-            mixed = history.weights() @ np.array(history.vectors)
-            # On the fixed points the curvature is not quite the ELBO's slope in the variances.
-            least = self._height(point) - 0.1 - 0.005 * point.informed * self.averaged
-            if (found := self._ascended(point, mixed, least)) is None:
-                break
-            point, whole = found
-            if not whole:
+            reached = self._reached(point, history.weights() @ np.array(history.vectors))
+            if reached is None and len(history.vectors) > 2:
+                history = Anderson(latest)
+                reached = self._reached(point, latest[1])
+            if reached is None:
                 history = None
+                if not sweep and self.averaged:  # The first point's height left out the variances.
+                    point = self.evaluate(point.field, point.share)
+                reached = self._shortened(point, *latest)
+            if reached is None:
+                break
+            # Newton's step alone promises length² / 2. Mixing that gains far less has stalled.
+            if self._height(reached) - self._height(point) < length**2 / 4:
+                history = None
+            point = reached
         return Outcome(point.field, point, False)
 
     def _last(self, point: Point, proposal: Field) -> Outcome:
@@ -313,14 +336,8 @@ class Sweeper:
         return Outcome(field, Point(field, point.rows, point.prior), True)
 
 
-def _log_variances(scores: Scores) -> Array:
-    """Those that are free: with one linear predictor, the first class's are not."""
-    free = scores.score_variances if scores.predictors > 1 else scores.score_variances[1:]
-    return np.log(free).ravel()
-
-
 def _packed(field: Field) -> Array:
-    return np.concatenate([field.mean, _log_variances(field.scores), field.values])
+    return np.concatenate([field.mean, field.scores.log_variances, field.values])
 
 
 def _scales(point: Point) -> Array:
@@ -328,7 +345,7 @@ def _scales(point: Point) -> Array:
     return np.concatenate(
         [
             point.matched.variances() ** -0.5,
-            np.full(_log_variances(point.matched).size, 0.5),
+            np.full(point.field.scores.log_variances.size, 0.5),
             np.full(len(point.field.values), math.sqrt(point.informed)),
         ]
     )

@@ -13,6 +13,7 @@ import fastapprox as fa
 from fastapprox import _arguments
 from fastapprox.glm.mean_field import costs, passes
 from fastapprox.glm.mean_field import prior as field_prior
+from fastapprox.glm.mean_field.sweeps import Sweeper
 from fastapprox.inference import progress
 
 PRIOR = fa.Normal(0, 0.5)
@@ -176,6 +177,17 @@ def test_it_learns_the_scale_that_the_full_form_does():
     model = fa.Softmax(X, y, prior=fa.LearnedNormal())
     learned, exact = (fa.vi(model, covariance=form) for form in ("kronecker", "full"))
     assert learned.hyper.mean == pytest.approx(exact.hyper.mean, rel=0.08)
+
+
+def test_rare_classes_that_own_a_dummy_do_not_overshoot(monkeypatch):
+    """Newton's first step would raise such a class's score by hundreds."""
+    rng = np.random.default_rng(0)
+    level = rng.choice(8, 2000, p=[0.003, 0.003, 0.004, 0.09, 0.1, 0.2, 0.3, 0.3])
+    y = np.where(level < 3, level, 3 + (level + rng.integers(4, size=2000)) * 3 % 17)
+    monkeypatch.setattr(Sweeper, "_shortened", lambda *_: pytest.fail("A step was too long."))
+    post = fit(np.eye(8)[level], y, fa.laplace, fa.Normal(0, 5))
+    assert post.converged
+    assert (post.predict(np.eye(8)[:3], average=False).diagonal() > 0.9).all()
 
 
 @pytest.fixture
