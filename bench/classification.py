@@ -33,9 +33,10 @@ class Split(NamedTuple):
     new_y: np.ndarray
 
     @classmethod
-    def of(cls, X, y):
+    def of(cls, X, y, seed=0):
         """Three quarters of the rows at random, and those others whose class is among them."""
-        fitted, held = np.split(np.random.default_rng(0).permutation(len(y)), [3 * len(y) // 4])
+        order = np.random.default_rng(seed).permutation(len(y))
+        fitted, held = np.split(order, [3 * len(y) // 4])
         classes, codes = np.unique(y[fitted], return_inverse=True)
         held = held[np.isin(y[held], classes)]
         return cls(X[fitted], codes, X[held], np.searchsorted(classes, y[held]))
@@ -50,16 +51,15 @@ class Split(NamedTuple):
         return float(-np.log(probabilities[np.arange(len(self.new_y)), self.new_y]).mean())
 
 
-def digits():
-    return Split.of(*load_digits(return_X_y=True))
+def digits(seed=0):
+    return Split.of(*load_digits(return_X_y=True), seed)
 
 
-def random_features(count):
+def random_features(count, seed=0):
     """Of digits, for a Gaussian kernel."""
     X, y = load_digits(return_X_y=True)
-    return Split.of(
-        RBFSampler(gamma="scale", n_components=count, random_state=0).fit_transform(X), y
-    )
+    features = RBFSampler(gamma="scale", n_components=count, random_state=0).fit_transform(X)
+    return Split.of(features, y, seed)
 
 
 def _flights(n):
