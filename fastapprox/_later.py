@@ -69,7 +69,8 @@ def changed(record: T, **fields: Any) -> T:
     """As `dataclasses.replace`, which would compute every field, and takes five times as long."""
     copy: Any = object.__new__(type(record))
     given = record.__dict__
-    copy.__dict__.update({name: given[name] for name in copy.__dataclass_fields__}, **fields)
+    kept = {name: given[name] for name in copy.__dataclass_fields__ if name in given}
+    copy.__dict__.update(kept, **fields)
     if hasattr(copy, "__post_init__"):
         copy.__post_init__()
     return copy
