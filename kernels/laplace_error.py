@@ -14,7 +14,8 @@ from fastapprox.kernels.link import THIRD, WIDTH, call_derivatives, derivative_s
 from fastapprox.kernels.runtime.jit import helper, kernel, portable
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store, total
 
-LEAST_SAMPLE = 500  # rows
+_LEAST_SAMPLE = 120  # rows
+_LEAST_ENTRIES = 1300  # so that a sample is large where few columns show its noise
 LEAST_STRIDE = 4
 MOST_STRIDE = 64
 _NOISE_SHARE = 0.3
@@ -24,8 +25,10 @@ _batch_space = scratch_space(_BATCH)
 
 @portable
 def is_settled(error: float, noise: float, limit: float) -> bool:
-    """Whether a random estimate is clearly under the limit, or is precise in itself."""
-    return error + noise < limit or noise < _NOISE_SHARE * error
+    """Whether a random estimate is clearly under the limit, or is over it and precise."""
+    if error > limit:
+        return noise < _NOISE_SHARE * error
+    return error + 2 * noise < limit
 
 
 @helper
@@ -47,8 +50,12 @@ def _choose_rows(
         last = (run + 1) * stride if len(suspects) else drawn + 1
         for i in range(first, min(last, n)):
             extreme = False
-            for j in suspects:
-                extreme |= abs(X[i, j] - centre[j]) > least[j]
+            if 4 * len(suspects) > X.shape[1]:  # all columns, by vector instructions
+                for j in range(X.shape[1]):
+                    extreme |= abs(X[i, j] - centre[j]) > least[j]
+            else:
+                for j in suspects:
+                    extreme |= abs(X[i, j] - centre[j]) > least[j]
             if extreme or i == drawn:
                 chosen[count] = i
                 signs[count] = 0 if extreme else 1 - 2 * (run % 2)
@@ -224,7 +231,7 @@ def estimate(
             sd[k] += whitener[j, k] ** 2
     # A sample would miss the few rows that inform some column, so all of those are taken.
     suspects = np.empty(d, np.int64)
-    least = np.empty(d)
+    least = np.full(d, np.inf)
     suspect_count = 0
     for k in range(p):
         sd[k] = math.sqrt(sd[k])
@@ -237,12 +244,14 @@ def estimate(
     signs = np.empty(n, np.int8)
     gradients = np.empty((2, p))
     sizes = np.empty(p + 2)
-    stride = min(n // LEAST_SAMPLE, MOST_STRIDE)
+    stride = min(n // max(_LEAST_SAMPLE, _LEAST_ENTRIES // p), MOST_STRIDE)
+    # To find those rows takes a pass, which is not needed if the others already pass the limit.
+    watched = 0
     while True:
         if stride < LEAST_STRIDE:
             stride = 1
-            suspect_count = 0
-        count = _choose_rows(X, centre, suspects[:suspect_count], least, stride, chosen, signs)
+            watched = 0
+        count = _choose_rows(X, centre, suspects[:watched], least, stride, chosen, signs)
         if count > most_rows:
             return math.nan, 0
         _sum_gradients(rows, link, data, gaussian, (chosen[:count], signs, stride), gradients)
@@ -250,6 +259,10 @@ def estimate(
         noise = _largest(sizes)[0]
         _sizes(gradients[0], whitener, centre, sd, sizes)
         error, at = _largest(sizes)
-        if stride == 1 or is_settled(error, noise, limit):
+        settled = is_settled(error, noise, limit)
+        if stride == 1 or (settled and (error > limit or watched == suspect_count)):
             return error, at
-        stride //= 4
+        if watched < suspect_count and error < limit + noise:
+            watched = suspect_count
+        else:
+            stride //= 4

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block, DenseBlock
-from fastapprox.design.rows import VECTOR_ROWS, Pass, Rows, Sums
+from fastapprox.design.rows import CACHED, VECTOR_ROWS, Pass, Rows, Sums
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, thread_count
 
@@ -73,6 +73,12 @@ class LocalRows(Rows):
         if 0 < self.n <= VECTOR_ROWS:
             return 0.0 + compute(*vectors)
         return super().sum(compute, *vectors)
+
+    def times(self, V: Array, predictors: int = 1) -> PerRow:
+        """Z times coefficients. A small product is one block."""
+        if 0 < self.work * V.size < CACHED * self.p:
+            return self.pieces.ready(slice(0, self.n)).times(*self.inward(V, predictors))
+        return super().times(V, predictors)
 
     def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "LocalRows":
         """The design with or without an intercept; ``far`` marks means that dwarf the spread."""

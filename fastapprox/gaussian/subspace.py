@@ -19,7 +19,7 @@ from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Pass, Rows
-from fastapprox.gaussian.dense import Dense, dense_blend
+from fastapprox.gaussian.dense import Dense, dense_blend, triangular_solve
 from fastapprox.gaussian.exchangeable import Exchangeable, coupling, mixed
 from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.kernels import linalg
@@ -48,6 +48,11 @@ class Basis:
     def size(self) -> int:
         """The small problem's coefficients, kept ones first."""
         return len(self.kept) + self.rows.n
+
+    def design(self) -> Array:
+        """The small problem's: the kept columns, then L."""
+        L = triangular_solve(self.inverse, True, np.eye(self.rows.n))
+        return np.hstack([_picker(self.rows, self.kept)(self.rows.block), L])
 
     def project(self, V: Array, scale: Array, predictors: int) -> Array:
         """The kept entries of V, then L⁻¹ X diag(scale) V, for each predictor."""

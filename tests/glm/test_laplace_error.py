@@ -1,16 +1,19 @@
 """Each way to estimate the error of Laplace's method agrees with the formula, written out."""
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import optimize, sparse, special
 
 import fastapprox as fa
 from fastapprox._arguments import lazy_rng
+from fastapprox.glm.diagnosing import level_error
 from fastapprox.glm.diagnosing.laplace_error import laplace_error
+from fastapprox.glm.diagnosing.level_error import integral_error
 from fastapprox.inference.settings import Settings
-from tests.glm.groups.cases import public
+from tests.glm.groups.cases import public, simulated
 from tests.oracles import simulate
 
 
@@ -104,3 +107,82 @@ def test_with_groups_it_is_the_gap_to_ep():
     better = fa.ep(model)
     gap = abs(fa.laplace(model).mean - better.mean) / better.sd
     assert_allclose(estimated(model), gap.max(), rtol=0.4)
+
+
+@pytest.mark.parametrize("family", ["Logistic", "Softmax"])
+def test_wide_data_give_the_intercept_s_and_the_typical_error(family):
+    X, y = simulate(family, 12, 25)
+    model = getattr(fa, family)(X - X.mean(0), y, prior=fa.Normal(0, 1))
+    post = fa.laplace(model, tol=1e-4)
+    third = sum(
+        model.loss_hessian_vector(post.mean + 0.001 * column, column)
+        - model.loss_hessian_vector(post.mean - 0.001 * column, column)
+        for column in post.scale.T
+    )
+    gradient = third / 0.004
+    shift = post.cov @ gradient
+    typical = np.sqrt(shift @ gradient / (12 * model.dim / 26))
+    assert_allclose(estimated(model), max(abs(shift[0]) / post.sd[0], typical), rtol=0.01)
+
+
+def exact_maximum(data, response, start):
+    """The intercept, the slope and the log sd by a fine grid for each level, and their errors."""
+    grid = np.linspace(-6, 6, 61)
+    x, y = data.x.to_numpy()[:, None], data[response].to_numpy()[:, None]
+
+    def loss(point):
+        eta = point[0] + point[1] * x + np.exp(point[2]) * grid
+        rows = y * eta - (np.logaddexp(0, eta) if response == "y" else np.exp(eta))
+        levels = rows.reshape(data.g.nunique(), -1, len(grid)).sum(1)
+        return -special.logsumexp(levels - grid**2 / 2, axis=1).sum()
+
+    found = optimize.minimize(loss, start).x
+    hessian = optimize.approx_fprime(found, lambda at: optimize.approx_fprime(at, loss, 1e-4), 1e-3)
+    return found, np.sqrt(np.linalg.inv(hessian).diagonal())
+
+
+def of_integral(model, method):
+    fit = model._fit(method, Settings("auto", 1e-3, None, None, lazy_rng(0)))
+    return integral_error(model._objective, model._objective.likelihood, fit, method, 0.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*is biased")
+@pytest.mark.parametrize(
+    ("method", "response", "levels", "size", "sd"),
+    [
+        ("laplace", "y", 100, 5, 1.0),
+        ("laplace", "y", 300, 3, 2.0),
+        ("laplace", "k", 300, 1, 1.0),
+        ("vi", "y", 300, 3, 2.5),
+    ],
+)
+def test_the_error_of_the_integral_is_the_gap_to_quadrature(method, response, levels, size, sd):
+    data = simulated(levels, size, sd)
+    family = fa.Logistic if response == "y" else fa.Poisson
+    model = family.from_formula(f"{response} ~ x + (1 | g)", data, prior=fa.Flat())
+    post = getattr(fa, method)(model)
+    estimates = np.append(post.mean[:2], np.log(post.hyper.mode))
+    exact, errors = exact_maximum(data, response, estimates)
+    assert_allclose(of_integral(model, method), max(abs(estimates - exact) / errors), rtol=0.3)
+
+
+def test_a_sample_of_levels_gives_its_size_in_memory_and_on_dask(monkeypatch):
+    data = simulated(600, 3, 1.5)
+    model = fa.Logistic.from_formula("y ~ x + (1 | g)", data, prior=fa.Flat())
+    fit = model._fit("laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
+    whole = of_integral(model, "laplace")
+    monkeypatch.setattr(level_error, "_SAMPLE", 700)
+    assert_allclose(of_integral(model, "laplace"), whole, rtol=0.3)
+    lazy = fa.Logistic.from_formula("y ~ x + (1 | g)", dd.from_pandas(data, 2), prior=fa.Flat())
+    on_dask = integral_error(lazy._objective, lazy._objective.likelihood, fit, "laplace", 0.0)
+    assert_allclose(on_dask, of_integral(model, "laplace"), rtol=1e-6)
+
+
+def test_the_origin_of_a_random_slope_does_not_change_it():
+    data = simulated(150, 6, 1.5)
+    first, second = (
+        of_integral(fa.Logistic.from_formula("y ~ x + (x | g)", rows), "laplace")
+        for rows in (data, data.assign(x=data.x + 30))
+    )
+    assert first > 0.1
+    assert_allclose(first, second, rtol=0.05)

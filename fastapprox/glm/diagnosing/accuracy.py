@@ -8,7 +8,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.curvature import site_shape, site_variances
 from fastapprox.gaussian.form import units
-from fastapprox.glm.diagnosing.laplace_error import laplace_error, likelihood_of
+from fastapprox.glm.diagnosing.laplace_error import laplace_error
+from fastapprox.glm.diagnosing.skew import likelihood_of
 from fastapprox.glm.mean_field.costs import suits_fit
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError

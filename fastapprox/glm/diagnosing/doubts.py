@@ -6,12 +6,14 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox.gaussian.form import units
-from fastapprox.glm.diagnosing.laplace_error import group_sd_error
+from fastapprox.glm.diagnosing.level_error import integral_error
+from fastapprox.glm.diagnosing.skew import likelihood_of
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 
 _ROWS_FOR_AN_SD = 10
+_MOST_BIAS = 0.5  # sds
 _MOST_DOUBTFUL, _MOST_INFLATION = 100, 3.0
 _FEW_COLUMNS, _ROWS_FOR_A_COLUMN = 30, 50
 
@@ -79,6 +81,12 @@ def _interchangeable(objective: Regression, fit: Fit) -> str | None:
     )
 
 
+def _biases_vi(objective: Regression, fit: Fit) -> bool:
+    """Whether VI's integral over the levels moves an estimate by over half an sd."""
+    likelihood = likelihood_of(objective, fit)
+    return integral_error(objective, likelihood, fit, "vi", _MOST_BIAS) > _MOST_BIAS
+
+
 def doubts_about(objective: Regression, method: str, settings: Settings, fit: Fit) -> Iterator[str]:
     """What the user should be warned of."""
     if doubt := crowded(objective):
@@ -92,7 +100,7 @@ def doubts_about(objective: Regression, method: str, settings: Settings, fit: Fi
             'covariance="diagonal" ignores that group effects correlate with each other and the '
             'intercept, so the group sds can be far too small. Use covariance="auto".'
         )
-    elif objective.levels and method == "vi" and group_sd_error(objective, method, fit) > 0.5:
+    elif objective.levels and method == "vi" and _biases_vi(objective, fit):
         yield (
             "fa.vi is biased here, in the group sds and the fixed effects: each level has little "
             "data for so large an sd. Use fa.ep, or fa.mcmc."

@@ -7,23 +7,29 @@ the first that settles the matter is the last:
 1. a rough bound, from the sds alone;
 2. g from a sample of the rows, whose two halves show its noise by their difference;
 3. g from all rows. With many columns, their variances are estimated from a few draws.
+
+Under the n x n form all rows are taken at once, in the small problem.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastapprox._types import Array
-from fastapprox.design.blocks import Block
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, read_block
 from fastapprox.design.local import LocalRows
-from fastapprox.design.rows import CACHED, Pass, Rows
+from fastapprox.design.rows import CACHED, Pass, Rows, Sums
 from fastapprox.design.variances import by_factor
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form, units
-from fastapprox.glm.likelihoods.family import Family, Responses, linear_predictor, weighted
+from fastapprox.gaussian.subspace import Subspace
+from fastapprox.glm.diagnosing.level_error import error_with_levels
+from fastapprox.glm.diagnosing.samples import marked_and_one_in_each_run, one_in_each_run
+from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
+from fastapprox.glm.likelihoods.family import Family, Responses
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import NO_ERROR, MeanError, largest_shift
@@ -36,23 +42,6 @@ _DRAWS = 12
 _TINY = 30_000  # entries
 _CHEAP = 1e6  # entries that are not worth threads
 _MOST_COMPILED = 400  # columns
-_MOST_FIXED = 200  # fixed effects whose share of the row variances is worked out
-# A method's bias in a log group sd, as a factor times a power of the rows' mean variance. These
-# follow its error against exact quadrature, on binary and count data with 1 to 30 rows a level.
-_BIAS = {"laplace": (0.15, 2), "vi": (0.07, 4)}
-_MOST_BIAS = 0.12
-
-
-def likelihood_of(objective: Regression, fit: Fit) -> Likelihood:
-    """The likelihood in the fit's coordinates, at the dispersion that it found."""
-    likelihood = objective.likelihood
-    if likelihood.dispersion:
-        likelihood = likelihood.at(float(likelihood.dispersion.unconstrained(fit.hyper.mode[-1])))
-    if fit.centring is not None and fit.centring is not objective.centring:
-        rows = likelihood.rows
-        rows = rows.centred(rows.intercept, fit.centring.centre, fit.centring.far)
-        likelihood = replace(likelihood, rows=rows)
-    return likelihood
 
 
 def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
@@ -60,34 +49,26 @@ def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
     if objective.likelihood.family.quadratic:
         return NO_ERROR
     if objective.levels:
-        return _found_by_fit(objective, fit, limit) or _with_levels(objective, fit)
+        return error_with_levels(objective, fit, limit)
     rows = objective.rows
     likelihood = likelihood_of(objective, fit)
     compiled = _is_compiled(likelihood, fit)
     if compiled and rows.entries <= _TINY:  # the bound would take as long
         return _compiled_error(objective, likelihood, fit, limit) or MeanError(math.inf)
+    if _is_wide(objective):
+        return _wide_error(likelihood, fit)
 
-    sample_serves = False
-    if not _is_wide(objective):
-        # How far one sd of each coefficient can move a linear predictor.
-        reach = objective.extent * np.sqrt(fit.form.variances())
-        bound = _rough_bound(objective, reach)
-        if bound < limit:
-            return MeanError(bound)
-        if compiled and (found := _compiled_error(objective, likelihood, fit, limit)):
-            return found
-        # A sample would miss a column with few non-zeros, which can be off by half its reach.
-        sample_serves = not compiled and float(reach.max()) < limit
-
-    variances = _variance_pass(likelihood, fit.form)
-    stride = min(rows.n // _LEAST_SAMPLE, kernel.MOST_STRIDE)
-    if sample_serves and stride >= kernel.LEAST_STRIDE:
-        use = partial(_from_halves, likelihood.family, fit.mean, variances)
-        even, odd = likelihood.rows.on_sample(partial(_every, stride), use, *likelihood.data)
-        error = _error_from(even + odd, objective, fit)
-        if kernel.is_settled(error.size, _error_from(even - odd, objective, fit).size, limit):
-            return error
-    gradient = _gradient(likelihood.rows, likelihood.family, fit.mean, variances, likelihood.data)
+    sds = np.sqrt(fit.form.variances())
+    bound = _rough_bound(objective, objective.extent * sds)
+    if bound < limit:
+        return MeanError(bound)
+    if compiled and (found := _compiled_error(objective, likelihood, fit, limit)):
+        return found
+    variances = _variance_pass(likelihood.rows, objective.predictors, fit.form)
+    if not compiled and (found := _sampled_error(objective, likelihood, fit, variances, limit)):
+        return found
+    family = likelihood.family
+    gradient = skew_gradient(likelihood.rows, family, fit.mean, variances, likelihood.data)
     return _error_from(gradient, objective, fit)
 
 
@@ -144,26 +125,47 @@ def _compiled_error(
 def _error_from(gradient: Array, objective: Regression, fit: Fit) -> MeanError:
     if not np.isfinite(gradient).all():
         return MeanError(math.inf)
-    if _is_wide(objective):  # where all the sds would cost as much as the fit
-        first = units(objective.dim, np.arange(1))
-        shift, covariances = fit.form.solve(np.column_stack([gradient, first])).T
-        worst = MeanError(abs(shift[0]) / math.sqrt(covariances[0]), 0, objective.rows.intercept)
-    else:
-        shift = fit.form.solve(gradient)
-        worst = largest_shift(shift, fit.form, fit.centring or objective.centring)
-    # With wide or collinear data every slope is vague, and the error shows only in the directions
-    # that the rows inform. This is its root mean square over those.
-    directions = min(objective.rows.p, objective.rows.n) * objective.predictors
+    shift = fit.form.solve(gradient)
+    worst = largest_shift(shift, fit.form, fit.centring or objective.centring)
+    return _or_typical(worst, shift, gradient, objective.dim)
+
+
+def _or_typical(worst: MeanError, shift: Array, gradient: Array, directions: int) -> MeanError:
+    """The root mean square error over the directions that the rows inform, if that is larger.
+
+    With wide or collinear data every slope is vague, and the error shows only there.
+    """
     typical = math.sqrt(max(float(shift @ gradient), 0.0) / directions)
     return worst if worst.size >= typical else MeanError(typical)
 
 
-def _variance_pass(likelihood: Likelihood, form: Form) -> Pass:
-    """The form's own row variances, or an estimate from draws where that is much cheaper."""
+def _wide_error(likelihood: Likelihood, fit: Fit) -> MeanError:
+    """The intercept's and the typical one, since all the sds would cost as much as the fit."""
     rows = likelihood.rows
-    m = likelihood.family.predictors
+    family = likelihood.family
+    form = fit.form
+    mean = fit.mean
+    intercept = rows.intercept
+    if isinstance(form, Subspace):  # the n x n problem has the same error, and reads X only once
+        mean = form.basis.project(mean, 1.0 * (form.basis.sd > 0), family.predictors)[:, 0]
+        rows = LocalRows(read_block(form.basis.design()[-rows.n :]))  # an update's come last
+        form = form.inner
+    variances = _variance_pass(rows, family.predictors, form)
+    gradient = skew_gradient(rows, family, mean, variances, likelihood.data)
+    if not np.isfinite(gradient).all():
+        return MeanError(math.inf)
+    first = units(form.dim, np.arange(1))
+    shift, covariances = form.solve(np.column_stack([gradient, first])).T
+    worst = MeanError(abs(float(shift[0])) / math.sqrt(covariances[0]), 0, True)
+    return _or_typical(
+        worst if intercept else NO_ERROR, shift, gradient, rows.n * family.predictors
+    )
+
+
+def _variance_pass(rows: Rows, m: int, form: Form) -> Pass:
+    """The form's own row variances, or an estimate from draws where that is much cheaper."""
     # What an exact variance costs for each entry of its row.
-    cost = m * (rows.entries / rows.n if rows.d <= rows.n else rows.n)
+    cost = m * min(rows.entries / rows.n, rows.n)
     # An implicit form's variances come from draws already, and new draws would need solves.
     cheap = form.independent or form.row_variance_error > 0
     if cheap or cost < 6 * _DRAWS or rows.work * cost < 10 * _CHEAP:
@@ -172,110 +174,55 @@ def _variance_pass(likelihood: Likelihood, form: Form) -> Pass:
     return by_factor(rows, draws / math.sqrt(_DRAWS), m)
 
 
-def _every(stride: int, first: int, y: Array, *_: Any) -> tuple[Array, Array]:
-    """One row from each run of ``stride``, at random, since data may be sorted or have a period."""
-    chosen = np.arange(0, len(y), stride)
-    chosen += np.random.default_rng(first).integers(stride, size=len(chosen))
-    chosen = chosen[chosen < len(y)]
-    return chosen, np.full(len(chosen), float(stride))
+def _sampled_error(
+    objective: Regression, likelihood: Likelihood, fit: Fit, variances: Pass, limit: float
+) -> MeanError | None:
+    """From a sample of the rows; None if that would not pay, or does not settle the matter."""
+    rows = likelihood.rows
+    stride = min(rows.n // _LEAST_SAMPLE, kernel.MOST_STRIDE)
+    if stride < kernel.LEAST_STRIDE:
+        return None
+    use = partial(_from_halves, likelihood.family, fit.mean, variances)
+
+    def settled(pick: Callable[..., Any], *marks: PerRow) -> MeanError | None:
+        gradient, noise = rows.on_sample(partial(pick, stride), use, *likelihood.data, *marks)
+        error = _error_from(gradient, objective, fit)
+        noise_size = _error_from(noise, objective, fit).size
+        return error if kernel.is_settled(error.size, noise_size, limit) else None
+
+    # A sample would miss a column with few non-zeros, which can be off by half its reach.
+    sds = np.sqrt(fit.form.variances().reshape(-1, rows.p).max(0))
+    suspects = np.where(objective.extent[: rows.p] * sds > limit / 2, sds, 0.0)
+    if not suspects.any():
+        return settled(one_in_each_run)
+    # So it takes every row that one sd of such columns moves far, unless those are too many.
+    bias, slopes = rows.inward(suspects)
+
+    def mark(count: Sums, block: Block) -> Array:
+        far = abs(block.times(bias, slopes)[:, 0]) > limit / 2
+        count[0] += np.count_nonzero(far)
+        return far
+
+    (count,), marks = rows.scan(Pass(mark, lambda: Sums([0]), per_row=(), entries=4 * CACHED))
+    if count < rows.n / kernel.LEAST_STRIDE:
+        return settled(marked_and_one_in_each_run, marks)
+    error = settled(one_in_each_run)
+    return error if error and error.size > limit else None
 
 
 def _from_halves(
     family: Family, theta: Array, variances: Pass, rows: Rows, factors: Array, *vectors: Any
-) -> list[Array]:
-    """What the even and the odd rows of a sample add to g."""
-    data = Responses(*vectors)
-    halves = []
-    for parity in (0, 1):
-        weight = np.array(weighted(factors, data.weight))
-        weight[parity::2] = 0
-        half = data._replace(weight=rows.place(weight))
-        halves.append(_gradient(rows, family, theta, variances, half))
-    return halves
-
-
-def _gradient(rows: Rows, family: Family, theta: Array, variances: Pass, data: Responses) -> Array:
-    """g, in the same pass that finds the row variances."""
+) -> tuple[Array, Array]:
+    """g, and its noise: the difference between the even and the odd rows of a sample."""
+    data = Responses(*vectors[:3])
     m = family.predictors
-    bias, slopes = rows.inward(theta, m)
-    shape = rows.d + 1, m
-
-    def step(total: Array, block: Block, *vectors: Any) -> None:
-        own = Responses(*vectors)
-        eta = linear_predictor(block, bias, slopes, own.offset)
-        with np.errstate(all="ignore"):  # a row of no weight may overflow
-            terms = family.curvature_slope(eta, variances.step(None, block), own)
-            block.add_transposed(terms, total)
-
-    work = replace(
-        variances,
-        step=step,
-        zero=lambda: np.zeros(shape),
-        per_row=None,
-        cost=2 + variances.cost,
-        total_size=shape[0] * m,
-        entries=max(variances.entries, 2 * CACHED),
-    )
-    return rows.outward(rows.scan(work, *data)[0], m)[:, 0] / 2
-
-
-def _found_by_fit(objective: Regression, fit: Fit, limit: float) -> MeanError | None:
-    """`_with_levels` with no pass, unless the fixed effects' own part could decide the matter."""
-    if not (skew := fit.level_skew):
-        return None
-    sds = np.sqrt(fit.form.variances())
-    shifts = abs(skew.shift) / sds
-    error = MeanError(float(shifts.max()), int(shifts.argmax()))
-    if (bias := _group_sd_bias(objective, "laplace", skew.row_variance)) > error.size:
-        error = MeanError(bias)
-    fixed = objective.fixed_effects
-    # As in `_rough_bound`, it is at most ½ √(Σ τ v²), where v is now their part of a variance.
-    reach = objective.extent[fixed] * sds[fixed]
-    own_part = math.sqrt(len(fixed) * (reach @ reach)) / 2
-    return error if error.size > limit or error.size + own_part < limit else None
-
-
-def _with_levels(objective: Regression, fit: Fit) -> MeanError:
-    """The error where the fixed effects maximise Laplace's integral over the levels.
-
-    That integral has already moved them by the levels' part of g. What remains is their own part,
-    the levels' skew given them, and the error of the integral itself.
-    """
-    likelihood = likelihood_of(objective, fit)
-    rows = likelihood.rows
-    m = objective.predictors
-    fixed = objective.fixed_effects[:_MOST_FIXED]
-    # Σ = explained explainedᵀ + the covariance given the fixed effects.
-    columns = fit.form.solve(units(objective.dim, fixed))
-    sd = np.sqrt(columns[fixed].diagonal())
-    values, vectors = np.linalg.eigh(columns[fixed] / sd / sd[:, None])
-    explained = columns / sd @ (vectors / np.sqrt(np.maximum(values, 1e-12)))
-    gradient = partial(_gradient, rows, likelihood.family, fit.mean, data=likelihood.data)
-    whole = gradient(fit.form.variance_pass(rows, m))
-    shift = fit.form.solve(whole)
-    if len(fixed):
-        of_levels = whole - gradient(by_factor(rows, explained, m))
-        shift -= explained @ (explained.T @ of_levels)
-    skew = largest_shift(shift, fit.form, fit.centring or objective.centring)
-    bias = group_sd_error(objective, "laplace", fit)
-    return skew if skew.size >= bias else MeanError(bias)
-
-
-def group_sd_error(objective: Regression, method: str, fit: Fit) -> float:
-    """In posterior sds, how far the skew of wide levels moves a log group sd under this method."""
-    family = objective.likelihood.family
-    if method not in _BIAS or objective.predictors > 1 or family.quadratic:
-        return 0.0
-    rows = objective.rows
-    y = objective.likelihood.data.y
-    variances = fit.form.row_variances(rows)
-    # A row that a family adds of its own, as for a gap between cutpoints, belongs to no level.
-    total = rows.sum(lambda v, y: v.sum() - v[family.indispensable(y)].sum(), variances, y)
-    return _group_sd_bias(objective, method, float(total) / rows.n)
-
-
-def _group_sd_bias(objective: Regression, method: str, row_variance: float) -> float:
-    factor, power = _BIAS[method]
-    bias = min(factor * row_variance**power, _MOST_BIAS)
-    # A log sd is known to about one over the root of half the levels.
-    return bias * math.sqrt(objective.levels / 2)
+    eta = rows.times(theta, m)
+    if m == 1:
+        eta = eta[:, 0] if data.offset is None else eta[:, 0] + data.offset
+    with np.errstate(all="ignore"):  # a row of no weight may overflow
+        terms = family.curvature_slope(eta, rows.scan(variances)[1], data) * factors[:, None] / 2
+    signs = np.where(np.arange(rows.n) % 2, 1.0, -1.0)
+    signs[factors == 1] = 0  # a row that is always taken adds no noise
+    gradient = rows.transposed_times(terms, m)
+    noise = rows.transposed_times(terms * signs[:, None], m)
+    return gradient[:, 0], noise[:, 0]
