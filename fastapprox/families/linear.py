@@ -197,8 +197,8 @@ class Linear(DispersedModel):
         offset: Any = None,
         group_prior: GroupPrior | Flat | None = None,
     ) -> None:
-        if noise_sd is not None and hasattr(prior, "without_rows"):
-            prior = prior.without_rows()  # a noise sd that is given is that of these rows alone
+        if noise_sd is not None and (without_rows := getattr(prior, "without_rows", None)):
+            prior = without_rows()  # a noise sd that is given is that of these rows alone
         if noise_sd is not None and _is_one_number(noise_sd):
             self._known = as_positive(noise_sd, "noise_sd")
             noise_sd = None
