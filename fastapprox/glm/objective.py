@@ -151,7 +151,7 @@ class Regression(Objective):
 
     def under(self, terms: Prior) -> "Regression":
         """The objective with this prior, whose hyperparameters are the same."""
-        return replace(self, prior=None, terms=terms)
+        return replace(self, prior=Later(terms.at, terms.start), terms=terms)
 
     def prior_at(self, values: Array) -> GaussianPrior:
         """The prior alone, given the hyperparameters."""
