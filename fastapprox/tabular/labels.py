@@ -5,6 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -193,4 +194,15 @@ def encode_labels(
         y = y.astype(object)  # as the labels found are
     if len(order) == 2:
         return (y == order[1]).view(np.int8), named
-    return sum(np.int32(code) * (y == label) for code, label in enumerate(order) if code), named
+    positions = dict(zip(order, range(len(order)), strict=True))
+    encode = partial(_codes, {label: positions[label] for label in found})
+    return y.map_blocks(encode, dtype=np.int32) if is_dask(y) else encode(y), named
+
+
+def _codes(positions: dict[Any, int], y: Array) -> Array:
+    """In one pass, however many classes there are. ``positions`` has the labels that occur."""
+    if y.dtype.kind in "OT":
+        return np.fromiter(map(positions.__getitem__, y.tolist()), np.int32, len(y))
+    labels = np.sort(np.array(list(positions), y.dtype))
+    codes = np.array([positions[label] for label in labels.tolist()], np.int32)
+    return codes[labels.searchsorted(y)]

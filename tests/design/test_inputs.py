@@ -8,6 +8,7 @@ import pytest
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.tabular.labels import encode_labels
 from tests.oracles import assert_same, simulate
 
 X, Y = simulate("Logistic", 60, 3)
@@ -161,3 +162,13 @@ def test_a_nan_is_found_in_large_data_even_in_a_row_of_no_weight(store):
 def test_errors_say_which(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fa.Logistic(**{"X": X, "y": Y, **arguments})
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint64, np.float32, "U2", "S2", object, "M8[D]"])
+def test_many_classes_are_coded_in_the_order_given(dtype):
+    rng = np.random.default_rng(0)
+    classes = rng.permutation(30).astype(dtype)
+    codes = rng.integers(1, 30, size=200)
+    found, named = encode_labels(classes[codes], classes, binary=False)
+    assert found.tolist() == codes.tolist()
+    assert named.tolist() == classes.tolist()
