@@ -1,10 +1,9 @@
 """A run of rows in memory, dense, sparse or some of each, and the kernels that serve it.
 
 A block's design is ``[1, X - centre]``. Vectors go in as a bias and slopes, and sums come out with
-the intercept's entry first.
+the intercept's entry first. Each has a ``shape``, and a count of stored ``entries``.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,22 +22,14 @@ NO_PLACES = frozen(np.empty(0, np.int64))
 _NATIVE = (np.dtype(np.float64), np.dtype(np.float32))
 
 
-@dataclass(eq=False)
 class DenseBlock:
     """Rows of any real dtype and layout. Only `ready` blocks may go to kernels."""
 
-    X: Array
-    centre: Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Rows and columns."""
-        return self.X.shape
-
-    @property
-    def entries(self) -> int:
-        """Stored values."""
-        return self.X.size
+    def __init__(self, X: Array, centre: Array) -> None:
+        self.X = X
+        self.centre = centre
+        self.shape = X.shape
+        self.entries = X.size
 
     @property
     def most_entries(self) -> float:
@@ -150,25 +141,18 @@ class DenseBlock:
         return _sparse_block(self.X - self.centre).parted()
 
 
-@dataclass(eq=False)
 class SparseBlock:
     """CSR rows with sorted, unique columns. Row starts index the whole arrays."""
 
-    starts: Array
-    columns: Array
-    values: Array
-    width: int
     most_entries = np.inf
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Rows and columns."""
-        return len(self.starts) - 1, self.width
-
-    @property
-    def entries(self) -> int:
-        """Stored values."""
-        return self.starts.item(-1) - self.starts.item(0)
+    def __init__(self, starts: Array, columns: Array, values: Array, width: int) -> None:
+        self.starts = starts
+        self.columns = columns
+        self.values = values
+        self.width = width
+        self.shape = len(starts) - 1, width
+        self.entries: int = starts.item(-1) - starts.item(0)
 
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
@@ -283,24 +267,17 @@ class SparseBlock:
         return MixedBlock(none, NO_PLACES, self)
 
 
-@dataclass(eq=False)
 class MixedBlock:
     """Sparse rows whose ``dense_columns`` are held apart, in float64 with a centre of zero."""
 
-    dense: DenseBlock
-    dense_columns: Array
-    sparse: SparseBlock
     most_entries = np.inf
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Rows and columns."""
-        return self.sparse.shape
-
-    @property
-    def entries(self) -> int:
-        """Stored values."""
-        return self.dense.entries + self.sparse.entries
+    def __init__(self, dense: DenseBlock, dense_columns: Array, sparse: SparseBlock) -> None:
+        self.dense = dense
+        self.dense_columns = dense_columns
+        self.sparse = sparse
+        self.shape = sparse.shape
+        self.entries = dense.entries + sparse.entries
 
     def split(self, parts: int) -> list[int]:
         """Row numbers that bound parts of equal work, since a frame's rows are all alike."""

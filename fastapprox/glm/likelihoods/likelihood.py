@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._later import changed
+from fastapprox._later import Later, changed, on_use
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
@@ -34,6 +34,19 @@ class Evaluation(NamedTuple):
     gradient: Array
     tau: PerRow | None
     sums: Any
+
+
+def _summed_constant(rows: Rows, outcome: Outcome, frequencies: PerRow | None) -> float:
+    constants = outcome.constants
+    if constants is None:
+        return 0.0
+    parts = outcome.y, outcome.trials, frequencies
+    return rows.sum(lambda y, trials, weight: weighted(constants(y, trials), weight).sum(), *parts)
+
+
+def _merged_constant(family: Dispersed, merged: Array) -> float:
+    y, frequency = merged
+    return float(family.constant_terms(y)[0] @ frequency)
 
 
 @dataclass(eq=False)
@@ -68,7 +81,7 @@ class Likelihood:
     data: Responses
     total: float
     share: Array
-    constant: float = 0.0
+    constant: on_use[float] = on_use(0.0)
     frequencies: PerRow | None = None
     trials: PerRow | None = None
     constants: Callable[..., Array] | None = None
@@ -89,19 +102,26 @@ class Likelihood:
         total: float,
     ) -> "Likelihood":
         """With the sums that it needs of the responses."""
-        share, constant = rows.sum(family.tally, data.y, data.weight) / total, 0.0
-        if constants := outcome.constants:
-            parts = data.y, outcome.trials, frequencies
-            constant = rows.sum(lambda y, t, w: weighted(constants(y, t), w).sum(), *parts)
-        counts = frequencies, outcome.trials, constants, None
+        share = rows.sum(family.tally, data.y, data.weight) / total
+        location, unit = family.units(rows, data, total)
         return cls(
-            rows, family, data, total, share, constant, *counts, *family.units(rows, data, total)
+            rows,
+            family,
+            data,
+            total,
+            share,
+            Later(_summed_constant, rows, outcome, frequencies),
+            frequencies,
+            outcome.trials,
+            outcome.constants,
+            location=location,
+            unit=unit,
         )
 
     def with_family(self, family: Dispersed) -> "Likelihood":
         """With the same family at another value of its dispersion."""
         merged = self._merged_responses() if self.merged is None else self.merged
-        constant = float(family.constant_terms(merged[0])[0] @ merged[1])
+        constant = Later(_merged_constant, family, merged)
         return changed(
             self, family=family, constant=constant, constants=family.constants, merged=merged
         )
