@@ -1,18 +1,34 @@
-"""The implicit form at a mean field's sites, which draws only once its sds are read."""
+"""The implicit form at a mean field's sites, which finds its sds only once they are read."""
 
 from functools import cached_property
 
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Pass, Rows
+from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator, estimate
 from fastapprox.gaussian.scores import Scored
+from fastapprox.kernels.runtime.threads import using_threads
 
 _DRAWS = 16
 _DRAW_ERROR = 0.05  # bound on a draw's squared error for each coefficient, in sds
 _RESIDUAL = 0.01  # the share of its squared residual that a solve for an intercept's sd may leave
+_MOST_FACTORED = 10_000  # coefficients
+_DRAW_PASSES = 800  # what the draws' solves may cost, in gradient passes
+_MULTIPLY_ADDS = 8  # of BLAS, in the time that such a pass takes for one entry
+
+
+def _is_quicker_to_factor(operator: Operator) -> bool:
+    """Than to draw. With many rows for each coefficient, a solve takes hundreds of products."""
+    rows = operator.curvature.rows
+    predictors = operator.curvature.predictors
+    dim = operator.prior.dim
+    gram_passes = rows.gram_cost * (predictors + 1) / 2
+    factor_passes = core_cost(dim) / (_MULTIPLY_ADDS * predictors * rows.work)
+    return dim <= _MOST_FACTORED and gram_passes + factor_passes < _DRAW_PASSES
 
 
 class Deferred(Scored, Implicit):
@@ -33,9 +49,33 @@ class Deferred(Scored, Implicit):
         vars(self).update(operator=operator, field=field)
 
     @cached_property
+    def _factored(self) -> Dense | None:
+        """The same covariance in full, if that is the quicker way to its sds."""
+        if not _is_quicker_to_factor(self.operator):
+            return None
+        with using_threads():
+            precision = self.operator.curvature.matrix()
+            self.operator.prior.add_precision(precision)
+            try:
+                return Dense.from_precision(precision)
+            except np.linalg.LinAlgError:
+                return None
+
+    @cached_property
     def estimates(self) -> Estimates:
-        """What a fixed set of draws tells."""
+        """What the factor tells exactly, or else a fixed set of draws."""
+        if full := self._factored:
+            return Estimates(full.root, full.variances(), full.sd_se(), full.log_det, 0.0, True)
         return estimate(self.operator, 0, _DRAWS, _DRAW_ERROR * self.dim)
+
+    def entries(self, i: Array, j: Array) -> Array:
+        """Σ[i, j], or estimates of it, for arrays of indices."""
+        return self._factored.entries(i, j) if self._factored else super().entries(i, j)
+
+    def _solve(self, B: Array, absolute: float, relative: float) -> Array:
+        if self._factored:
+            return self._factored.solve(B)
+        return super()._solve(B, absolute, relative)
 
     @property
     def predictors(self) -> int:
@@ -70,6 +110,8 @@ class Deferred(Scored, Implicit):
 
     def variances_along(self, direction: Array) -> Array:
         """The variance of each linear predictor at the row ``direction``, to about a percent."""
+        if self._factored:
+            return self._factored.variances_along(direction)
         columns = np.kron(np.eye(self.dim // len(direction)), direction[:, None])
         return np.einsum("ij,ij->j", columns, self.operator.solve(columns, rough=_RESIDUAL).x)
 

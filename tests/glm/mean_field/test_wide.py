@@ -33,6 +33,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)
     monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
     monkeypatch.setattr(route, "_exact_solver", lambda *_: None)
+    monkeypatch.setattr(deferred, "_MOST_FACTORED", 0)
 
 
 def used(post):
@@ -59,6 +60,19 @@ def test_it_is_near_full_vi(classes):
     assert post.marginal(WORDS[:2] + 1).cov == pytest.approx(exact.cov[1:3, 1:3], rel=0.05)
     new = simulate(classes, 50, seed=2)[0]
     assert post.predict(new) == pytest.approx(exact.predict(new[:, WORDS]), abs=0.03)
+
+
+def test_few_coefficients_are_factored_once_an_sd_is_read(monkeypatch):
+    X, y = simulate(3)
+    drawn = fa.fit(fa.Softmax(X, y))
+    solved = drawn.marginal(used(drawn)[::20])
+    monkeypatch.setattr(deferred, "_MOST_FACTORED", 1000)
+    monkeypatch.setattr(deferred, "estimate", lambda *_: pytest.fail("It took draws."))
+    post = fa.fit(fa.Softmax(X, y))
+    assert post.sd[used(post)[::20]] == pytest.approx(solved.sd, rel=1e-4)
+    assert post.marginal(used(post)[::20]).cov == pytest.approx(solved.cov, abs=1e-4)
+    assert not post.sd_se.any()
+    assert np.array_equal(post.predict(X), drawn.predict(X))
 
 
 def test_words_that_come_together_do_not_narrow_the_learned_prior():
