@@ -1,6 +1,6 @@
 """The Cholesky factor of a matrix on a pattern, less its border."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -71,6 +71,17 @@ class Cholesky:
             core = linalg.inverse_cholesky(core)
         return cls(pattern, factor, pivots, core)
 
+    @classmethod
+    def given(cls, pattern: Pattern, below: Array, diagonal: Array, held: Array) -> "Cholesky":
+        """The same without the columns that ``held`` marks, for which L⁻¹ has zeros."""
+        if not held.any():
+            return cls.of(pattern, below, diagonal)
+        ties = held[pattern.rows] | held.repeat(np.diff(pattern.starts))
+        factor = cls.of(pattern, np.where(ties, 0.0, below), np.where(held, 1.0, diagonal))
+        sparse, core = np.split(held, [pattern.eliminated])
+        factor.core[..., core] = 0
+        return replace(factor, pivots=frozen(np.where(sparse, 0.0, factor.pivots)))
+
     @property
     def reciprocals(self) -> Array:
         """One over each entry of L's diagonal."""
@@ -79,7 +90,8 @@ class Cholesky:
     @property
     def log_det(self) -> float:
         """Log det A."""
-        return -2 * float(np.log(self.reciprocals).sum())
+        reciprocals = self.reciprocals
+        return -2 * float(np.log(reciprocals[reciprocals != 0]).sum())
 
     @property
     def _arrays(self) -> tuple[Array, ...]:

@@ -66,10 +66,7 @@ class _DiagonalCore(Cholesky):
 class Decoupled(Sparse):
     """Its products and solves are exact. Its variances and determinant serve only to steer."""
 
-    @cached_property
-    def _cholesky(self) -> Cholesky:
-        below, panel, _ = self.pattern.parts(self.values)
-        return _DiagonalCore.of(self.pattern, below, panel[:, 0])
+    _factor_kind = _DiagonalCore
 
     def solve(self, V: Array) -> Array:
         """Σ V."""

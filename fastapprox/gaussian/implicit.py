@@ -1,7 +1,7 @@
 """The matrix-free form: P = prior + Zᵀ W Z is applied, never stored."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.blend import Blend
+from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
@@ -27,10 +28,11 @@ _DRAW_ERROR = 0.02  # bound on a draw's squared error in all directions together
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """P, with solves and draws by conjugate gradients."""
+    """P, with solves and draws by conjugate gradients, which leave zeros at ``held``."""
 
     prior: Precision
     curvature: Curvature
+    held: Array = field(default_factory=lambda: NONE_HELD)
 
     def times(self, V: Array) -> Array:
         """P V."""
@@ -42,6 +44,13 @@ class Operator:
     def diagonal(self) -> Array:
         """The diagonal of P."""
         return np.maximum(self.prior.precision_diagonal() + self.curvature.diagonal(), 1e-300)
+
+    @cached_property
+    def preconditioner(self) -> Array:
+        """One over that diagonal. With its zeros for held coefficients, no step moves those."""
+        inverse = 1 / self.diagonal
+        inverse[self.held] = 0
+        return inverse
 
     @property
     def width(self) -> int:
@@ -74,7 +83,7 @@ class Operator:
         most: float = np.inf,
     ) -> krylov.Solution:
         """P⁻¹ B; `krylov.conjugate_gradients` explains the limits."""
-        problem = self.times, self.diagonal, self.prior.without_solves().variances(), B
+        problem = self.times, self.preconditioner, self.prior.without_solves().variances(), B
         return krylov.conjugate_gradients(*problem, absolute, relative, rough, most)
 
 
@@ -106,8 +115,9 @@ def estimate(
     operator: Operator, seed: int, count: int | None = None, error: float = _DRAW_ERROR
 ) -> Estimates:
     """Draw x = P⁻¹ b with b ~ N(0, P), and read the variances and log det P off the solves."""
-    diagonal = operator.diagonal
-    dim = len(diagonal)
+    inverse = operator.preconditioner
+    free = inverse > 0
+    dim = len(inverse)
     count = count or draw_count(operator.curvature.rows, operator.curvature.predictors)
     factor = np.empty((dim, count))
 
@@ -117,7 +127,7 @@ def estimate(
         solution = operator.solve(noise, absolute=error)
         np.divide(solution.x, np.sqrt(count), out=factor[:, part])
         # A coefficient's variance is 1 / Pᵢᵢ plus that of its mean given the others.
-        noise /= diagonal[:, None]
+        noise *= inverse[:, None]
         noise -= solution.x
         spread = np.einsum("ij,ij->i", noise, noise)
         spectra = [krylov.spectrum(solution, j) for j in range(noise.shape[1])]
@@ -126,13 +136,13 @@ def estimate(
     solved, spreads, spectra = zip(*run(solve, tiles(count, step=operator.width)), strict=True)
     moments = [pair for batch in spectra for pair in batch]
     spread = np.sum(spreads, axis=0) / count
-    variance = 1 / diagonal + spread
+    variance = inverse + spread
     log_det, log_det_se = _log_det(moments)
     return Estimates(
         factor,
         variance,
-        spread / np.sqrt(2 * count * variance),
-        float(np.log(diagonal).sum() + log_det),
+        np.divide(spread, np.sqrt(2 * count * variance), out=np.zeros(dim), where=free),
+        log_det - float(np.log(inverse[free]).sum()),
         log_det_se,
         all(solved),
     )

@@ -5,14 +5,13 @@ Centring would fill the precision, so it is held in the blocks' own coordinates,
 
     [[S, B], [Bᵀ, D]] + V Vᵀ,
 
-with a sparse S, a border of a few dense columns, and a thin V. Only S = L Lᵀ is factored sparsely.
-The rest follows from L⁻¹ [B, V], and makes Σ the sum of S⁻¹ and a term of low rank.
+with a sparse S, a border of a few dense columns, and a thin V. `bordered.py` factors that.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,7 +20,9 @@ from fastapprox.design.curvature import PatternGram
 from fastapprox.design.pattern import Entries, Pattern, find_pattern
 from fastapprox.design.pattern_variances import RowForms
 from fastapprox.design.rows import Pass, Rows
+from fastapprox.gaussian.bordered import Bordered
 from fastapprox.gaussian.cholesky import Cholesky
+from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.dense import dense_blend
 from fastapprox.gaussian.form import Form, Precision, Rooted, units
 from fastapprox.gaussian.split import Split
@@ -41,57 +42,6 @@ def pattern_of(rows: Rows, prior: Precision, budget: float = np.inf) -> Pattern 
     return find_pattern(rows, split.entries, np.asarray(split.thin.any(1)), budget)
 
 
-class _Factor(NamedTuple):
-    """The root R of Σ. With y = L⁻¹ v and p = Yᵀ y, Rᵀ v is y - Y shrink p, and then the border's.
-
-    Attributes
-    ----------
-    cholesky : Cholesky
-    solved : ndarray
-        Y = L⁻¹ [0, B, V]. The spare column is where the diagonal lies in a panel.
-    shrink : ndarray
-    mixing : ndarray
-        Σ = S⁻¹ + T diag(signs) Tᵀ, where T is L⁻ᵀ Y mixing, above `corner`.
-    corner : ndarray
-    signs : ndarray
-    log_det : float
-    """
-
-    cholesky: Cholesky
-    solved: Array
-    shrink: Array
-    mixing: Array
-    corner: Array
-    signs: Array
-    log_det: float
-
-
-def _factorise(cholesky: Cholesky, values: Array, thin: Array) -> _Factor:
-    pattern = cholesky.pattern
-    size = pattern.size
-    _, panel, corner = pattern.parts(values)
-    solved = np.concatenate([panel, thin[:size]], axis=1)
-    solved[:, 0], width = 0, solved.shape[1]
-    cholesky.forward_border(solved)
-    products, b, v = solved.T @ solved, slice(1, pattern.border + 1), slice(panel.shape[1], None)
-    if not np.isfinite(products).all():
-        raise np.linalg.LinAlgError("the matrix is not finite")
-    # Eliminating S + V Vᵀ before the border only ever adds to what is left of D.
-    lengths, turn = np.linalg.eigh(products[v, v])
-    roots = np.sqrt(1 + np.maximum(lengths, 0))
-    shrink, mixing = np.zeros((2, width, width))
-    shrink[v, v], mixing[v, v] = turn / (roots * (1 + roots)) @ turn.T, turn / roots
-    excess = (thin[size:] - products[b, v]) @ mixing[v, v]
-    rest = np.zeros((pattern.border, width))
-    if pattern.border:
-        rest[:, b] = linalg.inverse_cholesky(corner - products[b, b] + excess @ excess.T).T
-    mixing[b, b], mixing[v, b] = -rest[:, b], -mixing[v, v] @ excess.T @ rest[:, b]
-    signs = np.zeros(width)
-    signs[b], signs[v] = 1, -1
-    log_det = cholesky.log_det + 2 * float(np.log(roots).sum() - np.log(rest.diagonal(1)).sum())
-    return _Factor(cholesky, solved, shrink, mixing, rest, frozen(signs), log_det)
-
-
 @dataclass(frozen=True, eq=False)
 class Sparse(Rooted):
     """A precision on a pattern. Its factor and inverse are found when first needed.
@@ -108,6 +58,8 @@ class Sparse(Rooted):
     apart : ndarray
         The precision of each coefficient that has no place in the pattern.
     shift : ndarray of shape (d,) or None
+    held : ndarray
+        The positions of the coefficients that it is conditional on; see `gaussian.conditional`.
     """
 
     pattern: Pattern
@@ -115,16 +67,25 @@ class Sparse(Rooted):
     thin: Array
     apart: Array
     shift: Array | None
+    held: Array = field(default_factory=lambda: NONE_HELD)
+
+    _factor_kind: ClassVar[type[Cholesky]] = Cholesky
 
     @classmethod
     def from_gram(
-        cls, pattern: Pattern, gram: Array, prior: Split, shift: Array | None
+        cls,
+        pattern: Pattern,
+        gram: Array,
+        prior: Split,
+        shift: Array | None,
+        held: Array = NONE_HELD,
     ) -> "Sparse":
         """Add the prior, but for its last term, to the sums of a `PatternGram`, in place."""
         (i, j, values), loose = prior.entries, np.zeros(pattern.dim)
         if not kernels.add_entries(pattern.locate(i, j), frozen(i), frozen(j), values, gram, loose):
             raise ValueError("The prior has entries outside the pattern that was found for it.")
-        return cls(pattern, gram, prior.thin.take(pattern.order, 0), loose[pattern.apart], shift)
+        thin = prior.thin.take(pattern.order, 0)
+        return cls(pattern, gram, thin, loose[pattern.apart], shift, held)
 
     @classmethod
     def from_curvature(
@@ -152,21 +113,35 @@ class Sparse(Rooted):
         """Take the factor of S from a form on this pattern that has the same S, if it has."""
         if "_cholesky" not in vars(other):  # S was singular, which the first use is to report
             return
-        below, panel, _ = self.pattern.parts(self.values)
-        their_below, their_panel, _ = self.pattern.parts(other.values)
-        if np.array_equal(panel[:, 0], their_panel[:, 0]) and np.array_equal(below, their_below):
+        if all(map(np.array_equal, self._sparse_block, other._sparse_block)):
             vars(self).update(_cholesky=other._cholesky)
 
     @cached_property
-    def _cholesky(self) -> Cholesky:
+    def _is_held(self) -> Array:
+        marks = np.zeros(self.dim, bool)
+        marks[self.held] = True
+        return marks
+
+    @property
+    def _sparse_block(self) -> tuple[Array, Array, Array]:
+        """S below and on its diagonal, and a mark for each held column."""
         below, panel, _ = self.pattern.parts(self.values)
-        return Cholesky.of(self.pattern, below, panel[:, 0])
+        return below, panel[:, 0], self._is_held[self.pattern.order[: self.pattern.size]]
 
     @cached_property
-    def _factor(self) -> _Factor:
+    def _cholesky(self) -> Cholesky:
+        return self._factor_kind.given(self.pattern, *self._sparse_block)
+
+    @cached_property
+    def _factor(self) -> Bordered:
         if not (self.apart > 0).all():
             raise np.linalg.LinAlgError("a coefficient has neither rows nor a prior")
-        return _factorise(self._cholesky, self.values, self.thin)
+        held = self._is_held[self.pattern.order[self.pattern.size :]].nonzero()[0]
+        return Bordered.of(self._cholesky, self.values, self.thin, held)
+
+    @cached_property
+    def _apart_variances(self) -> Array:
+        return np.where(self._is_held[self.pattern.apart], 0.0, 1 / self.apart)
 
     @property
     def dim(self) -> int:
@@ -185,7 +160,7 @@ class Sparse(Rooted):
     @cached_property
     def log_det(self) -> float:
         """Log det P, which a shear does not change."""
-        return self._factor.log_det + float(np.log(self.apart).sum())
+        return self._factor.log_det + float(np.log(self.apart[self._apart_variances > 0]).sum())
 
     @cached_property
     def _intercepts(self) -> Array:
@@ -204,12 +179,12 @@ class Sparse(Rooted):
     def _gathered(self, V: Array) -> Array:
         return np.asarray(V, np.float64).reshape(self.dim, -1).take(self.pattern.order, 0)
 
-    def _scattered(self, placed: Array, V: Array, power: float) -> Array:
-        """``placed`` by coefficient; for those apart, ``V`` times a power of their precision."""
+    def _scattered(self, placed: Array, V: Array, factors: Array) -> Array:
+        """``placed`` by coefficient; for those apart, ``V`` times these factors."""
         out, apart = np.empty((self.dim, placed.shape[1])), self.pattern.apart
         out[self.pattern.order] = placed
         if len(apart):
-            out[apart] = V.reshape(out.shape)[apart] * (self.apart**power)[:, None]
+            out[apart] = V.reshape(out.shape)[apart] * factors[:, None]
         return out.reshape(V.shape)
 
     def _shear(self, placed: Array, sign: float) -> Array:
@@ -224,44 +199,20 @@ class Sparse(Rooted):
             placed += np.dot(self._shifts.T, sign * placed[self._intercepts])
         return placed
 
-    def _color(self, placed: Array) -> Array:
-        factor, size, b = self._factor, self.pattern.size, slice(1, self.pattern.border + 1)
-        top, bottom = placed[:size], placed[size:]
-        shrunk = factor.shrink @ (factor.solved.T @ top)
-        top += factor.solved @ (factor.mixing[:, b] @ bottom - shrunk)
-        factor.cholesky.backward(top)
-        bottom[:] = factor.corner[:, b] @ bottom
-        return self._shear(placed, 1)
-
-    def _color_transpose(self, placed: Array) -> Array:
-        factor, size, b = self._factor, self.pattern.size, slice(1, self.pattern.border + 1)
-        top, bottom = self._shear_gradients(placed, 1)[:size], placed[size:]
-        factor.cholesky.forward(top)
-        products = factor.solved.T @ top
-        top -= factor.solved @ (factor.shrink @ products)
-        bottom[:] = factor.corner[:, b].T @ bottom + factor.mixing[:, b].T @ products
-        return placed
-
     def color(self, E: Array) -> Array:
         """R E."""
-        return self._scattered(self._color(self._gathered(E)), E, -0.5)
+        placed = self._shear(self._factor.color(self._gathered(E)), 1)
+        return self._scattered(placed, E, np.sqrt(self._apart_variances))
 
     def color_transpose(self, V: Array) -> Array:
         """Rᵀ V."""
-        return self._scattered(self._color_transpose(self._gathered(V)), V, -0.5)
+        placed = self._factor.color_transpose(self._shear_gradients(self._gathered(V), 1))
+        return self._scattered(placed, V, np.sqrt(self._apart_variances))
 
     def solve(self, V: Array) -> Array:
         """Σ V."""
-        factor, size = self._factor, self.pattern.size
-        placed = self._shear_gradients(self._gathered(V), 1)
-        top, bottom = placed[:size], placed[size:]
-        factor.cholesky.forward(top)
-        products = factor.mixing.T.dot(factor.solved.T.dot(top)) + factor.corner.T.dot(bottom)
-        products *= factor.signs[:, None]
-        top += factor.solved.dot(factor.mixing.dot(products))
-        factor.cholesky.backward(top)
-        bottom[:] = factor.corner.dot(products)
-        return self._scattered(self._shear(placed, 1), V, -1)
+        placed = self._factor.solve(self._shear_gradients(self._gathered(V), 1))
+        return self._scattered(self._shear(placed, 1), V, self._apart_variances)
 
     def times(self, V: Array) -> Array:
         """P V."""
@@ -271,7 +222,7 @@ class Sparse(Rooted):
         out[:size] += panel[:, :1] * top + panel[:, 1:] @ bottom
         out[size:] += panel[:, 1:].T @ top + (corner + np.tril(corner, -1).T) @ bottom
         kernels.add_times(pattern.starts, pattern.rows, frozen(below), top, out)
-        return self._scattered(self._shear_gradients(out, -1), V, 1)
+        return self._scattered(self._shear_gradients(out, -1), V, self.apart)
 
     def split(self, *shifts: Array | None) -> Split | None:
         """P as sparse entries and a thin factor, in coordinates that ``shifts`` shear."""
@@ -284,7 +235,7 @@ class Sparse(Rooted):
         parts = zip(self.pattern.entries(self.values), (apart, apart, self.apart), strict=True)
         return Split.plain(Entries(*map(np.concatenate, parts)), thin)
 
-    def _held_diagonal(self) -> Array:
+    def _stored_diagonal(self) -> Array:
         _, panel, corner = self.pattern.parts(self.values)
         return np.concatenate([panel[:, 0], corner.diagonal()])
 
@@ -295,7 +246,7 @@ class Sparse(Rooted):
 
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""
-        diagonal, thin = self._held_diagonal(), self._shear_gradients(self.thin.copy(), -1)
+        diagonal, thin = self._stored_diagonal(), self._shear_gradients(self.thin.copy(), -1)
         _, panel, corner = self.pattern.parts(self.values)
         for k, at in enumerate(self._intercepts - self.pattern.size):
             shift, first = self._shifts[k], np.concatenate([panel[:, 1 + at], corner[:, at]])
@@ -304,13 +255,13 @@ class Sparse(Rooted):
 
     def inflation(self) -> Array:
         """Σᵢᵢ Pᵢᵢ at each place, before the shear: it bounds the growth of rounding errors."""
-        return self._held_diagonal() * self._placed_variances
+        return self._stored_diagonal() * self._placed_variances
 
     def pivot_inflation(self) -> Array:
         """The same given all earlier places: about as telling, and it needs no inverse."""
         cholesky, corner = self._factor.cholesky, self._factor.corner
         roots = np.concatenate([cholesky.reciprocals, corner.diagonal(1)])
-        return self._held_diagonal() * roots**2
+        return self._stored_diagonal() * roots**2
 
     def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:
         """The form of keep P + (1 - keep) prior, and the prior. It is dense if that is."""
@@ -338,11 +289,7 @@ class Sparse(Rooted):
     @cached_property
     def _table(self) -> Array:
         """T at each place, with the diagonal of S⁻¹ in its spare column."""
-        factor, size = self._factor, self.pattern.size
-        table = np.empty((len(self.pattern.order), len(factor.signs)))
-        factor.cholesky.backward(np.matmul(factor.solved, factor.mixing, out=table[:size]))
-        table[:size, 0], table[size:] = factor.cholesky.inverse.diagonal, factor.corner
-        return frozen(table)
+        return self._factor.table()
 
     @cached_property
     def _placed_variances(self) -> Array:
@@ -350,9 +297,10 @@ class Sparse(Rooted):
 
     @cached_property
     def _variances(self) -> Array:
-        out = self._by_coefficient(self._placed_variances, 1 / self.apart)
+        out = self._by_coefficient(self._placed_variances, self._apart_variances)
         if self.shift is not None:
-            root = self._color_transpose(units(len(self.thin), self._intercepts))
+            picks = self._shear_gradients(units(len(self.thin), self._intercepts), 1)
+            root = self._factor.color_transpose(picks)
             out[self.pattern.order[self._intercepts]] = np.einsum("ij,ij->j", root, root)
         return out
 
@@ -395,16 +343,16 @@ class Sparse(Rooted):
         """By look-up for rows like those fitted, and else by a short solve."""
         below, signs = self._factor.cholesky.inverse.below, self._factor.signs
         forms = RowForms(
-            self.pattern, below, self._table, signs, self._variances_apart, self._add_forms
+            self.pattern, below, self._table, signs, self._unplaced_variances, self._add_forms
         )
         return forms.as_pass(rows, predictors, self.shift)
 
     @cached_property
-    def _variances_apart(self) -> Array:
-        return frozen(self._by_coefficient(np.zeros(len(self.thin)), 1 / self.apart))
+    def _unplaced_variances(self) -> Array:
+        return frozen(self._by_coefficient(np.zeros(len(self.thin)), self._apart_variances))
 
     def _add_forms(self, *given: Any) -> None:
         self._factor.cholesky.add_forms(*given)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+        return {each.name: vars(self)[each.name] for each in fields(self)}

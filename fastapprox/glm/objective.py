@@ -218,7 +218,7 @@ class Regression(Objective):
 
     def operator(self, tau: PerRow) -> Operator:
         """The precision that these per-row curvatures give."""
-        return Operator(self.prior.precision, Curvature(self.rows, tau))
+        return Operator(self.prior.precision, Curvature(self.rows, tau), self.prior.held)
 
     def precision(self, tau: PerRow, dtype: Any = np.float64) -> Array:
         """The lower triangle of that precision, multiplied out in ``dtype``."""

@@ -25,7 +25,7 @@ class Solution(NamedTuple):
 
 def conjugate_gradients(
     times: Callable[[Array], Array],
-    diagonal: Array,
+    preconditioner: Array,
     ceiling: Array,
     B: Array,
     absolute: float,
@@ -33,7 +33,7 @@ def conjugate_gradients(
     rough: float = 0,
     most: float = np.inf,
 ) -> Solution:
-    """Solve P X = B, where ``diagonal`` is P's and ``ceiling`` holds the prior's variances.
+    """Solve P X = B, given one over P's diagonal, and the prior's variances as ``ceiling``.
 
     As P is at least the prior's precision, Σ ceiling × r² bounds the error in P's norm. A relative
     residual would not: it can be tiny while a weakly determined direction is still missing. It
@@ -42,7 +42,7 @@ def conjugate_gradients(
     """
     r, k = np.array(B, order="C"), B.shape[1]
     x, direction = np.zeros(r.shape), aligned_zeros(r.shape)
-    scales = np.stack([1 / diagonal, np.minimum(ceiling, 1e10 / diagonal)])
+    scales = np.stack([preconditioner, np.minimum(ceiling, 1e10 * preconditioner)])
     norms, curvature, energy, ratio = np.empty((2, k)), np.empty(k), np.zeros(k), np.zeros(k)
     krylov.advance(ratio, direction, direction, x, r, scales, norms)
     steps: list[Array] = []

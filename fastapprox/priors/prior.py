@@ -1,7 +1,7 @@
 """A prior as a sum of terms, and the Gaussian that it is once its hyperparameters are given."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
@@ -20,8 +21,6 @@ from fastapprox.kernels.hyper.scoring import Score
 from fastapprox.priors.hyperparameters import Hyperparameter, joined_scores
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.terms import Moments, PriorTerm
-
-_HELD = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +39,9 @@ class GaussianPrior:
         The earlier posterior, in its own coordinates.
     blocks : tuple
         The positions and the precision of each block that its sds do not tell all of.
+    held : ndarray
+        The positions of the coefficients that are given. Solvers leave them where a search starts,
+        and return the others' covariance given these, which has zeros for them.
     """
 
     mean: Array
@@ -48,6 +50,7 @@ class GaussianPrior:
     independent: bool = False
     source: Gaussian | None = None
     blocks: Blocks = ()
+    held: Array = field(default_factory=lambda: NONE_HELD)
 
     @classmethod
     def from_sds(cls, mean: Array, sd: Array) -> "GaussianPrior":
@@ -81,27 +84,19 @@ class GaussianPrior:
         means[positions], sds[positions] = mean, sd
         return GaussianPrior.from_blocks(means, sds, self.blocks)
 
-    def holding(self, positions: Array, values: Array, sds: Array) -> "GaussianPrior":
-        """The prior under which any solver leaves these coefficients at these values.
-
-        ``positions`` go column by column, and cover whole blocks. ``sds`` are roughly the
-        posterior's. The prior's become so much smaller that the difference from zero is rounding.
-        """
-        assert self.sd is not None
-        predictors = len(self.mean) // len(self.sd)
-        mean = self.mean.copy()
-        mean[positions] = values
-        sd = self.sd.copy()
-        sd[positions[::predictors]] = _HELD * sds[::predictors]
-        blocks = tuple(block for block in self.blocks if block[0][0] not in positions)
-        return GaussianPrior.from_blocks(mean, sd, blocks)
+    def holding(self, positions: Array) -> "GaussianPrior":
+        """With these coefficients held. They must cover whole blocks, in every linear predictor."""
+        return replace(self, held=positions)
 
     @cached_property
     def flat(self) -> Array:
-        """Marks the coefficients that have no prior."""
+        """Marks the coefficients that have no prior, and are not held."""
         if self.sd is None:
             return np.zeros(len(self.mean), bool)
-        return np.concatenate([self.sd == np.inf] * (len(self.mean) // len(self.sd)))
+        flat = np.concatenate([self.sd == np.inf] * (len(self.mean) // len(self.sd)))
+        if len(self.held):
+            flat[self.held] = False
+        return flat
 
     @cached_property
     def constant(self) -> float:

@@ -70,6 +70,8 @@ class MarginalEvidence(EvidenceByPasses):
         self, objective: Regression, solver: Solver, settings: Settings, held: Array
     ) -> None:
         super().__init__(objective, solver, laplace, settings, held)
+        # Without a flat hyperprior the fit reports an evidence, which integrates over β too.
+        self.restricted |= bool(self.table.empirical.all())
 
     @cached_property
     def _joint_mode(self) -> Fit:
@@ -109,7 +111,7 @@ class MarginalEvidence(EvidenceByPasses):
         objective = self.objective.at(values)
         start = start.copy()
         start[self.held] = fixed
-        holding = replace(objective, prior=objective.prior.holding(self.held, fixed, self._sds))
+        holding = replace(objective, prior=objective.prior.holding(self.held))
         solved = self.solve(holding, start, warm, tol)
         fit = solved.fit
 

@@ -95,10 +95,7 @@ def _given_others(objective: Regression, free: list[PriorTerm], q: Gaussian) -> 
     """Laplace's covariance, with the coefficients of all other terms held at the mean of ``q``."""
     columns = np.setdiff1d(range(objective.rows.p), np.hstack([term.positions for term in free]))
     held = (columns[:, None] + np.arange(0, objective.dim, objective.rows.p)).ravel()
-    prior = objective.prior.holding(
-        held, q._theta[held], q._form.precision_diagonal()[held] ** -0.5
-    )
-    holding = replace(objective, prior=prior, terms=Prior(()))
+    holding = replace(objective, prior=objective.prior.holding(held), terms=Prior(()))
     settings = rough_settings(q._theta)
     solver = choose_solver(holding, "laplace", settings)
     return solver.run(laplace, holding, settings, None).fit.form

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import Gram
-from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.conditional import DenseGiven
 from fastapprox.glm.objective import Iterate, Regression
 from fastapprox.glm.solvers.newton import Factoring
 from fastapprox.glm.solvers.solver import Factorisation, Steering, is_sound
@@ -70,7 +70,7 @@ class DenseSolver(Factoring):
 def _attempt(objective: Regression, lower: Array, curvature: float) -> Factorisation | None:
     diagonal = lower.diagonal().copy()
     try:
-        form = Dense.from_precision(lower)
+        form = DenseGiven.of(lower, objective.prior.held)
     except np.linalg.LinAlgError:
         return None
     inflation = form.variances() * diagonal

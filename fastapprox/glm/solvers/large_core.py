@@ -22,8 +22,8 @@ class DecoupledSolver(SparseSolver):
         """A new factor costs less than a solve with it."""
         return 1.0
 
-    def _form(self, sums: Array, prior: Split, shift: Array | None) -> Sparse:
-        return Decoupled.from_gram(self.pattern, sums, prior, shift)
+    def _form(self, sums: Array, prior: Split, shift: Array | None, held: Array) -> Sparse:
+        return Decoupled.from_gram(self.pattern, sums, prior, shift, held)
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class SparingSolver(SparseSolver):
                     return replace(mode, tau=point.tau, steering=Steering(factor)), factor.form
         return super().mode(objective, theta, search)
 
-    def _form(self, sums: Array, prior: Split, shift: Array | None) -> Sparse:
-        form = super()._form(sums, prior, shift)
+    def _form(self, sums: Array, prior: Split, shift: Array | None, held: Array) -> Sparse:
+        form = super()._form(sums, prior, shift, held)
         if self._last:
             form.borrow_factor(self._last[0])
         self._last[:] = [form]

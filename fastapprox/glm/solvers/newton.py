@@ -132,7 +132,7 @@ class Factoring(Solver):
                 # A heavy tail may bend within far less than a unit of the linear predictor.
                 if not objective.likelihood.family.convex:
                     converged = converged and length <= tol
-            converged = converged or (fresh and _stalled(length, last, tol, factor, old))
+            converged = converged or (fresh and _stalled(objective, length, last, tol, factor, old))
             if converged or count >= search.most:
                 break
 
@@ -175,9 +175,12 @@ def _likely_drift(
     return max(3 * length / math.sqrt(max(factor.curvature, 1e-300)), rare)
 
 
-def _change(new: Factorisation, old: Factorisation | None) -> float:
-    """The largest change in a log variance."""
-    return math.inf if old is None else float(np.abs(np.log(new.variances / old.variances)).max())
+def _change(objective: Regression, new: Factorisation, old: Factorisation | None) -> float:
+    """The largest change in a free coefficient's log variance."""
+    if old is None:
+        return math.inf
+    after, before = np.delete([new.variances, old.variances], objective.prior.held, 1)
+    return float(np.abs(np.log(after / before)).max())
 
 
 def _hessian_holds(
@@ -194,13 +197,18 @@ def _hessian_holds(
         return True
     # The estimate misses a direction that few rows inform; so would the earlier factor have.
     return drift <= limit and (
-        _change(new, old) < 0.5
+        _change(objective, new, old) < 0.5
         or objective.rows.largest_product(step, objective.predictors) <= limit
     )
 
 
 def _stalled(
-    length: float, last: float, tol: float, new: Factorisation, old: Factorisation | None
+    objective: Regression,
+    length: float,
+    last: float,
+    tol: float,
+    new: Factorisation,
+    old: Factorisation | None,
 ) -> bool:
     """Rounding can leave a step that never shrinks, in a direction that changes nothing."""
-    return last / 2 < length < max(tol, 1e-6) and _change(new, old) < max(tol, 1e-8)
+    return last / 2 < length < max(tol, 1e-6) and _change(objective, new, old) < max(tol, 1e-8)

@@ -39,7 +39,9 @@ def first_point(
     if objective.likelihood.variances is None and (
         not point.finite or _is_swamped(objective, point)
     ):
-        baseline = objective.evaluate(objective.baseline(), keep_tau, gram)
+        plain = objective.baseline()
+        plain[objective.prior.held] = theta[objective.prior.held]
+        baseline = objective.evaluate(plain, keep_tau, gram)
         if not point.finite or baseline.loss < point.loss:
             point = baseline
     if not point.finite:

@@ -8,6 +8,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import PatternGram
 from fastapprox.design.pattern import PAIR_COST, Pattern
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.conditional import Conditioned
 from fastapprox.gaussian.low_rank import with_precision
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.split import Split
@@ -17,6 +18,23 @@ from fastapprox.glm.solvers.solver import Factorisation, is_sound
 
 _OVERHEAD = 60_000  # what a pass costs in Python, in entries
 _ENTRY = 15  # multiply-adds of BLAS that take as long as one entry of a pass
+
+
+def _held_parts(objective: Regression) -> tuple[Array, Array]:
+    """The held coefficients that the factor can leave out, and the intercepts that it cannot.
+
+    The factor's intercept is θ₀ - shift · slopes, which moves with any free slope that has a shift.
+    """
+    rows = objective.rows
+    held = objective.prior.held
+    if not len(held) or rows.shift is None:
+        return held, held[:0]
+    free = np.ones(objective.dim, bool)
+    free[held] = False
+    if not rows.shift[free[1 : rows.p]].any():
+        return held, held[:0]
+    is_intercept = held % rows.p == 0
+    return held[~is_intercept], held[is_intercept]
 
 
 @dataclass(frozen=True)
@@ -48,22 +66,23 @@ class SparseSolver(Factoring):
         """Factor the precision that these curvatures give; None if it is singular."""
         return self._factorise(objective, self.gram(objective, near, tol).of(objective.rows, tau))
 
-    def _form(self, sums: Array, prior: Split, shift: Array | None) -> Sparse:
-        return Sparse.from_gram(self.pattern, sums, prior, shift)
+    def _form(self, sums: Array, prior: Split, shift: Array | None, held: Array) -> Sparse:
+        return Sparse.from_gram(self.pattern, sums, prior, shift, held)
 
     def _factorise(self, objective: Regression, sums: Array) -> Factorisation | None:
         rows = objective.rows
         curvature = float(self.pattern.parts(sums)[2][0, 0]) if rows.intercept else 0.0
         prior = objective.prior.precision.split(rows.shift)
         assert prior is not None
-        form = self._form(sums, prior, rows.shift)
+        columns, intercepts = _held_parts(objective)
+        form = self._form(sums, prior, rows.shift, columns)
         outside = Centring(rows.shift).gradient_from_user(prior.outside)
 
         def attempt(form: Sparse, exact: bool) -> Factorisation | None:
             try:
                 # Pivots show a loss of digits well enough, unless no prior stands behind them.
                 inflation = form.pivot_inflation() if objective.proper else form.inflation()
-                whole = with_precision(form, outside, prior.weights)
+                whole = Conditioned.of(with_precision(form, outside, prior.weights), intercepts)
             except np.linalg.LinAlgError:
                 return None
             sound = exact and is_sound(objective, form, float(inflation.max(initial=1)))

@@ -60,7 +60,7 @@ def _enlarged(earlier: Subspace, size: int, predictors: int) -> Dense:
     return Dense.from_factor(factor.reshape(predictors * size, -1))
 
 
-def _reduce(objective: Regression) -> _Reduction:
+def _reduce(objective: Regression, start: Array | None) -> _Reduction:
     prior, rows, m = objective.prior, objective.rows, objective.predictors
     assert isinstance(rows, LocalRows)
     mean, centring, sd, form = prior.mean, objective.centring, prior.sd, None
@@ -80,14 +80,24 @@ def _reduce(objective: Regression) -> _Reduction:
     if (shift := objective.centring.seen_from(centring).centre) is not None:
         extent[1:] += np.abs(shift)
     present = np.ones(rows.n) if weight is None else 1.0 * (weight > 0)
+    # A held column has no variance to add to the span, and acts through the mean alone.
+    spanning = sd.copy()
+    spanning[prior.held % rows.p] = 0
+    if start is not None and len(prior.held):
+        mean = mean.copy()
+        mean[prior.held] = start[prior.held]
     correlated = (positions for positions, _ in prior.blocks)
-    kept = np.unique(np.concatenate([choose_kept(rows, sd, extent, present), *correlated]))
-    basis, design, ridge = span(rows, sd, kept)
+    kept = np.unique(np.concatenate([choose_kept(rows, spanning, extent, present), *correlated]))
+    basis, design, ridge = span(rows, spanning, kept)
     sds = np.concatenate([sd[kept], np.ones(rows.n)])
     blocks = tuple((np.searchsorted(kept, positions), block) for positions, block in prior.blocks)
-    return _Reduction(
-        basis, design, ridge, mean, centring, lambda at: GaussianPrior.from_blocks(at, sds, blocks)
-    )
+    held = np.flatnonzero(np.isin(kept, prior.held))
+    held = (held[:, None] + basis.size * np.arange(m)).ravel()
+
+    def small_prior(mean: Array) -> GaussianPrior:
+        return GaussianPrior.from_blocks(mean, sds, blocks).holding(held)
+
+    return _Reduction(basis, design, ridge, mean, centring, small_prior)
 
 
 def _blur(reduction: _Reduction, small: Regression, fit: Fit) -> float:
@@ -110,14 +120,16 @@ class SubspaceSolver(DenseSolver):
         self, method: Method, objective: Regression, settings: Settings, warm: Warm | None
     ) -> Solved:
         """Apply a method to the small problem, and lift its answer."""
-        reduction, m = _reduce(objective), objective.predictors
+        reduction, m = _reduce(objective, settings.start), objective.predictors
         basis, design = reduction.basis, reduction.design
 
         def shrink(theta: Array) -> Array:
             """The small coefficients that give the same linear predictors."""
             if not theta.any():
                 return np.zeros(m * basis.size)
-            return basis.project(theta, 1.0 * (basis.sd > 0), m)[:, 0]
+            spanned = np.ones(len(basis.sd))
+            spanned[basis.kept] = 0
+            return basis.project(theta, spanned, m)[:, 0]
 
         centre = shrink(reduction.mean)
         rows = LocalRows(read_block(design))

@@ -22,6 +22,7 @@ def is_mostly_untouched(objective: Regression, pattern: Pattern) -> bool:
     """Whether `TouchedSolver` serves and pays. What is learned depends on all columns."""
     plain = not (objective.hyperparameters or objective.levels or objective.flat_slopes)
     few = 1 < len(pattern.order) < pattern.dim / 2
+    plain = plain and not len(objective.prior.held)
     return plain and few and objective.predictors == 1 and objective.rows.in_memory
 
 
