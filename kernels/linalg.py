@@ -5,6 +5,7 @@ matrices here are C-order, and only their lower triangle is read or kept up to d
 """
 
 import functools
+import math
 
 import numpy as np
 from scipy.linalg import lapack
@@ -14,6 +15,7 @@ from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.threads import checkpoint, run
 
 TILE = 256
+_TINY = 48  # up to this size, LAPACK takes longer to start than a plain loop takes in all
 
 
 def tiles(size: int, start: int = 0, step: int = TILE) -> list[slice]:
@@ -45,7 +47,35 @@ def inverse(matrix: Array) -> Array:
     return np.ascontiguousarray(solution)
 
 
+@kernel
+def _invert_tiny(matrix: Array) -> bool:
+    """Overwrite L Lᵀ with L⁻¹, a row at a time; False unless it is positive definite."""
+    size = len(matrix)
+    row = np.empty(size)  # of L
+    for i in range(size):
+        pivot = matrix[i, i]
+        for j in range(i):
+            row[j] = 0.0
+            for k in range(j + 1):
+                row[j] += matrix[j, k] * matrix[i, k]
+            pivot -= row[j] * row[j]
+        if not 0 < pivot < math.inf:
+            return False
+        for j in range(size):
+            matrix[i, j] = 0.0
+        matrix[i, i] = 1 / math.sqrt(pivot)
+        for j in range(i):
+            multiple = row[j] * matrix[i, i]
+            for k in range(j + 1 if multiple else 0):
+                matrix[i, k] -= multiple * matrix[j, k]
+    return True
+
+
 def _invert_tile(matrix: Array, keep: Array | None) -> Array:
+    if keep is None and len(matrix) <= _TINY and matrix.dtype == np.float64:
+        if not _invert_tiny(matrix):
+            raise np.linalg.LinAlgError("the matrix is not positive definite")
+        return matrix
     # LAPACK sees the transpose, so its upper triangle is our lower one.
     factor, failed = lapack.dpotrf(matrix.T, lower=0, overwrite_a=1, clean=1)
     if failed or not np.isfinite(factor.diagonal()).all():

@@ -1,10 +1,10 @@
 """The diagonal form."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design import variances
 from fastapprox.design.pattern import Entries
@@ -35,12 +35,12 @@ class Diagonal(Rooted):
         """Number of coefficients."""
         return len(self.sd)
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P, over the coefficients that are not flat."""
         return -2 * float(np.log(self.sd[self.sd < np.inf]).sum())
 
-    @cached_property
+    @cached
     def _precision(self) -> Array:
         return 1 / self.sd**2
 

@@ -16,6 +16,7 @@ from fastapprox._arguments import (
     check_square_size,
     is_sparse,
 )
+from fastapprox._cached import cached
 from fastapprox._labelled import by_label
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.centring import Centring
@@ -85,7 +86,7 @@ class Distribution(ABC):
         return {
             key: value
             for key, value in vars(self).items()
-            if not isinstance(getattr(kind, key, None), cached_property)
+            if not isinstance(getattr(kind, key, None), cached | cached_property)
         }
 
     def __repr__(self) -> str:
@@ -97,12 +98,12 @@ class Distribution(ABC):
         """Number of entries."""
         return len(self._theta)
 
-    @cached_property
+    @cached
     def mean(self) -> Array:
         """The mean, of shape (dim,)."""
         return frozen(self._centring.to_user(self._theta))
 
-    @cached_property
+    @cached
     def sd(self) -> Array:
         """Each entry's standard deviation, of shape (dim,)."""
         with using_threads():

@@ -94,10 +94,17 @@ class Recentred(Precision):
 
 def variances_in(form: Form, centring: Centring) -> Array:
     """The diagonal of Σ after ``centring.to_user``."""
-    diagonal, intercepts = form.variances().copy(), centring.intercepts(form.dim)
-    if centring.centre is not None and centring.intercept_count == 1:
-        diagonal[intercepts] = form.variances_along(np.append(1, -centring.centre))
-    elif len(intercepts):
+    diagonal = form.variances().copy()
+    centre = centring.centre
+    if centre is None:
+        return diagonal
+    if centring.intercept_count == 1:
+        origin = np.empty(len(centre) + 1)  # the row whose columns are all zero, centred
+        origin[0] = 1.0
+        np.negative(centre, out=origin[1:])
+        diagonal[:: len(origin)] = form.variances_along(origin)
+    else:
+        intercepts = centring.intercepts(form.dim)
         root = form.root_of(centring.gradient_from_user(units(form.dim, intercepts)))
         diagonal[intercepts] = np.einsum("ij,ij->j", root, root)
     return diagonal

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_flag, as_vector, check_size, listing
+from fastapprox._cached import cached
 from fastapprox._labelled import by_label
 from fastapprox._types import Array
 from fastapprox.inference.record import FitRecord
@@ -85,7 +86,7 @@ class Result(Forecaster):
         """The method's estimate of the log marginal likelihood; NaN under a flat prior."""
         return float(self._record.log_evidence)
 
-    @cached_property
+    @cached
     def sd(self) -> Array:
         """Each coefficient's standard deviation, of shape (dim,)."""
         return self._held.sd  # found once, for the summary too

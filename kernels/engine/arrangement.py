@@ -1,77 +1,98 @@
 """Between a regression's own arrays and those of these kernels."""
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.engine.terms import EFFECTS, LEVELS
 from fastapprox.kernels.runtime.jit import kernel
-from fastapprox.kernels.vectors import add_multiple, dot
+from fastapprox.kernels.runtime.routines import routine
 
 
-@kernel
-def fill_slots(
-    rows: tuple[Array, Array, Array, int],
-    order: Array,
-    factors: Array,
-    values: Array,
-    indices: Array,
-) -> Array:
-    """Put each entry of CSR ``rows`` in its slot, and return each coefficient's slot.
+class Columns(NamedTuple):
+    """A design matrix as a `MixedBlock` holds it.
 
-    ``order`` lists the coefficients as the kernels hold them, and ``factors`` has the rows of
-    `Terms.layout` that are group terms. The last of ``rows`` is 1 if there is an intercept.
-    ``indices`` gets each row's level of the leading factor, and then its `Design.places`. Where a
-    row has no entry in a slot, it keeps the zero in ``values``, and gets the slot's first place.
+    Attributes
+    ----------
+    starts, sparse_columns, entries : ndarray
+        CSR rows.
+    dense, dense_columns : ndarray
+        Columns that those lack, and their positions.
+    shift : ndarray
+        What is subtracted from each of the first columns, none of which is a group effect's.
+    intercept : bool
+        Whether a column of ones comes before all these.
     """
-    starts, columns, entries, skipped = rows
+
+    starts: Array
+    sparse_columns: Array
+    entries: Array
+    dense: Array
+    dense_columns: Array
+    shift: Array
+    intercept: bool
+
+
+@routine
+def _slots_and_indices(order: Array, factors: Array) -> tuple[Array, Array]:
+    """Each coefficient's slot; and its level in the leading factor, or its position in the core."""
     slot_of = np.empty(len(order), np.int64)
     index_of = np.empty(len(order), np.int64)
-    effects = factors[0, EFFECTS] if len(factors) else 0
-    leading = effects * factors[0, LEVELS] if effects else 0
+    leading = factors[0, EFFECTS] * factors[0, LEVELS] if len(factors) else 0
     slot = 0
     position = 0
     for factor in factors:
         for _ in range(factor[EFFECTS]):
-            if slot >= effects:
-                for i in range(indices.shape[1]):
-                    indices[1 + slot - effects, i] = position - leading
             for level in range(factor[LEVELS]):
                 slot_of[order[position]] = slot
-                index_of[order[position]] = level if slot < effects else position - leading
+                index_of[order[position]] = level if position < leading else position - leading
                 position += 1
             slot += 1
     for k in range(len(order) - position):
         slot_of[order[position + k]] = slot + k
-
-    first_dense = slot
-    for i in range(len(starts) - 1):
-        for entry in range(starts[i], starts[i + 1]):
-            coefficient = skipped + columns[entry]
-            slot = slot_of[coefficient]
-            values[slot, i] = entries[entry]
-            if slot < first_dense:
-                indices[max(1 + slot - effects, 0), i] = index_of[coefficient]
-    return slot_of
+        index_of[order[position + k]] = -1
+    return slot_of, index_of
 
 
 @kernel
-def triangular_factor(columns: Array) -> Array:
-    """Rᵀ, where the matrix with these ``columns`` as its rows is (Q R)ᵀ. They are overwritten.
+def fill_slots(
+    columns: Columns, order: Array, factors: Array, values: Array, indices: Array
+) -> None:
+    """Fill `Design.values`, and in ``indices`` its ``levels`` above its ``places``.
 
-    By modified Gram-Schmidt, whose R is as accurate as Householder's (Björck and Paige, 1992).
+    Both are given as zeros. ``order`` lists the coefficients as the kernels hold them, and
+    ``factors`` has the rows of `Terms.layout` that are group terms.
     """
-    count = len(columns)
-    out = np.zeros((count, count))
-    for k in range(count):
-        square = dot(columns[k], columns[k])
-        out[k, k] = math.sqrt(square)
-        for later in range(k + 1, count if square > 0 else 0):
-            overlap = dot(columns[k], columns[later])
-            out[later, k] = overlap / out[k, k]
-            add_multiple(columns[later], -overlap / square, columns[k])
-    return out
+    slot_of, index_of = _slots_and_indices(order, factors)
+    effects = factors[0, EFFECTS] if len(factors) else 0
+    n = values.shape[1]
+    # A row with no entry in a slot of another factor takes that slot's first place.
+    row = 1
+    place = 0
+    for factor in factors[1:]:
+        for _ in range(factor[EFFECTS]):
+            for i in range(n):
+                indices[row, i] = place
+            row += 1
+            place += factor[LEVELS]
+
+    first = int(columns.intercept)
+    for i in range(n):
+        for entry in range(columns.starts[i], columns.starts[i + 1]):
+            coefficient = first + columns.sparse_columns[entry]
+            slot = slot_of[coefficient]
+            values[slot, i] = columns.entries[entry]
+            if index_of[coefficient] >= 0:
+                indices[max(1 + slot - effects, 0), i] = index_of[coefficient]
+    for k, column in enumerate(columns.dense_columns):
+        for i in range(n):
+            values[slot_of[first + column], i] = columns.dense[i, k]
+    for column, shift in enumerate(columns.shift):
+        for i in range(n if shift else 0):
+            values[slot_of[first + column], i] -= shift
+    if first:
+        values[slot_of[0]].fill(1.0)
 
 
 @kernel

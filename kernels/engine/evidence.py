@@ -189,6 +189,10 @@ class LaplaceEvidence(NamedTuple):
         """At the joint mode. Under separation or collinearity there is none, and so no value."""
         part = self.part
         values = self.search.table.start
+        if not part.plan.held:  # the fit itself then finds that mode
+            unknown = np.empty(0)
+            near = Sites(self.start, unknown, unknown, unknown)
+            return self.trial_at(values, boxed(near), START_TOL, math.inf)
         prior = boxed(prior_at(part.design, part.terms, values)[0])
         link = link_at(part.link, part.plan.dispersed, values)
         plan = boxed(Plan(0, False, False, part.plan.quadratic, False))

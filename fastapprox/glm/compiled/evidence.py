@@ -88,10 +88,9 @@ class CompiledEvidence(Evidence):
     @property
     def is_small(self) -> bool:
         """Whether `peak_in_one_call` serves."""
-        size = max(self.objective.rows.n, self.search.most)
-        return (
-            self.method == "laplace" and len(self._layout.parts) == 1 and size < _MOST_IN_ONE_CALL
-        )
+        part, *others = self._layout.parts
+        size = max(len(part.design.levels), self.search.most)
+        return self.method == "laplace" and not others and size < _MOST_IN_ONE_CALL
 
     def _note_constant(self, log_constant: float) -> None:
         """From the kernels' for the first guesses, whose prior the objective has in full."""
@@ -108,7 +107,7 @@ class CompiledEvidence(Evidence):
         peak, top, log_constant = entries.laplace_peak(part, self._shared, start, distances)
         if math.isfinite(peak.value):
             for distance in distances[1 : 1 + int(distances[0])].tolist():
-                self.report(distance)
+                self.settings.report(distance)
         self._note_constant(log_constant)
         order = positions.argsort()
         peak = Peak(peak.x, peak.mean[order], *peak[2:-1], peak.mean_rates.take(order, 1))

@@ -12,7 +12,8 @@ from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.form import units
 from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.objective import Regression
-from fastapprox.kernels.engine.arrangement import fill_slots, triangular_factor
+from fastapprox.kernels.engine.arrangement import Columns, fill_slots
+from fastapprox.kernels.engine.condensing import condensed_rows
 from fastapprox.kernels.engine.design import Design
 from fastapprox.kernels.engine.evidence import Part
 from fastapprox.kernels.engine.laplace import Plan
@@ -33,8 +34,7 @@ def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Ar
     if isinstance(block, DenseBlock) and not first_dense:
         values = np.empty((dense, rows.n))
         values[:skipped] = 1.0
-        values[skipped:] = block.X.T
-        values[skipped:] -= block.centre[:, None]
+        np.subtract(block.X.T, block.centre[:, None], out=values[skipped:])
         return values[structure.order] if structure.covariances else values, indices
 
     parts = block.parted()
@@ -42,13 +42,11 @@ def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Ar
         parts = parts.merged().parted()  # a factor of one level
     values = np.zeros((first_dense + dense, rows.n))
     factors = structure.layout[: structure.factors]
-    slots = fill_slots((*parts.sparse.arrays, skipped), structure.order, factors, values, indices)
-    if skipped:
-        values[slots[0]] = 1.0
-    values[slots[skipped:][parts.dense_columns]] = parts.dense.X.T
-    if rows.shift is not None:
-        for slot, shift in zip(slots[1:dense].tolist(), rows.shift.tolist(), strict=False):
-            values[slot] -= shift
+    shift = NOTHING if rows.shift is None else frozen(rows.shift[: dense - skipped])
+    columns = Columns(
+        *parts.sparse.arrays, parts.dense.X, parts.dense_columns, shift, rows.intercept
+    )
+    fill_slots(columns, structure.order, factors, values, indices)
     return values, indices
 
 
@@ -64,24 +62,22 @@ def design_of(objective: Regression, structure: Structure) -> Design:
     return Design(values, indices[1:], indices[0], *sizes, *likelihood.data.arrays, frequencies)
 
 
+def _is_worth_condensing(design: Design, plan: Plan) -> bool:
+    """Whether the loss is least squares with one factor at most, and far fewer rows would do."""
+    slots, n = design.values.shape
+    is_least_squares = plan.quadratic and len(design.y) == n  # and so has no sd for each row
+    few = design.effects * design.level_count + slots
+    return is_least_squares and not len(design.places) and 2 * few < n
+
+
 def _condensed(design: Design, total: float) -> Design:
-    """For least squares on dense columns: the rows of R, where the columns and y are Q R."""
-    columns = np.concatenate([design.values, design.y[None]])
-    if design.offset.size:
-        columns[-1] -= design.offset
-    if design.weights.size:
-        columns *= np.sqrt(design.weights)
-    factor = triangular_factor(columns)
-    count = len(factor)
-    return design._replace(
-        values=factor[:-1],
-        places=np.empty((0, count), np.uint32),
-        levels=design.levels[:count],
-        y=frozen(factor[-1]),
-        weights=NOTHING,
-        offset=NOTHING,
-        frequencies=frozen(np.full(count, total / count)),
-    )
+    """The few rows, which share the ``total`` frequency."""
+    columns, levels = condensed_rows(design)
+    frequencies = np.empty(len(levels))
+    frequencies.fill(total / len(levels))
+    sizes = design.level_count, design.effects, design.core
+    vectors = frozen(columns[-1]), NOTHING, NOTHING, frozen(frequencies)
+    return Design(columns[:-1], design.places[:, : len(levels)], levels, *sizes, *vectors)
 
 
 def _terms(objective: Regression, structure: Structure) -> Terms:
@@ -132,8 +128,7 @@ class Layout(NamedTuple):
         """In one part."""
         likelihood = objective.likelihood
         design = design_of(objective, structure)
-        slots, n = design.values.shape
-        if plan.quadratic and not structure.factors and len(design.y) == n > 4 * slots:
+        if _is_worth_condensing(design, plan):
             design = _condensed(design, likelihood.total)
         part = Part(design, likelihood.pointwise.handle, _terms(objective, structure), plan)
         return cls([part], [slice(None)], [structure.order], structure)
