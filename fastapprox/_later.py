@@ -68,9 +68,10 @@ def unread(record: object, field: str) -> Any:
 def changed(record: T, **fields: Any) -> T:
     """As `dataclasses.replace`, which would compute every field, and takes five times as long."""
     copy: Any = object.__new__(type(record))
-    given = record.__dict__
-    kept = {name: given[name] for name in copy.__dataclass_fields__ if name in given}
-    copy.__dict__.update(kept, **fields)
+    state = copy.__dict__
+    state.update(record.__dict__, **fields)
+    for name in state.keys() - copy.__dataclass_fields__.keys():  # which were derived from those
+        del state[name]
     if hasattr(copy, "__post_init__"):
         copy.__post_init__()
     return copy

@@ -48,6 +48,13 @@ class Diagonal(Rooted):
         """P V."""
         return scaled(self._precision, V)
 
+    def block(self, positions: Array) -> Array:
+        """These rows and columns of P."""
+        size = len(positions)
+        block = np.zeros(size * size)
+        block[:: size + 1] = self.sd[positions] ** -2
+        return block.reshape(size, size)
+
     def variances(self) -> Array:
         """The diagonal of Σ."""
         return self.sd**2

@@ -83,6 +83,10 @@ class Precision(ABC):
         """Itself, or a mean field that stands in where its variances and log det P take solves."""
         return self
 
+    def block(self, positions: Array) -> Array:
+        """These rows and columns of P."""
+        return np.ascontiguousarray(self.times(units(self.dim, positions))[positions])
+
     def add_precision(self, out: Array) -> None:
         """Add P to ``out``, in its lower triangle at least."""
         if (lower := self.sparse()) is not None:

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from fastapprox._errors import FitError
 from fastapprox._later import changed
 from fastapprox.glm.compiled.route import fit_compiled
@@ -97,10 +95,9 @@ def _refuse_exact_fit(objective: Regression, fit: Fit) -> None:
     """Raise, if the noise vanished in a family that has no posterior without it."""
     noise = objective.likelihood.dispersion
     if noise and noise.essential and fit.conditional:
-        saturated = (
-            noise.prior is None
-            and np.count_nonzero(objective.leading_prior.flat) >= objective.rows.n
-        )
+        n = objective.rows.n
+        may_be_saturated = noise.prior is None and objective.dim - objective.levels >= n
+        saturated = may_be_saturated and objective.leading_prior.flat.sum() >= n
         if saturated or fit.conditional.values[-1] < noise.low + 1:
             raise FitError(noise.vanishing.format(noise.name))
 

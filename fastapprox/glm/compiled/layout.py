@@ -9,7 +9,6 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock
 from fastapprox.design.local import LocalRows
-from fastapprox.gaussian.form import units
 from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels.engine.arrangement import Columns, fill_slots
@@ -99,7 +98,7 @@ def _terms(objective: Regression, structure: Structure) -> Terms:
     own = slice(len(core) - structure.known, None)
     known = core[own]
     precision = np.zeros((len(core), len(core)))
-    precision[own, own] = prior.precision.times(units(len(prior.mean), known))[known]
+    precision[own, own] = prior.precision.block(known)
     mean = np.zeros(len(core))
     mean[own] = prior.mean[known]
     return Terms(structure.layout, bases, scales, precision, mean)

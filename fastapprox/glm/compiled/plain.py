@@ -45,11 +45,7 @@ def fit_plain(objective: Regression, structure: Structure, method: str, settings
     plan = Plan(0, False, False, objective.likelihood.family.quadratic, False)
     design = design_of(objective, structure)
     known = objective.prior
-    prior = Prior(
-        _NO_LEVELS,
-        np.ascontiguousarray(known.precision.times(np.identity(objective.dim))),
-        known.mean.copy(),
-    )
+    prior = Prior(_NO_LEVELS, known.precision.block(structure.order), known.mean.copy())
     link = objective.likelihood.pointwise.handle
     start = settings.start_or(objective.start).copy()
     is_laplace = method == "laplace"

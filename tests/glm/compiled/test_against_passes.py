@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import fastapprox as fa
 from fastapprox.glm import engine
-from fastapprox.glm.compiled import layout
+from fastapprox.glm.compiled import evidence, layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -114,3 +114,30 @@ def test_a_far_start_under_a_correlated_prior(monkeypatch, intercept):
     X = DATA[["x", "o"]].to_numpy()
     model = fa.Logistic(X, DATA.binary.to_numpy(), prior=prior, intercept=intercept)
     assert_same_both_ways(monkeypatch, fa.laplace, model)
+
+
+@pytest.mark.parametrize("terms", ["x + f", "x + f + (x | g)", "0 + x + (1 | h)"])
+def test_least_squares_on_condensed_rows(monkeypatch, terms):
+    """Some levels have fewer rows with weight than effects."""
+    model = fa.Linear.from_formula(
+        f"real ~ {terms}", DATA, weights="w", offset="o", prior=fa.Flat()
+    )
+    monkeypatch.setattr(layout, "_is_worth_condensing", lambda *_: False)
+    whole = fa.laplace(model, tol=1e-6)
+    monkeypatch.setattr(layout, "_is_worth_condensing", lambda *_: True)
+    condensed = fa.laplace(model, tol=1e-6)
+    assert_allclose((condensed.mean - whole.mean) / whole.sd, 0, atol=1e-5)
+    assert_allclose(condensed.sd, whole.sd, 1e-5)
+    assert_allclose(condensed.hyper.mode, whole.hyper.mode, 1e-5)
+
+
+@pytest.mark.parametrize("prior", [None, fa.Flat()])
+def test_the_search_is_the_same_compiled_and_in_python(monkeypatch, prior):
+    model = fa.NegativeBinomial.from_formula("count ~ x + (x | g)", DATA, prior=prior)
+    compiled = fa.laplace(model, tol=1e-5)
+    monkeypatch.setattr(evidence, "_MOST_IN_ONE_CALL", 0)
+    interpreted = fa.laplace(model, tol=1e-5)
+    assert_allclose((compiled.mean - interpreted.mean) / compiled.sd, 0, atol=1e-4)
+    assert_allclose(compiled.sd, interpreted.sd, 1e-4)
+    assert_allclose(compiled.log_evidence, interpreted.log_evidence, atol=1e-4)
+    assert compiled.n_iter > 2
