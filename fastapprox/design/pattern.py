@@ -232,6 +232,16 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
     return pattern_from(len(used), np.concatenate([nodes[found[0]], border]), *found[1:])
 
 
+def pattern_of_entries(dim: int, entries: Entries) -> Pattern:
+    """That of a matrix with these entries and no others."""
+    off = entries.i != entries.j
+    edges = _edges(entries.i[off].astype(np.int64), entries.j[off].astype(np.int64))
+    found = _eliminate(dim, _distinct(edges), MOST_CORE, np.inf)
+    if found is None:
+        raise ValueError(f"The prior's {dim:,} coefficients are too densely tied to be factored.")
+    return pattern_from(dim, *found)
+
+
 def _largest_factor(size: int, i: Array, j: Array) -> Array:
     """The longest run of nodes whose edges i < j are all short, as within a factor's levels."""
     far = j - i >= _MOST_EFFECTS

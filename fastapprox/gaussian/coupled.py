@@ -65,14 +65,18 @@ class Coupled(Precision):
 
     def sparse(self) -> Entries | None:
         """P's lower triangle."""
-        if (lower := self.one.sparse()) is None:
-            return None
-        off = lower.i != lower.j
-        upper = Entries(lower.j[off], lower.i[off], lower.values[off])
-        size = self.one.dim
-        parts = []
-        for a, b in zip(*np.tril_indices(self.predictors), strict=True):
-            # A block below P's diagonal holds both triangles of the one predictor's precision.
-            for i, j, values in [lower] if a == b else [lower, upper]:
-                parts.append((i + a * size, j + b * size, values * self._inverse[a, b]))
-        return Entries(*map(np.concatenate, zip(*parts, strict=True)))
+        lower = self.one.sparse()
+        return None if lower is None else coupled_entries(lower, self.one.dim, self.predictors)
+
+
+def coupled_entries(lower: Entries, size: int, predictors: int) -> Entries:
+    """The lower triangle of coupling⁻¹ ⊗ P₁, from that of P₁, which has ``size`` rows."""
+    inverse = np.linalg.inv(coupling(predictors))
+    off = lower.i != lower.j
+    upper = Entries(lower.j[off], lower.i[off], lower.values[off])
+    parts = []
+    for a, b in zip(*np.tril_indices(predictors), strict=True):
+        # A block below the diagonal holds both triangles of P₁.
+        for i, j, values in [lower] if a == b else [lower, upper]:
+            parts.append((i + a * size, j + b * size, values * inverse[a, b]))
+    return Entries(*map(np.concatenate, zip(*parts, strict=True)))

@@ -26,8 +26,9 @@ from fastapprox.network.vi import minibatch_vi
 from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.stated import LearnedNormal, Normal
-from fastapprox.priors.terms import Fixed, SharedScales
+from fastapprox.priors.terms import Fixed
 from fastapprox.tabular.labels import declared_order, encode_labels
 
 # Arrays as long as the parameters that a fit holds at once, counting their names as ten.

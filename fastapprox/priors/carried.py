@@ -17,6 +17,7 @@ from fastapprox._types import Array
 from fastapprox.design.pattern import Entries, Pattern
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.coupled import coupled_entries
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
@@ -90,13 +91,10 @@ class CarriedPrior(Prior):
         """The lower triangle of the group terms' own precision."""
         firsts = self.rows.p * np.arange(self.predictors)[:, None]
         parts = []
-        for term, own in self.split(values):
+        for term, own in self.learned():
             at = (firsts + term.positions).ravel()
-            precision = term.precision(own)
-            if precision is None:
-                precision = GaussianPrior.from_sds(np.zeros(len(at)), term.sds(own)).precision
-            lower = precision.sparse()
-            assert lower is not None
+            lower = term.matrices.entries(term.weights(values[own])[0])
+            lower = coupled_entries(lower, len(term.positions), self.predictors)
             parts.append((at[lower.i], at[lower.j], lower.values))
         return Entries(*map(np.concatenate, zip(*parts, strict=True)))
 

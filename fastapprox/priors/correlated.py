@@ -2,28 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.block_diagonal import Repeated
 from fastapprox.gaussian.form import Precision
 from fastapprox.kernels.hyper.covariance import LKJ, score_at
 from fastapprox.kernels.hyper.scoring import BETA, Score
 from fastapprox.priors.hyperparameters import CEILING, ConditionalScale, Hyperparameter, Scale
+from fastapprox.priors.learned import LearnedTerm, Weights
 from fastapprox.priors.level_covariance import LevelCovariance, pairs_of
-from fastapprox.priors.terms import Moments, PriorTerm
+from fastapprox.priors.matrices import Matrices
+from fastapprox.priors.terms import Moments
 
 _MOST_CORRELATED = 5.0  # atanh(0.9999)
 
 
 @dataclass(frozen=True, eq=False)
-class Correlated(PriorTerm):
-    """Level after level of q effects, with one covariance: q ``scales``, then one for each pair."""
+class Correlated(LearnedTerm):
+    """Level after level of q effects, with one covariance: q log sds, then one for each pair."""
 
-    scales: tuple[Scale, ...]
-    pairs: tuple[Hyperparameter, ...]
     covariance: LevelCovariance
 
     @classmethod
@@ -46,19 +48,52 @@ class Correlated(PriorTerm):
             Hyperparameter(name, 0.0, *ends, shape + (q - 2 - earlier) / 2, density=BETA)
             for name, earlier in zip(names, pairs_of(q)[1].tolist(), strict=True)
         )
-        return cls(positions, scales, tuple(pairs), LevelCovariance(basis, LKJ))
+        return cls(positions, (*scales, *pairs), LevelCovariance(basis, LKJ))
 
     @classmethod
     def flat(cls, positions: Array, names: Sequence[str], basis: Array) -> Self:
         """With a flat prior. ``names`` are those of the sds, then of the correlations."""
         scales = (ConditionalScale.around(name, 1.0, None) for name in names[: len(basis)])
         pairs = (Hyperparameter(name, 0.0, -CEILING, CEILING) for name in names[len(basis) :])
-        return cls(positions, tuple(scales), tuple(pairs), LevelCovariance(basis))
+        return cls(positions, (*scales, *pairs), LevelCovariance(basis))
 
     @property
-    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
-        """Those of the covariance."""
-        return (*self.scales, *self.pairs)
+    def _levels(self) -> int:
+        return len(self.positions) // self.covariance.effects
+
+    @cached_property
+    def _entries(self) -> tuple[Array, Array]:
+        return np.tril_indices(self.covariance.effects)
+
+    @cached_property
+    def matrices(self) -> Matrices:
+        """Each picks one entry of every level's precision."""
+        at = np.arange(len(self.positions)).reshape(self._levels, -1)
+        i, j = (at[:, effects].ravel() for effects in self._entries)
+        count = len(i) // self._levels
+        owners = np.tile(np.arange(count), self._levels)
+        return Matrices(count, at.size, Entries(i, j, np.ones(len(i))), owners)
+
+    def weights(self, values: Array) -> tuple[Array, Array]:
+        """Those entries, and log det Q."""
+        found = self.weights_at(values[None])
+        return found.weights[0], found.log_det[0]
+
+    def weights_at(self, points: Array) -> Weights:
+        """From the derivatives of the root R, which a kernel gives, and only for real values."""
+        root, derivatives = self.covariance.root_and_derivatives(points)
+        whiten = np.linalg.inv(root)
+        precision = whiten.mT @ whiten
+        # With W = R⁻¹, the precision Wᵀ W changes by -Wᵀ (W dR) W, plus the transpose of that.
+        turns = whiten[:, None] @ derivatives
+        halves = whiten.mT[:, None] @ turns @ whiten[:, None]
+        a, b = self._entries
+        return Weights(
+            precision[:, a, b],
+            -2 * self._levels * np.linalg.slogdet(root)[1],
+            -(halves[..., a, b] + halves[..., b, a]),
+            -2 * self._levels * turns.trace(0, 2, 3),
+        )
 
     @property
     def level_covariance(self) -> LevelCovariance:
@@ -70,19 +105,13 @@ class Correlated(PriorTerm):
         """It is."""
         return True
 
-    def sds(self, values: Array) -> Array:
-        """Its coefficients' sds."""
-        sds = np.sqrt(np.square(self.covariance.root(values)).sum(1))
-        return np.tile(sds, len(self.positions) // len(sds))
-
     def precision(self, values: Array) -> Precision:
         """Its precision."""
-        return Repeated(self.covariance.root(values), len(self.positions) // len(self.scales))
+        return Repeated(self.covariance.root(values), self._levels)
 
     def score(self, values: Array, moments: Moments) -> Score:
         """See `kernels.hyper.covariance.level_score`."""
-        q = len(self.scales)
-        at = self.positions.reshape(-1, q).T.copy()
+        at = self.positions.reshape(self._levels, -1).T.copy()
         rows, columns = np.broadcast_arrays(at[:, None], at)
         covariances = moments.form.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
         given = self.covariance.kind, self.covariance.inverse_basis, values.copy()

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from fastapprox._types import Array
 from fastapprox.gaussian.form import Precision
 from fastapprox.priors.terms import PriorTerm
@@ -20,10 +18,6 @@ class FixedCorrelated(PriorTerm):
     def means(self) -> Array:
         """Its coefficients' means."""
         return self.mean
-
-    def sds(self, values: Array) -> Array:
-        """Its coefficients' marginal sds."""
-        return np.sqrt(self.block.variances())
 
     def precision(self, values: Array) -> Precision:
         """Its precision."""

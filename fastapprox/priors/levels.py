@@ -18,8 +18,6 @@ import numpy as np
 
 from fastapprox._types import Array
 
-Roots = Callable[[Array], tuple[Array, Array]]
-
 
 def _times(matrix: Array, vector: Array) -> Array:
     product = matrix[:, 0] * vector[0]
@@ -40,34 +38,30 @@ def _inverse_cholesky(matrix: Array) -> Array:
 
 
 class Effects(NamedTuple):
-    """One term's effects, and their share of the loss: the prior's, less the log Jacobian.
+    """One term's effects, and the log Jacobian of the map to them.
 
-    ``pull`` is the prior's gradient in the effects. ``pull_back`` takes the whole loss's, and
-    returns that in their reference values and that in the hyperparameters.
+    ``pull_back`` takes the loss's gradient in the effects. For the loss less that log Jacobian, it
+    returns the gradient in their reference values, and that in Λ, of shape (chains, q, q).
     """
 
     values: Array
-    loss: Array
-    pull: Array
+    log_jacobian: Array
     pull_back: Callable[[Array], tuple[Array, Array]]
 
 
 class Levels:
-    """The map from a term's effects under reference hyperparameters to those under any others.
+    """The map from a term's effects under a reference prior to those under any other.
 
     Parameters
     ----------
-    roots : callable
-        From rows of k hyperparameters to a root of a level's covariance for each, (rows, q, q), and
-        its derivatives, (rows, k, q, q).
-    reference : ndarray of shape (k,)
+    root : ndarray of shape (q, q)
+        Of a level's prior covariance, under the reference.
     means, covariances : ndarray of shapes (levels, q) and (levels, q, q)
         Of each level's posterior, under the reference.
     """
 
-    def __init__(self, roots: Roots, reference: Array, means: Array, covariances: Array) -> None:
-        self._roots = roots
-        whiten = np.linalg.inv(roots(reference[None])[0][0])
+    def __init__(self, root: Array, means: Array, covariances: Array) -> None:
+        whiten = np.linalg.inv(root)
         # The share of the prior's variance that the data leave, in each direction.
         shares, axes = np.linalg.eigh(whiten @ covariances @ whiten.T)
         shares, axes = np.clip(shares, 1e-10, 1)[:, None], whiten.T @ axes
@@ -80,32 +74,23 @@ class Levels:
         self._linear = arranged(np.einsum("jab,jb->ja", precisions, means))
         self._means, self._factor = arranged(means), arranged(np.linalg.cholesky(precisions))
 
-    def at(self, reference: Array, hyperparameters: Array) -> Effects:
-        """``reference`` is of shape (q, levels, chains), and ``hyperparameters`` (k, chains)."""
-        q, levels, _ = reference.shape
-        root, derivatives = self._roots(hyperparameters.T)
-        whiten = np.linalg.inv(root)
-        prior = whiten.mT @ whiten
-        precision = np.ascontiguousarray(prior.transpose(1, 2, 0))[:, :, None]
-        inverse = _inverse_cholesky(self._site + precision)
+    def at(self, reference: Array, prior: Array) -> Effects:
+        """``reference`` is of shape (q, levels, chains), and ``prior`` is Λ: (q, q, chains)."""
+        q, _, chains = reference.shape
+        inverse = _inverse_cholesky(self._site + prior[:, :, None])
         centre = _times(inverse, self._linear)
         white = centre + _times(self._factor.swapaxes(0, 1), reference - self._means)
         effects = _times(inverse.swapaxes(0, 1), white)
-        pull = _times(precision, effects)
-        log_jacobian = sum(np.log(inverse[a, a]).sum(0) for a in range(q))
-        log_det = np.linalg.slogdet(root)[1]
-        loss = np.einsum("ajk,ajk->k", effects, pull) / 2 + levels * log_det - log_jacobian
+        log_jacobian = np.sum([np.log(inverse[a, a]).sum(0) for a in range(q)], 0)
 
         def pull_back(gradient: Array) -> tuple[Array, Array]:
             by_white = _times(inverse, gradient)
-            by_prior = np.einsum("ajk,bjk->kab", effects, effects) / 2
+            by_prior = np.zeros((chains, q, q))
             for a in range(q):  # Cholesky's adjoint: the lower triangle, with half the diagonal
                 row = -white[a] * by_white[: a + 1] - by_white[a] * centre[: a + 1]
                 row[a] = (row[a] + 1) / 2
                 turned = _times(inverse[: a + 1].swapaxes(0, 1), row)
                 by_prior += np.einsum("ajk,bjk->kab", inverse[a], turned)
-            # With Λ = Wᵀ W for W = root⁻¹, dΛ is -Λ d(root) W plus its transpose.
-            by_root = (levels * np.eye(q) - prior @ (by_prior + by_prior.mT)) @ whiten.mT
-            return _times(self._factor, by_white), np.einsum("kab,kiab->ik", by_root, derivatives)
+            return _times(self._factor, by_white), by_prior
 
-        return Effects(effects, loss, pull, pull_back)
+        return Effects(effects, log_jacobian, pull_back)

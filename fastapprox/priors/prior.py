@@ -19,8 +19,10 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.recentred import Recentred
 from fastapprox.kernels.hyper.scoring import Score
 from fastapprox.priors.hyperparameters import Hyperparameter, joined_scores
+from fastapprox.priors.known import FixedCorrelated
+from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.spike_slab import Spiked
-from fastapprox.priors.terms import Moments, PriorTerm
+from fastapprox.priors.terms import Fixed, Moments, PriorTerm
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,36 @@ class Prior:
     def spiked(self) -> Spiked | None:
         """The term that is not Gaussian, if there is one. `at` has its mean and variance only."""
         return next((term for term in self.terms if isinstance(term, Spiked)), None)
+
+    @property
+    def independent(self) -> Fixed:
+        """A regression's first term: the fixed effects that are independent, with known sds."""
+        assert isinstance(self.terms[0], Fixed)
+        return self.terms[0]
+
+    @property
+    def tied(self) -> FixedCorrelated | None:
+        """The term of the default slopes that correlate, if there are any."""
+        known = (term for term in self.terms if isinstance(term, FixedCorrelated))
+        return next((term for term in known if term.positions[0] in self.defaults), None)
+
+    def learned(self) -> Iterator[tuple[LearnedTerm, Array]]:
+        """Each term that has hyperparameters, with their positions among all."""
+        for term, own in self.split(np.arange(len(self.hyperparameters))):
+            if isinstance(term, LearnedTerm):
+                yield term, own
+
+    def narrowed(self, kept: Array) -> "Prior | None":
+        """That of the coefficients at ``kept`` alone; None if they are tied to others."""
+        places = np.full(sum(len(term.positions) for term in self.terms), -1)
+        places[kept] = np.arange(len(kept))
+        terms = []
+        for term in self.terms:
+            own = np.flatnonzero(places[term.positions] >= 0)
+            if (narrow := term.narrowed(own, places[term.positions[own]])) is None:
+                return None
+            terms.append(narrow)
+        return Prior(tuple(terms), self.predictors)
 
     def refuse_spikes(self, use: str) -> None:
         """Raise, if the prior has no density."""

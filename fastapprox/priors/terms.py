@@ -4,8 +4,7 @@ By Fisher's identity, the evidence's gradient in a hyperparameter is the posteri
 prior's. So a term needs only the first two moments of its own block to give its `Score`.
 """
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +13,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.hyper.scoring import Score
-from fastapprox.priors.hyperparameters import Hyperparameter, Scale, joined_scores
+from fastapprox.priors.hyperparameters import Hyperparameter, joined_scores
 from fastapprox.priors.level_covariance import LevelCovariance
 
 
@@ -54,17 +53,21 @@ class Moments:
             return variances
         return 2 * (variances.reshape(m, -1).sum(0) - self.form.summed_variances(m) / (m + 1)) / m
 
+    def covariances(self, i: Array, j: Array) -> Array:
+        """Those between the coefficients at ``i`` and at ``j``, averaged likewise."""
+        m = self.predictors
+        firsts = np.arange(0, len(self.mean), len(self.mean) // m)[:, None]
+        rows, columns = np.broadcast_arrays((firsts + i)[:, None], firsts + j)
+        entries = self.form.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
+        return uncoupled(entries, m).trace() / m
+
 
 @dataclass(frozen=True, eq=False)
-class PriorTerm(ABC):
+class PriorTerm:
     """A Gaussian on the coefficients at ``positions``, with ``values`` for its hyperparameters."""
 
     positions: Array
-
-    @property
-    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
-        """What a fit is to learn of it."""
-        return ()
+    hyperparameters: tuple[Hyperparameter, ...] = field(default=(), init=False)
 
     @property
     def means(self) -> Array | float:
@@ -84,12 +87,18 @@ class PriorTerm(ABC):
         """Whether its levels are those of a factor, so that each row belongs to one."""
         return False
 
-    @abstractmethod
     def sds(self, values: Array) -> Array:
-        """Its coefficients' sds; infinite where it is flat."""
+        """Its coefficients' sds; infinite where it is flat. A term has these or a `precision`."""
+        precision = self.precision(values)
+        assert precision is not None
+        return np.sqrt(precision.variances())
 
     def precision(self, values: Array) -> Precision | None:
         """Its precision; None if its coefficients are independent."""
+        return None
+
+    def narrowed(self, own: Array, positions: Array) -> "PriorTerm | None":
+        """The term of its coefficients at ``own`` alone, moved to ``positions``, if it has one."""
         return None
 
     def score(self, values: Array, moments: Moments) -> Score:
@@ -121,64 +130,6 @@ class Fixed(PriorTerm):
         """Its coefficients' sds; infinite where it is flat."""
         return self.sd
 
-
-@dataclass(frozen=True, eq=False)
-class SharedScales(PriorTerm):
-    """Independent coefficients, each with the sd among ``scales`` that its label picks.
-
-    Each sd is multiplied by the coefficient's entry of ``units``.
-    """
-
-    scales: tuple[Scale, ...]
-    labels: Array
-    units: Array | float = 1.0
-
-    @property
-    def hyperparameters(self) -> tuple[Hyperparameter, ...]:
-        """The log sds."""
-        return self.scales
-
-    @cached_property
-    def level_covariance(self) -> LevelCovariance | None:
-        """A diagonal one, if the labels come round in turn, as for ``(1 | g)`` and ``(x || g)``."""
-        q = len(self.scales)
-        if not q or len(self.labels) % q or (self.labels.reshape(-1, q) != np.arange(q)).any():
-            return None
-        return LevelCovariance(np.eye(q), units=self.units)
-
-    def sds(self, values: Array) -> Array:
-        """Its coefficients' sds."""
-        return np.exp(values)[self.labels] * self.units
-
-    def score(self, values: Array, moments: Moments) -> Score:
-        """MacKay's: the evidence is level where Σ mean² / prior variance = Σ informed share.
-
-        A coefficient's informed share is the part of its prior variance that the data remove.
-        """
-
-        def total(each: Array) -> Array:
-            return moments.predictors * np.bincount(self.labels, each, len(self.scales))
-
-        prior = self.sds(values) ** 2
-        squares = moments.squares[self.positions] / prior
-        left = moments.variances[self.positions] / prior
-        shares = np.clip(1 - left, 0, 1)
-        informed = total(shares)
-        # No more directions can be informed than there are rows.
-        information = 2 * np.maximum(
-            total(shares**2), informed**2 / (moments.rows * moments.predictors)
-        )
-        # A unit of log sd moves a mean by 2 × left × itself, and a log posterior sd by ``left``.
-        leverage = np.zeros(len(self.scales))
-        np.maximum.at(leverage, self.labels, np.maximum(2 * np.sqrt(abs(squares * left)), left))
-        gradient = np.where(informed > 1e-12, total(squares) - informed, 0.0)
-        return Score(gradient, information, leverage, informed)
-
-
-class Uncorrelated(SharedScales):
-    """Level after level of group effects, with an sd for each effect."""
-
-    @property
-    def is_group_term(self) -> bool:
-        """It is."""
-        return True
+    def narrowed(self, own: Array, positions: Array) -> "Fixed":
+        """The term of its coefficients at ``own`` alone, moved to ``positions``."""
+        return Fixed(positions, self.mean[own], self.sd[own])

@@ -262,7 +262,7 @@ RECORDS = {
     ),
     "block": Record(
         tuple,
-        {"positions": _INDICES, "precision": OneOf("factored", "repeated")},
+        {"positions": _INDICES, "precision": OneOf("factored", "repeated", "sparse_precision")},
         lambda positions, precision: (positions, precision),
         lambda block: {"positions": block[0], "precision": block[1]},
         lambda block: len(block[0]) == block[1].dim > 0,

@@ -11,7 +11,8 @@ from fastapprox.gaussian.dense import Dense
 from fastapprox.priors.correlated import Correlated
 from fastapprox.priors.hyperparameters import Scale, log_hyperprior, table_of
 from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import Fixed, Moments, SharedScales
+from fastapprox.priors.shared import SharedScales
+from fastapprox.priors.terms import Fixed, Moments
 
 SCALES = tuple(Scale.around(name, 1.0, 0.7) for name in "abc")
 CORRELATED = Correlated.with_lkj(np.arange(6, 15), SCALES, "def", 2.0, np.eye(3))
@@ -63,6 +64,7 @@ def test_a_hyperprior_is_a_density_with_these_derivatives(hyperparameter):
 def test_every_correlation_has_the_lkj_marginal():
     """In three dimensions, LKJ(2) gives each the variance 1 / 6."""
     rng = np.random.default_rng(0)
-    partial = [2 * rng.beta(each.prior, each.prior, 50_000) - 1 for each in CORRELATED.pairs]
+    pairs = CORRELATED.hyperparameters[3:]
+    partial = [2 * rng.beta(each.prior, each.prior, 50_000) - 1 for each in pairs]
     values = np.c_[np.zeros((50_000, 3)), np.arctanh(partial).T]
     assert_allclose(CORRELATED.natural(values)[:, 3:].var(0), 1 / 6, 0.02)

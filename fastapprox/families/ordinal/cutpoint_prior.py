@@ -15,7 +15,6 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import Fixed
 
 _MOST_PRIOR_ROWS = 3
 _CELLS = 1000  # of the grid on which the prior is integrated
@@ -31,12 +30,12 @@ def with_cutpoints(prior: Prior, count: int, widening: float) -> Prior:
     """The same prior, with its intercept's part for each cutpoint, so many times as wide."""
     if not prior.terms:
         return prior
-    first, *others = (replace(term, positions=term.positions + count - 1) for term in prior.terms)
-    assert isinstance(first, Fixed)
+    first = prior.independent
+    others = (replace(term, positions=term.positions + count - 1) for term in prior.terms[1:])
     picks = np.append(np.zeros(count - 1, np.intp), np.arange(len(first.positions)))
     sd = first.sd[picks]
     sd[:count] *= widening
-    positions = np.append(np.arange(count - 1), first.positions)
+    positions = np.append(np.arange(count - 1), first.positions + count - 1)
     first = replace(first, positions=positions, mean=first.mean[picks], sd=sd)
     return replace(
         prior,

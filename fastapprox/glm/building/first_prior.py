@@ -21,7 +21,7 @@ from fastapprox.tabular.groups import GroupTerm
 def as_first(
     objective: Regression, used: object, groups: Sequence[GroupTerm], is_default: bool
 ) -> Later[FirstPrior | None] | None:
-    """The prior that a model states, where ``used`` has the slopes' sds as a fit learned them."""
+    """The prior that a model states, where ``used`` is the slopes' part as a fit learned it."""
     if objective.terms.spiked:
         return None
     size = objective.rows.p
@@ -34,10 +34,12 @@ def as_first(
         if prior.sd is None:
             return None
         sd = prior.sd.copy()
+        blocks = prior.blocks
         if isinstance(used, Normal):
             sd[first_slope:] = used.sd
+            blocks = tuple((at + first_slope, block) for at, block in used._blocks)
         levels = tuple(len(term.levels) for term in groups)
-        fixed = tuple(block for block in prior.blocks if block[0][-1] < first_effect)
+        fixed = tuple(block for block in blocks if block[0][-1] < first_effect)
         return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, unit)
 
     return Later(first, unread(objective, "prior"), used)

@@ -20,8 +20,9 @@ from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.level_covariance import pairs_of
 from fastapprox.priors.prior import GaussianPrior
+from fastapprox.priors.shared import Uncorrelated
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
-from fastapprox.priors.terms import PriorTerm, Uncorrelated
+from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
 
 Floats = list[float]

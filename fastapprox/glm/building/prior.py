@@ -22,9 +22,10 @@ from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal, SpikeSlab
-from fastapprox.priors.terms import Fixed, PriorTerm, SharedScales
+from fastapprox.priors.terms import Fixed, PriorTerm
 from fastapprox.tabular.groups import GroupTerm
 
 AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -29,8 +28,9 @@ from fastapprox.priors.correlated import Correlated
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Hyperparameter, Scale
+from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.prior import GaussianPrior
-from fastapprox.priors.terms import PriorTerm, Uncorrelated
+from fastapprox.priors.shared import Uncorrelated
 from fastapprox.tabular.groups import GroupTerm
 
 # Variances of a log sd. Forgetting goes no further than the second, since nothing but new rows
@@ -217,11 +217,8 @@ def holding(learning: Regression, hyper: Hyper) -> GaussianPrior:
     return learning.terms.at(learning.terms.unconstrained(natural))
 
 
-def _with(term: Any, carried: Mapping[str, Hyperparameter]) -> PriorTerm:
-    scales: Any = tuple(carried[each.name] for each in term.scales)
-    if isinstance(term, Correlated):
-        return replace(term, scales=scales, pairs=tuple(carried[each.name] for each in term.pairs))
-    return replace(term, scales=scales)
+def _with(term: LearnedTerm, carried: Mapping[str, Hyperparameter]) -> LearnedTerm:
+    return replace(term, hyperparameters=tuple(carried[each.name] for each in term.hyperparameters))
 
 
 def _normal(usual: Hyperparameter, mean: float, sd: float) -> Hyperparameter:
@@ -230,9 +227,7 @@ def _normal(usual: Hyperparameter, mean: float, sd: float) -> Hyperparameter:
     )
 
 
-def _term_at(
-    group: GroupTerm, block: Array, covariance: Array
-) -> tuple[Correlated | Uncorrelated, Array]:
+def _term_at(group: GroupTerm, block: Array, covariance: Array) -> tuple[LearnedTerm, Array]:
     """A term, and the values of its hyperparameters that give this covariance."""
     scales = tuple(Scale.around(name, 1.0, None) for name in sd_names(group))
     if not group.correlated:

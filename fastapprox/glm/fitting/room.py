@@ -26,7 +26,6 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.known import FixedCorrelated
-from fastapprox.priors.terms import Fixed
 
 _MOST_PULL = 0.2  # posterior sds by which the prior may move what the data pin
 _PINNED = 3.0  # posterior sds from the prior's mean; one more earns the room in full
@@ -140,11 +139,7 @@ class Room:
     @cached_property
     def _tied(self) -> FixedCorrelated | None:
         """The term of the default slopes that correlate."""
-        terms = self.objective.terms
-        for term in terms.terms:
-            if isinstance(term, FixedCorrelated) and term.positions[0] in terms.defaults:
-                return term
-        return None
+        return self.objective.terms.tied
 
     @cached_property
     def _positions(self) -> Array:
@@ -202,8 +197,8 @@ class Room:
 
     def _scaled(self, factors: Array) -> Regression:
         """The objective with each coordinate's prior sd times its factor."""
-        first, *others = self.objective.terms.terms
-        assert isinstance(first, Fixed)
+        first = self.objective.terms.independent
+        others = list(self.objective.terms.terms[1:])
         count = len(self._independent)
         sd = first.sd.copy()
         sd[self._independent] *= factors[:count]

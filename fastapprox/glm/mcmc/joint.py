@@ -1,5 +1,7 @@
 """The joint posterior of a regression's coefficients and hyperparameters, for a sampler."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from fastapprox._types import Array
@@ -12,11 +14,24 @@ from fastapprox.inference.target import Points, Target
 from fastapprox.priors.dispersion import integrable
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import central_values, log_hyperprior, table_of
+from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.prior import GaussianPrior
 
 _FEW_SPARE = 10  # rows for each coefficient, below which the noise's sd is very uncertain
 _MOST_WORK = 2e10  # in the singular value decomposition that then pays
 _FARTHEST = 50.0  # from an unconstrained hyperparameter's reference, lest its powers overflow
+
+
+def _flat_on(prior: GaussianPrior, terms: Collection[LearnedTerm]) -> GaussianPrior:
+    """The prior without these terms."""
+    if not terms:
+        return prior
+    assert prior.sd is not None
+    sd = prior.sd.copy()
+    for term in terms:
+        sd[term.positions] = np.inf
+    blocks = tuple(block for block in prior.blocks if sd[block[0][0]] < np.inf)
+    return GaussianPrior.from_blocks(prior.mean, sd, blocks)
 
 
 class Joint(Target):
@@ -39,20 +54,14 @@ class Joint(Target):
         self._objective = given = objective.at(self._reference)
         self._q = q = rough_fit(given)
         self._whitening, self._between = q._form.whitening(), given.centring.seen_from(q._centring)
-        self._moves, self._prior = list(moves_of(given, self._reference, q)), given.prior
-        if self._moves:  # which bring their own priors
-            assert given.prior.sd is not None
-            sd = np.tile(given.prior.sd, objective.predictors)
-            for move in self._moves:
-                sd[move.block] = np.inf
-            sd = sd[: objective.rows.p]
-            blocks = tuple(block for block in given.prior.blocks if sd[block[0][0]] < np.inf)
-            self._prior = GaussianPrior.from_blocks(given.prior.mean, sd, blocks)
+        self._moves = list(moves_of(given, self._reference, q))
+        self._terms = {term: own for term, own in given.terms.learned() if term.is_sampled}
+        self._prior = _flat_on(given.prior, self._terms)
         dispersed = given.likelihood.dispersion and self._sampled[-1]
         self._dispersed = AtDispersions(given.likelihood) if dispersed else None
         self._scaling, rows = None, given.rows
         few = n < _FEW_SPARE * q.dim and rows.in_memory and rows.n**2 * q.dim < _MOST_WORK
-        if dispersed and few and given.likelihood.family.quadratic and not self._moves:
+        if dispersed and few and given.likelihood.family.quadratic and not self._terms:
             theta = self._between.from_user(q._theta)
             self._scaling = NoiseScaling(given, theta, self._to_white)
 
@@ -93,7 +102,9 @@ class Joint(Target):
 
     def at(self, position: Array) -> Points:
         """Evaluate at each column."""
-        objective, (white, free) = self._objective, np.split(position, [self._q.dim])
+        objective = self._objective
+        white = position[: self._q.dim]
+        free = position[self._q.dim :]
         values = self._reference[:, None] + self._hyper_root @ free
         inside = np.abs(values - self._reference[:, None]).max(0) < _FARTHEST
         values = np.where(inside, values, self._reference[:, None])
@@ -101,18 +112,31 @@ class Joint(Target):
         if self._scaling:
             white, volume, unscale = self._scaling.at(white, values[-1] - self._reference[-1])
         theta = self._between.from_user(self._whitening.color(white) + self._q._theta[:, None])
-        parts = [move.apply(theta, values) for move in self._moves]
+        found = {term: term.weights_at(values[own].T) for term, own in self._terms.items()}
+        parts = [move.apply(theta, found[move.term].weights) for move in self._moves]
 
         log_prior, slope, _ = log_hyperprior(self._table, values)
         loss, pulls = self._likelihood_at(theta, values, by_values := -slope)
         penalties, prior_pulls = self._prior.penalty(theta.T)
-        loss, pulls = loss + penalties - log_prior.sum(0), pulls + prior_pulls.T
-        for move, part in zip(self._moves, parts, strict=True):
-            loss += part.loss
-            pulls[move.block] += part.pull
+        loss = loss + penalties - log_prior.sum(0)
+        pulls = np.add(pulls, prior_pulls.T, order="C")
+        # Each term adds ½ Σ wₖ uᵀ Sₖ u - ½ log det Q, in every linear predictor.
+        m = objective.predictors
+        shape = m, objective.rows.p, -1
+        by_weights = {}
+        for term, own in self._terms.items():
+            weights, log_det, _, log_det_rates = found[term]
+            by_weights[term], pull = term.penalty(theta.reshape(shape)[:, term.index], weights)
+            loss += np.vecdot(by_weights[term], weights) - m / 2 * log_det
+            pulls.reshape(shape)[:, term.index] += pull
+            by_values[own] -= m / 2 * log_det_rates.T
+
         by_theta = pulls.copy()
         for move, part in zip(self._moves[::-1], parts[::-1], strict=True):
-            move.pull_back(part, by_theta, by_values)
+            loss -= part.log_jacobian
+            by_weights[move.term] += move.pull_back(part, by_theta)
+        for term, own in self._terms.items():
+            by_values[own] += np.einsum("cik,ck->ic", found[term].weight_rates, by_weights[term])
 
         by_white = self._to_white(by_theta)
         if self._scaling:

@@ -6,9 +6,8 @@ as their conditional mean would, so that sums which the data pin down stay where
 last step is triangular, and so has no Jacobian.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,9 @@ from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.mcmc.targets import rough_settings
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import choose_solver
-from fastapprox.priors.level_covariance import LevelCovariance
+from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.levels import Effects, Levels
 from fastapprox.priors.prior import Prior
-from fastapprox.priors.terms import PriorTerm
 
 _CONFOUNDED = 2.0  # a level's variance over that given the finer terms, above which they follow
 
@@ -39,8 +37,9 @@ class Move:
         Its positions among the coefficients.
     units : ndarray of shape (effects, levels, 1)
         In which ``levels`` sees them.
-    own : ndarray
-        Those of its hyperparameters, among all.
+    term : LearnedTerm
+    matrices : ndarray of shape (count, effects, effects)
+        One level's part of the term's matrices, in those units.
     levels : Levels
     forms : tuple of Form
         The covariance with the coarser terms held, and with this one too. Empty if none follows.
@@ -50,48 +49,37 @@ class Move:
 
     block: Array
     units: Array
-    own: Array
+    term: LearnedTerm
+    matrices: Array
     levels: Levels
     forms: tuple[Form, ...]
     finer: Array
 
-    def apply(self, theta: Array, values: Array) -> Effects:
-        """Move ``theta`` (dim, chains) in place."""
+    def apply(self, theta: Array, weights: Array) -> Effects:
+        """Move ``theta`` (dim, chains) in place, to suit the term's weights (chains, count)."""
         before = theta[self.block]
-        effects = self.levels.at(before / self.units, values[self.own])
-        effects = effects._replace(
-            values=effects.values * self.units, pull=effects.pull / self.units
-        )
+        prior = np.einsum("kab,ck->abc", self.matrices, weights, order="C")
+        effects = self.levels.at(before / self.units, prior)
+        after = effects.values * self.units
         if self.forms:
             change = np.zeros(theta.shape)
-            change[self.block] = effects.values - before
+            change[self.block] = after - before
             theta -= self.finer * self.forms[1].solve(self.finer * self.forms[0].times(change))
-        theta[self.block] = effects.values
+        theta[self.block] = after
         return effects
 
-    def pull_back(self, effects: Effects, gradient: Array, by_values: Array) -> None:
-        """Carry ``gradient`` back through `apply` in place, and add to the hyperparameters'."""
+    def pull_back(self, effects: Effects, gradient: Array) -> Array:
+        """Carry ``gradient`` back through `apply` in place, and return that in the weights."""
         followed: Any = 0.0
         if self.forms:
             solved = self.finer * self.forms[1].solve(self.finer * gradient)
             followed = self.forms[0].times(solved)[self.block]
-        by_reference, by_own = effects.pull_back((gradient[self.block] - followed) * self.units)
+        by_reference, by_prior = effects.pull_back((gradient[self.block] - followed) * self.units)
         gradient[self.block] = by_reference / self.units + followed
-        by_values[self.own] += by_own
+        return np.einsum("kab,cab->ck", self.matrices, by_prior)
 
 
-def _coupled_roots(
-    covariance: LevelCovariance, predictors: int, values: Array
-) -> tuple[Array, Array]:
-    """As `LevelCovariance.root_and_derivatives`, for a level's effects in all linear predictors."""
-    root, derivatives = covariance.root_and_derivatives(values)
-    if predictors == 1:
-        return root, derivatives
-    coupled = np.linalg.cholesky(coupling(predictors))
-    return np.kron(coupled, root), np.kron(coupled, derivatives)
-
-
-def _given_others(objective: Regression, free: list[PriorTerm], q: Gaussian) -> Form:
+def _given_others(objective: Regression, free: Sequence[LearnedTerm], q: Gaussian) -> Form:
     """Laplace's covariance, with the coefficients of all other terms held at the mean of ``q``."""
     columns = np.setdiff1d(range(objective.rows.p), np.hstack([term.positions for term in free]))
     held = (columns[:, None] + np.arange(0, objective.dim, objective.rows.p)).ravel()
@@ -102,34 +90,41 @@ def _given_others(objective: Regression, free: list[PriorTerm], q: Gaussian) -> 
 
 
 def moves_of(objective: Regression, values: Array, q: Gaussian) -> Iterator[Move]:
-    """For each term whose hyperparameters have a prior; ``q`` is the fit under these ``values``."""
+    """For each sampled term that has levels; ``q`` is the fit under these ``values``.
+
+    Any other term's coefficients stay centred, which mixes well where the data inform them.
+    """
     m = objective.predictors
-    found = []
-    for term, own in objective.terms.split(np.arange(len(values))):
-        if term.level_covariance and all(each.prior is not None for each in term.hyperparameters):
-            block = term.positions.reshape(-1, term.level_covariance.effects)
-            found.append((term, own, np.hstack([block + k * objective.rows.p for k in range(m)])))
-    found.sort(key=lambda each: len(each[2]))
+    found = [
+        (term, own, covariance)
+        for term, own in objective.terms.learned()
+        if term.is_sampled and (covariance := term.level_covariance)
+    ]
+    found.sort(key=lambda each: len(each[0].positions) // each[2].effects)
     terms = [term for term, _, _ in found]
     forms = [_given_others(objective, terms[i:], q) for i in range(len(terms))]
-    for i, (term, own, block) in enumerate(found):
+    for i, (term, own, covariance) in enumerate(found):
+        positions = term.positions.reshape(-1, covariance.effects)
+        block = np.hstack([positions + k * objective.rows.p for k in range(m)])
         levels, size = block.shape
         form = forms[i]
         pairs = block.repeat(size, 1).ravel(), np.tile(block, size).ravel()
         covariances = form.entries(*pairs).reshape(levels, size, size)
-        finer = np.zeros((q.dim, 1))
-        for _, _, later in found[i + 1 :]:
-            finer[later] = 1
+        finer = np.zeros((m, objective.rows.p))
+        for later in terms[i + 1 :]:
+            finer[:, later.positions] = 1
         inflation = covariances.diagonal(0, 1, 2) * form.precision_diagonal()[block]
         follow = finer.any() and inflation.max() > _CONFOUNDED and not form.row_variance_error
-
-        assert term.level_covariance is not None
-        units = np.tile(
-            np.broadcast_to(term.level_covariance.units, term.positions.shape).reshape(levels, -1),
-            m,
-        )
-        covariances /= units[:, None] * units[:, :, None]
-        roots = partial(_coupled_roots, term.level_covariance, m)
-        scaled = Levels(roots, values[own], q._theta[block] / units, covariances)
         following = tuple(forms[i : i + 2]) if follow else ()
-        yield Move(block.T, units.T[..., None], own, scaled, following, finer)
+
+        units = np.broadcast_to(covariance.units, term.positions.shape).reshape(levels, -1)
+        first_level = np.eye(positions.size, covariance.effects) * units[0]
+        matrices = first_level.T @ term.matrices.times(first_level)
+        matrices = np.kron(np.linalg.inv(coupling(m)), matrices)
+        root = np.kron(np.linalg.cholesky(coupling(m)), covariance.root(values[own]))
+        units = np.tile(units, m)
+        covariances /= units[:, None] * units[:, :, None]
+        scaled = Levels(root, q._theta[block] / units, covariances)
+        yield Move(
+            block.T, units.T[..., None], term, matrices, scaled, following, finer.reshape(-1, 1)
+        )

@@ -10,8 +10,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.gaussian.scores import Scored
 from fastapprox.gaussian.widened import Widened, narrowed, narrowed_centring
 from fastapprox.glm.objective import Regression
-from fastapprox.priors.prior import GaussianPrior, Prior
-from fastapprox.priors.terms import Fixed, SharedScales
+from fastapprox.priors.prior import GaussianPrior
 
 _MOST_TOUCHED = 0.8  # with a larger share, leaving out the rest would not pay
 
@@ -84,23 +83,6 @@ def _kept(objective: Regression) -> Array | None:
     return kept if 0 < len(kept) <= _MOST_TOUCHED * rows.p else None
 
 
-def _narrowed_terms(terms: Prior, kept: Array, size: int) -> Prior | None:
-    places = np.full(size, -1)
-    places[kept] = np.arange(len(kept))
-    narrow: list[Fixed | SharedScales] = []
-    for term in terms.terms:
-        own = np.flatnonzero(places[term.positions] >= 0)
-        positions = places[term.positions[own]]
-        if type(term) is Fixed:
-            narrow.append(Fixed(positions, term.mean[own], term.sd[own]))
-        elif type(term) is SharedScales:
-            units = np.broadcast_to(term.units, term.labels.shape)[own]
-            narrow.append(replace(term, positions=positions, labels=term.labels[own], units=units))
-        else:
-            return None
-    return Prior(tuple(narrow), terms.predictors)
-
-
 def _narrowed(objective: Regression, kept: Array) -> Regression | None:
     rows = objective.rows
     prior = objective.prior
@@ -109,7 +91,7 @@ def _narrowed(objective: Regression, kept: Array) -> Regression | None:
     if prior.sd is None and not _earlier_form(objective):
         return None
     precision = narrowed(prior.precision, kept)
-    terms = _narrowed_terms(objective.terms, kept, rows.p)
+    terms = objective.terms.narrowed(kept)
     if precision is None or terms is None:
         return None
     sd = None if prior.sd is None else prior.sd[kept]

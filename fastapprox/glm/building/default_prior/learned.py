@@ -14,7 +14,7 @@ from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.priors.default_scale import DefaultScale
-from fastapprox.priors.terms import SharedScales
+from fastapprox.priors.shared import SharedScales
 
 # Each pair spans both stages: the learning begins at its geometric mean.
 _COEFFICIENTS = 25, 144

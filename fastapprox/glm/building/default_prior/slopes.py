@@ -26,7 +26,7 @@ from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
 from fastapprox.priors.known import FixedCorrelated
-from fastapprox.priors.terms import SharedScales
+from fastapprox.priors.shared import SharedScales
 from fastapprox.tabular.encoding import TermEncoding
 
 _NARROW = 0.05  # an eigenvalue of the columns' correlations

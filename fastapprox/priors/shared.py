@@ -1,0 +1,98 @@
+"""Independent coefficients that share learned sds."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fastapprox._types import Array
+from fastapprox.design.pattern import Entries
+from fastapprox.kernels.hyper.scoring import Score
+from fastapprox.priors.learned import LearnedTerm
+from fastapprox.priors.level_covariance import LevelCovariance
+from fastapprox.priors.matrices import Matrices
+from fastapprox.priors.terms import Moments
+
+
+@dataclass(frozen=True, eq=False)
+class SharedScales(LearnedTerm):
+    """Independent coefficients, each with the log sd that its label picks.
+
+    Each sd is multiplied by the coefficient's entry of ``units``.
+    """
+
+    labels: Array
+    units: Array | float = 1.0
+
+    @property
+    def _units(self) -> Array:
+        return np.broadcast_to(self.units, self.labels.shape)
+
+    @cached_property
+    def matrices(self) -> Matrices:
+        """A diagonal one for each sd."""
+        own = np.arange(len(self.labels))
+        lower = Entries(own, own, self._units**-2.0)
+        return Matrices(len(self.hyperparameters), len(own), lower, self.labels)
+
+    @cached_property
+    def _counts_and_log_units(self) -> tuple[Array, float]:
+        counts = np.bincount(self.labels, minlength=len(self.hyperparameters))
+        return counts, float(np.log(self._units).sum())
+
+    def weights(self, values: Array) -> tuple[Array, Array]:
+        """One over each variance, and log det Q."""
+        counts, log_units = self._counts_and_log_units
+        return np.exp(-2 * values), -2 * (values @ counts + log_units)
+
+    @cached_property
+    def level_covariance(self) -> LevelCovariance | None:
+        """A diagonal one, if the labels come round in turn, as for ``(1 | g)`` and ``(x || g)``."""
+        q = len(self.hyperparameters)
+        if not q or len(self.labels) % q or (self.labels.reshape(-1, q) != np.arange(q)).any():
+            return None
+        return LevelCovariance(np.eye(q), units=self.units)
+
+    def sds(self, values: Array) -> Array:
+        """Its coefficients' sds."""
+        return np.exp(values)[self.labels] * self.units
+
+    def precision(self, values: Array) -> None:
+        """None, since the sds tell all."""
+
+    def narrowed(self, own: Array, positions: Array) -> "SharedScales":
+        """The term of its coefficients at ``own`` alone, moved to ``positions``."""
+        return replace(self, positions=positions, labels=self.labels[own], units=self._units[own])
+
+    def score(self, values: Array, moments: Moments) -> Score:
+        """MacKay's: the evidence is level where Σ mean² / prior variance = Σ informed share.
+
+        A coefficient's informed share is the part of its prior variance that the data remove.
+        """
+
+        def total(each: Array) -> Array:
+            return moments.predictors * np.bincount(self.labels, each, len(self.hyperparameters))
+
+        prior = self.sds(values) ** 2
+        squares = moments.squares[self.positions] / prior
+        left = moments.variances[self.positions] / prior
+        shares = np.clip(1 - left, 0, 1)
+        informed = total(shares)
+        # No more directions can be informed than there are rows.
+        information = 2 * np.maximum(
+            total(shares**2), informed**2 / (moments.rows * moments.predictors)
+        )
+        # A unit of log sd moves a mean by 2 × left × itself, and a log posterior sd by ``left``.
+        leverage = np.zeros(len(self.hyperparameters))
+        np.maximum.at(leverage, self.labels, np.maximum(2 * np.sqrt(abs(squares * left)), left))
+        gradient = np.where(informed > 1e-12, total(squares) - informed, 0.0)
+        return Score(gradient, information, leverage, informed)
+
+
+class Uncorrelated(SharedScales):
+    """Level after level of group effects, with an sd for each effect."""
+
+    @property
+    def is_group_term(self) -> bool:
+        """It is."""
+        return True
