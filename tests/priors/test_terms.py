@@ -1,5 +1,7 @@
 """The terms of a prior: their gradients, their transforms and their hyperpriors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from scipy import integrate, linalg, stats
 from fastapprox.gaussian.dense import Dense
 from fastapprox.priors.correlated import Correlated
 from fastapprox.priors.hyperparameters import Scale, log_hyperprior, table_of
+from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.prior import Prior
 from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.terms import Fixed, Moments
@@ -68,3 +71,23 @@ def test_every_correlation_has_the_lkj_marginal():
     partial = [2 * rng.beta(each.prior, each.prior, 50_000) - 1 for each in pairs]
     values = np.c_[np.zeros((50_000, 3)), np.arctanh(partial).T]
     assert_allclose(CORRELATED.natural(values)[:, 3:].var(0), 1 / 6, 0.02)
+
+
+@pytest.mark.parametrize("term", PRIOR.terms[1:])
+def test_closed_forms_agree_with_the_weights_and_matrices(term):
+    rng = np.random.default_rng(0)
+    values = rng.normal(0, 0.7, len(term.hyperparameters))
+    weights, log_det = term.weights(values)
+    Q = np.tensordot(weights, term.matrices.times(np.eye(len(term.positions))), 1)
+    alone = Prior((replace(term, positions=np.arange(len(Q))),)).at(values)
+    assert_allclose(Q, alone.precision.times(np.eye(len(Q))), atol=1e-12)
+    assert log_det == pytest.approx(np.linalg.slogdet(Q)[1])
+
+    mean, corrected = rng.normal(size=(2, 19))
+    Z = rng.normal(size=(25, 19))
+    precision = Z.T @ Z
+    precision[np.ix_(term.positions, term.positions)] += Q
+    moments = Moments(mean, Dense.from_precision(precision), corrected, 1, 25)
+    general = LearnedTerm.score(term, values, moments)
+    assert_allclose(general.gradient, term.score(values, moments).gradient)
+    assert_allclose(general.informed, term.score(values, moments).informed)
