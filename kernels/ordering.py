@@ -87,7 +87,7 @@ def mark_row_edges(starts: Array, columns: Array, marks: Array) -> None:
         while entry < last:
             first = entry
             word = index[first] >> 6
-            bits = 0
+            bits = np.int64(0)
             while entry < last and index[entry] >> 6 == word:
                 bits |= 1 << np.int64(index[entry] & 63)
                 entry += 1

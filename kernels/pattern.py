@@ -241,12 +241,12 @@ def add_other_pairs(
                 if slot >= 0:
                     out[slot] += factor * data[other]
 
-    for j in range(size if few else 0):
-        for slot in range(starts[j], starts[j + 1]):
+    for column in range(size if few else 0):
+        for slot in range(starts[column], starts[column + 1]):
             if rows[slot] >= busy:
-                out[slot] += table[j, rows[slot] - busy]
-            if j >= busy:  # the pair has a sum for each order
-                out[slot] += table[rows[slot], j - busy]
+                out[slot] += table[column, rows[slot] - busy]
+            if column >= busy:  # the pair has a sum for each order
+                out[slot] += table[rows[slot], column - busy]
 
 
 @kernel
