@@ -109,17 +109,20 @@ def scales(table: Array, weight: float, out: Array) -> None:
 
 
 @kernel
-def survey(table: Array) -> tuple[int, int]:
-    """The first column that float64 cannot square, or -1; and how many are constant but not 0."""
-    constants = 0
+def survey(table: Array) -> tuple[int, int, int]:
+    """The first column that float64 cannot square, or -1; and how many are constant, and zero."""
+    constant = 0
+    zero = 0
     for j in range(table.shape[1]):
         mean, squares, low, high, _, _ = _column(table, j)
         span = high - low
         if not (squares < 1e280 and abs(mean) < 1e140 and (span > 1e-140 or span == 0)):
-            return j, constants
-        if span == 0 and mean != 0:
-            constants += 1
-    return -1, constants
+            return j, constant, zero
+        if span == 0:
+            constant += 1
+            if mean == 0:
+                zero += 1
+    return -1, constant, zero
 
 
 @kernel

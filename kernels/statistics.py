@@ -46,6 +46,23 @@ def _add_run(
 
 
 @kernel
+def weigh(weights: Array) -> tuple[int, float, int]:
+    """How many weights are positive, their sum, and the place of the largest."""
+    count = 0
+    summed = 0.0
+    heaviest = 0
+    largest = 0.0
+    for i in range(weights.size):
+        summed += weights[i]
+        if weights[i] > 0:
+            count += 1
+        if weights[i] > largest:
+            largest = weights[i]
+            heaviest = i
+    return count, summed, heaviest
+
+
+@kernel
 def begin(X: Array, row: int, out: Array) -> None:
     """Set ORIGIN, LOW and HIGH to a row's values."""
     for j in range(X.shape[1]):

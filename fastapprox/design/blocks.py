@@ -41,8 +41,12 @@ class DenseBlock:
         return [len(self.X) * i // parts for i in range(parts + 1)]
 
     def ready(self, rows: slice | Array) -> "DenseBlock":
-        """These rows in C order, as float32 or float64."""
-        if isinstance(rows, slice) or not self.X.flags.c_contiguous:
+        """These rows in C order, as float32 or float64, and read-only."""
+        flags = self.X.flags
+        is_ready = flags.c_contiguous and not flags.writeable and self.X.dtype in _NATIVE
+        if is_ready and type(self.X) is np.ndarray and _is_all(rows, self):
+            return self
+        if isinstance(rows, slice) or not flags.c_contiguous:
             X = self.X[rows]
         else:
             X = self.X.take(np.asarray(rows), 0)
@@ -166,6 +170,8 @@ class SparseBlock:
 
     def ready(self, rows: slice | Array) -> "SparseBlock":
         """These rows."""
+        if _is_all(rows, self):
+            return self
         if isinstance(rows, slice):
             starts = self.starts[rows.start : rows.stop + 1]
             return SparseBlock(starts, self.columns, self.values, self.width)
@@ -285,7 +291,10 @@ class MixedBlock:
 
     def ready(self, rows: slice | Array) -> "MixedBlock":
         """These rows."""
-        return MixedBlock(self.dense.ready(rows), self.dense_columns, self.sparse.ready(rows))
+        dense = self.dense.ready(rows)
+        if dense is self.dense:
+            return self
+        return MixedBlock(dense, self.dense_columns, self.sparse.ready(rows))
 
     def centred(self, centre: Array, far: Array) -> tuple["MixedBlock", Array | None]:
         """As `SparseBlock.centred`, so that the storage makes no difference to the coordinates."""
@@ -379,6 +388,10 @@ class MixedBlock:
 Block = DenseBlock | SparseBlock | MixedBlock
 
 
+def _is_all(rows: slice | Array, block: Block) -> bool:
+    return isinstance(rows, slice) and not rows.start and rows.stop in (None, block.shape[0])
+
+
 def _centred(block: Any, centre: Array, far: Array) -> tuple[Any, Array | None]:
     shift = centre
     if len(columns := far.nonzero()[0]):
@@ -428,5 +441,5 @@ def read_block(matrix: Any) -> Block:
         return _sparse_block(matrix)
     if matrix.size <= _STAGED:
         # Converting a small array once beats converting it in every pass, or compiling for it.
-        matrix = np.ascontiguousarray(matrix, np.float64)
+        matrix = frozen(np.ascontiguousarray(matrix, np.float64))
     return DenseBlock(matrix, frozen(np.zeros(matrix.shape[1])))

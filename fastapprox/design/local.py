@@ -1,7 +1,7 @@
 """Rows in this process's memory or in a memory map, scanned on threads."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from fastapprox.design.blocks import Block, DenseBlock
 from fastapprox.design.rows import CACHED, VECTOR_ROWS, Pass, Rows, Sums
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, thread_count
+
+T = TypeVar("T")
 
 _WORTH_A_THREAD = 150_000  # entries: about twice the cost of handing work over
 _SPARE_VALUES = 2**27  # in all threads' totals together, beyond two totals
@@ -44,11 +46,14 @@ class LocalRows(Rows):
         shift: Array | None = None,
         source: Block | None = None,
     ) -> None:
-        self.block, self.intercept, self.shift = block, intercept, shift
+        self.block = block
+        self.intercept = intercept
+        self.shift = shift
         self.pieces = block
         self.source = source or block  # before any centring
         self.n, self.d = block.shape
-        self.entries, self.sparse = block.entries, not isinstance(block, DenseBlock)
+        self.entries = block.entries
+        self.sparse = not isinstance(block, DenseBlock)
 
     def scan(self, work: Pass, *vectors: PerRow | None) -> tuple[Any, PerRow]:
         """Make one pass; return the total and the per-row values."""
@@ -68,11 +73,11 @@ class LocalRows(Rows):
                 total += other
         return total, out
 
-    def sum(self, compute: Callable[..., Any], *vectors: Any) -> Any:
-        """The total over blocks of ``compute(*vectors)``. Few rows are one block."""
+    def each(self, compute: Callable[..., T], *vectors: Any) -> list[T]:
+        """``compute(*vectors)`` for each block in turn. Few rows are one block."""
         if 0 < self.n <= VECTOR_ROWS:
-            return 0.0 + compute(*vectors)
-        return super().sum(compute, *vectors)
+            return [compute(*vectors)]
+        return super().each(compute, *vectors)
 
     def times(self, V: Array, predictors: int = 1) -> PerRow:
         """Z times coefficients. A small product is one block."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from fastapprox.design.blocks import Block
 from fastapprox.kernels import krylov, linalg
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import checkpoint
+
+T = TypeVar("T")
 
 CACHED = 2**17  # values in a block that several kernels read in turn
 VECTOR_ROWS = CACHED // 4  # in a block of a pass that reads only per-row vectors
@@ -181,21 +183,24 @@ class Rows(ABC):
         work = Pass(lambda _, __, *parts: compute(*parts), per_row=shape, reads=False)
         return self.scan(work, *vectors)[1]
 
+    def each(self, compute: Callable[..., T], *vectors: Any) -> list[T]:
+        """``compute(*vectors)`` for each block in turn, without reading ``X``."""
+
+        def step(results: list[T], _: None, *parts: Array) -> None:
+            results.append(compute(*parts))
+
+        return self.scan(Pass(step, list, reads=False), *vectors)[0]
+
     def sum(self, compute: Callable[..., Any], *vectors: Any) -> Any:
-        """The total over blocks of ``compute(*vectors)``, without reading ``X``."""
-
-        def step(total: Sums, _: None, *parts: Array) -> None:
-            total[0] = total[0] + compute(*parts)
-
-        return self.scan(Pass(step, lambda: Sums([0.0]), reads=False), *vectors)[0][0]
+        """The total of `each`."""
+        total, *others = self.each(compute, *vectors) or [0.0]
+        for other in others:
+            total = total + other
+        return total
 
     def max(self, compute: Callable[..., Array], *vectors: Any) -> Array:
         """The largest of ``compute(*vectors)`` over rows (last axis), without reading ``X``."""
-
-        def step(total: Sums, _: None, *parts: Array) -> None:
-            total[0].append(compute(*parts).max(axis=-1))
-
-        return np.max(self.scan(Pass(step, lambda: Sums([[]]), reads=False), *vectors)[0][0], 0)
+        return np.max(self.each(lambda *parts: compute(*parts).max(axis=-1), *vectors), 0)
 
     def times(self, V: Array, predictors: int = 1) -> PerRow:
         """Z times coefficients, of shape (n, predictors × k)."""

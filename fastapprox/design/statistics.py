@@ -1,10 +1,10 @@
 """Weighted means, sds and scales of the columns, from one pass."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastapprox._arguments import check_size
+from fastapprox._arguments import MOST_SQUARE, check_size
 from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import NO_PLACES, Block, DenseBlock, MixedBlock, SparseBlock
@@ -15,6 +15,14 @@ from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 
 _FEWER_COLUMNS = "Hash them to fewer, such as 2**22, or drop those that are empty."
+
+
+class Survey(NamedTuple):
+    """The first column that float64 cannot square, or -1; and how many are constant, and zero."""
+
+    unusable: int
+    constant: int
+    zero: int
 
 
 class ColumnStatistics:
@@ -73,9 +81,9 @@ class ColumnStatistics:
         return self.table[kernels.NONZERO]
 
     @cached
-    def constant(self) -> Array:
-        """The columns that hold one value."""
-        return (self.low == self.high).nonzero()[0]
+    def survey(self) -> Survey:
+        """What the checks on a model's columns ask."""
+        return Survey(*kernels.survey(self.table))
 
     @property
     def sd(self) -> Array:
@@ -93,36 +101,39 @@ class ColumnStatistics:
 class _Tally:
     """The raw sums of a run of blocks, or the statistics of the runs that were merged into it."""
 
-    def __init__(self) -> None:
-        self.dense_sums: Array | None = None
-        self.sparse_sums: Array | None = None
-        self.dense_columns = NO_PLACES  # in a mixed block
-        self.done: ColumnStatistics | None = None
-        self.weight = 0.0
-        self.rows = 0
-        self.entries = 0
-        self.sparse = False
+    dense_sums: Array | None = None
+    sparse_sums: Array | None = None
+    dense_columns = NO_PLACES  # in a mixed block
+    done: ColumnStatistics | None = None
+    weight = 0.0
+    rows = 0
+    entries = 0
+    sparse = False
 
     def add(self, block: Block, weights: Array | None) -> None:
-        given = NOTHING if weights is None else weights
+        if weights is None:
+            weights = NOTHING
+            rows = weight = block.shape[0]
+            heaviest = 0
+        else:
+            rows, weight, heaviest = raw.weigh(weights)
         if isinstance(block, MixedBlock):
             self.dense_columns = block.dense_columns
-            self._add_dense(block.dense.X, given)
-            self._add_sparse(block.sparse, given)
+            self._add_dense(block.dense.X, weights, heaviest)
+            self._add_sparse(block.sparse, weights)
         elif isinstance(block, DenseBlock):
-            self._add_dense(block.X, given)
+            self._add_dense(block.X, weights, heaviest)
         else:
-            self._add_sparse(block, given)
+            self._add_sparse(block, weights)
         self.entries += block.entries
-        rows = block.shape[0] if weights is None else int(np.count_nonzero(weights))
         self.rows += rows
-        self.weight += rows if weights is None else float(weights.sum())
+        self.weight += weight
 
-    def _add_dense(self, X: Array, weights: Array) -> None:
+    def _add_dense(self, X: Array, weights: Array, heaviest: int) -> None:
         if self.dense_sums is None:
             self.dense_sums = np.zeros((raw.FIELDS, X.shape[1]))
         if not self.weight:
-            raw.begin(X, int(weights.argmax()) if weights.size else 0, self.dense_sums)
+            raw.begin(X, heaviest, self.dense_sums)
         raw.dense_statistics(X, weights, self.dense_sums)
 
     def _add_sparse(self, block: SparseBlock, weights: Array) -> None:
@@ -157,7 +168,8 @@ class _Tally:
 
 def column_statistics(rows: Rows, weights: PerRow | None) -> ColumnStatistics:
     """One pass, which also records the storage that it met. Bad values give non-finite results."""
-    check_size((rows.d, raw.FIELDS), f"X, with {rows.d:,} columns,", _FEWER_COLUMNS)
+    if rows.d * raw.FIELDS > MOST_SQUARE**2:
+        check_size((rows.d, raw.FIELDS), f"X, with {rows.d:,} columns,", _FEWER_COLUMNS)
     work = Pass(_Tally.add, _Tally, total_size=40 * rows.d, entries=2**22)
     tally = rows.scan(work, weights)[0]
     rows.entries = tally.entries

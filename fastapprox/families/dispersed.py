@@ -66,7 +66,7 @@ class DispersedModel(RegressionModel):
         dispersion = _carried(self._dispersion(likelihood), prior, likelihood)
         if isinstance(prior, Flat):
             dispersion = changed(dispersion, prior=None)
-        return changed(likelihood, dispersion=dispersion).at(dispersion.start)
+        return likelihood.with_family(likelihood.dispersed.at(dispersion.start), dispersion)
 
 
 class ShapeModel(DispersedModel):

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastapprox._arguments import is_dask, refuse_where
 from fastapprox._types import Array, PerRow
+from fastapprox.design.extremes import extremes
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.families.dispersed import DispersedModel, as_positive
@@ -26,6 +27,7 @@ from fastapprox.kernels.families.linear import (
     linear_derivatives,
 )
 from fastapprox.kernels.link import Link
+from fastapprox.kernels.responses import moments
 from fastapprox.priors.dispersion import Dispersion
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 
@@ -35,28 +37,14 @@ _PERFECT = (
 )
 
 
-def _gaps(y: Array, offset: Array | None) -> Array:
-    y = response_column(y)
-    return y if offset is None else y - offset
+def _moments(rows: Rows, data: Responses, total: float, about: float) -> tuple[float, float]:
+    """The mean and the mean square of ``y``, less its offset and ``about``."""
 
+    def sums(y: Array, weight: Array | None, offset: Array | None) -> tuple[float, float]:
+        return moments(*Responses(response_column(y), weight, offset).arrays, about)
 
-def _mean(rows: Rows, data: Responses, total: float) -> float:
-    """That of ``y`` less its offset."""
-
-    def summed(y: Array, weight: Array | None, offset: Array | None) -> Any:
-        return np.add.reduce(weighted(_gaps(y, offset), weight))
-
-    return float(rows.sum(summed, *data)) / total
-
-
-def _mean_square(rows: Rows, data: Responses, total: float, about: float) -> float:
-    """That of ``y`` less its offset and ``about``."""
-
-    def summed(y: Array, weight: Array | None, offset: Array | None) -> Any:
-        gaps = _gaps(y, offset) - about
-        return weighted(gaps, weight).dot(gaps)
-
-    return float(rows.sum(summed, *data)) / total
+    firsts, seconds = zip(*rows.each(sums, *data), strict=True)
+    return sum(firsts) / total, sum(seconds) / total
 
 
 class NormalNoise(Pointwise):
@@ -66,15 +54,20 @@ class NormalNoise(Pointwise):
     prior_caps = 2.5, 2.5
     quadratic = True
 
-    def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
+    def units(self, rows: Rows, data: Responses, share: Array, total: float) -> tuple[float, float]:
         """The mean and sd of ``y``; with no intercept, zero and its root mean square."""
-        mean = _mean(rows, data, total) if rows.intercept else 0.0
-        sd = math.sqrt(_mean_square(rows, data, total, mean))
+        if not rows.intercept:
+            return 0.0, math.sqrt(_moments(rows, data, total, 0.0)[1]) or 1.0
+        # The corrected two-pass algorithm: the second pass also finds the first one's rounding.
+        rough = self.intercepts(rows, data, share, total).item()
+        rounding, mean_square = _moments(rows, data, total, rough)
+        mean = rough + rounding
+        sd = math.sqrt(max(mean_square - rounding**2, 0.0))
         return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
 
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
         """The mean."""
-        return share if data.offset is None else np.array([_mean(rows, data, total)])
+        return share if data.offset is None else np.array([_moments(rows, data, total, 0.0)[0]])
 
     def response(self, eta: Array) -> Array:
         """η itself."""
@@ -207,7 +200,9 @@ class Linear(DispersedModel):
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
         y = per_row_numbers(y, "y", rows, signed=True)
-        if not ((largest := float(abs(y).max())) == 0 or 1e-100 < largest < 1e100):
+        low, high, _ = extremes(y)
+        largest = max(-low, high)
+        if not (largest == 0 or 1e-100 < largest < 1e100):
             raise ValueError("y is too large or too small to square. Rescale it.")
         return Outcome(rows.place(y))
 

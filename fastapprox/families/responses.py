@@ -7,6 +7,7 @@ import numpy as np
 
 from fastapprox._arguments import refuse_where
 from fastapprox._types import Array, PerRow
+from fastapprox.design.extremes import extremes
 from fastapprox.design.inputs import per_row, per_row_numbers
 from fastapprox.design.rows import Rows
 from fastapprox.glm.likelihoods.likelihood import Outcome
@@ -32,12 +33,12 @@ def log_factorial(counts: Array) -> Array:
 def read_counts(value: Any, name: str, rows: Rows, remedy: str) -> PerRow:
     """A whole number for each row."""
     counts = per_row_numbers(value, name, rows)
-    whole = np.rint(counts)
-    if np.count_nonzero(
-        counts != whole
-    ):  # a proportion times its trials may be a rounding error off
-        bad = abs(counts - whole) > 1e-9 * (1 + counts)
-        refuse_where(bad, counts, name, f"It must be a whole number. {remedy}")
+    _, _, are_whole = extremes(counts)
+    if are_whole:
+        return rows.place(counts)
+    whole = np.rint(counts)  # a proportion times its trials may be a rounding error off
+    bad = abs(counts - whole) > 1e-9 * (1 + counts)
+    refuse_where(bad, counts, name, f"It must be a whole number. {remedy}")
     return rows.place(whole)
 
 

@@ -51,13 +51,13 @@ def checked_columns(
     columns = column_statistics(rows, weight)
     if not columns.weight > 0:
         raise ValueError("Every row has zero weight or zero trials. A model needs at least one.")
-    unusable, constants = kernels.survey(columns.table)
+    unusable, constant, zero = columns.survey
     if unusable >= 0:
         refuse_non_finite(rows, design.names)
         name = Names(design.names, rows.d, intercept).column(unusable)
         raise ValueError(f"X's column {name!r} is too large or too small to square. Rescale it.")
     # In one batch of an update a column may well be constant, and in a single row each one is.
-    if constants and intercept and not update and rows.n > 1:
+    if constant > zero and intercept and not update and rows.n > 1:
         names = Names(design.names, rows.d, intercept)
         held = np.flatnonzero((columns.low == columns.high) & (columns.mean != 0))
         which = listing([names.column(j) for j in held.tolist()])

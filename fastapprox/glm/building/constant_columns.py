@@ -31,7 +31,7 @@ class ConstantColumns(NamedTuple):
     @classmethod
     def among(cls, columns: ColumnStatistics, autoscaled: Array, first: int) -> "ConstantColumns":
         """Those of a first batch, of the slopes ``autoscaled``. X's begin at ``first``."""
-        if not len(columns.constant):
+        if not columns.survey.constant:
             return NO_COLUMNS
         candidates = autoscaled - first
         positions = candidates[(columns.low == columns.high)[candidates]]

@@ -54,7 +54,7 @@ class Uninformed:
     ) -> "Uninformed":
         """In a first batch, whose ``rows`` are not centred."""
         dummies = _dummies(encoding)
-        if not (len(columns.constant) or len(dummies)):
+        if not (columns.survey.constant or len(dummies)):
             return ALL_INFORMED
         fixed = rows.d - sum(term.width for term in encoding.random) if encoding else rows.d
         is_constant = columns.low[:fixed] == columns.high[:fixed]
@@ -98,13 +98,12 @@ ALL_INFORMED = Uninformed(
 
 def _dummies(encoding: Encoding | None) -> Array:
     """The columns of the terms that are made of factors alone, if any is an interaction."""
-    terms = encoding.terms if isinstance(encoding, TermEncoding) else ()
-    if max(map(len, terms), default=0) < 2:
+    if not isinstance(encoding, TermEncoding) or max(map(len, encoding.terms), default=0) < 2:
         return ALL_INFORMED.dummies
     found: list[int] = []
     interacts = False
     start = 0
-    for term in terms:
+    for term in encoding.terms:
         width = product_width(term)
         if all(isinstance(factor, Categorical) for factor in term):
             found += range(start, start + width)

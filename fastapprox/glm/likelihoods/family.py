@@ -133,7 +133,7 @@ class Family(ABC):
         """For each linear predictor, what its coefficients' names begin with."""
         return ("",)
 
-    def units(self, rows: Rows, data: Responses, total: float) -> tuple[float, float]:
+    def units(self, rows: Rows, data: Responses, share: Array, total: float) -> tuple[float, float]:
         """The linear predictor's typical value and spread, in which default priors are stated."""
         return 0.0, 1.0
 

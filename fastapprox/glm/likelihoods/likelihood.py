@@ -103,7 +103,7 @@ class Likelihood:
     ) -> "Likelihood":
         """With the sums that it needs of the responses."""
         share = rows.sum(family.tally, data.y, data.weight) / total
-        location, unit = family.units(rows, data, total)
+        location, unit = family.units(rows, data, share, total)
         return cls(
             rows,
             family,
@@ -118,22 +118,21 @@ class Likelihood:
             unit=unit,
         )
 
-    def with_family(self, family: Dispersed) -> "Likelihood":
-        """With the same family at another value of its dispersion."""
-        merged = self._merged_responses() if self.merged is None else self.merged
-        constant = Later(_merged_constant, family, merged)
+    def with_family(self, family: Dispersed, learned: Dispersion | None = None) -> "Likelihood":
+        """With the same family at another value of its dispersion, which may be ``learned``."""
+        merged = self.merged
+        if merged is None:
+            merged, *others = self.rows.each(family.merged, self.data.y, self.frequencies)
+            if others:
+                merged = family.merged(*np.hstack([merged, *others]))
         return changed(
-            self, family=family, constant=constant, constants=family.constants, merged=merged
+            self,
+            family=family,
+            constant=Later(_merged_constant, family, merged),
+            constants=family.constants,
+            merged=merged,
+            dispersion=learned or self.dispersion,
         )
-
-    def _merged_responses(self) -> Array:
-        family = self.dispersed
-
-        def step(parts: list[Array], _: None, y: Array, frequency: Array | None) -> None:
-            parts.append(family.merged(y, frequency))
-
-        parts = self.rows.scan(Pass(step, list, reads=False), self.data.y, self.frequencies)[0]
-        return parts[0] if len(parts) == 1 else family.merged(*np.hstack(parts))
 
     def at(self, value: float) -> "Likelihood":
         """For this value of the hyperparameter ``dispersion``. Nothing changes below its floor."""

@@ -13,7 +13,8 @@ from fastapprox.gaussian.gaussian import normal_quantile
 from fastapprox.glm.likelihoods.family import Family, LeftOut, Responses, weighted
 from fastapprox.kernels import link, quadrature
 from fastapprox.kernels.draws import FEWEST, add_losses, add_sparse_losses
-from fastapprox.kernels.link import NOWHERE, Link
+from fastapprox.kernels.link import NOTHING, NOWHERE, Link
+from fastapprox.kernels.responses import moments
 from fastapprox.kernels.runtime.jit import frozen
 
 _MOST_STEPS = 50
@@ -81,7 +82,7 @@ class Pointwise(Family):
 
     def tally(self, y: Array, weight: Array | None) -> Array:
         """The weighted sum of ``y``."""
-        return np.array([y.sum() if weight is None else y @ weight])
+        return np.array([moments(y, NOTHING if weight is None else weight, NOTHING, 0.0)[0]])
 
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
         """An intercept that fits the responses roughly, with no slopes."""
