@@ -158,9 +158,9 @@ class Prior:
             if isinstance(term, LearnedTerm):
                 yield term, own
 
-    def narrowed(self, kept: Array) -> "Prior | None":
-        """That of the coefficients at ``kept`` alone; None if they are tied to others."""
-        places = np.full(sum(len(term.positions) for term in self.terms), -1)
+    def narrowed(self, kept: Array, size: int) -> "Prior | None":
+        """That of the coefficients at ``kept`` alone, out of ``size``; None if they are tied to others."""
+        places = np.full(size, -1)
         places[kept] = np.arange(len(kept))
         terms = []
         for term in self.terms:

@@ -91,7 +91,7 @@ def _narrowed(objective: Regression, kept: Array) -> Regression | None:
     if prior.sd is None and not _earlier_form(objective):
         return None
     precision = narrowed(prior.precision, kept)
-    terms = objective.terms.narrowed(kept)
+    terms = objective.terms.narrowed(kept, rows.p)
     if precision is None or terms is None:
         return None
     sd = None if prior.sd is None else prior.sd[kept]
