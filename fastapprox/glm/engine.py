@@ -7,7 +7,7 @@ from fastapprox._errors import FitError
 from fastapprox._later import changed
 from fastapprox.glm.compiled.route import fit_compiled
 from fastapprox.glm.diagnosing.doubts import doubts_about
-from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
 from fastapprox.glm.fitting.ep import ep
 from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.fitting.least_squares import condensed, least_squares
@@ -106,15 +106,13 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     """Fit by the method of this name, with any hyperparameters that the model has."""
     if name != "ep":
         objective.terms.refuse_spikes(f"fa.{name}")
-    if settings.start is not None:  # From a poor start, Newton's method crawls.
-        theirs, usual = (objective.evaluate(at).loss for at in (settings.start, objective.start()))
-        if not theirs <= usual:
-            settings = replace(settings, start=None)
+    if settings.start is not None and not objective.is_good_start(settings.start):
+        settings = replace(settings, start=None)
 
     fit = fit_compiled(objective, name, settings) or _fit_by_passes(objective, name, settings)
     _refuse_exact_fit(objective, fit)
     centring = fit.centring or objective.centring
-    notes = overdispersion(objective, fit.mean, centring) if fit.converged else ()
+    notes = overdispersion_of(objective, fit)
     doubts = tuple(doubts_about(objective, name, settings, fit))
     error = math.hypot(fit.log_evidence_se, objective.leading_prior.precision.log_det_se / 2)
     return changed(

@@ -206,6 +206,10 @@ class Regression(Objective):
         theta[: len(prior.mean)] = prior.mean
         return theta if prior.sd is None else self._with_intercepts(theta)
 
+    def is_good_start(self, theta: Array) -> bool:
+        """Whether it is no worse than `start`. From a poor one, Newton's method crawls."""
+        return self.evaluate(theta).loss <= self.evaluate(self.start()).loss
+
     def terms_at(self, theta: Array, keep_tau: bool, gram: Gram | None) -> tuple[Any, ...]:
         """The fields of an `Iterate` after its position, from one pass over the rows."""
         loss, gradient, tau, sums = self.likelihood.evaluate(theta, keep_tau, gram)

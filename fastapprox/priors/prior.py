@@ -159,7 +159,7 @@ class Prior:
                 yield term, own
 
     def narrowed(self, kept: Array, size: int) -> "Prior | None":
-        """That of the coefficients at ``kept`` alone, out of ``size``; None if they are tied to others."""
+        """That of those at ``kept`` alone, out of ``size``; None if they are tied to others."""
         places = np.full(size, -1)
         places[kept] = np.arange(len(kept))
         terms = []

@@ -16,6 +16,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.glm.diagnosing.samples import one_in_each_run
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Fit
 from fastapprox.inference.noise import BINARY, POISSON
 from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.overdispersion import score_sums
@@ -76,3 +77,10 @@ def overdispersion(
         f"allows, so its intervals should be about {math.sqrt(ratio):,.1f} times as wide. {remedy} "
         "an effect for each row, as (1 | row), where that column numbers the rows.",
     )
+
+
+def overdispersion_of(objective: Regression, fit: Fit) -> tuple[str, ...]:
+    """The same for a fit, unless it failed to converge, which would explain any spread."""
+    if not fit.converged:
+        return ()
+    return overdispersion(objective, fit.mean, fit.centring or objective.centring)

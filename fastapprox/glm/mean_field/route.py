@@ -9,7 +9,7 @@ from fastapprox.gaussian.deferred import Deferred
 from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.diagnosing.doubts import crowded
-from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.mean_field import costs
@@ -71,9 +71,9 @@ def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
     check_size((_WORKING_VECTORS, narrow.dim), f"A fit of {narrow.dim:,} coefficients", remedy)
     passes = Passes.of(narrow)
     start = narrow.start()
-    if settings.start is not None:  # From a poor start, Newton's method crawls.
+    if settings.start is not None:
         given = touched.narrow_point(settings.start)
-        if narrow.evaluate(given).loss <= narrow.evaluate(start).loss:
+        if narrow.is_good_start(given):
             start = given
 
     values = narrow.terms.start
@@ -221,8 +221,7 @@ def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
     if _is_whole_fit(objective, method, settings):
         found = _sweep(objective, settings, mode=method == "laplace")
         fit = _with_scales(_finished(found, settings), found)
-        notes = overdispersion(objective, fit.mean, objective.centring) if fit.converged else ()
-        return replace(fit, notes=(*fit.notes, *notes))
+        return replace(fit, notes=fit.notes + overdispersion_of(objective, fit))
 
     if not _starts_fit(objective, method):
         return _without_mean_field(objective, method, settings)
