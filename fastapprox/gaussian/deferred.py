@@ -15,7 +15,7 @@ from fastapprox.kernels.runtime.threads import using_threads
 
 _DRAWS = 16
 _DRAW_ERROR = 0.05  # bound on a draw's squared error for each coefficient, in sds
-_RESIDUAL = 0.01  # the share of its squared residual that a solve for an intercept's sd may leave
+_RESIDUAL = 0.03  # the share of its squared residual that a solve for an intercept's sd may leave
 _MOST_FACTORED = 10_000  # coefficients
 _DRAW_PASSES = 800  # what the draws' solves may cost, in gradient passes
 _MULTIPLY_ADDS = 8  # of BLAS, in the time that such a pass takes for one entry
@@ -109,7 +109,7 @@ class Deferred(Scored, Implicit):
         return self.field.pooled(predictors)
 
     def variances_along(self, direction: Array) -> Array:
-        """The variance of each linear predictor at the row ``direction``, to about a percent."""
+        """The variance of each linear predictor at the row ``direction``, to a few percent."""
         if self._factored:
             return self._factored.variances_along(direction)
         columns = np.kron(np.eye(self.dim // len(direction)), direction[:, None])
