@@ -152,9 +152,7 @@ def _propose_ep(
         summed += gap * slope - count * log(left)
     means = plus(sites.eta, 1.0, gaps)
     add_multiple(means, 1.0, design.offset)
-    # The rows' errors move a coefficient by about their root sum of squares at worst, and those in
-    # the rows' means are a small part of what is allowed.
-    error = 3 * tol / math.sqrt(total(copies))
+    error = quadrature.row_error(tol, total(copies))
     _tilted_terms(method.address, (link, method.rules, means, sds, design.y, powers, error, out))
 
     _weigh(out, copies, powers)

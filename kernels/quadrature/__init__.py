@@ -8,7 +8,7 @@
 Narrow rows take a Gauss-Hermite rule, with fewer nodes the narrower they are. A wide row would
 step over the likelihood's bend, so it takes the trapezoid rule in t, where η = knee × sinh(t): fine
 steps at the bend and long ones in the tails. Both converge exponentially; errors are below 1e-6,
-or 1e-4 for a probit row of very many trials. A caller of `tilted_terms` may ask for fewer digits.
+or 1e-4 for a probit row of very many trials. A caller of `tilted` may ask for fewer digits.
 
 Other kernels call `expected_terms` and `tilted_terms` by address. Each overwrites the first columns
 of ``out``. If that has rows after the third, they get derivatives in the family's own parameters.
@@ -16,6 +16,6 @@ of ``out``. If that has rows after the third, they get derivatives in the family
 
 from fastapprox.kernels.quadrature.expectations import EXPECTED, expected
 from fastapprox.kernels.quadrature.nodes import rules
-from fastapprox.kernels.quadrature.tilted_moments import TILTED, tilted
+from fastapprox.kernels.quadrature.tilted_moments import TILTED, row_error, tilted
 
-__all__ = ["EXPECTED", "TILTED", "expected", "rules", "tilted"]
+__all__ = ["EXPECTED", "TILTED", "expected", "row_error", "rules", "tilted"]

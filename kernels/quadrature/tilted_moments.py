@@ -249,6 +249,16 @@ def _larger_rule(rule: int, gap: float, allowed: float) -> int:
     return rule
 
 
+@routine
+def row_error(tol: float, rows: float) -> float:
+    """The error that each of so many rows may have, for a fit that is within ``tol``.
+
+    At worst, errors in the rows' means move a coefficient by about their root sum of squares. They
+    are a twentieth of the gap or less, since the variance's error is the larger.
+    """
+    return 3 * tol / math.sqrt(rows)
+
+
 @kernel
 def tilted_terms(
     link: Array,
@@ -308,9 +318,17 @@ TILTED = Addressed(tilted_terms, HANDLE, RULES, COLUMN, COLUMN, COLUMN, COLUMN, 
 
 
 def tilted(
-    link: Array, mean: Array, variance: Array, y: Array, power: Array, by_own: bool = False
+    link: Array,
+    mean: Array,
+    variance: Array,
+    y: Array,
+    power: Array,
+    by_own: bool = False,
+    error: float = 0.0,
 ) -> Array:
     """Match a Gaussian to each row's N(η; mean, variance) × exp(-power × loss).
+
+    An ``error``, as from `row_error`, allows fewer digits.
 
     Returns
     -------
@@ -321,5 +339,5 @@ def tilted(
     """
     out = np.empty((3 + int(link[COUNT]) if by_own else 3, len(mean)))
     sd = frozen(np.sqrt(variance))
-    tilted_terms(link, rules(), frozen(mean), sd, frozen(y.ravel()), frozen(power), 0.0, out)
+    tilted_terms(link, rules(), frozen(mean), sd, frozen(y.ravel()), frozen(power), error, out)
     return out

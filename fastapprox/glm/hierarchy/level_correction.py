@@ -20,6 +20,7 @@ from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
+from fastapprox.kernels import quadrature
 from fastapprox.kernels.hyper.ascent import Trial
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
@@ -62,10 +63,13 @@ def correction_for(evidence: Evidence, best: Trial) -> Correction | None:
     variances = 1 / evidence.solved(best).fit.form.precision_diagonal()
     if not (blocks := list(_skewed_intercepts(objective, variances))):
         return None
-    return lambda trial: _correction(objective.at(trial.x), evidence.solved(trial), blocks)
+    tol = evidence.settings.tol
+    return lambda trial: _correction(objective.at(trial.x), evidence.solved(trial), blocks, tol)
 
 
-def _log_ratios(family: Pointwise, rows: _Rows, nodes: Array, sd: Array, variance: Array) -> Array:
+def _log_ratios(
+    family: Pointwise, rows: _Rows, nodes: Array, sd: Array, variance: Array, error: float
+) -> Array:
     """For each node and row, log E[likelihood / site], where η less its posterior mean is Gaussian.
 
     That Gaussian has the mean node × ``sd``, and this ``variance``. Over the site it is a cavity
@@ -75,18 +79,19 @@ def _log_ratios(family: Pointwise, rows: _Rows, nodes: Array, sd: Array, varianc
     log_det = np.log1p(-np.minimum(rows.tau * variance, 1 - 1e-8))
     # The cavity's mean is linear in the node, and the constant's log is quadratic.
     rate = sd * (1 + cavity_variance * rows.tau)
-    mean = rows.eta + gap
     at_zero = (gap * rows.slope - log_det) / 2
     linear = rate * rows.slope
     quadratic = rate * rows.tau * sd / 2
-    logs = np.empty((len(nodes), len(mean)))
-    for out, node in zip(logs, nodes.tolist(), strict=True):
-        log_mass = family.tilted(mean + node * rate, cavity_variance, rows.y, rows.power)[0]
-        out[:] = log_mass + at_zero + node * (linear + node * quadratic)
-    return logs
+    nodes = nodes[:, None]
+    means = rows.eta + gap + nodes * rate
+    repeated = (
+        np.concatenate([each] * len(nodes)) for each in (cavity_variance, rows.y, rows.power)
+    )
+    log_masses = quadrature.tilted(family.integrand, means.ravel(), *repeated, error=error)[0]
+    return log_masses.reshape(means.shape) + at_zero + nodes * (linear + nodes * quadratic)
 
 
-def _log_products(objective: Regression, solved: Solved, positions: Array) -> Array:
+def _log_products(objective: Regression, solved: Solved, positions: Array, tol: float) -> Array:
     """The log of Π εᵢ over each level's rows, at each node of that level's own part."""
     fit, warm = solved
     rows = objective.rows
@@ -95,6 +100,7 @@ def _log_products(objective: Regression, solved: Solved, positions: Array) -> Ar
     own_sds = np.zeros(objective.dim)
     own_sds[positions] = fit.form.precision_diagonal()[positions] ** -0.5
     at_own_sd = rows.inward(own_sds)
+    error = quadrature.row_error(tol, likelihood.total)
 
     def add(
         sums: Array,
@@ -115,19 +121,21 @@ def _log_products(objective: Regression, solved: Solved, positions: Array) -> Ar
         rest = np.maximum(variance - shared_sd**2, 0)
         family = likelihood.pointwise
         with np.errstate(all="ignore"):
-            logs = _log_ratios(family, these, _NODES, shared_sd, rest)
-            logs -= _log_ratios(family, these, np.zeros(1), shared_sd, variance)
+            logs = _log_ratios(family, these, _NODES, shared_sd, rest, error)
+            logs -= _log_ratios(family, these, np.zeros(1), shared_sd, variance, error)
         block.add_transposed(weighted(np.fmax(logs, -1e3), np.where(power > 0, copies, 0)).T, sums)
 
-    work = Pass(add, lambda: np.zeros((rows.d + 1, len(_NODES))), cost=40, extra=50)
+    work = Pass(add, lambda: np.zeros((rows.d + 1, len(_NODES))), cost=40, extra=180)
     variances = fit.form.row_variances(rows)
     sums = rows.scan(work, warm.sites(), variances, likelihood.frequencies, *likelihood.data)[0]
     return rows.outward(sums)[positions]
 
 
-def _correction(objective: Regression, solved: Solved, blocks: Sequence[Array]) -> float:
+def _correction(
+    objective: Regression, solved: Solved, blocks: Sequence[Array], tol: float
+) -> float:
     """Σ log E[Π εᵢ] over all levels of these blocks."""
-    logs = np.concatenate([_log_products(objective, solved, positions) for positions in blocks])
+    logs = np.concatenate([_log_products(objective, solved, block, tol) for block in blocks])
     largest = logs.max(1)
     means = np.exp(logs - largest[:, None]) @ _WEIGHTS / _WEIGHTS.sum()
     return float((largest + np.log(means)).sum())
