@@ -62,6 +62,7 @@ from fastapprox.kernels.simd import (
     total,
     where,
 )
+from fastapprox.kernels.vectors import largest
 
 # The range of the gap that a caller may allow. Errors are at most about the gap.
 _LEAST_GAP = 5e-7
@@ -78,6 +79,17 @@ _LONGEST_STEP = 2.0  # in η. From further off, Newton's method diverges on the 
 # c and s; and the first rule to try.
 _MEAN, _CAVITY_SD, _POWER, _VALUE, _SLOPE, _CURVATURE, _CENTRE, _SD, _RULE = range(0, 9 * RUN, RUN)
 _table_space = scratch_space(9 * RUN)
+
+
+@routine
+def _limits(allowed: float, reach: float) -> Array:
+    """The s up to which each rule is the first to try, for as long as that is below ``reach``."""
+    widest = np.empty(_NO_RULE)
+    for rule in range(_NO_RULE):
+        widest[rule] = _WIDEST[rule] * math.exp(math.log(allowed / _LEAST_GAP) / _GROWTH[rule])
+        if widest[rule] >= reach:
+            return widest[:rule]
+    return widest
 
 
 @routine
@@ -115,14 +127,14 @@ def _fit_parabolas(link: Array, widest: Array, count: int, y: Any, table: Any, s
             store(space, i, LANES, where(unsettled, eta + step, eta))
             moving += where(unsettled, 1.0, 0.0)
             rule = full(0.0)
-            for k in range(_NO_RULE):
+            for k in range(len(widest)):
                 rule += where(sd > widest[k], 1.0, 0.0)
             store(table, _RULE + i, LANES, where(unsettled, _NO_RULE, rule))
         if total(moving) == 0:
             break
 
 
-@routine
+@helper
 def _place_nodes(
     link: Array, nodes: Array, rows: Any, y: Any, table: Any, etas: Any, ys: Any
 ) -> None:
@@ -132,13 +144,14 @@ def _place_nodes(
     for k in range(len(nodes)):
         store(etas, k * LANES, LANES, centre + nodes[k] * sd)
     width = int(link[WIDTH])
-    for lane in range(LANES):
-        for j in range(width):
-            ys[lane * width + j] = y[rows[lane] * width + j]
-    for j in range(width):
-        values = load(ys, j * LANES, LANES)
-        for k in range(1, len(nodes)):
-            store(ys, (k * width + j) * LANES, LANES, values)
+    if width == 1:
+        values = gather(y, rows, 0)
+        for k in range(len(nodes)):
+            store(ys, k * LANES, LANES, values)
+    else:
+        for i in range(len(nodes) * LANES):
+            for j in range(width):
+                ys[i * width + j] = y[rows[i % LANES] * width + j]
 
 
 @routine
@@ -233,8 +246,9 @@ def _apply_rule(
 
 @helper
 def _enqueue(queues: Array, lengths: Array, rule: int, row: int) -> None:
-    queues[rule, lengths[rule]] = row
-    lengths[rule] += 1
+    length = pointer(lengths, rule)
+    pointer(queues, rule * RUN)[length[0]] = row
+    length[0] += 1
 
 
 @routine
@@ -275,9 +289,7 @@ def tilted_terms(
     ``error`` is what each row's tilted mean may be off in sds, and its variance as a share.
     """
     allowed = min(max(error, _LEAST_GAP), _MOST_GAP)
-    widest = np.empty(_NO_RULE)
-    for rule in range(_NO_RULE):
-        widest[rule] = _WIDEST[rule] * math.exp(math.log(allowed / _LEAST_GAP) / _GROWTH[rule])
+    widest = _limits(allowed, largest(sd))
     space = derivative_space()
     table = _table_space()
     gaps = run_space()
@@ -299,9 +311,11 @@ def tilted_terms(
         for i in range(count):
             _enqueue(queues, lengths, int(table[_RULE + i]), i)
         for rule in range(_NO_RULE):
+            waiting = lengths[rule]
+            if not waiting:
+                continue
             rows = queues[rule]
             order = ORDERS[rule]
-            waiting = lengths[rule]
             _apply_rule(link, rules[rule], order, rows, waiting, ys, table, space, out, start, gaps)
             for i in range(waiting):
                 if not gaps[i] <= allowed:

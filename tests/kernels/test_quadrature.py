@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize, special
 
+from fastapprox.kernels import quadrature
 from tests.kernels.naive import FAMILIES, terms
 
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(12)
@@ -141,8 +142,11 @@ def test_rows_of_every_rule_are_accurate_and_do_not_depend_on_their_neighbours(f
     np.testing.assert_array_equal(found, row_by_row(FAMILIES[family].tilted, *columns))
     exact = np.transpose([tilted(family, *row) for row in zip(mean, sd, y, power, strict=True)])
     whole = exact[2] + np.minimum(sd**-2, power)
-    errors = abs(found - exact) / np.maximum(abs(exact), [np.ones(n), whole**-0.5 / sd**2, whole])
-    assert errors.max() < 2e-6, worst(errors, mean, sd)
+    scales = np.maximum(abs(exact), [np.ones(n), whole**-0.5 / sd**2, whole])
+    for error in (1e-6, 1e-5, 1e-4):
+        found = quadrature.tilted(FAMILIES[family].handle, *columns, error=error)
+        errors = abs(found - exact) / scales
+        assert errors.max() < 2 * error, worst(errors, mean, sd)
 
 
 @pytest.mark.parametrize("leverage", [1e-6, 1e-2, 1e3])
