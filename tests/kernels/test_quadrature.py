@@ -159,3 +159,9 @@ def test_a_huge_count_keeps_its_precision_though_its_loss_is_rounded(count, leve
     np.testing.assert_allclose(found[2], count, 2e-4)
     pull = (mean - np.log(count)) / (variance + 1 / count)
     np.testing.assert_allclose(found[1], pull, 0, 2e-4 * abs(pull).max())
+
+
+def test_a_steep_wall_is_seen_from_a_cavity_where_the_loss_is_flat():
+    """So many probit trials leave no slope at the cavity's mean, but a wall 1.5 sds away."""
+    found = row_by_row(FAMILIES["probit"].tilted, [-5.4], [0.98], [0], [4e4])[:, 0]
+    np.testing.assert_allclose(found, tilted("probit", -5.4, 0.98**0.5, 0, 4e4), 1e-5)
