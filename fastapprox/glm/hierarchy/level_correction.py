@@ -14,7 +14,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
-from fastapprox.design.rows import Pass
+from fastapprox.design.rows import CACHED, Pass
 from fastapprox.glm.hierarchy.evidence import Correction, Evidence
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
@@ -125,7 +125,8 @@ def _log_products(objective: Regression, solved: Solved, positions: Array, tol: 
             logs -= _log_ratios(family, these, np.zeros(1), shared_sd, variance, error)
         block.add_transposed(weighted(np.fmax(logs, -1e3), np.where(power > 0, copies, 0)).T, sums)
 
-    work = Pass(add, lambda: np.zeros((rows.d + 1, len(_NODES))), cost=40, extra=180)
+    shape = rows.d + 1, len(_NODES)
+    work = Pass(add, lambda: np.zeros(shape), cost=40, entries=4 * CACHED, extra=180)
     variances = fit.form.row_variances(rows)
     sums = rows.scan(work, warm.sites(), variances, likelihood.frequencies, *likelihood.data)[0]
     return rows.outward(sums)[positions]
