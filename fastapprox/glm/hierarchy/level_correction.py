@@ -84,10 +84,11 @@ def _log_ratios(
     quadratic = rate * rows.tau * sd / 2
     nodes = nodes[:, None]
     means = rows.eta + gap + nodes * rate
-    repeated = (
-        np.concatenate([each] * len(nodes)) for each in (cavity_variance, rows.y, rows.power)
-    )
-    log_masses = quadrature.tilted(family.integrand, means.ravel(), *repeated, error=error)[0]
+    variances = np.concatenate([cavity_variance] * len(nodes))
+    y = np.concatenate([rows.y] * len(nodes))
+    powers = np.concatenate([rows.power] * len(nodes))
+    link = family.integrand
+    log_masses = quadrature.tilted(link, means.ravel(), variances, y, powers, error=error)[0]
     return log_masses.reshape(means.shape) + at_zero + nodes * (linear + nodes * quadratic)
 
 
