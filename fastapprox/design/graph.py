@@ -17,14 +17,17 @@ _SAMPLED_COLUMNS = 4096
 
 
 class _Edges:
-    """A growing hash set of edges, which stops at `MOST_EDGES`."""
+    """A growing hash set of edges, which stops once it has over ``most``, or at `MOST_EDGES`."""
 
-    def __init__(self, sample: int = 1) -> None:
-        self.sample, self.table, self.count = sample, np.zeros(1024, np.int64), 0
+    def __init__(self, sample: int = 1, most: float = np.inf) -> None:
+        self.sample = sample
+        self.most = most
+        self.table = np.zeros(1024, np.int64)
+        self.count = 0
         self.overflowed = False
 
     def _reserve(self, more: int) -> bool:
-        self.overflowed |= self.count + more > MOST_EDGES
+        self.overflowed |= self.count > self.most or self.count + more > MOST_EDGES
         if not self.overflowed and 2 * (self.count + more) > len(self.table):
             old = self.table
             self.table = np.zeros(2 << (self.count + more).bit_length(), np.int64)
@@ -118,9 +121,11 @@ class Survey(NamedTuple):
         )
 
 
-def survey(rows: Rows) -> Survey:
-    """One pass, which costs about as much as a gradient however dense the graph is."""
+def survey(rows: Rows, most_edges: float) -> Survey | None:
+    """One quick pass; None as soon as the graph is seen to have over ``most_edges``."""
     sample = max(rows.d // _SAMPLED_COLUMNS, 32)
+    # The inverse of `Survey.size`, where the two columns that it leaves out meet all others.
+    most_sampled = 2 * most_edges / sample + 2 * min(rows.d, rows.entries)
 
     def step(total: Sums, block: Block) -> None:
         part = block.parted().sparse
@@ -128,9 +133,11 @@ def survey(rows: Rows) -> Survey:
         total[0] += np.array([(lengths @ lengths - part.entries) / 2, part.entries])
         total[1].add(part.starts, part.columns)
 
-    work = Pass(step, lambda: Sums([np.zeros(2), _Edges(sample)]), entries=8 * CACHED)
-    (pairs, entries), edges = rows.scan(work)[0]
-    return Survey(np.inf if edges.overflowed else pairs, entries, edges.sorted(), sample)
+    def zero() -> Sums:
+        return Sums([np.zeros(2), _Edges(sample, most_sampled)])
+
+    (pairs, entries), edges = rows.scan(Pass(step, zero, entries=8 * CACHED))[0]
+    return None if edges.overflowed else Survey(pairs, entries, edges.sorted(), sample)
 
 
 class Graph(NamedTuple):

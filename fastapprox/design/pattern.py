@@ -203,7 +203,9 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
     budget, m, skip = min(budget, core_cost(MOST_CORE)), len(tied) // rows.p, int(rows.intercept)
     most_core = int(min(MOST_CORE, (2 * budget) ** (1 / 3)))
     if rows.entries**2 * m > 2**20 * rows.n:  # enough pairs that finding them all may be slow
-        glance = survey(rows)
+        glance = survey(rows, budget / (_EDGE_COST * m**2))
+        if glance is None:
+            return None
         cost = (PAIR_COST * glance.pairs + _EDGE_COST * glance.size) * m**2
         if cost > budget or glance.size > 2 * MOST_EDGES or glance.is_tangled(most_core // m):
             return None
