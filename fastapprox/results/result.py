@@ -148,12 +148,13 @@ class Result(Forecaster):
         return super().marginal(indices)
 
     def _term_positions(self, name: Any) -> list[Any]:
-        try:
-            return [self._position(name) if isinstance(name, str) else name]
-        except ValueError:
+        """A coefficient's name comes first, then a term's, and then a level's label alone."""
+        if not isinstance(name, str):
+            return [name]
+        if name not in self._record.index:
             with suppress(ValueError, TypeError):
                 return select(self._record, name).tolist()
-            raise
+        return [self._position(name)]
 
     def joint_test(self, term: Any) -> JointTest:
         """Wald's test of whether all of a term's coefficients are zero.
