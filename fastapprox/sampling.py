@@ -171,7 +171,7 @@ def _result(
     if names := target.hyper_names:
         hyper = hyper._with_draws(names, run.draws[dim:].reshape(len(names), -1))
     predictor, hyper, prior = model._after_sampling(q, chains, hyper, rng)
-    if q._student:
+    if isinstance(q._student, Student):
         student = Student.of_draws(q._student.freedom)
         predictor = replace(cast(Any, predictor), student=student)
     notes, objective = model._notes, model._objective

@@ -20,7 +20,7 @@ from fastapprox._cached import cached
 from fastapprox._labelled import by_label
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.student import Student
+from fastapprox.gaussian.student import Tails
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import using_threads
 
@@ -33,7 +33,7 @@ class Distribution(ABC):
     _theta: Array  # the mean
     _centring: Centring
     _labels: Sequence[Hashable] | None = None  # what a labelled argument is matched with
-    _student: Student | None = None  # the t that it stands for, if any
+    _student: Tails | None = None  # the t that it stands for, if any
 
     @abstractmethod
     def _variances(self) -> Array:
@@ -120,7 +120,7 @@ class Distribution(ABC):
         """What the reader of its sds should know."""
         return ()
 
-    def _standing_for(self, student: Student | None) -> Self:
+    def _standing_for(self, student: Tails | None) -> Self:
         """The same distribution, with the intervals and tests of this t."""
         if student == self._student:
             return self
@@ -196,7 +196,8 @@ class Distribution(ABC):
             Or, from `mcmc`'s result, the draws of those entries.
         """
         positions = self._positions(indices)
-        marginal = self._marginal(positions)._standing_for(self._student)
+        student = self._student and self._student.of_entries(positions)
+        marginal = self._marginal(positions)._standing_for(student)
         if self._labels is not None:
             vars(marginal).update(_labels=tuple(self._labels[i] for i in positions.tolist()))
         return marginal
@@ -230,5 +231,6 @@ class Distribution(ABC):
         """
         if is_sparse(matrix):
             check_size(matrix.shape, "contrast", "Ask for fewer rows at a time.")
-        columns = self._centring.gradient_from_user(self._weights(matrix).T)
-        return self._mapped(columns)._standing_for(self._student)
+        weights = self._weights(matrix).T
+        student = self._student and self._student.mapped(weights)
+        return self._mapped(self._centring.gradient_from_user(weights))._standing_for(student)

@@ -1,5 +1,6 @@
 """The public multivariate normal distribution."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from statistics import NormalDist
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, stdtr
 
 from fastapprox._arguments import (
     as_fraction,
@@ -24,6 +25,7 @@ from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import LOG_2PI, Form, units
 from fastapprox.gaussian.recentred import variances_in
+from fastapprox.gaussian.student import entry_intervals
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import using_threads
@@ -133,8 +135,7 @@ class Gaussian(Distribution):
     def _remarks(self) -> tuple[str, ...]:
         if not self._student:
             return self._form.remarks
-        tails = f"Intervals are Student's t, on {self._student.freedom:,.6g} degrees of freedom."
-        return (*self._form.remarks, tails)
+        return (*self._form.remarks, self._student.remark)
 
     def _variances(self) -> Array:
         return variances_in(self._form, self._centring)
@@ -144,7 +145,10 @@ class Gaussian(Distribution):
 
     def _intervals(self, positions: Array | slice, level: float) -> Array:
         mean, half = self.mean[positions], normal_quantile(level) * self.sd[positions]
-        return self._as_student(np.stack([mean - half, mean + half], axis=1), level)
+        ends = np.stack([mean - half, mean + half], axis=1)
+        if not self._student:
+            return ends
+        return entry_intervals(self._student, np.arange(self.dim)[positions], ends, level)
 
     def _as_student(self, ends: Array, level: float) -> Array:
         return self._student.widened(ends, level) if self._student else ends
@@ -172,7 +176,10 @@ class Gaussian(Distribution):
 
     def _positive(self, positions: Array) -> Array:
         scores = self.mean[positions] / self.sd[positions]
-        return self._student.positive(scores) if self._student else ndtr(scores)
+        if not self._student:
+            return ndtr(scores)
+        freedoms = self._student.entry_freedoms(positions)
+        return stdtr(freedoms, scores * math.sqrt(self._student.inflation))
 
     @np.errstate(over="ignore", invalid="ignore")
     def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:

@@ -17,6 +17,7 @@ from fastapprox.glm.building.groups import NewLevel, new_levels
 from fastapprox.glm.building.prior import as_used, with_spikes
 from fastapprox.glm.building.relearning import given_sds
 from fastapprox.glm.construction import Construction
+from fastapprox.glm.diagnosing.freedom import satterthwaite
 from fastapprox.glm.fitters import FirstFit, Fitter, fitter_of_update
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
@@ -78,7 +79,8 @@ class RegressionModel(Construction):
         if freedom := _residual_freedom(self._objective):
             learned["freedom"] = freedom
             # With group effects, a coefficient's degrees of freedom are not the residuals'.
-            learned["student"] = None if self._objective.levels else Student(freedom)
+            levels = self._objective.levels
+            learned["student"] = satterthwaite(objective, fit) if levels else Student(freedom)
         if learned:
             predictor = changed(predictor, **learned)
         hyper = self._fitter.earlier._updated(fit.hyper)

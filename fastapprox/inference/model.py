@@ -17,7 +17,7 @@ from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.student import Student
+from fastapprox.gaussian.student import Tails
 from fastapprox.inference.cases import Cases
 from fastapprox.inference.pending import Pending
 from fastapprox.inference.row_arguments import RowArguments
@@ -96,7 +96,7 @@ class Predictor:
     """
 
     freedom: float | None = None  # the residual ones, if the covariance is at an estimated noise sd
-    student: Student | None = None  # the t for which the coefficients' distribution stands
+    student: Tails | None = None  # the t for which the coefficients' distribution stands
     arguments: RowArguments = RowArguments()
     linearised: bool  # whether its outputs are taken as linear in the parameters
 
@@ -205,6 +205,8 @@ class Fit:
         Replaces the objective's, if the fit ran in other coordinates.
     hyper : Hyper
         The posterior of what the fit learned besides the coefficients.
+    hyper_covariance : ndarray or None
+        The inverse of their information, on their unconstrained scales.
     level_skew : LevelSkew or None
     conditional : Conditional or None
         For central values of those, before any averaging over them.
@@ -228,6 +230,7 @@ class Fit:
     predictor: Predictor | None = None
     centring: Centring | None = None
     hyper: Hyper = _NO_HYPER
+    hyper_covariance: on_use[Array | None] = on_use(None)
     inclusion: Array | None = None
     conditional: Conditional | None = None
     level_skew: LevelSkew | None = None

@@ -11,7 +11,7 @@ from fastapprox._layout import Layout, estimate_cells
 from fastapprox._types import Array
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.student import Student
+from fastapprox.gaussian.student import Tails, entry_intervals
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import run, using_threads
@@ -42,7 +42,7 @@ class Effect:
         draws: Array,
         title: str,
         remarks: Sequence[str],
-        student: Student | None,
+        student: Tails | None,
     ) -> None:
         self.names = list(names)
         self._draws = Draws(draws)
@@ -75,7 +75,7 @@ class Effect:
         ndarray of shape (k, 2)
         """
         ends = self._draws.interval(level)
-        return self._student.widened(ends, level) if self._student else ends
+        return entry_intervals(self._student, np.arange(len(ends)), ends, level)
 
 
 @dataclass(frozen=True)
@@ -258,5 +258,8 @@ def effect(record: FitRecord, question: Question, values: Any) -> Effect:
         names = [f"{label}:{name}" for label in labels for name in names]
     title = f"{kind} {spoken}, {question.phrase}"
     q = record.distribution
-    student = q._student if isinstance(q, Gaussian) else None
-    return Effect(names, draws.reshape(len(names), -1), title, remarks, student)
+    draws = draws.reshape(len(names), -1)
+    student = None
+    if isinstance(q, Gaussian) and q._student:
+        student = q._student.of_quantities(means.parameters.theta, draws)
+    return Effect(names, draws, title, remarks, student)

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc
 
 from fastapprox._arguments import check_square_size
 from fastapprox._errors import warn
+from fastapprox.gaussian.student import joint_freedom
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.selection import estimable, random_levels, select
@@ -22,7 +23,7 @@ class JointTest(NamedTuple):
     df : int
         The number of coefficients, less those that the data do not inform.
     pvalue : float
-        From the chi-squared distribution; for least squares, from the F distribution.
+        From the chi-squared distribution; for least squares and REML, from the F distribution.
     """
 
     statistic: float
@@ -54,7 +55,7 @@ def joint_test(record: FitRecord, term: Any) -> JointTest:
             "are constant, or combinations of others."
         )
     with using_threads():
-        marginal = record.distribution._marginal(positions)
+        marginal = record.distribution.marginal(positions)
         if combinations is not None:
             marginal = marginal.contrast(combinations)
             df = len(combinations)
@@ -66,6 +67,8 @@ def joint_test(record: FitRecord, term: Any) -> JointTest:
             "more draws."
         )
     statistic = float(scores @ scores)
-    student = record.distribution._student
-    pvalue = student.pvalue(statistic, df) if student else float(chdtrc(df, statistic))
-    return JointTest(statistic, df, pvalue)
+    if not (student := marginal._student):
+        return JointTest(statistic, df, float(chdtrc(df, statistic)))
+    uncorrelated = np.linalg.svd(root, full_matrices=False)[0]
+    freedom = joint_freedom(student.mapped(uncorrelated).entry_freedoms(np.arange(df)))
+    return JointTest(statistic, df, float(fdtrc(df, freedom, statistic * student.inflation / df)))

@@ -20,7 +20,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.student import Student
+from fastapprox.gaussian.student import Satterthwaite, Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.pooling import RowMoments
@@ -210,7 +210,7 @@ _FIT = {
     "notes": TEXTS,
     "hyper": Added(OneOf("hyper"), Hyper()),
 }
-_STUDENT = Added(Maybe(OneOf("student")), None)
+_STUDENT = Added(Maybe(OneOf("student", "satterthwaite")), None)
 _REGRESSION = {
     "family": Plain(str, tuple(FAMILIES)),
     "width": INTEGER,
@@ -268,6 +268,11 @@ RECORDS = {
     ),
     "row_moments": Record(
         RowMoments, {"root": MATRIX, "weight": REAL}, sound=lambda moments: moments.weight > 0
+    ),
+    "satterthwaite": Record(
+        Satterthwaite,
+        {"moments": Numbers((3,)), "loadings": MATRIX},
+        sound=lambda t: len(t.moments) > 0 and t.moments.shape[1:] == (len(t.loadings),) * 2,
     ),
     "student": Record(Student, {"freedom": REAL, "inflation": REAL}, sound=lambda t: min(t) > 0),
     "row_arguments": Record(

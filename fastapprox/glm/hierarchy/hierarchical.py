@@ -106,4 +106,5 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         converged=peak.converged and fit.converged,
         notes=notes + fit.notes,
         hyper=hyper,
+        hyper_covariance=Later(found.inverse),
     )

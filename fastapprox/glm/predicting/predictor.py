@@ -28,7 +28,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.pairs import projection_by_pairs
 from fastapprox.gaussian.projection import project, project_mean
 from fastapprox.gaussian.scores import Scored
-from fastapprox.gaussian.student import Student
+from fastapprox.gaussian.student import Tails
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.first_prior import with_levels
 from fastapprox.glm.building.groups import NewLevel
@@ -77,7 +77,7 @@ class RegressionPredictor(Predictor):
         The columns whose prior awaits a scale from a later batch.
     freedom : float or None
         The residual degrees of freedom, if the covariance is that at an estimated noise sd.
-    student : Student or None
+    student : Student, Satterthwaite or None
         The t for which the coefficients' distribution stands.
     arguments : RowArguments
     uninformed : Uninformed
@@ -99,7 +99,7 @@ class RegressionPredictor(Predictor):
     unseen: on_use[tuple[NewLevel, ...]] = on_use()
     constants: ConstantColumns = NO_COLUMNS
     freedom: float | None = None
-    student: Student | None = None
+    student: Tails | None = None
     arguments: RowArguments = Predictor.arguments
     uninformed: Uninformed = ALL_INFORMED
     given_sds: on_use[GivenSds | None] = on_use(None)
