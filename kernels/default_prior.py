@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels.columns import SQUARES, VARIED
 from fastapprox.kernels.gram import RUN, accumulate
 from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.tiles import TALL
@@ -24,28 +25,40 @@ def _progress(events: float, start: float, stop: float) -> float:
 
 
 @kernel
-def widths(
-    share: Array,
-    varied: Array,
-    inclusion: Array,
-    counts: tuple[float, float],
-    caps: tuple[float, float],
-    out: Array,
-) -> None:
-    """The prior sd of each scaled column's slope. Only a ``varied`` one passes the usual width.
+def spreads(table: Array, weight: float, scale: Array, share: Array, varied: Array) -> None:
+    """From column statistics, each one's variance over its squared ``scale``, and if it varied."""
+    for j in range(len(scale)):
+        share[j] = table[SQUARES, j] / (weight * scale[j] ** 2)
+        varied[j] = table[VARIED, j] != 0
 
-    ``share`` has the scaled columns' variances, and ``inclusion`` each fixed effect's probability
-    of being in the linear predictor. ``counts`` are the events and the rows, and ``caps`` are the
-    family's limits for a slope and for the linear predictor.
+
+@kernel
+def widths(
+    spread: tuple[Array, Array, Array],
+    inclusion: Array,
+    counts: tuple[float, float, int],
+    caps: tuple[float, float],
+    unit: float,
+    out: Array,
+    sd: Array,
+) -> None:
+    """The prior sd of each scaled column's slope, in ``out``, and that of the column's own.
+
+    ``spread`` is as `spreads` gives it, and only a varied column passes the usual width. ``counts``
+    are the events, the rows and the fixed effects. ``inclusion`` has the probability of each of
+    those to be in the linear predictor, or is empty if all are. ``caps`` are the family's limits
+    for a slope and for the linear predictor, in its ``unit``.
     """
-    events, rows = counts
+    scale, share, varied = spread
+    events, rows, fixed = counts
     slope_cap, predictor_cap = caps
     variance = 1e-300  # of the linear predictor, at width 1
     slopes = 0.0
-    for j in range(len(inclusion)):
+    for j in range(fixed):
         if share[j] > 0:
-            variance += share[j] * inclusion[j]
-            slopes += inclusion[j]
+            included = inclusion[j] if inclusion.size else 1.0
+            variance += share[j] * included
+            slopes += included
     narrowest = min(slope_cap, predictor_cap / math.sqrt(variance))
     widest = max(USUAL_WIDTH, predictor_cap)
     # The events in the rows where a column varies, over the slopes in such a row: events / d for d
@@ -58,6 +71,8 @@ def widths(
             out[j] *= (USUAL_WIDTH / narrowest) ** _progress(own, FEW, ENOUGH)
         if own > ENOUGH and varied[j]:
             out[j] *= (widest / USUAL_WIDTH) ** _progress(own, ENOUGH, PLENTY)
+        out[j] *= unit
+        sd[j] = out[j] / scale[j]
 
 
 @helper

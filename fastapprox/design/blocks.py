@@ -388,6 +388,13 @@ class MixedBlock:
 Block = DenseBlock | SparseBlock | MixedBlock
 
 
+def as_index(places: Array) -> Array | slice:
+    """Rising places; as a slice if they are a run, so that indexing makes no copy."""
+    if len(places) and places.item(-1) - places.item(0) == len(places) - 1:
+        return slice(places.item(0), places.item(-1) + 1)
+    return places
+
+
 def _is_all(rows: slice | Array, block: Block) -> bool:
     return isinstance(rows, slice) and not rows.start and rows.stop in (None, block.shape[0])
 

@@ -71,11 +71,6 @@ class ColumnStatistics:
         return self.table[kernels.HIGH]
 
     @property
-    def varied(self) -> Array:
-        """Whether it takes three or more values."""
-        return self.table[kernels.VARIED].astype(bool)
-
-    @property
     def nonzero(self) -> Array:
         """The weight of the rows where it is not zero."""
         return self.table[kernels.NONZERO]
@@ -90,7 +85,7 @@ class ColumnStatistics:
         """With ddof 0."""
         return np.sqrt(self.squares / self.weight)
 
-    @property
+    @cached
     def scale(self) -> Array:
         """A typical step in each column, which for a rare feature is far above its sd."""
         out = np.empty(self.table.shape[1])

@@ -17,7 +17,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.columns import centring_for, checked_columns
-from fastapprox.glm.building.constant_columns import ConstantColumns
+from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.prior import Stated, prior_terms
 from fastapprox.glm.building.responses import offset_source, read_batch
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
@@ -170,6 +170,7 @@ class Construction(Model):
         """From rows and responses that have been read. ``given`` has the user's own vectors."""
         is_update = isinstance(stated.slopes, Gaussian)
         earlier = earlier_predictor(stated.slopes)
+        encoding = design.encoding
         classes = self._classes = outcome.classes
         family = self._family.with_predictors(1 if classes is None else len(classes) - 1)
         batch, has_offset = read_batch(design, outcome)
@@ -193,21 +194,31 @@ class Construction(Model):
         rows = design.rows.centred(intercept, centring.centre, centring.far)
         likelihood = Likelihood.of(rows, family, data, outcome, batch.frequencies, columns.weight)
         likelihood = self._with_dispersion(likelihood, stated.slopes, design.vectors)
-        is_gaussian = isinstance(stated.slopes, Gaussian)
-        terms = Prior(()) if is_gaussian else prior_terms(stated, likelihood, columns, design)
 
+        constants = NO_COLUMNS
+        uninformed = ALL_INFORMED  # a Gaussian of the user's own may stand for any earlier data
+        is_gaussian = is_update and isinstance(stated.slopes, Gaussian)
+        if is_gaussian:
+            terms = Prior(())
+            if before := earlier_predictor(stated.slopes):
+                uninformed = before.uninformed.after(design.rows, data.weight, columns)
+        else:
+            terms = prior_terms(stated, likelihood, columns, design, levels)
+            constants = ConstantColumns.among(columns, terms.autoscaled, int(intercept))
+            uninformed = Uninformed.find(design.rows, data.weight, columns, encoding, intercept)
         self._predictor = RegressionPredictor(
             likelihood.family,
             rows.d,
             intercept,
-            design.encoding,
+            encoding,
             *offset_source(given.get("offset"), has_offset, earlier),
             unseen=(),
-            constants=ConstantColumns.among(columns, terms.autoscaled, int(intercept)),
-            arguments=arguments.updated(given),
-            uninformed=_uninformed(stated.slopes, design, data.weight, columns, intercept),
+            constants=constants,
+            arguments=arguments.updated(given) if given else arguments,
+            uninformed=uninformed,
         )
-        prior: GaussianPrior | Later[GaussianPrior] = Later(terms.at, terms.start)
+
+        prior: GaussianPrior | Later[GaussianPrior] = Later(terms.at_start)
         if is_gaussian:
             prior = self._updated(stated.slopes, self._named(names), centring, columns)
         if family.predictors > 1:
@@ -225,14 +236,3 @@ class Construction(Model):
         self._update = update_from(q, self._predictor, names, centring, columns)
         self._predictor = self._update.predictor
         return self._update.prior
-
-
-def _uninformed(
-    prior: object, design: Design, weight: PerRow | None, columns: ColumnStatistics, intercept: bool
-) -> Uninformed:
-    """The slopes of which neither these rows nor those behind ``prior`` say anything."""
-    if earlier := earlier_predictor(prior):
-        return earlier.uninformed.after(design.rows, weight, columns)
-    if isinstance(prior, Gaussian):  # one of the user's own may stand for any earlier data
-        return ALL_INFORMED
-    return Uninformed.find(design.rows, weight, columns, design.encoding, intercept)

@@ -42,7 +42,7 @@ class Iterate(Point):
     sums: Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Regression(Objective):
     """An objective whose Hessian is the prior's precision plus Zᵀ W Z.
 
@@ -78,17 +78,22 @@ class Regression(Objective):
     predictors: int = field(init=False)
 
     def __post_init__(self) -> None:
-        integrates = any(map(integrable, self.hyperparameters))
-        vars(self).update(
-            rows=self.likelihood.rows,
-            predictors=self.likelihood.family.predictors,
-            dim=len(self.extent),
-            integrates=integrates,
-            log_concave=not integrates,
-        )
+        self.rows = self.likelihood.rows
+        self.predictors = self.likelihood.family.predictors
+        self.dim = len(self.extent)
 
     @cached
-    def proper(self) -> bool:  # type: ignore[override]
+    def integrates(self) -> bool:
+        """Whether the posterior averages over some hyperparameter."""
+        return any(map(integrable, self.hyperparameters))
+
+    @cached
+    def log_concave(self) -> bool:
+        """It is, given the hyperparameters."""
+        return not self.integrates
+
+    @cached
+    def proper(self) -> bool:
         """Whether no coefficient has a flat prior."""
         return not np.count_nonzero(self.leading_prior.flat)
 
@@ -97,9 +102,9 @@ class Regression(Objective):
         """``prior``; or if that is yet to be made, only its part before the group effects."""
         prior = unread(self, "prior")
         if isinstance(prior, Later) and self.levels and self.predictors == 1:
-            fixed = Prior(tuple(term for term in self.terms.terms if not term.is_group_term))
-            if sum(len(term.positions) for term in fixed.terms) == self.dim - self.levels > 0:
-                return fixed.at(fixed.start)
+            fixed = [term for term in self.terms.terms if not term.is_group_term]
+            if sum([len(term.positions) for term in fixed]) == self.dim - self.levels > 0:
+                return Prior(tuple(fixed)).at_start()
         return value_of(prior)
 
     @property
@@ -151,7 +156,7 @@ class Regression(Objective):
 
     def under(self, terms: Prior) -> "Regression":
         """The objective with this prior, whose hyperparameters are the same."""
-        return replace(self, prior=Later(terms.at, terms.start), terms=terms)
+        return replace(self, prior=Later(terms.at_start), terms=terms)
 
     def prior_at(self, values: Array) -> GaussianPrior:
         """The prior alone, given the hyperparameters."""

@@ -36,6 +36,7 @@ class Correlated(LearnedTerm):
         names: Sequence[str],
         shape: float,
         basis: Array,
+        inverse_basis: Array,
     ) -> Self:
         """With an LKJ(``shape``) prior on the correlations, which have these names.
 
@@ -48,14 +49,16 @@ class Correlated(LearnedTerm):
             Hyperparameter(name, 0.0, *ends, shape + (q - 2 - earlier) / 2, density=BETA)
             for name, earlier in zip(names, pairs_of(q)[1].tolist(), strict=True)
         )
-        return cls(positions, (*scales, *pairs), LevelCovariance(basis, LKJ))
+        return cls(positions, (*scales, *pairs), LevelCovariance(basis, inverse_basis, LKJ))
 
     @classmethod
-    def flat(cls, positions: Array, names: Sequence[str], basis: Array) -> Self:
+    def flat(
+        cls, positions: Array, names: Sequence[str], basis: Array, inverse_basis: Array
+    ) -> Self:
         """With a flat prior. ``names`` are those of the sds, then of the correlations."""
-        scales = (ConditionalScale.around(name, 1.0, None) for name in names[: len(basis)])
-        pairs = (Hyperparameter(name, 0.0, -CEILING, CEILING) for name in names[len(basis) :])
-        return cls(positions, (*scales, *pairs), LevelCovariance(basis))
+        scales = [ConditionalScale.around(name, 1.0, None) for name in names[: len(basis)]]
+        pairs = [Hyperparameter(name, 0.0, -CEILING, CEILING) for name in names[len(basis) :]]
+        return cls(positions, (*scales, *pairs), LevelCovariance(basis, inverse_basis))
 
     @property
     def _levels(self) -> int:

@@ -5,10 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.kernels.hyper.covariance import LKJ, LOG_CHOLESKY, fill_factors
-from fastapprox.kernels.linalg import inverse
 
 
 @cache
@@ -36,8 +34,8 @@ class LevelCovariance:
 
     Attributes
     ----------
-    basis : ndarray of shape (q, q)
-        B, which takes the effects of standardised covariates to those of the user's.
+    basis, inverse_basis : ndarray of shape (q, q)
+        B, which takes the effects of standardised covariates to those of the user's; and B⁻¹.
     kind : int
         Under LKJ a posterior is nearest to a Gaussian. But with a flat prior the likeliest Σ is
         often singular, and there sds and correlations have corners that trap a search. In
@@ -47,6 +45,7 @@ class LevelCovariance:
     """
 
     basis: Array
+    inverse_basis: Array
     kind: int = LOG_CHOLESKY
     units: Array | float = 1.0
 
@@ -54,11 +53,6 @@ class LevelCovariance:
     def effects(self) -> int:
         """Q."""
         return len(self.basis)
-
-    @cached
-    def inverse_basis(self) -> Array:
-        """B⁻¹."""
-        return 1 / self.basis if self.effects == 1 else inverse(self.basis)
 
     def _factors(self, values: Array, with_derivatives: bool) -> tuple[Array, Array]:
         *shape, count = values.shape

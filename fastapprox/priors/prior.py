@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks
 from fastapprox.gaussian.centring import Centring
@@ -90,17 +90,19 @@ class GaussianPrior:
         """With these coefficients held. They must cover whole blocks, in every linear predictor."""
         return replace(self, held=positions)
 
-    @cached_property
+    @cached
     def flat(self) -> Array:
         """Marks the coefficients that have no prior, and are not held."""
         if self.sd is None:
             return np.zeros(len(self.mean), bool)
-        flat = np.concatenate([self.sd == np.inf] * (len(self.mean) // len(self.sd)))
+        flat = self.sd == np.inf
+        if len(self.mean) > len(flat):
+            flat = np.tile(flat, len(self.mean) // len(flat))
         if len(self.held):
             flat[self.held] = False
         return flat
 
-    @cached_property
+    @cached
     def constant(self) -> float:
         """Minus the log density at the mean."""
         proper = len(self.mean) - np.count_nonzero(self.flat)
@@ -130,15 +132,18 @@ class Prior:
     autoscaled: Array = field(default_factory=lambda: np.arange(0))
     provisional: bool = False
 
-    @cached_property
+    @cached
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:
         """What a fit is to learn."""
-        return tuple(each for term in self.terms for each in term.hyperparameters)
+        return tuple([each for term in self.terms for each in term.hyperparameters])
 
-    @cached_property
+    @cached
     def spiked(self) -> Spiked | None:
         """The term that is not Gaussian, if there is one. `at` has its mean and variance only."""
-        return next((term for term in self.terms if isinstance(term, Spiked)), None)
+        for term in self.terms:
+            if isinstance(term, Spiked):
+                return term
+        return None
 
     @property
     def independent(self) -> Fixed:
@@ -198,6 +203,12 @@ class Prior:
             if precision := term.precision(own):
                 parts.append((term.positions, precision))
         return GaussianPrior.from_blocks(np.concatenate([mean] * self.predictors), sd, tuple(parts))
+
+    def at_start(self) -> GaussianPrior:
+        """A regression's, at the first guesses."""
+        if len(self.terms) == 1 and self.predictors == 1:
+            return GaussianPrior.from_sds(self.independent.mean, self.independent.sd)
+        return self.at(self.start)
 
     def score(self, values: Array, moments: Moments) -> Score:
         """The evidence's dependence on the hyperparameters."""

@@ -1,10 +1,10 @@
 """Independent coefficients that share learned sds."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.kernels.hyper.scoring import Score
@@ -28,14 +28,14 @@ class SharedScales(LearnedTerm):
     def _units(self) -> Array:
         return np.broadcast_to(self.units, self.labels.shape)
 
-    @cached_property
+    @cached
     def matrices(self) -> Matrices:
         """A diagonal one for each sd."""
         own = np.arange(len(self.labels))
         lower = Entries(own, own, self._units**-2.0)
         return Matrices(len(self.hyperparameters), len(own), lower, self.labels)
 
-    @cached_property
+    @cached
     def _counts_and_log_units(self) -> tuple[Array, float]:
         counts = np.bincount(self.labels, minlength=len(self.hyperparameters))
         return counts, float(np.log(self._units).sum())
@@ -45,13 +45,16 @@ class SharedScales(LearnedTerm):
         counts, log_units = self._counts_and_log_units
         return np.exp(-2 * values), -2 * (values @ counts + log_units)
 
-    @cached_property
+    @cached
     def level_covariance(self) -> LevelCovariance | None:
         """A diagonal one, if the labels come round in turn, as for ``(1 | g)`` and ``(x || g)``."""
         q = len(self.hyperparameters)
-        if not q or len(self.labels) % q or (self.labels.reshape(-1, q) != np.arange(q)).any():
+        if not q or len(self.labels) % q:
             return None
-        return LevelCovariance(np.eye(q), units=self.units)
+        if q > 1 and (self.labels.reshape(-1, q) != np.arange(q)).any():
+            return None
+        identity = np.eye(q)
+        return LevelCovariance(identity, identity, units=self.units)
 
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds."""

@@ -18,13 +18,14 @@ from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.terms import Fixed, Moments
 
 SCALES = tuple(Scale.around(name, 1.0, 0.7) for name in "abc")
-CORRELATED = Correlated.with_lkj(np.arange(6, 15), SCALES, "def", 2.0, np.eye(3))
+CORRELATED = Correlated.with_lkj(np.arange(6, 15), SCALES, "def", 2.0, np.eye(3), np.eye(3))
+SHEAR = np.array([[1, -2], [0, 0.5]])
 PRIOR = Prior(
     (
         Fixed(np.arange(2), np.zeros(2), np.ones(2)),
         SharedScales(np.arange(2, 6), SCALES[:2], np.array([0, 1, 1, 0]), np.arange(1.0, 5)),
         CORRELATED,
-        Correlated.flat(np.arange(15, 19), "ghi", np.array([[1, -2], [0, 0.5]])),
+        Correlated.flat(np.arange(15, 19), "ghi", SHEAR, np.linalg.inv(SHEAR)),
     )
 )
 

@@ -26,7 +26,7 @@ def marginal_cutpoints(weights: Array) -> Array:
     return logit(np.cumsum(weights)[:-1] / weights.sum())
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class OrdinalRegression(Regression):
     """Its likelihood has the `Factors`' rows, and ``observed`` has the user's, uncentred."""
 

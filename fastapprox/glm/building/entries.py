@@ -7,9 +7,11 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._types import Array
+from fastapprox.design.blocks import NO_PLACES
 from fastapprox.inference.named_blocks import NamedBlocks
-from fastapprox.inference.names import INTERCEPT
+from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.stated import Flat, LearnedNormal, Normal, SpikeSlab
+from fastapprox.tabular.encoding import Encoding
 
 OnBlock = Normal | Flat | LearnedNormal | SpikeSlab
 ON_BLOCK = "fa.Normal, fa.Flat, fa.LearnedNormal, fa.SpikeSlab"
@@ -23,11 +25,22 @@ def check_kind(name: str, value: object, kinds: Any, listed: str) -> None:
 
 
 class Entry(NamedTuple):
-    """A stated prior, the columns of X that it applies to, and the key that named them, if any."""
+    """A stated prior, and the columns of X that it applies to.
+
+    Attributes
+    ----------
+    prior : Normal, Flat, LearnedNormal or SpikeSlab
+    columns : ndarray
+    key : str, tuple of str or None
+        What named them, if anything did.
+    effects : ndarray
+        Those of them that are group effects.
+    """
 
     prior: Any
     columns: Array
     key: str | tuple[str, ...] | None = None
+    effects: Array = NO_PLACES
 
     @property
     def argument(self) -> str:
@@ -80,7 +93,8 @@ def _by_name(priors: Mapping[Any, Any], blocks: NamedBlocks, fixed: int) -> Iter
         runs = [blocks.find(name, "prior") for name in wanted]
         # A factor that has group effects too, as in g + (0 + x | g), means its fixed ones.
         runs = [run[run < fixed] if run[0] < fixed else run for run in runs]
-        entry = Entry(prior, np.concatenate(runs), key)
+        columns = np.concatenate(runs)
+        entry = Entry(prior, columns, key, columns[columns >= fixed])
         check_kind(entry.argument, prior, OnBlock, f"one of {ON_BLOCK}")
         _check_lengths(entry, len(entry.columns))
         for run in runs:
@@ -90,20 +104,20 @@ def _by_name(priors: Mapping[Any, Any], blocks: NamedBlocks, fixed: int) -> Iter
         yield entry
 
 
-def entries_of(prior: Any, group_prior: object, blocks: NamedBlocks, fixed: int) -> list[Entry]:
+def entries_of(
+    prior: Any, group_prior: object, names: Names, encoding: Encoding | None, fixed: int
+) -> list[Entry]:
     """What was stated of X's columns, the first ``fixed`` of which are fixed effects.
 
     Columns of no entry keep their default.
     """
-    if prior is None:
-        return []
-    if isinstance(prior, Mapping):
-        return list(_by_name(prior, blocks, fixed))
-    width = len(blocks.names)
+    if not isinstance(prior, OnBlock):
+        return list(_by_name(prior, NamedBlocks(names, encoding), fixed))
+    width = names.width
     entry = Entry(prior, np.arange(fixed))
     if _check_lengths(entry, fixed, width) <= fixed:
         return [entry]
     # An sd or a label for every column, as a fit reports them, leaves the group terms nothing.
     if isinstance(prior, LearnedNormal) or (np.size(prior.sd) == width and not group_prior):
-        return [Entry(prior, np.arange(width))]
+        return [Entry(prior, np.arange(width), None, np.arange(fixed, width))]
     return [entry]

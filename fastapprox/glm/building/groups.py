@@ -1,13 +1,13 @@
 """Group effects: their blocks of coefficients, their priors, and the prior of a new level."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.design.statistics import product_statistics
+from fastapprox.design.statistics import ColumnStatistics, product_statistics
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.exchangeable import Exchangeable
@@ -23,7 +23,9 @@ from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.shared import Uncorrelated
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 from fastapprox.priors.terms import PriorTerm
+from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
+from fastapprox.tabular.products import product_width
 
 Floats = list[float]
 _MOST_CORRELATED = 1 - 1e-13  # so that a covariance has a Cholesky factor
@@ -41,26 +43,62 @@ def correlation_names(term: GroupTerm) -> list[str]:
     return [f"cor({earlier},{later}|{term.name})" for earlier, later in pairs]
 
 
-def _covariates(term: GroupTerm, first: int, likelihood: Likelihood) -> tuple[Floats, Floats]:
-    """The mean and scale of what each effect multiplies, in X's columns from ``first``."""
-    if term.effects == (INTERCEPT,):
-        return [0.0], [1.0]
+def _fixed_columns(term: GroupTerm, encoding: TermEncoding) -> list[int | None] | None:
+    """The column of X that each effect multiplies, or None for its intercept; if X has them all."""
+    found: list[int | None] = []
+    for product in term.products:
+        if not product:
+            found.append(None)
+        elif product in encoding.terms:
+            before = encoding.terms[: encoding.terms.index(product)]
+            start = sum(map(product_width, before))
+            found += range(start, start + product_width(product))
+        else:
+            return None
+    return found
+
+
+def _summed_over_levels(term: GroupTerm, first: int, likelihood: Likelihood) -> ColumnStatistics:
+    """Those of what each effect multiplies, by a pass over the term's columns from ``first``."""
     rows = likelihood.rows
     q = len(term.effects)
     picks = np.zeros((rows.d, q))
     for effect in range(q):
         picks[first + effect : first + term.width : q, effect] = 1
-    columns = product_statistics(rows, likelihood.data.weight, picks)  # levels are never centred
-    means = columns.mean * (columns.high > columns.low)
-    return means.tolist(), columns.scale.tolist()
+    return product_statistics(rows, likelihood.data.weight, picks)  # levels are never centred
 
 
-def _centring_basis(term: GroupTerm, means: Floats) -> Array:
-    """From centred covariates' effects to the user's, if the term has an intercept."""
-    basis = np.eye(len(means))
-    if INTERCEPT in term.effects:
-        basis[term.effects.index(INTERCEPT)] -= means
-    return basis
+def _covariates(columns: ColumnStatistics, places: Iterable[int | None]) -> tuple[Floats, Floats]:
+    """The mean and scale of each of these columns. A constant's are 0 and 1, as are None's."""
+    means = []
+    steps = []
+    for j in places:
+        if j is not None and columns.high[j] > columns.low[j]:
+            means.append(columns.mean.item(j))
+            steps.append(columns.scale.item(j))
+        else:
+            means.append(0.0)
+            steps.append(1.0)
+    return means, steps
+
+
+def _bases(term: GroupTerm, means: Floats, sizes: Floats) -> tuple[Array, Array]:
+    """From standardised effects to the user's, and back.
+
+    A standardised effect is that of a covariate less its mean, over its size. Only a term that has
+    an intercept can take the means off.
+    """
+    q = len(means)
+    basis = np.zeros((q, q))
+    inverse = np.zeros((q, q))
+    intercept = term.effects.index(INTERCEPT) if INTERCEPT in term.effects else None
+    for k in range(q):
+        basis[k, k] = 1 / sizes[k]
+        inverse[k, k] = sizes[k]
+        if intercept is not None and k != intercept:
+            basis[intercept, k] = -means[k] / sizes[k]
+            inverse[intercept, k] = means[k] * sizes[intercept]
+    return basis, inverse
 
 
 def _scales(
@@ -76,37 +114,55 @@ def _scales(
     return tuple(scales)
 
 
+def _group_term(
+    term: GroupTerm,
+    positions: Array,
+    stated: GroupPrior | Flat,
+    unit: float,
+    means: Floats,
+    steps: Floats,
+) -> PriorTerm:
+    """The prior of a term's effects, whose covariates have these means and typical steps."""
+    q = len(means)
+    sizes = map(math.hypot, means, steps)
+    if not term.correlated:
+        scales = _scales(term, stated, unit, steps, sizes)
+        return Uncorrelated(positions, scales, np.arange(term.width) % q)
+    if isinstance(stated, Flat):
+        bases = _bases(term, means, [step / unit for step in steps])
+        return Correlated.flat(positions, sd_names(term) + correlation_names(term), *bases)
+    # Where a covariate is far from zero, a level's intercept is nearly a multiple of its slope. A
+    # prior that takes the two for unrelated would then shrink the slopes to zero.
+    centred = stated.autoscale and INTERCEPT in term.effects
+    bases = _bases(term, means if centred else [0.0] * q, [1.0] * q)
+    scales = _scales(term, stated, unit, steps, steps if centred else sizes)
+    return Correlated.with_lkj(positions, scales, correlation_names(term), stated.lkj, *bases)
+
+
 def group_terms(
-    groups: Sequence[GroupTerm], stated: GroupPrior | Flat, likelihood: Likelihood
-) -> Iterator[PriorTerm]:
-    """The prior of each term's effects."""
-    unit = likelihood.unit
-    rows = likelihood.rows
-    stop = rows.p - sum([term.width for term in groups])
-    for term in groups:
-        start = stop
-        stop += term.width
-        positions = np.arange(start, stop)
-        means, steps = _covariates(term, start - rows.intercept, likelihood)
-        sizes = map(math.hypot, means, steps)
-        if not term.correlated:
-            scales = _scales(term, stated, unit, steps, sizes)
-            yield Uncorrelated(positions, scales, np.arange(term.width) % len(scales))
-        elif likelihood.family.predictors > 1:
+    encoding: TermEncoding,
+    stated: GroupPrior | Flat,
+    likelihood: Likelihood,
+    columns: ColumnStatistics,
+    start: int,
+) -> list[PriorTerm]:
+    """The prior of each group term, the first of whose coefficients is at ``start``."""
+    terms = []
+    for term in encoding.random:
+        if term.correlated and likelihood.family.predictors > 1:
             raise ValueError(
                 f"({term.label}) has correlated effects, which a model with several linear "
                 "predictors cannot take. Write || for uncorrelated ones."
             )
-        elif isinstance(stated, Flat):
-            names = sd_names(term) + correlation_names(term)
-            yield Correlated.flat(positions, names, unit * _centring_basis(term, means) / steps)
+        if places := _fixed_columns(term, encoding):
+            means, steps = _covariates(columns, places)
         else:
-            # Where a covariate is far from zero, a level's intercept is nearly a multiple of its
-            # slope. A prior that takes the two for unrelated would then shrink the slopes to zero.
-            centred = stated.autoscale and INTERCEPT in term.effects
-            basis = _centring_basis(term, means) if centred else np.eye(len(means))
-            scales = _scales(term, stated, unit, steps, steps if centred else sizes)
-            yield Correlated.with_lkj(positions, scales, correlation_names(term), stated.lkj, basis)
+            own = _summed_over_levels(term, start - likelihood.rows.intercept, likelihood)
+            means, steps = _covariates(own, range(len(term.effects)))
+        positions = np.arange(start, start + term.width)
+        terms.append(_group_term(term, positions, stated, likelihood.unit, means, steps))
+        start += term.width
+    return terms
 
 
 class NewLevel(NamedTuple):

@@ -1,6 +1,6 @@
 """From priors as the user states them to terms on a regression's centred coefficients."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fastapprox._arguments import is_missing
 from fastapprox._types import Array
-from fastapprox.design.blocks import NO_PLACES
+from fastapprox.design.blocks import NO_PLACES, as_index
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.gaussian import Gaussian
@@ -17,7 +17,6 @@ from fastapprox.glm.building.entries import ON_BLOCK, Entry, OnBlock, check_kind
 from fastapprox.glm.building.groups import group_terms
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.inference.named_blocks import NamedBlocks
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.hyperparameters import Scale
 from fastapprox.priors.known import FixedCorrelated
@@ -26,10 +25,10 @@ from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal, SpikeSlab
 from fastapprox.priors.terms import Fixed, PriorTerm
-from fastapprox.tabular.groups import GroupTerm
+from fastapprox.tabular.encoding import TermEncoding
 
 AnyPrior = OnBlock | Mapping[Any, OnBlock] | Gaussian | None
-_ON_SLOPES = OnBlock | Gaussian | Mapping | None
+_ON_SLOPES = None | OnBlock | Gaussian | Mapping
 _ON_SLOPES_LISTED = f"None, {ON_BLOCK}, a dictionary of those, or a Gaussian"
 _ON_INTERCEPT = Normal | Flat | None
 _ON_GROUPS = GroupPrior | Flat | None
@@ -182,16 +181,6 @@ def _learned(
     return terms
 
 
-def _without(positions: Array, parts: Sequence[Array], size: int) -> Array:
-    """The ``positions`` that are in none of the parts. All are below ``size``."""
-    if not parts:
-        return positions
-    kept = np.ones(size, bool)
-    for part in parts:
-        kept[part] = False
-    return positions[kept[positions]]
-
-
 class _Assembly:
     """One linear predictor's prior, as it is filled in.
 
@@ -199,7 +188,8 @@ class _Assembly:
     ----------
     first, stop, size : int
         Where X's columns begin, where its fixed effects end, and where all end.
-    terms : list of PriorTerm
+    terms, groups : list of PriorTerm
+        Those that are not `Fixed`: of the entries and the default prior, and of group terms.
     mean, sd : ndarray
         Of the coefficients that end up in none of those terms. An sd is zero until it is given.
     stated, autoscaled : list of ndarray
@@ -222,6 +212,7 @@ class _Assembly:
         self.size = likelihood.rows.p
         self.stop = self.size - levels
         self.terms: list[PriorTerm] = []
+        self.groups: list[PriorTerm] = []
         self.mean = np.zeros(self.size)
         self.sd = np.zeros(self.size)
         self.stated: list[Array] = []
@@ -235,8 +226,8 @@ class _Assembly:
         """Give the entry's columns its prior."""
         prior = entry.prior
         at = entry.columns + self.first
-        if self.stop < self.size and len(named := at[at >= self.stop]):
-            self.named.append(named)
+        if len(entry.effects):
+            self.named.append(entry.effects + self.first)
         if isinstance(prior, LearnedNormal):
             terms = _learned(entry, names, self.columns, self.stop - self.first, self.likelihood)
             self.terms += terms
@@ -273,76 +264,87 @@ class _Assembly:
     def add_default(self, design: Design) -> None:
         """Give the default prior to the columns that have no other."""
         first = self.first
-        self.defaults = _without(np.arange(first, self.stop), self.stated, self.size)
-        inclusion = np.ones(self.stop) if self.inclusion is None else self.inclusion
+        self.defaults = self._outside(self.stated, first, self.stop)
         chosen = self.defaults - first
-        default = default_prior(
-            design, self.likelihood, self.columns, chosen, inclusion[first : self.stop]
-        )
+        inclusion = None if self.inclusion is None else self.inclusion[first : self.stop]
+        default = default_prior(design, self.likelihood, self.columns, chosen, inclusion)
         sd = self.sd[first:]
-        np.copyto(sd, default.sd, where=sd == 0)
+        sd[:] = np.where(sd == 0, default.sd, sd) if self.stated else default.sd
         self.provisional = default.provisional
-        otherwise_scaled = []
         if default.tied:
             self.terms.append(default.tied)
-            otherwise_scaled.append(first + default.products)
         if default.learned:
             self.terms.append(default.learned)
-            otherwise_scaled.append(first + default.shared)
-        self.autoscaled.append(_without(self.defaults, otherwise_scaled, self.size))
+        if default.own_scale is None:
+            self.autoscaled.append(self.defaults)
+        else:
+            self.autoscaled.append(self.defaults[default.own_scale[as_index(chosen)]])
 
-    def prior(self, group_terms: Sequence[PriorTerm]) -> Prior:
+    def add_groups(self, encoding: TermEncoding, stated: GroupPrior | Flat) -> None:
+        """Give this prior to the group terms that no entry covers."""
+        terms = group_terms(encoding, stated, self.likelihood, self.columns, self.stop)
+        for group, term in zip(encoding.random, terms, strict=True):
+            left = group.width
+            if self.named:
+                left = len(self._outside(self.named, term.positions[0], term.positions[-1] + 1))
+            if left == group.width:
+                self.groups.append(term)
+            elif left:
+                raise ValueError(
+                    f"prior names only some effects of ({group.label}), which share one prior. "
+                    f"Name {group.name!r}, or use group_prior."
+                )
+
+    def prior(self) -> Prior:
         """Its first term holds the fixed effects that are independent, with known sds."""
         covered = [term.positions for term in self.terms]
-        known = [_without(np.arange(self.stop), covered, self.size)]
+        known = [self._fixed(self._outside(covered, 0, self.stop))]
         if self.named:
-            named = np.sort(np.concatenate(self.named))
-            if len(levels := _without(named, covered, self.size)):
-                known.append(levels)
-        fixed = [Fixed(at, self.mean[at], self.sd[at]) for at in known]
+            uncovered = self._outside(covered, self.stop, self.size)
+            if len(levels := np.intersect1d(np.concatenate(self.named), uncovered)):
+                known.append(self._fixed(levels))
         autoscaled = self.autoscaled[0] if self.autoscaled else NO_PLACES
         if len(self.autoscaled) > 1:
             autoscaled = np.sort(np.concatenate(self.autoscaled))
         predictors = self.likelihood.family.predictors
-        terms = (*fixed, *self.terms, *group_terms)
+        terms = (*known, *self.terms, *self.groups)
         return Prior(terms, predictors, self.defaults, autoscaled, self.provisional)
 
+    def _fixed(self, positions: Array) -> Fixed:
+        at = as_index(positions)
+        return Fixed(positions, self.mean[at], self.sd[at])
 
-def _grouped(
-    stated: Stated, groups: Sequence[GroupTerm], likelihood: Likelihood, named: Sequence[Array]
-) -> Iterator[PriorTerm]:
-    """The terms of the group effects, but for those whose positions are ``named``."""
-    default = stated.slopes if isinstance(stated.slopes, Flat) else _DEFAULT_ON_GROUPS
-    terms = group_terms(groups, stated.groups or default, likelihood)
-    for group, term in zip(groups, terms, strict=True):
-        left = len(_without(term.positions, named, likelihood.rows.p))
-        if left == group.width:
-            yield term
-        elif left:
-            raise ValueError(
-                f"prior names only some effects of ({group.label}), which share one prior. Name "
-                f"{group.name!r}, or use group_prior."
-            )
+    def _outside(self, parts: Sequence[Array], start: int, stop: int) -> Array:
+        """The positions from ``start`` to ``stop`` that are in none of the parts."""
+        if not parts:
+            return np.arange(start, stop)
+        kept = np.zeros(self.size, bool)
+        kept[start:stop] = True
+        for part in parts:
+            kept[part] = False
+        return kept.nonzero()[0]
 
 
 def prior_terms(
-    stated: Stated, likelihood: Likelihood, columns: ColumnStatistics, design: Design
+    stated: Stated, likelihood: Likelihood, columns: ColumnStatistics, design: Design, levels: int
 ) -> Prior:
-    """Any prior but an earlier posterior."""
+    """Any prior but an earlier posterior. The last ``levels`` columns are group effects."""
+    slopes = stated.slopes
     width = likelihood.rows.d
-    levels = design.levels
     assembly = _Assembly(likelihood, columns, levels)
-
-    if stated.slopes is not None:
-        blocks = NamedBlocks(Names(design.names, width, False), design.encoding)
-        for entry in entries_of(stated.slopes, stated.groups, blocks, width - levels):
-            assembly.add_stated(entry, blocks.names)
+    if slopes is not None:
+        names = Names(design.names, width, False)
+        for entry in entries_of(slopes, stated.groups, names, design.encoding, width - levels):
+            assembly.add_stated(entry, names)
         assembly.add_spikes()
     mean, sd = _intercept(stated, likelihood)
     if likelihood.rows.intercept:
         assembly.mean[0] = mean
         assembly.sd[0] = sd
-    if not isinstance(stated.slopes, (Normal, Flat)):  # which leave no column to the default
+    if not isinstance(slopes, (Normal, Flat)):  # which leave no column to the default
         assembly.add_default(design)
-    groups = design.groups
-    return assembly.prior([*_grouped(stated, groups, likelihood, assembly.named)] if groups else [])
+    if levels:
+        assert isinstance(design.encoding, TermEncoding)
+        default = slopes if isinstance(slopes, Flat) else _DEFAULT_ON_GROUPS
+        assembly.add_groups(design.encoding, stated.groups or default)
+    return assembly.prior()

@@ -236,6 +236,6 @@ def _term_at(group: GroupTerm, block: Array, covariance: Array) -> tuple[Learned
     # In a basis that whitens the effects, the sds and correlations are nearly independent. Along
     # the principal axes, a direction of no variance can also gain some by itself.
     axes, sds, _ = np.linalg.svd(np.linalg.cholesky(covariance))
-    basis = axes * sds
-    term = Correlated.with_lkj(block.ravel(), scales, correlation_names(group), 1.0, basis)
+    bases = axes * sds, np.ascontiguousarray((axes / sds).T)
+    term = Correlated.with_lkj(block.ravel(), scales, correlation_names(group), 1.0, *bases)
     return term, np.zeros(len(term.hyperparameters))

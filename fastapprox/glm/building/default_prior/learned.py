@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.blocks import as_index
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.priors.default_scale import DefaultScale
@@ -46,7 +47,7 @@ class Crowding(NamedTuple):
         family = likelihood.family
         if family.predictors * len(chosen) <= _COEFFICIENTS[0]:
             return cls()
-        informed = np.count_nonzero((columns.high > columns.low)[chosen])
+        informed = np.count_nonzero((columns.high > columns.low)[as_index(chosen)])
         coefficients = family.predictors * max(int(informed), 1)
         events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
         degree = min(
@@ -71,26 +72,25 @@ def _between(value: float, first: float, last: float) -> float:
     return min(max(math.log(value / first) / math.log(last / first), 0.0), 1.0)
 
 
-def with_shared_unit(
-    scale: Array, columns: ColumnStatistics, own: Array, crowding: Crowding
-) -> tuple[Array, Array]:
-    """The scales of the columns ``own``, and which of those now have one in common.
+def shared_unit(
+    scale: Array, columns: ColumnStatistics, own: Array | slice, crowding: Crowding
+) -> Array | None:
+    """What takes the place of the ``scale`` of the columns ``own``; None unless most are rare.
 
     Words and hashed features are rare columns in one unit. Their own scales differ by chance, or by
     a weighting that the user meant; and an empty column has none.
     """
-    scale = scale[own]
     nonzero = columns.nonzero[own]
-    empty = nonzero == 0
-    occupied = np.flatnonzero(~empty)
+    occupied = np.flatnonzero(nonzero > 0)
     rare = occupied[nonzero[occupied] < columns.weight / 2]
     if len(rare) < len(occupied) / 2:
-        return scale, np.zeros(len(own), bool)
+        return None
     common = float(np.median(scale[rare]))
     band = _SAME_UNIT**crowding.learning
-    scale[rare] /= np.clip(scale[rare] / common, 1 / band, band)
-    np.putmask(scale, empty, common**crowding.learning)
-    return scale, empty
+    shared = np.full(len(scale), common**crowding.learning)
+    shared[occupied] = scale[occupied]
+    shared[rare] /= np.clip(scale[rare] / common, 1 / band, band)
+    return shared
 
 
 def learned_term(

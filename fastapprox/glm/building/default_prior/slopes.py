@@ -10,16 +10,18 @@ designs need neither M nor B, and keep independent slopes. Where those are too m
 pin each one, their common scale is learned (`learned.py`).
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.blocks import as_index
 from fastapprox.design.inputs import Design
 from fastapprox.design.pattern import Entries
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.building.default_prior.collinear import Levels, Sample, Widening, widenings
-from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, with_shared_unit
+from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, shared_unit
 from fastapprox.glm.building.default_prior.products import Spread, centred_products
 from fastapprox.glm.building.default_prior.sample import sample_of
 from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
@@ -44,21 +46,19 @@ class DefaultPrior(NamedTuple):
         For each column of X; it holds for those outside ``tied``.
     tied : FixedCorrelated or None
         The term of the slopes that correlate.
-    products : ndarray
-        The columns whose scale is that of their centred variables, and not their own.
     learned : SharedScales or None
         The term of the independent slopes, if their scale is learned.
-    shared : ndarray
-        The empty columns that have taken the scale of the others.
+    own_scale : ndarray or None
+        Marks the columns whose prior takes their own scale; None if all do. A product takes that of
+        its centred variables, and an empty column may take that of the others.
     provisional : bool
         Whether ``tied`` rests on the scale of a variable that has yet to vary.
     """
 
     sd: Array
     tied: FixedCorrelated | None = None
-    products: Array = np.arange(0)
     learned: SharedScales | None = None
-    shared: Array = np.arange(0)
+    own_scale: Array | None = None
     provisional: bool = False
 
 
@@ -83,8 +83,9 @@ class _Slopes:
         self.columns = columns
         family = likelihood.family
         self.events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
-        scale = columns.scale
-        self.spread = Spread(scale, columns.squares / (columns.weight * scale**2), columns.varied)
+        width = design.rows.d
+        self.spread = Spread(columns.scale, np.empty(width), np.empty(width, bool))
+        kernels.spreads(columns.table, columns.weight, *self.spread)
         self.products: Entries | None = None
         self.has_constant = False
 
@@ -99,15 +100,16 @@ class _Slopes:
             self.products = products
             self.has_constant = centred.has_constant
 
-    def widths(self, inclusion: Array) -> Array:
-        """Each slope's prior sd, for a column of scale 1."""
+    def widths(self, fixed: int, inclusion: Array | None) -> tuple[Array, Array]:
+        """Each slope's prior sd: for a column of scale 1, and for its own."""
         likelihood = self.likelihood
-        out = np.empty(len(self.spread.share))
-        counts = self.events, likelihood.total
+        widths = np.empty(len(self.spread.share))
+        sd = np.empty(len(widths))
+        inclusion = np.empty(0) if inclusion is None else inclusion
+        counts = self.events, likelihood.total, fixed
         caps = likelihood.family.prior_caps
-        kernels.widths(self.spread.share, self.spread.varied, inclusion, counts, caps, out)
-        out *= likelihood.unit
-        return out
+        kernels.widths(tuple(self.spread), inclusion, counts, caps, likelihood.unit, widths, sd)
+        return widths, sd
 
     def beside_stated(self, sd: Array, chosen: Array) -> Array:
         """The sds, with room for the products that have a prior of the user's.
@@ -148,24 +150,34 @@ class _Slopes:
         if not len(weights):
             return []
         sample = Sample(X @ shear.inverse if shear else X, weights, self.likelihood.rows.intercept)
-        return list(widenings(sample, self.spread.varied[chosen], sd[chosen], levels))
+        at = as_index(chosen)
+        return list(widenings(sample, self.spread.varied[at], sd[at], levels))
 
     def with_learned(
         self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
     ) -> DefaultPrior:
         """With a learned scale for the ``free`` columns, if they alone are too many to pin."""
         likelihood = self.likelihood
-        spread = float(self.spread.share[free] @ widths**2) ** 0.5 / likelihood.unit
-        if not (crowding.learning and spread):
+        at = as_index(free)
+        widths = widths[at]
+        variance = np.einsum("j,j,j->", self.spread.share[at], widths, widths)
+        if not (spread := math.sqrt(variance) / likelihood.unit):
             return prior
-        if isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
-            sd = prior.sd[free]
-        else:
-            scale, empty = with_shared_unit(self.spread.scale, self.columns, free, crowding)
-            prior = prior._replace(shared=free[empty])
-            sd = widths / scale
+        sd = prior.sd[at]
+        if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
+            shared = shared_unit(self.spread.scale[at], self.columns, at, crowding)
+            if shared is not None:
+                sd = widths / shared
+                prior = prior._replace(own_scale=_not_empty(self.columns, at))
         positions = free + likelihood.rows.intercept
         return prior._replace(learned=learned_term(name, positions, sd, widths, spread, crowding))
+
+
+def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
+    """Marks all the columns but the empty ones ``among`` these."""
+    marks = np.ones(len(columns.nonzero), bool)
+    marks[among] = columns.nonzero[among] > 0
+    return marks
 
 
 def default_prior(
@@ -173,17 +185,18 @@ def default_prior(
     likelihood: Likelihood,
     columns: ColumnStatistics,
     chosen: Array,
-    inclusion: Array,
+    inclusion: Array | None,
 ) -> DefaultPrior:
     """The prior of the ``chosen`` columns of X, which are fixed effects.
 
-    ``inclusion`` has each fixed effect's probability of being in the linear predictor.
+    ``inclusion`` has each fixed effect's probability of being in the linear predictor, if any
+    may not be.
     """
     slopes = _Slopes(design, likelihood, columns)
     if isinstance(design.encoding, TermEncoding):
         slopes.centre_products(design.encoding)
-    widths = slopes.widths(inclusion)
-    sd = widths / slopes.spread.scale
+    fixed = design.rows.d - design.levels
+    widths, sd = slopes.widths(fixed, inclusion)
     shear = None
     if slopes.products is not None:
         sd = slopes.beside_stated(sd, chosen)
@@ -197,11 +210,13 @@ def default_prior(
         tied, precision = tied_slopes(shear, sd[chosen], found)
         positions = chosen[tied] + likelihood.rows.intercept
         term = FixedCorrelated(positions, np.zeros(len(tied)), precision)
-        products = chosen[shear.entries.j] if shear else chosen[:0]
-        prior = DefaultPrior(sd, term, products, provisional=slopes.has_constant)
+        own_scale = np.ones(len(sd), bool)
+        if shear:
+            own_scale[chosen[shear.entries.j]] = False
+        prior = DefaultPrior(sd, term, None, own_scale, slopes.has_constant)
         free = np.delete(chosen, tied)
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
     if not crowding.learning:
         return prior
-    name = "sd(slopes)" if len(chosen) == len(inclusion) else "sd(other slopes)"
-    return slopes.with_learned(prior, free, widths[free], crowding, name)
+    name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
+    return slopes.with_learned(prior, free, widths, crowding, name)
