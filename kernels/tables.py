@@ -39,6 +39,28 @@ def rank(values: Array, low: int, labels: Array, codes: Array) -> int:
 
 
 @kernel
+def constant_within(codes: Array, values: Array, column: int, first: Array) -> bool:
+    """Whether a finite column is the same in all rows of a code. ``first`` has room for each."""
+    for code in range(first.size):
+        first[code] = np.nan
+    for i in range(codes.size):
+        if np.isnan(first[codes[i]]):
+            first[codes[i]] = values[i, column]
+        elif first[codes[i]] != values[i, column]:
+            return False
+    return True
+
+
+@kernel
+def effect_columns(levels: Array, out: Array) -> None:
+    """For each row, the columns of its level's effects, in a term that goes level by level."""
+    effects = out.shape[1]
+    for i in range(levels.size):
+        for effect in range(effects):
+            out[i, effect] = levels[i] * effects + effect
+
+
+@kernel
 def drop_zeros(values: Array, indices: Array, each: int, starts: Array) -> int:
     """Make CSR rows, in place, of rows that have ``each`` entries. Return how many are left."""
     kept = 0

@@ -141,21 +141,22 @@ class Design(NamedTuple):
 def read_training(
     X: Any, y: Any, vectors: dict[str, Any], encoding: Encoding | None, intercept: bool
 ) -> Design:
-    """Read ``X`` through ``encoding``, or learn one if it is a frame."""
-    check_indexes(X=X, y=y, **vectors)
+    """Read ``X`` through ``encoding``, or learn one if it is a frame.
+
+    A `Table` is what a formula has read, with its encoding, and its vectors already aligned.
+    """
     named = {argument: name for argument, name in vectors.items() if isinstance(name, str)}
-    if not isinstance(X, np.ndarray | Table):
-        X = X if encoding else frames.framed(X)
-        frames.refuse_new_columns(X, encoding, named.values())
-        X = Table(X, "X") if frames.is_frame(X) else X
     vectors = dict(vectors)
+    if not isinstance(X, Table):
+        check_indexes(X=X, y=y, **vectors)
+        if not isinstance(X, np.ndarray):
+            X, encoding = _as_training_table(X, encoding, named, intercept)
     if isinstance(X, Table):
+        assert encoding is not None
         for argument, name in named.items():
             vectors[argument] = frames.column(X, name, argument)
-        if encoding is None:
-            predictors = frames.without(X, named.values()) if named else X
-            encoding = frames.learn_encoding(predictors, intercept)
         encoded = encoding.encode(X) if X.in_memory else cast(Any, X).encoded(encoding)
+        _refuse_new_levels(encoding, encoded)
     elif _is_dask_frame(X):
         for argument, name in named.items():
             vectors[argument] = dask_columns(X, ColumnEncoding((name,)))
@@ -166,12 +167,7 @@ def read_training(
         raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
     else:
         encoded = Encoded(dask_columns(X, encoding)) if is_dask(X) else read_design(X, encoding)
-    for term, unseen in zip(encoding.random if encoding else (), encoded.unseen, strict=True):
-        if np.count_nonzero(new := unseen.codes >= 0):
-            raise ValueError(
-                f"X has a level of {term.name!r} at row {new.argmax()} that prior has no "
-                "coefficient for. Drop such rows, or fit all the data at once."
-            )
+        _refuse_new_levels(encoding, encoded)
     vectors = _in_step({"X": encoded.matrix, "y": y, **vectors})
     rows = as_rows(vectors.pop("X"))
     y = vectors.pop("y")
@@ -180,6 +176,34 @@ def read_training(
     if encoding is not None and rows.d != len(encoding.names):
         raise ValueError(f"X has {rows.d} columns, but prior was fitted to {len(encoding.names)}.")
     return Design(rows, encoding, vectors, y, encoded.offset)
+
+
+def _as_training_table(
+    X: Any, encoding: Encoding | None, named: dict[str, str], intercept: bool
+) -> tuple[Any, Encoding | None]:
+    """A frame in memory as a table, and the encoding that suits it; other data as they are."""
+    X = X if encoding else frames.framed(X)
+    frames.refuse_new_columns(X, encoding, named.values())
+    if not frames.is_frame(X):
+        return X, encoding
+    table = Table(X, "X")
+    for argument, name in named.items():
+        table.require([name], f"{argument}={name!r}")
+    if encoding is None:
+        predictors = frames.without(table, named.values()) if named else table
+        return table, frames.learn_encoding(predictors, intercept)
+    encoding.require(table)
+    return table, encoding
+
+
+def _refuse_new_levels(encoding: Encoding | None, encoded: Encoded) -> None:
+    for position, unseen in enumerate(encoded.unseen):
+        if encoding is not None and unseen.new_codes is not None:
+            raise ValueError(
+                f"X has a level of {encoding.random[position].name!r} at row "
+                f"{np.argmax(unseen.codes >= 0)} that prior has no coefficient for. Drop such "
+                "rows, or fit all the data at once."
+            )
 
 
 def _in_step(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from fastapprox.results.columns import factors, group_levels
 from fastapprox.results.levels import key_columns
 from fastapprox.results.result import Result
 from fastapprox.results.rows import remembered_counts
+from fastapprox.tabular.column_data import ArrayColumn
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.factors import numbers
 from fastapprox.tabular.levels import as_level
-from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.libraries import pandas
 from fastapprox.tabular.table import Table, framed, is_frame
 
 _POINTS = 200
@@ -108,7 +109,9 @@ def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any)
         jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
         observed = np.where(codes < 0, np.nan, codes + jitter)
     else:
-        finite, observed, levels = numbers(name, present[name], table), table.values(name), None
+        finite = numbers(name, ArrayColumn(present[name]), table)
+        observed = table.values(name)
+        levels = None
         values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
     held = {}
     for key, own in present.items():

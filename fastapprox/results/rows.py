@@ -12,7 +12,8 @@ from fastapprox.inference.model import Predictor
 from fastapprox.tabular import columns as frames
 from fastapprox.tabular.complete import attach
 from fastapprox.tabular.gaps import Need
-from fastapprox.tabular.table import Table, pandas
+from fastapprox.tabular.libraries import pandas
+from fastapprox.tabular.table import Table
 
 _COUNTING = ("weights", "trials")  # whose product is the number of observations in a row
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.tabular.readers import is_instance, pandas
+from fastapprox.tabular.libraries import is_instance, pandas
 from fastapprox.tabular.table import Table
 
 
 def assigned(frame: Any, name: str, values: Array) -> Any:
     """A shallow copy of the same kind. Declared categories stay, if they include the values."""
     table = Table(frame, "X")
-    declared, column = table.categories(name), values
+    declared = table.column(name).categories()
+    column = values
     labelled = declared is not None and set(values.tolist()) <= set(declared.labels)
     if isinstance(frame, Mapping | list | tuple) or is_instance(frame, "pandas", "DataFrame"):
         whole = table.select(table.names)

@@ -15,7 +15,7 @@ from fastapprox.tabular.factors import (
     warn_if_uninformative,
     warn_of_saved_index,
 )
-from fastapprox.tabular.readers import is_instance
+from fastapprox.tabular.libraries import is_instance
 from fastapprox.tabular.table import Table, as_table, framed, is_dictionaries, is_frame
 
 __all__ = [
@@ -44,11 +44,13 @@ def learn_encoding(frame: Any, intercept: bool) -> Encoding:
     factors = [learn_factor(name, Column(name), table) for name in table.names]
     if all(isinstance(factor, Numeric) for factor in factors):
         return ColumnEncoding(table.names)
-    terms, spanned = [], intercept
+    terms = []
+    spanned = intercept
     for factor in factors:
-        warn_if_uninformative(factor, table)
         if isinstance(factor, Categorical):
-            factor, spanned = replace(factor, reference=0 if spanned else None), True
+            warn_if_uninformative(factor, table)
+            factor = replace(factor, reference=0 if spanned else None)
+            spanned = True
         terms.append((factor,))
     return TermEncoding(tuple(terms), (), table.names)
 
@@ -82,8 +84,7 @@ def labelled(X: Any, encoding: Encoding | None) -> Any:
 
 def refuse_new_columns(X: Any, encoding: Encoding | None, named: Iterable[str]) -> None:
     """Raise if a later batch has a predictor that the earlier fit, and so ``encoding``, lacks."""
-    # A formula chooses its own columns, and hands them on as a Table.
-    if encoding is None or isinstance(X, Table) or not (is_frame(X) or hasattr(X, "columns")):
+    if encoding is None or not (is_frame(X) or hasattr(X, "columns")):
         return
     if encoding.random or not all(isinstance(source, Column) for source in encoding.sources):
         return

@@ -9,21 +9,26 @@ import numpy as np
 
 from fastapprox._errors import warn
 from fastapprox._types import Array
-from fastapprox.tabular.expressions import Expression
 from fastapprox.tabular.factorizing import tidy
 from fastapprox.tabular.factors import missing_error
-from fastapprox.tabular.gaps import Need
-from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.gaps import Need, Needs
+from fastapprox.tabular.libraries import pandas
 from fastapprox.tabular.table import Table
 
 
-def attach(arguments: Mapping[str, Any], table: Table) -> None:
-    """Add those that are arrays to the table's vectors, so that they lose the rows that it does."""
+def attach(arguments: Mapping[str, Any], table: Table) -> list[str]:
+    """Add those that are arrays to the table's vectors, so that they lose the rows that it does.
+
+    Returns the columns that others name.
+    """
+    named = []
     for argument, value in arguments.items():
         if isinstance(value, str):
             table.require([value], f"{argument}={value!r}")
-        elif argument not in table.vectors and np.ndim(value):
+            named.append(value)
+        elif value is not None and argument not in table.vectors and np.ndim(value):
             table.vectors[argument] = _aligned(argument, value, table)
+    return named
 
 
 def per_row_argument(argument: str, value: Any, table: Table) -> Any:
@@ -49,17 +54,13 @@ def _aligned(argument: str, value: Any, table: Table) -> Array:
     return tidy(value)
 
 
-def complete_rows(
-    table: Table, sources: Sequence[Expression], named: Sequence[str], missing: str
-) -> Table:
-    """The rows to fit. Only columns that the model uses count."""
+def complete_rows(table: Table, needs: Needs, named: Sequence[str], missing: str) -> Table:
+    """The rows to fit: those that meet the formula's ``needs``, and have the ``named`` columns."""
     if not table.total:
         raise ValueError("data has no rows. A model needs at least one.")
-    table.require([name for source in sources for name in source.columns])
-    needs = [need for source in sources for need in source.needs]
-    needs += map(Need.of, named)
-    find = partial(_gaps, dict.fromkeys(needs), missing == "drop")
-    reports = [report for report in table.each(partial(_report, find)) if report]
+    needs += tuple(map(Need.of, named))
+    find = partial(_gaps, needs, missing == "drop")
+    reports = list(filter(None, table.each(partial(_report, find))))
     if not reports:
         return table
     lost = sum(lost for _, _, lost in reports)
@@ -79,7 +80,10 @@ def _gaps(needs: Iterable[Need], vectors_too: bool, table: Table) -> dict[str, A
     """The rows that are missing for each cause."""
     gaps: dict[str, Array] = {}
     for need in needs:
-        if all(map(table.has_missing, need.lacking)):
+        for name in need.lacking:
+            if not table.column(name).has_missing():
+                break
+        else:
             gaps[need.name] = need.unmet(table) | gaps.get(need.name, False)
     for argument, values in table.vectors.items() if vectors_too else ():
         mask = pandas().isna(values).reshape(len(table), -1).any(axis=1)

@@ -10,7 +10,7 @@ import numpy as np
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.tabular.labels import fold_all
-from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.libraries import pandas
 from fastapprox.tabular.table import Table
 
 # A number as people type one: 1,200.50  3,5  1 200  $12  (12)  12-  45%  1e-3  <5

@@ -89,8 +89,9 @@ def _is_text(value: Any) -> bool:
 
 
 def _ranks(value: Any, order: Sequence[Any]) -> Array:
-    codes, labels = factorize(np.atleast_1d(value))
+    found = factorize(np.atleast_1d(value))
+    labels = found.labels.tolist()
     rank = {label: position for position, label in enumerate(order)}
-    if unknown := [label for label in labels.tolist() if label not in rank]:
+    if unknown := [label for label in labels if label not in rank]:
         raise ValueError(f"{unknown[0]!r} is not among the ordered levels {listing(order)}")
-    return np.array([rank[label] for label in labels.tolist()])[codes]
+    return np.array([rank[label] for label in labels])[found.codes]

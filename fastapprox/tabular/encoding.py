@@ -67,8 +67,12 @@ class Encoding(ABC):
         """Everything that it reads from a frame."""
 
     @abstractmethod
+    def require(self, table: Table, groups: str = "fitted") -> None:
+        """Raise unless the table has the columns that this value of ``groups`` reads."""
+
+    @abstractmethod
     def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
-        """`transform`, for a frame that is already wrapped."""
+        """`transform`, for a table that is known to have the columns."""
 
     def transform(self, X: Any, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The design for every row of the frame ``X``, whose columns are matched by name.
@@ -78,7 +82,9 @@ class Encoding(ABC):
         an array, which for so few is quicker to make than a sparse matrix.
         """
         check_groups_option(groups)
-        return self.encode(Table(X, "X"), groups, dense_rows)
+        table = Table(X, "X")
+        self.require(table, groups)
+        return self.encode(table, groups, dense_rows)
 
     def extended(self, X: Any) -> "Encoding":
         """The encoding with the new levels in ``X`` appended to each group term."""
@@ -96,14 +102,17 @@ class ColumnEncoding(Encoding):
         """The columns."""
         return tuple(Column(name) for name in self.names)
 
+    def require(self, table: Table, groups: str = "fitted") -> None:
+        """All of them."""
+        table.require(self.names)
+
     def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The columns in the order of training, without a copy where the frame allows."""
-        table.require(self.names)
         matrix = table.block(self.names) if table.is_numeric(self.names) else None
         if matrix is None or not _looks_finite(matrix):
             matrix = np.empty((len(table), len(self.names)), order="F")
             for j, name in enumerate(self.names):
-                matrix[:, j : j + 1] = numbers(name, table.values(name), table)
+                matrix[:, j : j + 1] = numbers(name, table.column(name), table)
         return Encoded(matrix)
 
 
@@ -149,8 +158,8 @@ class TermEncoding(Encoding):
     def _columns(self) -> dict[str, None]:
         return dict.fromkeys([name for source in self.sources for name in source.columns])
 
-    def _require(self, table: Table, groups: str) -> None:
-        """Raise unless the table has the columns that this value of ``groups`` reads."""
+    def require(self, table: Table, groups: str = "fitted") -> None:
+        """Only "fitted" reads the grouping columns, and "zero" none of a group term's."""
         if table.has_all(self._columns):
             return
         terms = [*self.terms, self.offsets]
@@ -162,7 +171,6 @@ class TermEncoding(Encoding):
 
     def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The design: sparse if it has group terms or is mostly dummies."""
-        self._require(table, groups)
         rows = len(table)
         # The columns of an empty frame may have any dtype.
         blocks = read_products(self.terms, table) if rows else []

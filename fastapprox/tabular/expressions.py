@@ -17,9 +17,10 @@ from fastapprox._arguments import check_size, listing
 from fastapprox._cached import cached
 from fastapprox._errors import require
 from fastapprox._types import Array
+from fastapprox.tabular.column_data import Categories
 from fastapprox.tabular.elementwise import ARITHMETIC, ELEMENTWISE, apply, floats, floats_if_exact
 from fastapprox.tabular.gaps import Need, Needs
-from fastapprox.tabular.readers import Categories, pandas
+from fastapprox.tabular.libraries import pandas
 from fastapprox.tabular.table import Table
 
 # Formulaic's transforms that learn something from the training rows.
@@ -78,7 +79,7 @@ class Column(Expression):
 
     def categories(self, table: Table) -> Categories | None:
         """As the frame declares them."""
-        return table.categories(self.name)
+        return table.column(self.name).categories()
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,58 @@
 """A column as an array of plain values, or as its distinct labels and a code for each row."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fastapprox._arguments import decoded
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.kernels import tables
 from fastapprox.kernels.runtime.jit import frozen
-from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.levels import Level, as_levels
+from fastapprox.tabular.libraries import pandas
 
 # What pandas.api.types.infer_dtype calls Python objects that are all real numbers.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _SMALL_TABLE = 4096  # entries of a table of integers, which are granted for any number of rows
 
 
-class Factorized(NamedTuple):
-    """The distinct ``labels``, and each row's position among them; -1 where it is missing."""
+class Factorized:
+    """A column as labels.
 
-    codes: Array
-    labels: Array
+    Attributes
+    ----------
+    codes : ndarray
+        Each row's position among the labels; -1 where it is missing.
+    labels : ndarray
+        The distinct ones.
+    is_text : bool
+        Whether all are strings.
+    """
+
+    def __init__(self, codes: Array, labels: Array, is_text: bool = False) -> None:
+        self.codes = codes
+        self.labels = labels
+        self.is_text = is_text
+
+    @cached
+    def levels(self) -> tuple[Level, ...]:
+        """The labels as a factor stores them."""
+        return tuple(self.labels.tolist() if self.is_text else as_levels(self.labels))
 
 
 def factorize(values: Any) -> Factorized:
     """Hash a column once; all else is done on its distinct labels, sorted where they can be."""
+    if values.dtype.kind not in "OUST":
+        return _of_numbers(values)
     if isinstance(values, pandas().Categorical):
-        codes, used = _of_numbers(values.codes)
+        found = _of_numbers(values.codes)
+        codes = found.codes
+        used = found.labels
         if len(used) and used[0] < 0:  # pandas' code for a missing value
             codes = codes - 1
             used = used[1:]
         return _without_blanks(codes, np.asarray(values.categories)[used])
-    if values.dtype.kind not in "OUST":
-        return _of_numbers(values)
     is_array = isinstance(values, np.ndarray)
     codes, labels = pandas().factorize(values) if is_array else values.factorize()
     labels = np.asarray(labels, object)
@@ -61,14 +82,16 @@ def _of_numbers(values: Any) -> Factorized:
 
 def _without_blanks(codes: Array, labels: Array) -> Factorized:
     """With blank text as missing, and numbers that were held as objects in a numeric dtype."""
-    if labels.dtype.kind != "O" or are_text(labels):
+    if labels.dtype.kind != "O":
         return Factorized(codes, labels)
+    if are_text(labels):
+        return Factorized(codes, labels, is_text=True)
     labels = tidy(labels)
     present = pandas().notna(labels)
     if present.all():
         return Factorized(codes, labels)
     renumbered = np.append(np.where(present, np.cumsum(present) - 1, -1), -1)
-    return Factorized(renumbered[codes], labels[present])
+    return Factorized(renumbered[codes], labels[present], are_text(labels[present]))
 
 
 def are_text(values: Array) -> bool:

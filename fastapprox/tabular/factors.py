@@ -11,6 +11,7 @@ from fastapprox._arguments import listing
 from fastapprox._cached import cached
 from fastapprox._errors import warn
 from fastapprox._types import Array
+from fastapprox.tabular.column_data import ArrayColumn, ColumnData
 from fastapprox.tabular.disguises import (
     AS_TIME,
     check_spelling,
@@ -19,12 +20,14 @@ from fastapprox.tabular.disguises import (
     refuse_disguises,
 )
 from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.factorizing import Factorized, are_text, factorize, tidy
+from fastapprox.tabular.factorizing import Factorized, tidy
 from fastapprox.tabular.labels import fold_loosely
 from fastapprox.tabular.levels import Level, Spellings, as_level, as_levels, refuse_rounded
+from fastapprox.tabular.libraries import pandas
 from fastapprox.tabular.matrix import TermColumns
-from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table
+
+SAVED_INDEXES = frozenset({"Unnamed: 0", "__index_level_0__"})  # pandas' in CSV, and in Arrow
 
 
 class HasLevels:
@@ -69,15 +72,16 @@ class Numeric:
 
     def read(self, table: Table) -> TermColumns:
         """Its columns, all finite."""
-        values = _finite_numbers(self.name, self.source, table)
+        values = numbers(self.name, evaluate(self.name, self.source, table), table)
         if self.rotation is not None:
             values = values @ np.array(self.rotation)
-        if values.shape[1] != self.width:
+        width = self.width
+        if values.shape[1] != width:
             raise ValueError(
                 f"{self.name!r} gives {values.shape[1]} columns for {table.argument}, but gave "
-                f"{self.width} in training. Compute them beforehand."
+                f"{width} in training. Compute them beforehand."
             )
-        return TermColumns(values, None, self.width)
+        return TermColumns(values, None, width)
 
 
 @dataclass(frozen=True)
@@ -152,10 +156,11 @@ class Categorical(HasLevels):
 
     def _match(self, table: Table) -> Array:
         """Each row's position among the levels."""
-        codes, distinct = read_labels(self.name, self.source, table)
-        if tuple(as_levels(distinct)) == self.levels:
+        given = read_labels(self.name, self.source, table)
+        codes = given.codes
+        if given.levels == self.levels:
             return codes
-        labels = self._spellings.respelled(distinct, place_of(self.name, table))
+        labels = self._spellings.respelled(given.labels, place_of(self.name, table))
         found = map(self.positions.get, labels, repeat(-1))
         positions = np.fromiter(found, np.intp, len(labels))[codes]
         if (positions < 0).any():
@@ -176,29 +181,29 @@ class Categorical(HasLevels):
 Factor: TypeAlias = Numeric | Categorical
 
 
-def evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[str, ...] | None]:
-    """An expression's values, and the names of its columns if it has several."""
+def evaluate(name: str, source: Expression, table: Table) -> ColumnData:
+    """An expression's values, which are computed once for each table."""
     if isinstance(source, Column):
-        return table.values(source.name), None
+        return table.column(source.name)
     if id(source) not in table.computed:
         # The expression is kept beside its values, so that no other can take its id.
         table.computed[id(source)] = source, _evaluate(name, source, table)
     return table.computed[id(source)][1]
 
 
-def _evaluate(name: str, source: Expression, table: Table) -> tuple[Array, tuple[str, ...] | None]:
+def _evaluate(name: str, source: Expression, table: Table) -> ColumnData:
     for need in source.needs:
         refuse_missing(need.name, need.unmet(table), table)
     result = computed(name, source.evaluate, table)
     if isinstance(result, dict):
-        return np.column_stack(list(result.values())), tuple(str(key) for key in result)
+        return ArrayColumn(np.column_stack(list(result.values())), tuple(map(str, result)))
     values = tidy(result)
     if values.ndim not in (1, 2) or len(values) != len(table):
         raise ValueError(f"{name!r} must give one value for each row of {table.argument}.")
     if values.ndim == 1:
-        return values, None
+        return ArrayColumn(values)
     parts = getattr(getattr(result, "__formulaic_metadata__", None), "column_names", None)
-    return values, tuple(str(part) for part in parts or range(values.shape[1]))
+    return ArrayColumn(values, tuple(map(str, parts or range(values.shape[1]))))
 
 
 def computed(name: str, compute: Callable[[Table], Any], table: Table) -> Any:
@@ -225,37 +230,30 @@ def missing_error(name: str, count: int, first: str, argument: str) -> ValueErro
     )
 
 
-def numbers(name: str, values: Array, table: Table) -> Array:
+def numbers(name: str, column: ColumnData, table: Table) -> Array:
     """Finite floats of shape (rows, columns), or an error that says what is in the way."""
+    if column.floats is not None:
+        return column.floats
+    values = column.values
     if values.dtype.kind in "mM":
         raise TypeError(f"{place_of(name, table)} holds dates or durations. {AS_TIME}")
     if values.dtype.kind == "c":
         raise TypeError(f"{place_of(name, table)} holds complex numbers. Pass real ones.")
-    if values.dtype.kind not in "biuf" and len(values):
+    if values.dtype.kind not in "biuf":
         refuse_missing(name, pandas().isna(values), table)
         row = first_unreadable(values)
         raise TypeError(
             f"{place_of(name, table)} must hold numbers, but {table.row(row)} is {values[row]!r}. "
             "Convert the column to a numeric dtype."
         )
-    floats = (values[:, None] if values.ndim == 1 else values).astype(np.float64, copy=False)
-    if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(floats)) < floats.size:
-        if name in table:
-            refuse_missing(name, np.isnan(floats[:, 0]), table)
-        row, part = np.argwhere(~np.isfinite(floats))[0]
-        raise ValueError(
-            f"{table.argument} has a value that is not finite ({floats[row, part]}) in "
-            f"{table.row(row)}, column {name!r}. Correct or drop that row."
-        )
-    return floats
-
-
-def _finite_numbers(name: str, source: Expression, table: Table) -> Array:
-    """`numbers` of an expression, which are converted and checked once for each table."""
-    key = "numbers", id(source)
-    if key not in table.computed:
-        table.computed[key] = source, numbers(name, evaluate(name, source, table)[0], table)
-    return table.computed[key][1]
+    floats = values.reshape(len(values), -1).astype(np.float64)
+    if name in table:
+        refuse_missing(name, np.isnan(floats[:, 0]), table)
+    row, part = np.argwhere(~np.isfinite(floats))[0]
+    raise ValueError(
+        f"{table.argument} has a value that is not finite ({floats[row, part]}) in "
+        f"{table.row(row)}, column {name!r}. Correct or drop that row."
+    )
 
 
 def learn_factor(name: str, source: Expression, table: Table, declared: bool = False) -> Factor:
@@ -268,27 +266,29 @@ def learn_factor(name: str, source: Expression, table: Table, declared: bool = F
 
 def as_numeric(name: str, source: Expression, table: Table) -> Numeric | None:
     """None if the values are text or other objects."""
-    if isinstance(source, Column) and table.is_text(source.name):
+    column = evaluate(name, source, table)
+    if column.is_text() or column.values.dtype.kind == "O":
         return None
-    values, parts = evaluate(name, source, table)
-    if values.dtype.kind == "O":
-        return None
-    _finite_numbers(name, source, table)
-    return Numeric(name, source, parts)
+    numbers(name, column, table)
+    return Numeric(name, source, column.parts)
 
 
 def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -> tuple[Level, ...]:
     """The levels that occur, since an unused category would be a column of zeros."""
-    codes, labels = read_labels(name, source, table)
+    found = read_labels(name, source, table)
+    labels = found.labels
     if not declared:
-        refuse_disguises(name, codes, list(labels), table)
-    if labels.dtype.kind != "O":
+        refuse_disguises(name, found.codes, list(labels), table)
+    kind = labels.dtype.kind
+    if kind == "f":
         refuse_rounded(labels, place_of(name, table))
+    if kind in "biuf" or found.is_text:
+        levels = sorted(found.levels)
+    elif kind == "O":
+        levels = list(map(as_level, sorted(labels, key=lambda v: (isinstance(v, str), v))))
+    else:  # times, which do not sort as their spellings do
         levels = as_levels(np.sort(labels))
-    else:
-        text = are_text(labels)
-        ordered = sorted(labels, key=None if text else lambda v: (isinstance(v, str), v))
-        levels = ordered if text else list(map(as_level, ordered))
+    if kind == "O":
         check_spelling(name, levels, table, declared)
     if (categories := source.categories(table)) and categories.labels != levels:
         rank = {as_level(label): position for position, label in enumerate(categories.labels)}
@@ -298,35 +298,32 @@ def sorted_levels(name: str, source: Expression, table: Table, declared: bool) -
 
 def look_up(keys: Sequence[Expression], factor: HasLevels, table: Table) -> Array | None:
     """`Table.look_up`, if that suits, and the keys are columns as they stand."""
-    names = [key.name for key in keys if isinstance(key, Column)]
-    if len(names) < len(keys) or not table.suits_look_up(names[0]):
-        return None
+    names = []
+    for key in keys:
+        if not (isinstance(key, Column) and table.suits_look_up(key.name)):
+            return None
+        names.append(key.name)
     return table.look_up(names, factor.positions)
 
 
 def read_labels(name: str, source: Expression, table: Table) -> Factorized:
     """An expression's values as labels, of which none may be missing."""
+    column = evaluate(name, source, table)
     try:
-        if isinstance(source, Column):
-            found = table.factorized(source.name)
-        elif (values := evaluate(name, source, table)[0]).ndim == 1:
-            found = factorize(values)
-        else:
-            raise TypeError("several columns")
+        found = column.factorized
     except TypeError as error:
         raise TypeError(
             f"{place_of(name, table)} holds nested values, such as lists. Give each its own column."
         ) from error
-    if not isinstance(source, Column) or table.has_missing(source.name):
+    if column.has_missing():
         refuse_missing(name, found.codes < 0, table)
     return found
 
 
-def warn_if_uninformative(factor: Factor, table: Table) -> None:
+def warn_if_uninformative(factor: Categorical, table: Table) -> None:
     """Warn of a fixed factor with one level, or with about a level for each row."""
-    if isinstance(factor, Numeric):
-        return
-    count, place = len(factor.levels), place_of(factor.name, table)
+    count = len(factor.levels)
+    place = place_of(factor.name, table)
     if count == 1:
         warn(f"{place} has only the level {factor.levels[0]!r}, so its effect cannot be learned.")
     elif count > max(5, 0.9 * table.total):
@@ -338,5 +335,5 @@ def warn_if_uninformative(factor: Factor, table: Table) -> None:
 
 def warn_of_saved_index(columns: Iterable[str], table: Table) -> None:
     """Warn of the row numbers that pandas leaves in CSV, Parquet and Arrow data."""
-    for name in sorted({"Unnamed: 0", "__index_level_0__"}.intersection(columns)):
+    for name in sorted(SAVED_INDEXES.intersection(columns)):
         warn(f"{place_of(name, table)} looks like a saved index, yet gets a coefficient. Drop it.")

@@ -1,19 +1,16 @@
 """Formulas: from a string and a frame to a response and an encoding, which is kept as data."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
-from itertools import chain, filterfalse
+from functools import partial
 from typing import Any
 
-from fastapprox._arguments import listing
-from fastapprox._errors import require
 from fastapprox._types import Array
 from fastapprox.tabular.coding import full_rank, reduced, spans_constant
 from fastapprox.tabular.complete import attach, complete_rows, per_row_argument
 from fastapprox.tabular.encoding import Encoding, TermEncoding
-from fastapprox.tabular.expressions import Column, Expression, Python
+from fastapprox.tabular.expressions import Expression, Python
 from fastapprox.tabular.factors import (
     Categorical,
     Factor,
@@ -24,10 +21,12 @@ from fastapprox.tabular.factors import (
     warn_of_saved_index,
 )
 from fastapprox.tabular.formula_data import FormulaData
-from fastapprox.tabular.grammar import Bar, Term, Terms, Variable, expand, spelled
-from fastapprox.tabular.groups import GroupTerm, check_groups, learn_group
+from fastapprox.tabular.grammar import Term, Variable
+from fastapprox.tabular.group_checks import check_groups
+from fastapprox.tabular.groups import GroupTerm, learn_group
 from fastapprox.tabular.levels import as_level
-from fastapprox.tabular.parsing import Parsed, parse_variable
+from fastapprox.tabular.parsed_formula import Demands, Formula, ParsedBar, parse_alone, parse_for
+from fastapprox.tabular.parsing import Parsed
 from fastapprox.tabular.products import Product, check_product_size
 from fastapprox.tabular.rowwise import check_row_by_row
 from fastapprox.tabular.survey import surveyed
@@ -48,44 +47,34 @@ def read_formula(
     """Read ``data`` as ``formula`` says, with an earlier fit's ``encoding`` if one is given."""
     if missing not in ("raise", "drop"):
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}.')
-    require("formulaic", "formula")  # first, since this extra brings the others
-    table = as_table(data, "data")
+    if not isinstance(formula, str):
+        raise TypeError(f'formula must be a string like "y ~ x", not a {type(formula).__name__}.')
     groups = _names(random)
+    alone = parse_alone(formula, groups)  # first, since its extra brings the others
+    table = as_table(data, "data")
     table.require(groups, "random=")
-    attach(columns, table)
-    named = [value for value in columns.values() if isinstance(value, str)]
-    parse = _ParsedVariables(table)
-    available = filterfalse({*groups, *named}.__contains__, table.names)
-    terms = expand(formula, available, parse.columns)
-    terms, variables = _completed(terms, tuple(groups))
-    response, _, contrasts, levels = parse[terms.response]
-    if contrasts is not None or levels is not None:
-        raise ValueError(
-            f"The response {terms.response.text!r} cannot order its labels. Pass classes=."
-        )
+    named = attach(columns, table)
+    parsed = alone or parse_for(table, formula, groups, named)
     if encoding is None:
-        sources = [parse[variable].source for variable in variables]
+        demands = parsed.demands
     else:
-        _check_same_model(encoding, terms)
-        sources = list(encoding.sources)
+        parsed.check_same_model(encoding)
+        demands = Demands.of(parsed.response, encoding.sources)
+    table.require(demands.columns, "the formula")
+    if demands.saved_indexes:
+        warn_of_saved_index(demands.saved_indexes, table)
 
-    if isinstance(response, Column) and response in sources:
-        raise ValueError(f"{response.name!r} is both the response and a predictor. Keep one.")
-    warn_of_saved_index([name for source in sources for name in source.columns], table)
-
-    kept = complete_rows(table, [response, *sources], named, missing)
+    kept = complete_rows(table, demands.needs, named, missing)
     if not kept.in_memory:
-        learned = [terms.response, *([] if encoding else variables)]
-        keys = [term.keys for term in encoding.random] if encoding else _keys(terms, parse)
-        kept = surveyed(kept, {variable.text: parse[variable] for variable in learned}, keys)
-    y = kept.per_row(partial(_values, terms.response.text, response))
-    encoding = encoding or _Learner(parse, kept).encoding(terms)
+        kept = _surveyed(kept, parsed, encoding)
+    y = kept.per_row(partial(_values, parsed.terms.response.text, parsed.response))
+    encoding = encoding or _Learner(parsed, kept).encoding()
     per_row = {name: per_row_argument(name, value, kept) for name, value in columns.items()}
     dropped = table.total - kept.total
-    declared = response.categories(kept)
+    declared = parsed.response.categories(kept)
     order = declared.labels if declared and declared.ordered else None
-    intercept = () in terms.fixed
-    return FormulaData(kept, encoding, y, intercept, per_row, missing == "drop", dropped, order)
+    drops = missing == "drop"
+    return FormulaData(kept, encoding, y, parsed.intercept, per_row, drops, dropped, order)
 
 
 def columns_in(
@@ -97,146 +86,97 @@ def columns_in(
     return [name for name in names if everything or name in named or name in formula]
 
 
-def _values(name: str, source: Expression, table: Table) -> Array:
-    return evaluate(name, source, table)[0]
-
-
-def _keys(terms: Terms, parse: Mapping[Variable, Parsed]) -> list[tuple[Expression, ...]]:
-    return [tuple(parse[variable].source for variable in bar.group) for bar in terms.bars]
-
-
-def _names(random: Any) -> list[str]:
+def _names(random: Any) -> tuple[str, ...]:
     """The columns in ``random=``, whose labels may be of any type."""
-    if isinstance(random, str) or not isinstance(random, Iterable):
+    if isinstance(random, str) or not hasattr(random, "__iter__"):
         random = () if random is None else [random]
-    return [str(name) for name in random]
+    return tuple(map(str, random))
 
 
-def _identity(bar: Bar) -> Any:
-    """What a group term shares with itself written again, as a term may be."""
-    correlated = bar.correlated or bar.effects == ((),)
-    return frozenset(map(frozenset, bar.effects)), frozenset(bar.group), correlated
+def _values(name: str, source: Expression, table: Table) -> Array:
+    return evaluate(name, source, table).values
 
 
-@lru_cache(maxsize=256)
-def _label(bar: Bar) -> str:
-    effects = [*["0"] * (() not in bar.effects), *map(spelled, bar.effects)]
-    return f"{' + '.join(effects)} {'|' if _identity(bar)[2] else '||'} {spelled(bar.group)}"
-
-
-@lru_cache(maxsize=256)
-def _completed(terms: Terms, groups: tuple[str, ...]) -> tuple[Terms, tuple[Variable, ...]]:
-    """With a term for each of the ``groups`` and none twice; and the variables right of the ~."""
-    bars = (*terms.bars, *(Bar(((),), (Variable(name),), True) for name in groups))
-    terms = terms._replace(bars=tuple({_identity(bar): bar for bar in bars}.values()))
-    grouped = (term for bar in terms.bars for term in (*bar.effects, bar.group))
-    variables = chain(*terms.fixed, terms.offsets, *grouped)
-    return terms, tuple(dict.fromkeys(variables))
-
-
-def _check_same_model(encoding: Encoding, terms: Terms) -> None:
-    earlier = list(encoding.names)
-    if isinstance(encoding, TermEncoding):
-        earlier = [*encoding.labels, *(offset.name for offset in encoding.offsets)]
-        earlier += [f"({term.label})" for term in encoding.random]
-    now = [spelled(term) for term in terms.fixed if term]
-    now += [*(offset.text for offset in terms.offsets), *(f"({_label(b)})" for b in terms.bars)]
-    if set(now) != set(earlier):
-        raise ValueError(
-            f"prior was fitted with the terms {listing(earlier)}, but this model has "
-            f"{listing(now)}. Use the same for both."
-        )
-
-
-class _ParsedVariables(dict[Variable, Parsed]):
-    """Parses each variable when it is first asked for."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-
-    def __missing__(self, variable: Variable) -> Parsed:
-        parsed = self[variable] = parse_variable(variable, self.table)
-        return parsed
-
-    def columns(self, variable: Variable) -> Sequence[str]:
-        return self[variable].source.columns
+def _surveyed(table: Table, formula: Formula, encoding: Encoding | None) -> Table:
+    """Partitioned rows, once those that tell of all that is left to learn have been fetched."""
+    learned = [formula.terms.response]
+    if encoding is None:
+        learned += formula.variables
+        keys = [bar.keys for bar in formula.bars]
+    else:
+        keys = [term.keys for term in encoding.random]
+    return surveyed(table, {each.text: formula.parsed[each] for each in learned}, keys)
 
 
 class _Learner:
     """Learns each variable once from the training rows, however many terms it is in."""
 
-    def __init__(self, parse: _ParsedVariables, table: Table) -> None:
-        self.parse = parse
+    def __init__(self, formula: Formula, table: Table) -> None:
+        self.formula = formula
         self.table = table
-        self._full: dict[Variable, Factor] = {}
-        self._reduced: dict[Variable, Factor] = {}
+        self.full: dict[Variable, Factor] = {}
+        self.reduced: dict[Variable, Factor] = {}
+        spanning = []
+        for variable in formula.factors:
+            factor = _learn_factor(variable.text, formula.parsed[variable], table)
+            self.full[variable] = factor
+            if spans_constant(factor, table):
+                spanning.append(variable)
+        self.spanning = frozenset(spanning)
 
-    def full(self, variable: Variable) -> Factor:
-        if variable not in self._full:
-            self._full[variable] = _learn_factor(variable.text, self.parse[variable], self.table)
-        return self._full[variable]
-
-    def reduced(self, variable: Variable) -> Factor:
-        if variable not in self._reduced:
-            contrasts = self.parse[variable].contrasts
-            self._reduced[variable] = reduced(self.full(variable), contrasts, self.table)
-        return self._reduced[variable]
-
-    def encoding(self, terms: Terms) -> TermEncoding:
-        for bar in terms.bars:
-            self._refuse_fixed_too(bar, terms.fixed)
+    def encoding(self) -> TermEncoding:
+        terms = self.formula.terms
         fixed = tuple(filter(None, self._products(terms.fixed)))
-        random = tuple(map(self._group, terms.bars))
+        random = tuple(map(self._group, self.formula.bars))
         check_groups(random, self.table)
-        labels = tuple(map(spelled, filter(None, terms.fixed)))
-        return TermEncoding(fixed, random, labels, tuple(map(self._offset, terms.offsets)))
+        offsets = tuple(map(self._offset, terms.offsets))
+        return TermEncoding(fixed, random, self.formula.labels, offsets)
 
     def _products(self, terms: tuple[Term, ...]) -> tuple[Product, ...]:
-        variables = dict.fromkeys(chain.from_iterable(terms))
-        spanning = frozenset([v for v in variables if spans_constant(self.full(v), self.table)])
         products = []
-        for term in full_rank(terms, spanning):
-            product = tuple([self.reduced(v) if less else self.full(v) for v, less in term])
-            if product:
-                check_product_size(product, self.table.total)
+        for term in full_rank(terms, self.spanning):
+            product: Product = ()
+            for variable, loses_column in term:
+                product += (self._reduced(variable) if loses_column else self.full[variable],)
+            check_product_size(product, self.table)
             products.append(product)
         return tuple(products)
 
-    def _group(self, bar: Bar) -> GroupTerm:
-        keys = tuple([self.parse[variable].source for variable in bar.group])
-        names = []
-        for variable, key in zip(bar.group, keys, strict=True):
-            names.append(key.name if isinstance(key, Column) else variable.text)
-            if isinstance(key, Python):
-                check_row_by_row(variable.text, key, self.table)
-        products = self._products(bar.effects)
-        return learn_group(":".join(names), keys, products, bar.correlated, _label(bar), self.table)
+    def _reduced(self, variable: Variable) -> Factor:
+        if variable not in self.reduced:
+            contrasts = self.formula.parsed[variable].contrasts
+            self.reduced[variable] = reduced(self.full[variable], contrasts, self.table)
+        return self.reduced[variable]
 
-    def _offset(self, variable: Variable) -> Numeric:
-        factor = self.full(variable)
-        if not isinstance(factor, Numeric) or factor.width != 1:
-            raise ValueError(f"The formula's {variable.text!r} must give one number for each row.")
-        return factor
-
-    def _refuse_fixed_too(self, bar: Bar, fixed: Sequence[Term]) -> None:
-        """A trend beside a group term, as in ``year + (1 | year)``, is fine; dummies are not."""
-        if () not in bar.effects or len(bar.group) > 1:
-            return
-        key = self.parse[bar.group[0]].source
-        for (variable,) in [term for term in fixed if len(term) == 1]:
-            if self.parse[variable].source == key and isinstance(self.full(variable), Categorical):
+    def _group(self, parsed: ParsedBar) -> GroupTerm:
+        bar, name, keys, label, also_fixed = parsed
+        for variable in also_fixed:
+            # A trend beside a group term, as in year + (1 | year), is fine; dummies are not.
+            if isinstance(self.full[variable], Categorical):
                 raise ValueError(
                     f"{bar.group[0].text!r} is both a fixed factor and a grouping factor, which "
                     "gives each level two intercepts. Keep one."
                 )
+        for position, key in enumerate(keys):
+            if isinstance(key, Python):
+                check_row_by_row(bar.group[position].text, key, self.table)
+        products = self._products(bar.effects)
+        return learn_group(name, keys, products, bar.correlated, label, self.table)
+
+    def _offset(self, variable: Variable) -> Numeric:
+        factor = self.full[variable]
+        if not isinstance(factor, Numeric) or factor.width != 1:
+            raise ValueError(f"The formula's {variable.text!r} must give one number for each row.")
+        return factor
 
 
 def _learn_factor(name: str, parsed: Parsed, table: Table) -> Factor:
     if isinstance(parsed.source, Python):
         check_row_by_row(name, parsed.source, table)
     factor = learn_factor(name, parsed.source, table, parsed.declared)
-    if isinstance(factor, Categorical) and parsed.levels is not None:
-        factor = replace(factor, levels=tuple(as_level(level) for level in parsed.levels))
-        factor.read(table)  # raises for a level that the list leaves out
-    warn_if_uninformative(factor, table)
+    if isinstance(factor, Categorical):
+        if parsed.levels is not None:
+            factor = replace(factor, levels=tuple(as_level(level) for level in parsed.levels))
+            factor.read(table)  # raises for a level that the list leaves out
+        warn_if_uninformative(factor, table)
     return factor

@@ -28,7 +28,8 @@ class Need(NamedTuple):
 
     def unmet(self, table: Table) -> Array:
         """Which rows are missing."""
-        gaps = [*map(table.missing, self.lacking), *(~table.missing(name) for name in self.having)]
+        gaps = [table.column(name).missing() for name in self.lacking]
+        gaps += [~table.column(name).missing() for name in self.having]
         return reduce(operator.and_, gaps)
 
 

@@ -5,7 +5,8 @@ word.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, reduce
 from typing import NamedTuple, TypeAlias
 
@@ -49,26 +50,31 @@ def spelled(term: Term) -> str:
 
 def expand(
     formula: str,
-    available: Iterable[str],
+    available: Sequence[str],
     columns_of: Callable[[Variable], Sequence[str]],
 ) -> Terms:
     """The terms of ``formula``, in which ``.`` is the ``available`` columns with no other part.
 
     ``columns_of`` gives the columns that a variable reads, and raises if the data lack one.
     """
-    if not isinstance(formula, str):
-        raise TypeError(f'formula must be a string like "y ~ x", not a {type(formula).__name__}.')
-    try:
-        return _expand_alone(formula) or _expand(parse(formula), list(available), columns_of)
-    except Malformed as error:
-        raise ValueError(f"Cannot read the formula {formula!r}: {error}") from None
+    with _reading(formula):
+        return _expand(parse(formula), available, columns_of)
 
 
 @lru_cache(maxsize=256)
-def _expand_alone(formula: str) -> Terms | None:
+def expand_alone(formula: str) -> Terms | None:
     """The terms, if they are the same for any data."""
-    tree = parse(formula)
-    return None if _depends_on_columns(tree) else _expand(tree, (), lambda variable: ())
+    with _reading(formula):
+        tree = parse(formula)
+        return None if _depends_on_columns(tree) else _expand(tree, (), lambda variable: ())
+
+
+@contextmanager
+def _reading(formula: str) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as error:
+        raise ValueError(f"Cannot read the formula {formula!r}: {error}") from None
 
 
 def _depends_on_columns(node: Node) -> bool:

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastapprox._arguments import listing
 from fastapprox._cached import cached
 from fastapprox._errors import warn
 from fastapprox._types import Array
+from fastapprox.kernels import tables
+from fastapprox.tabular.cells import Cells, Combinations, key_name, read_cells
 from fastapprox.tabular.disguises import place_of
-from fastapprox.tabular.expressions import Column, Expression
-from fastapprox.tabular.factors import HasLevels, look_up, read_labels, sorted_levels
+from fastapprox.tabular.expressions import Expression
+from fastapprox.tabular.factors import HasLevels, look_up, sorted_levels
 from fastapprox.tabular.labels import fold_loosely
-from fastapprox.tabular.levels import Spellings, as_levels
+from fastapprox.tabular.levels import Spellings
 from fastapprox.tabular.matrix import TermColumns, side_by_side
 from fastapprox.tabular.products import (
     Product,
@@ -25,11 +25,9 @@ from fastapprox.tabular.products import (
     product_width,
     read_products,
 )
-from fastapprox.tabular.readers import pandas
 from fastapprox.tabular.table import Table
 
 INTERCEPT = "intercept"
-_FIRST_LOOK = 4096  # rows
 _MOST_CORRELATED = 64  # effects; the search's Hessian grows as the fourth power of their number
 
 
@@ -38,14 +36,19 @@ class Unseen(NamedTuple):
 
     Attributes
     ----------
-    codes : ndarray of shape (n,)
-        -1 for the other rows; else 0, 1, ..., the same for rows of one level.
     values : ndarray of shape (n, q)
         What each effect multiplies.
+    new_codes : ndarray of shape (n,) or None
+        The `codes`, if there is any such row.
     """
 
-    codes: Array
     values: Array
+    new_codes: Array | None = None
+
+    @property
+    def codes(self) -> Array:
+        """-1 for the other rows; else 0, 1, ..., the same for rows of one level."""
+        return np.full(len(self.values), -1) if self.new_codes is None else self.new_codes
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,10 @@ class GroupTerm(HasLevels):
     @cached
     def effects(self) -> tuple[str, ...]:
         """The names of one level's effects."""
-        return tuple([name or INTERCEPT for term in self.products for name in product_names(term)])
+        names = []
+        for term in self.products:
+            names += product_names(term) if term else [INTERCEPT]
+        return tuple(names)
 
     @property
     def components(self) -> tuple[str, ...]:
@@ -108,29 +114,37 @@ class GroupTerm(HasLevels):
 
     def read(self, table: Table, groups: str) -> tuple[TermColumns, Unseen]:
         """Its columns, and the rows that have none. ``groups`` is as for `Encoding.transform`."""
-        n, q = len(table), len(self.effects)
+        n = len(table)
         if groups == "zero" or not n:
-            return self._no_columns(n), Unseen(np.full(n, -1), np.zeros((n, q)))
+            return self._no_columns(n), Unseen(np.zeros((n, len(self.effects))))
         values = self.covariates(table)
         if groups == "new":
             labelled = all(name in table for key in self.keys for name in key.columns)
-            codes = _distinct(self.name, self.keys, table)[0] if labelled else np.arange(n)
-            return self._no_columns(n), Unseen(codes, values)
+            codes = self.cells(table).codes if labelled else np.arange(n)
+            return self._no_columns(n), Unseen(values, codes)
         if (known := look_up(self.keys, self, table)) is not None:
-            return self._columns(values, known), Unseen(np.full(n, -1), values)
+            return self._columns(values, known), Unseen(values)
 
-        codes, labels, found = self._match(table)
-        if labels is self.levels:
-            return self._columns(values, codes), Unseen(np.full(n, -1), values)
+        cells = self.cells(table)
+        codes = cells.codes
+        if cells.levels == self.levels:  # as in training
+            return self._columns(values, codes), Unseen(values)
+        labels, found = self._match(cells, table)
         new = found < 0
         if not new.any():
-            return self._columns(values, found[codes]), Unseen(np.full(n, -1), values)
+            return self._columns(values, found[codes]), Unseen(values)
         self._check_new([labels[i] for i in np.flatnonzero(new).tolist()], table)
         columns = self._columns(values * ~new[codes, None], np.maximum(found, 0)[codes])
-        return columns, Unseen(np.where(new, np.cumsum(new) - 1, -1)[codes], values)
+        return columns, Unseen(values, np.where(new, np.cumsum(new) - 1, -1)[codes])
+
+    def cells(self, table: Table) -> Cells:
+        """The table's own levels, and each row's among them."""
+        return read_cells(self.name, self.keys, table)
 
     def covariates(self, table: Table) -> Array:
         """What each effect multiplies, of shape (rows, effects)."""
+        if self.products == ((),):
+            return np.ones((len(table), 1))
         if id(self) not in table.computed:
             blocks = read_products(self.products, table)
             table.computed[id(self)] = self, side_by_side(blocks, len(table))
@@ -140,7 +154,7 @@ class GroupTerm(HasLevels):
         """The term with the table's new levels after its own."""
         if not len(table):
             return self
-        _, labels, found = self._match(table)
+        labels, found = self._match(self.cells(table), table)
         new = [labels[i] for i in np.flatnonzero(found < 0).tolist()]
         if not new:
             return self
@@ -164,28 +178,30 @@ class GroupTerm(HasLevels):
     def _spellings(self) -> list[Spellings]:
         return [Spellings(labels, self.utc) for labels in self.by_key(self.levels)]
 
-    def _match(self, table: Table) -> tuple[Array, Sequence[Any], Array]:
-        """Each row's position among the table's levels; those; and their positions here, or -1."""
-        codes, parts = _distinct(self.name, self.keys, table)
-        labels = _as_levels(parts)
-        if tuple(labels) == self.levels:  # as in training
-            return codes, self.levels, np.arange(len(labels))
+    def _match(self, cells: Cells, table: Table) -> tuple[Sequence[Any], Array]:
+        """The table's levels, and their positions among the term's, or -1."""
+        labels: Sequence[Any] = cells.levels
+        if labels == self.levels:
+            return labels, np.arange(len(labels))
         found = self._look_up(labels)
+        parts = cells.parts if isinstance(cells, Combinations) else [cells.labels]
         if found.min() < 0 or any(part.dtype.kind == "f" for part in parts):
             place = place_of(self.name, table)
             pairs = zip(self._spellings, parts, strict=True)
-            labels = _zipped([known.respelled(part, place) for known, part in pairs])
+            spelled = [known.respelled(part, place) for known, part in pairs]
+            labels = spelled[0] if len(spelled) == 1 else list(zip(*spelled, strict=True))
             found = self._look_up(labels)
-        return codes, labels, found
+        return labels, found
 
     def _look_up(self, labels: Sequence[Any]) -> Array:
         return np.fromiter(map(self.positions.get, labels, repeat(-1)), np.intp, len(labels))
 
     def _columns(self, values: Array, positions: Array) -> TermColumns:
-        q = values.shape[1]
-        if q == 1:
+        if values.shape[1] == 1:
             return TermColumns(values, positions[:, None], self.width)
-        return TermColumns(values, (positions * q + np.arange(q)[:, None]).T, self.width)
+        indices = np.empty(values.shape, np.intp)
+        tables.effect_columns(positions, indices)
+        return TermColumns(values, indices, self.width)
 
     def _no_columns(self, rows: int) -> TermColumns:
         return TermColumns(np.zeros((rows, 0)), np.zeros((rows, 0), np.intp), self.width)
@@ -217,10 +233,10 @@ def learn_group(
     table: Table,
 ) -> GroupTerm:
     """The term with the levels of the training rows, in sorted or declared order."""
-    orders = [sorted_levels(_key_name(name, key), key, table, declared=True) for key in keys]
+    orders = [sorted_levels(key_name(name, key), key, table, declared=True) for key in keys]
     levels: Sequence[Any] = orders[0]
     if len(keys) > 1:
-        labels = _as_levels(_distinct(name, keys, table)[1])
+        labels = read_cells(name, keys, table).levels
         ranks = [
             list(map(dict(zip(order, range(len(order)), strict=True)).get, part))
             for order, part in zip(orders, zip(*labels, strict=True), strict=True)
@@ -237,108 +253,5 @@ def learn_group(
     return GroupTerm(name, keys, tuple(levels), products, correlated and q > 1, label)
 
 
-def check_groups(terms: Sequence[GroupTerm], table: Table) -> None:
-    """Raise for an effect that is given twice; warn of variances that the rows cannot tell."""
-    table = table.thinned(partial(_varying_rows, terms)) if terms else table
-    for position, term in enumerate(terms):
-        place = f"The grouping factor {term.name!r} of {table.argument}"
-        if len(term.levels) == 1:
-            warn(
-                f"{place} has only the level {term.levels[0]!r}, so the spread between levels "
-                "cannot be learned. Drop the term."
-            )
-        elif isinstance(term.levels[0], float) and np.mod(term.levels, 1).any():
-            warn(
-                f"{place} holds fractions, and each distinct value is a level. If it is a "
-                "measurement, it belongs before the bar."
-            )
-        _check_slopes(term, table)
-        for other in terms[:position]:
-            _check_overlap(other, term, table)
-
-
-def _varying_rows(terms: Sequence[GroupTerm], table: Table) -> Array:
-    """Rows that show all that varies within a level: each level's first, and one unlike that."""
-    codes, rows = [_distinct(term.name, term.keys, table)[0] for term in terms], []
-    for term, own in zip(terms, codes, strict=True):
-        first = np.unique(own, return_index=True)[1]
-        vectors = *term.covariates(table).T, *codes
-        rows += [first, np.array([np.argmax(v != v[first[own]]) for v in vectors])]
-    return np.concatenate(rows)
-
-
-def _check_slopes(term: GroupTerm, table: Table) -> None:
-    if not (term.correlated or (len(term.effects) > 1 and INTERCEPT in term.effects)):
-        return
-    codes = _distinct(term.name, term.keys, table)[0]
-    covariates = zip(term.effects, term.covariates(table).T, strict=True)
-    constant = [e for e, values in covariates if e != INTERCEPT and _constant_within(codes, values)]
-    if constant:
-        warn(
-            f"In ({term.label}), {listing(constant)} is constant within every level of "
-            f"{term.name!r}, so no level's slope can be told from its intercept. Keep it as a "
-            "fixed term only."
-        )
-
-
-def _check_overlap(first: GroupTerm, second: GroupTerm, table: Table) -> None:
-    shared = [effect for effect in first.effects if effect in second.effects]
-    if not shared or len(first.levels) != len(second.levels):
-        return
-    if set(first.name.split(":")) == set(second.name.split(":")):
-        raise ValueError(
-            f"({first.label}) and ({second.label}) both give each level of {first.name!r} the "
-            f"effect {shared[0]!r}. Join them, as in (x + z | g), or keep it in one: (0 + z | g) "
-            "has no intercept."
-        )
-    if _constant_within(*(_distinct(t.name, t.keys, table)[0] for t in (first, second))):
-        warn(
-            f"{first.name!r} and {second.name!r} divide the rows into the same groups, so only "
-            "the sum of their variances can be learned. Drop one."
-        )
-
-
-def _constant_within(codes: Array, values: Array) -> bool:
-    """The first rows usually show that they are not, which spares a look at all."""
-    last = np.empty(len(codes), values.dtype)  # there are no more levels than rows
-    for stop in (_FIRST_LOOK, len(codes)):
-        last[codes[:stop]] = values[:stop]
-        if np.count_nonzero(last.take(codes[:stop]) != values[:stop]):
-            return False
-    return True
-
-
-def _key_name(name: str, key: Expression) -> str:
-    return key.name if isinstance(key, Column) else name
-
-
 def _joined(level: tuple[Any, ...]) -> str:
     return ":".join(map(str, level))
-
-
-def first_of_each(name: str, keys: Sequence[Expression], table: Table) -> Array:
-    """The row in which each level first occurs."""
-    return np.unique(_distinct(name, keys, table)[0], return_index=True)[1]
-
-
-def _distinct(name: str, keys: Sequence[Expression], table: Table) -> tuple[Array, list[Array]]:
-    """Each row's position among the levels that occur, and each key's label in those levels."""
-    if len(keys) == 1:
-        codes, labels = read_labels(_key_name(name, keys[0]), keys[0], table)
-        return codes, [labels]
-    parts = [read_labels(_key_name(name, key), key, table) for key in keys]
-    codes = parts[0].codes
-    for part in parts[1:]:
-        codes, cells = pandas().factorize(codes * len(part.labels) + part.codes)
-    example = np.empty(len(cells), np.intp)
-    example[codes] = np.arange(len(codes))
-    return codes, [part.labels[part.codes[example]] for part in parts]
-
-
-def _as_levels(parts: Sequence[Array]) -> list[Any]:
-    return _zipped([as_levels(part) for part in parts])
-
-
-def _zipped(parts: Sequence[list[Any]]) -> list[Any]:
-    """Levels from each key's part of them: the inverse of `GroupTerm.by_key`."""
-    return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))

@@ -21,7 +21,7 @@ from fastapprox._arguments import (
     refuse_where,
 )
 from fastapprox._types import Array, PerRow
-from fastapprox.tabular.readers import is_instance
+from fastapprox.tabular.libraries import is_instance
 from fastapprox.tabular.table import Table, is_frame
 
 _MANY_CLASSES = 256
@@ -56,7 +56,7 @@ def declared_order(y: Any) -> list[Any] | None:
         y = sys.modules["pyarrow"].table({"y": y})
     if not is_frame(y) or len((table := Table(y, "y")).names) != 1:
         return None
-    declared = table.categories(table.names[0])
+    declared = table.column(table.names[0]).categories()
     return declared.labels if declared and declared.ordered else None
 
 

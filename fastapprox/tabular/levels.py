@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.libraries import pandas
 
 Level: TypeAlias = str | int | float
 

@@ -78,8 +78,13 @@ def parse_variable(variable: Variable, table: Table) -> Parsed:
     """Read a column's name, or code; ``offset(x)`` gives ``x``."""
     if not variable.is_code:
         table.require([variable.text], "the formula")
-        return Parsed(_column(variable.text))
+        return parse_column(variable.text)
     return _Parser(variable.text, table, _caller_scope()).parse()
+
+
+def parse_column(name: str) -> Parsed:
+    """A column as it stands."""
+    return Parsed(_column(name))
 
 
 _column = lru_cache(maxsize=1024)(Column)  # so that its needs are found once
@@ -232,7 +237,7 @@ class _Parser:
             values = {n: self.names[n] for n in used if self.names[n] is not transforms().get(n)}
             modules = {n: v.__name__ for n, v in values.items() if isinstance(v, ModuleType)}
             scope = {name: value for name, value in values.items() if name not in modules}
-            found = {name: self.table.categories(name) for name in variables.values()}
+            found = {name: self.table.column(name).categories() for name in variables.values()}
             declared = {name: each for name, each in found.items() if each and each.labels}
             return Python(source, variables, scope, modules, needs(node, variables), declared)
 
@@ -297,9 +302,9 @@ class _Parser:
         """Warn of a label that matches no row, but would if it were spelled as the data are."""
         match sides:
             case (Column(name), Constant(value)) | (Constant(value), Column(name)) if (
-                self.table.is_text(name)
+                self.table.column(name).is_text()
             ):
-                found = self.table.each(lambda part: part.factorized(name).labels.tolist())
+                found = self.table.each(lambda part: part.column(name).factorized.labels.tolist())
                 labels = dict.fromkeys(label for each in found for label in each)
                 absent = {
                     fold(label): label for label in np.ravel(value).tolist() if label not in labels

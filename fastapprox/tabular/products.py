@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import product
-from math import prod
 from typing import TypeAlias
 
 import numpy as np
@@ -26,7 +25,10 @@ def product_names(term: Product) -> list[str]:
 
 def product_width(term: Product) -> int:
     """The number of its columns."""
-    return prod([factor.width for factor in term])
+    width = 1
+    for factor in term:
+        width *= factor.width
+    return width
 
 
 def check_term_size(name: str, width: int, stored: int, rows: int) -> None:
@@ -41,15 +43,13 @@ def check_term_size(name: str, width: int, stored: int, rows: int) -> None:
         check_size((rows, stored), repr(name), remedy)
 
 
-def check_product_size(term: Product, rows: int) -> None:
+def check_product_size(term: Product, table: Table) -> None:
     """`check_term_size` of a product, in which dummies store one column for each row."""
-    width = stored = 1
-    for factor in term:
-        width *= factor.width
-        if not isinstance(factor, Categorical) or factor.contrasts is not None:
-            stored *= factor.width
+    width = product_width(term)
     if width > _FEW_COLUMNS:
-        check_term_size(":".join(factor.name for factor in term), width, stored, rows)
+        dense = [f for f in term if not isinstance(f, Categorical) or f.contrasts is not None]
+        name = ":".join(factor.name for factor in term)
+        check_term_size(name, width, product_width(tuple(dense)), table.total)
 
 
 def read_products(terms: Sequence[Product], table: Table) -> list[TermColumns]:

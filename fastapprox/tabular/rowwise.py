@@ -19,7 +19,7 @@ from fastapprox.tabular.elementwise import ELEMENTWISE
 from fastapprox.tabular.expressions import Python
 from fastapprox.tabular.factorizing import tidy
 from fastapprox.tabular.factors import evaluate
-from fastapprox.tabular.readers import pandas
+from fastapprox.tabular.libraries import pandas
 from fastapprox.tabular.table import Table
 
 _BY_ROW = (ELEMENTWISE - {"isin"}) | frozenset(
@@ -36,7 +36,7 @@ def check_row_by_row(name: str, source: Python, table: Table) -> None:
     """Refuse the likes of ``x - x.mean()``, which would mean something else at prediction."""
     if _is_proven(source):
         return
-    whole = evaluate(name, source, table)[0]
+    whole = evaluate(name, source, table).values
     frame = pandas().DataFrame({column: table.series(column) for column in source.columns})
     with quiet():
         rows = telling_rows(whole, table, source.columns)

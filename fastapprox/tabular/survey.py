@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.tabular.cells import first_of_each
 from fastapprox.tabular.expressions import (
     STATEFUL,
     Call,
@@ -22,7 +23,6 @@ from fastapprox.tabular.expressions import (
     learnable,
 )
 from fastapprox.tabular.factors import as_numeric, computed, evaluate
-from fastapprox.tabular.groups import first_of_each
 from fastapprox.tabular.parsing import Parsed
 from fastapprox.tabular.rowwise import telling_rows
 from fastapprox.tabular.table import Table
@@ -60,7 +60,7 @@ def _rows_with_levels(variables: Mapping[str, Parsed], groups: _Keys, table: Tab
 def _stateless(name: str, source: Python, table: Table) -> Array:
     """Its values, unless it learns from the rows, which each partition would do differently."""
     fresh = replace(source, state={})
-    values = evaluate(name, fresh, table)[0]
+    values = evaluate(name, fresh, table).values
     if any(fresh.state.values()):
         raise ValueError(
             f"The formula's {name!r} mixes a transform that learns from the rows with other "

@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from difflib import get_close_matches
 from itertools import filterfalse
 from typing import Any
@@ -12,18 +11,10 @@ import numpy as np
 
 from fastapprox._arguments import is_dask, is_sparse, listing
 from fastapprox._types import Array, PerRow
-from fastapprox.tabular.factorizing import Factorized, are_text, factorize, tidy
-from fastapprox.tabular.readers import (
-    Categories,
-    NarwhalsReader,
-    PandasReader,
-    Reader,
-    is_instance,
-    pandas,
-    read_dictionaries,
-)
+from fastapprox.tabular.column_data import FEW_ROWS, ColumnData
+from fastapprox.tabular.libraries import is_instance, pandas
+from fastapprox.tabular.readers import NarwhalsReader, PandasReader, Reader, read_dictionaries
 
-_FEW_ROWS = 512
 _EXACT_FLOAT32 = 2**24  # it holds every integer below this
 
 
@@ -91,13 +82,11 @@ class Table:
                 f"{argument} has more than one column named {listing(repeated)}. "
                 "Rename or drop the copies."
             )
-        self.argument, self._rows = argument, rows
+        self.argument = argument
+        self._rows = rows
         self.vectors: dict[str, Any] = {}
         self.computed: dict[Any, Any] = {}
-        self._columns: dict[str, Any] = {}
-        self._values: dict[str, Array] = {}
-        self._factorized: dict[str, Factorized] = {}
-        self._has_missing: dict[str, bool] = {}
+        self._columns: dict[str, ColumnData] = {}
 
     def __len__(self) -> int:
         return self._reader.rows
@@ -109,11 +98,6 @@ class Table:
     def index(self) -> Any:
         """The pandas index, or None."""
         return self._reader.index
-
-    @property
-    def is_short(self) -> bool:
-        """Whether it has so few rows that the cost of each call outweighs theirs."""
-        return self._reader.rows <= _FEW_ROWS
 
     def has_all(self, names: Iterable[str]) -> bool:
         """Whether the frame has all these columns."""
@@ -130,36 +114,26 @@ class Table:
                 f"needs. Its columns are {listing(self.names)}.{hint}"
             )
 
+    def column(self, name: str) -> ColumnData:
+        """A column, which is fetched once."""
+        if name not in self._columns:
+            self._columns[name] = self._reader.column(self._positions[name])
+        return self._columns[name]
+
+    def values(self, name: str) -> Array:
+        """A column as an array, in which a missing value is NaN, NaT or None."""
+        return self.column(name).values
+
     def series(self, name: str) -> Any:
         """A column as a pandas Series with a plain index."""
-        series = self._reader.series(self._positions[name])
+        series = self.column(name).series()
         if series is None:
             return pandas().Series(self.values(name), name=name)
         return series.reset_index(drop=True)
 
-    def values(self, name: str) -> Array:
-        """A column, as `tidy` leaves it."""
-        if name not in self._values:
-            found = self._factorized.get(name)
-            if found and are_text(found.labels):  # which spares a look at every row's type
-                self._values[name] = np.append(found.labels, np.array(None)).take(found.codes)
-            else:
-                self._values[name] = tidy(self._column(name))
-        return self._values[name]
-
-    def factorized(self, name: str) -> Factorized:
-        """A column as labels; TypeError if its values cannot be hashed."""
-        if name not in self._factorized:
-            self._factorized[name] = factorize(self._column(name))
-        return self._factorized[name]
-
-    def suits_look_up(self, name: str) -> bool:
-        """With few rows, hashing a column costs many times more, unless that is already done."""
-        return self._reader.rows <= _FEW_ROWS and name not in self._factorized
-
     def look_up(self, names: Sequence[str], positions: Mapping[Any, int]) -> Array | None:
         """Each row's position, if all are found; several names make tuples."""
-        columns = [self._reader.items(self._positions[name]) for name in names]
+        columns = [self.column(name).items() for name in names]
         keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
         try:
             for column in columns:
@@ -170,36 +144,9 @@ class Table:
         except (KeyError, TypeError):
             return None
 
-    def is_text(self, name: str) -> bool:
-        """Whether a column holds text, which is cheaper to read as labels than as values."""
-        column = self._column(name)
-        if column.dtype.kind != "O":
-            return False
-        if name in self._factorized or (len(column) and isinstance(column[0], str)):
-            with suppress(TypeError):  # of nested values
-                return are_text(self.factorized(name).labels)
-        return pandas().api.types.infer_dtype(getattr(column, "categories", column)) == "string"
-
-    def missing(self, name: str) -> Array:
-        """Which rows have no value in this column."""
-        if name in self._factorized or (not self.is_short and self.is_text(name)):
-            return self.factorized(name).codes < 0
-        values = self.values(name)
-        return pandas().isna(values) if values.dtype.kind == "O" else values != values
-
-    def has_missing(self, name: str) -> bool:
-        """Whether any row has no value in this column."""
-        if name not in self._has_missing:
-            found = False
-            if self._column(name).dtype.kind not in "biu":
-                gaps = self.factorized(name).codes < 0 if self.is_text(name) else self.missing(name)
-                found = bool(np.count_nonzero(gaps))
-            self._has_missing[name] = found
-        return self._has_missing[name]
-
-    def categories(self, name: str) -> Categories | None:
-        """None unless the column is declared categorical."""
-        return self._reader.categories(self._positions[name])
+    def suits_look_up(self, name: str) -> bool:
+        """With few rows, hashing a column costs many times more, unless that is already done."""
+        return self._reader.rows <= FEW_ROWS and not self.column(name).is_factorized
 
     def is_numeric(self, names: Sequence[str]) -> bool:
         """Whether the dtypes alone show that these columns convert to floats in one piece."""
@@ -222,7 +169,7 @@ class Table:
     @property
     def total(self) -> int:
         """The number of rows in all partitions."""
-        return len(self)
+        return self._reader.rows
 
     def each(self, report: Callable[["Table"], Any]) -> list[Any]:
         """What each partition that has rows reports. A frame in memory is one."""
@@ -253,11 +200,6 @@ class Table:
         label = str(position if self.index is None else self.index[row])
         return f"row {position}" + ("" if label == str(position) else f" (index {label})")
 
-    def _column(self, name: str) -> Any:
-        if name not in self._columns:
-            self._columns[name] = self._reader.column(self._positions[name])
-        return self._columns[name]
-
 
 def as_table(frame: Any, argument: str) -> Table:
     """The frame as a table; itself if it is one, of whatever kind."""
@@ -265,10 +207,10 @@ def as_table(frame: Any, argument: str) -> Table:
 
 
 def _reader(frame: Any, argument: str) -> Reader:
-    if is_dictionaries(frame):
-        return read_dictionaries(frame, argument)
     if is_instance(frame, "pandas", "DataFrame"):
         return PandasReader(frame)
+    if is_dictionaries(frame):
+        return read_dictionaries(frame, argument)
     if is_instance(frame, "polars", "DataFrame"):
         return NarwhalsReader(frame, frame.columns)
     if is_instance(frame, "pyarrow", "RecordBatch"):
@@ -284,6 +226,5 @@ def _reader(frame: Any, argument: str) -> Reader:
         )
     raise TypeError(
         f"{argument} must be a pandas, polars or Arrow data frame, or a dictionary, since its "
-        f"columns are "
-        f"matched by name, but it is of type {type(frame).__name__}."
+        f"columns are matched by name, but it is of type {type(frame).__name__}."
     )

@@ -6,6 +6,7 @@ from scipy import sparse
 from fastapprox.design.blocks import read_block
 from fastapprox.design.inputs import as_rows
 from fastapprox.design.statistics import column_statistics, product_statistics
+from fastapprox.kernels import tables
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.tabular.factorizing import factorize
 from fastapprox.tabular.matrix import TermColumns, assemble
@@ -22,6 +23,16 @@ def test_integers_are_ranked_as_by_sorting(pool):
     found = factorize(values)
     assert_array_equal(found.labels, labels)
     assert_array_equal(found.codes, codes)
+
+
+def test_a_column_is_constant_within_levels_unless_any_one_row_differs():
+    codes = np.array([2, 0, 2, 1, 0, 1, 2], np.intp)
+    values = np.c_[np.arange(7.0), np.array([0.0, -1.5, 4])[codes]]
+    assert tables.constant_within(codes, values, 1, np.zeros(3))
+    for row in range(7):
+        changed = values.copy()
+        changed[row, 1] += 1
+        assert not tables.constant_within(codes, changed, 1, np.zeros(3))
 
 
 def test_an_assembled_design_stores_no_zero_and_gives_its_columns_back():

@@ -333,14 +333,15 @@ class RegressionPredictor(Predictor):
             given = per_row_numbers(offset, "offset", rows, signed=True)
             total = given if total is None else total + given
         terms = itertools.zip_longest(self.groups, unseen, self.unseen)
-        for k, (term, (codes, values), prior) in enumerate(terms):
-            new = np.ones(rows.n, bool) if k in averaged else codes >= 0
-            if new.any():
+        for k, (term, found, prior) in enumerate(terms):
+            if found.new_codes is not None or (k in averaged and rows.n):
                 if prior is None:
                     raise ValueError(
                         f"X has a new level of {term.name!r}, for which no prior is known."
                     )
-                levels.append(NewLevels(term, prior, codes, values * new[:, None]))
+                codes = found.codes
+                new = np.ones(rows.n, bool) if k in averaged else codes >= 0
+                levels.append(NewLevels(term, prior, codes, found.values * new[:, None]))
         return NewRows(rows, total, tuple(levels), self.columns)
 
     def _offset(self, X: Any, offset: Any) -> Any:
