@@ -16,9 +16,8 @@ from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.low_rank import LowRank, principal_moves
-from fastapprox.kernels.runtime.jit import frozen
 
-NONE_HELD = frozen(np.arange(0))
+NONE_HELD = np.arange(0)
 
 
 def cut_ties(lower: Array, held: Array) -> None:

@@ -13,12 +13,13 @@ from fastapprox.gaussian.split import Split
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Sum(Sparse):
+class WeightedSum(Sparse):
     """It lists an entry even where a weight is zero, so that one pattern serves a whole search."""
 
     lower: Entries
 
     def sparse(self) -> Entries:
+        """The entries of its lower triangle."""
         return self.lower
 
 
@@ -54,7 +55,7 @@ class Matrices:
         lower = self.entries(weights)
         split = Split.plain(lower, np.zeros((self.size, 0)))
         form = Sparse.from_gram(pattern, np.zeros(pattern.length), split, None)
-        return _Sum(pattern, form.values, form.thin, form.apart, None, lower=lower)
+        return WeightedSum(pattern, form.values, form.thin, form.apart, None, lower=lower)
 
     @cached_property
     def _stacked(self) -> Any:

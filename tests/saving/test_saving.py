@@ -15,9 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.gaussian.conditional import Conditioned, DenseGiven
 from fastapprox.gaussian.decoupled import Decoupled
 from fastapprox.gaussian.form import Precision
 from fastapprox.inference.model import Predictor
+from fastapprox.priors.matrices import WeightedSum
 from fastapprox.saving.schema import RECORDS
 from fastapprox.tabular.encoding import Encoding
 from fastapprox.tabular.expressions import Expression, Python
@@ -174,8 +176,9 @@ def test_every_part_of_a_posterior_has_a_record():
     parts = {
         kind for base in (Precision, Predictor, Encoding, Expression) for kind in concrete(base)
     }
-    # No posterior has the last: it only steers a search.
-    assert parts - {record.kind for record in RECORDS.values()} == {Python, Decoupled}
+    within_a_search = {Decoupled, DenseGiven, Conditioned}
+    unrecorded = {Python, WeightedSum, *within_a_search}  # the second is saved as its base class
+    assert parts - {record.kind for record in RECORDS.values()} == unrecorded
 
 
 def test_numpy_alone_reads_the_coefficients():

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastapprox._later import Later
 from fastapprox._types import Array
+from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
@@ -16,7 +17,6 @@ from fastapprox.kernels.hyper.mode import Mode, Search, fit_tolerance, value_err
 from fastapprox.kernels.hyper.peak import Rates, differences
 from fastapprox.priors.hyperparameters import table_of
 
-NONE_HELD = np.arange(0)
 _MOST_ITERATIONS = 200
 
 # What a trial's value is known to lack, which its gradient leaves out.
