@@ -32,6 +32,31 @@ def by_factor(rows: Rows, factor: Array, predictors: int) -> Pass:
     return Pass(step, per_row=_shape(predictors), cost=1 + k / 8, least_rows=32, extra=k)
 
 
+def by_paired_draws(rows: Rows, draws: Array, partners: Array, diagonal: Array) -> Pass:
+    """An estimate, from draws x with E[x xᵀ] = Σ and partners u with E[x uᵀ] = diag(``diagonal``).
+
+    Both are columns over the root of their number. For a row z, the mean of (z·x)(z·u) has a known
+    expectation, so it is a control variate for that of (z·x)². On the log scale, which keeps the
+    result positive, the best coefficient is 2 r² / (1 + r²), where r is their correlation.
+    """
+    of_draws = rows.inward(draws)
+    of_partners = rows.inward(partners)
+    expectation = squares_times(rows, diagonal[:, None])
+
+    def step(_: None, block: Block) -> Array:
+        x = block.times(*of_draws)
+        u = block.times(*of_partners)
+        variance = np.vecdot(x, x)
+        control = abs(np.vecdot(x, u))
+        with np.errstate(all="ignore"):  # a row of zeros has no correlation
+            r_squared = control / variance * control / np.vecdot(u, u)
+            factor = (expectation(block)[:, 0] / control) ** (2 * r_squared / (1 + r_squared))
+        return np.where(control > 0, variance * factor, variance)
+
+    k = 2 * draws.shape[1]
+    return Pass(step, per_row=(), cost=4 + k / 8, least_rows=32, extra=k)
+
+
 def by_triangle(rows: Rows, root: Array, lower: bool) -> Pass:
     """For Σ = root rootᵀ with a triangular root, and one predictor."""
     skip, shift = int(not rows.intercept), rows.shift

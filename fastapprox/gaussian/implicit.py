@@ -15,7 +15,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.blend import Blend
 from fastapprox.gaussian.conditional import NONE_HELD
-from fastapprox.gaussian.form import Form, Precision
+from fastapprox.gaussian.form import Form, Precision, units
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
@@ -23,6 +23,7 @@ from fastapprox.optimize import conjugate_gradients as krylov
 
 BATCH = 8  # right-hand sides that fill one cache line for each coefficient
 _SMALL = 2**15  # entries
+_VARIANCE_ERROR = 1e-3  # relative, of a solve for one variance
 _DRAW_ERROR = 0.02  # bound on a draw's squared error in all directions together, in sds
 
 
@@ -95,6 +96,8 @@ class Estimates:
     ----------
     factor : ndarray of shape (dim, draws)
         The draws over the square root of their number, so that Σ ≈ factor factorᵀ.
+    controlled : bool
+        Whether row variances use a control variate. Older files predict without it.
     """
 
     factor: Array
@@ -103,6 +106,7 @@ class Estimates:
     log_det: float
     log_det_se: float
     solved: bool
+    controlled: bool = True
 
 
 def draw_count(rows: Rows, predictors: int) -> int:
@@ -204,12 +208,23 @@ class Implicit(Form):
 
     @property
     def row_variance_error(self) -> float:
-        """The relative standard error of `row_variances`."""
+        """The relative standard error of `row_variances`, at most."""
         return math.sqrt(2 / self.estimates.factor.shape[1])
 
     def owned(self) -> "Implicit":
         """With its own copy of the rows."""
         return replace(self, operator=self.operator.owned())
+
+    def with_exact_variances(self, positions: Array) -> "Implicit":
+        """With those of a few coefficients from a solve each, in place of their estimates."""
+        if not len(positions):
+            return self
+        diagonal = self.estimates.variances.copy()
+        sd_se = self.estimates.sd_se.copy()
+        solved = self._solve(units(self.dim, positions), 0, _VARIANCE_ERROR)
+        diagonal[positions] = solved[positions].diagonal()
+        sd_se[positions] = 0
+        return replace(self, estimates=replace(self.estimates, variances=diagonal, sd_se=sd_se))
 
     def blended(self, prior: Precision, keep: float) -> tuple["Implicit", Precision]:
         """The form of keep P + (1 - keep) prior, with fresh estimates, and the prior."""
@@ -267,6 +282,23 @@ class Implicit(Form):
             noise[:, part] = self.noise(rng, part.stop - part.start)
         return self._solve(noise, 1e-4, 0)
 
+    @cached_property
+    def _partners(self) -> Array:
+        """D⁻¹ P x for each draw x, where D is P's diagonal. Their covariance with x is D⁻¹."""
+        factor = self.estimates.factor
+        parts = tiles(factor.shape[1], step=self.operator.width)
+        products = np.hstack([self.times(np.ascontiguousarray(factor[:, at])) for at in parts])
+        products /= self.operator.diagonal[:, None]
+        return products
+
+    @cached_property
+    def _given_others(self) -> Array:
+        """D⁻¹."""
+        return 1 / self.operator.diagonal
+
     def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """An estimate of zᵀ Σ z for each row, with no solve."""
-        return variances.by_factor(rows, self.estimates.factor, predictors)
+        draws = self.estimates.factor
+        if predictors > 1 or not self.estimates.controlled:
+            return variances.by_factor(rows, draws, predictors)
+        return variances.by_paired_draws(rows, draws, self._partners, self._given_others)

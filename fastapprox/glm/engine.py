@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fastapprox._errors import FitError
 from fastapprox._later import changed
+from fastapprox.gaussian.implicit import Implicit
 from fastapprox.glm.compiled.route import fit_compiled
 from fastapprox.glm.diagnosing.doubts import doubts_about
 from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
@@ -30,6 +31,7 @@ from fastapprox.kernels.runtime.threads import limit_blas
 from fastapprox.priors.prior import GaussianPrior
 
 _METHODS: dict[str, Method] = {"laplace": laplace, "vi": vi, "ep": ep}
+_MOST_SOLVED = 16  # fixed effects, whose solves then cost no more than the fewest draws
 
 
 def _in_priors_coordinates(objective: Regression) -> Regression:
@@ -88,7 +90,11 @@ def _fit_by_passes(given: Regression, name: str, settings: Settings) -> Fit:
         fit = fit_around(evidence, *find_peak(evidence))
     else:
         fit = solve(method, objective, solver, settings, None).fit
-    return changed(fit, form=fit.form.owned(), centring=fit.centring or objective.centring)
+    form = fit.form.owned()
+    if objective.levels and isinstance(form, Implicit):
+        # Fixed effects correlate with the levels, so their estimated variances are the noisiest.
+        form = form.with_exact_variances(objective.fixed_effects[:_MOST_SOLVED])
+    return changed(fit, form=form, centring=fit.centring or objective.centring)
 
 
 def _refuse_exact_fit(objective: Regression, fit: Fit) -> None:

@@ -201,6 +201,7 @@ RECORDS = {
             "log_det": REAL,
             "log_det_se": REAL,
             "solved": FLAG,
+            "controlled": Added(FLAG, False),
         },
         _implicit,
         lambda form: {**_operator_parts(form), **vars(form.estimates)},

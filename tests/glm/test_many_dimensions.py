@@ -4,9 +4,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from scipy import sparse
 
 import fastapprox as fa
+from fastapprox.gaussian import implicit
 from tests.oracles import simulate
 
 
@@ -82,3 +84,19 @@ def test_a_posterior_that_keeps_rows_is_safe_from_later_changes(covariance, stor
     before = post.marginal([1, 2]).cov
     held *= 0
     assert np.array_equal(post.marginal([1, 2]).cov, before)
+
+
+def test_the_fewest_draws_give_the_sds_of_rows_and_of_fixed_effects(monkeypatch, tmp_path):
+    monkeypatch.setattr(implicit, "draw_count", lambda *_: 16)
+    rng = np.random.default_rng(0)
+    data = {"a": rng.integers(150, size=2000), "b": rng.integers(100, size=2000)}
+    data["w"] = rng.normal(size=150)[data["a"]]
+    effects = rng.normal(size=150)[data["a"]] + rng.normal(size=100)[data["b"]]
+    data["y"] = data["w"] + effects + rng.logistic(size=2000) > 0
+    model = fa.Logistic.from_formula("y ~ w + (1 | a) + (1 | b)", data)
+    fa.laplace(model, covariance="implicit").save(tmp_path / "post.npz")
+    post = fa.load(tmp_path / "post.npz")
+    assert_allclose(post.sd[:2], post.marginal([0, 1]).sd, rtol=1e-3)
+    rows = {name: values[:50] for name, values in data.items()}
+    errors = post.linear_predictor(rows)[1] / post.contrast(post.design(rows)).sd - 1
+    assert np.sqrt(np.mean(errors**2)) < 0.06  # the draws alone give 0.18
