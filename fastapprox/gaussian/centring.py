@@ -1,13 +1,12 @@
 """Centred coordinates, in which the intercept is the linear predictor at the column means."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Centring:
     """The shear between centred coordinates and the user's. Slopes are the same in both.
 

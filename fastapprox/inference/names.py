@@ -1,13 +1,14 @@
 """The names of a regression's coefficients."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from fastapprox._immutable import immutable
 
 INTERCEPT = "intercept"
 
 
-@dataclass(frozen=True)
+@immutable()
 class Names(Sequence[str]):
     """Spelled out on demand, since a million strings take longer to make than to fit.
 

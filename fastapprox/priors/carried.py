@@ -8,11 +8,12 @@ That product, left unnormalised, could itself say what the earlier rows know of 
 is a poor stand-in for a level's few binary rows, and Laplace's sds then end a quarter too small.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 import numpy as np
 
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries, Pattern
 from fastapprox.design.rows import Rows
@@ -28,7 +29,7 @@ from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.terms import Moments
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@immutable(eq=False, kw_only=True)
 class CarriedPrior(Prior):
     """Its ``terms`` are only the group terms that are learned.
 

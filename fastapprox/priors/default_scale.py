@@ -1,12 +1,12 @@
 """The default prior's scale, which is learned where the data cannot pin each coefficient."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from fastapprox._immutable import immutable
 from fastapprox.priors.hyperparameters import Hyperparameter, Scale
 
 
-@dataclass(frozen=True)
+@immutable()
 class DefaultScale(Scale):
     """The log sd of the slopes whose prior was left to the library."""
 

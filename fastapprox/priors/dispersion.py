@@ -1,15 +1,15 @@
 """A likelihood's dispersion as a hyperparameter."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.priors.hyperparameters import Hyperparameter, Scale
 
 
-@dataclass(frozen=True)
+@immutable()
 class Dispersion(Scale):
     """The log of the noise's sd, or of its coefficient of variation, which is 1 / √shape.
 

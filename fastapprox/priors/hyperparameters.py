@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
 
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.kernels.hyper import scoring
 from fastapprox.kernels.hyper.scoring import EXPONENTIAL, FLAT, Score, Table
@@ -17,7 +17,7 @@ FLOOR = 1e-3
 CEILING = 1e3
 
 
-@dataclass(frozen=True)
+@immutable()
 class Hyperparameter:
     """One unconstrained value.
 
@@ -51,7 +51,7 @@ class Hyperparameter:
         return "On a limit, where the effects are perfectly correlated: {}."
 
 
-@dataclass(frozen=True)
+@immutable()
 class Scale(Hyperparameter):
     """The log of an sd."""
 
@@ -78,7 +78,7 @@ class Scale(Hyperparameter):
         )
 
 
-@dataclass(frozen=True)
+@immutable()
 class ConditionalScale(Scale):
     """The log sd of one of a level's effects, given the earlier ones."""
 

@@ -1,10 +1,10 @@
 """The covariance of one level's effects, as a function of unconstrained values."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.kernels.hyper.covariance import LKJ, LOG_CHOLESKY, fill_factors
 
@@ -26,7 +26,7 @@ def covariance_from(sds: Array, correlations: Array) -> Array:
     return matrix * sds[..., None] * sds[..., None, :]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class LevelCovariance:
     """Σ = B L Lᵀ Bᵀ, where `kernels.hyper.covariance` says how L follows from the values.
 

@@ -1,13 +1,15 @@
 """A prior as a sum of terms, and the Gaussian that it is once its hyperparameters are given."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 
 from fastapprox._cached import cached
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
+from fastapprox.design.blocks import NO_PLACES
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.conditional import NONE_HELD
@@ -25,7 +27,7 @@ from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.terms import Fixed, Moments, PriorTerm
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class GaussianPrior:
     """A Gaussian in a model's own coordinates, flat where an sd is infinite.
 
@@ -115,7 +117,7 @@ class GaussianPrior:
         return np.vecdot(gap, gradient) / 2, gradient
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Prior:
     """Terms whose blocks cover one linear predictor's coefficients; further predictors share them.
 
@@ -128,8 +130,8 @@ class Prior:
 
     terms: tuple[PriorTerm, ...]
     predictors: int = 1
-    defaults: Array = field(default_factory=lambda: np.arange(0))
-    autoscaled: Array = field(default_factory=lambda: np.arange(0))
+    defaults: Array = field(default_factory=lambda: NO_PLACES)
+    autoscaled: Array = field(default_factory=lambda: NO_PLACES)
     provisional: bool = False
 
     @cached

@@ -67,8 +67,10 @@ class Normal(_PerColumn):
         self, mean: ArrayLike = 0.0, sd: ArrayLike = 1.0, *, autoscale: bool = False
     ) -> None:
         self._keep_labels(mean=mean, sd=sd)
-        mean, sd = _scalar_or_vector(mean, "mean"), _scalar_or_vector(sd, "sd")
-        if np.count_nonzero(bad := (sd < 1 / _WIDEST) | (sd > _WIDEST)):
+        mean = _scalar_or_vector(mean, "mean")
+        sd = _scalar_or_vector(sd, "sd")
+        bad = (sd < 1 / _WIDEST) | (sd > _WIDEST)
+        if bad if isinstance(sd, float) else bad.any():
             at = np.argmax(bad)
             raise ValueError(
                 f"sd must be positive, between 1e-150 and 1e150, but is {np.ravel(sd)[at]} at "

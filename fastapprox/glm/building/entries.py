@@ -118,6 +118,6 @@ def entries_of(
     if _check_lengths(entry, fixed, width) <= fixed:
         return [entry]
     # An sd or a label for every column, as a fit reports them, leaves the group terms nothing.
-    if isinstance(prior, LearnedNormal) or (np.size(prior.sd) == width and not group_prior):
+    if isinstance(prior, LearnedNormal) or (np.size(entry.prior.sd) == width and not group_prior):
         return [Entry(prior, np.arange(width), None, np.arange(fixed, width))]
     return [entry]
