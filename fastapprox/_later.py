@@ -7,22 +7,23 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 _REQUIRED: Any = object()
 
 
-class Later(Generic[T]):
+class Later(Generic[T_co]):
     """``function(*arguments)``, found on the first call. A pickle or a copy has the value alone.
 
     Until then it keeps the arguments alive, so in a result they must hold no training rows.
     """
 
     __slots__ = ("_recipe", "_value")
-    _value: T
+    _value: T_co
 
-    def __init__(self, function: Callable[..., T], *arguments: Any) -> None:
-        self._recipe: tuple[Callable[..., T], tuple[Any, ...]] | None = function, arguments
+    def __init__(self, function: Callable[..., T_co], *arguments: Any) -> None:
+        self._recipe: tuple[Callable[..., T_co], tuple[Any, ...]] | None = function, arguments
 
-    def __call__(self) -> T:
+    def __call__(self) -> T_co:
         """The value. Arguments that are themselves `Later` are computed first."""
         if recipe := self._recipe:
             function, arguments = recipe

@@ -170,21 +170,6 @@ class Conditional(NamedTuple):
     form: Form
 
 
-class LevelSkew(NamedTuple):
-    """What Laplace's integral over the group effects found, with the fixed effects given.
-
-    Attributes
-    ----------
-    shift : ndarray
-        How far the effects' modes are from their means, to leading order.
-    row_variance : float
-        The mean of the linear predictors' variances.
-    """
-
-    shift: Array
-    row_variance: float
-
-
 @dataclass(frozen=True)
 class Fit:
     """A Gaussian in the objective's coordinates, and how the search for it went.
@@ -207,7 +192,9 @@ class Fit:
         The posterior of what the fit learned besides the coefficients.
     hyper_covariance : ndarray or None
         The inverse of their information, on their unconstrained scales.
-    level_skew : LevelSkew or None
+    level_skew : ndarray or None
+        How far the group effects' modes are from their means, to leading order and with the fixed
+        effects given, if Laplace's integral over them found that.
     conditional : Conditional or None
         For central values of those, before any averaging over them.
     inclusion : ndarray or None
@@ -223,7 +210,7 @@ class Fit:
     mean: Array
     form: Form
     log_evidence: on_use[float] = on_use()
-    converged: bool
+    converged: bool = True
     log_evidence_se: float = 0.0
     notes: tuple[str, ...] = ()
     prior: on_use[object] = on_use(None)
@@ -233,7 +220,7 @@ class Fit:
     hyper_covariance: on_use[Array | None] = on_use(None)
     inclusion: Array | None = None
     conditional: Conditional | None = None
-    level_skew: LevelSkew | None = None
+    level_skew: Array | None = None
     warnings: tuple[str, ...] = ()
     pending: Pending = None
     remedy: str | None = None

@@ -38,8 +38,8 @@ class PendingRows:
     prior: Any
     intercept_prior: Any
     group_prior: Any
-    log_evidence: on_use[float] = on_use()
     essential: bool
+    log_evidence: on_use[float] = on_use()
 
 
 @dataclass(frozen=True)

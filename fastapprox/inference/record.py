@@ -44,17 +44,17 @@ class FitRecord:
     names: Sequence[str]
     predictor: Predictor
     hyper: Hyper
-    prior: on_use[Any] = on_use()
     classes: Array | None
     n_obs: int | None
     method: str
     covariance: str
-    log_evidence: on_use[float] = on_use()
     log_evidence_se: float
     converged: bool
     n_iter: int
     history: Array
     notes: tuple[str, ...]
+    prior: on_use[Any] = on_use()
+    log_evidence: on_use[float] = on_use()
     inclusion: Array | None = None
     first_prior: on_use[First] = on_use(None)
     kept: float = 1.0

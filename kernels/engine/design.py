@@ -78,8 +78,8 @@ def add_scattered(table: Array, indices: Array, x: Array, y: Array) -> None:
     quarter = len(indices) // 4
     for first in range(quarter):
         for turn in range(4):
-            i = np.uint64(first + turn * quarter)
-            table[indices[i]] += x[i] * y[i]
+            row = np.uint64(first + turn * quarter)  # unsigned, which spares a test of its sign
+            table[indices[row]] += x[row] * y[row]
     for i in range(4 * quarter, len(indices)):
         table[indices[i]] += x[i] * y[i]
 

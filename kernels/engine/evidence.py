@@ -208,7 +208,10 @@ class LaplaceEvidence(NamedTuple):
         """For the search."""
         return self.trial_at(x, near.state.result.sites, fit_tolerance(near, accuracy), accuracy)
 
-    displaced = evaluate
+    @routine
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
+        """As any other trial."""
+        return self.evaluate(x, best, accuracy)
 
     @routine
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:

@@ -76,8 +76,6 @@ class Fitted(NamedTuple):
         The inverse of the precision, and that on the precision's pattern.
     shift : ndarray
         As in `laplace`, and zero for the other methods.
-    summed_variance : float
-        Of the rows' linear predictors, with the held coefficients given.
     held_gradient, held_precision : ndarray
         The evidence's gradient in the held coefficients, and about minus its Hessian.
     dispersion : tuple
@@ -89,7 +87,6 @@ class Fitted(NamedTuple):
     factor: Factor
     covariances: Blocks
     shift: Array
-    summed_variance: float
     held_gradient: Array
     held_precision: Array
     dispersion: tuple[float, float, float]
@@ -244,7 +241,6 @@ def laplace(
     factor = factor_of(elimination, design.core - plan.held)
     covariances = covariance(factor)
     variances = row_variances(design, covariances)
-    summed_variance = total(variances)
     half = 0.0 if plan.joint else 0.5  # the determinant's weight
 
     # With the loss's own gradient in g, the shift also makes up for a mode that is not exact.
@@ -280,7 +276,6 @@ def laplace(
         factor,
         covariances,
         shift,
-        summed_variance,
         held_gradient,
         curvature,
         dispersion,

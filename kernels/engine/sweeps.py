@@ -325,7 +325,6 @@ def settle(
         unboxed(sweep.factor),
         unboxed(sweep.covariances),
         np.zeros(len(start.w)),
-        total(sweep.variances),
         np.empty(0),
         np.empty((0, 0)),
         dispersion,

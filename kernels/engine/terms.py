@@ -49,7 +49,6 @@ class Sums(NamedTuple):
     ----------
     log_evidence, log_constant : float
         As in `Fitted`, and from `prior_at`.
-    summed_variance : float
     held_gradient, held_precision : ndarray
         As in `Fitted`.
     gradient, information, informed, coupling : ndarray
@@ -58,7 +57,6 @@ class Sums(NamedTuple):
 
     log_evidence: float
     log_constant: float
-    summed_variance: float
     held_gradient: Array
     held_precision: Array
     gradient: Array
@@ -150,6 +148,6 @@ def sums_of(
             information[first + k] = score.information[k]
             informed[first + k] = score.informed[k]
             add_multiple(coupling[first + k, first:], 1.0, score.coupling[k])
-    own = fitted.log_evidence, log_constant, fitted.summed_variance
+    own = fitted.log_evidence, log_constant
     held = fitted.held_gradient, fitted.held_precision
     return Sums(*own, *held, gradient, information, informed, coupling)

@@ -203,7 +203,7 @@ class Link(NamedTuple):
         priors = prior, intercept_prior, group_prior
         X, y, frequencies, trials, offset = self.batch.copied()
         log_evidence = unread(fit, "log_evidence")
-        return PendingRows(X, y, frequencies, trials, offset, *priors, log_evidence, essential)
+        return PendingRows(X, y, frequencies, trials, offset, *priors, essential, log_evidence)
 
 
 def _log_noise(noise: Dispersion, fit: Fit) -> float:

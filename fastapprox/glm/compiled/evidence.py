@@ -19,7 +19,7 @@ from fastapprox.glm.compiled.structure import Structure
 from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence, held_effects
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Warm
-from fastapprox.inference.model import Fit, LevelSkew
+from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries
 from fastapprox.kernels.engine.evidence import (
@@ -112,9 +112,9 @@ class CompiledEvidence(Evidence):
                 self.settings.report(distance)
         self._note_constant(log_constant)
         order = positions.argsort()
-        peak = Peak(peak.x, peak.mean[order], *peak[2:-1], peak.mean_rates.take(order, 1))
+        peak = peak._replace(mean=peak.mean[order], mean_rates=peak.mean_rates.take(order, 1))
         scoring, covariance, result = top.state
-        return peak, Trial(*top[:-1], State(scoring, covariance, [result]))
+        return peak, top._replace(state=State(scoring, covariance, [result]))
 
     def _start(self) -> tuple[Array, list[Sites]]:
         """The joint mode, and each part's sites there."""
@@ -203,11 +203,7 @@ class CompiledEvidence(Evidence):
             blocks = Blocks(np.concatenate(panels, 2), np.sum(cores, 0))
         form = form_of(blocks, layout.structure, self.objective.rows.shift)
         mean = layout.gathered([result.sites.w for result in results])
-        skew = None
-        if len(self.held):
-            shift = layout.gathered([result.shift for result in results])
-            summed = sum(result.sums.summed_variance for result in results)
-            skew = LevelSkew(shift, summed / self.objective.rows.n)
+        skew = layout.gathered([result.shift for result in results]) if len(self.held) else None
         return Solved(Fit(mean, form, math.nan, True, level_skew=skew), Warm(None, row_sites))
 
     def solved(self, trial: Trial) -> Solved:

@@ -58,7 +58,8 @@ def design_of(objective: Regression, structure: Structure) -> Design:
     core = objective.dim - structure.effects * structure.levels
     frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
     sizes = structure.levels, structure.effects, core
-    return Design(values, indices[1:], indices[0], *sizes, *likelihood.data.arrays, frequencies)
+    y, weights, offset = likelihood.data.arrays
+    return Design(values, indices[1:], indices[0], *sizes, y, weights, offset, frequencies)
 
 
 def _is_worth_condensing(design: Design, plan: Plan) -> bool:

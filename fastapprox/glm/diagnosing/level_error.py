@@ -54,7 +54,7 @@ def _skew(objective: Regression, likelihood: Likelihood, fit: Fit, limit: float)
         # A row's third derivative is at most about its curvature τ, so the own part is at most
         # ½ √(Σ τ v²), where v is the fixed effects' share of a row's variance. Σ τ v is at most
         # their number, and v about their squared reach.
-        levels_alone = _largest(fit.level_skew.shift, sds)
+        levels_alone = _largest(fit.level_skew, sds)
         reach = objective.extent[:count] * sds[:count]
         own_bound = math.sqrt(count * reach.dot(reach)) / 2
         if levels_alone.size > limit or levels_alone.size + own_bound < limit:
@@ -64,7 +64,7 @@ def _skew(objective: Regression, likelihood: Likelihood, fit: Fit, limit: float)
     explained = _explained(fit.form, np.arange(min(count, _MOST_FIXED)))
     given = likelihood.pointwise.handle, likelihood.data.arrays, _design_of(rows)
     own = kernel.skew_gradient(*given, fit.mean.copy(), explained)
-    return _largest(fit.level_skew.shift + fit.form.solve(own), sds)
+    return _largest(fit.level_skew + fit.form.solve(own), sds)
 
 
 def _largest(shift: Array, sds: Array) -> MeanError:
@@ -99,7 +99,7 @@ def _shift_by_passes(objective: Regression, likelihood: Likelihood, fit: Fit) ->
     gradient = partial(skew_gradient, rows, likelihood.family, fit.mean, data=likelihood.data)
     own = gradient(by_factor(rows, explained, m)) if explained.size else np.zeros(objective.dim)
     if fit.level_skew is not None:
-        return fit.level_skew.shift + fit.form.solve(own)
+        return fit.level_skew + fit.form.solve(own)
     whole = gradient(fit.form.variance_pass(rows, m))
     return fit.form.solve(whole) - explained @ (explained.T @ (whole - own))
 
