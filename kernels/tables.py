@@ -61,6 +61,23 @@ def effect_columns(levels: Array, out: Array) -> None:
 
 
 @kernel
+def put_entries(
+    values: Array,
+    indices: Array,
+    start: int,
+    slot: int,
+    each: int,
+    all_values: Array,
+    all_indices: Array,
+) -> None:
+    """Copy a block whose first column is ``start`` to rows of ``each`` entries, from ``slot``."""
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            all_values[i * each + slot + j] = values[i, j]
+            all_indices[i * each + slot + j] = start + indices[i, j]
+
+
+@kernel
 def drop_zeros(values: Array, indices: Array, each: int, starts: Array) -> int:
     """Make CSR rows, in place, of rows that have ``each`` entries. Return how many are left."""
     kept = 0

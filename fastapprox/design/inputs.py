@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from fastapprox._arguments import (
 from fastapprox._errors import require
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import read_block
+from fastapprox.design.extremes import extremes
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.tabular import columns as frames
@@ -154,9 +156,8 @@ def read_training(
     if isinstance(X, Table):
         assert encoding is not None
         for argument, name in named.items():
-            vectors[argument] = frames.column(X, name, argument)
+            vectors[argument] = X.per_row(partial(Table.values, name=name))
         encoded = encoding.encode(X) if X.in_memory else cast(Any, X).encoded(encoding)
-        _refuse_new_levels(encoding, encoded)
     elif _is_dask_frame(X):
         for argument, name in named.items():
             vectors[argument] = dask_columns(X, ColumnEncoding((name,)))
@@ -167,6 +168,7 @@ def read_training(
         raise TypeError(f"{next(iter(named))} names a column, but X is no data frame. Pass values.")
     else:
         encoded = Encoded(dask_columns(X, encoding)) if is_dask(X) else read_design(X, encoding)
+    if encoding is not None:
         _refuse_new_levels(encoding, encoded)
     vectors = _in_step({"X": encoded.matrix, "y": y, **vectors})
     rows = as_rows(vectors.pop("X"))
@@ -196,9 +198,9 @@ def _as_training_table(
     return table, encoding
 
 
-def _refuse_new_levels(encoding: Encoding | None, encoded: Encoded) -> None:
+def _refuse_new_levels(encoding: Encoding, encoded: Encoded) -> None:
     for position, unseen in enumerate(encoded.unseen):
-        if encoding is not None and unseen.new_codes is not None:
+        if unseen.new_codes is not None:
             raise ValueError(
                 f"X has a level of {encoding.random[position].name!r} at row "
                 f"{np.argmax(unseen.codes >= 0)} that prior has no coefficient for. Drop such "
@@ -295,8 +297,10 @@ def per_row_numbers(value: Any, name: str, rows: Rows, signed: bool = False) -> 
     else:
         vector = as_real(vector, name)
     vector = vector.astype(np.float64)
-    refuse_where(~np.isfinite(vector), vector, name, FILL_OR_DROP)
-    if not signed:
+    low, high, _ = extremes(vector)
+    if not (low > -np.inf and high < np.inf):  # which NaN fails too
+        refuse_where(~np.isfinite(vector), vector, name, FILL_OR_DROP)
+    if low < 0 and not signed:
         refuse_where(vector < 0, vector, name, "It must not be negative.")
     return vector
 

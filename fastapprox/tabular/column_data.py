@@ -66,7 +66,7 @@ class ColumnData:
         if kind not in "biuf" and (len(values) or kind in "mMc"):
             return None
         floats = values.astype(np.float64, copy=False)
-        if kind == "f" and not np.logical_and.reduce(np.isfinite(floats), None):
+        if kind == "f" and np.count_nonzero(np.isfinite(floats)) < floats.size:
             return None
         return floats[:, None] if floats.ndim == 1 else floats
 
@@ -96,6 +96,7 @@ class ColumnData:
         values = self.values
         return pandas().isna(values) if values.dtype.kind == "O" else values != values
 
+    @cached
     def has_missing(self) -> bool:
         """Whether any row has no value."""
         kind = self.given.dtype.kind

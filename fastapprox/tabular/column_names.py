@@ -19,7 +19,9 @@ class ColumnNames(Sequence[str]):
     def __init__(self, fixed: tuple[str, ...], groups: tuple[GroupTerm, ...]) -> None:
         self._fixed = fixed
         self._groups = groups
-        self._count = len(fixed) + sum([term.width for term in groups])
+        self._count = len(fixed)
+        for term in groups:
+            self._count += term.width
 
     @cached
     def _all(self) -> tuple[str, ...]:
@@ -62,12 +64,13 @@ class ColumnNames(Sequence[str]):
 
     def _groups_may_clash(self) -> bool:
         """Levels of one type are spelled apart, behind a prefix that is their term's alone."""
-        prefixes = tuple([f"{term.name}[" for term in self._groups])
-        if len(set(prefixes)) < len(prefixes):
-            return True
-        if any(name.startswith(prefixes) for name in self._fixed):
-            return True
+        starts = list(self._fixed)
         for term in self._groups:
             if len(term.keys) > 1 or len(set(map(type, term.levels))) > 1:
                 return True
+            prefix = f"{term.name}["
+            for start in starts:
+                if start.startswith(prefix):
+                    return True
+            starts.append(prefix)
         return False

@@ -77,17 +77,19 @@ def complete_rows(table: Table, needs: Needs, named: Sequence[str], missing: str
 
 
 def _gaps(needs: Iterable[Need], vectors_too: bool, table: Table) -> dict[str, Array]:
-    """The rows that are missing for each cause."""
+    """The rows that are missing, for each cause that has any."""
     gaps: dict[str, Array] = {}
     for need in needs:
         for name in need.lacking:
-            if not table.column(name).has_missing():
+            if not table.column(name).has_missing:
                 break
         else:
-            gaps[need.name] = need.unmet(table) | gaps.get(need.name, False)
+            if (unmet := need.unmet(table)).any():
+                gaps[need.name] = unmet | gaps.get(need.name, False)
     for argument, values in table.vectors.items() if vectors_too else ():
         mask = pandas().isna(values).reshape(len(table), -1).any(axis=1)
-        gaps[f"{argument}="] = mask & ~_any_of(gaps, table)
+        if (unmet := mask & ~_any_of(gaps, table)).any():
+            gaps[f"{argument}="] = unmet
     return gaps
 
 
@@ -100,8 +102,8 @@ def _report(
 ) -> tuple[dict[str, int], dict[str, str], int] | None:
     """For each cause the number of rows and the first of them; and the number lost in all."""
     gaps = find(table)
-    counts = {name: int(mask.sum()) for name, mask in gaps.items() if mask.any()}
-    if not counts:
+    if not gaps:
         return None
+    counts = {name: int(mask.sum()) for name, mask in gaps.items()}
     places = {name: table.row(int(gaps[name].argmax())) for name in counts}
     return counts, places, int(np.count_nonzero(_any_of(gaps, table)))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +136,7 @@ class TermEncoding(Encoding):
     offsets: tuple[Numeric, ...] = ()
 
     def __post_init__(self) -> None:
-        fixed = tuple([name for term in self.terms for name in product_names(term)])
+        fixed = tuple(chain.from_iterable(map(product_names, self.terms)))
         names = ColumnNames(fixed, self.random)
         names.check_distinct()
         object.__setattr__(self, "names", names if self.random else fixed)

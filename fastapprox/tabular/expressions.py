@@ -5,7 +5,7 @@ from a file. `Python` holds anything else, and is never saved.
 """
 
 import importlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
@@ -40,8 +40,8 @@ def exp10(x: Any) -> Any:
     return 10.0**x
 
 
-class Expression(ABC):
-    """A value for each row of a frame."""
+class Expression:
+    """A value for each row of a frame. It is no `ABC`, which would slow down `isinstance`."""
 
     @property
     @abstractmethod

@@ -315,7 +315,7 @@ def read_labels(name: str, source: Expression, table: Table) -> Factorized:
         raise TypeError(
             f"{place_of(name, table)} holds nested values, such as lists. Give each its own column."
         ) from error
-    if column.has_missing():
+    if column.has_missing:
         refuse_missing(name, found.codes < 0, table)
     return found
 

@@ -70,8 +70,8 @@ class MixedMatrix:
 
     def tocsr(self) -> Any:
         """The whole as a SciPy array."""
-        columns = np.tile(self.dense_columns.astype(np.int32), (len(self.dense), 1))
-        rest = _sparse_rows(self.dense.copy(), columns, self.shape[1])
+        columns = np.tile(self.dense_columns, (len(self.dense), 1))
+        rest = _sparse_rows({0: TermColumns(self.dense, columns, self.shape[1])}, self.shape)
         return self.sparse.tocsr() + rest.tocsr()
 
     def toarray(self) -> Array:
@@ -98,22 +98,18 @@ def assemble(blocks: Sequence[TermColumns], rows: int, grouped: bool) -> Any:
         return side_by_side(blocks, rows, "F")
     dense: list[TermColumns] = []
     dense_columns: list[int] = []
-    values: list[Array] = []
-    indices: list[Array] = []
+    indexed: dict[int, TermColumns] = {}
     width = 0
     for block in blocks:
         if block.indices is not None and block.values.shape[1] < _DENSE_SHARE * block.width:
-            values.append(block.values)
-            indices.append(block.indices + width)
+            indexed[width] = block
         elif block.width:
             dense.append(block)
             dense_columns += range(width, width + block.width)
         width += block.width
-    if not values:
+    if not indexed:
         return side_by_side(blocks, rows, "F")
-    sparse = _sparse_rows(
-        np.concatenate(values, 1), np.concatenate(indices, 1, dtype=np.int32), width
-    )
+    sparse = _sparse_rows(indexed, (rows, width))
     if not dense:
         return sparse.tocsr()
     return MixedMatrix(side_by_side(dense, rows), np.array(dense_columns, np.int64), sparse)
@@ -145,14 +141,17 @@ def side_by_side(blocks: Sequence[TermColumns], rows: int, order: Literal["C", "
     return matrix
 
 
-def _sparse_rows(values: Array, indices: Array, width: int) -> SparseRows:
-    """The matrix whose row i has ``values[i]`` at the rising ``indices[i]``, less its zeros.
-
-    Both arrays are overwritten.
-    """
-    rows, each = values.shape
-    starts = np.empty(rows + 1, np.int64)
-    values = values.ravel()
-    indices = indices.ravel()
+def _sparse_rows(blocks: dict[int, TermColumns], shape: tuple[int, int]) -> SparseRows:
+    """The matrix of these blocks, each by the column at which it starts, less their zeros."""
+    each = 0
+    for block in blocks.values():
+        each += block.values.shape[1]
+    values = np.empty(shape[0] * each)
+    indices = np.empty(shape[0] * each, np.int32)
+    slot = 0
+    for start, block in blocks.items():
+        tables.put_entries(block.values, block.indices, start, slot, each, values, indices)
+        slot += block.values.shape[1]
+    starts = np.empty(shape[0] + 1, np.int64)
     count = tables.drop_zeros(values, indices, each, starts)
-    return SparseRows(values[:count], indices[:count], starts, (rows, width))
+    return SparseRows(values[:count], indices[:count], starts, shape)
