@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
-from fastapprox._later import Later, unread
+from fastapprox._later import Later, changed, unread
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.contradiction import refuse_stale_weights
@@ -92,6 +92,7 @@ class FirstFit(Fitter):
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
         self._room = Room.of(objective, link.stated.default_intercept)
+        self._notes: tuple[str, ...] = ()
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """Most fits show by themselves that the prior is wide enough, and so need no pilot."""
@@ -99,15 +100,17 @@ class FirstFit(Fitter):
         fitted = super().fit(method, settings, predictor)
         if room and not room.may_be_needed(fitted.fit):
             self._room = None
-        if self.settled() is fitted.objective:
+        if self.settled() is not fitted.objective:
+            fitted = super().fit(method, settings, predictor)
+        if not self._notes:
             return fitted
-        return super().fit(method, settings, predictor)
+        return fitted._replace(fit=changed(fitted.fit, notes=fitted.fit.notes + self._notes))
 
     def settled(self) -> Regression:
         """With the default prior widened, if the data need it."""
         if room := self._room:
             with using_threads():
-                objective = room.widened()
+                objective, self._notes = room.widened()
             if objective is not room.objective:
                 self.objective = objective
                 self.prior = as_used(objective.prior, objective.width)

@@ -248,12 +248,12 @@ def test_nor_is_a_very_steep_boundary():
     assert low < 100 < high
 
 
-def test_a_large_effect_that_few_events_leave_shrunk_is_reported():
+def test_a_large_effect_that_few_rows_pin_is_not_shrunk():
     rng = np.random.default_rng(0)
     x = rng.standard_normal(20)
     y = rng.gamma(1, np.exp(40 * x))
-    with pytest.warns(UserWarning, match=r"moves the estimate of 'x0'.*prior=fa.Flat\(\)"):
-        fa.laplace(fa.Gamma(x, y))
+    post = fa.laplace(fa.Gamma(x, y))
+    assert abs(post.mean[1] - 40) < post.sd[1] < 0.3
 
 
 def test_a_stated_prior_on_a_product_leaves_its_lower_terms_room():

@@ -134,3 +134,27 @@ def test_updates_and_files_keep_the_room(tmp_path):
     assert_allclose(loaded.forget(0).sd[1:], post.prior.sd)
     twice = fa.laplace(fa.Logistic(x, steep, prior=loaded))
     assert_silent(twice, fa.laplace(fa.Logistic(x, steep, weights=2, prior=fa.Flat())))
+
+
+def test_a_large_effect_that_few_rows_overlap_on_is_left_to_the_data():
+    rng = np.random.default_rng(2)
+    x = rng.standard_normal(110)
+    y = 15 * x + rng.logistic(size=110) > 0
+    post, flat = (fa.laplace(fa.Logistic(x, y, prior=prior)) for prior in (None, fa.Flat()))
+    assert 3 < flat.mean[1] / flat.sd[1] < 4
+    assert_silent(post, flat)
+    assert "do not pin" not in str(post)
+
+
+def test_few_rows_that_pin_large_effects_overrule_the_prior():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((12, 4))
+    y = rng.gamma(10, size=12) * np.exp(X @ [3, 2, 0, 1])
+    post, flat = fa.fit(fa.Gamma(X, y)), fa.fit(fa.Gamma(X, y, prior=fa.Flat()))
+    assert (abs(post.mean - flat.mean) < post.sd).all()
+    assert_allclose(post.mean[1:], [3, 2, 0, 1], atol=0.4)
+
+
+def test_the_summary_names_a_coefficient_whose_size_the_prior_decides(tmp_path):
+    fa.laplace(fa.Logistic(np.c_[dummy, x], x > 0)).save(tmp_path / "post.npz")
+    assert "do not pin the size of 'x1'" in str(fa.load(tmp_path / "post.npz"))

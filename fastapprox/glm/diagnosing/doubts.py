@@ -14,8 +14,8 @@ from fastapprox.inference.settings import Settings
 
 _ROWS_FOR_AN_SD = 10
 _MOST_BIAS = 0.5  # sds
-_MOST_DOUBTFUL, _MOST_INFLATION = 100, 3.0
-_FEW_COLUMNS, _ROWS_FOR_A_COLUMN = 30, 50
+_MOST_DOUBTFUL = 100  # slopes
+_MOST_INFLATION = 3.0
 
 
 def crowded(objective: Regression) -> str | None:
@@ -27,34 +27,6 @@ def crowded(objective: Regression) -> str | None:
     return (
         f"{count:,} learned sds are too many for {n:,} rows: they fit the noise, so slopes may be "
         "far too large and their sds too small. Use fewer groups, or fa.SpikeSlab with fa.ep."
-    )
-
-
-def _shrunk_by_default(objective: Regression, fit: Fit) -> str | None:
-    """A warning, if the default prior has moved an estimate by over an sd.
-
-    That is left where the prior could not be widened, as with few events. To first order, taking
-    it away would move the mean by Σ times its gradient there.
-    """
-    defaults, n = objective.terms.defaults, objective.rows.n
-    if not 0 < len(defaults) < min(n, max(_FEW_COLUMNS, n / _ROWS_FOR_A_COLUMN)):
-        return None  # with many columns, shrinking them is the prior's purpose
-    slopes = np.zeros((objective.predictors, objective.rows.p))
-    slopes[:, defaults] = fit.mean.reshape(slopes.shape)[:, defaults]
-    gradient = objective.prior.precision.times(slopes.ravel())
-    # The whole move's length in sds bounds any one coefficient's, and Σ is less than the prior's.
-    if gradient @ fit.mean <= 1 or gradient @ (move := fit.form.solve(gradient)) <= 1:
-        return None
-    moves = np.where(slopes.ravel() != 0, np.abs(move), 0) / np.sqrt(fit.form.variances())
-    if (worst := moves.max()) <= 1:
-        return None
-    here, doubled = (objective.likelihood.evaluate(k * fit.mean).loss for k in (1, 2))
-    if doubled < here:  # the outcomes are all but separated, and any prior decides the estimate
-        return None
-    return (
-        f"The default prior moves the estimate of {objective.names[int(moves.argmax())]!r} by "
-        f"{worst:.1f} sds or more. If effects so large are plausible, pass prior=fa.Flat(), or a "
-        "wider fa.Normal as both prior and intercept_prior."
     )
 
 
@@ -92,8 +64,6 @@ def doubts_about(objective: Regression, method: str, settings: Settings, fit: Fi
     if doubt := crowded(objective):
         yield doubt
     if doubt := _interchangeable(objective, fit):
-        yield doubt
-    if fit.converged and (doubt := _shrunk_by_default(objective, fit)):
         yield doubt
     if objective.levels and settings.covariance == "diagonal":
         yield (

@@ -25,14 +25,17 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.default_prior import PLENTY
+from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.priors.known import FixedCorrelated
 
-_MOST_PULL = 0.2  # posterior sds by which the prior may move what the data pin
-_PINNED = 3.0  # posterior sds from the prior's mean; one more earns the room in full
+# Each pair is for few events and for plenty. With few, shrinking is the prior's purpose, so only a
+# clear conflict with the data widens it.
+_MOST_PULL = 1.0, 0.2  # posterior sds by which the prior may move what the data pin
+_PINNED = 4.0, 2.0  # posterior sds from the prior's mean; one more earns the room in full
 _FREED = 1.0  # likewise, for a pilot to free it: shrinking can hide that the data pin it
 _MARGIN = 0.75  # by which a user's fit must clear a pilot's limits, since their methods differ
-# A pinned coordinate u has an sd under |u| / _PINNED, so it pulls by under u² / _PINNED.
-_LEAST_SQUARES = _MARGIN * _MOST_PULL * _PINNED
+_ROWS_FOR_A_COEFFICIENT = 2  # with fewer, a pilot pins whatever fits the noise
+_LEAST_NOTED = 0.3  # posterior sds
 _MOST_COEFFICIENTS = 1024
 _MOST_PILOTS = 4
 _VAST = 1e3, 1e7  # limits on a pilot's factor, which must grow with the rows to outrun separation
@@ -56,17 +59,19 @@ class Room:
         Under the prior as it was built.
     intercepts : int
         How many of one linear predictor's first coefficients have the default intercept's prior.
-    plenty : float
-        From 0, at half of `PLENTY` events for each coefficient, to 1.
+    most_pull, pinned : float
+        The limits for these data. They move from those for few events, at half of `PLENTY` for each
+        coefficient, to those for plenty.
     """
 
     objective: Regression
     intercepts: int
-    plenty: float
+    most_pull: float
+    pinned: float
 
     @classmethod
     def of(cls, objective: Regression, default_intercept: bool) -> "Room | None":
-        """None, unless events are plenty and some coefficient has a default prior."""
+        """None, unless some coefficient has a default prior of fixed scale."""
         terms = objective.terms
         intercepts = objective.rows.p - objective.width if default_intercept else 0
         if not 0 < objective.predictors * (intercepts + len(terms.defaults)) <= _MOST_COEFFICIENTS:
@@ -74,8 +79,13 @@ class Room:
         likelihood = objective.observations
         events = likelihood.total * likelihood.family.noise.events(likelihood.share)
         slopes = objective.predictors * max(objective.width - objective.levels, 1)
-        plenty = min(2 * events / slopes / PLENTY - 1, 1.0)
-        return cls(objective, intercepts, plenty) if plenty > 0 and not terms.spiked else None
+        plenty = min(max(2 * events / slopes / PLENTY - 1, 0.0), 1.0)
+        if terms.spiked or likelihood.total < _ROWS_FOR_A_COEFFICIENT * slopes:
+            return None
+        if any(isinstance(each, DefaultScale) for each in terms.hyperparameters):
+            return None
+        limits = (few + plenty * (many - few) for few, many in (_MOST_PULL, _PINNED))
+        return cls(objective, intercepts, *limits)
 
     def may_be_needed(self, fit: Fit) -> bool:
         """False if this fit, by any method, shows that `widened` would change nothing."""
@@ -84,48 +94,68 @@ class Room:
         prior = self.objective.prior
         gap = fit.mean - prior.mean
         gradient = prior.precision.times(gap)
-        if gap @ gradient < _LEAST_SQUARES:  # the quickest test, which counts stated priors too
+        # A pinned coordinate u has an sd under |u| / pinned, so it pulls by under u² / pinned.
+        least_squares = _MARGIN * self.most_pull * min(_PINNED)
+        if gap @ gradient < least_squares:  # the quickest test, which counts stated priors too
             return False
         squares = (gap * gradient).reshape(self.objective.predictors, -1)
         slopes = squares.take(self.objective.terms.defaults, 1).sum()
-        if slopes + squares[:, : self.intercepts].sum() < _LEAST_SQUARES:
+        if slopes + squares[:, : self.intercepts].sum() < least_squares:
             return False
         if fit.form.name in ("diagonal", "kronecker"):  # whose sds may be far too small
             return True
         return self._nears_limits(fit, _MARGIN**2)
 
-    def widened(self) -> Regression:
-        """The objective under the prior that these data need. No user's setting bears on it."""
-        fit = _pilot(self.objective)
-        if fit is None or not (self.may_be_needed(fit) and self._nears_limits(fit, _MARGIN)):
-            return self.objective
+    def widened(self) -> tuple[Regression, tuple[str, ...]]:
+        """The objective under the prior that these data need, and a note on what they leave to it.
+
+        No user's setting bears on either.
+        """
+        first = _pilot(self.objective)
+        if not (first and self.may_be_needed(first) and self._nears_limits(first, _MARGIN)):
+            return self.objective, ()
 
         # A coefficient may show as pinned only once the others are free to grow.
         vast = float(np.clip(self.objective.observations.total, *_VAST))
         freed = np.zeros(len(self._positions), bool)
+        fit = first
         distances = self._distances(fit)
         for _ in range(_MOST_PILOTS):
             if freed[distances > _FREED].all():
                 break
             freed |= distances > _FREED
-            fit = _pilot(self._scaled(np.where(freed, vast, 1.0)))
-            if fit is None:
-                return self.objective
+            pilot = _pilot(self._scaled(np.where(freed, vast, 1.0)))
+            if pilot is None:
+                return self.objective, ()
+            fit = pilot
             distances = self._distances(fit)
 
         # The pull falls as the square of the factor, so the more it was, the less is left.
-        pinned = np.clip(distances - _PINNED, 0, 1)
-        factor = min(self._pull(fit, pinned) / _MOST_PULL, vast)
-        if factor <= 1:
-            return self.objective
-        return self._scaled(factor ** (self.plenty * pinned))
+        pinned = np.clip(distances - self.pinned, 0, 1)
+        factor = min(self._pull(fit, pinned) / self.most_pull, vast)
+        objective = self._scaled(factor**pinned) if factor > 1 else self.objective
+        return objective, self._notes(first, freed * (1 - pinned))
+
+    def _notes(self, fit: Fit, unpinned: Array) -> tuple[str, ...]:
+        """A sentence, if the prior moves far what the data do not pin."""
+        if self._pull(fit, unpinned) < max(self.most_pull, _LEAST_NOTED):
+            return ()
+        sizes = np.abs(self._coordinates(fit)).max(0) * unpinned
+        name = self.objective.names[int(self._positions[sizes.argmax()])]
+        return (
+            f"The data do not pin the size of {name!r}, as when outcomes are all but separated, "
+            "so the estimate depends on its prior. If you know its likely size, state a prior.",
+        )
 
     def _nears_limits(self, fit: Fit, share: float) -> bool:
-        """Whether the prior pulls on what the data pin, with this share of both limits."""
-        limit = share * _MOST_PULL
+        """Whether the prior pulls on what the data pin, with this share of both limits.
+
+        A fit that shrinks leaves more to the noise, so the lower bar for pinning serves here.
+        """
+        limit = share * self.most_pull
         if self._pull(fit, np.ones(len(self._positions))) < limit:
             return False
-        return self._pull(fit, self._distances(fit) > share * _PINNED) >= limit
+        return self._pull(fit, self._distances(fit) > share * min(_PINNED)) >= limit
 
     @cached_property
     def _independent(self) -> Array:
