@@ -7,8 +7,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.columns import SQUARES, VARIED
 from fastapprox.kernels.gram import RUN, accumulate
-from fastapprox.kernels.runtime.jit import helper, kernel
-from fastapprox.kernels.tiles import TALL
+from fastapprox.kernels.runtime.jit import frozen, helper, kernel
+from fastapprox.kernels.tiles import TALL, padded
 
 USUAL_WIDTH = 2.5
 # Events for each coefficient: up to FEW a slope has the narrowest width, at ENOUGH the usual one,
@@ -75,25 +75,27 @@ def widths(
         sd[j] = out[j] / scale[j]
 
 
-@helper
-def _products(X: Array, origin: Array, weights: Array) -> Array:
-    """The lower triangle of the weighted products of [1, X - origin]."""
-    n, d = X.shape
-    stride = ((d + 7) // 8 | 1) * 8  # as `tiles.padded`
-    gram = np.zeros((d + 1, d + 1))
-    packed = np.zeros((min(n, RUN) + 1, stride))
-    accumulate(X, origin, weights, packed, np.zeros((d + TALL + 1, stride)), gram)
-    return gram
-
-
-@kernel
 def eigenvalues_exceed(X: Array, weights: Array, centre: bool, bound: float) -> bool:
     """Whether the columns' correlation matrix has no eigenvalue below ``bound``.
 
-    The test is whether the covariance less ``bound`` times its diagonal has a Cholesky factor.
     Columns without variance are left out. Unless ``centre``, moments are taken about zero.
     """
-    gram = _products(X, X[0].copy() if centre else np.zeros(X.shape[1]), weights)
+    n, d = X.shape
+    origin = X[0] if centre else frozen(np.zeros(d))
+    gram = np.zeros((d + 1, d + 1))
+    # As `gram.buffers`, whose alignment would cost more than it saves in so small a product.
+    stride = padded(d)
+    packed = np.zeros((min(n, RUN) + 1, stride))
+    accumulate(X, origin, weights, packed, np.zeros((d + TALL + 1, stride)), gram)
+    return _has_factor(gram, centre, bound)
+
+
+@kernel
+def _has_factor(gram: Array, centre: bool, bound: float) -> bool:
+    """Whether the covariance less ``bound`` times its diagonal has a Cholesky factor.
+
+    ``gram`` is the lower triangle of the products of [1, X], and is overwritten.
+    """
     for i in range(1, len(gram)):
         if centre:
             for j in range(1, i + 1):
