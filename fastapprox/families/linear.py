@@ -43,8 +43,12 @@ def _moments(rows: Rows, data: Responses, total: float, about: float) -> tuple[f
     def sums(y: Array, weight: Array | None, offset: Array | None) -> tuple[float, float]:
         return moments(*Responses(response_column(y), weight, offset).arrays, about)
 
-    firsts, seconds = zip(*rows.each(sums, *data), strict=True)
-    return sum(firsts) / total, sum(seconds) / total
+    mean = 0.0
+    mean_square = 0.0
+    for first, second in rows.each(sums, *data):
+        mean += first / total
+        mean_square += second / total
+    return mean, mean_square
 
 
 class NormalNoise(Pointwise):

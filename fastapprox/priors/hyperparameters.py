@@ -108,7 +108,7 @@ def table_of(hyperparameters: Sequence[Hyperparameter]) -> Table:
         )
         for each in hyperparameters
     ]
-    return Table(*np.array(rows, np.float64).reshape(-1, len(Table._fields)).T.copy())
+    return Table(*np.array(rows, np.float64, order="F").reshape(-1, len(Table._fields)).T)
 
 
 def log_hyperprior(table: Table, values: Array) -> Array:

@@ -1,13 +1,13 @@
 """Predictions from an ordinal model's posterior."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastapprox._arguments import is_sparse
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, centred_rows, of_logits
 from fastapprox.gaussian.centring import Centring
@@ -21,7 +21,7 @@ from fastapprox.kernels.runtime.threads import using_threads
 _HELD = 2**22  # entries of X that are copied at once
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@immutable(eq=False, kw_only=True)
 class OrdinalPredictor(RegressionPredictor):
     """The linear predictor is xᵀw, and so many ``cutpoints`` stand in the intercept's place."""
 

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastapprox._arguments import check_size, is_dask, is_sparse
+from fastapprox._immutable import immutable
 from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock, read_block
@@ -56,7 +56,7 @@ _MOST_PAIRED = 4000  # coefficients, whose covariance matrix is then formed
 _WIDE = 1000  # columns beyond which a formula's design is given as a sparse matrix
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class RegressionPredictor(Predictor):
     """What a regression needs to turn new rows into predictions.
 
@@ -105,10 +105,25 @@ class RegressionPredictor(Predictor):
     given_sds: on_use[GivenSds | None] = on_use(None)
     moments: RowMoments | None = None
 
-    def __post_init__(self) -> None:
-        family = self.family
-        words = {"ratio_name": family.ratio_name, "ratio_remarks": family.ratio_remarks}
-        vars(self).update(words, model_name=family.name, against_first=bool(family.predictor_shape))
+    @property
+    def model_name(self) -> str:  # type: ignore[override]
+        """That of the model's class."""
+        return self.family.name
+
+    @property
+    def ratio_name(self) -> str:  # type: ignore[override]
+        """What the exponential of a coefficient is called."""
+        return self.family.ratio_name
+
+    @property
+    def ratio_remarks(self) -> tuple[str, ...]:  # type: ignore[override]
+        """What a reader of such exponentials should know."""
+        return self.family.ratio_remarks
+
+    @property
+    def against_first(self) -> bool:  # type: ignore[override]
+        """Whether each linear predictor compares a class with the first."""
+        return bool(self.family.predictor_shape)
 
     @property
     def predictors(self) -> int:
