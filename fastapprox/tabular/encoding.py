@@ -109,7 +109,7 @@ class ColumnEncoding(Encoding):
 
     def encode(self, table: Table, groups: str = "fitted", dense_rows: int = 0) -> Encoded:
         """The columns in the order of training, without a copy where the frame allows."""
-        matrix = table.block(self.names) if table.is_numeric(self.names) else None
+        matrix = table.block(self.names)
         if matrix is None or not _looks_finite(matrix):
             matrix = np.empty((len(table), len(self.names)), order="F")
             for j, name in enumerate(self.names):

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -14,6 +13,7 @@ from fastapprox._types import Array
 from fastapprox.tabular.column_data import Categories, ColumnData
 from fastapprox.tabular.libraries import is_instance, pandas
 
+_NUMBERS = (float, int, np.number, np.bool_)
 _ARROW_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
 
 
@@ -106,10 +106,12 @@ class ListColumn(ColumnData):
     def given(self) -> Any:
         """Objects unless all are numbers, since NumPy would spell a number or NaN beside text."""
         items = self._items
-        if items and isinstance(items[0], float | int | np.number | np.bool_):
-            with suppress(ValueError):  # a list among them
+        if items and isinstance(items[0], _NUMBERS):
+            try:
                 if (array := np.array(items)).dtype.kind in "biuf":
                     return array
+            except ValueError:  # a list among them
+                pass
         if items and isinstance(items[0], datetime | timedelta):
             return pandas().Series(items).to_numpy()  # to be read as a frame's are
         return np.fromiter(items, object, len(items))

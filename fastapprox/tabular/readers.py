@@ -19,6 +19,8 @@ from fastapprox.tabular.native import (
     without_views,
 )
 
+_LISTS = (list, tuple, range)
+
 
 class Reader(ABC):
     """The columns of one kind of frame, by position.
@@ -46,8 +48,8 @@ class Reader(ABC):
         """Whether the dtypes alone show that these columns convert to floats in one piece."""
 
     @abstractmethod
-    def block(self, positions: Sequence[int]) -> Array:
-        """Columns that are `is_numeric` as one array of floats, a view if possible."""
+    def block(self, positions: Sequence[int]) -> Array | None:
+        """The columns as one array of floats, a view if possible; None unless `is_numeric`."""
 
     @abstractmethod
     def select(self, positions: Sequence[int]) -> Any:
@@ -75,13 +77,15 @@ class PandasReader(Reader):
 
     def is_numeric(self, positions: Sequence[int]) -> bool:
         """Nullable dtypes do not count."""
-        dtypes = set(self.select(positions).dtypes)
-        return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+        return _are_real(set(self.select(positions).dtypes))
 
-    def block(self, positions: Sequence[int]) -> Array:
+    def block(self, positions: Sequence[int]) -> Array | None:
         """In float32 if that holds them all."""
         frame = self.select(positions)
-        return frame.to_numpy(dtype=np.result_type(np.float32, *set(frame.dtypes)))
+        dtypes = set(frame.dtypes)
+        if not _are_real(dtypes):
+            return None
+        return frame.to_numpy(dtype=np.result_type(np.float32, *dtypes))
 
     def select(self, positions: Sequence[int]) -> Any:
         """The frame itself if that is all of them."""
@@ -119,8 +123,10 @@ class NarwhalsReader(Reader):
             d.is_float() or d.is_integer() or d == self._nw.Boolean for d in dtypes
         )
 
-    def block(self, positions: Sequence[int]) -> Array:
+    def block(self, positions: Sequence[int]) -> Array | None:
         """A null becomes NaN."""
+        if not self.is_numeric(positions):
+            return None
         matrix = self._frame[:, list(positions)].to_numpy()
         return matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)
 
@@ -151,16 +157,18 @@ class DictReader(Reader):
         value = self.native[self.labels[position]]
         if isinstance(value, np.ndarray):
             return ArrayColumn(value)
-        return ListColumn(value if isinstance(value, list | tuple | range) else [value] * self.rows)
+        return ListColumn(value if isinstance(value, _LISTS) else [value] * self.rows)
 
     def is_numeric(self, positions: Sequence[int]) -> bool:
         """As NumPy reads them."""
-        kinds = (self.column(position).given.dtype.kind for position in positions)
-        return bool(positions) and all(kind in "biuf" for kind in kinds)
+        return self.block(positions) is not None
 
-    def block(self, positions: Sequence[int]) -> Array:
+    def block(self, positions: Sequence[int]) -> Array | None:
         """A copy."""
-        return np.array([self.column(position).given for position in positions], np.float64).T
+        columns = [self.column(position).given for position in positions]
+        if not (columns and _are_real({column.dtype for column in columns})):
+            return None
+        return np.array(columns, np.float64).T
 
     def select(self, positions: Sequence[int]) -> Any:
         """Each with a value for every row."""
@@ -180,9 +188,7 @@ def read_dictionaries(given: Any, argument: str) -> Reader:
         return DictReader({key: [row.get(key) for row in given] for key in keys}, len(given))
     lengths = {}
     for key, value in given.items():
-        if isinstance(value, list | tuple | range) or (
-            type(value) is np.ndarray and value.ndim == 1
-        ):
+        if isinstance(value, _LISTS) or (type(value) is np.ndarray and value.ndim == 1):
             lengths[len(value)] = key
         elif hasattr(value, "__len__") and not isinstance(value, str | bytes):
             return PandasReader(pandas().DataFrame(dict(given)))  # it has an index or categories
@@ -190,6 +196,10 @@ def read_dictionaries(given: Any, argument: str) -> Reader:
         sizes = ", ".join(f"{length:,} in {key!r}" for length, key in lengths.items())
         raise ValueError(f"{argument} has columns of different lengths: {sizes}. Make them equal.")
     return DictReader(given, next(iter(lengths), 1))
+
+
+def _are_real(dtypes: set[Any]) -> bool:
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
 
 
 def _labels(columns: Any) -> list[Any]:

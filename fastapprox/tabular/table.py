@@ -152,8 +152,8 @@ class Table:
         """Whether the dtypes alone show that these columns convert to floats in one piece."""
         return self._reader.is_numeric([self._positions[name] for name in names])
 
-    def block(self, names: Sequence[str]) -> Array:
-        """Columns that are `is_numeric` as one array of floats, a view if possible."""
+    def block(self, names: Sequence[str]) -> Array | None:
+        """The columns as one array of floats, a view if possible; None unless `is_numeric`."""
         return self._reader.block([self._positions[name] for name in names])
 
     def take(self, rows: Array) -> "Table":
