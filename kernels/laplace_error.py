@@ -27,7 +27,7 @@ _batch_space = scratch_space(_BATCH)
 def is_settled(error: float, noise: float, limit: float) -> bool:
     """Whether a random estimate is clearly under the limit, or is over it and precise."""
     if error > limit:
-        return noise < _NOISE_SHARE * error
+        return noise < min(_NOISE_SHARE * error, error - limit)
     return error + 2 * noise < limit
 
 

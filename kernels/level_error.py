@@ -29,7 +29,7 @@ from fastapprox.kernels.link import (
 )
 from fastapprox.kernels.runtime.jit import helper, kernel
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.simd import pointer
+from fastapprox.kernels.simd import LANES, full, load, pointer, total
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
 _WEIGHTS /= _WEIGHTS.sum()
@@ -47,23 +47,41 @@ Data = tuple[Array, Array, Array]  # y, weights and offset
 
 
 @routine
-def _products(design: Design, vectors: Array) -> Array:
-    """The rows times each column of ``vectors``, of shape (columns, rows)."""
+def _linear_predictors(design: Design, mean: Array) -> Array:
     starts, columns, values, X, dense_columns, shift, intercept = design
-    first = int(intercept)
-    out = np.empty((vectors.shape[1], len(X)))
-    for k in range(len(out)):
-        bias = vectors[0, k] if intercept else 0.0
+    slopes = pointer(mean, int(intercept))
+    bias = mean[0] if intercept else 0.0
+    for j in range(len(shift)):
+        bias -= shift[j] * slopes[j]
+    eta = np.empty(len(X))
+    for i in range(len(X)):
+        product = bias
+        for j in range(len(dense_columns)):
+            product += X[i, j] * slopes[dense_columns[j]]
+        for entry in range(starts[i], starts[i + 1]):
+            product += values[entry] * slopes[columns[entry]]
+        eta[i] = product
+    return eta
+
+
+@helper
+def _add_variances(design: Design, root: Array, out: Array) -> None:
+    """Add each row's variance under root rootᵀ, for a vector of the root's columns at a time."""
+    starts, columns, values, X, dense_columns, shift, intercept = design
+    width = root.shape[1]
+    for first in range(0, width, LANES):
+        count = width - first
+        slopes = pointer(root, int(intercept) * width + first)
+        bias = load(pointer(root, first), 0, count) if intercept else full(0.0)
         for j in range(len(shift)):
-            bias -= shift[j] * vectors[first + j, k]
+            bias -= shift[j] * load(slopes, j * width, count)
         for i in range(len(X)):
-            product = bias
+            white = bias
             for j in range(len(dense_columns)):
-                product += X[i, j] * vectors[first + dense_columns[j], k]
+                white += X[i, j] * load(slopes, dense_columns[j] * width, count)
             for entry in range(starts[i], starts[i + 1]):
-                product += values[entry] * vectors[first + columns[entry], k]
-            out[k, i] = product
-    return out
+                white += values[entry] * load(slopes, columns[entry] * width, count)
+            out[i] += total(white * white)
 
 
 @helper
@@ -71,17 +89,17 @@ def _transposed_product(design: Design, factors: Array, out: Array) -> None:
     """Add the rows' transpose times ``factors`` to ``out``."""
     starts, columns, values, X, dense_columns, shift, intercept = design
     first = int(intercept)
-    total = 0.0
+    summed = 0.0
     for i in range(len(X)):
-        total += factors[i]
+        summed += factors[i]
         for j in range(len(dense_columns)):
             out[first + dense_columns[j]] += X[i, j] * factors[i]
         for entry in range(starts[i], starts[i + 1]):
             out[first + columns[entry]] += values[entry] * factors[i]
     if intercept:
-        out[0] += total
+        out[0] += summed
     for j in range(len(shift)):
-        out[first + j] -= shift[j] * total
+        out[first + j] -= shift[j] * summed
 
 
 @kernel
@@ -108,17 +126,16 @@ def explain(columns: Array, positions: Array) -> None:
 def skew_gradient(link: Array, data: Data, design: Design, mean: Array, root: Array) -> Array:
     """½ Zᵀ (third derivative × row variance), under the covariance root rootᵀ."""
     y, weights, offset = data
-    eta = _products(design, mean.reshape(-1, 1))[0]
-    white = _products(design, root)
+    eta = _linear_predictors(design, mean)
     terms = np.zeros(len(eta))
+    _add_variances(design, root, terms)
     space = derivative_space()
     for start in range(0, len(eta), RUN):
         count = min(RUN, len(eta) - start)
         copy(pointer(eta, start), space, count)
         weighted_derivatives(link, start, count, y, weights, offset, space)
-        for k in range(len(white)):
-            for i in range(count):
-                terms[start + i] += space[THIRD + i] * white[k, start + i] ** 2 / 2
+        for i in range(count):
+            terms[start + i] *= space[THIRD + i] / 2
     gradient = np.zeros(len(mean))
     _transposed_product(design, terms, gradient)
     return gradient
@@ -301,7 +318,7 @@ def integral_error(
     _, levels, stride = term
     sampled = (levels + stride - 1) // stride
     growth = math.sqrt(stride)  # the shift is the same for all levels, but its sd is less
-    eta = _products(design, mean.reshape(-1, 1))[0]
+    eta = _linear_predictors(design, mean)
     largest = 0.0
     for axis in range(len(root)):
         rows = _Rows(eta, np.zeros(len(eta), np.int64), np.zeros(len(eta)))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.blocks import MixedBlock
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.design.variances import by_factor
@@ -29,42 +30,49 @@ from fastapprox.kernels.link import NOTHING
 from fastapprox.kernels.runtime.jit import frozen
 
 _MOST_FIXED = 200  # fixed effects whose share of the row variances is worked out
-_TINY = 300  # rows, for which a bound would take as long as the estimate
 _SAMPLE = 20_000  # rows, in whole levels
 _LEAST_LEVELS = 8  # in such a sample
 
 
 def error_with_levels(objective: Regression, fit: Fit, limit: float) -> MeanError:
-    """The largest error among the means of Laplace's fit. Under ``limit`` it may be rough."""
+    """The largest error among the means of Laplace's fit.
+
+    A part that could not bring it to ``limit`` is left out, and so is the fixed effects' own skew
+    past one sd, where no size is reported.
+    """
     likelihood = likelihood_of(objective, fit)
-    skew = _skew(objective, likelihood, fit, limit)
-    integral = integral_error(objective, likelihood, fit, "laplace", max(limit, skew.size))
+    sds = np.sqrt(fit.form.variances())
+    count = likelihood.rows.p - objective.levels
+    # The variance that each coefficient can give a linear predictor.
+    variances = np.square(objective.extent * sds)
+    of_levels = variances[count:]
+    integral = 0.0
+    if of_levels.dot(of_levels) > 8 * limit**2:  # the kernel's own bound, but with no pass
+        integral = integral_error(objective, likelihood, fit, "laplace", limit)
+
+    if fit.level_skew is None:
+        skew = _largest(_shift_by_passes(objective, likelihood, fit), sds)
+    else:
+        skew = _largest(fit.level_skew, sds)
+        # A row's third derivative is at most about its curvature τ, so the own part is at most
+        # ½ √(Σ τ v²), where v is the fixed effects' share of a row's variance. Σ τ v is at most
+        # their number.
+        own_bound = math.sqrt(count * variances[:count].sum()) / 2
+        if max(skew.size, integral) < 1 and skew.size + own_bound > max(limit, integral):
+            own = _own_gradient(objective, likelihood, fit)
+            skew = _largest(fit.level_skew + fit.form.solve(own), sds)
     return skew if skew.size >= integral else MeanError(integral)
 
 
-def _skew(objective: Regression, likelihood: Likelihood, fit: Fit, limit: float) -> MeanError:
-    """The levels' skew given the fixed effects, plus the fixed effects' own if that may matter."""
+def _own_gradient(objective: Regression, likelihood: Likelihood, fit: Fit) -> Array:
+    """The fixed effects' part of g, with one linear predictor."""
     rows = likelihood.rows
-    sds = np.sqrt(fit.form.variances())
-    if fit.level_skew is None:
-        return _largest(_shift_by_passes(objective, likelihood, fit), sds)
-
-    count = rows.p - objective.levels
-    if rows.n > _TINY:
-        # A row's third derivative is at most about its curvature τ, so the own part is at most
-        # ½ √(Σ τ v²), where v is the fixed effects' share of a row's variance. Σ τ v is at most
-        # their number, and v about their squared reach.
-        levels_alone = _largest(fit.level_skew, sds)
-        reach = objective.extent[:count] * sds[:count]
-        own_bound = math.sqrt(count * reach.dot(reach)) / 2
-        if levels_alone.size > limit or levels_alone.size + own_bound < limit:
-            return levels_alone
-    if not _is_small(rows):
-        return _largest(_shift_by_passes(objective, likelihood, fit), sds)
-    explained = _explained(fit.form, np.arange(min(count, _MOST_FIXED)))
-    given = likelihood.pointwise.handle, likelihood.data.arrays, _design_of(rows)
-    own = kernel.skew_gradient(*given, fit.mean.copy(), explained)
-    return _largest(fit.level_skew + fit.form.solve(own), sds)
+    explained = _explained(fit.form, np.arange(min(rows.p - objective.levels, _MOST_FIXED)))
+    if _is_small(rows):
+        given = likelihood.pointwise.handle, likelihood.data.arrays, _design_of(rows)
+        return kernel.skew_gradient(*given, fit.mean.copy(), explained)
+    variances = by_factor(rows, explained, 1)
+    return skew_gradient(rows, likelihood.family, fit.mean, variances, likelihood.data)
 
 
 def _largest(shift: Array, sds: Array) -> MeanError:
@@ -79,7 +87,9 @@ def _is_small(rows: Rows) -> bool:
 
 def _design_of(rows: Rows) -> kernel.Design:
     assert isinstance(rows, LocalRows)
-    block = rows.block.parted()
+    pieces = rows.pieces
+    # Rows that are made as they are read, as an ordinal model's, must not be kept whole.
+    block = pieces if isinstance(pieces, MixedBlock) else pieces.ready(slice(0, rows.n)).parted()
     shift = NOTHING if rows.shift is None else frozen(rows.shift)
     return *block.sparse.arrays, block.dense.X, block.dense_columns, shift, rows.intercept
 
@@ -92,14 +102,12 @@ def _explained(form: Form, fixed: Array) -> Array:
 
 
 def _shift_by_passes(objective: Regression, likelihood: Likelihood, fit: Fit) -> Array:
-    """One for the fixed effects' part of g, and another if the fit lacks the levels' skew."""
+    """For a fit that lacks the levels' skew: a pass for all of g, and one for the own part."""
     rows = likelihood.rows
     m = objective.predictors
     explained = _explained(fit.form, objective.fixed_effects[:_MOST_FIXED])
     gradient = partial(skew_gradient, rows, likelihood.family, fit.mean, data=likelihood.data)
     own = gradient(by_factor(rows, explained, m)) if explained.size else np.zeros(objective.dim)
-    if fit.level_skew is not None:
-        return fit.level_skew + fit.form.solve(own)
     whole = gradient(fit.form.variance_pass(rows, m))
     return fit.form.solve(whole) - explained @ (explained.T @ (whole - own))
 
