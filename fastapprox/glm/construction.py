@@ -225,7 +225,7 @@ class Construction(Model):
             extent = np.tile(extent, family.predictors)
         density = columns.nonzero / columns.weight
         self._objective = Regression(
-            likelihood, prior, extent, names, centring, density, terms, levels
+            likelihood, extent, names, centring, prior, density, terms, levels
         )
         self.dim = len(extent)
 

@@ -49,12 +49,12 @@ class Regression(Objective):
     Attributes
     ----------
     likelihood : Likelihood
-    prior : GaussianPrior
-        At the present values of any hyperparameters.
     extent : ndarray of shape (dim,)
         The largest value in each coefficient's column of Z.
     names : sequence of str
         For error messages.
+    prior : GaussianPrior
+        At the present values of any hyperparameters.
     density : ndarray of shape (d,) or None
         The share of rows in which each column of X is not zero.
     terms : Prior
@@ -67,10 +67,10 @@ class Regression(Objective):
     """
 
     likelihood: Likelihood
-    prior: on_use[GaussianPrior] = on_use()
     extent: Array
     names: Sequence[str]
-    centring: Centring
+    centring: Centring = field()  # or it would inherit a default
+    prior: on_use[GaussianPrior] = on_use()
     density: Array | None = None
     terms: Prior = field(default_factory=lambda: Prior(()))
     levels: int = 0

@@ -170,10 +170,10 @@ class Ordinal(RegressionModel):
         steepest = np.maximum(np.r_[1, 2 / gaps], np.r_[2 / gaps, 1])
         self._objective = OrdinalRegression(
             likelihood,
-            prior,
             np.append(steepest, plain.extent[1:] + abs(centre - means)),
             names,
             centring,
+            prior,
             np.append((weights[1:] + weights[:-1]) / likelihood.total, density),
             terms,
             plain.levels,

@@ -97,9 +97,9 @@ def _narrowed(objective: Regression, kept: Array) -> Regression | None:
     sd = None if prior.sd is None else prior.sd[kept]
     return Regression(
         replace(objective.likelihood, rows=rows.narrowed(kept)),
-        GaussianPrior(_taken(prior.mean, predictors, kept), precision, sd),
         _taken(objective.extent, predictors, kept),
         (),
         narrowed_centring(objective.centring, kept),
+        GaussianPrior(_taken(prior.mean, predictors, kept), precision, sd),
         terms=terms,
     )

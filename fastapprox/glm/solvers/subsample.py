@@ -53,7 +53,7 @@ def sample_start(
     # Whether a second Hessian of the sample costs less than the passes that it saves.
     renew = solver.refresh_cost(objective) < 2 * stride
     # Not the objective itself, whose rows must not travel to a Dask worker.
-    parts = objective.prior, objective.extent, objective.names, objective.centring
+    parts = objective.extent, objective.names, objective.centring, objective.prior
     family, total, share = likelihood.family, likelihood.total, likelihood.share
     usual = round(share[0]) if len(share) == 1 else -1
     rarity = abs(share[0] - usual) if usual in (0, 1) else 1.0

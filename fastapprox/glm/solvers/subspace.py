@@ -139,10 +139,10 @@ class SubspaceSolver(DenseSolver):
         extent = np.max([np.abs(design[part]).max(0) for part in linalg.tiles(len(design))], 0)
         small = Regression(
             replace(objective.likelihood, rows=rows),
-            reduction.prior(centre),
             np.tile(extent, m),
             own * m,
             Centring(),
+            reduction.prior(centre),
         )
         start = settings.start
         if start is not None:

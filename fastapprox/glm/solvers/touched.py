@@ -65,12 +65,12 @@ class TouchedSolver(SparseSolver):
         )
         small = Regression(
             replace(objective.likelihood, rows=narrow_rows),
-            GaussianPrior(
-                prior.mean[kept], precision, None if prior.sd is None else prior.sd[kept]
-            ),
             objective.extent[kept],
             _Names(objective.names, kept),
             Centring(),
+            GaussianPrior(
+                prior.mean[kept], precision, None if prior.sd is None else prior.sd[kept]
+            ),
         )
         start = None if settings.start is None else settings.start[kept]
         fit, warm = method(small, SparseSolver(narrow), replace(settings, start=start), warm)
