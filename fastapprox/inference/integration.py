@@ -137,6 +137,10 @@ def _lattice(node_at: NodeAt, axes: int) -> Mixture:
             new = [other for other in _neighbours(place) if other not in seen]
             seen.update(new)
             queue.extend((other, state) for other in new)
+    # If the lattice was cut short, what lies beyond is taken to weigh as much as its edge.
+    for unvisited, _ in queue:
+        for place in nodes.keys() & _neighbours(unvisited):
+            nodes[place] = nodes[place]._replace(converged=False)
     logs = np.array([node.log_density for node in nodes.values()]) - top
     draws = _lattice_draws(spacing * np.array(list(nodes)), np.maximum(logs, -4 * fall), spacing)
     return _mixture(list(nodes.values()), axes * math.log(spacing), draws)

@@ -62,7 +62,9 @@ class CarriedPrior(Prior):
         after = super().score(values, replace(moments, rows=len(moments.mean)))
         before = self.earlier_score(values)
         information = np.maximum(after.information - before.information, 0)
-        return Score(after.gradient - before.gradient, information, after.leverage, after.informed)
+        return Score(
+            after.gradient - before.gradient, information, after.sds_per_unit, after.informed
+        )
 
     def earlier_score(self, values: Array) -> Score:
         """That of the earlier rows, as far as their Gaussian tells."""

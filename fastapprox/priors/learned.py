@@ -47,7 +47,10 @@ class LearnedTerm(PriorTerm):
 
     @abstractmethod
     def weights(self, values: Array) -> tuple[Array, Array]:
-        """The wₖ (last axis) and log det Q. It must be analytic: ``values`` may be complex."""
+        """The wₖ (last axis) and log det Q.
+
+        Unless `weights_at` is overridden, it must be analytic: ``values`` may then be complex.
+        """
 
     @property
     def is_sampled(self) -> bool:

@@ -86,10 +86,10 @@ class SharedScales(LearnedTerm):
             total(shares**2), informed**2 / (moments.rows * moments.predictors)
         )
         # A unit of log sd moves a mean by 2 × left × itself, and a log posterior sd by ``left``.
-        leverage = np.zeros(len(self.hyperparameters))
-        np.maximum.at(leverage, self.labels, np.maximum(2 * np.sqrt(abs(squares * left)), left))
+        sds_per_unit = np.zeros(len(self.hyperparameters))
+        np.maximum.at(sds_per_unit, self.labels, np.maximum(2 * np.sqrt(abs(squares * left)), left))
         gradient = np.where(informed > 1e-12, total(squares) - informed, 0.0)
-        return Score(gradient, information, leverage, informed)
+        return Score(gradient, information, sds_per_unit, informed)
 
 
 class Uncorrelated(SharedScales):

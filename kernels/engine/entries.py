@@ -11,7 +11,7 @@ from fastapprox.kernels.engine.evidence import (
     fit_by_laplace,
     judged,
 )
-from fastapprox.kernels.engine.laplace import Plan, Sites, evaluated, find_mode
+from fastapprox.kernels.engine.laplace import Plan, Sites, coefficient_mode, evaluated
 from fastapprox.kernels.engine.terms import Sums, prior_at
 from fastapprox.kernels.hyper import mode, peak
 from fastapprox.kernels.hyper.ascent import Trial
@@ -24,10 +24,10 @@ from fastapprox.kernels.runtime.jit import kernel
 def mode_alone(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
 ) -> tuple[Sites, int, float, Array]:
-    """`find_mode`, with the mode's own curvatures, minus its log posterior, and its precision."""
+    """`coefficient_mode`, with the curvatures, minus the log posterior and the precision there."""
     rows = boxed(design)
     known = boxed(prior)
-    found, steps = find_mode(rows, known, link, boxed(plan), w, tol, lengths)
+    found, steps = coefficient_mode(rows, known, link, boxed(plan), w, tol, lengths)
     loss, sites = evaluated(rows, known, link, found.w)
     return sites, steps, loss, factor.precision(rows, known, sites.tau, design.core).core
 

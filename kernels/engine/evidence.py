@@ -8,7 +8,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.engine.design import Design, Prior
 from fastapprox.kernels.engine.factor import Factor
-from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites, find_mode, laplace
+from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites, coefficient_mode, laplace
 from fastapprox.kernels.engine.terms import Sums, Terms, prior_at, sums_of
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.mode import Mode, Search, fit_tolerance, value_error
@@ -114,7 +114,7 @@ def fit_by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
 def judged(
     shared: Shared, link: Array, x: Array, sums: Sums
 ) -> tuple[float, Array, Array, Scoring, Array]:
-    """A trial's value, gradient and leverage, and the first two fields of its `State`.
+    """A trial's value, gradient and ``sds_per_unit``, and two fields of its `State`.
 
     The value lacks a constant: that of the prior and of the likelihood at the first guesses.
     """
@@ -136,11 +136,11 @@ def judged(
     covariance, pivots = inverse(sums.held_precision, held)
     if math.isnan(sum_of_logs(pivots)):
         value = math.nan
-    leverage = joined(pivots, scoring.leverage)
+    sds_per_unit = joined(np.empty(held), scoring.sds_per_unit)
     for k in range(held):
-        leverage[k] = 1 / math.sqrt(covariance[k, k])
+        sds_per_unit[k] = 1 / math.sqrt(covariance[k, k])
     gradient = joined(sums.held_gradient, scoring.gradient)
-    return value + scoring.log_prior, gradient, leverage, scoring, covariance
+    return value + scoring.log_prior, gradient, sds_per_unit, scoring, covariance
 
 
 @routine
@@ -177,12 +177,12 @@ class LaplaceEvidence(NamedTuple):
     def trial_at(self, x: Array, near: Sites, tol: float, accuracy: float) -> Trial:
         """From a fit that starts at the sites ``near``."""
         result = fit_by_laplace(self.part, x, near, tol)
-        value, gradient, leverage, scoring, covariance = judged(
+        value, gradient, sds_per_unit, scoring, covariance = judged(
             self.shared, self.part.link, x, boxed(result.sums)
         )
-        error = value_error(min(accuracy, 0.1), self.search.tol)
+        error = value_error(accuracy, self.search.tol)
         state = State(scoring, covariance, result)
-        return boxed(Trial(x, value, error, accuracy, gradient, leverage, state))
+        return boxed(Trial(x, value, error, accuracy, gradient, sds_per_unit, state))
 
     @routine
     def first(self) -> Trial:
@@ -197,7 +197,9 @@ class LaplaceEvidence(NamedTuple):
         link = link_at(part.link, part.plan.dispersed, values)
         plan = boxed(Plan(0, False, False, part.plan.quadratic, False))
         lengths = np.empty(MOST_STEPS)
-        mode, steps = find_mode(part.design, prior, link, plan, self.start, START_TOL, lengths)
+        mode, steps = coefficient_mode(
+            part.design, prior, link, plan, self.start, START_TOL, lengths
+        )
         if not steps:
             mode.w.fill(math.nan)
         x = joined(mode.w[len(mode.w) - part.plan.held :], values)

@@ -159,7 +159,7 @@ def evaluated(design: Design, prior: Prior, link: Array, w: Array) -> tuple[floa
 
 
 @routine
-def find_mode(
+def coefficient_mode(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
 ) -> tuple[Sites, int]:
     """The mode over the free coefficients from ``w``, and how many steps it took, or 0 if it fails.
@@ -234,7 +234,7 @@ def laplace(
     moves the mode by -P⁻¹ c, and so the determinant by -cᵀ P⁻¹ g. P⁻¹ g is the ``shift``.
     """
     start = _followed(design, prior, near, held) if plan.held else near.w
-    mode, steps = find_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
+    mode, steps = coefficient_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
     loss, terms = row_terms(design, link, mode.eta, 6 if plan.dispersed else 3)
     prior_loss, gradient = penalty(design, prior, mode.w)
     elimination = eliminate(design, prior, terms[_CURVATURE], design.core)
@@ -256,6 +256,8 @@ def laplace(
         for k in range(-plan.held, 0):
             held_gradient[k] = dot(design.values[k], slopes) - gradient[k]
 
+    # If restricted, the held coefficients keep the gradient above, which is glmer's, and only the
+    # hyperparameters get REML's. The two are then no one function's gradient.
     curvature = held_precision(elimination, factor)
     if plan.restricted:
         factor = factor_of(elimination, design.core)

@@ -27,7 +27,7 @@ class Trial(NamedTuple):
         The function, and how far off it may be. The value is NaN where there is none.
     accuracy : float
         The distance by which the gradient may misplace the maximum.
-    leverage : ndarray
+    sds_per_unit : ndarray
         For each coordinate, the distance that a unit step counts for.
     state : object
         What the evaluation made, from which another nearby can start.
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     error: float
     accuracy: float
     gradient: Array
-    leverage: Array
+    sds_per_unit: Array
     state: Any
 
 
@@ -116,11 +116,11 @@ def _inverse_hessian_times(
 
 @routine
 def _learned(
-    function: Function, best: Trial, trial: Trial, local: Array, secants: _Secants
+    function: Function, best: Trial, trial: Trial, secant_mask: Array, secants: _Secants
 ) -> _Secants:
-    """With the secant from ``best`` to ``trial`` in the local coordinates, if it curves down."""
-    step = product(plus(trial.x, -1.0, best.x), local)
-    change = product(plus(best.gradient, -1.0, trial.gradient), local)
+    """With the secant from ``best`` to ``trial`` in the masked coordinates, if it curves down."""
+    step = product(plus(trial.x, -1.0, best.x), secant_mask)
+    change = product(plus(best.gradient, -1.0, trial.gradient), secant_mask)
     curvature = dot(step, change)
     if not 1e-300 < curvature < math.inf:
         return secants
@@ -140,26 +140,26 @@ def _step(
     """The quasi-Newton step, and a 1 for each coordinate that L-BFGS may learn from."""
     x = best.x
     gradient = best.gradient
-    local = np.zeros(len(x))
+    secant_mask = np.zeros(len(x))
     for k in range(len(x)):
         room = limits.high[k] - x[k] if gradient[k] > 0 else x[k] - limits.low[k]
         if room > 0:
-            local[k] = 1.0
-    step = product(function.precondition(best, product(gradient, local)), local)
+            secant_mask[k] = 1.0
+    step = product(function.precondition(best, product(gradient, secant_mask)), secant_mask)
     # A coordinate that is making for a limit has no root for secants to find.
     for k in range(len(x)):
         if limits.low[k] > -math.inf and abs(step[k]) >= _LONGEST:
-            local[k] = 0.0
+            secant_mask[k] = 0.0
     if secants.known:
-        inner = product(gradient, local)
+        inner = product(gradient, secant_mask)
         by_secants = _inverse_hessian_times(function, best, secants, inner)
         correction = plus(by_secants, -1.0, function.precondition(best, inner))
-        corrected = plus(step, 1.0, product(correction, local))
+        corrected = plus(step, 1.0, product(correction, secant_mask))
         if dot(corrected, gradient) > 0:
             step = corrected
     for k in range(len(x)):
         step[k] = min(max(step[k], limits.low[k] - x[k]), limits.high[k] - x[k])
-    return step, local
+    return step, secant_mask
 
 
 @routine
@@ -193,10 +193,10 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
     radius = _LONGEST
     loosest = math.inf  # accuracy. Far from the maximum, a rough evaluation will do.
     for iteration in range(limits.most):
-        step, local = _step(function, best, secants, limits)
+        step, secant_mask = _step(function, best, secants, limits)
         longest = _longest_bounded(step, limits)
-        # Leverage is a local rate, which says nothing of a long step.
-        distance = 2 * max(largest(product(step, best.leverage)), longest**2)
+        # That is a local rate, which says nothing of a long step.
+        distance = 2 * max(largest(product(step, best.sds_per_unit)), longest**2)
         function.report(distance)
         if not math.isfinite(best.value + dot(step, best.gradient)):
             break
@@ -234,7 +234,7 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
         if far or overshot:
             secants = no_secants
         if not far:
-            secants = _learned(function, best, trial, local, secants)
+            secants = _learned(function, best, trial, secant_mask, secants)
         if not (overshot and fall > error / 30):
             best = trial
     return best, False

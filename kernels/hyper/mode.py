@@ -14,6 +14,7 @@ from fastapprox.kernels.vectors import largest
 AnyEvidence = Any  # see this package's docstring
 
 MOST_LOWERINGS = 3  # of the floors, after each of which the search goes on
+MOST_MEASURED = 50  # hyperparameters, each of which takes a fit to measure and several to average
 _ROUGH = 30  # times tol: a search may stop this far off, if Newton's step is to follow
 _NOISY = 20  # times tol, which is as near as trials that rest on draws can tell
 _NEGLIGIBLE = 1e-4  # a prior variance over a level's sampling variance, that might as well be zero
@@ -72,7 +73,7 @@ def fit_tolerance(near: Trial, accuracy: float) -> float:
 @routine
 def value_error(accuracy: float, tol: float) -> float:
     """How many nats a trial's value may be off, when it was asked for this accuracy."""
-    return 30 * max(accuracy, tol)
+    return 30 * max(min(accuracy, 0.1), tol)
 
 
 @routine
@@ -130,9 +131,10 @@ def find_mode(evidence: AnyEvidence) -> Mode:
         spacing = min(max(1e-3 * math.sqrt(largest(best.state.scoring.information)), 0.01), 0.1)
     tol = search.tol
     accuracy = search.tol
+    is_measured = len(search.table.low) <= MOST_MEASURED and not largest(search.table.empirical)
     if evidence.is_noisy(best):
         tol *= _NOISY
-    elif evidence.smooth and not largest(search.table.empirical):
+    elif evidence.smooth and is_measured:
         tol *= _ROUGH
         accuracy *= 10 * spacing
 

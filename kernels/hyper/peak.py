@@ -1,4 +1,4 @@
-"""The evidence's curvature at its mode, by differences of its exact gradient."""
+"""The evidence's curvature at its mode, by differences of its analytic gradient."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.hyper.ascent import Trial
-from fastapprox.kernels.hyper.mode import AnyEvidence, Mode, Search, fit_tolerance
+from fastapprox.kernels.hyper.mode import MOST_MEASURED, AnyEvidence, Mode, Search, fit_tolerance
 from fastapprox.kernels.hyper.scoring import FLAT
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.vectors import (
@@ -22,7 +22,6 @@ from fastapprox.kernels.vectors import (
 
 _LEAST_CURVATURE = 0.01  # along directions that are one first-guess sd long
 _LEAST_INFORMATION = 0.02  # with less, a flat prior leaves a hyperparameter no Gaussian shape
-_MOST_MEASURED = 50  # hyperparameters, each of which takes a fit to measure and several to average
 
 
 class Rates(NamedTuple):
@@ -81,7 +80,7 @@ class Peak(NamedTuple):
     mean_rates: Array
 
     @property
-    def held_directions(self) -> int:
+    def held_count(self) -> int:
         """How many directions move the held coefficients."""
         return len(self.hessian) - len(self.measured)
 
@@ -96,10 +95,10 @@ def _measurable(evidence: AnyEvidence, best: Trial) -> Array:
     count = 0
     for k in range(len(values)):
         inside = table.low[k] < values[k] < table.high[k] and information[k] > _LEAST_INFORMATION
-        if not table.empirical[k] and (table.density[k] != FLAT or inside):
+        if not table.empirical[k] and (table.prior_kind[k] != FLAT or inside):
             positions[count] = k
             count += 1
-    return positions[: count if evidence.smooth and count <= _MOST_MEASURED else 0]
+    return positions[: count if evidence.smooth and count <= MOST_MEASURED else 0]
 
 
 @routine

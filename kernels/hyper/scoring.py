@@ -26,8 +26,8 @@ class Table(NamedTuple):
 
     Attributes
     ----------
-    density, parameter : ndarray
-        Its prior.
+    prior_kind, parameter : ndarray
+        Its prior: one of the constants above, and that prior's one parameter.
     start, low, high : ndarray
     is_scale : ndarray
         Whether it is the log of an sd.
@@ -37,7 +37,7 @@ class Table(NamedTuple):
         Whether its floor stands for zero, so that a search may lower it.
     """
 
-    density: Array
+    prior_kind: Array
     parameter: Array
     start: Array
     low: Array
@@ -45,6 +45,11 @@ class Table(NamedTuple):
     is_scale: Array
     empirical: Array
     floor_is_zero: Array
+
+    @property
+    def has_prior(self) -> Array:
+        """Marks those whose prior is not flat."""
+        return self.prior_kind != FLAT
 
 
 class Score(NamedTuple):
@@ -55,7 +60,7 @@ class Score(NamedTuple):
     gradient : ndarray
     information : ndarray
         Roughly, minus the second derivative.
-    leverage : ndarray
+    sds_per_unit : ndarray
         How far the posterior moves, in its sds, for each unit of the hyperparameter.
     informed : ndarray
         The effective number of coefficients, or rows, that speak to it.
@@ -65,7 +70,7 @@ class Score(NamedTuple):
 
     gradient: Array
     information: Array
-    leverage: Array
+    sds_per_unit: Array
     informed: Array
     coupling: Array = np.zeros((0, 0))
 
@@ -76,7 +81,7 @@ class Scoring(NamedTuple):
     Attributes
     ----------
     log_prior : float
-    gradient, information, leverage, informed : ndarray
+    gradient, information, sds_per_unit, informed : ndarray
     gain : ndarray
         Each one's step for a unit of its gradient, if it moved alone.
     steps : ndarray
@@ -88,7 +93,7 @@ class Scoring(NamedTuple):
     log_prior: float
     gradient: Array
     information: Array
-    leverage: Array
+    sds_per_unit: Array
     informed: Array
     gain: Array
     steps: Array
@@ -99,15 +104,15 @@ class Scoring(NamedTuple):
 def _log_prior(table: Table, k: int, value: float) -> tuple[float, float, float]:
     """The log density, its slope, and minus its second derivative."""
     parameter = table.parameter[k]
-    if table.density[k] == EXPONENTIAL:
+    if table.prior_kind[k] == EXPONENTIAL:
         ratio = math.exp(value) / parameter
         return value - math.log(parameter) - ratio, 1 - ratio, ratio
-    if table.density[k] == BETA:
+    if table.prior_kind[k] == BETA:
         cosh = math.cosh(value)
         constant = math.lgamma(parameter + 0.5) - math.lgamma(parameter) - math.log(math.pi) / 2
         log_density = constant - 2 * parameter * math.log(cosh)
         return log_density, -2 * parameter * math.tanh(value), 2 * parameter / cosh**2
-    if table.density[k] == NORMAL:
+    if table.prior_kind[k] == NORMAL:
         z = (value - table.start[k]) / parameter
         constant = math.log(parameter) + math.log(2 * math.pi) / 2
         return -z * z / 2 - constant, -z / parameter, 1 / parameter**2
@@ -180,7 +185,7 @@ def with_hyperprior(table: Table, values: Array, score: Score, levels: int) -> S
     count = len(values)
     gradient = np.empty(count)
     information = np.empty(count)
-    leverage = np.empty(count)
+    sds_per_unit = np.empty(count)
     gain = np.empty(count)
     blocked = np.zeros(count)
     log_prior = 0.0
@@ -193,13 +198,13 @@ def with_hyperprior(table: Table, values: Array, score: Score, levels: int) -> S
         information[k] = max(score.information[k] + curvature, _LEAST_INFORMATION)
         gain[k] = 1 / information[k]
         if abs(gradient[k]) > 1e-9 * information[k]:
-            has_prior = table.density[k] != FLAT
+            has_prior = table.prior_kind[k] != FLAT
             step = scoring_step(table.is_scale[k] > 0, has_prior, gradient[k], information[k])
             gain[k] = step / gradient[k]
 
-        leverage[k] = score.leverage[k]
+        sds_per_unit[k] = score.sds_per_unit[k]
         if not table.empirical[k]:  # it is reported, so it must be placed within tol of its own sd
-            leverage[k] = max(leverage[k], math.sqrt(information[k]))
+            sds_per_unit[k] = max(sds_per_unit[k], math.sqrt(information[k]))
             most_sensitive = max(most_sensitive, math.sqrt(information[k]))
         on_floor = values[k] <= table.low[k] and gradient[k] < 0
         on_ceiling = values[k] >= table.high[k] and gradient[k] > 0
@@ -207,12 +212,12 @@ def with_hyperprior(table: Table, values: Array, score: Score, levels: int) -> S
             blocked[k] = 1.0
         else:
             # An error of e sds in the fit moves the gradient by a part of e × informed.
-            sensitivity = max(sensitivity, score.informed[k] / 3 * gain[k] * leverage[k])
+            sensitivity = max(sensitivity, score.informed[k] / 3 * gain[k] * sds_per_unit[k])
     return Scoring(
         log_prior,
         gradient,
         information,
-        leverage,
+        sds_per_unit,
         score.informed,
         gain,
         _coupled_steps(score, gradient, gain, blocked),

@@ -121,8 +121,9 @@ class CompiledEvidence(Evidence):
         parts = self._layout.parts
         positions = self._layout.positions
         start = self.settings.start_or(self.objective.start).copy()
-        # What is neither separated nor collinear in one part is not so in all of them.
-        for layout in [self._layout, self._whole][: len(parts)]:
+        # The first part is tried before all the rows: what is neither separated nor collinear in it
+        # is not so in them.
+        for layout in [self._layout, self._whole] if len(parts) > 1 else [self._whole]:
             if mode := _joint_mode(layout.parts[0], self.table.start, start[layout.positions[0]]):
                 start[layout.positions[0]] = mode.w
                 if len(parts) == 1:
@@ -136,7 +137,7 @@ class CompiledEvidence(Evidence):
         x = np.concatenate([start[self.held], self.table.start])
         results, sums = self._fit(x, sites, START_TOL)
         self._note_constant(sums.log_constant)
-        return self._succeeded(self._trial(x, results, sums, 0.1))._replace(accuracy=math.inf)
+        return self._succeeded(self._trial(x, results, sums, math.inf))
 
     def _fit(self, x: Array, near: Sequence[Sites], tol: float) -> tuple[Sequence[Result], Sums]:
         parts = self._layout.parts
@@ -153,10 +154,12 @@ class CompiledEvidence(Evidence):
 
     def _trial(self, x: Array, results: Sequence[Result], sums: Sums, accuracy: float) -> Trial:
         link = self._layout.parts[0].link
-        value, gradient, leverage, scoring, covariance = entries.judge(self._shared, link, x, sums)
+        value, gradient, sds_per_unit, scoring, covariance = entries.judge(
+            self._shared, link, x, sums
+        )
         error = self.value_error(accuracy)
         state = State(scoring, covariance, results)
-        return Trial(x, value, error, accuracy, gradient, leverage, state)
+        return Trial(x, value, error, accuracy, gradient, sds_per_unit, state)
 
     @staticmethod
     def _succeeded(trial: Trial) -> Trial:

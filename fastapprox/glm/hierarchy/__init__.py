@@ -10,5 +10,14 @@
 
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
 `glm.compiled` does it in kernels. `level_correction.py` adds what EP's evidence lacks.
-`steered.py` spares most of the factors where those are costly.
+`steered.py` spares most of the factors where those are costly, and `dispersion_score.py` has the
+gradient in a dispersion.
+
+What the evidence integrates over depends on the method:
+
+    a quadratic loss            all coefficients, exactly; under flat priors that is REML
+    VI and EP                   all coefficients
+    Laplace, no group effects   all coefficients; but none, for a lone flat dispersion
+    Laplace, group effects      those, with the fixed effects *held*, or profiled, as in glmer.
+                                If θ has a prior, θ is scored with these integrated out too.
 """

@@ -9,7 +9,6 @@ from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.inference.integration import WIDE
 from fastapprox.kernels.hyper.peak import Peak
-from fastapprox.kernels.hyper.scoring import FLAT
 from fastapprox.kernels.linalg import eigh
 
 
@@ -47,42 +46,59 @@ def _towards_coordinates(axes: Array) -> Array:
     return (left @ right).T
 
 
-def principal_axes(evidence: Evidence, peak: Peak) -> Axes:
-    """For the measured hyperparameters whose uncertainty counts, given the others.
+def _axes_of(peak: Peak, count: int, chosen: Array | slice, covariance: Array) -> Axes:
+    """For the ``chosen`` among the measured ones of ``count``, whose directions have a covariance.
 
-    It counts if there is a prior to average over, or if the coefficients maximise one function
-    together with them.
+    Its columns are those of the chosen, and its rows those of all directions. None counts as wide.
     """
-    count = len(evidence.table.start)
-    densities = evidence.table.density[peak.measured]
-    proper_count = np.count_nonzero(densities)
-    if not (len(densities) if evidence.maximises_jointly else proper_count):
-        return Axes(np.empty((count, 0)), np.empty((len(peak.mean), 0)), 0, 0.0)
-
-    first = peak.held_directions
-    positions = peak.measured
-    steps = peak.steps
-    covariance = peak.covariance
-    mean_rates = peak.mean_rates
-    if proper_count < len(positions) and not evidence.maximises_jointly:
-        chosen = densities != FLAT
-        positions = positions[chosen]
-        steps = steps[chosen]
-        kept = np.concatenate([np.ones(first, bool), chosen])
-        covariance = np.linalg.inv(peak.hessian[kept][:, kept])
-        mean_rates = mean_rates[kept]
-    with_values = covariance[:, first:] * steps
-    variances, turn = eigh(with_values[first:] * steps[:, None])
+    steps = peak.steps[chosen]
+    with_values = covariance * steps
+    variances, turn = eigh(with_values[peak.held_count :][chosen] * steps[:, None])
     sds = np.sqrt(variances)
     values = np.zeros((count, len(sds)))
-    values[positions] = turn * sds
-    # The regression of every direction on an axis says how the held coefficients follow it.
-    means = mean_rates.T @ (with_values @ turn / sds)
-    # Without a prior there is no posterior to integrate, and the Gaussian gives standard errors.
-    wide_count = int(np.count_nonzero(sds > WIDE)) if proper_count == len(positions) else 0
-    if wide_count > 1:
-        wide = slice(-wide_count, None)
-        rotation = _towards_coordinates(turn[:, wide])
-        values[:, wide] = values[:, wide] @ rotation
-        means[:, wide] = means[:, wide] @ rotation
-    return Axes(values, means, wide_count, sum(map(math.log, sds.tolist())))
+    values[peak.measured[chosen]] = turn * sds
+    # The regression of every direction on an axis says how the others follow it.
+    means = peak.mean_rates.T @ (with_values @ turn / sds)
+    return Axes(values, means, 0, sum(map(math.log, sds.tolist())))
+
+
+def _with_wide(axes: Axes) -> Axes:
+    """With the wide ones counted, and turned towards single hyperparameters."""
+    sds = np.sqrt(np.vecdot(axes.values.T, axes.values.T))
+    count = int(np.count_nonzero(sds > WIDE))
+    if count > 1:
+        wide = slice(-count, None)
+        rotation = _towards_coordinates(axes.values[:, wide] / sds[wide])
+        axes.values[:, wide] = axes.values[:, wide] @ rotation
+        axes.means[:, wide] = axes.means[:, wide] @ rotation
+    return Axes(axes.values, axes.means, count, axes.log_volume)
+
+
+def principal_axes(evidence: Evidence, peak: Peak) -> Axes:
+    """For the measured hyperparameters whose uncertainty counts.
+
+    Those with a prior are averaged over, given the others. A flat one has no posterior, and counts
+    only if the coefficients maximise one function together with it: its Gaussian then gives their
+    standard errors.
+    """
+    count = len(evidence.table.start)
+    measured = len(peak.measured)
+    first = peak.held_count
+    proper = evidence.table.has_prior[peak.measured]
+    proper_count = np.count_nonzero(proper)
+    if not (measured if evidence.maximises_jointly else proper_count):
+        return Axes(np.empty((count, 0)), np.empty((len(peak.mean), 0)), 0, 0.0)
+    with_all = peak.covariance[:, first:]
+    if proper_count in (0, measured):
+        axes = _axes_of(peak, count, slice(None), with_all)
+        return _with_wide(axes) if proper_count else axes
+
+    with_flat = with_all[:, ~proper]
+    regression = np.linalg.solve(with_flat[first:][~proper], with_flat[first:][proper].T)
+    given_flat = with_all[:, proper] - with_flat @ regression
+    axes = _with_wide(_axes_of(peak, count, proper, given_flat))
+    if not evidence.maximises_jointly:
+        return axes
+    flat = _axes_of(peak, count, ~proper, with_flat)
+    values = np.hstack([flat.values, axes.values])
+    return axes._replace(values=values, means=np.hstack([flat.means, axes.means]))

@@ -38,13 +38,13 @@ class Components:
         self.tol = evidence.fit_tolerance(top, 3 * evidence.settings.tol)
         # The joint covariance gives the held coefficients unit curvature along their directions.
         # The measured one also has the determinant's, and is taken to be the same for every θ.
-        count = peak.held_directions
-        self._stretch = peak.hessian[:count, :count]
-        self._log_stretch = 0.0
+        count = peak.held_count
+        self._whitened_covariance = np.empty((0, 0))
+        self._whitened_log_det = 0.0
         if count:
-            root = inverse_cholesky(self._stretch.copy())
-            self._stretch = root.T @ root
-            self._log_stretch = 2 * sum(map(math.log, root.diagonal().tolist()))
+            root = inverse_cholesky(peak.hessian[:count, :count].copy())
+            self._whitened_covariance = root.T @ root
+            self._whitened_log_det = 2 * sum(map(math.log, root.diagonal().tolist()))
         self.matched = evidence.held[:count]
         if wide and not count:
             self.matched = evidence.objective.fixed_effects[:_MOST_MATCHED]
@@ -54,10 +54,10 @@ class Components:
         if not len(self.matched):
             return np.empty((0, 0)), np.empty((0, 0))
         joint = self.evidence.covariance(trial, self.matched)
-        if not self._stretch.size:
+        if not self._whitened_covariance.size:
             return joint, joint
         root = cholesky(joint)
-        return joint, root @ self._stretch @ root.T
+        return joint, root @ self._whitened_covariance @ root.T
 
     def _newton_step(self, trial: Trial) -> tuple[Array, float]:
         """The step to the held coefficients' mode, with the others following, and its gain."""
@@ -65,17 +65,19 @@ class Components:
         gradient = np.zeros(self.evidence.objective.dim)
         gradient[held] = trial.gradient[: len(held)]
         step = self.evidence.covariance_times(trial, gradient)
-        if self._stretch.size:
+        if self._whitened_covariance.size:
             joint, measured = self._covariance(trial)
-            pull = np.linalg.solve(joint, step[self.matched])
-            gradient[self.matched] += np.linalg.solve(joint, measured @ pull) - pull
+            # The gradient that the matched ones have once the others follow is replaced by that
+            # for which the joint covariance gives the measured one's step.
+            marginal = np.linalg.solve(joint, step[self.matched])
+            gradient[self.matched] += np.linalg.solve(joint, measured @ marginal) - marginal
             step = self.evidence.covariance_times(trial, gradient)
         return step, float(trial.gradient[: len(held)] @ step[held]) / 2
 
     def _node(self, values: Array, trial: Trial, mean: Array, gain: float = 0.0) -> Node:
         """The component that a trial stands for, if a last step would add ``gain`` to its value."""
         evidence = self.evidence
-        log_density = trial.value + gain + self._log_stretch / 2
+        log_density = trial.value + gain + self._whitened_log_det / 2
         inside = evidence.hyperparameters_in(trial.x)
         if values.tolist() != inside.tolist():  # past a limit, only the hyperprior still changes
             there, here = log_hyperprior(evidence.table, np.c_[values, inside])[0].sum(0)
@@ -124,6 +126,6 @@ class Components:
         peak = self.peak
         top = self.top
         values = self.evidence.hyperparameters_in(top.x)
-        if peak.held_directions < len(self.evidence.held):  # the parabola has not placed them all
+        if peak.held_count < len(self.evidence.held):  # the parabola has not placed them all
             return self._with_held_settled(values, top, self.tol)
         return self._node(values, top, peak.mean, peak.value - top.value), top

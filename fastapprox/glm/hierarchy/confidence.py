@@ -15,7 +15,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.inference.integration import normal_points
 from fastapprox.kernels.hyper.mode import informed_share
-from fastapprox.kernels.hyper.scoring import FLAT, Scoring, Table
+from fastapprox.kernels.hyper.scoring import Scoring, Table
 from fastapprox.priors.dispersion import Dispersion
 
 
@@ -68,7 +68,7 @@ def confidence_draws(
     """
     from scipy.special import chdtri, ndtr
 
-    is_flat = (table.density == FLAT) & (table.empirical == 0)
+    is_flat = ~table.has_prior & (table.empirical == 0)
     at = np.flatnonzero(is_flat & (found.scoring.information > 1e-90))
     if not len(at):
         return None

@@ -19,7 +19,7 @@ from fastapprox.priors.hyperparameters import table_of
 
 _MOST_ITERATIONS = 200
 
-# What a trial's value is known to lack, which its gradient leaves out.
+# What the value of a trial by EP is known to lack, which its gradient leaves out.
 Correction = Callable[[Trial], float]
 
 
@@ -60,10 +60,12 @@ class Evidence(ABC):
     constant : float or Later
         What every trial's value lacks.
     held : ndarray
-        The positions of the coefficients that are maximised over, not integrated out.
+        The positions of the coefficients that are profiled: maximised over, not integrated out.
     restricted : bool
         Whether the hyperparameters are nevertheless judged with those integrated out, as in REML.
-        They are where any has a prior, since the posterior then averages over it.
+        They are unless they are asked for by maximum likelihood: an average over a hyperprior and
+        a reported evidence both integrate over all coefficients. The gradient in the held ones
+        stays that of the unrestricted evidence, so the whole is then no one function's gradient.
     maximises_jointly : bool
         Whether the coefficients maximise one function together with the hyperparameters. Their
         standard errors then come from its whole Hessian, even under a flat prior.
@@ -83,14 +85,16 @@ class Evidence(ABC):
         self.objective = objective
         self.method = method
         self.settings = settings
-        self.table = table_of(objective.hyperparameters)
-        self.has_hyperprior = np.count_nonzero(self.table.density) > 0
+        hyperparameters = objective.hyperparameters
+        self.table = table_of(hyperparameters)
+        self.has_hyperprior = any(each.prior is not None for each in hyperparameters)
         self.held = held
         most = settings.max_iter or _MOST_ITERATIONS
         by_sweeps = method != "laplace"
         self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
         self.correction: Correction = lambda trial: 0.0
-        self.restricted = bool(len(held) and self.has_hyperprior)
+        by_likelihood = not self.has_hyperprior and any(not h.empirical for h in hyperparameters)
+        self.restricted = len(held) > 0 and not by_likelihood
         self.maximises_jointly |= len(held) > 0
 
     def hyperparameters_in(self, x: Array) -> Array:

@@ -23,13 +23,13 @@ from fastapprox.inference.model import Fit
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.mode import find_mode
 from fastapprox.kernels.hyper.peak import Peak, measure_peak
-from fastapprox.kernels.hyper.scoring import FLAT, Table
+from fastapprox.kernels.hyper.scoring import Table
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Hyperparameter, central_values
 
 _BEYOND_ROUNDING = (
-    "The precision is singular to rounding at the hyperparameters' mode, as when a group sd is "
-    "over a million times the noise. Make such a factor a fixed effect."
+    "No fit was found beside the hyperparameters' mode. The precision is singular to rounding if "
+    "a group sd is over a million times the noise. Make such a factor a fixed effect."
 )
 _HELD_NOTE = "This fit holds the hyperparameters at their mode, so its sds are too small."
 
@@ -47,7 +47,7 @@ def limit_notes(
 
 
 def _with_flat_at_mode(table: Table, draws: Array, mode: Array) -> Array:
-    return np.where(table.density == FLAT, mode, draws)
+    return np.where(table.has_prior, draws, mode)
 
 
 def find_peak(evidence: Evidence) -> tuple[Peak, Trial]:
@@ -60,7 +60,7 @@ def find_peak(evidence: Evidence) -> tuple[Peak, Trial]:
 def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     """The posterior of the coefficients and of the hyperparameters.
 
-    A hyperparameter with a prior is averaged over. One without is held at its mode, but its
+    A hyperparameter with a prior is averaged over. One without is fixed at its mode, but its
     uncertainty does count in the standard errors of maximum likelihood.
     """
     if not math.isfinite(peak.value):
@@ -74,7 +74,7 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
 
     log_evidence = fit.log_evidence
     if evidence.has_hyperprior and not len(peak.measured):
-        information = top.state.scoring.information[table.density != FLAT]
+        information = top.state.scoring.information[table.has_prior]
         log_evidence += (LOG_2PI - np.log(information)).sum() / 2
         if information.min() < WIDE**-2:
             notes += (_HELD_NOTE,)

@@ -152,14 +152,15 @@ class JointEvidence(EvidenceByPasses):
         profiled = derivatives.observed + mean_rates @ derivatives.cross
         found = self._scoring(x, derivatives._replace(observed=profiled))
         value = fit.log_evidence + found.log_prior
-        if not self.table.density[0]:
+        if not self.has_hyperprior:
             value += fit.form.log_det / 2
-        # The curvature is exact, so Newton's last step may be most of an sd. But the coefficients'
-        # sds change with the dispersion up to in proportion, and they get no such step.
-        leverage = 30 * np.maximum(1.0, 0.6 * tol * np.sqrt(found.information))
+        # A search stops when twice its step times this is under 30 tol. The curvature is exact, so
+        # Newton's last step may be 0.8 sd: hence the second term. But the coefficients' sds change
+        # with the dispersion up to in proportion, so that step must also be under tol / 2.
+        sds_per_unit = 30 * np.maximum(1.0, 0.6 * tol * np.sqrt(found.information))
         curvature = profiled + float(log_hyperprior(self.table, x)[2, 0])
         state = _State(found, solved, curvature, mean_rates)
-        return Trial(x, value, self.value_error(0.0), 0.0, found.gradient, leverage, state)
+        return Trial(x, value, self.value_error(0.0), 0.0, found.gradient, sds_per_unit, state)
 
     def _evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
         fit, warm = near.state.solved

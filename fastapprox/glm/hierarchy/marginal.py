@@ -70,8 +70,6 @@ class MarginalEvidence(EvidenceByPasses):
         self, objective: Regression, solver: Solver, settings: Settings, held: Array
     ) -> None:
         super().__init__(objective, solver, laplace, settings, held)
-        # Without a flat hyperprior the fit reports an evidence, which integrates over β too.
-        self.restricted |= bool(self.table.empirical.all())
 
     @cached_property
     def _joint_mode(self) -> Fit:
@@ -136,7 +134,7 @@ class MarginalEvidence(EvidenceByPasses):
             3 * fit.log_evidence_se + self.value_error(accuracy),
             accuracy,
             np.append(held_gradient, found.gradient),
-            np.append(1 / self._sds, found.leverage),
+            np.append(1 / self._sds, found.sds_per_unit),
             _State(found, solved, point.tau, joint, preconditioner),
         )
 

@@ -81,6 +81,7 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later
     if axes.wide_count:
         mixture = _over_wide_axes(components, axes)
         draws = _narrow_draws(top, along) + mixture.draws @ axes.values[:, narrow:].T
+        # Below its floor an sd is as good as zero, so draws may go there, but must not underflow.
         draws = np.clip(draws, table.low - 10, table.high)
         central = central_values(table, draws)
         centre, trial = components.at(central, peak.mean, components.top, components.tol)

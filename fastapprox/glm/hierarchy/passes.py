@@ -104,9 +104,9 @@ class EvidenceByPasses(Evidence):
         trial = self._trial(x, self.solve(self.objective.at(x), before.mean, warm, tol), accuracy)
         if self.solver.correlated or _is_noisy(before) or (x == near.x).all():
             return trial
-        # Sds that ignore correlations understate the leverage, which shows in how the means moved.
+        # Sds that ignore correlations understate that rate, which shows in how the means moved.
         seen = before.form.distance(self.mean(trial) - before.mean) / abs(x - near.x).max()
-        return trial._replace(leverage=trial.leverage.clip(seen))
+        return trial._replace(sds_per_unit=trial.sds_per_unit.clip(seen))
 
     def _trial(self, values: Array, solved: Solved, accuracy: float) -> Trial:
         shift = np.zeros(1)
@@ -118,7 +118,7 @@ class EvidenceByPasses(Evidence):
         value = solved.fit.log_evidence + found.log_prior
         error = 3 * solved.fit.log_evidence_se + self.value_error(accuracy)
         state = State(found, solved)
-        return Trial(values, value, error, accuracy, found.gradient, found.leverage, state)
+        return Trial(values, value, error, accuracy, found.gradient, found.sds_per_unit, state)
 
     def scored(self, values: Array, solved: Solved, shift: Array) -> Scoring:
         """For a fit whose mode, were the determinant counted, would be ``shift`` less."""

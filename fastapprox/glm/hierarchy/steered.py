@@ -109,7 +109,7 @@ class Steered(EvidenceByPasses):
         exact = self._evaluate(top.x, top, limits.accuracy)
         self._latest = top
         self._corrected = _Corrected(self._rough, top, exact)
-        distance = (abs(self._rough.precondition(top, exact.gradient)) * exact.leverage).max()
+        distance = (abs(self._rough.precondition(top, exact.gradient)) * exact.sds_per_unit).max()
         if distance <= _NEAR * self.settings.tol or (limits.low == limits.high).any():
             return exact
         top = self._latest = ascend(self._corrected, self._corrected.origin, limits)[0]
@@ -133,7 +133,7 @@ class Steered(EvidenceByPasses):
         first = len(self.held)
         bias = abs(self._corrected.bias) / self.settings.tol
         if (x[first:] == best.x[first:]).all():
-            small = bias[:first] <= _SMALL_HELD_BIAS * best.leverage[:first]
+            small = bias[:first] <= _SMALL_HELD_BIAS * best.sds_per_unit[:first]
         else:
             small = bias[first:] <= _SMALL_BIAS * (1 + best.state.scoring.information)
         if small.all() and np.isfinite(self._corrected.origin.value):
