@@ -25,6 +25,20 @@ def extremes(values: Array) -> tuple[float, float, bool]:
 
 
 @kernel
+def second_of_two(values: Array) -> int:
+    """Where the second value first occurs, if there are just two and neither is NaN; else 0."""
+    first = values[0]
+    place = 0
+    while values[place] == first and place < values.size - 1:
+        place += 1
+    second = values[place]
+    only_two = second != first
+    for i in range(values.size):  # with no branch, which random labels would defeat
+        only_two &= (values[i] == first) | (values[i] == second)
+    return place if only_two else 0
+
+
+@kernel
 def moments(y: Array, weights: Array, offset: Array, about: float) -> tuple[float, float]:
     """The weighted sums of y - offset - about, and of its square. An empty array is absent."""
     first = 0.0

@@ -21,10 +21,13 @@ from fastapprox._arguments import (
     refuse_where,
 )
 from fastapprox._types import Array, PerRow
+from fastapprox.kernels.responses import second_of_two
+from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.tabular.libraries import is_instance
 from fastapprox.tabular.table import Table, is_frame
 
 _MANY_CLASSES = 256
+_COMPILED = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))  # the numbers that kernels take
 _IDLE_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)|(?<=\d)\.0+$")
 
 
@@ -90,11 +93,12 @@ def _distinct(y: Array) -> Array:
     """The labels that occur, unsorted. Numbers with two values skip the sort."""
     if y.dtype.kind in "OT":
         return np.array(list(dict.fromkeys(y.tolist())), dtype=object)
-    if y.dtype.kind in "biuf" and len(y):
-        others = y != y[0]
-        second = others.argmax()
-        if second and np.count_nonzero(y == y[second]) == np.count_nonzero(others):
-            return y[: second + 1 : second]
+    if (
+        y.dtype in _COMPILED
+        and len(y)
+        and (second := second_of_two(frozen(np.ascontiguousarray(y))))
+    ):
+        return y[: second + 1 : second]
     return np.unique(y)
 
 

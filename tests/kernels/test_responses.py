@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastapprox as fa
 from fastapprox.design.extremes import extremes
+from fastapprox.tabular.labels import encode_labels
 
 
 @pytest.mark.parametrize("store", [np.array, lambda values: da.from_array(np.array(values), 2)])
@@ -17,6 +18,22 @@ from fastapprox.design.extremes import extremes
 def test_extremes_are_those_of_numpy_in_any_storage(store, values):
     expected = np.min(values), np.max(values), np.array_equal(np.rint(values), values)
     assert_array_equal(extremes(store(values)), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64, np.float16, ">i4"])
+@pytest.mark.parametrize("labels", [[5, 3], [3, 3, 3, 5], [5, 3, 3, 5, 4], [4, 4, 3, 5, 3]])
+def test_labels_are_found_wherever_they_first_occur(labels, dtype):
+    y = np.array(labels, dtype).repeat(2)[::2]
+    classes, codes = np.unique(labels, return_inverse=True)
+    found = encode_labels(y, None, binary=False)
+    assert_array_equal(found[0], codes)
+    assert_array_equal(found[1], classes)
+
+
+@pytest.mark.parametrize("y", [[np.nan, 1, 1], [1, np.nan, 1], [0, 1, np.nan], [np.inf, 1, 1]])
+def test_a_missing_label_is_not_one_of_two(y):
+    with pytest.raises(ValueError, match="A label is missing"):
+        encode_labels(np.array(y), None, binary=True)
 
 
 @pytest.mark.parametrize("n", [7, 40_000])
