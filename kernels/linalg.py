@@ -39,14 +39,6 @@ def cholesky(matrix: Array) -> Array:
     return factor
 
 
-def inverse(matrix: Array) -> Array:
-    """As `np.linalg.inv`, for the same reason."""
-    *_, solution, failed = lapack.dgesv(matrix, np.identity(len(matrix)))
-    if failed:
-        raise np.linalg.LinAlgError("the matrix is singular")
-    return np.ascontiguousarray(solution)
-
-
 @kernel
 def _invert_tiny(matrix: Array) -> bool:
     """Overwrite L Lᵀ with L⁻¹, a row at a time; False unless it is positive definite."""

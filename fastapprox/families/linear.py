@@ -66,7 +66,7 @@ class NormalNoise(Pointwise):
         rough = self.intercepts(rows, data, share, total).item()
         rounding, mean_square = _moments(rows, data, total, rough)
         mean = rough + rounding
-        sd = math.sqrt(max(mean_square - rounding**2, 0.0))
+        sd = math.sqrt(max(mean_square - rounding * rounding, 0.0))
         return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
 
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:

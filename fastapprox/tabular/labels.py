@@ -93,12 +93,10 @@ def _distinct(y: Array) -> Array:
     """The labels that occur, unsorted. Numbers with two values skip the sort."""
     if y.dtype.kind in "OT":
         return np.array(list(dict.fromkeys(y.tolist())), dtype=object)
-    if (
-        y.dtype in _COMPILED
-        and len(y)
-        and (second := second_of_two(frozen(np.ascontiguousarray(y))))
-    ):
-        return y[: second + 1 : second]
+    if y.dtype in _COMPILED and len(y):
+        second = second_of_two(frozen(np.ascontiguousarray(y)))
+        if second:
+            return y[: second + 1 : second]
     return np.unique(y)
 
 
