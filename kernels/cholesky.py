@@ -14,7 +14,8 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, load, pointer, store
 
 

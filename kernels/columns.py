@@ -7,7 +7,8 @@ import math
 
 from fastapprox._types import Array
 from fastapprox.kernels import statistics as raw
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 
 # The table's rows. SQUARES are about the mean, and VARIED is 1 for three or more values.
 MEAN, SQUARES, LOW, HIGH, VARIED, NONZERO = range(6)

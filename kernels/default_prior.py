@@ -7,7 +7,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.columns import SQUARES, VARIED
 from fastapprox.kernels.gram import RUN, accumulate
-from fastapprox.kernels.runtime.jit import frozen, helper, kernel
+from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.tiles import TALL, padded
 
 USUAL_WIDTH = 2.5

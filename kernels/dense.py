@@ -7,7 +7,8 @@ from typing import Any
 
 from fastapprox._types import Array
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, full, load, pointer, prefetch, store, total
 
 _CACHED = 2048  # entries of X that are read twice while they are in the first-level cache

@@ -24,7 +24,8 @@ from fastapprox.kernels.link import (
     rows_from,
     y_space,
 )
-from fastapprox.kernels.runtime.jit import frozen, helper, kernel
+from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, full, load, pointer, store
 from fastapprox.kernels.tiles import TALL, add_transposed, aligned_zeros, multiply, padded
 

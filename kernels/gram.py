@@ -11,7 +11,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
 from fastapprox.kernels.link import NOTHING
-from fastapprox.kernels.runtime.jit import frozen, helper, kernel
+from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import (
     LANES,
     full,

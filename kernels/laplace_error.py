@@ -11,7 +11,8 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.link import THIRD, WIDTH, call_derivatives, derivative_space, y_space
-from fastapprox.kernels.runtime.jit import helper, kernel, portable
+from fastapprox.kernels.runtime.jit import kernel, portable
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store, total
 
 _LEAST_SAMPLE = 120  # rows

@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 
 # What has become of a trajectory.
 SOUND, BLOCKED, DIVERGENT = 0, 1, 2

@@ -27,8 +27,8 @@ from fastapprox.kernels.link import (
     weighted_derivatives,
     weighted_terms,
 )
-from fastapprox.kernels.runtime.jit import helper, kernel
-from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper, routine
 from fastapprox.kernels.simd import LANES, full, load, pointer, total
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)

@@ -17,7 +17,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import callback, frozen, helper, kernel, sources_digest
+from fastapprox.kernels.runtime.jit import callback, frozen, kernel, sources_digest
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import (
     DOUBLES,
     I32,

@@ -2,7 +2,8 @@
 
 import math
 
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 
 _SERIES = 15.0  # from here on, four terms of Stirling's series err by under 1e-13
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)

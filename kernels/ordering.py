@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import pointer
 
 HALF = 32

@@ -16,7 +16,8 @@ from numba.extending import intrinsic
 
 from fastapprox._types import Array
 from fastapprox.kernels.cholesky import search
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total
 
 WORD = 32

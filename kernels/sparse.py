@@ -10,7 +10,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.dense import add_rows, dots, run_length
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, full, load, pointer, prefetch, store, total
 
 _CACHED = 2**17  # values

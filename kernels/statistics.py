@@ -7,7 +7,8 @@ infinity spoils its column's sums, which is how it is found.
 from typing import Any
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total, where
 
 # What is kept for each column. VARIED is 1 once it has shown three different values.

@@ -3,7 +3,8 @@
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 
 
 @kernel

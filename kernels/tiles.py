@@ -10,7 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import DOUBLES, F64, I64, LANES, REGISTERS, pointer, splat
 
 TALL = REGISTERS // 4  # rows of a tile

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapprox.kernels.elementary import exp, log
 from fastapprox.kernels.log_gamma import LOG_ROOT_2PI, stirling_error
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 
 
 def gamma(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapprox.kernels.elementary import exp
 from fastapprox.kernels.log_gamma import LOG_ROOT_2PI
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import full
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastapprox.kernels.elementary import exp, log1p
 from fastapprox.kernels.log_gamma import log_ways
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import where
 
 

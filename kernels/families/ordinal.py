@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapprox.kernels.elementary import exp, log, log1p
 from fastapprox.kernels.families.logistic import logistic, logistic_derivatives
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import full, where
 
 LEAST_GAP = 2.0  # in η; below it a parabola takes over, so that a Gaussian expectation exists

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox.kernels.elementary import exp, log, log1p, polynomial
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import where
 
 _BEND = 5.0  # t = (a - _BEND) / (a + _BEND) maps the half line to [-1, 1)

@@ -9,7 +9,8 @@ from typing import Any
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp, log
-from fastapprox.kernels.runtime.jit import helper, kernel
+from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
 from fastapprox.kernels.tiles import aligned_zeros
 

@@ -22,8 +22,8 @@ from fastapprox.kernels.quadrature.nodes import (
     weighted_sum,
 )
 from fastapprox.kernels.runtime.addresses import Addressed
-from fastapprox.kernels.runtime.jit import frozen, helper, kernel
-from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.routines import helper, routine
 from fastapprox.kernels.simd import LANES, full, load, pointer, store
 
 # The sd that each of the first orders serves.

@@ -9,8 +9,7 @@ from numba.core import types
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp
 from fastapprox.kernels.link import LOSS, LOSS_BY_OWN, OWN_STRIDE, RUN, call_derivatives, call_link
-from fastapprox.kernels.runtime.jit import helper
-from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.runtime.routines import helper, routine
 from fastapprox.kernels.simd import LANES, full, load, scratch_space, store, total, where
 
 # Of the Gauss-Hermite rules.

@@ -49,8 +49,8 @@ from fastapprox.kernels.quadrature.nodes import (
 )
 from fastapprox.kernels.quadrature.tilted_wide import tilt_wide
 from fastapprox.kernels.runtime.addresses import Addressed
-from fastapprox.kernels.runtime.jit import frozen, helper, kernel
-from fastapprox.kernels.runtime.routines import routine
+from fastapprox.kernels.runtime.jit import frozen, kernel
+from fastapprox.kernels.runtime.routines import helper, routine
 from fastapprox.kernels.simd import (
     LANES,
     full,

@@ -3,12 +3,13 @@
 import ast
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -111,18 +112,25 @@ def _refuse_to_interpret(*_: Any) -> NoReturn:
     )
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, whose searches of the whole heap are a tenth of compiling."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first call, release the GIL, and cache on disk."""
     if numba.config.DISABLE_JIT:
         return _refuse_to_interpret
     compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    compiled.compile = _without_collecting()(compiled.compile)
     return _cached(compiled, function, sources_digest(function.__module__))
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call, and inline it there."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return numba.njit(**options, **_OPTIONS)(function)
 
 
 def portable(function: F) -> F:

@@ -1,4 +1,4 @@
-"""Functions that only kernels call, and that are too long to inline at each call.
+"""Functions that kernels call: routines, and helpers, which are inlined at each call.
 
 Numba optimises each function together with all that it calls, and generates code for the whole. In
 a deep tree of calls the leaves are thus compiled once for every ancestor. A routine is only
@@ -17,6 +17,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 F = TypeVar("F", bound=Callable[..., Any])
+_INLINED = set[Callable[..., Any]]()
 
 
 class _Unoptimised(codegen.JITCodeLibrary):
@@ -38,7 +39,8 @@ def _translate(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     library = _Unoptimised(target.target_context.codegen(), function.__qualname__)
     contexts = target.typing_context, target.target_context
     result = compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
-    library.get_function(result.fndesc.llvm_func_name).add_function_attribute("noinline")
+    attribute = "alwaysinline" if function in _INLINED else "noinline"
+    library.get_function(result.fndesc.llvm_func_name).add_function_attribute(attribute)
     return result
 
 
@@ -83,3 +85,15 @@ def routine_or(python: Callable[..., Any]) -> Callable[[F], F]:
         return either
 
     return decorate
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """As `routine`, for a function that is inlined at each call, and that Python never runs."""
+
+    @functools.wraps(function)
+    def only_for_kernels(*arguments: Any) -> Any:
+        raise TypeError(f"Only kernels can call {function.__name__}.")
+
+    _INLINED.add(function)
+    _register(only_for_kernels, function)
+    return only_for_kernels

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastapprox.kernels import elementary
-from fastapprox.kernels.runtime.jit import helper
+from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import LANES, load, pointer, sqrt, store
 
 RNG = np.random.default_rng(0)
