@@ -5,6 +5,7 @@
     axes.py          that Gaussian's axes, and which of them are wide enough to need quadrature
     components.py    the fit at each point of the quadrature
     mixture.py       those fits, as one Gaussian
+    balanced.py      in place of quadrature, where the evidence is noisy: a model of its shape
     confidence.py    intervals for a θ that has no prior, and so is not averaged over
     hierarchical.py  those steps in turn
 

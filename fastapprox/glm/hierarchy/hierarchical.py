@@ -8,7 +8,7 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._errors import FitError
-from fastapprox._later import Later, changed
+from fastapprox._later import Later, changed, value_of
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.building.prior import as_used
@@ -31,7 +31,7 @@ _BEYOND_ROUNDING = (
     "No fit was found beside the hyperparameters' mode. The precision is singular to rounding if "
     "a group sd is over a million times the noise. Make such a factor a fixed effect."
 )
-_HELD_NOTE = "This fit holds the hyperparameters at their mode, so its sds are too small."
+_HELD_NOTE = "This fit holds uncertain hyperparameters at their mode, so its sds are too small."
 
 
 def limit_notes(
@@ -76,7 +76,8 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     if evidence.has_hyperprior and not len(peak.measured):
         information = top.state.scoring.information[table.has_prior]
         log_evidence += (LOG_2PI - np.log(information)).sum() / 2
-        if information.min() < WIDE**-2:
+        has_one_value = np.ptp(value_of(averaged), axis=0)[table.has_prior] == 0
+        if (information[has_one_value] < WIDE**-2).any():
             notes += (_HELD_NOTE,)
     if any(each.prior is None and not each.empirical for each in objective.hyperparameters):
         log_evidence = math.nan

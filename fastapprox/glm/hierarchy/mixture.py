@@ -12,6 +12,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import with_marginal
 from fastapprox.glm.hierarchy.axes import Axes
+from fastapprox.glm.hierarchy.balanced import balanced_draws, uncertain_sds
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
 from fastapprox.inference.model import Conditional, Fit
@@ -73,6 +74,7 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later
     evidence = components.evidence
     table = evidence.table
     peak = components.peak
+    scoring = components.top.state.scoring
     narrow = axes.narrow_count
     top = evidence.hyperparameters_in(peak.x)
     along = axes.values[:, : narrow if evidence.has_hyperprior else 0]
@@ -87,6 +89,14 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later
         centre, trial = components.at(central, peak.mean, components.top, components.tol)
         merged, between = _merged(mixture)
         spread = np.hstack([between, spread])
+    elif not evidence.smooth and len(uncertain := uncertain_sds(table, scoring)):
+        # With few levels the fixed effects' variances are nearly linear in the levels' prior
+        # variance. So the fit at the root mean square has about the mixture's covariance,
+        # though the mode's mean is the nearer.
+        draws = balanced_draws(table, scoring, top, uncertain)
+        central = central_values(table, draws, 2)
+        centre, trial = components.at(central, peak.mean, components.top, components.tol)
+        merged = centre._replace(log_density=peak.value, mean=peak.mean)
     else:
         draws = Later(_narrow_draws, top, along)
         centre, trial = components.at_top()

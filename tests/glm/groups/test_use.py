@@ -81,13 +81,25 @@ def test_learned_slopes_are_averaged_over_beside_groups():
         (fa.vi, {"draws": 64}),
     ],
 )
-def test_a_fit_that_draws_holds_the_sds_at_their_mode_and_says_so(method, options):
+def test_a_fit_that_draws_still_allows_for_uncertain_sds(method, options):
     model = fa.Poisson.from_formula("k ~ x + (1 | g)", DATA)
     post, exact = method(model, **options), fa.ep(model)
-    assert "holds the hyperparameters at their mode" in str(post)
+    assert_allclose(post.hyper.interval(), exact.hyper.interval(), 0.1)
     assert post.hyper.mode[0] == pytest.approx(exact.hyper.mode[0], rel=0.05)
     assert_allclose((post.mean - exact.mean) / exact.sd, 0, atol=0.1)
     assert post.log_evidence == pytest.approx(exact.log_evidence, abs=0.7)
+
+
+def test_the_implicit_form_allows_for_the_sd_of_four_levels():
+    """At the sd's mode, the intercept's sd would be a third too small."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=400), "g": np.arange(400) % 4})
+    data["y"] = data.x + np.array([-1, -0.3, 0.5, 1])[data.g] + rng.normal(size=400)
+    model = fa.Linear.from_formula("y ~ x + (1 | g)", data)
+    post = fa.laplace(model, covariance="implicit")
+    exact = fa.laplace(model)
+    assert_allclose(post.sd, exact.sd, 0.06)
+    assert_allclose(post.hyper.interval()[0], exact.hyper.interval()[0], 0.06)
 
 
 @pytest.mark.parametrize("method", [fa.laplace, fa.vi])
