@@ -50,7 +50,7 @@ def frame(seed):
 
 def live_rows():
     gc.collect()
-    return sum(isinstance(each, Rows) for each in gc.get_objects())
+    return sum(issubclass(type(each), Rows) for each in gc.get_objects())
 
 
 def test_no_unread_field_keeps_the_rows_alive():

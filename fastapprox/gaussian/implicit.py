@@ -288,17 +288,12 @@ class Implicit(Form):
         factor = self.estimates.factor
         parts = tiles(factor.shape[1], step=self.operator.width)
         products = np.hstack([self.times(np.ascontiguousarray(factor[:, at])) for at in parts])
-        products /= self.operator.diagonal[:, None]
+        products *= self.operator.preconditioner[:, None]
         return products
-
-    @cached_property
-    def _given_others(self) -> Array:
-        """D⁻¹."""
-        return 1 / self.operator.diagonal
 
     def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """An estimate of zᵀ Σ z for each row, with no solve."""
         draws = self.estimates.factor
         if predictors > 1 or not self.estimates.controlled:
             return variances.by_factor(rows, draws, predictors)
-        return variances.by_paired_draws(rows, draws, self._partners, self._given_others)
+        return variances.by_paired_draws(rows, draws, self._partners, self.operator.preconditioner)

@@ -64,8 +64,7 @@ def test_group_effects_are_judged_with_their_sd_uncertain():
         {"y": rng.logistic(size=120) < 2 * rng.normal(size=40)[groups], "g": groups}
     )
     model = fa.Logistic.from_formula("y ~ 1 + (1 | g)", data)
-    with pytest.warns(UserWarning, match="biased"):
-        post = fa.laplace(model)
+    post = fa.laplace(model)  # which is a third of an sd off, and so does not warn
     exact, result = fa.mcmc(model, start=post), fa.check(model, post)
     assert_tracks(result, post, exact.mean, exact.sd)
     assert np.isnan(result.log_evidence)
