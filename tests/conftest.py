@@ -1,9 +1,16 @@
 import pytest
 
 from fastapprox.glm import engine
+from fastapprox.glm.building import chain
 
 
 @pytest.fixture
 def by_passes(monkeypatch):
     """Keep small fits off the compiled route, so that they get the form that a large one would."""
     monkeypatch.setattr(engine, "fit_compiled", lambda *_: None)
+
+
+@pytest.fixture
+def as_many_rows(monkeypatch):
+    """Keep no rows merely because they are few, so that small chains update as large ones do."""
+    monkeypatch.setattr(chain, "_FEWER_VALUES", 0)

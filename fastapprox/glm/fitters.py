@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from fastapprox._later import Later, changed, unread
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
-from fastapprox.glm.building.contradiction import refuse_stale_weights
+from fastapprox.glm.building.drift import checked_drift
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.pooling import Pooling
@@ -131,16 +131,18 @@ class PlainUpdate(Fitter):
         super().__init__(objective, update.reported)
         self.first = update.first
         self.earlier = update.hyper
-        self._drifts = update.kept < 1
+        # After forgetting, one fit is not meant to suit all the rows.
+        self._drift = update.drift if update.kept == 1 else None
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """Under that Gaussian."""
         return self._checked(super().fit(method, settings, predictor))
 
     def _checked(self, fitted: Fitted) -> Fitted:
-        if not self._drifts:  # for then one dispersion is not meant to suit all the rows
-            refuse_stale_weights(fitted.objective, fitted.fit)
-        return fitted
+        if self._drift is None:
+            return fitted
+        drift = checked_drift(fitted.objective, fitted.fit, self._drift)
+        return fitted._replace(predictor=changed(fitted.predictor, drift=drift))
 
 
 class PooledUpdate(PlainUpdate):

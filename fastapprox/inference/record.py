@@ -1,6 +1,7 @@
 """All that is kept of a finished fit: what a result wraps, a summary reads and a file holds."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
@@ -68,6 +69,12 @@ class FitRecord:
         if isinstance(self.pending, PendingRows) and not self.pending.essential:
             state["pending"] = None
         return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy stays in the process, and so shares all the pending rows."""
+        state = self.__getstate__()
+        del state["pending"]
+        return type(self)(**deepcopy(state, memo), pending=self.pending)
 
     def without_rows(self) -> Self:
         """Less any pending rows. If an update may miss them, their number is kept."""

@@ -22,6 +22,7 @@ from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Satterthwaite, Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
+from fastapprox.glm.building.drift import Drift
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.pooling import RowMoments
 from fastapprox.glm.building.relearning import GivenSds
@@ -229,6 +230,7 @@ _REGRESSION = {
     "uninformed": Added(OneOf("uninformed"), ALL_INFORMED),
     "given_sds": Added(Maybe(OneOf("given_sds")), None),
     "moments": Added(Maybe(OneOf("row_moments")), None),
+    "drift": Added(Maybe(OneOf("drift")), None),
 }
 
 RECORDS = {
@@ -269,6 +271,7 @@ RECORDS = {
     "row_moments": Record(
         RowMoments, {"root": MATRIX, "weight": REAL}, sound=lambda moments: moments.weight > 0
     ),
+    "drift": Record(Drift, {"predictor": REAL, "log_noise": REAL}),
     "satterthwaite": Record(
         Satterthwaite,
         {"moments": Numbers((3,)), "loadings": MATRIX},

@@ -9,7 +9,10 @@ import fastapprox as fa
 from fastapprox.glm.building import constant_columns
 from fastapprox.sklearn import BayesianLogisticRegression
 
-pytestmark = pytest.mark.filterwarnings("ignore:X has constant", "error:.*were constant")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:X has constant", "error:.*were constant"),
+    pytest.mark.usefixtures("as_many_rows"),
+]
 FIRST = 400
 CUTS = FIRST // 2, FIRST
 

@@ -1,5 +1,6 @@
 """A chain of amounts or counts gives what one fit gives, in any order of the rows, or refuses."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -52,13 +53,14 @@ def test_sorted_batches_end_at_the_one_fit(build, formula):
 
 
 @pytest.mark.parametrize("few_values", [chain._FEW_VALUES, 0])
-@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+@pytest.mark.parametrize(("build", "formula"), MEASURED)
 def test_the_first_batch_need_not_show_the_order(build, formula, few_values, monkeypatch):
     monkeypatch.setattr(chain, "_FEW_VALUES", few_values)
     post = chained(build, formula, sorted_batches(formula, shuffle_each=True))
     assert_is_one_fit(post, build, formula)
 
 
+@pytest.mark.usefixtures("as_many_rows")
 def test_many_rows_go_once_a_batch_agrees_with_them(monkeypatch):
     monkeypatch.setattr(chain, "_FEW_VALUES", 0)
     assert chained(fa.Gamma, "amount ~ x", [DATA[:400]])._record.pending
@@ -87,12 +89,34 @@ def test_an_overturned_dispersion_is_refused_and_each_remedy_works(build, formul
     assert chained(build, formula, batches, lambda post: saved(post).forget(0.5)).converged
 
 
-@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+@pytest.mark.parametrize(("build", "formula"), MEASURED)
 def test_no_file_or_pickle_has_the_rows_of_an_ordinary_fit(build, formula, tmp_path):
     post = chained(build, formula, [DATA])
     post.save(tmp_path / "post.npz")
     for held in (tmp_path / "post.npz").read_bytes(), pickle.dumps(post):
         assert DATA.x.to_numpy()[:1].tobytes() not in held
+
+
+@pytest.mark.parametrize(("build", "formula"), MEASURED)
+def test_small_moves_add_up_to_a_refusal_through_files(build, formula, tmp_path):
+    def saved(post):
+        post.save(tmp_path / "post.npz")
+        return fa.load(tmp_path / "post.npz")
+
+    def in_batches(data):
+        return [data[start : start + 60].sort_index() for start in range(0, 600, 60)]
+
+    with pytest.raises(ValueError, match="They contradict its"):
+        chained(build, formula, in_batches(DATA.sort_values(formula.split()[0])), saved)
+    whole = chained(build, formula, [DATA])
+    post = chained(build, formula, in_batches(DATA), saved)
+    assert_close(post.marginal(whole.names), whole, 0.5, None)
+
+
+def test_a_deep_copy_updates_as_the_posterior_does():
+    formula = "visits ~ x"
+    post = chained(fa.Poisson, formula, sorted_batches(formula, shuffle_each=True), copy.deepcopy)
+    assert_is_one_fit(post, fa.Poisson, formula)
 
 
 def test_the_kept_rows_are_a_copy():

@@ -112,6 +112,7 @@ def test_a_linear_chain_keeps_its_first_rows_until_it_knows_the_noise():
     assert_close(post, fa.laplace(fa.Linear(X, y)), 0.01, None)
 
 
+@pytest.mark.usefixtures("as_many_rows")
 def test_separated_rows_are_kept_until_the_classes_overlap():
     X, y = simulate("Logistic", 600, 1)
     y[:40] = X[:40, 0] > 0
@@ -125,6 +126,7 @@ def test_separated_rows_are_kept_until_the_classes_overlap():
 @pytest.mark.parametrize(
     "family", ["Logistic", "Probit", "Poisson", "Softmax", "Ordinal", "Linear"]
 )
+@pytest.mark.usefixtures("as_many_rows")
 def test_an_ordinary_chain_keeps_no_rows(family):
     # The order within one batch is no reason, if it has every class.
     X, y = in_order("Softmax" if family in ("Ordinal", "Linear") else family, 300)
@@ -137,6 +139,7 @@ def test_an_ordinary_chain_keeps_no_rows(family):
         assert kept(post) == 0
 
 
+@pytest.mark.usefixtures("as_many_rows")
 def test_a_rare_level_without_events_is_no_reason_to_keep_rows():
     X, y = simulate("Logistic", 2000, 2)
     rare = (y == 0) & (np.arange(2000) < 40)
@@ -149,6 +152,18 @@ def test_sorted_batches_may_follow_an_ordinary_one():
     order = np.r_[:200, 200 + np.argsort(y[200:], kind="stable")]
     post = chained(fa.laplace, fa.Logistic, X[order], y[order], 200)
     assert_close(post, fa.laplace(fa.Logistic(X, y)), 0.1, None)
+
+
+@pytest.mark.filterwarnings("ignore:X has constant", "error:These rows contradict")
+@pytest.mark.parametrize("family", ["Logistic", "Probit", "Poisson", "Softmax", "Ordinal"])
+def test_a_chain_of_few_rows_is_one_fit_and_no_pickle_has_them(family):
+    X, y = simulate("Softmax" if family == "Ordinal" else family, 1200, 2)
+    X = X * [1e-3, 1]
+    X[:400, 0] = 0  # so that its slope moves by hundreds of sds, with no contradiction
+    build = getattr(fa, family)
+    post = chained(fa.laplace, build, X, y, 400)
+    assert_close(post, fa.laplace(build(X, y)), 0.002, None)
+    assert X[-1].tobytes() not in pickle.dumps(post)
 
 
 def visits(n=240):

@@ -163,6 +163,7 @@ def test_many_levels_are_exact_in_linear_memory(method, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("as_many_rows")
 def test_a_chain_of_updates_keeps_a_precision_and_no_rows(method):
     X, y = problem(360, 200, 2)
     post, dense = fa.Normal(0, 1), fa.Normal(0, 1)
@@ -182,6 +183,7 @@ def test_untouched_columns_add_nothing_to_the_factor():
     assert_allclose(post.sd[501:], 2)
 
 
+@pytest.mark.usefixtures("as_many_rows")
 def test_a_chain_that_grows_says_so_once_and_the_diagonal_one_stays_level(monkeypatch):
     monkeypatch.setattr(choice, "_SLOW_UPDATE", 3e7)
     X, y = one_hot(1_800, 3_000, 6)

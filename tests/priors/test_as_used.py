@@ -38,6 +38,7 @@ def test_it_is_independent_on_the_centred_products():
 
 
 @pytest.mark.parametrize("family", ["Logistic", "Softmax"])
+@pytest.mark.usefixtures("as_many_rows")
 def test_forgetting_returns_to_it_after_an_update_and_a_save(family, tmp_path):
     data = moved(table(family, 60))
     model = getattr(fa, family)

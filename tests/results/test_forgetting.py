@@ -80,6 +80,7 @@ def test_forgetting_is_a_weight_on_the_data_of_a_linear_model():
     assert np.isnan(whole.forget(0.5).log_evidence)
 
 
+@pytest.mark.usefixtures("as_many_rows")
 def test_a_diagonal_posterior_stays_diagonal():
     X, y = arrays(200, 3)
     post = fa.laplace(

@@ -229,6 +229,7 @@ def test_dropping_rows_equals_leaving_them_out(data, convert):
     assert_allclose(post.mean, fa.vi(fa.Logistic.from_formula("y ~ x + site", gaps.dropna())).mean)
 
 
+@pytest.mark.usefixtures("as_many_rows")
 def test_a_later_batch_may_lack_levels(data, convert):
     first = fa.vi(fa.Logistic.from_formula("y ~ scale(x) + site", data[:400]))
     later = data[400:].query("site == 'c'")

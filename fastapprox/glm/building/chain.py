@@ -6,6 +6,7 @@ are kept, and fitted again, while later ones are likely to move either.
 
 Rows are *essential* where they show that by themselves: a class is unseen, the outcomes are
 separated, or the responses come sorted. Otherwise they are a precaution, which no pickle holds.
+Once they have gone, `drift.py` refuses an update that has moved too far.
 """
 
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,7 @@ _NARROW = 0.05
 _ORDINARY = 25  # over the observations: twice the variance that a fit with a fair signal has
 _FAR_MOVE = 0.05  # the mean square of an update's change in the linear predictors
 _FEW_VALUES = 2**16  # whose fit costs about as much as an update that learns hyperparameters
+_FEWER_VALUES = 2**14  # whose fit costs about as much as any other update
 _KNOWN_NOISE = 50  # residual degrees of freedom, which give a noise sd to 10%
 _STEADY_NOISE = 0.05  # a change in the log of the noise's sd, which is 10% in the rows' weight
 _NO_CONFLICT = Conflict()
@@ -130,18 +132,18 @@ class Link(NamedTuple):
             return LostRows(rows.n) if essential or self._follows_essential else None
         if essential or self._awaits_hyperparameters(objective, fit, values):
             return self._kept(fit, essential)
-        if not is_vague(objective, fit, _NARROW if self.earlier else _separated(objective)):
-            return None
-        # Fewer observations than coefficients are always separated, but the prior then holds sway.
-        return self._kept(fit, objective.likelihood.total > objective.dim)
+        if is_vague(objective, fit, _NARROW if self._follows_essential else _separated(objective)):
+            # Fewer observations than coefficients are always separated, but the prior holds sway.
+            return self._kept(fit, objective.likelihood.total > objective.dim)
+        return self._kept(fit, False) if self._awaits_rows(objective, values) else None
 
     def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
         if self.earlier:
             if self._is_one_sided(objective, fit):
                 return True
-            if objective.levels and not self._follows_essential:
-                return False  # since rows in the order of their groups would pass for sorted
+            if not self._follows_essential:
+                return False  # since rows in the order of a column or a group would pass for sorted
             return not yields_moments(objective, fit) and self.batch.ends_unlike_start()
         likelihood = objective.likelihood
         if not isinstance(self.stated.slopes, Gaussian):
@@ -194,6 +196,16 @@ class Link(NamedTuple):
             if abs(_log_noise(dispersion, fit) - before) > _STEADY_NOISE:
                 return True
         return self.batch.ends_unlike_start()
+
+    def _awaits_rows(self, objective: Regression, values: int) -> bool:
+        """Whether later rows may move the point at which this fit's quadratic was taken."""
+        if objective.likelihood.family.quadratic or earlier_predictor(self.stated.slopes):
+            return False
+        if self.previous and self.previous.kept < 1:
+            return False  # forgetting already lets go of what was learned far from here
+        if values <= _FEWER_VALUES:
+            return True
+        return self.earlier is not None and self.batch.ends_unlike_start()
 
     def _kept(self, fit: Fit, essential: bool) -> PendingRows:
         prior, intercept_prior, group_prior = self.stated

@@ -9,6 +9,7 @@ from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.drift import Drift
 from fastapprox.glm.building.groups import NewLevel, with_new_levels
 from fastapprox.glm.building.pooling import RowMoments, is_dense, moments_behind
 from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
@@ -42,6 +43,8 @@ class Update(NamedTuple):
         Of the earlier rows, if they can be weighed again by a new noise sd.
     kept : float
         The weight that forgetting has left to the earlier rows.
+    drift : Drift or None
+        None unless the prior is a regression's posterior.
     """
 
     prior: GaussianPrior
@@ -52,6 +55,7 @@ class Update(NamedTuple):
     relearning: Relearning | None
     moments: RowMoments | None
     kept: float
+    drift: Drift | None
 
 
 def earlier_predictor(prior: object) -> RegressionPredictor | None:
@@ -68,6 +72,7 @@ def update_from(
     columns: ColumnStatistics,
 ) -> Update:
     """``q`` as the prior of the model that the other arguments describe."""
+    is_posterior = earlier_predictor(q) is not None
     earlier = earlier_predictor(q) or now
     grown = now.width > earlier.width
     if grown and not earlier.unseen:
@@ -86,7 +91,7 @@ def update_from(
         return earlier.constants.after(columns, gaussian, None, before, now.predictors)[1]
 
     first = first_of(q)
-    kept = cast(Any, q)._record.kept if earlier_predictor(q) else 1.0
+    kept = cast(Any, q)._record.kept if is_posterior else 1.0
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
         values = dict(zip(given.names, given.values[:, None], strict=True))
@@ -105,7 +110,8 @@ def update_from(
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
     prior = as_prior(q, earlier.unseen)
-    return Update(prior, reported, predictor, hyper, first, relearning, moments, kept)
+    drift = (earlier.drift or Drift()) if is_posterior else None
+    return Update(prior, reported, predictor, hyper, first, relearning, moments, kept, drift)
 
 
 def _earlier_moments(

@@ -30,6 +30,7 @@ from fastapprox.gaussian.projection import project, project_mean
 from fastapprox.gaussian.scores import Scored
 from fastapprox.gaussian.student import Tails
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
+from fastapprox.glm.building.drift import Drift
 from fastapprox.glm.building.first_prior import with_levels
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.pooling import RowMoments
@@ -85,6 +86,8 @@ class RegressionPredictor(Predictor):
         What an update needs to go on learning the group sds.
     moments : RowMoments or None
         Of all the rows so far, if a linear update pooled them.
+    drift : Drift or None
+        How far an update of counts or amounts is from where the earlier rows entered its Gaussian.
     """
 
     noun = "coefficient"
@@ -104,6 +107,7 @@ class RegressionPredictor(Predictor):
     uninformed: Uninformed = ALL_INFORMED
     given_sds: on_use[GivenSds | None] = on_use(None)
     moments: RowMoments | None = None
+    drift: Drift | None = None
 
     @property
     def model_name(self) -> str:  # type: ignore[override]
