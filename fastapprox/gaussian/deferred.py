@@ -11,7 +11,8 @@ from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator, estimate
 from fastapprox.gaussian.scores import Scored
-from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.runtime.threads import run, using_threads
 
 _DRAWS = 16
 _DRAW_ERROR = 0.05  # bound on a draw's squared error for each coefficient, in sds
@@ -113,7 +114,12 @@ class Deferred(Scored, Implicit):
         if self._factored:
             return self._factored.variances_along(direction)
         columns = np.kron(np.eye(self.dim // len(direction)), direction[:, None])
-        return np.einsum("ij,ij->j", columns, self.operator.solve(columns, rough=_RESIDUAL).x)
+
+        def variances(part: slice) -> Array:
+            own = np.ascontiguousarray(columns[:, part])
+            return np.einsum("ij,ij->j", own, self.operator.solve(own, rough=_RESIDUAL).x)
+
+        return np.concatenate(run(variances, tiles(columns.shape[1], step=_DRAWS // 2)))
 
     def score_pass(self, rows: Rows) -> Pass:
         """The field's."""
