@@ -148,11 +148,18 @@ class Layout(NamedTuple):
         runs = list(pairwise(edges.tolist()))
         shared = terms._replace(known_precision=terms.known_precision / len(runs))
 
+        # One large array gets large pages, where many small ones would each fault page by page.
+        slots = len(design.values)
+        store = np.empty(slots * n)
+
         def part(first: int, last: int) -> Part:
             rows = order[rows_before[first] : rows_before[last]]
+            values = store[slots * rows_before[first] : slots * rows_before[last]].reshape(
+                slots, -1
+            )
             vectors = design.y, design.weights, design.offset, design.frequencies
             own = Design(
-                design.values.take(rows, 1),
+                design.values.take(rows, 1, values, "clip"),  # "raise" would use a buffer
                 design.places.take(rows, 1),
                 design.levels[rows] - np.uint32(first),
                 last - first,

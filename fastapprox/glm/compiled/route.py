@@ -10,6 +10,7 @@ from fastapprox.glm.hierarchy.joint_mode import is_joint_mode_enough
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
+from fastapprox.kernels.runtime.threads import limit_blas
 
 # Times are in nanoseconds, for one factorisation and one pass over the rows.
 _PYTHON = 2.5e5  # what passes spend outside their kernels, in a step of Newton's method
@@ -17,6 +18,8 @@ _PYTHON_IN_A_TRIAL = 1.5e6  # and in a sweep, or a step of a fit that learns som
 _ROW_BY_PASSES = 100  # a row's own time there, if it has group effects
 # Where passes have a short cut, the time up to which the kernels are still the faster.
 _BEFORE_SHORT_CUT = 4e5
+
+_WAKES_BLAS = 64  # coefficients. Its threads take milliseconds to wake, and have little to do here.
 
 
 def _is_served(objective: Regression, settings: Settings) -> bool:
@@ -58,6 +61,8 @@ def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit 
         method = "laplace"
     if structure is None or not _is_faster(objective, structure, method, settings.tol):
         return None
+    if objective.dim > _WAKES_BLAS:
+        limit_blas()
     try:
         if not objective.hyperparameters:
             return fit_plain(objective, structure, method, settings)
