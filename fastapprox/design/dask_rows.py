@@ -249,7 +249,10 @@ class DaskRows(Rows):
             lambda _, first, __, *v: [count(first, *v)], vectors, False
         )
         sizes = layer.value(layer.sum(counts)).compute(optimize_graph=False)
-        layer, parts = self._each_block(
+        # The result may outlive these rows, so its own graph must hold any futures.
+        unoptimised = copy.copy(self)
+        unoptimised._X = self._original
+        layer, parts = unoptimised._each_block(
             lambda own, first, _, *v: [build(own, first, *v)], vectors, reads
         )
         return layer.array(parts, tuple(sizes), (width,))
