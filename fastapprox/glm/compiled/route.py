@@ -41,9 +41,8 @@ def _is_faster(objective: Regression, structure: Structure, method: str, tol: fl
     compiled = n * row + leading * core**2 / 8 + core**3 / 3
     if method == "laplace" and not objective.hyperparameters:
         return compiled < _PYTHON
-    if not objective.levels and is_worth_condensing(objective):
-        return compiled < _BEFORE_SHORT_CUT
-    if method == "laplace" and is_joint_mode_enough(objective, tol):
+    condenses = not objective.levels and is_worth_condensing(objective)
+    if condenses or (method == "laplace" and is_joint_mode_enough(objective, tol)):
         return compiled < _BEFORE_SHORT_CUT
     # Sweeps spend most of their time on quadrature, which passes share among threads.
     scales = sparse > 0 and method == "laplace"
