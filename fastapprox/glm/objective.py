@@ -28,6 +28,11 @@ from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.terms import PriorTerm
 
 
+def log_integral(loss: float, form: Form, prior: GaussianPrior) -> float:
+    """`Regression.log_integral` without the rows, for a loss with the likelihood's constant."""
+    return (len(prior.mean) * LOG_2PI - form.log_det) / 2 - loss - prior.constant
+
+
 def _natural(terms: tuple[PriorTerm, ...], dispersion: Dispersion | None, values: Array) -> Array:
     last = [dispersion.natural(values[..., -1:])] if dispersion else []
     return np.concatenate([Prior(terms).natural(values), *last], -1)
@@ -188,7 +193,7 @@ class Regression(Objective):
 
     def log_integral(self, loss: float, form: Form) -> float:
         """The log integral of a Gaussian bump of this form, whose least loss is ``loss``."""
-        return (self.dim * LOG_2PI - form.log_det) / 2 - loss - self.constant
+        return log_integral(loss + self.likelihood.constant, form, self.prior)
 
     def averaged(self, variances: PerRow) -> "Regression":
         """The expectation over linear predictors that have these variances."""

@@ -212,10 +212,7 @@ class CompiledEvidence(Evidence):
     def solved(self, trial: Trial) -> Solved:
         """A trial's fit, in the regression's own order of rows and coefficients."""
         if not (self._latest and self._latest[0] is trial):
-            self._latest = (
-                trial,
-                self._solved(trial.state.result),
-            )
+            self._latest = trial, self._solved(trial.state.result)
         return self._latest[1]
 
     def converged(self, trial: Trial) -> bool:

@@ -80,7 +80,8 @@ def _condensed(design: Design, total: float) -> Design:
     return Design(columns[:-1], design.places[:, : len(levels)], levels, *sizes, *vectors)
 
 
-def _terms(objective: Regression, structure: Structure) -> Terms:
+def terms_of(objective: Regression, structure: Structure) -> Terms:
+    """The prior, as a function of its hyperparameters."""
     core = structure.core
     in_leading = len(structure.order) - len(core)
     most = max([each.effects for each in structure.covariances], default=0)
@@ -130,7 +131,7 @@ class Layout(NamedTuple):
         design = design_of(objective, structure)
         if _is_worth_condensing(design, plan):
             design = _condensed(design, likelihood.total)
-        part = Part(design, likelihood.pointwise.handle, _terms(objective, structure), plan)
+        part = Part(design, likelihood.pointwise.handle, terms_of(objective, structure), plan)
         return cls([part], [slice(None)], [structure.order], structure)
 
     def divided(self) -> "Layout":

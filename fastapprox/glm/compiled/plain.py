@@ -8,10 +8,9 @@ from fastapprox._errors import FitError
 from fastapprox._later import Later
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
-from fastapprox.gaussian.form import LOG_2PI
-from fastapprox.glm.compiled.layout import Layout, design_of
+from fastapprox.glm.compiled.layout import design_of, terms_of
 from fastapprox.glm.compiled.structure import Structure
-from fastapprox.glm.objective import Regression
+from fastapprox.glm.objective import Regression, log_integral
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries, sweeps
@@ -19,7 +18,6 @@ from fastapprox.kernels.engine.design import Prior
 from fastapprox.kernels.engine.evidence import Part, Result
 from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites
 from fastapprox.kernels.engine.sweep_entry import by_sweeps
-from fastapprox.priors.prior import GaussianPrior
 
 _MOST_SWEEPS = 60
 _NO_LEVELS = np.empty((0, 0))
@@ -33,11 +31,6 @@ def swept(
     distances = np.full(min(most or _MOST_SWEEPS, _MOST_SWEEPS), np.nan)
     kind = sweeps.method_named(method)
     return by_sweeps(part, values, near, tol, kind, distances), distances
-
-
-def _log_evidence(loss: float, form: Dense, prior: GaussianPrior) -> float:
-    """As `Regression.log_integral`, from a loss that has the likelihood's constant."""
-    return (form.dim * LOG_2PI - form.log_det) / 2 - loss - prior.constant
 
 
 def fit_plain(objective: Regression, structure: Structure, method: str, settings: Settings) -> Fit:
@@ -59,7 +52,7 @@ def fit_plain(objective: Regression, structure: Structure, method: str, settings
     distances = distances[:steps]
 
     if not is_laplace:
-        (part,) = Layout.whole(objective, structure, plan).parts
+        part = Part(design, link, terms_of(objective, structure), plan)
         result, distances = swept(part, np.empty(0), sites, settings.tol, method, settings.max_iter)
         if not math.isfinite(result.sums.log_evidence):
             raise FitError("The kernels' sweeps did not settle.")
@@ -71,4 +64,4 @@ def fit_plain(objective: Regression, structure: Structure, method: str, settings
         settings.report(distance)
     form = Dense.from_precision(precision)
     loss += objective.likelihood.constant
-    return Fit(sites.w, form, Later(_log_evidence, loss, form, known), True)
+    return Fit(sites.w, form, Later(log_integral, loss, form, known), True)
