@@ -7,7 +7,6 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.engine.terms import EFFECTS, LEVELS
 from fastapprox.kernels.runtime.jit import kernel
-from fastapprox.kernels.runtime.routines import routine
 
 
 class Columns(NamedTuple):
@@ -34,9 +33,13 @@ class Columns(NamedTuple):
     intercept: bool
 
 
-@routine
-def _slots_and_indices(order: Array, factors: Array) -> tuple[Array, Array]:
-    """Each coefficient's slot; and its level in the leading factor, or its position in the core."""
+@kernel
+def slots_and_indices(order: Array, factors: Array) -> tuple[Array, Array]:
+    """Each coefficient's slot; and its level in the leading factor, or its position in the core.
+
+    ``order`` lists the coefficients as the kernels hold them, and ``factors`` has the rows of
+    `Terms.layout` that are group terms.
+    """
     slot_of = np.empty(len(order), np.int64)
     index_of = np.empty(len(order), np.int64)
     leading = factors[0, EFFECTS] * factors[0, LEVELS] if len(factors) else 0
@@ -56,15 +59,45 @@ def _slots_and_indices(order: Array, factors: Array) -> tuple[Array, Array]:
 
 
 @kernel
+def sorted_by_level(
+    columns: Columns, slot_of: Array, index_of: Array, factors: Array
+) -> tuple[Array, Array]:
+    """The rows, by a counting sort on the leading factor; and how many precede each level."""
+    n = len(columns.starts) - 1
+    levels = np.zeros(n, np.uint32)
+    for i in range(n):
+        for entry in range(columns.starts[i], columns.starts[i + 1]):
+            coefficient = int(columns.intercept) + columns.sparse_columns[entry]
+            if slot_of[coefficient] < factors[0, EFFECTS]:
+                levels[i] = index_of[coefficient]
+
+    before = np.zeros(factors[0, LEVELS] + 1, np.int64)
+    for level in levels:
+        before[level] += 1
+    for level in range(1, len(before)):
+        before[level] += before[level - 1]
+    rows = np.empty(n, np.int64)
+    for i in range(n - 1, -1, -1):
+        before[levels[i]] -= 1
+        rows[before[levels[i]]] = i
+    return rows, before
+
+
+@kernel
 def fill_slots(
-    columns: Columns, order: Array, factors: Array, values: Array, indices: Array
+    columns: Columns,
+    slot_of: Array,
+    index_of: Array,
+    factors: Array,
+    rows: Array,
+    first_level: int,
+    values: Array,
+    indices: Array,
 ) -> None:
     """Fill `Design.values`, and in ``indices`` its ``levels`` above its ``places``.
 
-    Both are given as zeros. ``order`` lists the coefficients as the kernels hold them, and
-    ``factors`` has the rows of `Terms.layout` that are group terms.
+    Both are given as zeros. They get these ``rows``, whose levels count from ``first_level``.
     """
-    slot_of, index_of = _slots_and_indices(order, factors)
     effects = factors[0, EFFECTS] if len(factors) else 0
     n = values.shape[1]
     # A row with no entry in a slot of another factor takes that slot's first place.
@@ -78,16 +111,18 @@ def fill_slots(
             place += factor[LEVELS]
 
     first = int(columns.intercept)
-    for i in range(n):
-        for entry in range(columns.starts[i], columns.starts[i + 1]):
+    for i, source in enumerate(rows):
+        for entry in range(columns.starts[source], columns.starts[source + 1]):
             coefficient = first + columns.sparse_columns[entry]
             slot = slot_of[coefficient]
             values[slot, i] = columns.entries[entry]
-            if index_of[coefficient] >= 0:
-                indices[max(1 + slot - effects, 0), i] = index_of[coefficient]
-    for k, column in enumerate(columns.dense_columns):
-        for i in range(n):
-            values[slot_of[first + column], i] = columns.dense[i, k]
+            if slot < effects:
+                indices[0, i] = index_of[coefficient] - first_level
+            elif index_of[coefficient] >= 0:
+                indices[1 + slot - effects, i] = index_of[coefficient]
+    for i, source in enumerate(rows):
+        for k, column in enumerate(columns.dense_columns):
+            values[slot_of[first + column], i] = columns.dense[source, k]
     for column, shift in enumerate(columns.shift):
         for i in range(n if shift else 0):
             values[slot_of[first + column], i] -= shift

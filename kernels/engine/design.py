@@ -103,12 +103,12 @@ def linear_predictors(design: Design, w: Array) -> Array:
 
 
 @routine
-def add_transposed(design: Design, factors: Array, out: Array) -> None:
-    """Add Zᵀ ``factors`` to ``out``."""
+def add_transposed(design: Design, factors: Array, out: Array, held: int) -> None:
+    """Add Zᵀ ``factors`` to ``out``, but for its last ``held`` entries."""
     values = design.values
     slots = len(values)
     q = design.effects
-    for slot in range(slots):
+    for slot in range(slots - held):
         if slot < q:
             add_scattered(out[slot * design.level_count :], design.levels, values[slot], factors)
         elif slot < q + len(design.places):

@@ -8,10 +8,11 @@ from fastapprox.kernels.engine.evidence import (
     Part,
     Result,
     Shared,
+    curvature_at,
     fit_by_laplace,
     judged,
 )
-from fastapprox.kernels.engine.laplace import Plan, Sites, coefficient_mode, evaluated
+from fastapprox.kernels.engine.laplace import Parabola, Plan, Sites, coefficient_mode, evaluated
 from fastapprox.kernels.engine.terms import Sums, prior_at
 from fastapprox.kernels.hyper import mode, peak
 from fastapprox.kernels.hyper.ascent import Trial
@@ -27,9 +28,11 @@ def mode_alone(
     """`coefficient_mode`, with the curvatures, minus the log posterior and the precision there."""
     rows = boxed(design)
     known = boxed(prior)
-    found, steps = coefficient_mode(rows, known, link, boxed(plan), w, tol, lengths)
-    loss, sites = evaluated(rows, known, link, found.w)
-    return sites, steps, loss, factor.precision(rows, known, sites.tau, design.core).core
+    w, _, steps = coefficient_mode(rows, known, link, boxed(plan), w, tol, lengths)
+    loss, sites = evaluated(rows, known, link, w)
+    blocks = factor.gram(rows, sites.tau, design.core)
+    factor.add_prior(blocks, known)
+    return sites, steps, loss, blocks.core
 
 
 @kernel
@@ -51,9 +54,15 @@ def laplace_peak(
 
 
 @kernel
-def by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
+def by_laplace(part: Part, x: Array, near: Parabola, tol: float) -> Result:
     """See `fit_by_laplace`."""
     return fit_by_laplace(boxed(part), x, boxed(near), tol)
+
+
+@kernel
+def curvature(part: Part, x: Array, result: Result, directions: Array) -> tuple[Array, Array]:
+    """See `curvature_at`."""
+    return curvature_at(boxed(part), x, boxed(result), directions)
 
 
 @kernel
@@ -65,9 +74,17 @@ def judge(
 
 
 @kernel
-def precision(design: Design, prior: Prior, tau: Array) -> factor.Blocks:
+def gram(design: Design, tau: Array) -> factor.Blocks:
     """That of all coefficients."""
-    return factor.precision(boxed(design), boxed(prior), tau, design.core)
+    return factor.gram(boxed(design), tau, design.core)
+
+
+@kernel
+def precision(gram: factor.Blocks, prior: Prior) -> factor.Blocks:
+    """Their sum."""
+    blocks = factor.copied(gram, len(gram.core))
+    factor.add_prior(blocks, boxed(prior))
+    return blocks
 
 
 @kernel

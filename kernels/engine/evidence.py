@@ -6,9 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.kernels.engine.curvature import held_curvature
 from fastapprox.kernels.engine.design import Design, Prior
 from fastapprox.kernels.engine.factor import Factor
-from fastapprox.kernels.engine.laplace import MOST_STEPS, Plan, Sites, coefficient_mode, laplace
+from fastapprox.kernels.engine.laplace import (
+    MOST_STEPS,
+    Parabola,
+    Plan,
+    coefficient_mode,
+    laplace,
+    point_alone,
+)
 from fastapprox.kernels.engine.terms import Sums, Terms, prior_at, sums_of
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.mode import Mode, Search, fit_tolerance, value_error
@@ -48,7 +56,7 @@ class Result(NamedTuple):
     """A part's fit, as in `Fitted`, and the prior that it had."""
 
     sums: Sums
-    sites: Sites
+    sites: Any
     shift: Array
     prior: Prior
     factor: Factor
@@ -99,7 +107,7 @@ def link_at(link: Array, dispersed: bool, values: Array) -> Array:
 
 
 @routine
-def fit_by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
+def fit_by_laplace(part: Part, x: Array, near: Parabola, tol: float) -> Result:
     """For ``x``, which has the values of the held coefficients and then the hyperparameters."""
     held = part.plan.held
     values = x[held:]
@@ -108,6 +116,13 @@ def fit_by_laplace(part: Part, x: Array, near: Sites, tol: float) -> Result:
     fitted = boxed(laplace(part.design, boxed(prior), link, part.plan, near, x[:held], tol))
     sums = sums_of(part.design, part.terms, values, fitted, log_constant)
     return Result(sums, unboxed(fitted.sites), fitted.shift, prior, unboxed(fitted.factor))
+
+
+@routine
+def curvature_at(part: Part, x: Array, result: Result, directions: Array) -> tuple[Array, Array]:
+    """`held_curvature`, for the ``result`` of `fit_by_laplace` at ``x``."""
+    link = link_at(part.link, part.plan.dispersed, x)
+    return held_curvature(part.design, result.prior, link, result.sites, result.shift, directions)
 
 
 @routine
@@ -174,7 +189,7 @@ class LaplaceEvidence(NamedTuple):
     smooth: bool
 
     @routine
-    def trial_at(self, x: Array, near: Sites, tol: float, accuracy: float) -> Trial:
+    def trial_at(self, x: Array, near: Parabola, tol: float, accuracy: float) -> Trial:
         """From a fit that starts at the sites ``near``."""
         result = fit_by_laplace(self.part, x, near, tol)
         value, gradient, sds_per_unit, scoring, covariance = judged(
@@ -190,20 +205,18 @@ class LaplaceEvidence(NamedTuple):
         part = self.part
         values = self.search.table.start
         if not part.plan.held:  # the fit itself then finds that mode
-            unknown = np.empty(0)
-            near = Sites(self.start, unknown, unknown, unknown)
-            return self.trial_at(values, boxed(near), START_TOL, math.inf)
+            return self.trial_at(values, boxed(point_alone(self.start)), START_TOL, math.inf)
         prior = boxed(prior_at(part.design, part.terms, values)[0])
         link = link_at(part.link, part.plan.dispersed, values)
         plan = boxed(Plan(0, False, False, part.plan.quadratic, False))
         lengths = np.empty(MOST_STEPS)
-        mode, steps = coefficient_mode(
+        w, _, steps = coefficient_mode(
             part.design, prior, link, plan, self.start, START_TOL, lengths
         )
         if not steps:
-            mode.w.fill(math.nan)
-        x = joined(mode.w[len(mode.w) - part.plan.held :], values)
-        return self.trial_at(x, boxed(mode), START_TOL, math.inf)
+            w.fill(math.nan)
+        x = joined(w[len(w) - part.plan.held :], values)
+        return self.trial_at(x, boxed(point_alone(w)), START_TOL, math.inf)
 
     @routine
     def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
@@ -243,8 +256,14 @@ class LaplaceEvidence(NamedTuple):
 
     @routine
     def rates(self, mode: Mode, directions: Array) -> Rates:
-        """By differences."""
-        return differences(self, mode, directions)
+        """Only the hyperparameters' directions take a trial."""
+        best = mode.trial
+        excess = np.empty((0, 0))
+        mean_rates = np.empty((0, 0))
+        if self.part.plan.held:
+            held = self.held_directions(best)
+            excess, mean_rates = curvature_at(self.part, best.x, best.state.result, held)
+        return differences(self, mode, directions, excess, mean_rates)
 
     @routine
     def is_noisy(self, trial: Trial) -> bool:

@@ -110,8 +110,8 @@ def _add_crossed(design: Design, slot: int, weighted: Array, panel: Array, core:
 
 
 @routine
-def precision(design: Design, prior: Prior, tau: Array, size: int) -> Blocks:
-    """P over the leading factor and the core's first ``size`` coefficients."""
+def gram(design: Design, tau: Array, size: int) -> Blocks:
+    """Zᵀ diag(τ) Z over the leading factor and the core's first ``size`` coefficients."""
     values = design.values
     q = design.effects
     first_dense = q + len(design.places)
@@ -132,12 +132,56 @@ def precision(design: Design, prior: Prior, tau: Array, size: int) -> Blocks:
                 add_scattered(own, design.places[b - q], weighted, values[b])
             dots(weighted, values[first_dense : a + 1], own[first_dense + to_core :])
     for a in range(q):
-        for b in range(a + 1):
-            for j in range(design.level_count):
-                panel[a, b, j] = panel[b, a, j] = panel[a, b, j] + prior.level[a, b]
-    for c in range(size):
-        add_multiple(core[c], 1.0, prior.core[c, : c + 1])
+        for b in range(a):
+            add_multiple(panel[b, a], 1.0, panel[a, b])
     return Blocks(panel, core)
+
+
+@routine
+def copied(blocks: Blocks, size: int) -> Blocks:
+    """A copy over the leading factor and the core's first ``size`` coefficients."""
+    _, q, levels = blocks.panel.shape
+    panel = np.zeros((q + size, q, levels))
+    core = np.zeros((size, size))
+    for row in range(q + size):
+        for b in range(q):
+            add_multiple(panel[row, b], 1.0, blocks.panel[row, b])
+    for c in range(size):
+        add_multiple(core[c], 1.0, blocks.core[c, : c + 1])
+    return Blocks(panel, core)
+
+
+@routine
+def add_prior(blocks: Blocks, prior: Prior) -> None:
+    """Turn a `gram` into P."""
+    panel, core = blocks
+    _, q, levels = panel.shape
+    for a in range(q):
+        for b in range(q):
+            for j in range(levels):
+                panel[a, b, j] += prior.level[a, b]
+    for c in range(len(core)):
+        add_multiple(core[c], 1.0, prior.core[c, : c + 1])
+
+
+@routine
+def times(blocks: Blocks, vector: Array) -> Array:
+    """A `gram` over all coefficients, times a vector."""
+    panel, core = blocks
+    _, q, levels = panel.shape
+    first = q * levels
+    out = np.zeros(len(vector))
+    for a in range(q):
+        own = vector[a * levels : (a + 1) * levels]
+        for b in range(q):
+            add_product(out[b * levels :], 1.0, own, panel[b, a])
+        for c in range(len(core)):
+            out[first + c] += dot(own, panel[q + c, a])
+            add_multiple(out[a * levels :], vector[first + c], panel[q + c, a])
+    for c in range(len(core)):
+        out[first + c] += dot(core[c, : c + 1], vector[first:])
+        add_multiple(out[first:], vector[first + c], core[c, :c])
+    return out
 
 
 @routine
@@ -162,10 +206,12 @@ def _invert_levels(panel: Array) -> float:
 
 
 @routine
-def eliminate(design: Design, prior: Prior, tau: Array, size: int) -> Elimination:
-    """For the leading factor and the core's first ``size`` coefficients."""
-    panel, schur = precision(design, prior, tau, size)
-    q = design.effects
+def eliminate(blocks: Blocks, prior: Prior) -> Elimination:
+    """For P = ``prior`` + ``blocks``, which are a `gram` and are overwritten."""
+    add_prior(blocks, prior)
+    panel, schur = blocks
+    q = panel.shape[1]
+    size = len(schur)
     log_det = _invert_levels(panel)
     diagonal = np.empty(size)
     for c in range(size):
@@ -190,6 +236,12 @@ def factor_of(elimination: Elimination, free: int) -> Factor:
         if pivots[c] < max(least, _LEAST_OF_CORE * elimination.diagonal[c]):
             log_det = math.nan
     return Factor(elimination.panel, core, log_det)
+
+
+@routine
+def factor_at(design: Design, prior: Prior, tau: Array, free: int) -> Factor:
+    """For these curvatures of the rows, and with no panel for the held coefficients."""
+    return factor_of(eliminate(gram(design, tau, free), prior), free)
 
 
 @routine

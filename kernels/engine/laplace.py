@@ -1,7 +1,7 @@
 """Laplace's method: the mode by Newton's steps, and the gradient of the evidence there."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,16 @@ from fastapprox.kernels.engine.design import (
 from fastapprox.kernels.engine.factor import (
     Blocks,
     Factor,
+    copied,
     covariance,
     eliminate,
+    factor_at,
     factor_of,
+    gram,
     held_precision,
     row_variances,
     solve,
+    times,
 )
 from fastapprox.kernels.link import (
     RUN,
@@ -31,16 +35,17 @@ from fastapprox.kernels.link import (
     weighted_derivatives,
     weighted_terms,
 )
+from fastapprox.kernels.runtime.boxes import unboxed
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.simd import pointer
-from fastapprox.kernels.vectors import add_product, dot, largest, plus, total
+from fastapprox.kernels.vectors import add_multiple, add_product, dot, largest, plus, total
 
 MOST_STEPS = 50
 _MOST_HALVINGS = 30
 _SOLVE_ERROR = 1e-6  # of a step, relative to its length, at the worst conditioning that is let pass
 
 # The rows of `row_terms`.
-_SLOPE, _CURVATURE, _THIRD, _LOSS_BY_OWN, _SLOPE_BY_OWN, _CURVATURE_BY_OWN = range(6)
+_SLOPE, CURVATURE, THIRD, _LOSS_BY_OWN, _SLOPE_BY_OWN, _CURVATURE_BY_OWN = range(6)
 
 
 class Sites(NamedTuple):
@@ -62,13 +67,31 @@ class Sites(NamedTuple):
     tau: Array
 
 
+class Parabola(NamedTuple):
+    """The sum of the rows' parabolas at a mode, which unlike `Sites` takes no memory for each row.
+
+    Attributes
+    ----------
+    w : ndarray
+        The coefficients.
+    gradient : ndarray
+        Its gradient there in the free ones; empty if nothing is known but the point.
+    gram : Blocks
+        Its Hessian.
+    """
+
+    w: Array
+    gradient: Array
+    gram: Blocks
+
+
 class Fitted(NamedTuple):
     """A method's Gaussian for given hyperparameters, and what its evidence's gradient needs.
 
     Attributes
     ----------
-    sites : Sites
-        At the mean.
+    sites : Sites or Parabola
+        At the mean. Laplace's method keeps only their sum.
     log_evidence : float
         Without the constants of the prior and the likelihood. It is NaN if the method failed.
     factor : Factor
@@ -82,7 +105,7 @@ class Fitted(NamedTuple):
         The evidence's gradient in it, Fisher's information, and the rows' summed leverage.
     """
 
-    sites: Sites
+    sites: Any
     log_evidence: float
     factor: Factor
     covariances: Blocks
@@ -128,7 +151,7 @@ def row_terms(design: Design, link: Array, eta: Array, count: int) -> tuple[floa
         rows = min(RUN, n - start)
         copy(pointer(eta, start), space, rows)
         data = link, start, rows, design.y, design.weights, design.offset, space
-        if count <= _THIRD:
+        if count <= THIRD:
             loss += weighted_terms(*data)[0]
         else:
             loss += weighted_derivatives(*data)[0]
@@ -138,16 +161,14 @@ def row_terms(design: Design, link: Array, eta: Array, count: int) -> tuple[floa
 
 
 @routine
-def newton_step(design: Design, prior: Prior, sites: Sites, factor: Factor) -> tuple[Sites, float]:
-    """The same parabolas at the minimum that they and the prior give, and how many sds away."""
+def newton_step(
+    design: Design, prior: Prior, sites: Sites, factor: Factor
+) -> tuple[Array, Array, float]:
+    """Minus the step to the minimum of the parabolas and the prior; Z times that; and its sds."""
     gradient = penalty(design, prior, sites.w)[1]
-    add_transposed(design, sites.slope, gradient)
+    add_transposed(design, sites.slope, gradient, design.core - len(factor.core))
     step = solve(factor, gradient)
-    moves = linear_predictors(design, step)
-    slope = sites.slope.copy()
-    add_product(slope, -1.0, sites.tau, moves)
-    moved = Sites(plus(sites.w, -1.0, step), plus(sites.eta, -1.0, moves), slope, sites.tau)
-    return moved, math.sqrt(abs(dot(step, gradient)))
+    return step, linear_predictors(design, step), math.sqrt(abs(dot(step, gradient)))
 
 
 @routine
@@ -155,14 +176,14 @@ def evaluated(design: Design, prior: Prior, link: Array, w: Array) -> tuple[floa
     """Minus the log posterior at ``w``, and the parabolas that touch the rows' losses there."""
     eta = linear_predictors(design, w)
     loss, terms = row_terms(design, link, eta, 2)
-    return loss + penalty(design, prior, w)[0], Sites(w, eta, terms[_SLOPE], terms[_CURVATURE])
+    return loss + penalty(design, prior, w)[0], Sites(w, eta, terms[_SLOPE], terms[CURVATURE])
 
 
 @routine
 def coefficient_mode(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
-) -> tuple[Sites, int]:
-    """The mode over the free coefficients from ``w``, and how many steps it took, or 0 if it fails.
+) -> tuple[Array, Array, int]:
+    """The mode over the free coefficients from ``w``, Z times it, and the steps; 0 if it fails.
 
     The result is within ``tol`` in sds and in every linear predictor. Steps get their lengths in
     ``lengths``, and are as many at most. Under separation the linear predictors never settle.
@@ -170,40 +191,48 @@ def coefficient_mode(
     free = design.core - plan.held
     loss, sites = evaluated(design, prior, link, w)
     for count in range(len(lengths)):
-        factor = factor_of(eliminate(design, prior, sites.tau, free), free)
-        target, length = newton_step(design, prior, sites, factor)
+        factor = factor_at(design, prior, sites.tau, free)
+        step, moves, length = newton_step(design, prior, sites, factor)
         if not math.isfinite(loss + length + factor.log_det):
             break
         lengths[count] = length
         # A step's error is its length times the relative change in the curvature over it, and a
         # row's curvature changes by no larger a share than its linear predictor does.
-        drift = 0.0 if plan.quadratic else largest(plus(target.eta, -1.0, sites.eta))
+        drift = 0.0 if plan.quadratic else largest(moves)
         if max(length, drift) * max(drift, _SOLVE_ERROR) <= tol:
-            return target, count + 1
+            return plus(sites.w, -1.0, step), plus(sites.eta, -1.0, moves), count + 1
 
-        step = plus(target.w, -1.0, sites.w)
         w = sites.w
         highest = loss + 1e-12 * abs(loss) + 1e-9  # which allows for rounding
         for halvings in range(_MOST_HALVINGS):
-            loss, sites = evaluated(design, prior, link, plus(w, 0.5**halvings, step))
+            loss, sites = evaluated(design, prior, link, plus(w, -(0.5**halvings), step))
             if loss <= highest:
                 break
-    return sites, 0
+    return sites.w, sites.eta, 0
 
 
 @routine
-def _followed(design: Design, prior: Prior, sites: Sites, held: Array) -> Array:
-    """A start near the mode for new ``held`` values and a new prior, from the old parabolas."""
+def point_alone(w: Array) -> Parabola:
+    """A start that knows nothing of the rows. Its held coefficients have their values already."""
+    return Parabola(w, np.empty(0), Blocks(np.empty((0, 0, 0)), np.empty((0, 0))))
+
+
+@routine
+def _followed(design: Design, prior: Prior, near: Parabola, held: Array) -> Array:
+    """A start near the mode for new ``held`` values and a new prior, from the old parabola."""
+    if not (len(held) and len(near.gradient)):
+        return near.w
     free = design.core - len(held)
-    move = np.zeros(len(sites.w))
+    move = np.zeros(len(near.w))
     for k in range(len(held)):
-        move[k - len(held)] = held[k] - sites.w[k - len(held)]
-    moves = linear_predictors(design, move)
-    slope = sites.slope.copy()
-    add_product(slope, 1.0, sites.tau, moves)
-    moved = Sites(plus(sites.w, 1.0, move), plus(sites.eta, 1.0, moves), slope, sites.tau)
-    factor = factor_of(eliminate(design, prior, sites.tau, free), free)
-    return newton_step(design, prior, moved, factor)[0].w
+        move[k - len(held)] = held[k] - near.w[k - len(held)]
+    w = plus(near.w, 1.0, move)
+    hessian = unboxed(near.gram)
+    gradient = penalty(design, prior, w)[1]
+    add_multiple(gradient, 1.0, near.gradient)
+    add_multiple(gradient, 1.0, times(hessian, move))
+    factor = factor_of(eliminate(copied(hessian, free), prior), free)
+    return plus(w, -1.0, solve(factor, gradient))
 
 
 @routine
@@ -216,7 +245,7 @@ def rows_information(design: Design, terms: Array, variances: Array) -> tuple[fl
     information = informed = 0.0
     for i in range(len(variances)):
         copies = design.frequencies[i] if design.frequencies.size else 1.0
-        leverage = terms[_CURVATURE, i] * variances[i]
+        leverage = terms[CURVATURE, i] * variances[i]
         change = terms[_SLOPE_BY_OWN, i] / terms[_SLOPE, i] if terms[_SLOPE, i] != 0 else 2.0
         information += change * change / 2 * max(copies - leverage, 1e-4 * copies)
         informed += leverage
@@ -225,7 +254,7 @@ def rows_information(design: Design, terms: Array, variances: Array) -> tuple[fl
 
 @routine
 def laplace(
-    design: Design, prior: Prior, link: Array, plan: Plan, near: Sites, held: Array, tol: float
+    design: Design, prior: Prior, link: Array, plan: Plan, near: Parabola, held: Array, tol: float
 ) -> Fitted:
     """The log evidence -(loss + ½ log det P) at the mode of the free coefficients.
 
@@ -233,11 +262,14 @@ def laplace(
     g = ½ Zᵀ (third derivative × row variance). A parameter that changes the loss's gradient by c
     moves the mode by -P⁻¹ c, and so the determinant by -cᵀ P⁻¹ g. P⁻¹ g is the ``shift``.
     """
-    start = _followed(design, prior, near, held) if plan.held else near.w
-    mode, steps = coefficient_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
-    loss, terms = row_terms(design, link, mode.eta, 6 if plan.dispersed else 3)
-    prior_loss, gradient = penalty(design, prior, mode.w)
-    elimination = eliminate(design, prior, terms[_CURVATURE], design.core)
+    start = _followed(design, prior, near, held)
+    w, eta, steps = coefficient_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
+    loss, terms = row_terms(design, link, eta, 6 if plan.dispersed else 3)
+    prior_loss, gradient = penalty(design, prior, w)
+    # At the mode, the rows' gradient cancels the prior's.
+    rows_gradient = plus(np.zeros(len(w)), -1.0, gradient)
+    rows_hessian = gram(design, terms[CURVATURE], design.core)
+    elimination = eliminate(copied(rows_hessian, design.core), prior)
     factor = factor_of(elimination, design.core - plan.held)
     covariances = covariance(factor)
     variances = row_variances(design, covariances)
@@ -245,16 +277,14 @@ def laplace(
 
     # With the loss's own gradient in g, the shift also makes up for a mode that is not exact.
     slopes = terms[_SLOPE].copy()
-    add_product(slopes, half, terms[_THIRD], variances)
-    add_transposed(design, slopes, gradient)
+    add_product(slopes, half, terms[THIRD], variances)
+    add_transposed(design, slopes, gradient, 0)
     shift = solve(factor, gradient)
-    row_shifts = linear_predictors(design, shift)
     held_gradient = np.empty(plan.held)
     if plan.held:
-        slopes.fill(0.0)
-        add_product(slopes, 1.0, terms[_CURVATURE], row_shifts)
+        through_mode = times(rows_hessian, shift)
         for k in range(-plan.held, 0):
-            held_gradient[k] = dot(design.values[k], slopes) - gradient[k]
+            held_gradient[k] = through_mode[k] - gradient[k]
 
     # If restricted, the held coefficients keep the gradient above, which is glmer's, and only the
     # hyperparameters get REML's. The two are then no one function's gradient.
@@ -266,14 +296,14 @@ def laplace(
     if plan.dispersed:
         if plan.restricted:
             variances = row_variances(design, covariances)
-        slope = dot(terms[_SLOPE_BY_OWN], row_shifts)
+        slope = dot(terms[_SLOPE_BY_OWN], linear_predictors(design, shift))
         slope -= half * dot(terms[_CURVATURE_BY_OWN], variances)
         slope -= total(terms[_LOSS_BY_OWN])
         information, informed = rows_information(design, terms, variances)
         dispersion = slope, information, informed
 
     return Fitted(
-        Sites(mode.w, mode.eta, terms[_SLOPE], terms[_CURVATURE]),
+        Parabola(w, rows_gradient, rows_hessian),
         -(loss + prior_loss + half * factor.log_det) if steps else math.nan,
         factor,
         covariances,

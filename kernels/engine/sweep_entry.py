@@ -6,7 +6,7 @@ from fastapprox.kernels.engine.evidence import (
     Result,
     link_at,
 )
-from fastapprox.kernels.engine.laplace import Sites
+from fastapprox.kernels.engine.laplace import Sites, evaluated
 from fastapprox.kernels.engine.sweeps import Method, settle
 from fastapprox.kernels.engine.terms import prior_at, sums_of
 from fastapprox.kernels.runtime.boxes import boxed
@@ -17,10 +17,16 @@ from fastapprox.kernels.runtime.jit import kernel
 def by_sweeps(
     given: Part, values: Array, near: Sites, tol: float, method: Method, distances: Array
 ) -> Result:
-    """By VI or EP. Sweeps get their distances in ``distances``, and are as many at most."""
+    """By VI or EP. Sweeps get their distances in ``distances``, and are as many at most.
+
+    If ``near`` has only a point, then the first sites touch the rows' losses there.
+    """
     part = boxed(given)
     prior, log_constant = prior_at(part.design, part.terms, values)
     link = link_at(part.link, part.plan.dispersed, values)
-    fitted = settle(part.design, boxed(prior), link, part.plan, method, near, tol, distances)
+    known = boxed(prior)
+    if not len(near.tau):
+        near = evaluated(part.design, known, link, near.w)[1]
+    fitted = settle(part.design, known, link, part.plan, method, near, tol, distances)
     sums = sums_of(part.design, part.terms, values, boxed(fitted), log_constant)
     return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)

@@ -19,8 +19,7 @@ from fastapprox.kernels.engine.factor import (
     Blocks,
     Factor,
     covariance,
-    eliminate,
-    factor_of,
+    factor_at,
     row_variances,
     solve,
 )
@@ -38,6 +37,7 @@ from fastapprox.kernels.simd import LANES, full, load, pointer, sqrt, store, whe
 from fastapprox.kernels.simd import total as sum_of_lanes
 from fastapprox.kernels.vectors import (
     add_multiple,
+    add_product,
     dot,
     inverse,
     largest,
@@ -182,8 +182,11 @@ def _sweep(
     design: Design, prior: Prior, link: Array, plan: Plan, method: Method, given: Sites, tol: float
 ) -> Any:
     """A boxed `_Sweep`."""
-    factor = factor_of(eliminate(design, prior, given.tau, design.core), design.core)
-    sites = newton_step(design, prior, given, factor)[0]
+    factor = factor_at(design, prior, given.tau, design.core)
+    step, moves, _ = newton_step(design, prior, given, factor)
+    slope = given.slope.copy()
+    add_product(slope, -1.0, given.tau, moves)
+    sites = Sites(plus(given.w, -1.0, step), plus(given.eta, -1.0, moves), slope, given.tau)
     covariances = covariance(factor)
     variances = row_variances(design, covariances)
     out = np.empty((4 if plan.dispersed else 3, len(variances)))
@@ -205,7 +208,7 @@ def _effect(design: Design, sweep: _Sweep, slope: Array, tau: Array) -> float:
     n = len(tau)
     changes = plus(slope, -1.0, sweep.sites.slope)
     gradient = np.zeros(len(sweep.sites.w))
-    add_transposed(design, changes, gradient)
+    add_transposed(design, changes, gradient, 0)
     on_means = math.sqrt(abs(dot(gradient, solve(unboxed(sweep.factor), gradient))))
     variances = sweep.variances
     present = sweep.sites.tau

@@ -117,8 +117,14 @@ def _directions(evidence: AnyEvidence, best: Trial, measured: Array) -> tuple[Ar
 
 
 @routine
-def differences(evidence: AnyEvidence, mode: Mode, directions: Array) -> Rates:
-    """From one more trial in each direction."""
+def differences(
+    evidence: AnyEvidence, mode: Mode, directions: Array, excess: Array, known_rates: Array
+) -> Rates:
+    """From one more trial in each direction, but for the first few if they are known.
+
+    Among those, ``excess`` is the lower triangle of the Hessian less the identity, and the mean
+    has the ``known_rates``.
+    """
     best = mode.trial
     mean = evidence.mean(best)
     count = len(directions)
@@ -126,15 +132,23 @@ def differences(evidence: AnyEvidence, mode: Mode, directions: Array) -> Rates:
     hessian = np.zeros((count, count))
     mean_rates = np.zeros((count, len(mean)))
     correction_rates = np.zeros(count)
+    known = len(excess)
+    for i in range(known):
+        for j in range(i + 1):
+            hessian[i, j] = hessian[j, i] = excess[i, j]
+        hessian[i, i] += 1.0
+        add_multiple(mean_rates[i], 1.0, known_rates[i])
+
     correction = evidence.correction(best) if count else 0.0
-    for i in range(count):
+    for i in range(known, count):
         trial = evidence.displaced(plus(best.x, mode.spacing, directions[i]), best, mode.accuracy)
         if not math.isfinite(trial.value):
             return Rates(hessian, mean_rates, correction_rates, False)
         falls = matrix_times(directions, plus(best.gradient, -1.0, trial.gradient))
         for j in range(count):
-            hessian[i, j] += rate * falls[j] / 2
-            hessian[j, i] += rate * falls[j] / 2
+            share = 1.0 if j < known else 0.5  # the other half comes from the trial along j
+            hessian[i, j] += rate * falls[j] * share
+            hessian[j, i] += rate * falls[j] * share
         add_multiple(mean_rates[i], rate, plus(evidence.mean(trial), -1.0, mean))
         correction_rates[i] = rate * (evidence.correction(trial) - correction)
     return Rates(hessian, mean_rates, correction_rates, True)

@@ -5,6 +5,7 @@ On few rows Python would take most of a trial's time, so there Laplace's whole s
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,19 +25,19 @@ from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries
 from fastapprox.kernels.engine.evidence import (
     START_TOL,
-    Part,
     Result,
     Shared,
     State,
     preconditioned,
 )
 from fastapprox.kernels.engine.factor import Blocks
-from fastapprox.kernels.engine.laplace import Plan, Sites
+from fastapprox.kernels.engine.laplace import Plan, Sites, point_alone
 from fastapprox.kernels.engine.terms import Sums
 from fastapprox.kernels.hyper.ascent import Trial
-from fastapprox.kernels.hyper.mode import MOST_LOWERINGS
-from fastapprox.kernels.hyper.peak import Peak
+from fastapprox.kernels.hyper.mode import MOST_LOWERINGS, Mode
+from fastapprox.kernels.hyper.peak import Peak, Rates, differences
 from fastapprox.kernels.linalg import cholesky
+from fastapprox.kernels.link import NOWHERE
 from fastapprox.kernels.runtime.threads import run
 from fastapprox.priors.prior import GaussianPrior
 
@@ -48,17 +49,17 @@ def _log_constant(prior: GaussianPrior, rest: float) -> float:
     return len(prior.mean) * LOG_2PI / 2 - prior.constant + rest
 
 
-def _flat_sites(part: Part, w: Array) -> Sites:
-    """A start that knows nothing of the rows."""
-    zeros = np.zeros(len(part.design.levels))
-    return Sites(w, zeros, zeros, zeros)
-
-
-def _joint_mode(part: Part, values: Array, start: Array) -> Sites | None:
-    """The mode with nothing held; None under separation or collinearity."""
+def _joint_mode(layout: Layout, values: Array, start: Array) -> Array | None:
+    """The start, with the first part at its mode; None under separation or collinearity."""
+    part = layout.parts[0]
+    positions = layout.positions[0]
     free = part._replace(plan=part.plan._replace(held=0, restricted=False))
-    result = entries.by_laplace(free, values, _flat_sites(part, start), START_TOL)
-    return result.sites if math.isfinite(result.sums.log_evidence) else None
+    result = entries.by_laplace(free, values, point_alone(start[positions]), START_TOL)
+    if not math.isfinite(result.sums.log_evidence):
+        return None
+    start = start.copy()
+    start[positions] = result.sites.w
+    return start
 
 
 class CompiledEvidence(Evidence):
@@ -77,8 +78,7 @@ class CompiledEvidence(Evidence):
         self.maximises_jointly |= joint
         dispersed = objective.likelihood.dispersion is not None
         plan = Plan(len(self.held), self.restricted, joint, quadratic, dispersed)
-        self._whole = Layout.whole(objective, structure, plan)
-        self._layout = self._whole.divided()
+        self._layout = Layout.of(objective, structure, plan)
         merged = objective.likelihood.merged if dispersed else _NO_RESPONSES
         assert merged is not None
         levels = objective.levels if len(self.held) else 0
@@ -116,30 +116,36 @@ class CompiledEvidence(Evidence):
         scoring, covariance, result = top.state
         return peak, top._replace(state=State(scoring, covariance, [result]))
 
-    def _start(self) -> tuple[Array, list[Sites]]:
-        """The joint mode, and each part's sites there."""
-        parts = self._layout.parts
-        positions = self._layout.positions
-        start = self.settings.start_or(self.objective.start).copy()
-        # The first part is tried before all the rows: what is neither separated nor collinear in it
-        # is not so in them.
-        for layout in [self._layout, self._whole] if len(parts) > 1 else [self._whole]:
-            if mode := _joint_mode(layout.parts[0], self.table.start, start[layout.positions[0]]):
-                start[layout.positions[0]] = mode.w
-                if len(parts) == 1:
-                    return start, [mode]
-                return start, list(map(_flat_sites, parts, (start[at] for at in positions)))
-        raise FitError("The kernels found no mode.")
+    def _start(self) -> Array:
+        """The joint mode, of the first part if that has one.
+
+        What is neither separated nor collinear in a part is not so in all the rows.
+        """
+        layout = self._layout
+        start = self.settings.start_or(self.objective.start)
+        mode = _joint_mode(layout, self.table.start, start)
+        if mode is None and len(layout.parts) > 1:
+            whole = Layout.whole(self.objective, layout.structure, layout.parts[0].plan)
+            mode = _joint_mode(whole, self.table.start, start)
+        if mode is None:
+            raise FitError("The kernels found no mode.")
+        return mode
 
     def first(self) -> Trial:
         """The trial at the joint mode, for the hyperparameters' first guesses."""
-        start, sites = self._start()
+        start = self._start()
         x = np.concatenate([start[self.held], self.table.start])
+        points = [start[positions] for positions in self._layout.positions]
+        sites: Sequence[Any]
+        if self.method == "laplace":
+            sites = [point_alone(w) for w in points]
+        else:
+            sites = [Sites(w, NOWHERE, NOWHERE, NOWHERE) for w in points]
         results, sums = self._fit(x, sites, START_TOL)
         self._note_constant(sums.log_constant)
         return self._succeeded(self._trial(x, results, sums, math.inf))
 
-    def _fit(self, x: Array, near: Sequence[Sites], tol: float) -> tuple[Sequence[Result], Sums]:
+    def _fit(self, x: Array, near: Sequence[Any], tol: float) -> tuple[Sequence[Result], Sums]:
         parts = self._layout.parts
         if self.method != "laplace":
             results = [swept(parts[0], x, near[0], tol, self.method)[0]]
@@ -192,13 +198,15 @@ class CompiledEvidence(Evidence):
         layout = self._layout
 
         def blocks_of(k: int) -> Blocks:
-            return entries.precision(layout.parts[k].design, results[k].prior, results[k].sites.tau)
+            sites = results[k].sites
+            if self.method == "laplace":
+                return entries.precision(sites.gram, results[k].prior)
+            return entries.precision(
+                entries.gram(layout.parts[k].design, sites.tau), results[k].prior
+            )
 
         def row_sites() -> Array:
-            out = np.empty((self.objective.rows.n, 2))
-            for rows, result in zip(layout.rows, results, strict=True):
-                out[rows] = np.column_stack([result.sites.tau, result.sites.slope])
-            return out
+            return np.column_stack([results[0].sites.tau, results[0].sites.slope])
 
         blocks, *others = run(blocks_of, range(len(results)))
         if others:
@@ -207,7 +215,8 @@ class CompiledEvidence(Evidence):
         form = form_of(blocks, layout.structure, self.objective.rows.shift)
         mean = layout.gathered([result.sites.w for result in results])
         skew = layout.gathered([result.shift for result in results]) if len(self.held) else None
-        return Solved(Fit(mean, form, math.nan, True, level_skew=skew), Warm(None, row_sites))
+        warm = Warm(None) if self.method == "laplace" else Warm(None, row_sites)
+        return Solved(Fit(mean, form, math.nan, True, level_skew=skew), warm)
 
     def solved(self, trial: Trial) -> Solved:
         """A trial's fit, in the regression's own order of rows and coefficients."""
@@ -239,3 +248,21 @@ class CompiledEvidence(Evidence):
     def held_directions(self, trial: Trial) -> Array:
         """All of them."""
         return cholesky(trial.state.held_covariance).T
+
+    def rates(self, mode: Mode, directions: Array) -> Rates:
+        """Only the hyperparameters' directions take a trial."""
+        count = len(self.held)
+        if not count:
+            return super().rates(mode, directions)
+        parts = self._layout.parts
+        best = mode.trial
+        held = directions[:count, :count].copy()
+        mean_rates = np.empty((count, self.objective.dim))
+
+        def excess_of(k: int) -> Array:
+            excess, own_rates = entries.curvature(parts[k], best.x, best.state.result[k], held)
+            mean_rates[:, self._layout.positions[k]] = own_rates
+            return excess
+
+        excess = np.sum(run(excess_of, range(len(parts))), 0)
+        return differences(self, mode, directions, excess, mean_rates)

@@ -10,8 +10,14 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import DenseBlock
 from fastapprox.design.local import LocalRows
 from fastapprox.glm.compiled.structure import Structure
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
-from fastapprox.kernels.engine.arrangement import Columns, fill_slots
+from fastapprox.kernels.engine.arrangement import (
+    Columns,
+    fill_slots,
+    slots_and_indices,
+    sorted_by_level,
+)
 from fastapprox.kernels.engine.condensing import condensed_rows
 from fastapprox.kernels.engine.design import Design
 from fastapprox.kernels.engine.evidence import Part
@@ -22,6 +28,22 @@ from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
 
 _PART_ROWS = 8192  # whose vectors stay in cache for a whole trial
+
+
+def _sources(
+    rows: LocalRows, structure: Structure, dense: int
+) -> tuple[Columns, Array, Array, Array]:
+    """The first arguments of `fill_slots`."""
+    skipped = int(rows.intercept)
+    parts = rows.block.parted()
+    if len(parts.dense_columns) and parts.dense_columns[-1] + skipped >= dense:
+        parts = parts.merged().parted()  # a factor of one level
+    shift = NOTHING if rows.shift is None else frozen(rows.shift[: dense - skipped])
+    columns = Columns(
+        *parts.sparse.arrays, parts.dense.X, parts.dense_columns, shift, rows.intercept
+    )
+    factors = structure.layout[: structure.factors]
+    return columns, *slots_and_indices(structure.order, factors), factors
 
 
 def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Array]:
@@ -36,17 +58,15 @@ def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Ar
         np.subtract(block.X.T, block.centre[:, None], out=values[skipped:])
         return values[structure.order] if structure.covariances else values, indices
 
-    parts = block.parted()
-    if len(parts.dense_columns) and parts.dense_columns[-1] + skipped >= dense:
-        parts = parts.merged().parted()  # a factor of one level
     values = np.zeros((first_dense + dense, rows.n))
-    factors = structure.layout[: structure.factors]
-    shift = NOTHING if rows.shift is None else frozen(rows.shift[: dense - skipped])
-    columns = Columns(
-        *parts.sparse.arrays, parts.dense.X, parts.dense_columns, shift, rows.intercept
-    )
-    fill_slots(columns, structure.order, factors, values, indices)
+    fill_slots(*_sources(rows, structure, dense), np.arange(rows.n), 0, values, indices)
     return values, indices
+
+
+def _vectors(likelihood: Likelihood) -> tuple[Array, Array, Array, Array]:
+    """The last fields of a `Design`."""
+    frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
+    return *likelihood.data.arrays, frequencies
 
 
 def design_of(objective: Regression, structure: Structure) -> Design:
@@ -56,10 +76,8 @@ def design_of(objective: Regression, structure: Structure) -> Design:
     assert isinstance(rows, LocalRows)
     values, indices = _slots(rows, structure, rows.p - objective.levels)
     core = objective.dim - structure.effects * structure.levels
-    frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
     sizes = structure.levels, structure.effects, core
-    y, weights, offset = likelihood.data.arrays
-    return Design(values, indices[1:], indices[0], *sizes, y, weights, offset, frequencies)
+    return Design(values, indices[1:], indices[0], *sizes, *_vectors(likelihood))
 
 
 def _is_worth_condensing(design: Design, plan: Plan) -> bool:
@@ -112,15 +130,12 @@ class Layout(NamedTuple):
     Attributes
     ----------
     parts : list of Part
-    rows : list of ndarray or slice
-        Each part's.
     positions : list of ndarray
         Where each part's coefficients lie among the regression's.
     structure : Structure
     """
 
     parts: list[Part]
-    rows: Sequence[Array | slice]
     positions: list[Array]
     structure: Structure
 
@@ -132,53 +147,50 @@ class Layout(NamedTuple):
         if _is_worth_condensing(design, plan):
             design = _condensed(design, likelihood.total)
         part = Part(design, likelihood.pointwise.handle, terms_of(objective, structure), plan)
-        return cls([part], [slice(None)], [structure.order], structure)
+        return cls([part], [structure.order], structure)
 
-    def divided(self) -> "Layout":
+    @classmethod
+    def of(cls, objective: Regression, structure: Structure, plan: Plan) -> "Layout":
         """In runs of levels, if the whole core is held: Laplace's evidence is then their sum."""
-        design, link, terms, plan = self.parts[0]
-        n = len(design.levels)
-        if n < 2 * _PART_ROWS or plan.held < design.core or plan.restricted or not design.effects:
-            return self
-        counts = np.bincount(design.levels, minlength=design.level_count)
-        rows_before = np.concatenate([[0], np.cumsum(counts)])
-        marks = np.arange(_PART_ROWS, n, max(_PART_ROWS, n // 2**15))
-        edges = np.unique(np.r_[0, np.searchsorted(rows_before, marks), design.level_count])
-        part_of = np.arange(len(edges) - 1, dtype=np.uint16).repeat(np.diff(edges))
-        order = np.argsort(part_of[design.levels], kind="stable")
-        runs = list(pairwise(edges.tolist()))
-        shared = terms._replace(known_precision=terms.known_precision / len(runs))
+        likelihood = objective.likelihood
+        rows = likelihood.rows
+        n = rows.n
+        core = objective.dim - structure.effects * structure.levels
+        if n < 2 * _PART_ROWS or not 0 < plan.held == core or plan.restricted:
+            return cls.whole(objective, structure, plan)
+        assert isinstance(rows, LocalRows)
+        sources = _sources(rows, structure, core)
+        order, rows_before = sorted_by_level(*sources)
+        cuts = np.searchsorted(rows_before, np.arange(_PART_ROWS, n, _PART_ROWS))
+        runs = list(pairwise(np.unique(np.r_[0, cuts, structure.levels]).tolist()))
+        terms = terms_of(objective, structure)
+        terms = terms._replace(known_precision=terms.known_precision / len(runs))
+        link = likelihood.pointwise.handle
+        vectors = _vectors(likelihood)
 
         # One large array gets large pages, where many small ones would each fault page by page.
-        slots = len(design.values)
-        store = np.empty(slots * n)
+        slots = structure.effects + core
+        store = np.zeros(slots * n)
 
         def part(first: int, last: int) -> Part:
-            rows = order[rows_before[first] : rows_before[last]]
-            values = store[slots * rows_before[first] : slots * rows_before[last]].reshape(
-                slots, -1
-            )
-            vectors = design.y, design.weights, design.offset, design.frequencies
-            own = Design(
-                design.values.take(rows, 1, values, "clip"),  # "raise" would use a buffer
-                design.places.take(rows, 1),
-                design.levels[rows] - np.uint32(first),
-                last - first,
-                design.effects,
-                design.core,
-                *(frozen(v.reshape(n, -1)[rows].ravel()) if v.size else v for v in vectors),
-            )
+            start = rows_before[first]
+            stop = rows_before[last]
+            own = order[start:stop]
+            values = store[slots * start : slots * stop].reshape(slots, -1)
+            indices = np.zeros((1, len(own)), np.uint32)
+            fill_slots(*sources, own, first, values, indices)
+            taken = [
+                frozen(v.reshape(n, -1).take(own, 0).ravel()) if v.size else v for v in vectors
+            ]
+            sizes = last - first, structure.effects, core
+            design = Design(values, indices[1:], indices[0], *sizes, *taken)
             layout = terms.layout.copy()
             layout[0, LEVELS] = last - first
-            return Part(own, link, shared._replace(layout=layout), plan)
+            return Part(design, link, terms._replace(layout=layout), plan)
 
-        leading = self.structure.leading
-        return Layout(
-            run(lambda ends: part(*ends), runs),
-            [order[rows_before[first] : rows_before[last]] for first, last in runs],
-            [np.append(leading[:, first:last], self.structure.core) for first, last in runs],
-            self.structure,
-        )
+        leading = structure.leading
+        positions = [np.append(leading[:, first:last], structure.core) for first, last in runs]
+        return cls(run(lambda ends: part(*ends), runs), positions, structure)
 
     def gathered(self, vectors: Sequence[Array]) -> Array:
         """The regression's coefficients, from those of each part."""

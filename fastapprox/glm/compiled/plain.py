@@ -57,7 +57,7 @@ def fit_plain(objective: Regression, structure: Structure, method: str, settings
         if not math.isfinite(result.sums.log_evidence):
             raise FitError("The kernels' sweeps did not settle.")
         sites = result.sites
-        precision = entries.precision(design, prior, sites.tau).core
+        precision = entries.precision(entries.gram(design, sites.tau), prior).core
         loss = -result.sums.log_evidence - result.factor.log_det / 2
         distances = distances[~np.isnan(distances)]
     for distance in distances.tolist():

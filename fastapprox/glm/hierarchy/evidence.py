@@ -179,4 +179,5 @@ class Evidence(ABC):
 
     def rates(self, mode: Mode, directions: Array) -> Rates:
         """The derivatives at the mode along these rows."""
-        return differences(self, mode, directions)
+        unknown = np.empty((0, 0))
+        return differences(self, mode, directions, unknown, unknown)

@@ -92,6 +92,41 @@ def test_rows_in_parts(monkeypatch, family):
     assert_same_both_ways(monkeypatch, fa.laplace, model)
 
 
+@pytest.mark.parametrize("method", [fa.laplace, fa.ep])
+def test_many_rows_with_no_fixed_effect(monkeypatch, method):
+    monkeypatch.setattr(layout, "_PART_ROWS", 150)
+    model = fa.Logistic.from_formula("binary ~ 0 + (1 | g)", DATA)
+    assert_same_both_ways(monkeypatch, method, model)
+
+
+@pytest.mark.parametrize("terms", ["x + f + (x | g)", "x + (1 | g) + (x || h)"])
+@pytest.mark.parametrize("family", ["Logistic", "NegativeBinomial"])
+def test_the_held_curvature_is_that_of_the_gradient(monkeypatch, family, terms):
+    """Against central differences of whole fits."""
+    checked = []
+
+    def rates(self, mode, directions):
+        found = analytic(self, mode, directions)
+        best = mode.trial
+        count = len(self.held)
+        for k, step in enumerate(1e-3 * directions[:count]):
+            up, down = (self.fit_at(best.x + s, best, None, 1e-9) for s in (step, -step))
+            falls = directions[:count] @ (down.gradient - up.gradient) / 2e-3
+            assert_allclose(found.hessian[k, :count], falls, atol=1e-4)
+            assert_allclose(found.mean[k], (self.mean(up) - self.mean(down)) / 2e-3, atol=1e-5)
+        checked.append(abs(found.hessian[:count, :count] - np.eye(count)).max())
+        return found
+
+    analytic = evidence.CompiledEvidence.rates
+    monkeypatch.setattr(evidence.CompiledEvidence, "rates", rates)
+    monkeypatch.setattr(evidence, "_MOST_IN_ONE_CALL", 0)
+    monkeypatch.setattr(layout, "_PART_ROWS", 150)
+    formula = f"{RESPONSES[family]} ~ {terms}"
+    options = {"prior": fa.Flat(), "weights": "w", "offset": "o"}
+    fa.laplace(getattr(fa, family).from_formula(formula, DATA, **options), tol=1e-5)
+    assert checked[0] > 1e-3  # the determinant's part is far above the tolerance
+
+
 def test_the_sparse_form_serves_as_any_other(monkeypatch, tmp_path):
     formula = "binary ~ x + f + (x | g) + (1 | h)"
     model = fa.Logistic.from_formula(formula, DATA, prior=fa.Normal(), group_prior=fa.Flat())
