@@ -125,7 +125,8 @@ class Prior:
     ``defaults`` has the positions of the slopes whose prior the user left to the library, and
     ``autoscaled`` of those whose prior, default or stated, takes its column's scale. It is
     ``provisional`` if correlated slopes take the scale of a variable that has yet to vary, which
-    an update could not put right in the posterior.
+    an update could not put right in the posterior. ``given_effects`` has, for each group effect
+    whose sd is given, its position in every level.
     """
 
     terms: tuple[PriorTerm, ...]
@@ -133,6 +134,7 @@ class Prior:
     defaults: Array = field(default_factory=lambda: NO_PLACES)
     autoscaled: Array = field(default_factory=lambda: NO_PLACES)
     provisional: bool = False
+    given_effects: tuple[Array, ...] = ()
 
     @cached
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:

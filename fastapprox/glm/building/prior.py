@@ -201,7 +201,7 @@ class _Assembly:
         The positions of the fixed slopes whose prior is left to the library.
     inclusion : ndarray or None
         Each coefficient's probability of not being zero, if any may be.
-    provisional : bool
+    provisional, given_effects
         As in `Prior`.
     """
 
@@ -221,6 +221,7 @@ class _Assembly:
         self.defaults = NO_PLACES
         self.inclusion: Array | None = None
         self.provisional = False
+        self.given_effects: tuple[Array, ...] = ()
 
     def add_stated(self, entry: Entry, names: Sequence[str]) -> None:
         """Give the entry's columns its prior."""
@@ -294,6 +295,8 @@ class _Assembly:
                     f"prior names only some effects of ({group.label}), which share one prior. "
                     f"Name {group.name!r}, or use group_prior."
                 )
+            else:
+                self.given_effects += tuple(term.positions.reshape(-1, len(group.effects)).T)
 
     def prior(self) -> Prior:
         """Its first term holds the fixed effects that are independent, with known sds."""
@@ -308,7 +311,9 @@ class _Assembly:
             autoscaled = np.sort(np.concatenate(self.autoscaled))
         predictors = self.likelihood.family.predictors
         terms = (*known, *self.terms, *self.groups)
-        return Prior(terms, predictors, self.defaults, autoscaled, self.provisional)
+        return Prior(
+            terms, predictors, self.defaults, autoscaled, self.provisional, self.given_effects
+        )
 
     def _fixed(self, positions: Array) -> Fixed:
         at = as_index(positions)

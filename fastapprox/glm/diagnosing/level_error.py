@@ -17,6 +17,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
 from fastapprox.design.variances import by_factor
 from fastapprox.gaussian.form import Form, units
+from fastapprox.glm.diagnosing.level_scores import error_of_scores
 from fastapprox.glm.diagnosing.samples import marked
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
 from fastapprox.glm.likelihoods.family import Responses
@@ -117,15 +118,20 @@ def integral_error(
 ) -> float:
     """In posterior sds, how far a method's integral over the levels moves an sd or a fixed effect.
 
-    See `kernels.level_error`. Many rows are sampled, in whole levels. That leaves out a factor
-    whose levels have thousands of rows each. Under ``limit`` the result may be zero.
+    `kernels.level_error` serves learned sds with one linear predictor, and `level_scores` the
+    rest. For the kernel many rows are sampled, in whole levels. That leaves out a factor whose
+    levels have thousands of rows each. Under ``limit`` the result may be zero.
     """
-    if fit.conditional is None or likelihood.family.quadratic or objective.predictors > 1:
+    if fit.conditional is None or likelihood.family.quadratic:
         return 0.0
+    largest = 0.0
+    if method == "laplace":
+        largest = error_of_scores(objective, likelihood, fit.conditional, limit)
+    if objective.predictors > 1:
+        return largest
     values, mean, _ = fit.conditional
     rows = likelihood.rows
     stride = 1 + rows.n // _SAMPLE
-    largest = 0.0
     for term, own in objective.terms.split(values):
         if not (term.is_group_term and (covariance := term.level_covariance)):
             continue

@@ -1,13 +1,17 @@
-"""A correction to EP's evidence, for the rows that share a level.
+"""A correction to the evidence, for the rows that share a level.
 
 Exactly, Z = Z_EP E_q[Π εᵢ(ηᵢ)], where εᵢ is a row's tilted density over q's. Each εᵢ has mean 1, so
 only rows whose linear predictors correlate contribute: above all those of one level. With a few
 skewed rows each, that makes EP's group sd too small. So each level's product is integrated over the
 part of its intercept that no other coefficient explains, and the rest of each ηᵢ is taken to be
 independent (the factorised correction of Cseke and Heskes, 2011).
+
+EP does not serve several linear predictors, so there VI is corrected. Its evidence is too low by
+its divergence from the posterior, which grows with the group sd, and is mostly a sum over levels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +20,12 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass
 from fastapprox.glm.hierarchy.evidence import Correction, Evidence
+from fastapprox.glm.hierarchy.level_quadrature import (
+    Levels,
+    error_bound,
+    learned_effects,
+    spherical_radial_rule,
+)
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
 from fastapprox.glm.objective import Regression
@@ -24,6 +34,7 @@ from fastapprox.kernels import quadrature
 from fastapprox.kernels.hyper.ascent import Trial
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+_NEGLIGIBLE = 0.1  # standard errors
 
 
 class _Rows(NamedTuple):
@@ -44,27 +55,67 @@ def _skewed_intercepts(objective: Regression, variances: Array) -> Iterator[Arra
     """
     rows = objective.rows
     least = 0.5 + rows.n / 1e5  # the cost grows with the rows
-    for term in objective.terms.terms:
-        if not (term.is_group_term and term.level_covariance):
-            continue
-        for positions in term.positions.reshape(-1, term.level_covariance.effects).T:
-            if variances[positions].mean() ** 4 * len(positions) ** 0.5 > least:
-                picks = np.zeros(rows.p)
-                picks[positions] = 1
-                if not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks)):
-                    yield positions
+    for positions in learned_effects(objective):
+        if variances[positions].mean() ** 4 * len(positions) ** 0.5 > least:
+            picks = np.zeros(rows.p)
+            picks[positions] = 1
+            if not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks)):
+                yield positions
 
 
 def correction_for(evidence: Evidence, best: Trial) -> Correction | None:
-    """None unless the method is EP, and this could move a group sd by enough to pay for it."""
+    """None unless it is the model's best method, and this could move a group sd by enough."""
     objective = evidence.objective
-    if evidence.method != "ep" or not objective.levels or objective.prior.sd is None:
+    best_method = "ep" if objective.predictors == 1 else "vi"
+    if evidence.method != best_method or not objective.levels or objective.prior.sd is None:
         return None
-    variances = 1 / evidence.solved(best).fit.form.precision_diagonal()
-    if not (blocks := list(_skewed_intercepts(objective, variances))):
+    if not evidence.smooth:
         return None
-    tol = evidence.settings.tol
-    return lambda trial: _correction(objective.at(trial.x), evidence.solved(trial), blocks, tol)
+    diagonal = evidence.solved(best).fit.form.precision_diagonal()
+    of_effect: Callable[[Regression, Solved, Array], float]
+    if best_method == "ep":
+        effects = list(_skewed_intercepts(objective, 1 / diagonal))
+        of_effect = partial(_ep_correction, tol=evidence.settings.tol)
+    else:
+        effects = [
+            effect
+            for effect in learned_effects(objective)
+            if error_bound(objective, diagonal, effect) > _NEGLIGIBLE
+        ]
+        of_effect = _vi_divergence
+    if not effects:
+        return None
+
+    def correction(trial: Trial) -> float:
+        given = objective.at(trial.x)
+        return sum(of_effect(given, evidence.solved(trial), effect) for effect in effects)
+
+    return correction
+
+
+def _summed_log_means(logs: Array, weights: Array) -> float:
+    """The sum over rows of the log of each one's weighted mean of exp(``logs``)."""
+    largest = logs.max(1)
+    means = np.exp(logs - largest[:, None]) @ weights / weights.sum()
+    return float((largest + np.log(means)).sum())
+
+
+def _vi_divergence(objective: Regression, solved: Solved, effect: Array) -> float:
+    """Σ log E exp(-r) over the levels, where r is what VI's parabola leaves of a level's loss.
+
+    That parabola is the least-squares one under VI's own Gaussian. Finding it again at the points
+    takes out what the other coefficients' variance adds to it.
+    """
+    m = objective.predictors
+    # The even part of a parabola has m (m + 1) / 2 terms, and needs more directions than that.
+    points, weights = spherical_radial_rule(m, m + 2)
+    levels = Levels.of(objective.likelihood, solved.fit.mean, solved.fit.form, effect)
+    losses = levels.losses(points)
+    i, j = np.tril_indices(m)
+    terms = np.column_stack([np.ones(len(points)), points, points[:, i] * points[:, j]])
+    weighed = terms * weights[:, None]
+    parabolas = terms @ np.linalg.solve(terms.T @ weighed, (losses @ weighed).T)
+    return _summed_log_means(parabolas.T - losses, weights)
 
 
 def _log_ratios(
@@ -133,11 +184,6 @@ def _log_products(objective: Regression, solved: Solved, positions: Array, tol: 
     return rows.outward(sums)[positions]
 
 
-def _correction(
-    objective: Regression, solved: Solved, blocks: Sequence[Array], tol: float
-) -> float:
-    """Σ log E[Π εᵢ] over all levels of these blocks."""
-    logs = np.concatenate([_log_products(objective, solved, block, tol) for block in blocks])
-    largest = logs.max(1)
-    means = np.exp(logs - largest[:, None]) @ _WEIGHTS / _WEIGHTS.sum()
-    return float((largest + np.log(means)).sum())
+def _ep_correction(objective: Regression, solved: Solved, effect: Array, tol: float) -> float:
+    """Σ log E[Π εᵢ] over all levels."""
+    return _summed_log_means(_log_products(objective, solved, effect, tol), _WEIGHTS)
