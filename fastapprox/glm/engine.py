@@ -97,7 +97,7 @@ def _fit_by_passes(given: Regression, name: str, settings: Settings) -> Fit:
     return changed(fit, form=form, centring=fit.centring or objective.centring)
 
 
-def _refuse_exact_fit(objective: Regression, fit: Fit) -> None:
+def refuse_exact_fit(objective: Regression, fit: Fit) -> None:
     """Raise, if the noise vanished in a family that has no posterior without it."""
     noise = objective.likelihood.dispersion
     if noise and noise.essential and fit.conditional:
@@ -116,7 +116,7 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
         settings = replace(settings, start=None)
 
     fit = fit_compiled(objective, name, settings) or _fit_by_passes(objective, name, settings)
-    _refuse_exact_fit(objective, fit)
+    refuse_exact_fit(objective, fit)
     centring = fit.centring or objective.centring
     notes = overdispersion_of(objective, fit)
     doubts = tuple(doubts_about(objective, name, settings, fit))

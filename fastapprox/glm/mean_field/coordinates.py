@@ -54,20 +54,20 @@ class Piece:
 
 
 class _Rotated(Piece):
-    """Rows that are held rotated, in float32. Their columns are orthogonal, so no digits cancel."""
+    """Rows that are held rotated. Their columns are orthogonal, so even in float32 none cancel."""
 
     def __init__(self, rotated: Array) -> None:
         self._rotated = rotated
 
     @cached_property
     def _squares(self) -> Array:
-        return np.square(self._rotated)
+        return np.square(self._rotated, dtype=np.float32)
 
     def times(self, U: Array) -> Array:
-        return self._rotated @ U.astype(np.float32)
+        return self._rotated @ U.astype(self._rotated.dtype)
 
     def transposed(self, factors: Array) -> Array:
-        return self._rotated.T @ factors.astype(np.float32, copy=False)
+        return self._rotated.T @ factors.astype(self._rotated.dtype, copy=False)
 
     def squares_times(self, V: Array) -> Array:
         return self._squares @ V.astype(np.float32)
@@ -85,7 +85,7 @@ class _Streamed(_Rotated):
 
     @cached_property
     def _squares(self) -> Array:
-        return np.square(_single(self._plain.times(self._axes)))
+        return np.square(_flushed(self._plain.times(self._axes), np.float32))
 
     def times(self, U: Array) -> Array:
         return self._plain.times(self._axes @ U)
@@ -94,11 +94,11 @@ class _Streamed(_Rotated):
         return self._axes.T @ self._plain.transposed(factors)
 
 
-def _single(rotated: Array) -> Array:
-    """In float32, less the rounding error on axes that no row has: its squares are subnormal."""
-    single = rotated.astype(np.float32)
-    single[np.abs(single) < 1e-9] = 0
-    return single
+def _flushed(rotated: Array, dtype: type) -> Array:
+    """Less the rounding error on axes that no row has, whose squares are subnormal in float32."""
+    flushed = rotated.astype(dtype)
+    flushed[np.abs(flushed) < 1e-9] = 0
+    return flushed
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,9 @@ class Coordinates:
         axes = _principal_axes(objective)
         if not isinstance(rows, LocalRows) or isinstance(rows.block.matrix(), np.memmap):
             return cls(rows, Reader(rows.intercept, rows.shift, axes.matrix), axes)
-        return cls(_rotate(rows, axes.matrix), Reader(False, rotated=True), axes)
+        # Normal noise may be far smaller than float32 resolves in y.
+        dtype = np.float64 if objective.likelihood.family.quadratic else np.float32
+        return cls(_rotate(rows, axes.matrix, dtype), Reader(False, rotated=True), axes)
 
     def scan(self, work: Pass, classes: int, *vectors: PerRow | None) -> tuple[Array, PerRow]:
         """Make a pass whose blocks are large beside its sums."""
@@ -195,12 +197,12 @@ def _principal_axes(objective: Regression) -> Axes:
     return Axes(units, np.linalg.eigh(pooled * units * units[:, None])[1])
 
 
-def _rotate(rows: LocalRows, axes: Array) -> LocalRows:
-    rotated = np.empty((rows.n, rows.p), np.float32)
+def _rotate(rows: LocalRows, axes: Array, dtype: type) -> LocalRows:
+    rotated = np.empty((rows.n, rows.p), dtype)
     bias, slopes = rows.inward(axes)
 
     def step(_: None, block: Block, out: Array) -> None:
-        out[:] = _single(block.times(bias, slopes))
+        out[:] = _flushed(block.times(bias, slopes), dtype)
 
     rows.scan(Pass(step, cost=rows.p / 8, least_rows=_BLOCK_ROWS), rotated)
     return LocalRows(DenseBlock(frozen(rotated), frozen(np.zeros(rows.p))))

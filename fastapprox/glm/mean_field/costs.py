@@ -3,7 +3,6 @@
 import numpy as np
 
 from fastapprox.design.pattern import SPARSE_COST, core_cost
-from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import sparse_solver
 from fastapprox.inference.settings import AUTO_FULL
@@ -14,6 +13,7 @@ LONG = 1e11
 _GAIN = 3  # the least factor by which a mean field must be the faster
 _FACTORS = {"laplace": 4, "vi": 16, "ep": 16}  # the work of a fit, in factorisations
 _TRIALS = 6  # fits in a search for the prior's scales
+_QUADRATIC_TRIALS = 24  # their work for each hyperparameter, in factorisations
 _PAIR_POINTS = 8000  # VI's averages for each row and pair of classes, in all its sweeps
 _PRODUCTS = 60  # with the rows, in a mean-field fit
 _CLASS_POINTS = 8000  # its averages for each row and class
@@ -32,11 +32,11 @@ def obstacle(objective: Regression) -> str | None:
         return "group effects"
     if objective.flat_slopes:
         return "a flat prior"
-    likelihood = objective.likelihood
     if objective.terms.spiked:
         return "a prior that is not normal"
-    plain = objective.predictors > 1 or isinstance(likelihood.family, Pointwise)
-    if likelihood.dispersion or not plain or type(objective) is not Regression:
+    if objective.likelihood.dispersion and not objective.rows.sparse and objective.prior.source:
+        return "a dispersion in an update"  # whose γ no one set of axes gives
+    if type(objective) is not Regression:
         return "parameters besides the coefficients"
     return None
 
@@ -82,7 +82,13 @@ def is_slow(objective: Regression, method: str, patience: float) -> bool:
         cost += _PAIR_POINTS * rows.n * predictors**2
     if objective.hyperparameters:
         cost *= _TRIALS
-    gains = cost > _GAIN * mean_field_cost(objective)
+    gain = _GAIN
+    if objective.likelihood.family.quadratic:
+        # Trials are one step each, on one Gram matrix. And a mean field's means are exact.
+        trials = _QUADRATIC_TRIALS * len(objective.hyperparameters)
+        cost = factor_cost(objective, size) + trials * core_cost(size)
+        gain = 1
+    gains = cost > gain * mean_field_cost(objective)
     return gains and (cost > patience or size > AUTO_FULL)
 
 
@@ -93,10 +99,12 @@ def has_quick_factor(objective: Regression, patience: float) -> bool:
 
 def suits_fit(objective: Regression) -> bool:
     """Whether `fit` should go straight to a mean field."""
-    if is_small(objective) or obstacle(objective) or objective.likelihood.family.quadratic:
+    if is_small(objective) or obstacle(objective):
         return False
+    if objective.likelihood.family.quadratic and not objective.hyperparameters:
+        return False
+    learns = bool(objective.terms.hyperparameters)
     coefficients = objective.predictors * touched_columns(objective)
-    learns = bool(objective.hyperparameters)
     if learns or objective.rows.n < _ROWS_FOR_LAPLACE * coefficients:
         return is_slow(objective, "vi", BRIEF) and (learns or not has_quick_factor(objective, LONG))
     dense_classes = objective.predictors > 1 and not objective.rows.sparse

@@ -1,7 +1,7 @@
 """The two passes of a mean-field fit: the rows' expected loss, and a product with its Hessian."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,9 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.gaussian.scores import Scores
-from fastapprox.glm.likelihoods.family import Family, Responses, weighted
+from fastapprox.glm.likelihoods.dispersed import Dispersed
+from fastapprox.glm.likelihoods.family import Responses, weighted
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.glm.mean_field.coordinates import Coordinates
 from fastapprox.glm.objective import Regression
@@ -37,12 +39,17 @@ class Expected(NamedTuple):
         The curvature in each class's score, along each coordinate.
     tau : per-row values
         As `Curvature` takes them.
+    own_slope, own_information : float
+        If a dispersion is learned, the loss's derivative in it, and Fisher's information for it
+        given the coefficients.
     """
 
     loss: float
     gradient: Array
     precisions: Array
     tau: PerRow
+    own_slope: float
+    own_information: float
 
 
 @functools.lru_cache(4)
@@ -72,15 +79,23 @@ def _point_sets(objective: Regression) -> PerRow:
 
 
 def _one_predictor(
-    family: Pointwise, eta: Array, variance: Array, data: Responses
+    family: Pointwise, mean: Array, variance: Array | None, data: Responses
 ) -> tuple[float, Array, Array, Array]:
-    mean = eta[:, 0].astype(np.float64)
-    if data.offset is not None:
-        mean += data.offset
     with np.errstate(over="ignore", invalid="ignore"):
-        terms = family.expected(mean, variance[:, 0].astype(np.float64), data.y)
+        if variance is None:
+            terms = family.terms(mean, data.y)
+        else:
+            terms = family.expected(mean, variance, data.y)
         loss, slope, tau = weighted(terms[:3], data.weight)
         return float(loss.sum()), slope[:, None], tau[:, None], tau
+
+
+def _own_sums(family: Dispersed, mean: Array, variance: Array, data: Responses) -> Array:
+    """A block's part of `Expected.own_slope` and `Expected.own_information`."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        slope = family.expected_by_own(mean, variance, data.y)
+        information = np.broadcast_to(2 * family.noise_share(mean) ** 2, mean.shape)
+        return weighted(np.stack([slope, information]), data.weight).sum(1)
 
 
 def _classes(
@@ -103,24 +118,34 @@ class Passes:
     """A likelihood in a mean field's coordinates, with so many ``points`` for a row's classes."""
 
     coordinates: Coordinates
-    family: Family
-    data: Responses
+    likelihood: Likelihood
     point_sets: PerRow | None
     points: int = 16
 
     @classmethod
     def of(cls, objective: Regression) -> "Passes":
         """For this objective's likelihood."""
-        likelihood = objective.likelihood
         sets = _point_sets(objective) if objective.predictors > 1 else None
-        return cls(Coordinates.of(objective), likelihood.family, likelihood.data, sets)
+        return cls(Coordinates.of(objective), objective.likelihood, sets)
+
+    def at(self, values: Array) -> "Passes":
+        """Given the hyperparameters, of which any dispersion is the last."""
+        if not self.likelihood.dispersion:
+            return self
+        return replace(self, likelihood=self.likelihood.at(values[-1]))
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that a dispersion puts on the loss, if that is all it does."""
+        return self.likelihood.family.loss_scale
 
     def _columns(self, vector: Array) -> Array:
-        return np.ascontiguousarray(vector.reshape(self.family.predictors, -1).T)
+        return np.ascontiguousarray(vector.reshape(self.likelihood.family.predictors, -1).T)
 
     def expected(self, mean: Array, scores: Scores | None) -> Expected:
         """The expectation under N(mean, scores); without ``scores``, the values at ``mean``."""
-        family = self.family
+        family = self.likelihood.family
+        learned = self.likelihood.dispersed if self.likelihood.dispersion else None
         count = self.points if scores else max(LANES, 2)  # without variances, all points agree
         read = self.coordinates.read
         columns = self._columns(mean)
@@ -133,13 +158,18 @@ class Passes:
             piece = read(block)
             data = Responses(*vectors)
             eta = piece.times(columns)
-            if spread is None:
-                variances = np.zeros((len(eta), classes))
-            else:
-                variances = piece.squares_times(spread)
+            variances = None if spread is None else piece.squares_times(spread)
             if isinstance(family, Pointwise):
-                loss, slopes, curvatures, tau = _one_predictor(family, eta, variances, data)
+                mean = eta[:, 0].astype(np.float64)
+                if data.offset is not None:
+                    mean += data.offset
+                variance = None if variances is None else variances[:, 0].astype(np.float64)
+                loss, slopes, curvatures, tau = _one_predictor(family, mean, variance, data)
+                if learned and variance is not None:
+                    total[3] += _own_sums(learned, mean, variance, data)
             else:
+                if variances is None:
+                    variances = np.zeros((len(eta), classes))
                 loss, slopes, curvatures, tau = _classes(eta, variances, data, sets, count)
             total[0] += loss
             if loss < np.inf:
@@ -148,13 +178,13 @@ class Passes:
             return tau
 
         def zero() -> Sums:
-            return Sums([0.0, np.zeros((p, predictors)), np.zeros((p, classes))])
+            return Sums([0.0, np.zeros((p, predictors)), np.zeros((p, classes)), np.zeros(2)])
 
         work = Pass(step, zero, family.tau_shape, cost=4)
-        totals, tau = self.coordinates.scan(work, classes, self.point_sets, *self.data)
-        loss, gradient, precisions = totals
+        totals, tau = self.coordinates.scan(work, classes, self.point_sets, *self.likelihood.data)
+        loss, gradient, precisions, own = totals
         precisions = np.broadcast_to(precisions.T, (predictors + 1, p))
-        return Expected(loss, gradient.T.ravel(), precisions, tau)
+        return Expected(loss, gradient.T.ravel(), precisions, tau, *own.tolist())
 
     def curvature_times(self, tau: PerRow, vector: Array, mixing: float = 0.0) -> Array:
         """Zᵀ W Z times a vector. Over two classes, `times_mixed_curvature` takes ``mixing``."""
@@ -171,4 +201,5 @@ class Passes:
             total += piece.transposed(products)
 
         work = Pass(step, lambda: np.zeros(columns.shape))
-        return self.coordinates.scan(work, columns.shape[1], tau, self.data.y)[0].T.ravel()
+        y = self.likelihood.data.y
+        return self.coordinates.scan(work, columns.shape[1], tau, y)[0].T.ravel()

@@ -3,29 +3,36 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from fastapprox._arguments import check_size, check_square_size
+from fastapprox._later import changed
 from fastapprox._types import Array
 from fastapprox.gaussian.deferred import Deferred
+from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
-from fastapprox.glm.engine import fit_regression
+from fastapprox.glm.engine import fit_regression, refuse_exact_fit
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.mean_field import costs
+from fastapprox.glm.mean_field.dispersion import learn_dispersion
 from fastapprox.glm.mean_field.passes import Passes
-from fastapprox.glm.mean_field.sweeps import Field, Point, Sweeper
+from fastapprox.glm.mean_field.point import Field, Point
+from fastapprox.glm.mean_field.sweeps import Sweeper
 from fastapprox.glm.mean_field.touched import Touched
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import sparse_solver
 from fastapprox.glm.solvers.dense import DenseSolver
 from fastapprox.glm.solvers.solver import Solver
-from fastapprox.inference.model import Fit
+from fastapprox.inference.integration import normal_points
+from fastapprox.inference.model import Conditional, Fit
 from fastapprox.inference.settings import AUTO_FULL, Settings
 from fastapprox.kernels.runtime.threads import limit_blas
 from fastapprox.priors.default_scale import is_default_alone
 from fastapprox.priors.hyper import Hyper
-from fastapprox.priors.hyperparameters import table_of
+from fastapprox.priors.hyperparameters import log_hyperprior, table_of
 from fastapprox.priors.prior import Prior
 
 _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
@@ -39,13 +46,17 @@ _SMALL_SDS = (
 
 @dataclass(frozen=True)
 class _Found:
-    """Where the sweeps on the touched columns ended. ``values`` are the learned scales."""
+    """Where the sweeps on the touched columns ended. ``values`` are the hyperparameters.
+
+    ``dispersion_sd`` is the posterior sd of the last of those, if it is a dispersion.
+    """
 
     touched: Touched
     sweeper: Sweeper
     field: Field
     point: Point
     values: Array
+    dispersion_sd: float
     converged: bool
 
     @property
@@ -56,10 +67,11 @@ class _Found:
 
 
 def _held(objective: Regression, values: Array) -> Regression:
-    """The objective whose prior has these scales, and nothing left to learn."""
+    """The objective at these hyperparameters, with nothing left to learn."""
     if not objective.hyperparameters:
         return objective
-    return replace(objective, prior=objective.prior_at(values), terms=Prior(()))
+    given = objective.at(values)
+    return replace(given, likelihood=changed(given.likelihood, dispersion=None), terms=Prior(()))
 
 
 def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
@@ -76,18 +88,23 @@ def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
         if narrow.is_good_start(given):
             start = given
 
-    values = narrow.terms.start
+    values = np.zeros(0)
+    sd = 0.0
     learned = True
     if narrow.hyperparameters or not mode:
         sweeper = Sweeper(narrow, passes, averaged=True)
-        field, point, learned = sweeper.run(start, settings)
+        if narrow.likelihood.dispersion:
+            (field, point, learned), sd = learn_dispersion(sweeper, start, settings)
+        else:
+            field, point, learned = sweeper.run(start, settings)
         values = field.values
         if not mode:
-            return _Found(touched, sweeper, field, point, values, learned)
+            return _Found(touched, sweeper, field, point, values, sd, learned)
         start = passes.coordinates.to_coefficients(field.mean)
-    sweeper = Sweeper(_held(narrow, values), passes, averaged=False)
+    held = _held(narrow, values)
+    sweeper = Sweeper(held, replace(passes, likelihood=held.likelihood), averaged=False)
     field, point, converged = sweeper.run(start, settings)
-    return _Found(touched, sweeper, field, point, values, learned and converged)
+    return _Found(touched, sweeper, field, point, values, sd, learned and converged)
 
 
 def _exact_solver(objective: Regression) -> Solver | None:
@@ -129,7 +146,9 @@ def _finished(found: _Found, settings: Settings) -> Fit:
         form = inverse[0]
     elif objective.rows.in_memory:
         operator = _held(found.touched.narrow, found.values).operator(point.rows.tau)
-        form = found.touched.whole_form(Deferred(operator, field).owned(), objective.prior)
+        one_sparse = objective.rows.sparse and objective.predictors == 1
+        for_rows = point.cavity_scores() if one_sparse else field
+        form = found.touched.whole_form(Deferred(operator, for_rows).owned(), objective.prior)
         if settings.mean_field:  # which leaves the draws until an sd is read
             return replace(fit, form=form, notes=(_LOW_EVIDENCE,))
     else:
@@ -143,22 +162,36 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     return replace(fit, form=form, log_evidence=evidence, log_evidence_se=error)
 
 
-def _with_scales(fit: Fit, found: _Found) -> Fit:
-    """With what the mean field learned of the prior."""
+def _with_learned(fit: Fit, found: _Found) -> Fit:
+    """With the hyperparameters that the mean field learned. The coefficients are given those."""
     objective = found.touched.whole
     hyperparameters = objective.hyperparameters
     if not hyperparameters:
         return fit
-    scales = objective.natural(found.values)
+    table = table_of(hyperparameters)
+    values = found.values
+    draws = values[None]
+    log_evidence = fit.log_evidence
+    if objective.likelihood.dispersion:
+        moves = found.dispersion_sd * normal_points(1, 1)[:, 0]
+        draws = np.tile(values, (len(moves), 1))
+        draws[:, -1] += moves
+        log_evidence += log_hyperprior(table, values)[0, -1]
+        log_evidence += LOG_2PI / 2 + math.log(found.dispersion_sd)
+    names = [each.name for each in hyperparameters]
     doubt = crowded(objective)
-    return replace(
+    fit = replace(
         fit,
-        prior=as_used(objective.prior_at(found.values), objective.width),
-        hyper=Hyper([each.name for each in hyperparameters], scales, scales[None]),
+        prior=as_used(objective.prior_at(values), objective.width),
+        hyper=Hyper(names, objective.natural(values), objective.natural(draws)),
+        conditional=Conditional(values, fit.mean, fit.form),
+        log_evidence=log_evidence,
         converged=fit.converged and found.converged,
-        notes=(*limit_notes(hyperparameters, table_of(hyperparameters), found.values), *fit.notes),
+        notes=(*limit_notes(hyperparameters, table, values), *fit.notes),
         warnings=(*fit.warnings, doubt) if doubt else fit.warnings,
     )
+    refuse_exact_fit(objective, fit)
+    return fit
 
 
 def _check_kronecker(objective: Regression) -> None:
@@ -181,9 +214,8 @@ def _is_whole_fit(objective: Regression, method: str, settings: Settings) -> boo
     # Otherwise the plain implicit form serves, but it has no VI for over two classes.
     source = objective.prior.source
     continues = source is not None and isinstance(source._form, Scored)
-    if not (
-        continues or is_default_alone(objective.hyperparameters) or (classes and method == "vi")
-    ):
+    learns = is_default_alone(objective.terms.hyperparameters)
+    if not (continues or learns or (classes and method == "vi")):
         return False
     slow = continues or costs.is_slow(objective, method, costs.LONG)
     return slow and not costs.has_quick_factor(objective, costs.LONG)
@@ -193,7 +225,7 @@ def _starts_fit(objective: Regression, method: str) -> bool:
     """Whether a mean field should go first, to learn the default prior's scale or find the mode."""
     if not objective.hyperparameters:
         return _steers(objective, method) and costs.is_slow(objective, method, costs.BRIEF)
-    learns = is_default_alone(objective.hyperparameters)
+    learns = is_default_alone(objective.terms.hyperparameters)
     return learns and costs.is_slow(objective, method, costs.BRIEF)
 
 
@@ -220,11 +252,11 @@ def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
 
     if _is_whole_fit(objective, method, settings):
         found = _sweep(objective, settings, mode=method == "laplace")
-        fit = _with_scales(_finished(found, settings), found)
+        fit = _with_learned(_finished(found, settings), found)
         return replace(fit, notes=fit.notes + overdispersion_of(objective, fit))
 
     if not _starts_fit(objective, method):
         return _without_mean_field(objective, method, settings)
     found = _sweep(objective, replace(settings, max_iter=None), _steers(objective, method))
     settings = replace(settings, start=found.mean, start_form=None)
-    return _with_scales(fit_regression(_held(objective, found.values), method, settings), found)
+    return _with_learned(fit_regression(_held(objective, found.values), method, settings), found)

@@ -9,16 +9,11 @@ One sweep is a pass for the rows' expected loss, and then
 The three feed one another, so plain sweeps converge slowly. Anderson's mixing speeds them up, and
 a step that lowers the ELBO is shortened. With the rows' variances left out, the same sweeps find
 the mode.
-
-Columns that come together, as words do, are one piece of evidence, but a field that is not rotated
-counts each of them. It overstates the effective number of coefficients, and the rows' variances,
-which sum to that number once weighted by τ. So it would learn too narrow a prior. A solve with the
-whole Hessian tells the *share* of that number which is real, and both are multiplied by it.
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,70 +21,30 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.scores import Scores
-from fastapprox.glm.mean_field.passes import Expected, Passes
+from fastapprox.glm.mean_field.passes import Passes
+from fastapprox.glm.mean_field.point import Field, Point
 from fastapprox.glm.mean_field.prior import FieldPrior
+from fastapprox.glm.mean_field.scales import informed_share, next_scales
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.anderson import Anderson
-from fastapprox.optimize.conjugate_gradients import conjugate_gradients
-from fastapprox.priors.hyperparameters import limits, log_hyperprior, table_of
-from fastapprox.priors.terms import Moments
+from fastapprox.priors.hyperparameters import limits
 
-_MOST_SWEEPS = 200
+MOST_SWEEPS = 200
 _SWEEPS_ON_FEW_POINTS = 20
 _MOST_POINTS = 256
 _MOST_HALVINGS = 30
-_MOST_PRODUCTS = 200  # in one solve
+_RATIO_RESIDUAL = 0.01
 _RATIO_PRODUCTS = 40
 _MIXED_SWEEPS = 4  # older ones come from too far away to help
-_NEWTON_RESIDUAL = 0.1  # the share of its squared residual that a Newton step may leave
 # Where some rows hold a rare class Y times and expect it P times, its score should move by
 # log(Y / P). Newton's step is Y / P - 1, which can be hundreds. With this share c of the observed
 # classes in the curvature, the step is (Y - P) / ((1 - c) P + c Y), which is below 1 / c.
 _MIXING = 0.15
-_PROBE_RESIDUAL = 0.01
-_PROBED = 1000  # informed coefficients in all probes together, for an error of a few percent
-_MOST_PROBES = 8
-_LEAST_SHARE = 0.1
 _STALE = 0.25  # a change in a log sd, after which the share is measured again
-_LONGEST_STEP = math.log(2)  # in a log sd
 # The fixed points put the means about this many times the default tol from those of exact averages.
 _ERROR_PER_TOL = 40.0
 _ROUNDING = 1e-5  # sds in each coordinate, from products in float32
-
-
-class Field(NamedTuple):
-    """A mean field in its `Coordinates`, and the values of the prior's hyperparameters."""
-
-    mean: Array
-    scores: Scores
-    values: Array
-
-
-@dataclass(frozen=True)
-class Point:
-    """A field, with the prior there, and the rows' loss under ``share`` times its variances."""
-
-    field: Field
-    rows: Expected
-    prior: FieldPrior
-    share: float = 1.0
-
-    @cached_property
-    def penalty(self) -> tuple[float, Array]:
-        """The prior's part of the loss at the mean, and its gradient."""
-        return self.prior.penalty(self.field.mean)
-
-    @cached_property
-    def matched(self) -> Scores:
-        """The variances that the curvature here asks for."""
-        return Scores.matching(self.rows.precisions + self.prior.precisions)
-
-    @cached_property
-    def informed(self) -> float:
-        """The effective number of coefficients, but at least one."""
-        left = np.vdot(self.prior.precisions, self.matched.score_variances)
-        return max(self.matched.dim - float(left), 1.0)
 
 
 class Outcome(NamedTuple):
@@ -102,11 +57,15 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweeper:
-    """The sweeps for one objective. Unless they are ``averaged`` they seek the mode."""
+    """The sweeps for one objective. Unless they are ``averaged`` they seek the mode.
+
+    ``residual`` is the share of its squared residual that a Newton step may leave.
+    """
 
     objective: Regression
     passes: Passes
     averaged: bool
+    residual: float = 0.1
 
     def _prior_at(self, values: Array) -> FieldPrior:
         return FieldPrior.of(self.objective.prior_at(values), self.passes.coordinates)
@@ -114,17 +73,19 @@ class Sweeper:
     def evaluate(self, field: Field, share: float = 1.0) -> Point:
         """One pass over the rows."""
         scores = Scores(share * field.scores.score_variances) if self.averaged else None
-        rows = self.passes.expected(field.mean, scores)
-        return Point(field, rows, self._prior_at(field.values), share)
+        passes = self.passes.at(field.values)
+        rows = passes.expected(field.mean, scores)
+        return Point(field, passes, rows, self._prior_at(field.values), share)
 
     def first(self, start: Array) -> Point:
         """At these coefficients, with the variances that the curvature there gives."""
         mean = self.passes.coordinates.from_coefficients(start)
-        values = self.objective.terms.start
-        rows = self.passes.expected(mean, None)
+        values = np.array([each.start for each in self.objective.hyperparameters])
+        passes = self.passes.at(values)
+        rows = passes.expected(mean, None)
         prior = self._prior_at(values)
         scores = Scores.matching(rows.precisions + prior.precisions)
-        return Point(Field(mean, scores, values), rows, prior)
+        return Point(Field(mean, scores, values), passes, rows, prior)
 
     def log_evidence(self, point: Point) -> float:
         """The ELBO, or else Laplace's estimate."""
@@ -135,7 +96,7 @@ class Sweeper:
             loss += point.share * (trace - scores.dim) / 2
         narrowing = self.passes.coordinates.form(scores).log_det - point.prior.log_det
         flat = int(np.count_nonzero(point.prior.given.flat))
-        return (flat * LOG_2PI - narrowing) / 2 - loss - self.objective.likelihood.constant
+        return (flat * LOG_2PI - narrowing) / 2 - loss - point.passes.likelihood.constant
 
     def log_evidence_se(self, point: Point) -> float:
         """Roughly, the error of the fixed points, were all rows alike."""
@@ -153,26 +114,6 @@ class Sweeper:
         narrowing = point.field.scores.log_det - point.prior.log_det
         return self.log_evidence(point) + (1 - point.share) * narrowing / 2
 
-    def _solve(
-        self,
-        point: Point,
-        white: Array,
-        residual: float,
-        mixing: float = 0.0,
-        most: int = _MOST_PRODUCTS,
-    ) -> Array:
-        """(Rᵀ H R)⁻¹ white, for the Hessian H and the root R of the matched variances."""
-        scores = point.matched
-
-        def times(columns: Array) -> Array:
-            move = scores.color(columns[:, 0])
-            product = self.passes.curvature_times(point.rows.tau, move, mixing)
-            product += point.prior.times(move)
-            return scores.color_transpose(product)[:, None]
-
-        ones = np.ones(len(white))
-        return conjugate_gradients(times, ones, ones, white[:, None], 0, 0, residual, most).x[:, 0]
-
     def variance_ratio(self, point: Point) -> float:
         """The coefficients' variances under the whole Hessian over the field's, on average.
 
@@ -182,52 +123,35 @@ class Sweeper:
         form = self.passes.coordinates.form(point.matched)
         signs = np.random.default_rng(0).choice([-1.0, 1.0], form.dim)
         white = form.root_of(signs / np.sqrt(form.variances()))
-        solved = self._solve(point, white, _PROBE_RESIDUAL, most=_RATIO_PRODUCTS)
+        solved = point.solve(white, _RATIO_RESIDUAL, most=_RATIO_PRODUCTS)
         return float(white @ solved / (white @ white))
-
-    def _informed_share(self, point: Point) -> float:
-        """The effective number of coefficients under the whole Hessian, over the field's.
-
-        It is the trace of H⁻¹ Zᵀ W Z, which random signs estimate.
-        """
-        scores = point.matched
-        rng = np.random.default_rng(0)
-        traces = []
-        for _ in range(min(math.ceil(_PROBED / point.informed), _MOST_PROBES)):
-            signs = rng.choice([-1.0, 1.0], scores.dim)
-            product = self.passes.curvature_times(point.rows.tau, scores.color(signs))
-            white = scores.color_transpose(product)
-            traces.append(signs @ self._solve(point, white, _PROBE_RESIDUAL))
-        return float(np.clip(np.mean(traces) / point.informed, _LEAST_SHARE, 1))
-
-    def _next_values(self, point: Point, mean: Array) -> Array:
-        """MacKay's step, to where the squared means in prior sds sum to the informed count."""
-        objective = self.objective
-        coordinates = self.passes.coordinates
-        theta = coordinates.to_coefficients(mean)
-        form = coordinates.form(point.matched)
-        moments = Moments(theta, form, theta, objective.predictors, objective.rows.n)
-        score = objective.terms.score(point.field.values, moments)
-        slope = log_hyperprior(table_of(objective.hyperparameters), point.field.values)[1]
-        squares = score.gradient + score.informed + np.maximum(slope, 0)
-        informed = point.share * score.informed + np.maximum(-slope, 0)
-        steps = np.log(np.maximum(squares, 1e-12) / np.maximum(informed, 1e-12)) / 2
-        steps = np.clip(steps, -_LONGEST_STEP, _LONGEST_STEP)
-        return np.clip(point.field.values + steps, *limits(objective.hyperparameters))
 
     def _proposal(self, point: Point, learns: bool) -> tuple[Field, float]:
         """The field that one sweep gives, and the length of its Newton step in sds."""
         white = -point.matched.color_transpose(point.rows.gradient + point.penalty[1])
-        solved = self._solve(point, white, _NEWTON_RESIDUAL, _MIXING)
+        solved = point.solve(white, self.residual, _MIXING)
         mean = point.field.mean + point.matched.color(solved)
         length = math.sqrt(max(float(white @ solved), 0))
         if not (learns and len(point.field.values)):
             return Field(mean, point.matched, point.field.values), length
-        values = self._next_values(point, mean)
+        return self.moved(point, mean, next_scales(self.objective, point, mean)), length
+
+    def moved(self, point: Point, mean: Array, values: Array) -> Field:
+        """The field at other hyperparameters, from the ``mean`` that suits those of ``point``."""
         prior = self._prior_at(values)
-        scores = Scores.matching(point.rows.precisions + prior.precisions)
-        mean = mean - scores.solve(prior.penalty(mean)[1] - point.prior.penalty(mean)[1])
-        return Field(mean, scores, values), length
+        factor = self.passes.at(values).loss_scale / point.passes.loss_scale
+        scores = Scores.matching(factor * point.rows.precisions + prior.precisions)
+        # The rows' gradient balanced the old prior's, and the dispersion has scaled it.
+        mean = mean - scores.solve(prior.penalty(mean)[1] - factor * point.prior.penalty(mean)[1])
+        return Field(mean, scores, values)
+
+    def step(self, point: Point) -> tuple[Point, float]:
+        """One sweep that leaves the hyperparameters, and the size of its change."""
+        proposal, length = self._proposal(point, learns=False)
+        here = _packed(point.field)
+        target = _packed(proposal)
+        reached = self._reached(point, target) or self._shortened(point, here, target)
+        return reached or point, self._distance(point, proposal, length)
 
     def _distance(self, point: Point, proposal: Field, length: float) -> float:
         """The size of a sweep's change, in sds; for VI, that for each informed coefficient."""
@@ -262,7 +186,8 @@ class Sweeper:
         values = np.clip(vector[last:], *limits(objective.hyperparameters))
         return Field(vector[: objective.dim], Scores(variances), values)
 
-    def _tolerance(self, tol: float) -> float:
+    def tolerance(self, tol: float) -> float:
+        """The size of a sweep's change at which to stop."""
         if self.averaged:
             return _ERROR_PER_TOL * tol
         return max(tol, _ROUNDING * math.sqrt(self.objective.dim))
@@ -275,7 +200,7 @@ class Sweeper:
         """
         sweeper = self
         point = self.first(start)
-        left = settings.max_iter or _MOST_SWEEPS
+        left = settings.max_iter or MOST_SWEEPS
         sampled = self.averaged and self.objective.predictors > 1
         while sampled and sweeper.passes.points < _MOST_POINTS and left > _SWEEPS_ON_FEW_POINTS:
             outcome = sweeper._settled(point, settings, _SWEEPS_ON_FEW_POINTS)
@@ -293,13 +218,13 @@ class Sweeper:
             moved = np.abs(point.field.values - measured_at).max(initial=0)
             if sweep > 1 and moved > _STALE and not self.passes.coordinates.axes:
                 measured_at = point.field.values
-                point = self.evaluate(point.field, self._informed_share(point))
+                point = self.evaluate(point.field, informed_share(point))
                 history = None
             # The first point says nothing of the scales, and its loss is not yet the averaged one.
             proposal, length = self._proposal(point, learns=sweep > 0)
             distance = self._distance(point, proposal, length)
             settings.report(distance)
-            if sweep and distance <= self._tolerance(settings.tol):
+            if sweep and distance <= self.tolerance(settings.tol):
                 return self._last(point, proposal)
 
             latest = _packed(point.field), _packed(proposal)
@@ -333,7 +258,7 @@ class Sweeper:
             return Outcome(proposal, point, True)
         point = self.evaluate(proposal)
         field = proposal._replace(scores=point.matched)
-        return Outcome(field, Point(field, point.rows, point.prior), True)
+        return Outcome(field, replace(point, field=field), True)
 
 
 def _packed(field: Field) -> Array:

@@ -10,7 +10,9 @@ from scipy import sparse
 import fastapprox as fa
 from fastapprox.gaussian import deferred
 from fastapprox.glm.building import chain
-from fastapprox.glm.mean_field import costs, route
+from fastapprox.glm.mean_field import costs
+
+pytestmark = pytest.mark.usefixtures("impatient")
 
 WIDTH = 2**16
 WORDS = np.sort(np.random.default_rng(0).choice(WIDTH, 120, replace=False))
@@ -25,15 +27,6 @@ def simulate(classes, n=500, seed=0):
     rows, words = counts.nonzero()
     X = sparse.csr_array((counts[rows, words], (rows, WORDS[words])), shape=(n, WIDTH))
     return X, np.argmax(scores + rng.gumbel(size=scores.shape), axis=1)
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    """Every exact fit counts as slow, so that small data take the route of large ones."""
-    monkeypatch.setattr(costs, "is_slow", lambda *_: True)
-    monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
-    monkeypatch.setattr(route, "_exact_solver", lambda *_: None)
-    monkeypatch.setattr(deferred, "_MOST_FACTORED", 0)
 
 
 def used(post):
