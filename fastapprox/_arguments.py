@@ -13,6 +13,9 @@ from fastapprox._types import Array, PerRow, Seed
 
 MOST_SQUARE = 20_000  # the side of the largest square matrix that we allocate: 3.2 GB
 FILL_OR_DROP = "Drop the row or fill in the value."
+# The built-in type comes first, since a test for an abstract one takes ten times as long.
+_INTEGERS = int, numbers.Integral
+_REALS = float, numbers.Real
 
 
 def is_dask(value: Any) -> bool:
@@ -113,7 +116,7 @@ def as_vector(value: Any, name: str, size: int | None = None) -> Array:
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
     """An integer of at least ``least``."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
@@ -122,7 +125,7 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
 
 def as_fraction(value: Any, name: str, example: float = 0.95) -> float:
     """A number strictly between 0 and 1."""
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+    if not isinstance(value, _REALS) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as {example}, not {value!r}.")
     return float(value)
 

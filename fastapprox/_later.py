@@ -67,13 +67,11 @@ def unread(record: object, field: str) -> Any:
 
 
 def changed(record: T, **fields: Any) -> T:
-    """As `dataclasses.replace`, which would compute every field, and takes five times as long."""
-    copy: Any = object.__new__(type(record))
-    assert fields.keys() <= copy.__dataclass_fields__.keys(), fields.keys()
-    state = copy.__dict__
-    state.update(record.__dict__, **fields)
-    for name in state.keys() - copy.__dataclass_fields__.keys():  # which were derived from those
-        del state[name]
-    if hasattr(copy, "__post_init__"):
-        copy.__post_init__()
+    """As `dataclasses.replace`, which would compute every field, and takes ten times as long.
+
+    The record must derive nothing from its fields.
+    """
+    copy = object.__new__(type(record))
+    copy.__dict__ = state = record.__dict__ | fields
+    assert len(state) == len(record.__dict__), fields.keys()
     return copy

@@ -1,12 +1,12 @@
 """The dense form: a triangular root of the covariance."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy.linalg import blas, qr
 
 from fastapprox._arguments import check_square_size
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.design import variances
 from fastapprox.design.rows import Pass, Rows
@@ -33,7 +33,7 @@ def triangular_solve(T: Array, lower: bool, V: Array) -> Array:
     return blas.dtrsm(1.0, T, V, lower=lower, trans_a=transposed)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Dense(Rooted):
     """Σ = root rootᵀ, with a triangular root."""
 
@@ -95,7 +95,7 @@ class Dense(Rooted):
     def variances_along(self, direction: Array) -> Array:
         """The variance of each linear predictor at the row ``direction``."""
         white = direction @ self.root.reshape(-1, len(direction), self.dim)
-        return np.vecdot(white, white)
+        return np.einsum("ij,ij->i", white, white)
 
     def distance(self, move: Array) -> float:
         """The Mahalanobis length, which bounds the shift in every contrast."""

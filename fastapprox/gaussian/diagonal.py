@@ -1,10 +1,9 @@
 """The diagonal form."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fastapprox._cached import cached
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.design import variances
 from fastapprox.design.pattern import Entries
@@ -12,7 +11,7 @@ from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Precision, Rooted, scaled
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Diagonal(Rooted):
     """Independent coefficients. In a prior, an infinite sd means flat."""
 

@@ -9,12 +9,14 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.dense import triangular_solve
+from fastapprox.gaussian.dense import Dense, triangular_solve
 from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.gaussian.split import Split
 from fastapprox.kernels.linalg import cholesky, eigh
+from fastapprox.kernels.marginal import root_with_marginal
 
 _NEGLIGIBLE = 1e-6  # a relative change in a variance
+_MOST_REFACTORED = 64  # coefficients, whose new dense root is quicker to make than a `LowRank`
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +184,9 @@ def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array
     """
     if not (len(positions) or spread.size):
         return form
+    if type(form) is Dense and not form.lower and form.dim <= _MOST_REFACTORED:
+        given = map(np.ascontiguousarray, (form.root.T, positions, covariance, spread))
+        return Dense(root_with_marginal(*given).T, False)
     middle = np.eye(len(positions) + spread.shape[1])
     if not len(positions):
         return updated(form, spread, middle)

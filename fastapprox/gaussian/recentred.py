@@ -99,9 +99,9 @@ def variances_in(form: Form, centring: Centring) -> Array:
     if centre is None:
         return diagonal
     if centring.intercept_count == 1:
-        origin = np.empty(len(centre) + 1)  # the row whose columns are all zero, centred
-        origin[0] = 1.0
-        np.negative(centre, out=origin[1:])
+        origin = np.empty(len(centre) + 1)  # minus the row whose columns are all zero, centred
+        origin[0] = -1.0
+        origin[1:] = centre
         diagonal[:: len(origin)] = form.variances_along(origin)
     else:
         intercepts = centring.intercepts(form.dim)

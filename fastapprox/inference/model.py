@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_vector, check_square_size, listing
+from fastapprox._immutable import immutable
 from fastapprox._later import Later, on_use, value_of
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
@@ -170,7 +170,7 @@ class Conditional(NamedTuple):
     form: Form
 
 
-@dataclass(frozen=True)
+@immutable(eq=False)
 class Fit:
     """A Gaussian in the objective's coordinates, and how the search for it went.
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, Self
 
+from fastapprox._immutable import immutable
 from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.gaussian.distribution import Distribution
@@ -15,7 +16,7 @@ from fastapprox.priors.first import First
 from fastapprox.priors.hyper import Hyper
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class FitRecord:
     """A posterior distribution, and where it came from.
 
@@ -62,7 +63,8 @@ class FitRecord:
     pending: Pending = None
 
     def __post_init__(self) -> None:
-        vars(self).update(distribution=self.distribution._standing_for(self.predictor.student))
+        standing = self.distribution._standing_for(self.predictor.student)
+        object.__setattr__(self, "distribution", standing)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -1,17 +1,18 @@
 """What a method is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
+from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.gaussian.form import Form
 
 AUTO_FULL = 10_000  # the largest dimension at which "auto" means a full covariance
 
 
-@dataclass(frozen=True)
+@immutable(eq=False)
 class Settings:
     """A method's checked arguments.
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -23,40 +24,32 @@ from fastapprox.results.summary import Summary, summarise
 from fastapprox.results.wald import JointTest, joint_test
 from fastapprox.saving import write_record
 
-_PUBLIC = (
-    "method",
-    "covariance",
-    "log_evidence_se",
-    "converged",
-    "n_iter",
-    "n_obs",
-    "classes",
-    "hyper",
-)
+
+def _of_record(name: str) -> Any:
+    """An attribute that the record holds."""
+    return property(attrgetter(f"_record.{name}"))
 
 
 class Result(Forecaster):
     """A fit's record, with the methods that users call. Subclasses add the distribution's class."""
 
-    method: str
-    covariance: str
-    log_evidence_se: float
-    converged: bool
-    n_iter: int
-    n_obs: int | None
-    classes: Array | None
-    hyper: Hyper
-    _names: Sequence[str]
+    method: str = _of_record("method")
+    covariance: str = _of_record("covariance")
+    log_evidence_se: float = _of_record("log_evidence_se")
+    converged: bool = _of_record("converged")
+    n_iter: int = _of_record("n_iter")
+    n_obs: int | None = _of_record("n_obs")
+    classes: Array | None = _of_record("classes")
+    hyper: Hyper = _of_record("hyper")
+    _names: Sequence[str] = _of_record("names")
 
     @classmethod
     def _wrap(cls, record: FitRecord) -> Self:
         result = object.__new__(cls)
         vars(result).update(
             vars(record.distribution),
-            **{name: getattr(record, name) for name in _PUBLIC},
             _record=record,
             _held=record.distribution,
-            _names=record.names,
             _labels=record.names,
             _predictor=record.predictor,
         )

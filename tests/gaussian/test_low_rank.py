@@ -1,6 +1,7 @@
 """A covariance with a change of low rank, against the same matrix held whole."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from fastapprox.design.inputs import as_rows
@@ -33,3 +34,18 @@ def test_a_new_marginal_leaves_the_others_conditional_alone():
     form = with_marginal(BASE, np.array([0, 3]), marginal, np.empty((6, 0)))
     assert_allclose(form.solve(np.eye(6))[np.ix_([0, 3], [0, 3])], marginal)
     assert_allclose(form.times(np.eye(6))[rest], np.linalg.inv(COV)[rest])
+
+
+@pytest.mark.parametrize("positions", [[], [4], [5, 0, 2]])
+def test_a_small_root_is_made_anew_with_the_same_covariance(positions):
+    positions = np.array(positions, int)
+    block = np.ix_(positions, positions)
+    marginal = 3 * COV[block] + np.eye(len(positions))
+    spread = RNG.normal(size=(6, 2))
+    following = np.linalg.solve(COV[block], COV[positions]).T
+    expected = COV + following @ (marginal - COV[block]) @ following.T + spread @ spread.T
+
+    form = with_marginal(Dense.from_precision(np.linalg.inv(COV)), positions, marginal, spread)
+    assert isinstance(form, Dense)
+    assert_allclose(form.root @ form.root.T, expected)
+    assert_allclose(form.times(expected), np.eye(6), atol=1e-10)
