@@ -72,6 +72,7 @@ def changed(record: T, **fields: Any) -> T:
     The record must derive nothing from its fields.
     """
     copy = object.__new__(type(record))
-    copy.__dict__ = state = record.__dict__ | fields
+    state = record.__dict__ | fields
     assert len(state) == len(record.__dict__), fields.keys()
+    object.__setattr__(copy, "__dict__", state)
     return copy

@@ -68,3 +68,20 @@ def test_no_unread_field_keeps_the_rows_alive():
         posteriors += [first, update]
     assert live_rows() <= before
     assert all(np.isfinite(post.hyper.mean).all() for post in posteriors)
+
+
+@pytest.mark.parametrize("method", [fa.laplace, fa.vi, fa.ep])
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [(fa.Poisson, "count ~ x"), (fa.Poisson, "count ~ x + (1 | g)"), (fa.Linear, "real ~ x")],
+)
+def test_a_fit_frees_its_rows_without_the_garbage_collector(method, family, formula):
+    method(family.from_formula(formula, frame(0)))  # compiling leaves garbage of its own
+    before = live_rows()
+    gc.disable()
+    try:
+        method(family.from_formula(formula, frame(1)))
+        after = sum(issubclass(type(each), Rows) for each in gc.get_objects())
+    finally:
+        gc.enable()
+    assert after <= before

@@ -18,6 +18,7 @@ from numba.core import caching, ccallback
 from numba.extending import register_jitable
 
 from fastapprox._types import Array
+from fastapprox.kernels.runtime.routines import KernelCompiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -128,7 +129,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first call, release the GIL, and cache on disk."""
     if numba.config.DISABLE_JIT:
         return _refuse_to_interpret
-    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    options = {"nogil": True, "no_cfunc_wrapper": True, "pipeline_class": KernelCompiler}
+    compiled = numba.njit(**options, **_OPTIONS)(function)
     compiled.compile = _without_collecting()(compiled.compile)
     return _cached(compiled, function, sources_digest(function.__module__))
 
@@ -151,5 +153,5 @@ def callback(function: Callable[..., Any], signature: Any, digest: bytes) -> Any
 def frozen(array: Array) -> Array:
     """A read-only view, so that writable and read-only input share one compiled signature."""
     view = array.view()
-    view.setflags(write=False)
+    view.setflags(False)
     return view

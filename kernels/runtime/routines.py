@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from llvmlite.binding import Linkage
 from numba.core import codegen, compiler, registry, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
@@ -27,6 +28,30 @@ class _Unoptimised(codegen.JITCodeLibrary):
         for library in dict.fromkeys(self._linking_libraries):
             self._final_module.link_in(library._get_module_for_linking(), preserve=True)
         self._finalized = True
+
+
+class _Whole(codegen.JITCodeLibrary):
+    """A kernel whose routines are its own.
+
+    LLVM may assume nothing of a function that another module could replace. Of an internal one it
+    sees that it never raises, and can then drop the reference counts around each call.
+    """
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == Linkage.linkonce_odr:
+                function.linkage = Linkage.internal
+        super()._optimize_final_module()
+
+
+class KernelCompiler(compiler.Compiler):
+    """Numba's pipeline, into a library that owns its routines."""
+
+    def compile_extra(self, func: Any) -> Any:
+        """Compile one signature."""
+        self.state.library = _Whole(self.state.targetctx.codegen(), func.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(func)
 
 
 @functools.cache
