@@ -1,8 +1,9 @@
 """Integration of a Gaussian posterior over its hyperparameters.
 
 Each principal axis of the hyperparameters' posterior is either narrow or wide. Along a narrow one
-the coefficients' mean is linear and the density Gaussian. One or two wide axes take a lattice, and
-more a central composite design (Rue, Martino and Chopin, 2009).
+the coefficients' mean is linear and the density Gaussian. One or two wide axes take a lattice. More
+take a central composite design (Rue, Martino and Chopin, 2009) if the density is nearly symmetric,
+and otherwise importance sampling at Sobol's points.
 """
 
 import math
@@ -28,6 +29,9 @@ _RADIUS = 1.1  # of the composite design's sphere, in units of the root of its d
 # Columns of a Hadamard matrix that make a fractional factorial of resolution V (Sanchez and
 # Sanchez, 2005).
 _FACTORIAL = (1, 2, 4, 8, 15, 16, 32, 51, 64, 85, 106, 128)
+# The composite design leaves out how one axis bends another. On real tables that moved means by
+# 0.1 sd or more once the axes' two sides differed in width by this many sds, as a length.
+_MOST_ASYMMETRY = 0.3
 
 
 class Node(NamedTuple):
@@ -191,25 +195,28 @@ def _lattice_draws(places: Array, logs: Array, spacing: float) -> Array:
 
 
 @cache
-def _composite_design(axes: int) -> tuple[Array, Array]:
-    """The unit vectors and their negatives; and the points on the sphere, which start with them."""
-    star = np.vstack([np.eye(axes), -np.eye(axes)])
+def _star(axes: int) -> Array:
+    """The unit vectors and their negatives, as rows."""
+    return frozen(np.vstack([np.eye(axes), -np.eye(axes)]))
+
+
+@cache
+def _composite_design(axes: int) -> Array:
+    """The points on the sphere, as rows."""
     columns = _FACTORIAL[:axes] if axes <= len(_FACTORIAL) else range(1, axes + 1)
     # An entry of Sylvester's Hadamard matrix has a minus for each bit that its two indices share.
     rows = np.arange(2 ** columns[-1].bit_length())
     corners = (-1.0) ** np.bitwise_count(rows[:, None] & np.array(columns))
-    return star, _RADIUS * np.vstack([math.sqrt(axes) * star, corners])
+    return _RADIUS * np.vstack([math.sqrt(axes) * _star(axes), corners])
 
 
-def _composite(node_at: NodeAt, axes: int) -> Mixture:
-    """The mode and points on a sphere, with each half axis stretched to suit the density."""
-    star, points = _composite_design(axes)
-    centre, state = node_at(np.zeros(axes), None)
-    falls = [centre.log_density - node_at(end, state)[0].log_density for end in 2 * star]
-    up, down = np.sqrt(2 / np.clip(falls, 0.25, 50)).reshape(2, axes)
+def _composite(node_at: Callable[[Array], Node], centre: Node, up: Array, down: Array) -> Mixture:
+    """The mode and points on a sphere, whose half axes are stretched by ``up`` and ``down``."""
+    axes = len(up)
+    points = _composite_design(axes)
     average = (up + down) / 2
     stretches = np.where(points > 0, up, np.where(points < 0, down, average))
-    nodes = [node_at(place, state)[0] for place in points * stretches]
+    nodes = [node_at(place) for place in points * stretches]
     # The rule is exact for a standard normal's first two moments, so it weighs the ratio to one.
     share = -2 * math.log(_RADIUS) - math.log(len(points)) + axes * _RADIUS**2 / 2
     middle = math.log(1 - _RADIUS**-2) + np.log(average).sum()
@@ -219,6 +226,56 @@ def _composite(node_at: NodeAt, axes: int) -> Mixture:
     return _mixture([*nodes, centre], volumes, draws.T)
 
 
+@cache
+def _sobol_points(axes: int, count: int) -> Array:
+    """As rows, with one amid each of ``count`` slices of every axis."""
+    from scipy.stats import qmc
+
+    return frozen((np.floor(qmc.Sobol(axes, seed=0).random(count) * count) + 0.5) / count)
+
+
+def _split_normal_points(count: int, up: Array, down: Array) -> tuple[Array, Array]:
+    """As rows, where each axis has these sds on its two sides; and their log densities."""
+    from scipy.special import ndtri
+
+    levels = _sobol_points(len(up), count)
+    below = down / (up + down)
+    is_below = levels < below
+    z = ndtri(np.where(is_below, levels / below, 1 + (levels - below) / (1 - below)) / 2)
+    log_densities = -(z**2 + LOG_2PI) / 2 - np.log((up + down) / 2)
+    return z * np.where(is_below, down, up), log_densities.sum(1)
+
+
+def _importance_sampled(node_at: Callable[[Array], Node], up: Array, down: Array) -> Mixture:
+    """From a split normal that is wider than ``up`` and ``down``, so as to cover the tails."""
+    axes = len(up)
+    count = 128 if axes <= 4 else 256
+    # In any number of axes, this width leaves a Gaussian about half of the points as effective.
+    width = 1 + 0.9 / math.sqrt(axes)
+    places, log_proposal = _split_normal_points(count, width * up, width * down)
+    nodes = [node_at(place) for place in places]
+
+    # The nodes are too few for intervals, so their weights are interpolated to many more points.
+    logs = np.array([node.log_density for node in nodes]) - log_proposal
+    logs = np.maximum(logs - logs.max(), -8)
+    points = _split_normal_points(2 * _DRAWS, width * up, width * down)[0]
+    totals = np.exp(np.minimum(_spline(places, logs, points.T.copy()), 0.5)).cumsum()
+    draws = points[totals.searchsorted(_LEVELS * totals[-1])]
+    return _mixture(nodes, -log_proposal - math.log(count), draws)
+
+
 def integrate(node_at: NodeAt, axes: int) -> Mixture:
     """Nodes and weights over this many wide axes."""
-    return (_lattice if axes in _LATTICES else _composite)(node_at, axes)
+    if axes in _LATTICES:
+        return _lattice(node_at, axes)
+    centre, state = node_at(np.zeros(axes), None)
+
+    def from_centre(place: Array) -> Node:
+        return node_at(place, state)[0]
+
+    # Each half axis has the sd of the Gaussian that falls as far as the density does in two steps.
+    falls = [centre.log_density - from_centre(end).log_density for end in 2 * _star(axes)]
+    up, down = np.sqrt(2 / np.clip(falls, 0.25, 50)).reshape(2, axes)
+    if np.linalg.norm(up - down) < _MOST_ASYMMETRY:
+        return _composite(from_centre, centre, up, down)
+    return _importance_sampled(from_centre, up, down)

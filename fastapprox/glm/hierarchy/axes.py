@@ -11,6 +11,10 @@ from fastapprox.inference.integration import WIDE
 from fastapprox.kernels.hyper.peak import Peak
 from fastapprox.kernels.linalg import eigh
 
+# Each wide axis moves the mode along a narrow one a little. With more than these the moves add up,
+# so the narrow ones are integrated too, which by then costs few further fits.
+_FEW_WIDE = 4
+
 
 class Axes(NamedTuple):
     """Independent axes of the Gaussian approximation to θ, as columns that are one sd long.
@@ -66,6 +70,8 @@ def _with_wide(axes: Axes) -> Axes:
     """With the wide ones counted, and turned towards single hyperparameters."""
     sds = np.sqrt(np.vecdot(axes.values.T, axes.values.T))
     count = int(np.count_nonzero(sds > WIDE))
+    if count > _FEW_WIDE:
+        count = len(sds)
     if count > 1:
         wide = slice(-count, None)
         rotation = _towards_coordinates(axes.values[:, wide] / sds[wide])

@@ -1,6 +1,7 @@
-"""The posterior of an uncertain sd, where the evidence is too noisy to be measured or integrated.
+"""A balanced normal model for the levels of an uncertain sd.
 
-The evidence is taken to be that of a balanced normal model, as in `confidence.py`:
+It gives that sd's posterior where the evidence is not measured, and its effect on the levels'
+variances. As in `confidence.py`, the model's evidence is
 
     -½ ν (log t + r / t),   with t = 1 - h + h σ² / σ₀².
 
@@ -8,13 +9,15 @@ At the search's end σ₀, its slope in log σ is ν h (r - 1), Fisher's informa
 informed count is ν h. One fit gives all three, and so ν, h and r.
 """
 
+import math
+
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.inference.integration import WIDE, normal_points
 from fastapprox.kernels.hyper.mode import informed_share
 from fastapprox.kernels.hyper.scoring import Scoring, Table
-from fastapprox.priors.hyperparameters import log_hyperprior
+from fastapprox.priors.hyperparameters import central_values, log_hyperprior
 
 _GRID = np.linspace(-9, 6, 601)  # of log σ / σ₀
 
@@ -25,21 +28,43 @@ def uncertain_sds(table: Table, scoring: Scoring) -> Array:
     return np.flatnonzero(is_sd & table.has_prior & (scoring.information < WIDE**-2))
 
 
+def _balanced_model(table: Table, scoring: Scoring, mode: Array, k: int) -> tuple[float, float]:
+    """ν and h, for the sd at this position."""
+    prior_curvature = log_hyperprior(table, mode)[2][k]
+    informed = max(scoring.informed[k], 1e-12)
+    share = max(informed_share(scoring.information[k] - prior_curvature, informed), 1e-6)
+    # The intercept takes one level's worth from every share, so that count is ν + 1.
+    freedom = max(informed / share - 1, informed)
+    return freedom, informed / freedom
+
+
+def matching_values(table: Table, scoring: Scoring, mode: Array, draws: Array) -> Array:
+    """Central values, at which a level's variance is about its mean over the rows of ``draws``.
+
+    In the balanced model that variance is proportional to σ² / t. So an sd's value is near its root
+    mean square where the rows say little of each level. It is never taken below its mean, since a
+    level also shares the intercept's uncertainty, which grows faster in σ.
+    """
+    values = central_values(table, draws)
+    for k in uncertain_sds(table, scoring).tolist():
+        share = min(_balanced_model(table, scoring, mode, k)[1], 1 - 1e-6)
+        ratios = np.exp(2 * (draws[:, k] - mode[k]))
+        inverses = 1 / (1 - share + share * ratios)
+        values[k] = max(values[k], mode[k] + math.log(ratios @ inverses / inverses.sum()) / 2)
+    return values
+
+
 def balanced_draws(table: Table, scoring: Scoring, mode: Array, positions: Array) -> Array:
     """Equally weighted rows, where these sds vary independently and the rest are at ``mode``."""
     from scipy.special import ndtr
 
-    _, prior_slopes, prior_curvatures = log_hyperprior(table, mode)
+    prior_slopes = log_hyperprior(table, mode)[1]
     log_priors = log_hyperprior(table, mode[:, None] + _GRID)[0]
     quantiles = ndtr(normal_points(len(positions), 1))
     draws = np.tile(mode, (len(quantiles), 1))
     for k, own in zip(positions.tolist(), quantiles.T, strict=True):
-        informed = max(scoring.informed[k], 1e-12)
-        share = max(informed_share(scoring.information[k] - prior_curvatures[k], informed), 1e-6)
-        # The intercept takes one level's worth from every share, so that count is ν + 1.
-        freedom = max(informed / share - 1, informed)
-        share = informed / freedom
-        ratio = max(1 + (scoring.gradient[k] - prior_slopes[k]) / informed, 0.0)
+        freedom, share = _balanced_model(table, scoring, mode, k)
+        ratio = max(1 + (scoring.gradient[k] - prior_slopes[k]) / (freedom * share), 0.0)
         totals = 1 - share + share * np.exp(2 * _GRID)
         logs = log_priors[k] - freedom * (np.log(totals) + ratio / totals) / 2
         masses = np.exp(logs - logs.max())

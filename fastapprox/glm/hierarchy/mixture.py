@@ -12,7 +12,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import with_marginal
 from fastapprox.glm.hierarchy.axes import Axes
-from fastapprox.glm.hierarchy.balanced import balanced_draws, uncertain_sds
+from fastapprox.glm.hierarchy.balanced import balanced_draws, matching_values, uncertain_sds
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
 from fastapprox.inference.model import Conditional, Fit
@@ -85,11 +85,11 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later
         draws = _narrow_draws(top, along) + mixture.draws @ axes.values[:, narrow:].T
         # Below its floor an sd is as good as zero, so draws may go there, but must not underflow.
         draws = np.clip(draws, table.low - 10, table.high)
-        central = central_values(table, draws)
+        central = matching_values(table, scoring, top, draws)
         centre, trial = components.at(central, peak.mean, components.top, components.tol)
         merged, between = _merged(mixture)
         spread = np.hstack([between, spread])
-    elif not evidence.smooth and len(uncertain := uncertain_sds(table, scoring)):
+    elif not len(peak.measured) and len(uncertain := uncertain_sds(table, scoring)):
         # With few levels the fixed effects' variances are nearly linear in the levels' prior
         # variance. So the fit at the root mean square has about the mixture's covariance,
         # though the mode's mean is the nearer.
