@@ -1,7 +1,7 @@
 """Mixed models by maximum likelihood (Laplace's, or REML), in glmm and in GPBoost.
 
-Each gives the fixed effects, and computes their standard errors. Each is handed its input in the
-form that it likes best, which spares it time.
+Each gives the fixed effects, and computes their standard errors. None has more to do than to read
+the frame that we are given.
 """
 
 import glmm
@@ -11,17 +11,29 @@ import numpy as np
 from bench.harness import Solver
 
 
-def glmm_solver(mixed):
-    """It has no tolerance to set."""
-    data = mixed.data.astype(dict.fromkeys(mixed.groups, "category"))
-    columns = {name: data[name] for name in ["y", *mixed.fixed, *mixed.groups]}
+def glmm_solvers(mixed):
+    """From the frame's arrays, and from ready categories: which is faster depends on the size.
+
+    It has no tolerance to set.
+    """
     options = {"family": "binomial"}
     if mixed.linear:
         options = {"family": "gaussian", "reml": True, "satterthwaite": False}
-    if mixed.trials:
-        columns["y"] = data.y / data[mixed.trials]
-        options["weights"] = data[mixed.trials].to_numpy(float)
-    return Solver("glmm", lambda _: glmm.fit(columns, mixed.formula, **options).beta, [None])
+    categories = {group: mixed.data[group].astype("category") for group in mixed.groups}
+
+    def run(ready):
+        names = [name for name in ["y", *mixed.fixed, *mixed.groups] if name not in ready]
+        columns = {name: mixed.data[name].values for name in names} | ready
+        weights = None
+        if mixed.trials:
+            weights = mixed.data[mixed.trials].values
+            columns["y"] = columns["y"] / weights
+        return glmm.fit(columns, mixed.formula, weights=weights, **options).beta
+
+    return [
+        Solver("glmm", lambda _: run({}), [None]),
+        Solver("glmm", lambda _: run(categories), [None]),
+    ]
 
 
 def gpboost_solver(mixed):
@@ -49,8 +61,8 @@ def solvers(mixed):
     GPBoost is left out where it would fit another model: it has no correlated effects and no REML.
     """
     if mixed.slope or mixed.linear:
-        return [glmm_solver(mixed)]
+        return glmm_solvers(mixed)
     # A call into glmm cannot be abandoned, and on thousands of crossed levels it takes minutes.
     if sum(count > 2000 for count in mixed.levels) > 1:
         return [gpboost_solver(mixed)]
-    return [glmm_solver(mixed), gpboost_solver(mixed)]
+    return [*glmm_solvers(mixed), gpboost_solver(mixed)]
