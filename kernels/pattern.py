@@ -167,45 +167,7 @@ def add_panel(
 
 
 @kernel
-def add_busy_pairs(
-    row_starts: Array,
-    columns: Array,
-    entries: Array,
-    tau: Array,
-    places: Array,
-    others: Array,
-    table: Array,
-) -> None:
-    """Add each entry's products, under weights τ, with the busy entries before it in its row.
-
-    To find a product's slot takes several times as long as to add it. So those with the last few
-    columns, which are the busiest, are summed in a dense ``table`` of shape (size, few).
-
-    The later entry has its position in ``places`` and the earlier one in ``others``, which differ
-    only between two linear predictors.
-    """
-    size, few = table.shape
-    busy = size - few
-    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    second, bounds, weights = pointer(others, 0), pointer(row_starts, 0), pointer(tau, 0)
-    for i in range(row_starts.size - 1):
-        first = bounds[i]
-        for entry in range(first, bounds[i + 1]):
-            j = np.int64(place[index[entry]])
-            if not 0 <= j < size:
-                continue
-            factor = weights[i] * data[entry]
-            line = pointer(table, j * few)
-            # A column pairs with itself in another linear predictor.
-            last = entry + 1 if second[index[entry]] < j else entry
-            for other in range(first, last):
-                k = np.uint64(second[index[other]] - busy)
-                if k < np.uint64(few):
-                    line[k] += factor * data[other]
-
-
-@kernel
-def add_other_pairs(
+def add_pairs(
     row_starts: Array,
     columns: Array,
     entries: Array,
@@ -219,24 +181,53 @@ def add_other_pairs(
     core: int,
     below: Array,
 ) -> None:
-    """Add to ``below`` the ``table`` of `add_busy_pairs`, and the products that it lacks."""
+    """Add to ``below`` each entry's products, under weights τ, with those after it in its row.
+
+    To find a product's slot takes several times as long as to add it. So those of the last few
+    columns, which are the busiest, are first summed in a dense ``table`` of shape (size, few).
+
+    The later entry has its position in ``places`` and the earlier one in ``others``, which differ
+    only between two linear predictors.
+    """
     size, few = table.shape
     busy = size - few
-    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    second, bounds, weights = pointer(others, 0), pointer(row_starts, 0), pointer(tau, 0)
-    lookup, out = _lookup(starts, rows, ranks, core), pointer(below, 0)
+    index = pointer(columns, 0)
+    data = pointer(entries, 0)
+    place = pointer(places, 0)
+    second = pointer(others, 0)
+    bounds = pointer(row_starts, 0)
+    weights = pointer(tau, 0)
+    lookup = _lookup(starts, rows, ranks, core)
+    out = pointer(below, 0)
     fetched = _fetched(columns, 2 * size)
     for i in range(row_starts.size - 1):
+        first = bounds[i]
         last = bounds[i + 1]
-        for entry in range(bounds[i], last):
+        is_done = few > 0
+        for entry in range(first, last if few else first):
+            j = np.int64(place[index[entry]])
+            if not 0 <= j < size:
+                continue
+            factor = weights[i] * data[entry]
+            line = pointer(table, j * few)
+            # A column pairs with itself in another linear predictor.
+            for other in range(first, entry + 1 if second[index[entry]] < j else entry):
+                spot = np.uint64(second[index[other]] - busy)
+                if spot < np.uint64(few):
+                    line[spot] += factor * data[other]
+                else:
+                    is_done = False
+        if is_done:
+            continue
+
+        for entry in range(first, last):
             if entry < fetched:
                 _fetch_column(index, entry, second, lookup, out)
             k = np.int64(second[index[entry]])
             if not 0 <= k < busy:
                 continue
             factor = weights[i] * data[entry]
-            first = entry if k < place[index[entry]] else entry + 1
-            for other in range(first, last):
+            for other in range(entry if k < place[index[entry]] else entry + 1, last):
                 j = np.int64(place[index[other]])
                 slot = _slot(lookup, j, k) if 0 <= j < size else -1
                 if slot >= 0:

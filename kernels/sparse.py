@@ -12,11 +12,22 @@ from fastapprox.kernels.dense import add_rows, dots, run_length
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, prefetch, store, total
+from fastapprox.kernels.simd import (
+    LANES,
+    full,
+    load,
+    pointer,
+    prefetch,
+    scratch_space,
+    store,
+    total,
+)
 
 _CACHED = 2**17  # values
 _SHORT = 8  # entries in a row
 _AHEAD = 24  # entries between asking for a column's cache line and using it
+
+_entry_space = scratch_space(RUN * _SHORT)  # a value for each entry of a run of short rows
 
 
 @helper
@@ -46,39 +57,64 @@ def _fetch(columns: Array, first: int, last: int, vector: Array) -> None:
 
 
 @helper
-def _short_length(edges: Any, count: int) -> int:
-    """The rows' length if it is small and the same in all, as with factors; else 0."""
-    length, differences = edges[1] - edges[0], 0
-    if length > _SHORT:
-        return 0
+def _lengths(edges: Any, count: int) -> tuple[int, int]:
+    """Those of the shortest and the longest row."""
+    shortest = longest = edges[1] - edges[0]
     for i in range(count):
-        differences |= edges[i + 1] - edges[i] - length
-    return 0 if differences else length
+        shortest = min(shortest, edges[i + 1] - edges[i])
+        longest = max(longest, edges[i + 1] - edges[i])
+    return shortest, longest
 
 
 @helper
 def _add_dots(edges: Any, count: int, columns: Array, data: Any, slopes: Array, out: Any) -> None:
-    """Add each row's product with the slopes to ``out``."""
-    index, w, length = pointer(columns, 0), pointer(slopes, 0), _short_length(edges, count)
-    # A loop over rows for each factor spares a loop for each row, and overlaps the cache misses.
-    for first in range(edges[0], edges[0] + length):
+    """Add each row's product with the slopes to ``out``.
+
+    Short rows, as of factors, get no loop of their own, whose end the processor could not predict.
+    """
+    index = pointer(columns, 0)
+    w = pointer(slopes, 0)
+    shortest, longest = _lengths(edges, count)
+    if longest > _SHORT:
         for i in range(count):
-            out[i] += data[first + i * length] * w[index[first + i * length]]
-    for i in range(0 if length else count):
-        _fetch(columns, edges[i], edges[i + 1], slopes)
-        out[i] += _dot(index, data, edges[i], edges[i + 1], w)
+            _fetch(columns, edges[i], edges[i + 1], slopes)
+            out[i] += _dot(index, data, edges[i], edges[i + 1], w)
+    elif shortest == longest:
+        for first in range(edges[0], edges[0] + longest):
+            for i in range(count):
+                out[i] += data[first + i * longest] * w[index[first + i * longest]]
+    else:
+        products = pointer(_entry_space(), -edges[0])
+        for entry in range(edges[0], edges[count]):
+            products[entry] = data[entry] * w[index[entry]]
+        for i in range(count):
+            sums = full(0.0)
+            for j in range(0, _SHORT, LANES):
+                sums += load(products, edges[i] + j, edges[i + 1] - edges[i] - j)
+            out[i] += total(sums)
 
 
 @helper
 def _add_rows(edges: Any, count: int, columns: Array, data: Any, factors: Any, out: Array) -> None:
-    """Add each row times its factor to ``out``, after the intercept's entry."""
-    index, sums, length = pointer(columns, 0), pointer(out, 1), _short_length(edges, count)
-    for first in range(edges[0], edges[0] + length):
+    """Add each row times its factor to ``out``, after the intercept's entry; as `_add_dots`."""
+    index = pointer(columns, 0)
+    sums = pointer(out, 1)
+    shortest, longest = _lengths(edges, count)
+    if longest > _SHORT:
         for i in range(count):
-            sums[index[first + i * length]] += factors[i] * data[first + i * length]
-    for i in range(0 if length else count):
-        _fetch(columns, edges[i], edges[i + 1], out)
-        _add_row(index, data, edges[i], edges[i + 1], factors[i], sums)
+            _fetch(columns, edges[i], edges[i + 1], out)
+            _add_row(index, data, edges[i], edges[i + 1], factors[i], sums)
+    elif shortest == longest:
+        for first in range(edges[0], edges[0] + longest):
+            for i in range(count):
+                sums[index[first + i * longest]] += factors[i] * data[first + i * longest]
+    else:
+        repeated = pointer(_entry_space(), -edges[0])
+        for i in range(count):
+            for j in range(0, _SHORT, LANES):  # the next row overwrites what is too much
+                store(repeated, edges[i] + j, LANES, full(factors[i]))
+        for entry in range(edges[0], edges[count]):
+            sums[index[entry]] += repeated[entry] * data[entry]
 
 
 @kernel
@@ -147,6 +183,23 @@ def mixed_loss_gradient(
     for j in range(d):
         gradient[1 + dense_columns[j]] += dense[2, j]
     return loss
+
+
+@kernel
+def take_rows(
+    starts: Array, columns: Array, values: Array, rows: Array
+) -> tuple[Array, Array, Array]:
+    """The same three arrays, for these rows."""
+    new_starts = np.zeros(len(rows) + 1, np.int64)
+    for i, row in enumerate(rows):
+        new_starts[i + 1] = new_starts[i] + starts[row + 1] - starts[row]
+    new_columns = np.empty(new_starts[-1], np.uint32)
+    new_values = np.empty(new_starts[-1])
+    for i, row in enumerate(rows):
+        for k in range(new_starts[i + 1] - new_starts[i]):
+            new_columns[new_starts[i] + k] = columns[starts[row] + k]
+            new_values[new_starts[i] + k] = values[starts[row] + k]
+    return new_starts, new_columns, new_values
 
 
 @kernel

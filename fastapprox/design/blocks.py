@@ -175,11 +175,9 @@ class SparseBlock:
         if isinstance(rows, slice):
             starts = self.starts[rows.start : rows.stop + 1]
             return SparseBlock(starts, self.columns, self.values, self.width)
-        lengths = self.starts[rows + 1] - self.starts[rows]
-        starts = np.concatenate([[0], np.cumsum(lengths)])
-        entries = np.arange(starts[-1]) + (self.starts[rows] - starts[:-1]).repeat(lengths)
-        columns = frozen(self.columns[entries])
-        return SparseBlock(frozen(starts), columns, frozen(self.values[entries]), self.width)
+        taken = sparse.take_rows(*self.arrays, frozen(np.ascontiguousarray(rows, np.int64)))
+        starts, columns, values = map(frozen, taken)
+        return SparseBlock(starts, columns, values, self.width)
 
     def centred(self, centre: Array, far: Array) -> tuple["SparseBlock", Array | None]:
         """The block with its ``far`` columns centred, and what is left to subtract by algebra.

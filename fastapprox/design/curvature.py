@@ -22,7 +22,7 @@ from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.design.squares import add_transposed_squares, transposed_squares
 from fastapprox.kernels import linalg
 from fastapprox.kernels.families.softmax_independent import times_curvature, times_curvature_at_once
-from fastapprox.kernels.pattern import add_busy_pairs, add_other_pairs, add_panel
+from fastapprox.kernels.pattern import add_pairs, add_panel
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.tiles import aligned_zeros
 
@@ -171,7 +171,7 @@ class PatternGram:
         return {"cost": cost, "total_size": self.pattern.length // 2, "entries": entries}
 
     def _busy_columns(self, block: SparseBlock) -> int:
-        """The width of `add_busy_pairs`'s table, which must have far fewer cells than pairs."""
+        """The width of `add_pairs`'s table, which must have far fewer cells than pairs."""
         pairs = block.entries * (block.entries / max(block.shape[0], 1) - 1) / 2
         cells = min(max(pairs, 0) / 4, _MOST_CELLS)
         return min(int(cells / self.pattern.size), self.pattern.core)
@@ -192,9 +192,7 @@ class PatternGram:
                 if not len(below):
                     continue
                 table = np.zeros((pattern.size, self._busy_columns(parts.sparse)))
-                if table.size:
-                    add_busy_pairs(*given, places[a], places[b], table)
-                add_other_pairs(*given, places[a], places[b], table, *pattern.lookup, below)
+                add_pairs(*given, places[a], places[b], table, *pattern.lookup, below)
             products = np.zeros((len(parts.dense_columns) + 1,) * 2)
             if len(products) > 1:
                 parts.dense.add_gram(sizes, products, np.float64)

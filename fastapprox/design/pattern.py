@@ -307,7 +307,7 @@ def _eliminate(
     places[first[:count]] = np.arange(count)
     core = np.flatnonzero(places < 0)
     degrees = np.bincount(i, minlength=size) + np.bincount(j, minlength=size)
-    core = core[np.argsort(degrees[core], kind="stable")]  # for `add_busy_pairs`
+    core = core[np.argsort(degrees[core], kind="stable")]  # for `add_pairs`
     order = np.concatenate([first[:count], core])
     places[core] = np.arange(count, size)
     columns = np.repeat(np.arange(count), np.diff(edges[: count + 1]))

@@ -195,11 +195,19 @@ def _hessian_holds(
     limit = _DRIFT * tol
     if np.abs(step) @ objective.extent <= limit:
         return True
+    if not drift <= limit:
+        return False
+
     # The estimate misses a direction that few rows inform; so would the earlier factor have.
-    return drift <= limit and (
-        _change(objective, new, old) < 0.5
-        or objective.rows.largest_product(step, objective.predictors) <= limit
-    )
+    def factors_agree() -> bool:
+        return _change(objective, new, old) < 0.5
+
+    def rows_agree() -> bool:
+        return objective.rows.largest_product(step, objective.predictors) <= limit
+
+    if new.form.growing_cost > objective.rows.work:  # the variances cost more than a pass
+        return rows_agree() or factors_agree()
+    return factors_agree() or rows_agree()
 
 
 def _stalled(

@@ -78,10 +78,14 @@ class SparseSolver(Factoring):
         form = self._form(sums, prior, rows.shift, columns)
         outside = Centring(rows.shift).gradient_from_user(prior.outside)
 
+        # Pivots show a loss of digits well enough, unless no prior stands behind them. That of a
+        # lone intercept in the border is the last, and so has the whole of its variance.
+        flat = objective.leading_prior.flat
+        by_pivots = not flat[int(rows.intercept and self.pattern.border == 1) :].any()
+
         def attempt(form: Sparse, exact: bool) -> Factorisation | None:
             try:
-                # Pivots show a loss of digits well enough, unless no prior stands behind them.
-                inflation = form.pivot_inflation() if objective.proper else form.inflation()
+                inflation = form.pivot_inflation() if by_pivots else form.inflation()
                 whole = Conditioned.of(with_precision(form, outside, prior.weights), intercepts)
             except np.linalg.LinAlgError:
                 return None
