@@ -1,7 +1,7 @@
 import pytest
 
 from fastapprox.glm import engine
-from fastapprox.glm.building import chain
+from fastapprox.glm.building import chain, correction
 
 
 @pytest.fixture
@@ -14,3 +14,9 @@ def by_passes(monkeypatch):
 def as_many_rows(monkeypatch):
     """Keep no rows merely because they are few, so that small chains update as large ones do."""
     monkeypatch.setattr(chain, "_FEWER_VALUES", 0)
+
+
+@pytest.fixture
+def uncorrected(monkeypatch):
+    """Take a posterior's Gaussian as it stands, so that an update is Bayes' rule under it."""
+    monkeypatch.setattr(correction, "_NEGLIGIBLE", float("inf"))

@@ -5,10 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
+from fastapprox._arguments import lazy_rng
 from fastapprox._later import Later, changed, unread
+from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
-from fastapprox.glm.building.drift import checked_drift
+from fastapprox.glm.building.correction import Correction, is_correctable, is_worth_correcting
+from fastapprox.glm.building.drift import Drift, Step
 from fastapprox.glm.building.first_prior import as_first
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.pooling import Pooling
@@ -24,8 +27,9 @@ from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.first import First
+from fastapprox.priors.first import First, FirstPrior
 from fastapprox.priors.hyper import Hyper
+from fastapprox.priors.prior import GaussianPrior
 
 
 class Fitted(NamedTuple):
@@ -131,18 +135,73 @@ class PlainUpdate(Fitter):
         super().__init__(objective, update.reported)
         self.first = update.first
         self.earlier = update.hyper
-        # After forgetting, one fit is not meant to suit all the rows.
-        self._drift = update.drift if update.kept == 1 else None
+        self._update = update
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """Under that Gaussian."""
         return self._checked(super().fit(method, settings, predictor))
 
     def _checked(self, fitted: Fitted) -> Fitted:
-        if self._drift is None:
+        """With the chain's drift after this fit, and a warning if that is too far."""
+        earlier = self._update.drift
+        if earlier is None:
             return fitted
-        drift = checked_drift(fitted.objective, fitted.fit, self._drift)
-        return fitted._replace(predictor=changed(fitted.predictor, drift=drift))
+        step = Step.of(fitted.objective, fitted.fit, fitted.predictor.leading)
+        return self._with_drift(fitted, step, step.added_to(earlier))
+
+    def _with_drift(self, fitted: Fitted, step: Step, drift: Drift) -> Fitted:
+        fit, objective, predictor = fitted
+        is_default = isinstance(self.first, FirstPrior) and self.first.unit is not None
+        doubts = step.doubts(drift, self._first_prior(predictor) if is_default else None)
+        fit = changed(fit, warnings=fit.warnings + doubts)
+        drift = drift.mapped(objective.centring.gradient_to_user)
+        return Fitted(fit, objective, changed(predictor, drift=drift))
+
+    def _first_prior(self, predictor: RegressionPredictor) -> GaussianPrior:
+        first = self.first
+        assert first is not None
+        if isinstance(first, FirstPrior):
+            first = predictor.first_gaussian(first)
+        return GaussianPrior.from_gaussian(first, self.objective.centring)
+
+
+class CorrectedUpdate(PlainUpdate):
+    """An update that takes the earlier rows' quadratic again, if the posterior moves far enough."""
+
+    def __init__(self, objective: Regression, update: Update) -> None:
+        super().__init__(objective, update)
+        self._given = objective
+        self._is_settled = False
+
+    def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
+        """The evidence is that under the earlier posterior as it was given."""
+        given = self.objective = self._given
+        earlier = self._update.drift
+        assert earlier is not None
+        plain = Fitted(fit_any_size(given, method, settings), given, predictor)
+        self._is_settled = True
+        step = Step.of(given, plain.fit, 1)
+
+        def refit(objective: Regression, start: Array) -> Fit:
+            return fit_any_size(objective, method, changed(settings, start=start, start_form=None))
+
+        if is_worth_correcting(step, earlier):
+            first = self._first_prior(predictor)
+            correction = Correction(given, earlier, first, self._update.averaged)
+            if corrected := correction.settled(step, refit):
+                self.objective = corrected.objective
+                fit = changed(corrected.fit, log_evidence=unread(plain.fit, "log_evidence"))
+                fitted = Fitted(fit, self.objective, predictor)
+                return self._with_drift(fitted, corrected, correction.drift_after(corrected))
+        return self._with_drift(plain, step, step.added_to(earlier))
+
+    def settled(self) -> Regression:
+        """With the quadratic where the last fit took it, or where Laplace's method does."""
+        if not self._is_settled:
+            with using_threads():
+                settings = Settings("auto", 1e-3, None, None, lazy_rng(0))
+                self.fit("laplace", settings, self._update.predictor)
+        return self.objective
 
 
 class PooledUpdate(PlainUpdate):
@@ -222,4 +281,6 @@ def fitter_of_update(
         return PooledUpdate(objective, update, pooling)
     if update.relearning:
         return RelearningUpdate(objective, update, update.relearning)
+    if update.drift and update.first and is_correctable(objective):
+        return CorrectedUpdate(objective, update)
     return PlainUpdate(objective, update)

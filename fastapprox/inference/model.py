@@ -19,7 +19,7 @@ from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Tails
 from fastapprox.inference.cases import Cases
-from fastapprox.inference.pending import Pending
+from fastapprox.inference.pending import PendingRows
 from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.inference.settings import Settings
 from fastapprox.inference.target import Target, Whitened
@@ -201,7 +201,7 @@ class Fit:
         Each coefficient's probability of not being zero, if the prior lets any be.
     warnings : tuple of str
         Sentences for the summary that are also warned of, once the fit is known to be the last.
-    pending : PendingRows, LostRows or None
+    pending : PendingRows or None
         The rows for which the Gaussian cannot stand in an update.
     remedy : str or None
         What to do if it did not converge, where more iterations would not help.
@@ -222,7 +222,7 @@ class Fit:
     conditional: Conditional | None = None
     level_skew: Array | None = None
     warnings: tuple[str, ...] = ()
-    pending: Pending = None
+    pending: PendingRows | None = None
     remedy: str | None = None
 
 

@@ -40,13 +40,3 @@ class PendingRows:
     group_prior: Any
     essential: bool
     log_evidence: on_use[float] = on_use()
-
-
-@dataclass(frozen=True)
-class LostRows:
-    """In place of pending rows that were over `MOST_VALUES` or were dropped, their number."""
-
-    count: int
-
-
-Pending = PendingRows | LostRows | None

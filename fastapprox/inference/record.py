@@ -11,7 +11,7 @@ from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.inference.model import Predictor
-from fastapprox.inference.pending import LostRows, Pending, PendingRows
+from fastapprox.inference.pending import PendingRows
 from fastapprox.priors.first import First
 from fastapprox.priors.hyper import Hyper
 
@@ -36,7 +36,7 @@ class FitRecord:
         That of the chain of updates, if it is known and Gaussian.
     kept : float
         The weight that forgetting has left to the data since the fit.
-    pending : PendingRows, LostRows or None
+    pending : PendingRows or None
         The rows for which the distribution cannot stand in an update.
 
     The others are the result's attributes of the same names.
@@ -60,7 +60,7 @@ class FitRecord:
     inclusion: Array | None = None
     first_prior: on_use[First] = on_use(None)
     kept: float = 1.0
-    pending: Pending = None
+    pending: PendingRows | None = None
 
     def __post_init__(self) -> None:
         standing = self.distribution._standing_for(self.predictor.student)
@@ -68,7 +68,7 @@ class FitRecord:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}
-        if isinstance(self.pending, PendingRows) and not self.pending.essential:
+        if self.pending and not self.pending.essential:
             state["pending"] = None
         return state
 
@@ -79,11 +79,8 @@ class FitRecord:
         return type(self)(**deepcopy(state, memo), pending=self.pending)
 
     def without_rows(self) -> Self:
-        """Less any pending rows. If an update may miss them, their number is kept."""
-        pending = self.pending
-        if not isinstance(pending, PendingRows):
-            return self
-        return replace(self, pending=LostRows(len(pending.y)) if pending.essential else None)
+        """Less any pending rows."""
+        return replace(self, pending=None) if self.pending else self
 
     @cached_property
     def spelled(self) -> tuple[str, ...]:

@@ -75,7 +75,7 @@ class Posterior(Result, Gaussian):
         """The same posterior, less any training rows that it keeps for its next update.
 
         Its summary says if a pickle would hold any; `save` leaves them out by itself. An update
-        that needs them raises. The implicit form, and the full one with more columns than rows,
+        that needs them says so. The implicit form, and the full one with more columns than rows,
         hold ``X`` as part of the covariance, and go on doing so.
 
         Returns

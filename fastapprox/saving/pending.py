@@ -7,13 +7,12 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import MixedBlock
-from fastapprox.inference.pending import LostRows, PendingRows
+from fastapprox.inference.pending import PendingRows
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.stated import GroupPrior, LearnedNormal
 from fastapprox.saving.encodings import LITERAL
 from fastapprox.saving.fields import (
     FLAG,
-    INTEGER,
     REAL,
     VECTOR,
     Added,
@@ -24,7 +23,7 @@ from fastapprox.saving.fields import (
     Record,
 )
 
-PENDING = Added(Maybe(OneOf("pending_rows", "lost_rows")), None)
+PENDING = Added(Maybe(OneOf("pending_rows")), None)
 LABELS = Added(Keyed(Maybe(Many(LITERAL))), {})
 _ON_BLOCK = "normal", "flat", "learned_normal"
 _VECTORS = "y", "frequencies", "trials", "offset"
@@ -85,7 +84,6 @@ RECORDS = {
         _pending_rows,
         _pending_rows_parts,
     ),
-    "lost_rows": Record(LostRows, {"count": INTEGER}),
     "learned_normal": Record(
         LearnedNormal,
         {"groups": Maybe(Many(LITERAL)), "autoscale": FLAG, "labels": LABELS},

@@ -119,6 +119,8 @@ def _posterior_is_sound(post: Any) -> bool:
         fits = centre is None or (predictor.intercept and len(centre) == predictor.width)
         if predictor.given_sds:
             fits = fits and predictor.given_sds.distribution.dim == dim
+        if predictor.drift:
+            fits = fits and len(predictor.drift.gradient) == dim
         if predictor.moments:
             fits = fits and predictor.moments.root.shape == (dim + 1, dim + 1)
         if isinstance(post.prior, Normal | SpikeSlab):
@@ -271,7 +273,18 @@ RECORDS = {
     "row_moments": Record(
         RowMoments, {"root": MATRIX, "weight": REAL}, sound=lambda moments: moments.weight > 0
     ),
-    "drift": Record(Drift, {"predictor": REAL, "log_noise": REAL}),
+    "drift": Record(
+        Drift,
+        {
+            "gradient": VECTOR,
+            "lag": VECTOR,
+            "square": REAL,
+            "chance": REAL,
+            "log_noise": REAL,
+            "first_share": REAL,
+        },
+        sound=lambda drift: drift.chance >= 0 and len(drift.lag) == len(drift.gradient),
+    ),
     "satterthwaite": Record(
         Satterthwaite,
         {"moments": Numbers((3,)), "loadings": MATRIX},

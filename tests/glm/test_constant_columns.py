@@ -81,6 +81,7 @@ def test_priors_by_name_wait_for_a_scale_too(prior):
 @pytest.mark.parametrize(
     ("sd", "prior"), [(0.002, fa.Normal(0, 2.5)), (0.002, {"x1": fa.Normal(0, 2.5)}), (0.5, None)]
 )
+@pytest.mark.usefixtures("uncorrected")
 def test_a_stated_sd_stays_and_so_does_a_scale_near_one(sd, prior):
     X, y = data(sd)
     plain = chain(fa.Logistic, X, y, prior, lambda post: fa.Gaussian(post.mean, cov=post.cov))

@@ -1,7 +1,8 @@
-"""A chain of amounts or counts gives what one fit gives, in any order of the rows, or refuses."""
+"""A chain of amounts or counts gives what one fit gives, in any order of the rows, or warns."""
 
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -67,14 +68,25 @@ def test_many_rows_go_once_a_batch_agrees_with_them(monkeypatch):
     assert not chained(fa.Gamma, "amount ~ x", [DATA[:400], DATA[400:]])._record.pending
 
 
+def assert_mended_or_warned_of(build, formula, batches, between):
+    """Only a model with group terms has no correction."""
+    if "|" in formula:
+        with pytest.warns(UserWarning, match="another shape or noise_sd.*keep_rows=True"):
+            chained(build, formula, batches, between)
+        return
+    with warnings.catch_warnings(action="ignore"):
+        post = chained(build, formula, batches, between)
+    assert_close(post, chained(build, formula, [DATA]), 0.4, None)
+
+
 @pytest.mark.parametrize(("build", "formula"), MEASURED)
-def test_without_the_rows_sorted_batches_are_refused(build, formula):
-    with pytest.raises(ValueError, match="keep_rows=True"):
-        chained(build, formula, sorted_batches(formula), lambda post: post.without_rows())
+def test_without_the_rows_sorted_batches_are_corrected(build, formula):
+    batches = sorted_batches(formula)
+    assert_mended_or_warned_of(build, formula, batches, lambda post: post.without_rows())
 
 
 @pytest.mark.parametrize(("build", "formula"), DISPERSED)
-def test_an_overturned_dispersion_is_refused_and_each_remedy_works(build, formula, tmp_path):
+def test_an_overturned_dispersion_is_corrected_and_each_remedy_works(build, formula, tmp_path):
     def saved(post, keep_rows=False):
         post.save(tmp_path / "post.npz", keep_rows=keep_rows)
         return fa.load(tmp_path / "post.npz")
@@ -82,8 +94,7 @@ def test_an_overturned_dispersion_is_refused_and_each_remedy_works(build, formul
     response = DATA[formula.split()[0]]
     central = (response.rank(pct=True) - 0.5).abs() < 0.125
     batches = DATA[central], DATA[~central]
-    with pytest.raises(ValueError, match="They contradict its"):
-        chained(build, formula, batches, saved)
+    assert_mended_or_warned_of(build, formula, batches, saved)
     post = chained(build, formula, batches, lambda post: saved(post, keep_rows=True))
     assert_is_one_fit(post, build, formula)
     assert chained(build, formula, batches, lambda post: saved(post).forget(0.5)).converged
@@ -98,7 +109,7 @@ def test_no_file_or_pickle_has_the_rows_of_an_ordinary_fit(build, formula, tmp_p
 
 
 @pytest.mark.parametrize(("build", "formula"), MEASURED)
-def test_small_moves_add_up_to_a_refusal_through_files(build, formula, tmp_path):
+def test_small_moves_add_up_to_a_warning_through_files(build, formula, tmp_path):
     def saved(post):
         post.save(tmp_path / "post.npz")
         return fa.load(tmp_path / "post.npz")
@@ -106,7 +117,7 @@ def test_small_moves_add_up_to_a_refusal_through_files(build, formula, tmp_path)
     def in_batches(data):
         return [data[start : start + 60].sort_index() for start in range(0, 600, 60)]
 
-    with pytest.raises(ValueError, match="They contradict its"):
+    with pytest.warns(UserWarning, match="This update may be off"):
         chained(build, formula, in_batches(DATA.sort_values(formula.split()[0])), saved)
     whole = chained(build, formula, [DATA])
     post = chained(build, formula, in_batches(DATA), saved)

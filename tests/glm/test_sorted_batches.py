@@ -228,16 +228,15 @@ def test_the_kept_rows_are_a_copy_and_can_be_dropped(tmp_path):
         assert_allclose(result.predict(X), post.predict(X))
 
 
-@pytest.mark.parametrize("family", ["Logistic", "Softmax", "Poisson"])
+@pytest.mark.parametrize("family", ["Logistic", "Softmax"])
 def test_a_file_has_no_rows_unless_asked_and_the_chain_is_then_refused(family, tmp_path):
     X, y = in_order(family)
     build = getattr(fa, family)
-    options = {} if family == "Poisson" else {"classes": np.unique(y)}
     path = tmp_path / "post.npz"
     post = None
     with pytest.raises(ValueError, match="keep_rows=True"):
         for rows in np.split(np.arange(len(y)), 10):
-            fa.fit(build(X[rows], y[rows], prior=post, **options)).save(path)
+            fa.fit(build(X[rows], y[rows], prior=post, classes=np.unique(y))).save(path)
             assert not any(row.tobytes() in path.read_bytes() for row in X[: rows[-1] : 50])
             post = fa.load(path)
 
@@ -304,9 +303,9 @@ def test_a_fitted_estimator_has_no_rows():
 def test_past_the_bound_a_batch_that_needs_the_rows_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(chain, "MOST_VALUES", 500)
     X, y = in_order("Logistic", 1000)
-    post = chained(fa.laplace, fa.Logistic, X[:300], y[:300], 100, classes=[0, 1])
+    post = chained(fa.laplace, fa.Logistic, X[:200], y[:200], 100, classes=[0, 1])
     assert len(pickle.dumps(post)) < 4000
-    with pytest.raises(ValueError, match=r"200 earlier rows.*Shuffle"):
+    with pytest.raises(ValueError, match=r"without some class.*Shuffle"):
         fa.laplace(fa.Logistic(X[-100:], y[-100:], prior=reloaded(post, tmp_path)))
 
 

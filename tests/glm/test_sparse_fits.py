@@ -164,6 +164,7 @@ def test_many_levels_are_exact_in_linear_memory(method, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.usefixtures("as_many_rows")
+@pytest.mark.usefixtures("uncorrected")
 def test_a_chain_of_updates_keeps_a_precision_and_no_rows(method):
     X, y = problem(360, 200, 2)
     post, dense = fa.Normal(0, 1), fa.Normal(0, 1)

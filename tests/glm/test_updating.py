@@ -32,6 +32,7 @@ def test_ten_updates_are_near_one_fit_and_do_not_grow(method):
 @pytest.mark.parametrize("first", ["full", "diagonal", "implicit"])
 @pytest.mark.parametrize("shape", [(200, 5), (24, 70)])
 @pytest.mark.parametrize("family", ["Logistic", "Softmax"])
+@pytest.mark.usefixtures("uncorrected")
 def test_every_form_as_the_prior_of_every_form(family, shape, first, second, storage):
     X, y = simulate(family, *shape)
     old, new, build = slice(0, None, 2), slice(1, None, 2), getattr(fa, family)
@@ -53,6 +54,7 @@ def test_every_form_as_the_prior_of_every_form(family, shape, first, second, sto
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("form", ["full", "diagonal"])
+@pytest.mark.usefixtures("uncorrected")
 def test_wide_updates_equal_those_from_a_plain_gaussian(method, form):
     X, y = simulate("Logistic", 30, 100)
     post = fa.laplace(fa.Logistic(X[:10], y[:10]), covariance=form)

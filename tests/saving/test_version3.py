@@ -55,12 +55,6 @@ def test_kept_rows_may_follow_an_earlier_posterior():
     assert post.sd[0] == pytest.approx(300**-0.5, rel=1e-3)
 
 
-def test_rows_that_were_too_many_are_missed():
-    first = fa.load(SAMPLES / "lost_rows.npz")
-    with pytest.raises(ValueError, match="2,097,153 earlier rows"):
-        fa.laplace(fa.Poisson(np.empty((5, 0)), np.ones(5), prior=first.forget(0.9)))
-
-
 def test_group_sds_go_on_being_learned():
     first = fa.load(SAMPLES / "groups_given_sds.npz")
     batch = FRAME.assign(shop=FRAME.k + 10, k=FRAME.k**2)

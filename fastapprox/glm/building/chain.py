@@ -6,7 +6,7 @@ are kept, and fitted again, while later ones are likely to move either.
 
 Rows are *essential* where they show that by themselves: a class is unseen, the outcomes are
 separated, or the responses come sorted. Otherwise they are a precaution, which no pickle holds.
-Once they have gone, `drift.py` refuses an update that has moved too far.
+Once they have gone, `correction.py` mends what it can, and `drift.py` estimates what is left.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,21 +16,17 @@ from fastapprox._later import changed, unread
 from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.batch import Batch
-from fastapprox.glm.building.contradiction import (
-    conflict_with_prior,
-    conflict_with_refitted,
-    log_noise_draws,
-)
+from fastapprox.glm.building.contradiction import conflict_with_prior, conflict_with_refitted
 from fastapprox.glm.building.pooling import yields_moments
 from fastapprox.glm.building.prior import Stated
-from fastapprox.glm.building.quadratic import is_vague, leaves_quadratic, mean_square_move
+from fastapprox.glm.building.quadratic import is_vague, leaves_quadratic
 from fastapprox.glm.building.update import earlier_predictor
 from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.conflict import Conflict
 from fastapprox.inference.model import Fit
 from fastapprox.inference.noise import BINARY, CLASSES
-from fastapprox.inference.pending import MOST_VALUES, LostRows, Pending, PendingRows
+from fastapprox.inference.pending import MOST_VALUES, PendingRows
 from fastapprox.inference.record import FitRecord
 from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.priors.dispersion import Dispersion
@@ -42,11 +38,9 @@ _WIDE = 2.0
 _FEW_EVENTS = 0.2
 _NARROW = 0.05
 _ORDINARY = 25  # over the observations: twice the variance that a fit with a fair signal has
-_FAR_MOVE = 0.05  # the mean square of an update's change in the linear predictors
 _FEW_VALUES = 2**16  # whose fit costs about as much as an update that learns hyperparameters
 _FEWER_VALUES = 2**14  # whose fit costs about as much as any other update
 _KNOWN_NOISE = 50  # residual degrees of freedom, which give a noise sd to 10%
-_STEADY_NOISE = 0.05  # a change in the log of the noise's sd, which is 10% in the rows' weight
 _NO_CONFLICT = Conflict()
 
 
@@ -61,7 +55,7 @@ class Link(NamedTuple):
         The priors under which it fits them.
     previous : FitRecord or None
         Of the regression's posterior that was passed as the prior.
-    earlier : PendingRows, LostRows or None
+    earlier : PendingRows or None
         What that kept.
     classes : ndarray or None
     """
@@ -69,7 +63,7 @@ class Link(NamedTuple):
     batch: Batch
     stated: Stated
     previous: FitRecord | None
-    earlier: Pending
+    earlier: PendingRows | None
     classes: Array | None
 
     @classmethod
@@ -82,7 +76,7 @@ class Link(NamedTuple):
         if predictor is None:
             return cls(batch, stated, None, None, classes)
         pending = posterior._record.pending
-        if isinstance(pending, PendingRows):
+        if pending:
             batch = batch.after(pending, predictor.groups, groups)
             prior = pending.prior
             if isinstance(prior, FitRecord):
@@ -93,15 +87,11 @@ class Link(NamedTuple):
     def finished(self, objective: Regression, fit: Fit) -> Fit:
         """The fit with the rows to keep, and its evidence given the earlier rows."""
         conflict = self._conflict(objective, fit)
-        if isinstance(self.earlier, LostRows):
-            goes_on_sorted = conflict.is_significant and self.batch.is_monotone()
-            if conflict.is_gross or goes_on_sorted or leaves_quadratic(objective, fit):
-                raise ValueError(_missing(self.earlier))
-        elif conflict.is_gross or (conflict.is_significant and leaves_quadratic(objective, fit)):
+        if conflict.is_gross or (conflict.is_significant and leaves_quadratic(objective, fit)):
             fit = changed(fit, warnings=(*fit.warnings, conflict.message))
         if pending := self._pending(objective, fit, conflict):
             fit = changed(fit, pending=pending)
-        if isinstance(self.earlier, PendingRows):
+        if self.earlier:
             fit = changed(fit, log_evidence=fit.log_evidence - self.earlier.log_evidence)
         return fit
 
@@ -117,35 +107,33 @@ class Link(NamedTuple):
 
     @property
     def _follows_essential(self) -> bool:
-        return isinstance(self.earlier, PendingRows) and self.earlier.essential
+        return self.earlier is not None and self.earlier.essential
 
-    def _pending(self, objective: Regression, fit: Fit, conflict: Conflict) -> Pending:
-        if objective.terms.spiked:  # which cannot be updated
-            return None
-        if isinstance(self.earlier, LostRows):
-            missed = self.batch.is_monotone() or is_vague(objective, fit, _NARROW)
-            return self.earlier if missed else None
+    def _pending(self, objective: Regression, fit: Fit, conflict: Conflict) -> PendingRows | None:
         rows = self.batch.rows
         values = rows.entries + rows.n
-        essential = self._is_unsettled(objective, fit, conflict)
-        if values > MOST_VALUES:
-            return LostRows(rows.n) if essential or self._follows_essential else None
-        if essential or self._awaits_hyperparameters(objective, fit, values):
-            return self._kept(fit, essential)
+        if values > MOST_VALUES or objective.terms.spiked:  # which cannot be updated
+            return None
+        if self._is_unsettled(objective, fit, conflict):
+            return self._kept(fit, True)
+        learns = bool(objective.hyperparameters)
+        is_precaution = self._is_precaution(objective, fit, values)
+        if learns and is_precaution:  # which spares a small fit the test for separation
+            return self._kept(fit, False)
         if is_vague(objective, fit, _NARROW if self._follows_essential else _separated(objective)):
             # Fewer observations than coefficients are always separated, but the prior holds sway.
             return self._kept(fit, objective.likelihood.total > objective.dim)
-        return self._kept(fit, False) if self._awaits_rows(objective, values) else None
+        return self._kept(fit, False) if is_precaution else None
 
     def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
+        likelihood = objective.likelihood
         if self.earlier:
             if self._is_one_sided(objective, fit):
                 return True
             if not self._follows_essential:
                 return False  # since rows in the order of a column or a group would pass for sorted
             return not yields_moments(objective, fit) and self.batch.ends_unlike_start()
-        likelihood = objective.likelihood
         if not isinstance(self.stated.slopes, Gaussian):
             # A run of sorted amounts or counts has no class to lack, and shows only by its order.
             measured = likelihood.dispersion or isinstance(likelihood.family, LogLink)
@@ -154,7 +142,7 @@ class Link(NamedTuple):
             return self._is_one_sided(objective, fit)
         if likelihood.family.quadratic or not conflict.is_significant:
             return False
-        return self._is_one_sided(objective, fit) or mean_square_move(objective, fit) > _FAR_MOVE
+        return self._is_one_sided(objective, fit)
 
     def _is_one_sided(self, objective: Regression, fit: Fit) -> bool:
         """Whether some class has no row, every count is zero, or nearly all measurements agree."""
@@ -172,40 +160,27 @@ class Link(NamedTuple):
             shares = shares[: len(self.classes)]
         return 0 in shares or (likelihood.family.noise in (BINARY, CLASSES) and shares == [1])
 
-    def _awaits_hyperparameters(self, objective: Regression, fit: Fit, values: int) -> bool:
-        """Whether later rows may move the values under which this fit's Gaussian was made."""
+    def _is_precaution(self, objective: Regression, fit: Fit, values: int) -> bool:
+        """Whether to keep rows that show nothing amiss: while they are few, or the first."""
         terms = objective.terms
         likelihood = objective.likelihood
         dispersion = likelihood.dispersion
         if terms.provisional:
             return True
-        if not (dispersion or terms.hyperparameters) or earlier_predictor(self.stated.slopes):
-            return False
+        if earlier_predictor(self.stated.slopes):
+            return False  # some rows have gone already
         if likelihood.family.quadratic and not dispersion:
             return False  # a given noise sd may differ between batches, and is not kept
         if not terms.hyperparameters and yields_moments(objective, fit):
             return likelihood.total < objective.dim + _KNOWN_NOISE
-        if values <= _FEW_VALUES:
-            return True
         if any(isinstance(each, DefaultScale) for each in terms.hyperparameters):
             return True  # a new scale moves every slope
-        if self.previous is None:
-            return dispersion is not None
-        if dispersion:
-            before = log_noise_draws(dispersion, self.previous.hyper).mean()
-            if abs(_log_noise(dispersion, fit) - before) > _STEADY_NOISE:
-                return True
-        return self.batch.ends_unlike_start()
-
-    def _awaits_rows(self, objective: Regression, values: int) -> bool:
-        """Whether later rows may move the point at which this fit's quadratic was taken."""
-        if objective.likelihood.family.quadratic or earlier_predictor(self.stated.slopes):
-            return False
-        if self.previous and self.previous.kept < 1:
+        learns = bool(objective.hyperparameters)
+        if not learns and self.previous and self.previous.kept < 1:
             return False  # forgetting already lets go of what was learned far from here
-        if values <= _FEWER_VALUES:
+        if values <= (_FEW_VALUES if learns else _FEWER_VALUES):
             return True
-        return self.earlier is not None and self.batch.ends_unlike_start()
+        return self.batch.ends_unlike_start() if self.earlier else dispersion is not None
 
     def _kept(self, fit: Fit, essential: bool) -> PendingRows:
         prior, intercept_prior, group_prior = self.stated
@@ -230,13 +205,3 @@ def _separated(objective: Regression) -> float:
     Many separated rows leave a narrower Gaussian than a few do, and it is no better a summary.
     """
     return min(max(_ORDINARY / objective.likelihood.total, _FEW_EVENTS), _WIDE)
-
-
-def _missing(lost: LostRows) -> str:
-    return (
-        f"These rows cannot update prior. Its Gaussian is a poor summary of {lost.count:,} earlier "
-        "rows, which were sorted, separated or without some class. It no longer has them: a "
-        f"posterior keeps at most {MOST_VALUES:,} values, a file only with save(path, "
-        "keep_rows=True), and an estimator only from partial_fit. Shuffle the rows so that each "
-        "batch has every class, or fit them all at once, as a memory map or a Dask array."
-    )

@@ -9,25 +9,24 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.form import Form, units
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.quadratic import covariance_times, mean_of
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.conflict import Conflict, conflict_with
 from fastapprox.inference.model import Fit
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.hyper.scoring import NORMAL
-from fastapprox.priors.dispersion import Dispersion
-from fastapprox.priors.hyper import Hyper
 
-_MOST_COMPARED = 256  # fixed effects, beyond which their variances cost too much
+MOST_COMPARED = 256  # fixed effects, beyond which their variances cost too much
 
 
-def carried_move(objective: Regression, fit: Fit) -> tuple[float, Conflict]:
-    """The change in the log of the noise's sd, if its prior is an earlier posterior."""
+def _conflict_in_noise(objective: Regression, fit: Fit) -> Conflict:
+    """By the change in the log of the noise's sd, if its prior is an earlier posterior."""
     dispersion = objective.likelihood.dispersion
     if not (dispersion and dispersion.prior and dispersion.density == NORMAL):
-        return 0.0, Conflict()
+        return Conflict()
     move = float(dispersion.unconstrained(fit.hyper.mode[-1])) - dispersion.start
-    return move, Conflict(abs(move) / dispersion.prior, 1)
+    return Conflict(abs(move) / dispersion.prior, 1)
 
 
 def at_fitted_values(objective: Regression, fit: Fit) -> tuple[Regression, Fit]:
@@ -40,7 +39,7 @@ def at_fitted_values(objective: Regression, fit: Fit) -> tuple[Regression, Fit]:
 
 def conflict_with_prior(objective: Regression, fit: Fit) -> Conflict:
     """In the coefficients; or in a dispersion, which can take up all of a contradiction."""
-    _, conflict = carried_move(objective, fit)
+    conflict = _conflict_in_noise(objective, fit)
     if conflict.is_gross:
         return conflict
     objective, fit = at_fitted_values(objective, fit)
@@ -50,11 +49,6 @@ def conflict_with_prior(objective: Regression, fit: Fit) -> Conflict:
     return conflict_with(objective.prior, mean_of(objective, fit), solve, observations)
 
 
-def log_noise_draws(dispersion: Dispersion, hyper: Hyper) -> Array:
-    """Of the log of the noise's sd, or of its coefficient of variation."""
-    return dispersion.unconstrained(hyper._draws._points[hyper.names.index(dispersion.name)])
-
-
 def conflict_with_refitted(earlier: FitRecord, objective: Regression, fit: Fit) -> Conflict:
     """For a fit that had the rows of ``earlier`` too: the largest move in a fixed effect, in sds.
 
@@ -62,7 +56,7 @@ def conflict_with_refitted(earlier: FitRecord, objective: Regression, fit: Fit) 
     """
     dispersion = objective.likelihood.dispersion
     if dispersion and dispersion.name in earlier.hyper.names:
-        draws = log_noise_draws(dispersion, earlier.hyper)
+        draws = dispersion.unconstrained(draws_by_name(earlier.hyper)[dispersion.name])
         # Under a flat prior there is one draw, and one that may vanish can be anywhere near zero.
         if dispersion.essential or np.ptp(draws):
             sd = max(draws.std(), (2 * (earlier.n_obs or 1)) ** -0.5)
@@ -80,7 +74,7 @@ def conflict_with_refitted(earlier: FitRecord, objective: Regression, fit: Fit) 
     # A column that was constant had a prior in arbitrary units.
     constant = cast(Any, earlier.predictor).constants.positions
     moves[np.isin(column - (objective.rows.p - objective.width), constant)] = 0
-    if len(now) > _MOST_COMPARED or "implicit" in (q._form.name, fit.form.name):
+    if len(now) > MOST_COMPARED or "implicit" in (q._form.name, fit.form.name):
         moves = moves[:1]  # the intercept's, if there is one
         variances = np.maximum(_first_variance(q._form), _first_variance(fit.form))
     else:

@@ -1,104 +1,272 @@
-"""Whether a chain has moved so far that its Gaussian weighs the earlier rows wrongly.
+"""How far a chain of updates may be from one fit to all its rows.
 
-A row enters the Gaussian with the curvature that it had at the time. That depends on the noise's
-sd, and under a log link it changes by up to a factor of e for each unit of the linear predictor.
-Small updates can add up to a large change, so a chain carries the sum.
+A row enters the Gaussian as a quadratic, taken at the linear predictor of that time. Its curvature
+τ changes by up to a factor of e for each unit that the predictor moves, so after a move u its slope
+is off by up to about τ u² / 2. Summed over the rows, that is a gradient which the chain lacks. The
+precisions give Σ τ u² with no rows, and a chain carries it from step to step.
+
+One fit would also weigh the earlier rows by the latest dispersion, and take the default prior's
+scales from all the rows. Each of the three is a term of the error, in posterior sds.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from fastapprox.gaussian.form import units
-from fastapprox.glm.building.contradiction import at_fitted_values, carried_move
-from fastapprox.glm.building.quadratic import covariance_times, mean_of
+from fastapprox._types import Array
+from fastapprox.gaussian.form import Precision
+from fastapprox.glm.building.contradiction import MOST_COMPARED, at_fitted_values
+from fastapprox.glm.building.pooling import is_dense
+from fastapprox.glm.building.quadratic import between, mean_of, mean_square
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.conflict import Conflict
 from fastapprox.inference.model import Fit
-from fastapprox.inference.noise import BINARY, CLASSES
+from fastapprox.kernels.hyper.scoring import NORMAL
+from fastapprox.priors.prior import GaussianPrior
 
-_MOST_ERROR = 1.0  # posterior sds
-_MOST_REWEIGHTING = 2.0  # a factor in the earlier rows' weight, which is one of 1.4 in their sds
-# A change in the log of their weight, below which the error is a small part of the move itself.
-_LEAST_REWEIGHTING = 0.1
+_ALARMING = 0.5  # sds, as for Laplace's own error
+_FEW_EVENTS = 2  # as Σ τ, which is about the number of rows in the rarer class
+_MANY_ROWS = 50  # a stream of smaller batches is warned of, and not stopped
+_UNBOUNDED = (
+    "These rows cannot update prior. Its Gaussian is a poor summary of the earlier rows, which "
+    "were separated or without some class, and it no longer has them. Shuffle the rows so that "
+    "each batch has every class, fit them all at once, or save a chain of up to 16 MB with "
+    "save(path, keep_rows=True)."
+)
 
 
 class Drift(NamedTuple):
-    """Changes since each row entered the Gaussian, averaged over the rows by their curvature.
-
-    They have signs, so the moves that chance gives cancel.
+    """What has changed since each of the earlier rows entered the Gaussian.
 
     Attributes
     ----------
-    predictor : float
-        In the linear predictor.
+    gradient : ndarray of shape (dim,)
+        Σ τ u z over the rows z. It has signs, so a chain that moves back undoes its drift.
+    lag : ndarray of shape (dim,)
+        The same, for the moves since the rows' quadratic was last taken again.
+    square : float
+        Σ τ u².
+    chance : float
+        The expected value of ``square``, for rows in random order.
     log_noise : float
-        In the log of the noise's sd, or of its coefficient of variation.
+        The change in the log of the noise's sd, averaged over the rows.
+    first_share : float
+        The share of the rows from which the first prior took its scales.
     """
 
-    predictor: float = 0.0
+    gradient: Array
+    lag: Array
+    square: float = 0.0
+    chance: float = 0.0
     log_noise: float = 0.0
+    first_share: float = 1.0
+
+    def mapped(self, change: Callable[[Array], Array]) -> "Drift":
+        """With its two vectors in other coordinates."""
+        return self._replace(gradient=change(self.gradient), lag=change(self.lag))
 
 
-def checked_drift(objective: Regression, fit: Fit, earlier: Drift) -> Drift | None:
-    """The drift after this update. It raises if one fit to all the rows would end far from it."""
-    family = objective.likelihood.family
-    dispersion = objective.likelihood.dispersion
-    if family.noise in (BINARY, CLASSES):  # sorted classes show in each batch, which lacks some
-        return None
-    if family.quadratic and not dispersion:
-        return None
-    log_noise = earlier.log_noise + carried_move(objective, fit)[0]
-    given, at = at_fitted_values(objective, fit)
+class ChainError(NamedTuple):
+    """The distance from one fit, in posterior sds, by its cause."""
 
-    # The intercept's column of a precision is the sum of the rows, each times its curvature.
-    first = units(objective.dim, np.arange(1))
-    column = given.prior.precision.times(first)[:, 0]
-    curvature = float(column[0])
-    share = min(curvature / float(at.form.times(first)[0, 0]), 1.0)
-    predictor = 0.0
-    if objective.rows.intercept and curvature > 0:
-        step = mean_of(given, at) - given.prior.mean
-        predictor = earlier.predictor + float(column @ step) / curvature
+    curvature: float = 0.0
+    dispersion: float = 0.0
+    prior: float = 0.0
 
-    move_in_sds = abs(predictor) * math.sqrt(curvature * share)
-    if dispersion and _has_stale_dispersion(given, at, log_noise, move_in_sds):
-        raise _refusal(dispersion.name)
-    # The mean is off by half the mean square of the rows' changes. They vary about their mean by
-    # about as much as its size, so the square of that stands for the half.
-    reweighting = 0.0 if family.quadratic else abs(predictor)
-    if reweighting > _LEAST_REWEIGHTING and reweighting * move_in_sds > _MOST_ERROR:
-        raise _refusal("mean response")
-    return Drift(share * predictor, share * log_noise)
+    @property
+    def size(self) -> float:
+        """Of the three together, which have no reason to point the same way."""
+        return math.hypot(*self)
+
+    @property
+    def message(self) -> str:
+        """For a warning."""
+        causes = (
+            "the posterior has moved far from where its Gaussian took them",
+            "their weight in its Gaussian rests on another shape or noise_sd",
+            "the default prior took its scales from the first of them alone",
+        )
+        # The estimate is the first term of a series, and overshoots once it is large.
+        size = f"about {self.size:.1f} sd" if self.size < 1 else "an sd or more"
+        return (
+            f"This update may be off by {size} from one fit to all the rows: prior no longer has "
+            f"the earlier rows, and {causes[int(np.argmax(self))]}. Use larger batches in random "
+            "order, fit all the rows at once, or save a short chain with keep_rows=True. If the "
+            "truth drifts, pass prior=post.forget(keep)."
+        )
 
 
-def _has_stale_dispersion(given: Regression, at: Fit, move: float, move_in_sds: float) -> bool:
-    """Whether this move in the log of the noise's sd overturns the earlier rows' weight.
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One update, in the coordinates of its objective.
 
-    One fit would multiply their loss by some factor s. To first order that moves the mean by s - 1
-    times the covariance times that loss's gradient, for which the prior's gradient stands.
+    Attributes
+    ----------
+    objective : Regression
+    fit : Fit
+        Both at the hyperparameters that the fit found.
+    move : ndarray
+        Of the mean.
+    noise_move : float
+        Of the log of the noise's sd.
+    intercepts : ndarray
+        Their positions, or those of the cutpoints.
+    origin : GaussianPrior
+        The earlier posterior, before any correction.
     """
-    likelihood = given.likelihood
-    dispersion = likelihood.dispersion
-    if not (move and dispersion and dispersion.prior):
-        return False
-    if not Conflict(abs(move) / dispersion.prior, 1).is_significant:
-        return False
-    wider = likelihood.dispersed.at(dispersion.start + max(move, 0))
-    share = wider.typical_share(likelihood.share[0])  # of a row's variance that is the dispersion's
-    factor = (1 - share + share * math.exp(-2 * abs(move))) ** math.copysign(1, move)
-    if abs(math.log(factor)) >= math.log(_MOST_REWEIGHTING):
-        return True
-    shift = covariance_times(given, at, given.prior.penalty(mean_of(given, at))[1])
-    shift_in_sds = (abs(shift) / np.sqrt(at.form.variances())).max()
-    return abs(factor - 1) * max(shift_in_sds, move_in_sds) >= _MOST_ERROR
 
+    objective: Regression
+    fit: Fit
+    move: Array
+    noise_move: float
+    intercepts: Array
+    origin: GaussianPrior
 
-def _refusal(quantity: str) -> ValueError:
-    return ValueError(
-        f"These rows cannot update prior. They contradict its {quantity}, by which its Gaussian "
-        "weighs the earlier rows, and it no longer has those rows. Check the units. If the rows "
-        "are sorted, shuffle them, fit them all at once, or save a chain of up to 16 MB with "
-        "save(path, keep_rows=True). If the truth drifts, pass prior=post.forget(keep)."
-    )
+    @classmethod
+    def of(
+        cls, objective: Regression, fit: Fit, leading: int, origin: Regression | None = None
+    ) -> "Step":
+        """From the priors of ``origin``, or else of ``objective``, to the fit.
+
+        Each linear predictor's coefficients begin with ``leading`` intercepts.
+        """
+        objective, fit = at_fitted_values(objective, fit)
+        origin = origin or objective
+        dispersion = origin.likelihood.dispersion
+        noise_move = 0.0
+        if dispersion and dispersion.density == NORMAL and fit.conditional:
+            noise_move = float(fit.conditional.values[-1]) - dispersion.start
+        move = mean_of(objective, fit) - origin.prior.mean
+        intercepts = np.arange(0, objective.dim, objective.rows.p)[:, None] + np.arange(leading)
+        return cls(objective, fit, move, noise_move, intercepts.ravel(), origin.prior)
+
+    @cached_property
+    def gradient(self) -> Array:
+        """That of the prior's loss, after the move."""
+        return self.objective.prior.precision.times(self.move)
+
+    @cached_property
+    def chance(self) -> float:
+        """The expected square of the move, in prior sds.
+
+        A direction whose precision grows r times adds 1 - 1 / r, and the determinants give the
+        mean of log r over the directions that the batch can inform.
+        """
+        objective = self.objective
+        before = objective.prior.precision.without_solves().log_det
+        gain = max(self.fit.form.without_solves().log_det - before, 0.0)
+        directions = min(objective.dim, objective.rows.n * objective.predictors)
+        return -directions * math.expm1(-gain / directions)
+
+    @cached_property
+    def curvatures(self) -> tuple[float, float]:
+        """Σ τ before the batch and after it: the precision of the least known intercept."""
+        before = self._curvature(self.objective.prior.precision)
+        return before, max(before, self._curvature(self.fit.form))
+
+    @property
+    def _overturns_bound(self) -> bool:
+        """Whether the batch is large, and the earlier rows had next to no curvature.
+
+        Such rows lack a class or are separated. They only bound the coefficients on one side, and
+        their Gaussian shows neither where that bound is nor how many they are.
+        """
+        before = self._curvature(self.origin.precision)
+        return before < _FEW_EVENTS and self.objective.observations.total > _MANY_ROWS
+
+    def _curvature(self, precision: Precision) -> float:
+        if len(self.intercepts):
+            return float(precision.precision_diagonal()[self.intercepts].min())
+        mean = mean_of(self.objective, self.fit)
+        size = mean_square(self.objective, mean)
+        return float(mean @ precision.times(mean)) / size if size else 1.0
+
+    def added_to(self, earlier: Drift) -> Drift:
+        """The drift after this step."""
+        before, after = self.curvatures
+        square = earlier.square + float((2 * earlier.gradient + self.gradient) @ self.move)
+        return Drift(
+            earlier.gradient + self.gradient,
+            earlier.lag + self.gradient,
+            max(square, 0.0),
+            earlier.chance + self.chance,
+            (earlier.log_noise + self.noise_move) * before / after,
+            earlier.first_share * before / after,
+        )
+
+    def beyond_chance(self, square: float, chance: float) -> float:
+        """The part of Σ τ u² that makes an error, for each intercept.
+
+        VI and EP have allowed for its expected value, but not for its chi-squared sd. That counts
+        as far as the rows, and not the prior, inform the coefficients.
+        """
+        count = max(len(self.intercepts), 1)
+        informed = min(chance / self.objective.dim, 1.0)
+        return max(square - chance, 0.0) / count + informed * math.sqrt(2 * chance / count)
+
+    def in_sds(self, square: float) -> float:
+        """The missing gradient Σ τ u² / 2, over the square root of the precision Σ τ."""
+        return square / (2 * math.sqrt(self.curvatures[1]))
+
+    def reweighting(self, drift: Drift) -> float:
+        """The log of the factor by which the latest dispersion would change the rows' weight."""
+        likelihood = self.objective.likelihood
+        if not (likelihood.dispersion and drift.log_noise):
+            return 0.0
+        wider = likelihood.dispersed.at(likelihood.dispersion.start + max(self.noise_move, 0))
+        share = wider.typical_share(likelihood.share[0])  # of the variance, the dispersion's part
+        return -math.log(1 - share + share * math.exp(-2 * abs(drift.log_noise)))
+
+    def doubts(self, drift: Drift, default_prior: GaussianPrior | None) -> tuple[str, ...]:
+        """A warning if the `error` is large. It raises if the result would mean nothing."""
+        error = self.error(drift, default_prior)
+        if error.curvature > 1 and self._overturns_bound:
+            raise ValueError(_UNBOUNDED)
+        return (error.message,) if error.size > _ALARMING else ()
+
+    def error(self, drift: Drift, default_prior: GaussianPrior | None) -> ChainError:
+        """``drift`` is that after this step; the chain's first prior is given if it is default."""
+        objective = self.objective
+        fixed = objective.fixed_effects
+        prior = 0.0
+        if default_prior is not None:
+            prior = (1 - drift.first_share) * self._shrinkage(default_prior, fixed)
+        if len(fixed) > MOST_COMPARED:  # among so many, some rare column is always far off
+            fixed = self.intercepts
+        # Of each coefficient, in its sds with the others held.
+        precisions = objective.prior.precision.precision_diagonal()[fixed]
+        moves = abs(drift.gradient[fixed]) / np.sqrt(precisions)
+
+        # A wrong weight changes the sds, and leaves undone that share of each move.
+        dispersion = math.expm1(self.reweighting(drift)) * moves.max(initial=1.0)
+        return ChainError(self._curvature_error(drift, fixed, moves), dispersion, prior)
+
+    def _curvature_error(self, drift: Drift, fixed: Array, moves: Array) -> float:
+        """From the moves of all the rows, or from those in one column."""
+        objective = self.objective
+        if objective.likelihood.family.quadratic:
+            return 0.0
+        # A column that is mostly zero has all of its move in a few rows.
+        density = np.ones(objective.rows.p)
+        if objective.density is not None:
+            density[int(objective.rows.intercept) :] = objective.density
+        density = np.where(density > 0, density, 1.0)[fixed % objective.rows.p]
+        in_one_column = float((moves**2 / np.sqrt(density)).max(initial=0))
+        in_all = self.beyond_chance(drift.square, drift.chance)
+        return self.in_sds(max(in_all, in_one_column))
+
+    def _shrinkage(self, first: GaussianPrior, fixed: Array) -> float:
+        """The sds by which the first prior holds back the worst fixed effect, or a typical one."""
+        objective = self.objective
+        form = self.fit.form
+        gradient = np.zeros(objective.dim)
+        gradient[fixed] = first.penalty(mean_of(objective, self.fit))[1][fixed]
+        gradient = between(objective, self.fit).gradient_to_user(gradient)
+        is_cheap = is_dense(form) or (len(fixed) <= MOST_COMPARED and form.name != "implicit")
+        if not is_cheap:
+            return math.sqrt(np.mean(gradient[fixed] ** 2 / form.precision_diagonal()[fixed]))
+        shift = form.solve(gradient)[fixed]
+        return float((abs(shift) / np.sqrt(form.variances()[fixed])).max(initial=0))

@@ -78,7 +78,8 @@ def _as_gaussian(first: FirstPrior | Gaussian) -> Gaussian:
     return with_levels(first, (), (), len(first.sd), 1) if isinstance(first, FirstPrior) else first
 
 
-def _precision(prior: GaussianPrior) -> Array:
+def precision_matrix(prior: GaussianPrior) -> Array:
+    """Both of its triangles."""
     lower = np.zeros((len(prior.mean),) * 2)
     prior.precision.add_precision(lower)
     return linalg.mirror(lower)
@@ -108,10 +109,10 @@ def moments_behind(
     noise = hyper._draws._points[at]
     variance = float(np.mean(noise**2))
     prior = GaussianPrior.from_gaussian(_as_gaussian(first), q._centring)
-    precision = _precision(GaussianPrior.from_gaussian(q, q._centring))
+    precision = precision_matrix(GaussianPrior.from_gaussian(q, q._centring))
 
     # Along these axes the posterior's precision is 1, and the rows have a share of it.
-    prior_shares, axes = eigh(_precision(prior), precision, check_finite=False)
+    prior_shares, axes = eigh(precision_matrix(prior), precision, check_finite=False)
     informed = prior_shares < 1 - _LEAST_SHARE
     shares = 1 - prior_shares[informed]
     axes = axes[:, informed]
@@ -235,7 +236,7 @@ class Pooling:
 
     @cached_property
     def _first_precision(self) -> Array:
-        return _precision(self._first)
+        return precision_matrix(self._first)
 
     @cached_property
     def _first_gaussian(self) -> Gaussian:

@@ -16,7 +16,7 @@ _FEW_COEFFICIENTS = 256  # whose variances cost less than a pass over the rows
 _POWER_STEPS = 3
 
 
-def _between(objective: Regression, fit: Fit) -> Centring:
+def between(objective: Regression, fit: Fit) -> Centring:
     """From the objective's coordinates to the fit's."""
     if fit.centring is None or fit.centring is objective.centring:
         return Centring()
@@ -25,13 +25,13 @@ def _between(objective: Regression, fit: Fit) -> Centring:
 
 def covariance_times(objective: Regression, fit: Fit, gradient: Array) -> Array:
     """The fit's covariance times a gradient, in the objective's coordinates."""
-    between = _between(objective, fit)
-    return between.from_user(fit.form.solve(between.gradient_to_user(gradient)))
+    shear = between(objective, fit)
+    return shear.from_user(fit.form.solve(shear.gradient_to_user(gradient)))
 
 
 def mean_of(objective: Regression, fit: Fit) -> Array:
     """The fit's mean, in the objective's coordinates."""
-    return _between(objective, fit).from_user(fit.mean)
+    return between(objective, fit).from_user(fit.mean)
 
 
 def _mean_products(objective: Regression, direction: Array) -> Array:
@@ -49,10 +49,9 @@ def _mean_products(objective: Regression, direction: Array) -> Array:
     return rows.transposed_times(factors, m)[:, 0] / likelihood.total
 
 
-def mean_square_move(objective: Regression, fit: Fit) -> float:
-    """Of the linear predictors, from the prior's mean to the fit's."""
-    move = mean_of(objective, fit) - objective.prior.mean
-    return float(move @ _mean_products(objective, move))
+def mean_square(objective: Regression, direction: Array) -> float:
+    """Of the linear predictors that these coefficients give."""
+    return float(direction @ _mean_products(objective, direction))
 
 
 def leaves_quadratic(objective: Regression, fit: Fit) -> bool:
@@ -63,8 +62,8 @@ def leaves_quadratic(objective: Regression, fit: Fit) -> bool:
     if objective.likelihood.family.quadratic:
         return False
     before = objective.prior.mean
-    size = float(before @ _mean_products(objective, before))
-    return mean_square_move(objective, fit) > max(1, size / 16)
+    move = mean_of(objective, fit) - before
+    return mean_square(objective, move) > max(1, mean_square(objective, before) / 16)
 
 
 def _is_plainly_narrower(objective: Regression, fit: Fit, variance: float) -> bool:

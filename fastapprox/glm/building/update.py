@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
@@ -14,6 +16,7 @@ from fastapprox.glm.building.groups import NewLevel, with_new_levels
 from fastapprox.glm.building.pooling import RowMoments, is_dense, moments_behind
 from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
 from fastapprox.glm.predicting.predictor import RegressionPredictor
+from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.names import Names
 from fastapprox.priors.blending import blended
 from fastapprox.priors.first import FirstPrior, first_of
@@ -44,7 +47,10 @@ class Update(NamedTuple):
     kept : float
         The weight that forgetting has left to the earlier rows.
     drift : Drift or None
-        None unless the prior is a regression's posterior.
+        In the model's coordinates. None unless the prior is a regression's posterior; and after
+        forgetting, since one fit is then not meant to suit all the rows.
+    averaged : bool
+        Whether the earlier fit averaged its rows' loss over the posterior, as VI and EP do.
     """
 
     prior: GaussianPrior
@@ -56,6 +62,7 @@ class Update(NamedTuple):
     moments: RowMoments | None
     kept: float
     drift: Drift | None
+    averaged: bool
 
 
 def earlier_predictor(prior: object) -> RegressionPredictor | None:
@@ -79,6 +86,7 @@ def update_from(
         raise ValueError("data has new group levels, for which prior knows no sd. Drop those rows.")
     before = _before_new_levels(q, names)
     hyper = getattr(q, "hyper", Hyper())
+    averaged = getattr(q, "method", None) != "laplace"
 
     def as_prior(gaussian: Gaussian, levels: Sequence[NewLevel]) -> GaussianPrior:
         if not grown:
@@ -110,8 +118,31 @@ def update_from(
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
     prior = as_prior(q, earlier.unseen)
-    drift = (earlier.drift or Drift()) if is_posterior else None
-    return Update(prior, reported, predictor, hyper, first, relearning, moments, kept, drift)
+    drift = None
+    if is_posterior and kept == 1:
+        drift = _earlier_drift(earlier, now, centring, len(prior.mean))
+    return Update(
+        prior, reported, predictor, hyper, first, relearning, moments, kept, drift, averaged
+    )
+
+
+def _earlier_drift(
+    earlier: RegressionPredictor, now: RegressionPredictor, centring: Centring, dim: int
+) -> Drift:
+    """In these coordinates, with none for new group levels."""
+    if earlier.drift is None:
+        return Drift(np.zeros(dim), np.zeros(dim))
+    old = np.ones((now.predictors, dim // now.predictors), bool)
+    blocks = group_blocks(now.groups, old.shape[1])
+    for (_, block), before in zip(blocks, earlier.groups, strict=True):
+        old[:, block[len(before.levels) :]] = False
+
+    def placed(gradient: Array) -> Array:
+        padded = np.zeros(dim)
+        padded[old.ravel()] = gradient
+        return centring.gradient_from_user(padded)
+
+    return earlier.drift.mapped(placed)
 
 
 def _earlier_moments(

@@ -87,7 +87,7 @@ class RegressionPredictor(Predictor):
     moments : RowMoments or None
         Of all the rows so far, if a linear update pooled them.
     drift : Drift or None
-        How far an update of counts or amounts is from where the earlier rows entered its Gaussian.
+        How far an update is from where the earlier rows entered its Gaussian.
     """
 
     noun = "coefficient"
