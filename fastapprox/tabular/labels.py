@@ -185,7 +185,7 @@ def encode_labels(
             raise ValueError(
                 f"y has labels that are not among the classes {listing(order)}: "
                 f"{listing(unknown)}. Correct them, or drop those rows. A chain of updates must "
-                "start with all its labels in classes=, and for fa.Ordinal with a row of each."
+                "start with all its labels in classes=."
             )
     if not binary:
         check_square_size(len(order), f"The {len(order):,} classes of y", "Merge the rare ones.")

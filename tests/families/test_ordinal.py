@@ -155,9 +155,17 @@ def test_unordered_text_needs_classes(hold):
 
 
 @pytest.mark.parametrize("classes", [[0, 1, 1.5, 2, 3], [0, 1, 2, 3, 4]])
-def test_a_class_that_no_row_has_is_refused(classes):
-    with pytest.raises(ValueError, match=r"No row has the classes (1\.5|4)"):
-        fa.Ordinal(*sample(60), classes=classes)
+def test_a_class_that_no_row_has_is_refused_unless_listed_and_given_a_prior(classes):
+    X, y = sample(60)
+    message = r"No row has the classes (1\.5|4)"
+    with pytest.raises(ValueError, match=message):
+        fa.Ordinal(X, y, classes=classes, prior=fa.Flat())
+    with pytest.raises(ValueError, match=message):
+        fa.Ordinal(X, pd.Categorical(y, classes, ordered=True))
+    empty = ~np.isin(classes, y)
+    found = fa.ep(fa.Ordinal(X, y, classes=classes)).predict(X)
+    assert found[:, empty].mean() < 0.04
+    assert_allclose(found[:, ~empty], fa.ep(fa.Ordinal(X, y)).predict(X), atol=0.06)
 
 
 def test_a_later_batch_may_lack_classes():

@@ -134,3 +134,14 @@ def test_partial_fit_follows_counts_that_drift():
         for rows in np.split(np.arange(N), 5):
             online = pickle.loads(pickle.dumps(online.partial_fit(X[rows], y[rows])))
     assert_close(online.posterior_, estimator().fit(X, y).posterior_, 0.5, None)
+
+
+@in_silence
+def test_an_estimator_can_forget():
+    estimator = pytest.importorskip("fastapprox.sklearn").BayesianPoissonRegression
+    y = responses(fa.Poisson, ETA + TIME)
+    online = estimator().fit(X[:300], y[:300])
+    for rows in np.split(np.arange(300, N), 9):
+        online.posterior_ = online.posterior_.forget(0.1)
+        online.partial_fit(X[rows], y[rows])
+    assert online.intercept_ == pytest.approx(2.9, abs=0.06)

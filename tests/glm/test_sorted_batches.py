@@ -326,11 +326,12 @@ def test_dask_batches_are_kept_too():
     assert_close(fa.laplace(later), fa.laplace(fa.Logistic(X, y)), 0.01, None)
 
 
-def test_an_ordinal_chain_starts_with_every_class():
+def test_an_ordinal_chain_starts_with_every_class_listed():
     X, y = in_order("Softmax", 400)
-    with pytest.raises(ValueError, match="start with a batch that has every class"):
-        fa.Ordinal(X[:100], y[:100], classes=np.unique(y))
-    with pytest.raises(ValueError, match="with a row of each"):
+    first = fa.fit(fa.Ordinal(X[:50], y[:50], classes=np.unique(y)))
+    post = chained(fa.fit, fa.Ordinal, X[50:], y[50:], 50, first)
+    assert_close(post, fa.fit(fa.Ordinal(X, y)), 0.01, None)
+    with pytest.raises(ValueError, match="all its labels in classes="):
         fa.Ordinal(X, y, prior=fa.laplace(fa.Ordinal(X[y < y.max()], y[y < y.max()])))
     firsts = np.unique(y, return_index=True)[1]
     order = np.r_[firsts, np.delete(np.arange(400), firsts)]

@@ -65,7 +65,7 @@ class Ordinal(RegressionModel):
         Labels.
     classes : sequence, optional
         All labels, from the lowest. By default, the order of an ordered categorical, or that of
-        numbers; other labels need it.
+        numbers; other labels need it. It may list classes that only later batches will have.
     intercept : bool
         It must be True.
     intercept_prior : Normal or Flat, optional
@@ -94,12 +94,13 @@ class Ordinal(RegressionModel):
                 "An ordinal model's cutpoints are its intercepts, so it cannot do without. Leave "
                 "out intercept=False, or the formula's - 1."
             )
-        if classes is None and getattr(prior, "classes", None) is None:
+        is_listed = classes is not None or getattr(prior, "classes", None) is not None
+        if not is_listed:
             classes = X.order if isinstance(X, FormulaData) else declared_order(y)
         stated = Stated(prior, intercept_prior, group_prior)
         self._build(X, y, intercept, stated, classes, weights=weights, offset=offset)
         with using_threads():
-            self._expand(self._link.stated)
+            self._expand(self._link.stated, is_listed)
 
     def loss(self, w: ArrayLike) -> float:
         """Minus the log of likelihood times prior at ``w``, constants included.
@@ -130,8 +131,11 @@ class Ordinal(RegressionModel):
     ) -> GaussianPrior:
         return super()._updated(q, names, _kept_centring(q, names.width), columns)
 
-    def _expand(self, stated: Stated) -> None:
-        """Turn the model that `_build` made, which has one intercept, into that with cutpoints."""
+    def _expand(self, stated: Stated, is_listed: bool) -> None:
+        """Turn the model that `_build` made, which has one intercept, into that with cutpoints.
+
+        ``is_listed`` says that the user listed the classes, here or at the start of a chain.
+        """
         plain = self._objective
         names = self._named(plain.names)  # type: ignore[arg-type]
         count = len(names.cutpoints)
@@ -152,7 +156,10 @@ class Ordinal(RegressionModel):
             known = np.diff(prior.mean[:count])
             gaps = np.minimum(gaps, np.where(known > 0, known, np.inf))
         else:
-            self._refuse_empty(weights)
+            if not (is_listed and plain.proper):
+                self._refuse_empty(weights)
+            # An empty gap has its mode at zero. With one row's factor the mode is that of its log.
+            weights[1:-1][weights[1:-1] == 0] = 1
             concentration = concentration_for(count)
             widening = concentration**-0.5 if stated.default_intercept else 1.0
             terms = with_cutpoints(plain.terms, count, widening)
@@ -189,8 +196,8 @@ class Ordinal(RegressionModel):
         if not weights.all():
             raise ValueError(
                 f"No row has the classes {listing(self._classes[weights == 0])}, so nothing places "
-                "their cutpoints. Pass classes= without them; or to update later, start with a "
-                "batch that has every class."
+                "their cutpoints. Pass classes= without them; or if later batches will have them, "
+                "list them all in classes=, under a prior that is not flat."
             )
 
 
