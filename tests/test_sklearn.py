@@ -209,3 +209,20 @@ def test_rates_with_exposures_as_weights_are_counts_with_an_offset():
     post = fa.laplace(fa.Poisson(X, counts, offset=np.log(exposure), prior=fa.Flat()))
     assert_allclose([rates.intercept_, *rates.coef_], post.mean, atol=1e-4)
     assert_allclose(rates.posterior_.sd, post.sd, rtol=1e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_soft_labels_are_shares_of_repeated_rows(classes):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(30, 2))
+    votes = rng.integers(classes, size=(30, 4))
+    chances = (votes[:, :, None] == np.arange(classes)).mean(1)
+    soft = BayesianLogisticRegression().fit(X, chances, sample_weight=4)
+    repeated = BayesianLogisticRegression().fit(X.repeat(4, 0), votes.ravel())
+    assert soft.predict_proba(X) == pytest.approx(repeated.predict_proba(X))
+    named = BayesianLogisticRegression().partial_fit(X, chances, list("cab")[:classes], 4)
+    assert named.coef_ == pytest.approx(soft.coef_)
+    with pytest.raises(ValueError, match="sum to 1, but row 0 does not"):
+        soft.fit(X, 2 * chances)
+    with pytest.raises(ValueError, match=f"4 columns, but there are {classes} classes"):
+        named.partial_fit(X, np.full((30, 4), 0.25))

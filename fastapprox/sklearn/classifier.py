@@ -8,13 +8,14 @@ from sklearn.utils import Tags
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from fastapprox._arguments import listing
+from fastapprox._arguments import as_real, check_size, is_sparse, listing
 from fastapprox._types import Array
 from fastapprox.families.logistic import Logistic, LogisticFamily
 from fastapprox.families.softmax import Softmax
 from fastapprox.sklearn.base import BayesianEstimator, read_weights
 
 _TINY = np.finfo(np.float64).tiny
+_ROUNDED = 0.01  # how far soft labels' sum may be from 1, as in float16 or with three decimals
 
 
 class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
@@ -102,7 +103,9 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         Parameters
         ----------
         X : array_like or sparse matrix of shape (n_samples, n_features)
-        y : array_like of shape (n_samples,)
+        y : array_like of shape (n_samples,) or (n_samples, n_classes)
+            Labels; or soft labels, whose rows sum to 1. Their classes are 0, 1 and so on, and a
+            row costs as much as one for each class to which it gives a chance.
         sample_weight : array_like of shape (n_samples,), optional
             Frequencies: weight 3 equals the row three times.
 
@@ -125,7 +128,8 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         Parameters
         ----------
         X : array_like or sparse matrix of shape (n_samples, n_features)
-        y : array_like of shape (n_samples,)
+        y : array_like of shape (n_samples,) or (n_samples, n_classes)
+            Soft labels have a column for each of the sorted ``classes``.
         classes : array_like, optional
             Every label that any batch will have. The first call needs it.
         sample_weight : array_like of shape (n_samples,), optional
@@ -153,7 +157,10 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
             return self._update(X, y, classes, sample_weight)
 
     def _update(self, X: Any, y: Any, classes: Array | None, sample_weight: Any) -> Self:
-        X, y = self._batch(X, y)
+        X, y = self._batch(X, y, multi_output=_is_soft(y))
+        if y.ndim == 2:
+            classes = np.arange(y.shape[1]) if classes is None else np.unique(classes)
+            X, y, sample_weight = _hard_rows(X, y, classes, sample_weight)
         check_classification_targets(y)
         classes = np.unique(y if classes is None else classes)
         if len(classes) < 2:
@@ -223,6 +230,35 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         """The most probable class of each row."""
         chosen = self.predict_proba(X).argmax(axis=1)
         return self.classes_[chosen]
+
+
+def _is_soft(y: Any) -> bool:
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _hard_rows(
+    X: Any, chances: Any, classes: Array, sample_weight: Any
+) -> tuple[Any, Array, Array]:
+    """Each row once for each of its classes, with the probability as its weight."""
+    chances = as_real(chances.toarray() if is_sparse(chances) else chances, "y")
+    if chances.shape[1] != len(classes):
+        raise ValueError(
+            f"y has {chances.shape[1]} columns, but there are {len(classes)} classes. Soft labels "
+            "need one for each."
+        )
+    wrong = (chances < 0).any(1) | (abs(chances.sum(1) - 1) > _ROUNDED)
+    if wrong.any():
+        raise ValueError(
+            f"y has several columns, so it must hold probabilities that sum to 1, but row "
+            f"{wrong.argmax()} does not. For several labels a row, use MultiOutputClassifier."
+        )
+    rows, columns = chances.nonzero()
+    if not is_sparse(X):
+        remedy = "Set the smallest probabilities to zero, and rescale the others."
+        check_size((len(rows), X.shape[1]), "A row for each soft label", remedy)
+    weights = read_weights(1.0 if sample_weight is None else sample_weight, len(chances))
+    return X[rows], classes[columns], weights[rows] * chances[rows, columns]
 
 
 def _for_each_class(contrasts: Array, order: Array) -> Array:
