@@ -25,6 +25,7 @@ from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.network.accuracy import NetworkAccuracy
 from fastapprox.network.objective import NetworkObjective
 from fastapprox.results.posterior import Posterior
+from fastapprox.results.wide_posterior import posterior_of
 
 _FORMS = ("auto", "full", "diagonal", "implicit", "kronecker")
 # Errors of a mean, in posterior sds: the most that `fit` accepts, and at which `laplace` warns.
@@ -369,4 +370,4 @@ def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -
         first_prior=model._first_prior(fit),
         pending=fit.pending,
     )
-    return Posterior._wrap(record)
+    return posterior_of(record)

@@ -85,7 +85,10 @@ def mcmc(
     >>> post.converged, bool(post.ess.min() >= 2000)
     (True, True)
     """
-    ess, rng, dim = as_count(ess, "ess"), as_rng(seed), as_model(model).dim
+    model = as_model(model)._whole()
+    ess = as_count(ess, "ess")
+    rng = as_rng(seed)
+    dim = model.dim
     max_draws = None if max_draws is None else as_count(max_draws, "max_draws", 8 * CHAINS)
     threads = None if threads is None else as_count(threads, "threads")
     kept = min(2 * ess, max_draws or 2 * ess)

@@ -195,7 +195,9 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     Check
         Print it for a verdict in words.
     """
-    objective, draws = target_of(model, post, "post"), as_count(draws, "draws", 100)
+    objective = target_of(model, post, "post")
+    model = model._whole()
+    draws = as_count(draws, "draws", 100)
     check_size((draws, post.dim), "check", "Use fewer draws, or judge the fit by fa.loo.")
     rng, work = as_rng(seed), (model._n_obs or 1) * post.dim
     # The weights are those of fixed hyperparameters, and only a log-concave tail hides nothing.

@@ -92,7 +92,7 @@ def _is_poor_laplace(model: Any, post: Any) -> bool:
         return False
     fit = Fit(post._theta, post._form, math.nan, True, centring=post._centring, hyper=post.hyper)
     with using_threads():
-        return laplace_error(model._objective, fit, _MOST_ERROR).size > _MOST_ERROR
+        return laplace_error(model._whole()._objective, fit, _MOST_ERROR).size > _MOST_ERROR
 
 
 def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:

@@ -34,7 +34,7 @@ def target_of(model: Model, q: Gaussian, name: str) -> Objective:
     """The objective that ``q`` approximates, once the two are seen to belong together."""
     check_pair(model, q, name)
     q._check_density()
-    return model._objective_of(q)
+    return model._whole()._objective_of(q)
 
 
 def weighed_pairs(

@@ -82,7 +82,7 @@ def regression_of(model: Model, post: Result) -> Regression:
             "post must be the result of fa.laplace, fa.vi, fa.ep or fa.mcmc on this model."
         )
     check_pair(model, post, "post", Result)
-    objective = cast(RegressionModel, model)._objective_under(post)
+    objective = cast(RegressionModel, model)._whole()._objective_under(post)
     if isinstance(post, Posterior) and post._form.independent:
         raise ValueError(
             "loo needs each row's variance, which a diagonal posterior gets wrong. Refit with "

@@ -18,6 +18,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
+from fastapprox._arguments import is_sparse
 from fastapprox._types import Array, PerRow
 from fastapprox.design import dask_arrays
 from fastapprox.design.blocks import Block, read_block
@@ -144,6 +145,11 @@ class DaskRows(Rows):
         rows = cls(dask_arrays.as_dask_matrix(X))
         (rows._X,) = dask.optimize(rows._original)  # once, and not in every pass
         return rows
+
+    @property
+    def declares_sparse(self) -> bool:
+        """By the array's metadata."""
+        return is_sparse(self._original._meta)
 
     def _each_block(
         self, run: Callable[..., Any], vectors: Sequence[Any], reads: bool = True

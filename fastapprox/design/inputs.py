@@ -123,11 +123,12 @@ class Design(NamedTuple):
     vectors: dict[str, Any]
     y: Any
     offset: PerRow | None = None  # the sum of the formula's offset(...) terms
+    numbered: Sequence[str] | None = None  # the names of an array's columns, if some were left out
 
     @property
     def names(self) -> Sequence[str] | None:
         """The columns' names, if they have any."""
-        return None if self.encoding is None else self.encoding.names
+        return self.numbered if self.encoding is None else self.encoding.names
 
     @property
     def groups(self) -> tuple[GroupTerm, ...]:

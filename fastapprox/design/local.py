@@ -92,12 +92,6 @@ class LocalRows(Rows):
         block, shift = self.source.centred(centre, far)
         return LocalRows(block, intercept, shift, self.source)
 
-    def narrowed(self, kept: Array) -> "LocalRows":
-        """Sparse rows for the coefficients at ``kept``, outside of which they have no entry."""
-        columns = kept[self.intercept :] - self.intercept
-        shift = None if self.shift is None else self.shift[columns]
-        return LocalRows(self.block.parted().narrowed(columns), self.intercept, shift)
-
     def owned(self) -> "LocalRows":
         """The same design, safe from later changes to the user's data; not for recentring."""
         return LocalRows(self.block.owned(), self.intercept, self.shift)

@@ -137,6 +137,11 @@ class Rows(ABC):
         """Row, column and value of the first NaN or infinity."""
 
     @property
+    def declares_sparse(self) -> bool:
+        """Whether it is known to be sparse before any pass."""
+        return self.sparse
+
+    @property
     def p(self) -> int:
         """Columns of Z."""
         return self.d + self.intercept

@@ -161,10 +161,15 @@ class _Tally:
         return self
 
 
+def check_width(width: int) -> None:
+    """Refuse so many columns that a few values for each would not fit in memory."""
+    if width * raw.FIELDS > MOST_SQUARE**2:
+        check_size((width, raw.FIELDS), f"X, with {width:,} columns,", _FEWER_COLUMNS)
+
+
 def column_statistics(rows: Rows, weights: PerRow | None) -> ColumnStatistics:
     """One pass, which also records the storage that it met. Bad values give non-finite results."""
-    if rows.d * raw.FIELDS > MOST_SQUARE**2:
-        check_size((rows.d, raw.FIELDS), f"X, with {rows.d:,} columns,", _FEWER_COLUMNS)
+    check_width(rows.d)
     work = Pass(_Tally.add, _Tally, total_size=40 * rows.d, entries=2**22)
     tally = rows.scan(work, weights)[0]
     rows.entries = tally.entries

@@ -97,18 +97,6 @@ class Sparse(Rooted):
         gram = PatternGram(pattern, rows.intercept).of(rows, tau)
         return cls.from_gram(pattern, gram, split, rows.shift)
 
-    def knowing(self, log_det: float, variances: Array) -> "Sparse":
-        """A copy that need not be factored for these two."""
-        form = replace(self)
-        vars(form).update(log_det=log_det, _variances=variances)
-        return form
-
-    def widened(self, pattern: Pattern, apart: Array, shift: Array | None) -> "Sparse":
-        """With more coefficients that have no place, which changes nothing in the factor."""
-        form = Sparse(pattern, self.values, self.thin, apart, shift)
-        vars(form).update(_factor=self._factor)
-        return form
-
     def borrow_factor(self, other: "Sparse") -> None:
         """Take the factor of S from a form on this pattern that has the same S, if it has."""
         if "_cholesky" not in vars(other):  # S was singular, which the first use is to report

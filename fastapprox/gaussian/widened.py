@@ -1,39 +1,49 @@
 """A covariance on the columns that some row touches, beside the prior's on all the others."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
+from functools import cached_property, partial
+from typing import Any, Self, cast
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block, SparseBlock
 from fastapprox.design.local import LocalRows
+from fastapprox.design.pattern import Entries
 from fastapprox.design.rows import Pass, Rows
+from fastapprox.design.touched import Touched, as_sparse
+from fastapprox.gaussian.block_diagonal import BlockDiagonal
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.exchangeable import Exchangeable
-from fastapprox.gaussian.form import Form, Precision
+from fastapprox.gaussian.exchangeable import Exchangeable, coupling
+from fastapprox.gaussian.form import Form, Precision, Whitening, units
 from fastapprox.gaussian.recentred import Recentred
 from fastapprox.gaussian.scores import Scored, Scores
+from fastapprox.gaussian.split import Split
+from fastapprox.gaussian.subspace import Basis, Subspace
 from fastapprox.kernels.runtime.jit import frozen
+
+_Map = Callable[[Array], Array]
+_MOST_LISTED = 2000  # coefficients of a dense form, whose entries may begin a sparse one
 
 
 @dataclass(frozen=True, eq=False)
-class Widened(Scored):
+class Widened(Form):
     """``inner`` on some coefficients of each linear predictor; the others are independent of all.
 
     Attributes
     ----------
-    inner : Scored
+    inner : Form
     kept : ndarray
         The rising positions of those coefficients, in one linear predictor.
     sd : ndarray of shape (p,)
         The others' sds, with their classes exchangeable. Its entries at ``kept`` are not used.
     """
 
-    inner: Scored
+    inner: Form
     kept: Array
     sd: Array
 
@@ -43,7 +53,7 @@ class Widened(Scored):
     @property
     def predictors(self) -> int:
         """Linear predictors for each row."""
-        return self.inner.predictors
+        return self.inner.dim // len(self.kept)
 
     @property
     def dim(self) -> int:
@@ -79,11 +89,15 @@ class Widened(Scored):
         out[:, self._others] = outer.reshape(count, len(self._others), *rest)
         return out.reshape(count * len(self.sd), *rest)
 
-    def _each(self, apply: Callable[[Form, Array], Array], V: Array) -> Array:
+    def _each(self, inner: _Map, outer: _Map, V: Array) -> Array:
         blocks = V.reshape(self.predictors, len(self.sd), *V.shape[1:])
-        inner = apply(self.inner, blocks[:, self.kept].reshape(-1, *V.shape[1:]))
-        outer = apply(self._outer, blocks[:, self._others].reshape(-1, *V.shape[1:]))
-        return self._joined(inner, outer)
+        kept = inner(blocks[:, self.kept].reshape(-1, *V.shape[1:]))
+        others = outer(blocks[:, self._others].reshape(-1, *V.shape[1:]))
+        return self._joined(kept, others)
+
+    def _everywhere(self, positions: Array) -> Array:
+        """These positions, in each linear predictor."""
+        return (np.arange(0, self.dim, len(self.sd))[:, None] + positions).ravel()
 
     @cached_property
     def log_det(self) -> float:
@@ -100,13 +114,18 @@ class Widened(Scored):
         """The relative standard error of `row_variances`."""
         return self.inner.row_variance_error
 
+    @property
+    def growing_cost(self) -> float:
+        """The inner form's."""
+        return self.inner.growing_cost
+
     def times(self, V: Array) -> Array:
         """P V."""
-        return self._each(lambda form, part: form.times(part), V)
+        return self._each(self.inner.times, self._outer.times, V)
 
     def solve(self, V: Array) -> Array:
         """Σ V."""
-        return self._each(lambda form, part: form.solve(part), V)
+        return self._each(self.inner.solve, self._outer.solve, V)
 
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero, as columns."""
@@ -115,6 +134,16 @@ class Widened(Scored):
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
         return self._joined(self.inner.noise(rng, k), self._outer.noise(rng, k))
+
+    def whitening(self) -> Whitening:
+        """Each part's."""
+        inner = self.inner.whitening()
+        outer = self._outer.whitening()
+        return Whitening(
+            partial(self._each, inner.color, outer.color),
+            partial(self._each, inner.color_transpose, outer.color_transpose),
+            lambda rng, k: self._joined(inner.draw(rng, k), outer.draw(rng, k)),
+        )
 
     def variances(self) -> Array:
         """The diagonal of Σ."""
@@ -147,37 +176,64 @@ class Widened(Scored):
         outer = self._outer.class_precisions(predictors).ravel()
         return self._joined(inner, outer, predictors + 1).reshape(predictors + 1, -1)
 
-    def without_solves(self) -> "Widened":
-        """With the inner form's."""
-        return replace(self, inner=cast(Scored, self.inner.without_solves()))
+    def split(self, *shifts: Array | None) -> Split | None:
+        """P as sparse entries and a thin factor, in coordinates that ``shifts`` shear."""
+        given = [shift for shift in shifts if shift is not None]
+        columns = self.kept[1:] - 1
+        inner = _split(self.inner, [shift[columns] for shift in given])
+        if inner is None:
+            return None
+        kept = self._everywhere(self.kept)
+        others = self._everywhere(self._others)
+        outer = Exchangeable(self.sd[self._others], self.predictors).sparse()
+        entries = Entries(
+            np.append(kept[inner.entries.i], others[outer.i]),
+            np.append(kept[inner.entries.j], others[outer.j]),
+            np.append(inner.entries.values, outer.values),
+        )
+        thin, outside = (
+            self._joined(part, np.zeros((len(others), part.shape[1])))
+            for part in (inner.thin, inner.outside)
+        )
+        split = Split(entries, thin, outside, inner.weights)
+        sheared = split.sheared(*(shift * (self._places[1:] < 0) for shift in given))
+        return None if len(split.weights) and sheared is not split else sheared
 
-    def owned(self) -> "Widened":
+    def without_solves(self) -> Self:
+        """With the inner form's."""
+        return replace(self, inner=cast(Form, self.inner.without_solves()))
+
+    def owned(self) -> Self:
         """With its own copy of any rows that it holds."""
         return replace(self, inner=self.inner.owned())
 
-    def blended(self, prior: Precision, keep: float) -> tuple["Widened", Precision]:
-        """The form of keep P + (1 - keep) prior, and the prior as far as this form can hold it."""
-        own = narrowed(prior, self.kept)
-        if own is None:
-            raise ValueError(
-                "forget cannot return this fit to a first prior whose coefficients correlate. "
-                'Fit with covariance="full" or "diagonal".'
-            )
+    def blended(self, prior: Precision, keep: float) -> tuple[Self, Precision]:
+        """The form of keep P + (1 - keep) prior, for the first prior of its chain of updates."""
         # The other columns still have that very prior.
-        return replace(self, inner=self.inner.blended(own, keep)[0]), prior
+        return replace(self, inner=self.inner.blended(_narrowed(prior, self.kept), keep)[0]), prior
 
-    def score_pass(self, rows: Rows) -> Pass:
-        """The inner pass on the kept columns, plus the other columns' part."""
-        skip = int(rows.intercept)
+    def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
+        """zᵀ Σ z for each row."""
+        inner = self.inner.variance_pass(self._no_rows(rows), predictors)
+        return self._with_others(inner, rows, coupling(predictors).squeeze())
+
+    def _no_rows(self, like: Rows) -> LocalRows:
+        """The layout of such rows, on the kept columns."""
+        skip = int(like.intercept)
         columns = self.kept[skip:] - skip
+        empty = SparseBlock(
+            np.zeros(1, np.int64), np.zeros(0, np.uint32), np.zeros(0), len(columns)
+        )
+        return LocalRows(empty, like.intercept, None if like.shift is None else like.shift[columns])
+
+    def _with_others(self, inner: Pass, rows: Rows, shares: Array) -> Pass:
+        """The inner pass on the kept columns, plus ``shares`` of the other columns' variance."""
+        skip = int(rows.intercept)
         places = self._places[skip:]
         sd = self.sd[skip:]
-        empty = SparseBlock(np.zeros(1, np.int64), np.zeros(0, np.uint32), sd[:0], len(columns))
-        shift = None if rows.shift is None else rows.shift[columns]
-        inner = self.inner.score_pass(LocalRows(empty, rows.intercept, shift))
 
         def step(total: None, block: Block) -> Array:
-            whole = block if isinstance(block, SparseBlock) else block.parted().merged()
+            whole = as_sparse(block)
             used = slice(whole.starts[0], whole.starts[-1])
             starts = whole.starts - whole.starts[0]
             values = whole.values[used]
@@ -187,33 +243,88 @@ class Widened(Scored):
                 frozen(np.append(0, np.cumsum(known))[starts]),
                 frozen((numbers[known] - skip).astype(np.uint32)),
                 frozen(values[known]),
-                len(columns),
+                len(self.kept) - skip,
             )
             owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))[~known]
             squares = np.square(values * sd[whole.columns[used]])[~known]
             outer = np.bincount(owners, squares, len(starts) - 1)
-            return inner.step(total, narrow) + np.outer(outer, self._shares)
+            return inner.step(total, narrow) + np.multiply.outer(outer, shares)
 
         return replace(inner, step=step)
 
 
-def narrowed_centring(centring: Centring, kept: Array) -> Centring:
-    """The centring of the coefficients at ``kept``, which begin with the intercept."""
+class WidenedScores(Widened, Scored):
+    """Its ``inner`` form keeps the classes' scores independent."""
+
+    inner: Scored
+
+    def score_pass(self, rows: Rows) -> Pass:
+        """The work that gives the variance of each row's score for each class."""
+        return self._with_others(self.inner.score_pass(self._no_rows(rows)), rows, self._shares)
+
+
+def beside_prior(inner: Form, kept: Array, sd: Array) -> Widened:
+    """The kind of `Widened` that suits ``inner``."""
+    return (WidenedScores if isinstance(inner, Scored) else Widened)(inner, kept, sd)
+
+
+def widened_form(form: Form, touched: Touched, leading: int) -> Form:
+    """On all the columns, after ``leading`` intercepts. An update can go on in the same form."""
+    if len(touched.columns) == touched.width:
+        return form
+    coefficients = touched.after(leading)
+    if isinstance(form, Diagonal):
+        return Diagonal(coefficients.widened(form.sd))
+    if isinstance(form, Subspace):
+        basis = form.basis
+        columns = touched.after(leading - basis.rows.intercept)
+        shift = None if basis.rows.shift is None else columns.widened(basis.rows.shift)
+        rows = LocalRows(columns.widened_block(basis.rows.block), basis.rows.intercept, shift)
+        kept = coefficients.columns[basis.kept]
+        return Subspace(
+            Basis(rows, coefficients.widened(basis.sd), kept, basis.inverse), form.inner
+        )
+    spare = coefficients.spare
+    precision = form.times(units(form.dim, np.array([spare])))[spare, 0]
+    predictors = form.dim // len(coefficients.columns)
+    sd = math.sqrt(2 * predictors / (predictors + 1) / precision)  # as under `Exchangeable`
+    return beside_prior(form, coefficients.columns, np.broadcast_to(sd, coefficients.width))
+
+
+def widened_centring(centring: Centring, touched: Touched) -> Centring:
+    """That of all the columns."""
     if centring.centre is None:
         return centring
-    columns = kept[1:] - 1
-    return Centring(
-        centring.centre[columns], None if centring.far is None else centring.far[columns]
-    )
+    far = None if centring.far is None else touched.widened(centring.far)
+    return replace(centring, centre=touched.widened(centring.centre), far=far)
 
 
-def narrowed(prior: Precision, kept: Array) -> Precision | None:
-    """A prior on the coefficients at ``kept``; None unless the others are independent of all."""
-    if isinstance(prior, Diagonal | Exchangeable):
-        return replace(prior, sd=prior.sd[kept])
-    if isinstance(prior, Widened):
-        return Widened(prior.inner, np.searchsorted(kept, prior.kept), prior.sd[kept])
+def _split(form: Form, shifts: list[Array]) -> Split | None:
+    """A first batch may have had so few columns that it was dense. Later ones need not be."""
+    split = form.split(*shifts)
+    if split is not None or form.name != "full" or form.dim > _MOST_LISTED:
+        return split
+    precision = form.times(np.eye(form.dim))
+    for shift in shifts:
+        shear = Centring(shift).gradient_to_user
+        precision = shear(shear(precision).T)
+    i, j = np.tril_indices(form.dim)
+    return Split.plain(Entries(i, j, precision[i, j]), np.zeros((form.dim, 0)))
+
+
+def _narrowed(prior: Precision, kept: Array) -> Precision:
+    """A first prior on the coefficients at ``kept``, which include all that correlate."""
     if isinstance(prior, Recentred):
-        own: Any = narrowed(prior.form, kept)  # a first prior is no form, but is recentred as one
-        return own and Recentred(own, narrowed_centring(prior.centring, kept))
-    return None
+        centring = prior.centring
+        assert centring.centre is not None
+        count = centring.intercept_count
+        own: Any = _narrowed(prior.form, kept)  # a first prior is no form, but is recentred as one
+        return Recentred(own, Centring(centring.centre[kept[count:] - count], None, count))
+    if isinstance(prior, Coupled):
+        return Coupled(_narrowed(prior.one, kept), prior.predictors)
+    if isinstance(prior, BlockDiagonal):
+        places = (np.searchsorted(kept, at) for at in prior.positions)
+        blocks = list(zip(places, prior.parts, strict=True))[:-1]  # the last has all the others
+        return BlockDiagonal.beside(blocks, np.sqrt(prior.variances()[kept]))
+    assert isinstance(prior, Diagonal | Exchangeable)
+    return replace(prior, sd=prior.sd[kept])

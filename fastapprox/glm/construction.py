@@ -1,23 +1,28 @@
 """From a regression's arguments to its objective and its predictor."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fastapprox._arguments import as_flag
-from fastapprox._later import Later
-from fastapprox._types import PerRow
+from fastapprox._arguments import as_flag, as_vector
+from fastapprox._cached import cached
+from fastapprox._later import Later, changed
+from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import Design, read_table, read_training
 from fastapprox.design.rows import Rows
 from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.design.touched import Touched
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.chain import Link
-from fastapprox.glm.building.columns import centring_for, checked_columns
+from fastapprox.glm.building.columns import centring_for, check_coefficients, checked_columns
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
+from fastapprox.glm.building.narrowing import as_fitted, narrowed
 from fastapprox.glm.building.prior import Stated, prior_terms
 from fastapprox.glm.building.responses import offset_source, read_batch
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
@@ -56,6 +61,7 @@ class Construction(Model):
     _update: Update | None = None
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
     _order: list[Any] | None = None  # the labels of a formula's ordered response
+    _unnarrowed: tuple[Any, tuple[Any, ...]]  # a blank model, and its arguments with all columns
 
     @classmethod
     def from_formula(
@@ -128,7 +134,7 @@ class Construction(Model):
         have a value for each row, such as ``weights``; None stands for one that was not given.
         """
         intercept = as_flag(intercept, "intercept")
-        earlier = earlier_predictor(stated.slopes)
+        earlier = earlier_predictor(as_fitted(stated.slopes))
         encoding = earlier.encoding if earlier else None
         arguments = (earlier or Predictor).arguments
         if isinstance(X, FormulaData):
@@ -138,7 +144,7 @@ class Construction(Model):
             encoding = X.encoding
             X = X.frame
         if earlier:
-            self._continue_from(stated.slopes, vectors)
+            self._continue_from(as_fitted(stated.slopes), vectors)
             if classes is None and vectors.get("trials") is None:
                 classes = stated.slopes.classes
         stated.check(intercept, bool(encoding and encoding.random))
@@ -150,7 +156,45 @@ class Construction(Model):
             outcome = self._read_outcome(design.y, design.rows, trials, classes)
             if design.offset is not None and "offset" not in vectors:
                 raise ValueError(f"{self._family.name} has no offset. Take it out of the formula.")
-            self._assemble(design, outcome, intercept, stated, given, arguments)
+            narrow = narrowed(design, outcome.y, stated)
+            if narrow is None:
+                self._assemble(design, outcome, intercept, stated, given, arguments)
+                return
+            self._unnarrowed = copy(self), (design, outcome, intercept, stated, given, arguments)
+            self._assemble(narrow.design, outcome, intercept, narrow.stated, given, arguments)
+            self._predictor = changed(self._predictor, touched=narrow.touched)
+            self.dim = self._predictor.predictors * (design.rows.d + self._predictor.leading)
+
+    def _whole(self) -> Self:
+        return self if self._predictor.touched is None else self._with_all_columns
+
+    @cached
+    def _with_all_columns(self) -> Self:
+        """Under the prior that the narrow model settles on, which depends on its width."""
+        blank, arguments = self._unnarrowed
+        whole = copy(blank)
+        with using_threads():
+            whole._assemble(*arguments)
+        self._settle_prior()
+        if self._update is None:
+            whole._objective = whole._objective.under(self._objective.terms.widened(self._touched))
+        return whole
+
+    @property
+    def _touched(self) -> Touched:
+        """One linear predictor's coefficients, if the model left out empty columns."""
+        assert self._predictor.touched is not None
+        return self._predictor.touched.after(self._predictor.leading)
+
+    def _settle_prior(self) -> None:
+        raise NotImplementedError
+
+    def _point(self, w: ArrayLike, name: str = "w") -> Array:
+        if self._predictor.touched is None:
+            return super()._point(w, name)
+        point = self._touched.narrowed(as_vector(w, name, self.dim))
+        point[self._touched.spare :: len(self._touched.columns)] = 0  # where a search would end
+        return self._objective.centring.from_user(point)
 
     def _note_formula(self, read: FormulaData) -> None:
         self._order = read.order
@@ -175,6 +219,8 @@ class Construction(Model):
         family = self._family.with_predictors(1 if classes is None else len(classes) - 1)
         batch, has_offset = read_batch(design, outcome)
         self._n_obs = batch.rows.n
+        if family.predictors > 1:
+            check_coefficients(family.predictors * batch.rows.d)
         names = Names(design.names, batch.rows.d, intercept, family.prefixes(classes))
         if is_update:
             check_same_coefficients(stated.slopes, self._named(names), classes)

@@ -44,7 +44,7 @@ class RegressionModel(Construction):
     @property
     def names(self) -> Sequence[str]:  # type: ignore[override]
         """The coefficients' names, intercept first."""
-        return list(self._objective.names)
+        return list(self._whole()._objective.names)
 
     @property
     def _lazy_names(self) -> Sequence[str]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from fastapprox._arguments import as_vector, check_square_size, listing
 from fastapprox._immutable import immutable
 from fastapprox._later import Later, on_use, value_of
 from fastapprox._types import Array
+from fastapprox.design.touched import Touched
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.distribution import Distribution
@@ -98,6 +99,7 @@ class Predictor:
     freedom: float | None = None  # the residual ones, if the covariance is at an estimated noise sd
     student: Tails | None = None  # the t for which the coefficients' distribution stands
     arguments: RowArguments = RowArguments()
+    touched: Touched | None = None  # the user's columns that it reads, if not all
     linearised: bool  # whether its outputs are taken as linear in the parameters
 
     # How a summary speaks of the model, of its parameters, and of their exponentials.
@@ -264,6 +266,10 @@ class Model(ABC):
         """The prior that began the chain of updates which ends in this fit."""
         return self._first
 
+    def _whole(self) -> Self:
+        """Itself; or if it left out empty columns, a model of them all, for any use but a fit."""
+        return self
+
     def _fixed_objective(self) -> Objective:
         """The objective, for uses that cannot learn a prior."""
         return self._objective
@@ -304,16 +310,18 @@ class Model(ABC):
         loss : float
         gradient : ndarray of shape (dim,)
         """
-        objective = self._fixed_objective()
+        model = self._whole()
+        objective = model._fixed_objective()
         with using_threads():
-            loss, gradient = objective.loss_and_gradient(self._point(w))
+            loss, gradient = objective.loss_and_gradient(model._point(w))
         return loss, objective.centring.gradient_to_user(gradient)
 
     def loss(self, w: ArrayLike) -> float:
         """Minus the log of likelihood times prior at ``w``, constants included."""
-        objective = self._fixed_objective()
+        model = self._whole()
+        objective = model._fixed_objective()
         with using_threads():
-            return float(objective.at_draws(self._point(w)[None], False)[0][0])
+            return float(objective.at_draws(model._point(w)[None], False)[0][0])
 
     def loss_gradient(self, w: ArrayLike) -> Array:
         """Gradient of `loss` at ``w``, of shape (dim,)."""
@@ -322,17 +330,19 @@ class Model(ABC):
     def loss_hessian(self, w: ArrayLike) -> Array:
         """Hessian of `loss` at ``w``, of shape (dim, dim)."""
         check_square_size(self.dim, "loss_hessian", "Use loss_hessian_vector.")
-        objective = self._fixed_objective()
+        model = self._whole()
+        objective = model._fixed_objective()
         with using_threads():
-            hessian = objective.hessian(self._point(w))
+            hessian = objective.hessian(model._point(w))
         to_user = objective.centring.gradient_to_user
         return to_user(to_user(hessian).T)
 
     def loss_hessian_vector(self, w: ArrayLike, v: ArrayLike) -> Array:
         """Hessian of `loss` at ``w`` times ``v``, without forming the Hessian."""
-        objective = self._fixed_objective()
+        model = self._whole()
+        objective = model._fixed_objective()
         with using_threads():
-            product = objective.hessian_times(self._point(w), self._point(v, "v"))
+            product = objective.hessian_times(model._point(w), model._point(v, "v"))
         return objective.centring.gradient_to_user(product)
 
 

@@ -10,6 +10,7 @@ from fastapprox._cached import cached
 from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.design.blocks import NO_PLACES
+from fastapprox.design.touched import Touched
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.conditional import NONE_HELD
@@ -167,17 +168,12 @@ class Prior:
             if isinstance(term, LearnedTerm):
                 yield term, own
 
-    def narrowed(self, kept: Array, size: int) -> "Prior | None":
-        """That of those at ``kept`` alone, out of ``size``; None if they are tied to others."""
-        places = np.full(size, -1)
-        places[kept] = np.arange(len(kept))
-        terms = []
-        for term in self.terms:
-            own = np.flatnonzero(places[term.positions] >= 0)
-            if (narrow := term.narrowed(own, places[term.positions[own]])) is None:
-                return None
-            terms.append(narrow)
-        return Prior(tuple(terms), self.predictors)
+    def widened(self, touched: Touched) -> "Prior":
+        """From that of these coefficients to that of all."""
+        terms = tuple(term.taken(*touched.widened_subset(term.positions)) for term in self.terms)
+        defaults = touched.widened_subset(self.defaults)[0]
+        autoscaled = touched.widened_subset(self.autoscaled)[0]
+        return replace(self, terms=terms, defaults=defaults, autoscaled=autoscaled)
 
     def refuse_spikes(self, use: str) -> None:
         """Raise, if the prior has no density."""

@@ -63,8 +63,8 @@ class SharedScales(LearnedTerm):
     def precision(self, values: Array) -> None:
         """None, since the sds tell all."""
 
-    def narrowed(self, own: Array, positions: Array) -> "SharedScales":
-        """The term of its coefficients at ``own`` alone, moved to ``positions``."""
+    def taken(self, positions: Array, own: Array) -> "SharedScales":
+        """With its coefficients ``own`` at ``positions``."""
         return replace(self, positions=positions, labels=self.labels[own], units=self._units[own])
 
     def score(self, values: Array, moments: Moments) -> Score:

@@ -89,6 +89,11 @@ class Normal(_PerColumn):
         vars(normal).update(mean=mean, sd=sd, autoscale=autoscale, _blocks=blocks)
         return normal
 
+    def _mapped(self, move: Callable[[Array], Array], blocks: Blocks) -> "Normal":
+        """On other columns, to which ``move`` takes a value for each of these."""
+        mean, sd = (move(v) if np.ndim(v) else np.asarray(v) for v in (self.mean, self.sd))
+        return Normal._unchecked(mean, sd, self.autoscale, blocks)
+
     def __repr__(self) -> str:
         with np.printoptions(precision=4, threshold=8):
             text = f"mean={self.mean}, sd={self.sd}"

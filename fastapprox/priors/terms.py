@@ -4,7 +4,7 @@ By Fisher's identity, the evidence's gradient in a hyperparameter is the posteri
 prior's. So a term needs only the first two moments of its own block to give its `Score`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -97,9 +97,9 @@ class PriorTerm:
         """Its precision; None if its coefficients are independent."""
         return None
 
-    def narrowed(self, own: Array, positions: Array) -> "PriorTerm | None":
-        """The term of its coefficients at ``own`` alone, moved to ``positions``, if it has one."""
-        return None
+    def taken(self, positions: Array, own: Array) -> "PriorTerm":
+        """With its coefficients ``own`` at ``positions``. Only independent ones may be repeated."""
+        return replace(self, positions=positions)
 
     def score(self, values: Array, moments: Moments) -> Score:
         """The evidence's dependence on its hyperparameters."""
@@ -130,6 +130,6 @@ class Fixed(PriorTerm):
         """Its coefficients' sds; infinite where it is flat."""
         return self.sd
 
-    def narrowed(self, own: Array, positions: Array) -> "Fixed":
-        """The term of its coefficients at ``own`` alone, moved to ``positions``."""
+    def taken(self, positions: Array, own: Array) -> "Fixed":
+        """With its coefficients ``own`` at ``positions``."""
         return Fixed(positions, self.mean[own], self.sd[own])

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from fastapprox.results.posterior import Posterior
 from fastapprox.results.sample import Sample
+from fastapprox.results.wide_posterior import posterior_of
 from fastapprox.saving import read_record
 
 
@@ -28,4 +28,4 @@ def load(path: str | os.PathLike[str]) -> Any:
         If the file is truncated or damaged, is not one of fastapprox's, or has a newer format.
     """
     record = read_record(path)
-    return (Sample if record.method == "mcmc" else Posterior)._wrap(record)
+    return Sample._wrap(record) if record.method == "mcmc" else posterior_of(record)

@@ -9,6 +9,7 @@ from fastapprox.design.blocks import DenseBlock, MixedBlock, SparseBlock, read_b
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import pattern_from
+from fastapprox.design.touched import Touched
 from fastapprox.gaussian.blend import Blend
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Blocks, Repeated
 from fastapprox.gaussian.centring import Centring
@@ -26,7 +27,7 @@ from fastapprox.gaussian.recentred import Recentred
 from fastapprox.gaussian.scores import Scores
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.subspace import Basis, Subspace
-from fastapprox.gaussian.widened import Widened
+from fastapprox.gaussian.widened import Widened, beside_prior
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.saving.fields import (
     FLAG,
@@ -42,10 +43,17 @@ from fastapprox.saving.fields import (
     Record,
 )
 
-_SCORED = OneOf("scores", "kronecker", "deferred", "widened")
+_SCORED = OneOf("scores", "kronecker", "deferred")
 # A deferred form is an implicit one too, so it must be tried first.
 FORM = OneOf(
-    *_SCORED.tags, "diagonal", "full", "subspace", "implicit", "low_rank", "sparse_precision"
+    *_SCORED.tags,
+    "widened",
+    "diagonal",
+    "full",
+    "subspace",
+    "implicit",
+    "low_rank",
+    "sparse_precision",
 )
 CENTRING = OneOf("centring")
 _PRIORS = "exchangeable", "coupled", "recentred", "repeated", "factored", "block_diagonal", "blend"
@@ -151,10 +159,18 @@ def _kronecker_is_sound(form: Kronecker) -> bool:
     return (len(form.axes.units), *form.axes.rotation.shape) == (p, p, p)
 
 
+def _are_some_of(positions: Array, count: int) -> bool:
+    edges = np.concatenate([[-1], positions, [count]])
+    return len(positions) > 0 and bool((np.diff(edges) > 0).all())
+
+
 def _widened_is_sound(form: Widened) -> bool:
-    edges = np.concatenate([[-1], form.kept, [len(form.sd)]])
-    rising = len(form.kept) > 0 and bool((np.diff(edges) > 0).all())
-    return rising and form.inner.dim == form.inner.predictors * len(form.kept)
+    return _are_some_of(form.kept, len(form.sd)) and form.inner.dim % len(form.kept) == 0
+
+
+def _touched_is_sound(touched: Touched) -> bool:
+    is_among = 0 <= touched.spare < len(touched.columns)
+    return is_among and _are_some_of(touched.columns, touched.width)
 
 
 RECORDS = {
@@ -226,7 +242,13 @@ RECORDS = {
         ),
     ),
     "widened": Record(
-        Widened, {"inner": _SCORED, "kept": _INDICES, "sd": VECTOR}, sound=_widened_is_sound
+        Widened,
+        {"inner": FORM, "kept": _INDICES, "sd": VECTOR},
+        beside_prior,
+        sound=_widened_is_sound,
+    ),
+    "touched": Record(
+        Touched, {"columns": _INDICES, "spare": INTEGER, "width": INTEGER}, sound=_touched_is_sound
     ),
     "sparse_precision": Record(
         Sparse,

@@ -121,6 +121,11 @@ def _posterior_is_sound(post: Any) -> bool:
             fits = fits and predictor.given_sds.distribution.dim == dim
         if predictor.drift:
             fits = fits and len(predictor.drift.gradient) == dim
+        if predictor.touched:
+            fits = fits and len(predictor.touched.columns) == predictor.width
+            fits = (
+                fits and isinstance(post.names, Names) and isinstance(post.first_prior, FirstPrior)
+            )
         if predictor.moments:
             fits = fits and predictor.moments.root.shape == (dim + 1, dim + 1)
         if isinstance(post.prior, Normal | SpikeSlab):
@@ -233,6 +238,7 @@ _REGRESSION = {
     "given_sds": Added(Maybe(OneOf("given_sds")), None),
     "moments": Added(Maybe(OneOf("row_moments")), None),
     "drift": Added(Maybe(OneOf("drift")), None),
+    "touched": Added(Maybe(OneOf("touched")), None),
 }
 
 RECORDS = {

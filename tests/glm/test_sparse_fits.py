@@ -15,6 +15,7 @@ from scipy import sparse
 import fastapprox as fa
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.glm import engine
+from fastapprox.glm.building import narrowing
 from fastapprox.glm.solvers import choice, newton
 from tests.gaussian.test_sparse import random_design
 from tests.glm.test_many_dimensions import one_hot, peak_bytes
@@ -180,13 +181,14 @@ def test_untouched_columns_add_nothing_to_the_factor():
     post = fa.laplace(
         fa.Logistic(sparse.hstack([X, sparse.csr_array((200, 2**17))]), y, prior=fa.Normal(0, 2))
     )
-    assert is_sparse_form(post) and len(post._form.values) < 5_000
+    assert is_sparse_form(post._narrow) and len(post._narrow._form.values) < 5_000
     assert_allclose(post.sd[501:], 2)
 
 
 @pytest.mark.usefixtures("as_many_rows")
 def test_a_chain_that_grows_says_so_once_and_the_diagonal_one_stays_level(monkeypatch):
     monkeypatch.setattr(choice, "_SLOW_UPDATE", 3e7)
+    monkeypatch.setattr(narrowing, "FEWEST_EMPTY", 3_000)  # or the first batches would be smaller
     X, y = one_hot(1_800, 3_000, 6)
     full, diagonal, sizes = fa.Normal(), fa.Normal(), []
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -241,10 +243,10 @@ def test_mostly_empty_columns_in_a_chain(method, intercept):
 def test_batches_of_one_row_fill_nothing():
     X, y = one_hot(420, 2_000, 3)
     post = fa.laplace(fa.Logistic(X[:400], y[:400], prior=fa.Normal()))
-    before = len(post._form.pattern.rows)
+    before = len(post._narrow._form.pattern.rows)
     for row in range(400, 420):
         post = fa.laplace(fa.Logistic(X[[row]], y[[row]], prior=post))
-    assert len(post._form.pattern.rows) < before + 600
+    assert len(post._narrow._form.pattern.rows) < before + 600
 
 
 @pytest.mark.parametrize("field", ["order", "starts", "rows", "values"])

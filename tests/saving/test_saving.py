@@ -18,6 +18,7 @@ import fastapprox as fa
 from fastapprox.gaussian.conditional import Conditioned, DenseGiven
 from fastapprox.gaussian.decoupled import Decoupled
 from fastapprox.gaussian.form import Precision
+from fastapprox.gaussian.widened import WidenedScores
 from fastapprox.inference.model import Predictor
 from fastapprox.priors.matrices import WeightedSum
 from fastapprox.saving.schema import RECORDS
@@ -177,7 +178,8 @@ def test_every_part_of_a_posterior_has_a_record():
         kind for base in (Precision, Predictor, Encoding, Expression) for kind in concrete(base)
     }
     within_a_search = {Decoupled, DenseGiven, Conditioned}
-    unrecorded = {Python, WeightedSum, *within_a_search}  # the second is saved as its base class
+    saved_as_their_base = {WeightedSum, WidenedScores}
+    unrecorded = {Python, *saved_as_their_base, *within_a_search}
     assert parts - {record.kind for record in RECORDS.values()} == unrecorded
 
 

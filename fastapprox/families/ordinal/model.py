@@ -31,7 +31,6 @@ from fastapprox.glm.building.prior import AnyPrior, Stated
 from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.glm.model import RegressionModel
 from fastapprox.inference.names import Names
-from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 from fastapprox.tabular.formula_data import FormulaData
@@ -94,13 +93,12 @@ class Ordinal(RegressionModel):
                 "An ordinal model's cutpoints are its intercepts, so it cannot do without. Leave "
                 "out intercept=False, or the formula's - 1."
             )
-        is_listed = classes is not None or getattr(prior, "classes", None) is not None
-        if not is_listed:
+        # Whether the user listed the classes, here or at the start of a chain.
+        self._is_listed = classes is not None or getattr(prior, "classes", None) is not None
+        if not self._is_listed:
             classes = X.order if isinstance(X, FormulaData) else declared_order(y)
         stated = Stated(prior, intercept_prior, group_prior)
         self._build(X, y, intercept, stated, classes, weights=weights, offset=offset)
-        with using_threads():
-            self._expand(self._link.stated, is_listed)
 
     def loss(self, w: ArrayLike) -> float:
         """Minus the log of likelihood times prior at ``w``, constants included.
@@ -131,11 +129,12 @@ class Ordinal(RegressionModel):
     ) -> GaussianPrior:
         return super()._updated(q, names, _kept_centring(q, names.width), columns)
 
-    def _expand(self, stated: Stated, is_listed: bool) -> None:
-        """Turn the model that `_build` made, which has one intercept, into that with cutpoints.
+    def _assemble(self, *arguments: Any) -> None:
+        super()._assemble(*arguments)
+        self._expand(self._link.stated)
 
-        ``is_listed`` says that the user listed the classes, here or at the start of a chain.
-        """
+    def _expand(self, stated: Stated) -> None:
+        """Turn a model with one intercept into that with cutpoints."""
         plain = self._objective
         names = self._named(plain.names)  # type: ignore[arg-type]
         count = len(names.cutpoints)
@@ -156,7 +155,7 @@ class Ordinal(RegressionModel):
             known = np.diff(prior.mean[:count])
             gaps = np.minimum(gaps, np.where(known > 0, known, np.inf))
         else:
-            if not (is_listed and plain.proper):
+            if not (self._is_listed and plain.proper):
                 self._refuse_empty(weights)
             # An empty gap has its mode at zero. With one row's factor the mode is that of its log.
             weights[1:-1][weights[1:-1] == 0] = 1

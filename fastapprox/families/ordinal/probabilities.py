@@ -1,6 +1,6 @@
 """Classes' probabilities, from the log odds of being above each cutpoint."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from scipy.special import expit
@@ -12,7 +12,7 @@ from fastapprox.families.class_probabilities import many_points
 from fastapprox.families.logistic import LogisticFamily
 from fastapprox.families.ordinal.design import at_no_cutpoint
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.form import units
+from fastapprox.gaussian.form import Form, units
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import run
@@ -97,7 +97,9 @@ class Cutpoints(NamedTuple):
     @classmethod
     def of(cls, q: Gaussian, count: int) -> "Cutpoints":
         """The first so many coefficients, in the Gaussian's own coordinates."""
-        return cls(q._theta[:count], q._form.solve(units(q.dim, np.arange(count))))
+        # Beside rows' variances from a mean field, only that field's covariances are consistent.
+        form = cast(Form, q._form.without_solves())
+        return cls(q._theta[:count], form.solve(units(q.dim, np.arange(count))))
 
     def logits(self, rows: LocalRows, mean: Array, variance: Array) -> Logits:
         """From `centred_rows`, and the moments of their linear predictors."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastapprox._arguments import listing
+from fastapprox._arguments import check_size, listing
 from fastapprox._errors import warn
 from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import Design, refuse_non_finite
@@ -13,6 +13,14 @@ from fastapprox.glm.building.prior import Stated
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.kernels import columns as kernels
 from fastapprox.priors.stated import Flat, Normal
+
+_FEWEST_VECTORS = 5  # of the coefficients' length, which any fit holds at once
+
+
+def check_coefficients(count: int) -> None:
+    """Refuse a model of many classes that no method could fit."""
+    remedy = "Use fewer columns, or merge the rare classes."
+    check_size((_FEWEST_VECTORS, count), f"A fit of {count:,} coefficients", remedy)
 
 
 def centring_for(

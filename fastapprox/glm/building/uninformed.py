@@ -78,6 +78,12 @@ class Uninformed:
         found = _narrowed(self.dummies, self.null_space, rows, weight)
         return Uninformed(self.constant[same], self.values[same], *found)
 
+    def with_constant(self, constant: Array, values: Array) -> "Uninformed":
+        """With these constant columns in place of its own."""
+        if len(constant) > _MOST_CONSTANT:
+            return ALL_INFORMED
+        return Uninformed(constant, values, self.dummies, self.null_space)
+
     @property
     def columns(self) -> Array:
         """Those of X whose slopes the data do not determine."""

@@ -133,7 +133,7 @@ class Coordinates:
         if rows.sparse:
             return cls(rows, Reader(rows.intercept, rows.shift))
         axes = _principal_axes(objective)
-        if not isinstance(rows, LocalRows) or isinstance(rows.block.matrix(), np.memmap):
+        if not isinstance(rows, LocalRows) or _is_mapped(objective.observations.rows):
             return cls(rows, Reader(rows.intercept, rows.shift, axes.matrix), axes)
         # Normal noise may be far smaller than float32 resolves in y.
         dtype = np.float64 if objective.likelihood.family.quadratic else np.float32
@@ -169,6 +169,10 @@ class Coordinates:
     def form(self, scores: Scores) -> Scored:
         """The coefficients' covariance."""
         return Kronecker(self.axes, scores) if self.axes else scores
+
+
+def _is_mapped(rows: Rows) -> bool:
+    return isinstance(rows, LocalRows) and isinstance(rows.block.matrix(), np.memmap)
 
 
 def _units(objective: Regression) -> Array:

@@ -36,8 +36,6 @@ def obstacle(objective: Regression) -> str | None:
         return "a prior that is not normal"
     if objective.likelihood.dispersion and not objective.rows.sparse and objective.prior.source:
         return "a dispersion in an update"  # whose γ no one set of axes gives
-    if type(objective) is not Regression:
-        return "parameters besides the coefficients"
     return None
 
 
@@ -107,5 +105,8 @@ def suits_fit(objective: Regression) -> bool:
     coefficients = objective.predictors * touched_columns(objective)
     if learns or objective.rows.n < _ROWS_FOR_LAPLACE * coefficients:
         return is_slow(objective, "vi", BRIEF) and (learns or not has_quick_factor(objective, LONG))
-    dense_classes = objective.predictors > 1 and not objective.rows.sparse
-    return dense_classes and is_slow(objective, "laplace", LONG)
+    if objective.predictors == 1:
+        return False
+    if objective.rows.sparse:  # Laplace's would be in the implicit form, which no VI could go on in
+        return coefficients > AUTO_FULL and not has_quick_factor(objective, LONG)
+    return is_slow(objective, "laplace", LONG)

@@ -7,9 +7,13 @@ import numpy as np
 
 from fastapprox._arguments import check_size, check_square_size
 from fastapprox._later import changed
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
+from fastapprox.design.curvature import Curvature
+from fastapprox.design.local import LocalRows
+from fastapprox.design.rows import Rows
 from fastapprox.gaussian.deferred import Deferred
 from fastapprox.gaussian.form import LOG_2PI
+from fastapprox.gaussian.implicit import Operator
 from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.diagnosing.doubts import crowded
@@ -21,7 +25,6 @@ from fastapprox.glm.mean_field.dispersion import learn_dispersion
 from fastapprox.glm.mean_field.passes import Passes
 from fastapprox.glm.mean_field.point import Field, Point
 from fastapprox.glm.mean_field.sweeps import Sweeper
-from fastapprox.glm.mean_field.touched import Touched
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import sparse_solver
 from fastapprox.glm.solvers.dense import DenseSolver
@@ -39,19 +42,19 @@ _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too 
 _WORKING_VECTORS = 24  # of the coefficients' length, which the sweeps hold at once
 _LOW_EVIDENCE = "The log evidence is a mean field's, which correlated columns leave low."
 _SMALL_SDS = (
-    "The sds may be far too small: this model is too large for a full covariance, and a Dask X has "
-    "no implicit form. For the sds, use an X in memory."
+    "The sds may be far too small: this model is too large for a full covariance, and the implicit "
+    "form cannot hold its Dask X. For the sds, use an X in memory."
 )
 
 
 @dataclass(frozen=True)
 class _Found:
-    """Where the sweeps on the touched columns ended. ``values`` are the hyperparameters.
+    """Where the sweeps ended. ``values`` are the hyperparameters.
 
     ``dispersion_sd`` is the posterior sd of the last of those, if it is a dispersion.
     """
 
-    touched: Touched
+    objective: Regression
     sweeper: Sweeper
     field: Field
     point: Point
@@ -61,9 +64,8 @@ class _Found:
 
     @property
     def mean(self) -> Array:
-        """All the coefficients."""
-        theta = self.sweeper.passes.coordinates.to_coefficients(self.field.mean)
-        return self.touched.whole_point(theta)
+        """The coefficients."""
+        return self.sweeper.passes.coordinates.to_coefficients(self.field.mean)
 
 
 def _held(objective: Regression, values: Array) -> Regression:
@@ -77,40 +79,57 @@ def _held(objective: Regression, values: Array) -> Regression:
 def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
     """Mean-field VI, or the ``mode``. VI learns any scales, since the mode would misjudge them."""
     limit_blas()
-    touched = Touched.of(objective)
-    narrow = touched.narrow
     remedy = "Use fewer columns, or merge the rare classes."
-    check_size((_WORKING_VECTORS, narrow.dim), f"A fit of {narrow.dim:,} coefficients", remedy)
-    passes = Passes.of(narrow)
-    start = narrow.start()
-    if settings.start is not None:
-        given = touched.narrow_point(settings.start)
-        if narrow.is_good_start(given):
-            start = given
+    check_size(
+        (_WORKING_VECTORS, objective.dim), f"A fit of {objective.dim:,} coefficients", remedy
+    )
+    passes = Passes.of(objective)
+    start = objective.start()
+    if settings.start is not None and objective.is_good_start(settings.start):
+        start = settings.start
 
     values = np.zeros(0)
     sd = 0.0
     learned = True
-    if narrow.hyperparameters or not mode:
-        sweeper = Sweeper(narrow, passes, averaged=True)
-        if narrow.likelihood.dispersion:
+    if objective.hyperparameters or not mode:
+        sweeper = Sweeper(objective, passes, averaged=True)
+        if objective.rows.sparse and not objective.rows.intercept:
+            # Columns that are not centred, and any cutpoints, cancel along a direction that the
+            # field takes to be stiff. A rough solve would leave it out.
+            sweeper = replace(sweeper, residual=sweeper.residual**2)
+        if objective.likelihood.dispersion:
             (field, point, learned), sd = learn_dispersion(sweeper, start, settings)
         else:
             field, point, learned = sweeper.run(start, settings)
         values = field.values
         if not mode:
-            return _Found(touched, sweeper, field, point, values, sd, learned)
+            return _Found(objective, sweeper, field, point, values, sd, learned)
         start = passes.coordinates.to_coefficients(field.mean)
-    held = _held(narrow, values)
+    held = _held(objective, values)
     sweeper = Sweeper(held, replace(passes, likelihood=held.likelihood), averaged=False)
     field, point, converged = sweeper.run(start, settings)
-    return _Found(touched, sweeper, field, point, values, sd, learned and converged)
+    return _Found(objective, sweeper, field, point, values, sd, learned and converged)
+
+
+def _can_hold_rows(objective: Regression) -> bool:
+    """Whether the rows are in memory, or would take less there than a full covariance may."""
+    rows = objective.rows
+    return rows.in_memory or (rows.sparse and rows.entries <= min(objective.dim, AUTO_FULL) ** 2)
+
+
+def _held_curvature(rows: Rows, tau: PerRow) -> Curvature:
+    """With its own copy of the rows, in memory."""
+    if isinstance(rows, LocalRows):
+        return Curvature(rows.owned(), tau)
+    return rows.on_sample(
+        lambda _, tau: (slice(0, len(tau)), None), lambda rows, _, tau: Curvature(rows, tau), tau
+    )
 
 
 def _exact_solver(objective: Regression) -> Solver | None:
     """A solver whose one factorisation is affordable beside the mean field's fit."""
     budget = max(costs.BRIEF / 4, costs.mean_field_cost(objective))
-    if not objective.rows.in_memory:  # which leaves no other way
+    if not _can_hold_rows(objective):  # which leaves no other way
         budget = float("inf")
     elif not objective.rows.sparse:  # which an implicit form would have to copy
         budget = max(costs.LONG, 3 * budget)
@@ -126,7 +145,7 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     """The fit, with the field's own covariance if its sds will do, and else that of its sites."""
     sweeper = found.sweeper
     point = found.point
-    objective = _held(found.touched.whole, found.values)
+    objective = _held(found.objective, found.values)
     field = sweeper.passes.coordinates.form(found.field.scores)
     error = sweeper.log_evidence_se(point)
     fit = Fit(found.mean, field, sweeper.log_evidence(point), found.converged, error)
@@ -144,18 +163,18 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     inverse = solver and solver.invert(objective, point.rows.tau, None, settings.tol)
     if inverse:
         form = inverse[0]
-    elif objective.rows.in_memory:
-        operator = _held(found.touched.narrow, found.values).operator(point.rows.tau)
+    elif _can_hold_rows(objective):
         one_sparse = objective.rows.sparse and objective.predictors == 1
         for_rows = point.cavity_scores() if one_sparse else field
-        form = found.touched.whole_form(Deferred(operator, for_rows).owned(), objective.prior)
+        curvature = _held_curvature(objective.rows, point.rows.tau)
+        form = Deferred(Operator(objective.prior.precision, curvature), for_rows)
         if settings.mean_field:  # which leaves the draws until an sd is read
             return replace(fit, form=form, notes=(_LOW_EVIDENCE,))
     else:
         return replace(fit, warnings=(_SMALL_SDS,))
     # For a quadratic loss, the determinants are all that the evidences differ by.
     prior = objective.prior.precision
-    excess = found.touched.whole_form(field, objective.prior).log_det - form.log_det
+    excess = field.log_det - form.log_det
     earlier_excess = prior.without_solves().log_det - prior.log_det
     evidence = fit.log_evidence + (excess - earlier_excess) / 2
     error = math.hypot(error, form.log_det_se / 2)
@@ -164,7 +183,7 @@ def _finished(found: _Found, settings: Settings) -> Fit:
 
 def _with_learned(fit: Fit, found: _Found) -> Fit:
     """With the hyperparameters that the mean field learned. The coefficients are given those."""
-    objective = found.touched.whole
+    objective = found.objective
     hyperparameters = objective.hyperparameters
     if not hyperparameters:
         return fit

@@ -95,6 +95,9 @@ class Sweeper:
             trace = float(np.vdot(point.prior.precisions, scores.score_variances))
             loss += point.share * (trace - scores.dim) / 2
         narrowing = self.passes.coordinates.form(scores).log_det - point.prior.log_det
+        if not self.averaged:
+            theta = self.passes.coordinates.to_coefficients(point.field.mean)
+            loss -= point.passes.likelihood.log_jacobian(theta)
         flat = int(np.count_nonzero(point.prior.given.flat))
         return (flat * LOG_2PI - narrowing) / 2 - loss - point.passes.likelihood.constant
 

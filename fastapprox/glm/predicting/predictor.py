@@ -22,6 +22,7 @@ from fastapprox.design.inputs import (
     refuse_non_finite,
 )
 from fastapprox.design.local import LocalRows
+from fastapprox.design.touched import Touched
 from fastapprox.gaussian.distribution import Distribution
 from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
@@ -88,6 +89,8 @@ class RegressionPredictor(Predictor):
         Of all the rows so far, if a linear update pooled them.
     drift : Drift or None
         How far an update is from where the earlier rows entered its Gaussian.
+    touched : Touched or None
+        Where its columns are among the user's, if the model left out empty ones.
     """
 
     noun = "coefficient"
@@ -108,6 +111,7 @@ class RegressionPredictor(Predictor):
     given_sds: on_use[GivenSds | None] = on_use(None)
     moments: RowMoments | None = None
     drift: Drift | None = None
+    touched: Touched | None = None
 
     @property
     def model_name(self) -> str:  # type: ignore[override]

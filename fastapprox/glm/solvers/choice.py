@@ -11,7 +11,6 @@ from fastapprox.glm.solvers.matrix_free import DiagonalSolver, ImplicitSolver
 from fastapprox.glm.solvers.solver import Solver
 from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.glm.solvers.subspace import SubspaceSolver, rows_spanned
-from fastapprox.glm.solvers.touched import TouchedSolver, is_mostly_untouched
 from fastapprox.inference.settings import AUTO_FULL, Settings
 
 # Costs are those of one factorisation, in the multiply-adds of BLAS.
@@ -32,7 +31,7 @@ def sparse_solver(objective: Regression, budget: float) -> SparseSolver | None:
     pattern = pattern_of(rows, objective.prior.precision, budget)
     if pattern is None or pattern.cost > budget:
         return None
-    return (TouchedSolver if is_mostly_untouched(objective, pattern) else SparseSolver)(pattern)
+    return SparseSolver(pattern)
 
 
 def _warn_of_growth(objective: Regression, cost: float) -> None:

@@ -7,6 +7,7 @@ from fastapprox.glm.mean_field import costs, route
 @pytest.fixture
 def impatient(monkeypatch):
     """Every exact fit counts as slow, so that small data take the route of large ones."""
+    monkeypatch.setattr(costs, "is_small", lambda *_: False)
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)
     monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
     monkeypatch.setattr(route, "_exact_solver", lambda *_: None)

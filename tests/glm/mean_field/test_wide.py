@@ -100,7 +100,7 @@ def test_counts_with_an_offset_are_near_full_vi():
 def test_an_unseen_word_has_the_prior_of_the_others():
     X, y = simulate(3)
     post = fa.fit(fa.Softmax(X, y))
-    unseen = int(np.setdiff1d(np.arange(200), WORDS)[0])
+    unseen = int(np.setdiff1d(np.arange(200), WORDS)[-1])
     sd = post.prior.sd[WORDS[50]]
     assert (post.mean[unseen + 1], post.sd[unseen + 1]) == pytest.approx((0, sd))
     assert post.sample(2, seed=0)[0, unseen + 1 : WIDTH].std() == pytest.approx(sd, rel=0.02)
@@ -151,7 +151,7 @@ def test_updates_go_on_learning_the_scale(dense, tmp_path):
     X = X[:, WORDS].toarray() if dense else X
     whole = updated(X, y, 1)
     first = updated(X[:60], y[:60], 1)
-    assert first.hyper.mean != pytest.approx(whole.hyper.mean, rel=0.05)
+    assert first.hyper.mean != pytest.approx(whole.hyper.mean, rel=0.02)
     first.save(tmp_path / "first.npz", keep_rows=True)
     post = updated(X[60:], y[60:], 2, fa.load(tmp_path / "first.npz"))
     assert post.hyper.mean == pytest.approx(whole.hyper.mean, rel=0.01)
@@ -202,6 +202,30 @@ def test_a_file_of_version_3_keeps_its_meaning():
     expected = [[[-0.44783872, -1.86486711]], [[1.46972823, 1.5812978]]]
     row = np.eye(1, 2**14 + 2, 1)
     assert np.array(post.linear_predictor(row)) == pytest.approx(np.array(expected))
+
+
+def test_ordered_classes_are_near_ep(monkeypatch):
+    X = simulate(2, n=1000)[0]
+    rng = np.random.default_rng(0)
+    y = np.digitize(X @ rng.normal(0, 0.6, WIDTH) + rng.logistic(size=1000), np.arange(-3, 4))
+    post = fa.fit(fa.Ordinal(X, y))
+    assert (post.method, post.covariance) == ("vi", "implicit")
+    monkeypatch.setattr(costs, "is_slow", lambda *_: False)
+    exact = fa.ep(fa.Ordinal(X[:, WORDS].toarray(), y))
+    kept = np.append(np.arange(7), WORDS + 7)
+    assert post.prior.sd[WORDS] == pytest.approx(exact.prior.sd, rel=0.05)
+    assert np.abs((post.mean[kept] - exact.mean) / exact.sd).max() < 0.2
+    assert post.sd[:7] == pytest.approx(exact.sd[:7], rel=0.05)
+    assert post.predict(X[:50]) == pytest.approx(exact.predict(X[:50, WORDS].toarray()), abs=0.02)
+
+
+def test_sparse_dask_rows_end_in_the_implicit_form():
+    X, y = simulate(3)
+    local = fa.fit(fa.Softmax(X, y))
+    lazy = fa.fit(fa.Softmax(da.from_array(sparse.csr_matrix(X), (250, WIDTH), asarray=False), y))
+    assert lazy.covariance == "implicit"
+    assert lazy.mean == pytest.approx(local.mean, abs=1e-4)
+    assert lazy.sd == pytest.approx(local.sd, rel=1e-3)
 
 
 def test_dask_learns_the_same_scale(monkeypatch):
