@@ -11,27 +11,47 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.vectors import add_multiple, dot, inverse, matrix_product
+from fastapprox.kernels.vectors import add_multiple, dot, matrix_product
+
+
+@routine
+def _whitened(root: Array, positions: Array, covariance: Array) -> tuple[Array, Array]:
+    """Orthonormal rows Q that span these coefficients, and their new covariance in that basis.
+
+    Gram-Schmidt finds Q. An inverse of their old covariance would square its condition number.
+    """
+    count = len(positions)
+    basis = np.empty((count, len(root)))
+    whitened = covariance.copy()
+    for a in range(count):
+        for i in range(len(root)):
+            basis[a, i] = root[i, positions[a]]
+    for a in range(count):
+        length = math.sqrt(dot(basis[a], basis[a]))
+        for i in range(len(root)):
+            basis[a, i] /= length
+        for b in range(count):
+            whitened[a, b] /= length
+            whitened[b, a] /= length
+        for later in range(a + 1, count):
+            overlap = dot(basis[a], basis[later])
+            add_multiple(basis[later], -overlap, basis[a])
+            add_multiple(whitened[later], -overlap, whitened[a])
+            for b in range(count):
+                whitened[b, later] -= overlap * whitened[b, a]
+    return basis, whitened
 
 
 @routine
 def _add_marginal(root: Array, positions: Array, covariance: Array, white: Array) -> None:
-    """Add Bᵀ (new covariance - old) B, where B regresses white coordinates on the coefficients."""
-    count = len(positions)
-    loadings = np.empty((count, len(root)))
-    old = np.empty((count, count))
-    change = np.empty((count, count))
-    for a in range(count):
+    """Add Qᵀ (W - I) Q, for the Q and W of `_whitened`."""
+    basis, change = _whitened(root, positions, covariance)
+    for a in range(len(basis)):
+        change[a, a] -= 1.0
+    changed = matrix_product(change, basis)
+    for a in range(len(basis)):
         for i in range(len(root)):
-            loadings[a, i] = root[i, positions[a]]
-        for b in range(a + 1):
-            old[a, b] = dot(loadings[a], loadings[b])
-            change[a, b] = change[b, a] = covariance[a, b] - old[a, b]
-    regression = matrix_product(inverse(old, count)[0], loadings)
-    changed = matrix_product(change, regression)
-    for a in range(count):
-        for i in range(len(root)):
-            add_multiple(white[i], regression[a, i], changed[a])
+            add_multiple(white[i], basis[a, i], changed[a])
 
 
 @routine

@@ -49,3 +49,10 @@ def test_a_small_root_is_made_anew_with_the_same_covariance(positions):
     assert isinstance(form, Dense)
     assert_allclose(form.root @ form.root.T, expected)
     assert_allclose(form.times(expected), np.eye(6), atol=1e-10)
+
+
+def test_a_new_marginal_of_nearly_collinear_coefficients_keeps_its_narrow_directions():
+    axes = np.linalg.qr(RNG.normal(size=(4, 4)))[0]
+    base = Dense.from_precision(axes * [1, 1e3, 1e7, 1e10] @ axes.T)
+    form = with_marginal(base, np.arange(4), 2 * base.root @ base.root.T, np.empty((4, 0)))
+    assert_allclose(np.linalg.solve(base.root, form.root), np.sqrt(2) * np.eye(4), atol=1e-3)
