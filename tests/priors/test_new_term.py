@@ -50,6 +50,7 @@ PRIOR = Prior(
     (Fixed(np.arange(1), np.zeros(1), np.ones(1)), AR1(1 + np.arange(TIMES), HYPERPARAMETERS))
 )
 X = np.eye(TIMES)[np.arange(TIMES - 2).repeat(3)]  # the last two times are forecast
+LATEST = np.eye(TIMES)[-3:]
 Z = np.c_[np.ones(len(X)), X - X.mean(0)]
 
 
@@ -97,7 +98,8 @@ def laplace_given(values):
 
 @cache
 def exact():
-    """The series', then the hyperparameters', means and sds, and the log evidence.
+    """Means and sds, and the log evidence. They are the series', the hyperparameters', and those
+    of the linear predictors at the last three times.
 
     By a grid over the hyperparameters, and importance sampling at each of its points.
     """
@@ -111,7 +113,8 @@ def exact():
         log_proposal = -(white**2).sum(1) / 2 - np.log(root.diagonal()).sum()
         logs.append(log_joint(points, values) - log_proposal)
         natural = np.tile([np.exp(values[0]), np.tanh(values[1])], (len(white), 1))
-        draws.append(np.c_[points[:, 1:], natural])
+        latest = points[:, :1] + points[:, 1:] @ (LATEST - X.mean(0)).T
+        draws.append(np.c_[points[:, 1:], natural, latest])
     draws, logs = np.vstack(draws), np.concatenate(logs)
     weights = special.softmax(logs)
     mean = weights @ draws
@@ -121,8 +124,9 @@ def exact():
 
 def assert_near_exact(post, error):
     mean, sd, _ = exact()
-    assert_allclose((np.r_[post.mean[1:], post.hyper.mean] - mean) / sd, 0, atol=error)
-    assert_allclose(np.r_[post.sd[1:], post.hyper.sd], sd, rtol=error)
+    eta, eta_sd = post.linear_predictor(LATEST)
+    assert_allclose((np.r_[post.mean[1:], post.hyper.mean, eta] - mean) / sd, 0, atol=error)
+    assert_allclose(np.r_[post.sd[1:], post.hyper.sd, eta_sd], sd, rtol=error)
 
 
 @pytest.mark.parametrize("predictors", [1, 3])
@@ -180,6 +184,7 @@ def test_mcmc():
 def test_a_saved_fit_returns_to_its_prior_and_passes_it_on(tmp_path):
     fa.ep(model()).save(tmp_path / "post.npz")
     post = fa.load(tmp_path / "post.npz")
+    assert_near_exact(post, 0.1)
     first = post.forget(0).cov[1:, 1:]
     sd, rho = np.sqrt(first[0, 0]), first[0, 1] / first[0, 0]
     assert_allclose([sd, rho], post.hyper.mean, atol=0.07)

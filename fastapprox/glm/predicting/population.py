@@ -13,7 +13,7 @@ from scipy.special import ndtri
 
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import coupling
-from fastapprox.glm.building.groups import correlation_names, sd_names
+from fastapprox.glm.building.groups import is_learned
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.predicting.new_rows import NewLevels
 from fastapprox.inference.cases import Cases, Parameters
@@ -48,16 +48,10 @@ class Population(NamedTuple):
         Each draw's matrix is only scaled or moved as a whole, and is measured against the average
         one, so that nothing depends on the origin of a slope's column.
         """
-        term = self.rows.term
         average = self.rows.prior.covariance
-        if not parameters.hyper.keys() >= set(sd_names(term)):
+        if not is_learned(self.rows.term, parameters.hyper):
             return average[:, :, None]
-        sds = np.array([parameters.hyper[name] for name in sd_names(term)])
-        correlations = np.tile(np.eye(len(sds))[:, :, None], parameters.draws)
-        below = zip(*np.tril_indices(len(sds), -1), strict=True)
-        for name, (i, j) in zip(correlation_names(term), below, strict=False):
-            correlations[i, j] = correlations[j, i] = parameters.hyper[name]
-        covariances = sds[:, None] * sds[None] * correlations
+        covariances = np.moveaxis(self.rows.covariances(parameters), 0, -1)
 
         units = np.sqrt(np.outer(average.diagonal(), average.diagonal()))
         precision = np.linalg.pinv(average / units, hermitian=True) / units
