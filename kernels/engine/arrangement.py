@@ -7,6 +7,9 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.engine.terms import EFFECTS, LEVELS
 from fastapprox.kernels.runtime.jit import kernel
+from fastapprox.kernels.simd import pointer, prefetch
+
+_AHEAD = 16  # rows between asking for their cache lines and using them
 
 
 class Columns(NamedTuple):
@@ -111,7 +114,15 @@ def fill_slots(
             place += factor[LEVELS]
 
     first = int(columns.intercept)
+    width = len(columns.dense_columns)
     for i, source in enumerate(rows):
+        if i + 2 * _AHEAD < n:  # a part's rows lie anywhere in memory
+            soon = rows[i + _AHEAD]
+            prefetch(pointer(columns.starts, 0), rows[i + 2 * _AHEAD])
+            prefetch(pointer(columns.sparse_columns, 0), columns.starts[soon])
+            prefetch(pointer(columns.entries, 0), columns.starts[soon])
+            prefetch(pointer(columns.dense, 0), soon * width)
+            prefetch(pointer(columns.dense, 0), soon * width + width - 1)
         for entry in range(columns.starts[source], columns.starts[source + 1]):
             coefficient = first + columns.sparse_columns[entry]
             slot = slot_of[coefficient]
@@ -120,7 +131,6 @@ def fill_slots(
                 indices[0, i] = index_of[coefficient] - first_level
             elif index_of[coefficient] >= 0:
                 indices[1 + slot - effects, i] = index_of[coefficient]
-    for i, source in enumerate(rows):
         for k, column in enumerate(columns.dense_columns):
             values[slot_of[first + column], i] = columns.dense[source, k]
     for column, shift in enumerate(columns.shift):

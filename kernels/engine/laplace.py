@@ -75,7 +75,7 @@ class Parabola(NamedTuple):
     w : ndarray
         The coefficients.
     gradient : ndarray
-        Its gradient there in the free ones; empty if nothing is known but the point.
+        Its gradient there in the free ones; empty unless a fit is to follow from it.
     gram : Blocks
         Its Hessian.
     """
@@ -220,7 +220,7 @@ def point_alone(w: Array) -> Parabola:
 @routine
 def _followed(design: Design, prior: Prior, near: Parabola, held: Array) -> Array:
     """A start near the mode for new ``held`` values and a new prior, from the old parabola."""
-    if not (len(held) and len(near.gradient)):
+    if not len(near.gradient):
         return near.w
     free = design.core - len(held)
     move = np.zeros(len(near.w))
@@ -266,8 +266,9 @@ def laplace(
     w, eta, steps = coefficient_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
     loss, terms = row_terms(design, link, eta, 6 if plan.dispersed else 3)
     prior_loss, gradient = penalty(design, prior, w)
-    # At the mode, the rows' gradient cancels the prior's.
-    rows_gradient = plus(np.zeros(len(w)), -1.0, gradient)
+    # At the mode, the rows' gradient cancels the prior's. Only `_followed` reads it.
+    rows_gradient = np.zeros(len(w) if plan.held else 0)
+    add_multiple(rows_gradient, -1.0, gradient[: len(rows_gradient)])
     rows_hessian = gram(design, terms[CURVATURE], design.core)
     elimination = eliminate(copied(rows_hessian, design.core), prior)
     factor = factor_of(elimination, design.core - plan.held)

@@ -18,6 +18,8 @@ _PYTHON_IN_A_TRIAL = 1.5e6  # and in a sweep, or a step of a fit that learns som
 _ROW_BY_PASSES = 100  # a row's own time there, if it has group effects
 # Where passes have a short cut, the time up to which the kernels are still the faster.
 _BEFORE_SHORT_CUT = 4e5
+# The same for VI and EP with hyperparameters, where passes take twice the work, on two threads.
+_LEARNING_SWEEPS = 6e6
 
 _WAKES_BLAS = 64  # coefficients. Its threads take milliseconds to wake, and have little to do here.
 
@@ -45,8 +47,10 @@ def _is_faster(objective: Regression, structure: Structure, method: str, tol: fl
     if condenses or (method == "laplace" and is_joint_mode_enough(objective, tol)):
         return compiled < _BEFORE_SHORT_CUT
     # Sweeps spend most of their time on quadrature, which passes share among threads.
-    scales = sparse > 0 and method == "laplace"
-    return compiled < _PYTHON_IN_A_TRIAL + scales * n * (_ROW_BY_PASSES + dense**2 / 8)
+    if method != "laplace":
+        return compiled < (_LEARNING_SWEEPS if objective.hyperparameters else _PYTHON_IN_A_TRIAL)
+    by_passes = n * (_ROW_BY_PASSES + dense**2 / 8) if sparse else 0
+    return compiled < _PYTHON_IN_A_TRIAL + by_passes
 
 
 def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit | None:
