@@ -168,18 +168,12 @@ class PlainUpdate(Fitter):
 class CorrectedUpdate(PlainUpdate):
     """An update that takes the earlier rows' quadratic again, if the posterior moves far enough."""
 
-    def __init__(self, objective: Regression, update: Update) -> None:
-        super().__init__(objective, update)
-        self._given = objective
-        self._is_settled = False
-
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """The evidence is that under the earlier posterior as it was given."""
-        given = self.objective = self._given
+        given = self.objective
         earlier = self._update.drift
         assert earlier is not None
         plain = Fitted(fit_any_size(given, method, settings), given, predictor)
-        self._is_settled = True
         step = Step.of(given, plain.fit, 1)
 
         def refit(objective: Regression, start: Array) -> Fit:
@@ -189,19 +183,20 @@ class CorrectedUpdate(PlainUpdate):
             first = self._first_prior(predictor)
             correction = Correction(given, earlier, first, self._update.averaged)
             if corrected := correction.settled(step, refit):
-                self.objective = corrected.objective
                 fit = changed(corrected.fit, log_evidence=unread(plain.fit, "log_evidence"))
-                fitted = Fitted(fit, self.objective, predictor)
+                fitted = Fitted(fit, corrected.objective, predictor)
                 return self._with_drift(fitted, corrected, correction.drift_after(corrected))
         return self._with_drift(plain, step, step.added_to(earlier))
 
     def settled(self) -> Regression:
-        """With the quadratic where the last fit took it, or where Laplace's method does."""
-        if not self._is_settled:
-            with using_threads():
-                settings = Settings("auto", 1e-3, None, None, lazy_rng(0))
-                self.fit("laplace", settings, self._update.predictor)
-        return self.objective
+        """With the quadratic where Laplace's method takes it, whatever was fitted before."""
+        return self._at_mode
+
+    @cached_property
+    def _at_mode(self) -> Regression:
+        settings = Settings("auto", 1e-3, None, None, lazy_rng(0))
+        with using_threads():
+            return self.fit("laplace", settings, self._update.predictor).objective
 
 
 class PooledUpdate(PlainUpdate):

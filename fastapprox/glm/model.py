@@ -67,7 +67,8 @@ class RegressionModel(Construction):
 
     def _fit(self, method: str, settings: Settings) -> Fit:
         fit, objective, predictor = self._fitter.fit(method, settings, self._predictor)
-        self._settle_prior()
+        self._objective = self._fitter.objective  # whose prior a first fit may have widened
+        self._prior = self._fitter.prior
         fit = self._link.finished(objective, fit)
         prior = Later(_learned_or, unread(fit, "prior"), self._prior)
         learned: dict[str, Any] = {}

@@ -145,3 +145,12 @@ def test_an_estimator_can_forget():
         online.posterior_ = online.posterior_.forget(0.1)
         online.partial_fit(X[rows], y[rows])
     assert online.intercept_ == pytest.approx(2.9, abs=0.06)
+
+
+def test_the_loss_of_a_corrected_update_does_not_depend_on_earlier_fits():
+    y = responses(fa.Poisson, ETA + TIME)
+    first = fa.laplace(fa.Poisson(X[:100], y[:100])).without_rows()
+    fresh, used = (fa.Poisson(X[-100:], y[-100:], prior=first) for _ in range(2))
+    with warnings.catch_warnings(action="ignore"):
+        post = fa.ep(used)
+    assert used.loss(post.mean) == fresh.loss(post.mean)
