@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.gaussian.form import Form
+from fastapprox.gaussian.form import Form, units
 from fastapprox.gaussian.low_rank import principal_moves
 from fastapprox.glm.diagnosing import failures
 from fastapprox.glm.fitting.laplace import laplace
@@ -35,10 +35,10 @@ _DIRECTIONS_BUDGET = 1e8
 
 
 class _Preconditioner(NamedTuple):
-    """The covariance of β and u together, as it was at some hyperparameters."""
+    """The product with the covariance of β, with u following, as it was at some hyperparameters."""
 
     values: Array
-    form: Form
+    times: Callable[[Array], Array]
 
 
 class _State(NamedTuple):
@@ -86,6 +86,14 @@ class MarginalEvidence(EvidenceByPasses):
         whole[self.held] = vector
         return whole
 
+    def _preconditioner(self, values: Array, joint: Form) -> _Preconditioner:
+        """A search asks for many products, so for few β one solve for all of them is quicker."""
+        held = self.held
+        if self.smooth and len(held) <= _LEAST_DIRECTIONS:
+            covariance = cache(lambda: joint.solve(units(joint.dim, held))[held])
+            return _Preconditioner(values, lambda vector: covariance() @ vector)
+        return _Preconditioner(values, lambda vector: joint.solve(self._padded(vector))[held])
+
     def _joint_form(self, objective: Regression, theta: Array, tau: PerRow) -> Form:
         def invert(problem: Regression, solver: Solver, settings: Settings, _: object) -> Solved:
             if (inverse := solver.invert(problem, tau, None, settings.tol)) is None:
@@ -122,7 +130,7 @@ class MarginalEvidence(EvidenceByPasses):
 
         joint = cache(lambda: self._joint_form(objective, fit.mean, point.tau))
         if self.restricted or abs(values - preconditioner.values).max(initial=0) > _STALE:
-            preconditioner = _Preconditioner(values, joint())
+            preconditioner = self._preconditioner(values, joint())
         integrated = joint() if self.restricted else fit.form
         found = self.scored(values, solved._replace(fit=replace(fit, form=integrated)), shift)
         value = objective.log_integral(point.loss, integrated) + found.log_prior
@@ -142,7 +150,7 @@ class MarginalEvidence(EvidenceByPasses):
         """The trial at the joint mode, for the hyperparameters' first guesses."""
         fit = self._joint_mode
         x = np.append(fit.mean[self.held], self.table.start)
-        preconditioner = _Preconditioner(self.table.start, fit.form)
+        preconditioner = self._preconditioner(self.table.start, fit.form)
         accuracy = (1 + math.sqrt(self.objective.levels) / 3) / 100
         trial = self._trial_from(x, fit.mean, None, preconditioner, 0.01, accuracy)
         return trial._replace(accuracy=math.inf)
@@ -161,7 +169,7 @@ class MarginalEvidence(EvidenceByPasses):
     def precondition(self, trial: Trial, gradient: Array) -> Array:
         """Newton's step in β, with u following, and Fisher's in the hyperparameters."""
         fixed, rest = np.split(gradient, [len(self.held)])
-        step = trial.state.preconditioner.form.solve(self._padded(fixed))[self.held]
+        step = trial.state.preconditioner.times(fixed)
         return np.append(step, scored_step(trial.state.scoring, rest))
 
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
