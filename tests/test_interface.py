@@ -28,6 +28,7 @@ LAYERS = [
     "saving",
     "results",
     "methods",
+    "sampling",
     "assess",
 ]
 

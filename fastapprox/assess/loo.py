@@ -1,4 +1,4 @@
-"""Leave-one-out cross-validation of a regression, without refits."""
+"""Leave-one-out cross-validation of a regression, with no refit for each row."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,16 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fastapprox._arguments import listing
+from fastapprox._errors import quiet
 from fastapprox._layout import paragraphs
 from fastapprox._types import Array, PerRow
 from fastapprox.assess.loo_dispersion import learned_precision
+from fastapprox.assess.loo_groups import fits_given_sds, has_uncertain_groups, without_row
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.ordinal.objective import OrdinalRegression
+from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
@@ -24,8 +27,10 @@ from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.posterior import Posterior
 from fastapprox.results.result import Result
+from fastapprox.sampling import mcmc
 
 _MOST_LEVERAGE = 0.9  # beyond this, dividing a site out magnifies the approximation's error
+_MOST_MISFIT = 0.5  # sds
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,19 +130,19 @@ class _Terms(NamedTuple):
     misfit: float = 0.0
 
 
-def _scan(objective: Regression, post: Posterior) -> _Terms:
-    """Divide each row's site out of the Gaussian."""
+def _scan(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:
+    """Divide each row's site out of ``q``, which is ``post`` or one of the fits that it mixes."""
     likelihood = objective.likelihood
     family = likelihood.family
     m = objective.predictors
     method = post.method
-    centring = post._centring
+    centring = q._centring
     rows = objective.rows
     if centring is not objective.centring:
         rows = rows.centred(rows.intercept, centring.centre, centring.far)
-    bias, slopes = rows.inward(post._theta, m)
+    bias, slopes = rows.inward(q._theta, m)
     constants = likelihood.constants
-    variances = post._form.row_variances(rows, m)
+    variances = q._form.row_variances(rows, m)
     precision = learned_precision(objective, post, variances)
 
     def step(total: Sums, block: Block, v: Array, y: Array, offset: Any, *counts: Any) -> Array:
@@ -165,24 +170,51 @@ def _scan(objective: Regression, post: Posterior) -> _Terms:
     (within, decisive, sums), found = rows.scan(work, *vectors)
     # In the model that was fitted, the sites balance the prior at the mean.
     between, prior = objective.centring.seen_from(centring), objective.prior
-    pull = between.gradient_to_user(
-        prior.precision.times(between.from_user(post._theta) - prior.mean)
-    )
+    pull = between.gradient_to_user(prior.precision.times(between.from_user(q._theta) - prior.mean))
     pull = pull + rows.outward(sums, m)[:, 0]
     if spiked := objective.terms.spiked:  # whose own sites, which are not kept, balance the rest
         pull[spiked.positions] = 0
-    misfit = math.sqrt(abs(pull @ post._form.solve(pull)) / post.dim)
+    misfit = math.sqrt(abs(pull @ q._form.solve(pull)) / post.dim)
     return _Terms(objective.rows.place(found[:, 0]), within, decisive, found[:, 1], misfit)
 
 
-def _left_out(objective: Regression, post: Any) -> _Terms:
+def _divided_out(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:
+    """As `_scan`, for any regression."""
+    by_row = _scan(objective, post, q)
+    if isinstance(objective, OrdinalRegression):  # whose observations each have several rows
+        return _Terms(*objective.left_out(q, post.method, _MOST_LEVERAGE), None, by_row.misfit)
+    return by_row
+
+
+def _flatters(objective: Regression, post: Posterior, terms: _Terms) -> bool:
+    """Whether VI's `elpd` for several classes is too high by a tenth of its standard error.
+
+    VI's variances are too small by a share that grows with the rows' leverage, p_loo / n, and so
+    p_loo is too. Against refits on real tables, it fell short by about 0.3 p_loo² / n.
+    """
+    if post.method != "vi" or objective.predictors == 1 or not objective.rows.in_memory:
+        return False
+    likelihood = objective.likelihood
+    elpd, se = total_and_error(terms.pointwise, likelihood.frequencies)
+    return 0.3 * (terms.within - elpd) ** 2 / likelihood.total > se / 10
+
+
+def _left_out(model: Model, objective: Regression, post: Result) -> _Terms:
     """For any result of any regression."""
     if not isinstance(post, Posterior):
         return _Terms(*left_out_of_draws(objective, post))
-    by_row = _scan(objective, post)
-    if isinstance(objective, OrdinalRegression):  # whose observations each have several rows
-        return _Terms(*objective.left_out(post, post.method, _MOST_LEVERAGE), None, by_row.misfit)
-    return by_row
+    terms = _divided_out(objective, post, post)
+    if terms.misfit > _MOST_MISFIT and not terms.decisive:  # perhaps another model's posterior
+        return terms
+    if _flatters(objective, post, terms):
+        with quiet():  # the fit has given any doubts about the model
+            draws = mcmc(model, start=post, progress=False)
+        return _Terms(*left_out_of_draws(objective, draws)) if draws.converged else terms
+    if has_uncertain_groups(objective, post):
+        fits = fits_given_sds(objective, post)
+        logs = [_divided_out(given, post, q).pointwise for given, q in fits]
+        return terms._replace(pointwise=without_row(logs, objective.observations.frequencies))
+    return terms
 
 
 def _decisive_rows(terms: _Terms, model: Model) -> str:
@@ -199,11 +231,12 @@ def _decisive_rows(terms: _Terms, model: Model) -> str:
 
 
 def loo(model: Model, post: Result) -> Loo:
-    """Leave-one-out cross-validation, from one fit and in linear memory.
+    """Leave-one-out cross-validation, with no refit for each row, and in linear memory.
 
-    A weighted row loses one copy; a row with ``trials`` goes whole. A dispersion is learned
-    without the row; a learned prior stays as it is. The result says if Poisson or binomial counts
-    are overdispersed.
+    A weighted row loses one copy; a row with ``trials`` goes whole. A dispersion and group sds
+    are learned without the row. For `Softmax` with few rows a coefficient, where VI would flatter
+    the model, it weighs the draws of `mcmc`. The result says if Poisson or binomial counts are
+    overdispersed.
 
     Parameters
     ----------
@@ -219,7 +252,7 @@ def loo(model: Model, post: Result) -> Loo:
     """
     objective = regression_of(model, post)
     with using_threads():
-        terms = _left_out(objective, post)
+        terms = _left_out(model, objective, post)
         frequencies = objective.observations.frequencies
         p_loo = terms.within - total_and_error(terms.pointwise, frequencies)[0]
         pointwise = own_rows(model, terms.pointwise)
@@ -227,7 +260,7 @@ def loo(model: Model, post: Result) -> Loo:
         spread = overdispersion(objective, post.mean)
     # No one value of a very uncertain dispersion balances the prior as their mixture does.
     vague = objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2
-    if post.converged and not terms.decisive and not vague and terms.misfit > 0.5:
+    if post.converged and not terms.decisive and not vague and terms.misfit > _MOST_MISFIT:
         raise _other_model()
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
     if doubt := crowded(objective):

@@ -94,7 +94,8 @@ class Levels(NamedTuple):
         """For the effect that has these positions in the first linear predictor."""
         positions = effect[:, None] + np.arange(0, len(mean), likelihood.rows.p)
         roots = np.linalg.inv(np.linalg.cholesky(level_blocks(form, positions))).mT
-        return cls(likelihood, mean, positions, roots @ _rotations(*positions.shape, 1))
+        count, m = positions.shape
+        return cls(likelihood, mean, positions, roots @ _rotations(count, m, 1))
 
     def offsets(self, points: Array) -> Array:
         """As columns, the moves of all coefficients that put every level at each point."""

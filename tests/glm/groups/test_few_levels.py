@@ -55,7 +55,7 @@ def test_loo_learns_the_group_sd_without_each_row(name):
     own = precisions.diagonal(0, 1, 2)
     given = stats.norm.logpdf(pulls / own, scale=own**-0.5)
     exact = -special.logsumexp(special.log_softmax(logs)[:, None] - given, axis=0)
-    assert fa.loo(model, fa.fit(model)).elpd == pytest.approx(exact.sum(), abs=0.7)
+    assert fa.loo(model, fa.fit(model)).elpd == pytest.approx(exact.sum(), abs=0.25)
 
 
 def test_sds_are_averaged_over_when_hyperparameters_are_too_many_to_measure():

@@ -1,0 +1,70 @@
+"""Leave-one-out densities in which the group sds, too, are learned without the row.
+
+A row's density given the others is the harmonic mean, over the sds' posterior, of that density at
+each value of them. The one Gaussian of the result cannot give those, so each takes a fit.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import logsumexp
+
+from fastapprox._arguments import lazy_rng
+from fastapprox._types import Array
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.fitting.ep import ep
+from fastapprox.glm.fitting.laplace import laplace
+from fastapprox.glm.fitting.vi import vi
+from fastapprox.glm.objective import Regression
+from fastapprox.glm.solvers.choice import choose_solver
+from fastapprox.inference.settings import Settings
+from fastapprox.results.posterior import Posterior
+
+_FITS = 32
+_TOL = 0.01
+# The one Gaussian costs `elpd` a few nats however many the rows, while its standard error grows as
+# their root. Beyond this many, the first is about a tenth of the second.
+_MOST_ROWS = 1000
+
+
+def has_uncertain_groups(objective: Regression, post: Posterior) -> bool:
+    """Whether the fit averaged over group sds, on so few rows that this shows in `elpd`."""
+    rows = objective.observations.rows
+    if not (objective.levels and rows.in_memory and rows.n <= _MOST_ROWS):
+        return False
+    if objective.terms.spiked or post.covariance != "full" or objective.prior.sd is None:
+        return False
+    return any(each.prior is not None for each in objective.terms.hyperparameters)
+
+
+def _representatives(draws: Array) -> Array:
+    """A few of these rows, stratified on the widest column and given each column's mean and sd."""
+    order = np.argsort(draws[:, draws.std(0).argmax()], kind="stable")
+    chosen = draws[order[(2 * np.arange(_FITS) + 1) * len(draws) // (2 * _FITS)]]
+    stretch = draws.std(0) / np.maximum(chosen.std(0), 1e-300)
+    return draws.mean(0) + (chosen - chosen.mean(0)) * stretch
+
+
+def fits_given_sds(objective: Regression, post: Posterior) -> Iterator[tuple[Regression, Gaussian]]:
+    """Equally weighted objectives and their fits. Any dispersion stays as the objective has it."""
+    values = _representatives(objective.unconstrained_draws(post.hyper))
+    if objective.likelihood.dispersion:
+        values[:, -1] = objective.central_values(post.hyper)[-1]
+    name = "laplace" if objective.likelihood.family.quadratic else post.method
+    method = {"laplace": laplace, "vi": vi, "ep": ep}[name]
+    settings = Settings("full", _TOL, None, objective.centring.from_user(post.mean), lazy_rng(0))
+    solver = choose_solver(objective, name, settings)
+    warm = None
+    for own in values:
+        given = objective.at(own)
+        fit, warm = solver.run(method, given, settings, warm)
+        settings = replace(settings, start=fit.mean)
+        yield given, Gaussian._of(fit.mean, fit.form, fit.centring or objective.centring)
+
+
+def without_row(log_densities: Sequence[Array], frequencies: Array | None) -> Array:
+    """From each row's log density given the others, under each of those fits."""
+    logs = np.array(log_densities)
+    part = 1.0 if frequencies is None else np.minimum(frequencies, 1)
+    return logsumexp((1 - part) * logs, axis=0) - logsumexp(-part * logs, axis=0)
