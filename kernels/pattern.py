@@ -167,78 +167,114 @@ def add_panel(
 
 
 @kernel
-def add_pairs(
+def add_busy_pairs(
     row_starts: Array,
     columns: Array,
     entries: Array,
     tau: Array,
     places: Array,
-    others: Array,
+    gap: int,
+    spots: Array,
     table: Array,
+    unfinished: Array,
+) -> None:
+    """Add each busy entry's products, under weights τ, with those from ``gap`` after it in its row.
+
+    To find a product's slot takes several times as long as to add it. So those of the few busiest
+    columns are summed in a dense ``table`` of shape (size, few). ``spots`` has each column's place
+    among those few, or -1. ``unfinished`` gets a mark for each row that has other pairs.
+    """
+    size, few = table.shape
+    index = pointer(columns, 0)
+    data = pointer(entries, 0)
+    place = pointer(places, 0)
+    spot = pointer(spots, 0)
+    bounds = pointer(row_starts, 0)
+    for i in range(row_starts.size - 1):
+        last = bounds[i + 1]
+        is_unfinished = False
+        # Two entries go together, which halves the loops and the look-ups.
+        for entry in range(bounds[i], last - gap, 2):
+            partner = min(entry + 1, last - gap - 1)
+            first_spot = np.int64(spot[index[entry]])
+            second_spot = np.int64(spot[index[partner]])
+            is_unfinished |= min(first_spot, second_spot) < 0
+            if max(first_spot, second_spot) < 0:
+                continue
+            first = tau[np.uint64(i)] * data[entry] if first_spot >= 0 else 0.0
+            second = tau[np.uint64(i)] * data[partner] if second_spot >= 0 else 0.0
+            first_column = pointer(table, max(first_spot, 0))
+            second_column = pointer(table, max(second_spot, 0))
+
+            other = entry + gap
+            j = np.int64(place[index[other]])
+            if np.uint64(j) < np.uint64(size):
+                first_column[j * few] += first * data[other]
+            other += 1
+            while other < last:
+                j = np.int64(place[index[other]])
+                value = data[other]
+                if np.uint64(j) < np.uint64(size):
+                    first_column[j * few] += first * value
+                    second_column[j * few] += second * value
+                other += 1
+        unfinished[np.uint64(i)] = is_unfinished
+
+
+@kernel
+def add_other_pairs(
+    row_starts: Array,
+    columns: Array,
+    entries: Array,
+    tau: Array,
+    places: Array,
+    gap: int,
+    spots: Array,
+    table: Array,
+    unfinished: Array,
+    others: Array,
+    busy: Array,
     starts: Array,
     rows: Array,
     ranks: Array,
     core: int,
     below: Array,
 ) -> None:
-    """Add to ``below`` each entry's products, under weights τ, with those after it in its row.
-
-    To find a product's slot takes several times as long as to add it. So those of the last few
-    columns, which are the busiest, are first summed in a dense ``table`` of shape (size, few).
+    """Add to ``below`` the ``table`` of `add_busy_pairs`, and the products that it lacks.
 
     The later entry has its position in ``places`` and the earlier one in ``others``, which differ
-    only between two linear predictors.
+    only between two linear predictors. ``busy`` lists the table's columns.
     """
     size, few = table.shape
-    busy = size - few
     index = pointer(columns, 0)
     data = pointer(entries, 0)
     place = pointer(places, 0)
     second = pointer(others, 0)
     bounds = pointer(row_starts, 0)
-    weights = pointer(tau, 0)
     lookup = _lookup(starts, rows, ranks, core)
     out = pointer(below, 0)
     fetched = _fetched(columns, 2 * size)
     for i in range(row_starts.size - 1):
-        first = bounds[i]
         last = bounds[i + 1]
-        is_done = few > 0
-        for entry in range(first, last if few else first):
-            j = np.int64(place[index[entry]])
-            if not 0 <= j < size:
-                continue
-            factor = weights[i] * data[entry]
-            line = pointer(table, j * few)
-            # A column pairs with itself in another linear predictor.
-            for other in range(first, entry + 1 if second[index[entry]] < j else entry):
-                spot = np.uint64(second[index[other]] - busy)
-                if spot < np.uint64(few):
-                    line[spot] += factor * data[other]
-                else:
-                    is_done = False
-        if is_done:
-            continue
-
-        for entry in range(first, last):
+        for entry in range(bounds[i], last if unfinished[i] else 0):
             if entry < fetched:
                 _fetch_column(index, entry, second, lookup, out)
             k = np.int64(second[index[entry]])
-            if not 0 <= k < busy:
+            if not 0 <= k < size or (few and spots[index[entry]] >= 0):
                 continue
-            factor = weights[i] * data[entry]
-            for other in range(entry if k < place[index[entry]] else entry + 1, last):
+            factor = tau[i] * data[entry]
+            for other in range(entry + gap, last):
                 j = np.int64(place[index[other]])
                 slot = _slot(lookup, j, k) if 0 <= j < size else -1
                 if slot >= 0:
                     out[slot] += factor * data[other]
 
-    for column in range(size if few else 0):
-        for slot in range(starts[column], starts[column + 1]):
-            if rows[slot] >= busy:
-                out[slot] += table[column, rows[slot] - busy]
-            if column >= busy:  # the pair has a sum for each order
-                out[slot] += table[rows[slot], column - busy]
+    for j in range(size if few else 0):
+        for spot in range(few):
+            k = np.int64(second[busy[spot]])
+            slot = _slot(lookup, j, k) if table[j, spot] != 0 and 0 <= k < size else -1
+            if slot >= 0:
+                out[slot] += table[j, spot]
 
 
 @kernel

@@ -22,11 +22,12 @@ from fastapprox.design.rows import CACHED, Pass, Rows
 from fastapprox.design.squares import add_transposed_squares, transposed_squares
 from fastapprox.kernels import linalg
 from fastapprox.kernels.families.softmax_independent import times_curvature, times_curvature_at_once
-from fastapprox.kernels.pattern import add_pairs, add_panel
+from fastapprox.kernels.pattern import add_busy_pairs, add_other_pairs, add_panel
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.tiles import aligned_zeros
 
 _MOST_CELLS = 2**19
+_STRIDE = 61  # entries, of which one is counted. It is prime, since rows often have one length.
 
 
 def _shares(tau: Array) -> Array:
@@ -170,11 +171,19 @@ class PatternGram:
         entries = CACHED * (32 if self.pattern.core else 4)
         return {"cost": cost, "total_size": self.pattern.length // 2, "entries": entries}
 
-    def _busy_columns(self, block: SparseBlock) -> int:
-        """The width of `add_pairs`'s table, which must have far fewer cells than pairs."""
+    def _busy_columns(self, block: SparseBlock) -> tuple[Array, Array]:
+        """Those of `add_busy_pairs`, and its spots. Its table has far fewer cells than pairs."""
         pairs = block.entries * (block.entries / max(block.shape[0], 1) - 1) / 2
         cells = min(max(pairs, 0) / 4, _MOST_CELLS)
-        return min(int(cells / self.pattern.size), self.pattern.core)
+        few = min(int(cells / max(self.pattern.size, 1)), self.pattern.core)
+        if not few:
+            return np.empty(0, np.uint32), np.empty(0, np.int16)
+        sample = block.columns[block.starts[0] : block.starts[-1] : _STRIDE]
+        seen, counts = np.unique(sample, return_counts=True)
+        busy = np.sort(seen[np.argsort(counts, kind="stable")[-few:]])
+        spots = np.full(block.width, -1, np.int16)
+        spots[busy] = np.arange(len(busy))
+        return busy, spots
 
     def zero(self) -> Array:
         """Empty sums."""
@@ -185,14 +194,19 @@ class PatternGram:
         pattern, parts, ones = self.pattern, block.parted(), self.intercept
         places = pattern.places.reshape(-1, parts.shape[1] + ones)[:, int(ones) :]
         (below, panel, corner), width = pattern.parts(sums), pattern.border // len(places)
+        busy, spots = self._busy_columns(parts.sparse)
         for (k, j), sizes in zip(_pairs(len(places)), _by_pair(tau), strict=True):
             given = *parts.sparse.arrays, frozen(np.ascontiguousarray(sizes) if k == j else -sizes)
             for a, b in [(k, j)] if k == j else [(k, j), (j, k)]:
                 add_panel(*given, places[a], parts.dense.X, ones, a == b, 1 + b * width, panel)
                 if not len(below):
                     continue
-                table = np.zeros((pattern.size, self._busy_columns(parts.sparse)))
-                add_pairs(*given, places[a], places[b], table, *pattern.lookup, below)
+                gap = 0 if a > b else 1  # a column pairs with itself in another linear predictor
+                table = np.zeros((pattern.size, len(busy)))
+                pairs = *given, places[a], gap, spots, table, np.ones(len(sizes), bool)
+                if table.size:
+                    add_busy_pairs(*pairs)
+                add_other_pairs(*pairs, places[b], busy, *pattern.lookup, below)
             products = np.zeros((len(parts.dense_columns) + 1,) * 2)
             if len(products) > 1:
                 parts.dense.add_gram(sizes, products, np.float64)

@@ -306,8 +306,6 @@ def _eliminate(
     places = np.full(size, -1)
     places[first[:count]] = np.arange(count)
     core = np.flatnonzero(places < 0)
-    degrees = np.bincount(i, minlength=size) + np.bincount(j, minlength=size)
-    core = core[np.argsort(degrees[core], kind="stable")]  # for `add_pairs`
     order = np.concatenate([first[:count], core])
     places[core] = np.arange(count, size)
     columns = np.repeat(np.arange(count), np.diff(edges[: count + 1]))

@@ -222,6 +222,29 @@ def test_several_linear_predictors(intercept, dense):
     assert_allclose(prior.summed_variances(3), np.einsum("aibi->i", blocks))
 
 
+@pytest.mark.parametrize("each", [2, 9])
+@pytest.mark.parametrize("predictors", [1, 2])
+def test_many_rows_of_any_length_with_some_busy_columns(predictors, each):
+    rng = np.random.default_rng(each)
+    X, _ = random_design(rng, 3000, 120, each, skew=3.0)
+    rows = as_rows(sparse.csr_array(X), Centring())
+    if predictors == 1:
+        prior = Diagonal(np.ones(120))
+        tau = rng.random(3000)
+        W = tau[:, None, None]
+    else:
+        prior = Exchangeable(np.ones(120), 2)
+        tau = rng.random((3000, 3))
+        W = tau[:, None] * (np.eye(3) - tau[:, :, None] / tau.sum(1)[:, None, None])
+        W = W[:, 1:, 1:]
+    busy = PatternGram(pattern_of(rows, prior), False)._busy_columns(rows.block)[0]
+    assert 0 < len(busy) < 120
+    gram = np.block([[X.T * w @ X for w in line] for line in W.transpose(1, 2, 0)])
+    identity = np.eye(len(gram))
+    found = form_of(rows, tau, prior).times(identity)
+    assert_allclose(found, prior.times(identity) + gram, atol=1e-9)
+
+
 def test_a_prior_with_a_term_of_low_rank_and_new_coefficients_stays_sparse():
     rng = np.random.default_rng(5)
     X, _ = random_design(rng, 50, 40, 2)
