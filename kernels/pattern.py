@@ -198,7 +198,7 @@ def add_busy_pairs(
             partner = min(entry + 1, last - gap - 1)
             first_spot = np.int64(spot[index[entry]])
             second_spot = np.int64(spot[index[partner]])
-            is_unfinished |= min(first_spot, second_spot) < 0
+            is_unfinished |= bool(min(first_spot, second_spot) < 0)
             if max(first_spot, second_spot) < 0:
                 continue
             first = tau[np.uint64(i)] * data[entry] if first_spot >= 0 else 0.0
@@ -269,12 +269,12 @@ def add_other_pairs(
                 if slot >= 0:
                     out[slot] += factor * data[other]
 
-    for j in range(size if few else 0):
+    for line in range(size if few else 0):
         for spot in range(few):
             k = np.int64(second[busy[spot]])
-            slot = _slot(lookup, j, k) if table[j, spot] != 0 and 0 <= k < size else -1
+            slot = _slot(lookup, line, k) if table[line, spot] != 0 and 0 <= k < size else -1
             if slot >= 0:
-                out[slot] += table[j, spot]
+                out[slot] += table[line, spot]
 
 
 @kernel

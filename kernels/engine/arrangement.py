@@ -75,8 +75,8 @@ def sorted_by_level(
                 levels[i] = index_of[coefficient]
 
     before = np.zeros(factors[0, LEVELS] + 1, np.int64)
-    for level in levels:
-        before[level] += 1
+    for i in range(n):
+        before[levels[i]] += 1
     for level in range(1, len(before)):
         before[level] += before[level - 1]
     rows = np.empty(n, np.int64)

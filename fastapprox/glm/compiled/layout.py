@@ -43,7 +43,8 @@ def _sources(
         *parts.sparse.arrays, parts.dense.X, parts.dense_columns, shift, rows.intercept
     )
     factors = structure.layout[: structure.factors]
-    return columns, *slots_and_indices(structure.order, factors), factors
+    slot_of, index_of = slots_and_indices(structure.order, factors)
+    return columns, slot_of, index_of, factors
 
 
 def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Array]:
@@ -66,7 +67,8 @@ def _slots(rows: LocalRows, structure: Structure, dense: int) -> tuple[Array, Ar
 def _vectors(likelihood: Likelihood) -> tuple[Array, Array, Array, Array]:
     """The last fields of a `Design`."""
     frequencies = NOTHING if likelihood.frequencies is None else likelihood.frequencies
-    return *likelihood.data.arrays, frequencies
+    y, weights, offset = likelihood.data.arrays
+    return y, weights, offset, frequencies
 
 
 def design_of(objective: Regression, structure: Structure) -> Design:
