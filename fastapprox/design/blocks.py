@@ -307,11 +307,6 @@ class MixedBlock:
             dense = DenseBlock(frozen(dense.X - centre), dense.centre)
         return MixedBlock(dense, self.dense_columns, self.sparse.less(columns[~own], values[~own]))
 
-    def narrowed(self, columns: Array) -> "MixedBlock | SparseBlock":
-        """Only these sorted columns, outside of which there is no entry."""
-        own, rest = np.searchsorted(columns, self.dense_columns), self.sparse.narrowed(columns)
-        return MixedBlock(self.dense, frozen(own), rest) if len(own) else rest
-
     def owned(self) -> "MixedBlock":
         """Itself, since its arrays were made from a frame and are no one else's."""
         return self
@@ -438,6 +433,8 @@ def _canonical_block(csr: Any) -> SparseBlock:
 
 def read_block(matrix: Any) -> Block:
     """A block over a 2-D array or a sparse or mixed matrix, which is never modified."""
+    if isinstance(matrix, SparseBlock):
+        return matrix
     if isinstance(matrix, MixedMatrix):
         dense = DenseBlock(frozen(matrix.dense), frozen(np.zeros(matrix.dense.shape[1])))
         return MixedBlock(dense, frozen(matrix.dense_columns), _canonical_block(matrix.sparse))

@@ -18,7 +18,7 @@ from fastapprox._arguments import (
 )
 from fastapprox._errors import require
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import read_block
+from fastapprox.design.blocks import SparseBlock, read_block
 from fastapprox.design.extremes import extremes
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Rows
@@ -34,6 +34,8 @@ def read_design(
 ) -> Encoded:
     """``X`` in memory as a 2-D array or sparse matrix; a frame is matched to ``encoding``."""
     check_groups_option(groups)
+    if type(X) is SparseBlock:  # which has been read already
+        return Encoded(X)
     if is_dask(X):
         raise TypeError(
             "X is a Dask collection, which only the regression models fit and predict from. Pass "

@@ -100,7 +100,9 @@ class Touched:
         values = np.empty(block.entries)
         fold(*block.arrays, self.sources, self.spare, starts, columns, values)
         used = slice(starts[-1])
-        return SparseBlock(starts, columns[used], values[used], len(self.columns))
+        return SparseBlock(
+            frozen(starts), frozen(columns[used]), frozen(values[used]), len(self.columns)
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,7 @@ def _row_by_row(method: Callable[..., Any]) -> Any:
         if is_sparse(X) and X.shape[1:] == (self._touched.width,):
             folded = self._touched.folded(as_sparse(read_block(X)))
             if np.isfinite(folded.values).all():  # or else the error is to name the right column
-                return method(self._narrow, folded.matrix(), *arguments, **options)
+                return method(self._narrow, folded, *arguments, **options)
         return method(self, X, *arguments, **options)
 
     return answer
@@ -81,7 +81,7 @@ class WidePosterior(Posterior):
         return posterior_of, (self._narrow._record,)
 
     @cached
-    def _record(self) -> FitRecord:  # type: ignore[override]
+    def _record(self) -> FitRecord:
         return widened(self._narrow._record, self._touched)
 
     method = _of_narrow("method")

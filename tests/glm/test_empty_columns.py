@@ -124,6 +124,21 @@ def test_the_sampler_and_the_check_cover_every_column():
     assert fa.check(model, post).log_evidence == pytest.approx(post.log_evidence, abs=0.1)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_answer_for_sparse_rows_is_that_for_dense_ones(family):
+    post = fa.fit(model_of(family, *hashed(60, 12)))
+    new, y = hashed(8, WIDTH, seed=5)
+    y = y > 0 if family is fa.Logistic else y
+    questions = [
+        post.predict_band,
+        lambda rows: post.predict(rows, average=False),
+        lambda rows: post.log_predictive(rows, y),
+        post.predict_interval if post.classes is None else post.mutual_information,
+    ]
+    for ask in questions:
+        assert_allclose(ask(new), ask(new.toarray()), atol=0.02)
+
+
 def test_new_rows_share_an_unseen_column_in_joint_draws():
     X, y = hashed(60, 12)
     post = fa.fit(fa.Linear(X, y, noise_sd=1, prior=fa.Normal(0, 5)))

@@ -96,7 +96,7 @@ class _Streamed(_Rotated):
 
 def _flushed(rotated: Array, dtype: type) -> Array:
     """Less the rounding error on axes that no row has, whose squares are subnormal in float32."""
-    flushed = rotated.astype(dtype)
+    flushed: Array = rotated.astype(dtype)
     flushed[np.abs(flushed) < 1e-9] = 0
     return flushed
 
@@ -202,7 +202,7 @@ def _principal_axes(objective: Regression) -> Axes:
 
 
 def _rotate(rows: LocalRows, axes: Array, dtype: type) -> LocalRows:
-    rotated = np.empty((rows.n, rows.p), dtype)
+    rotated: Array = np.empty((rows.n, rows.p), dtype)
     bias, slopes = rows.inward(axes)
 
     def step(_: None, block: Block, out: Array) -> None:
