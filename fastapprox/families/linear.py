@@ -29,12 +29,39 @@ from fastapprox.kernels.families.linear import (
 from fastapprox.kernels.link import Link
 from fastapprox.kernels.responses import moments
 from fastapprox.priors.dispersion import Dispersion
-from fastapprox.priors.stated import Flat, GroupPrior, Normal
+from fastapprox.priors.stated import Flat, GroupPrior, LearnedNormal, Normal
 
 _PERFECT = (
     "The columns predict y exactly, so {} is zero and there is no posterior. Drop any column that "
     "is made from y, add rows, or give noise_sd."
 )
+
+
+# Floors on the noise's sd, over that of y. Below the first a dense factor's rounding passes tol.
+# Solves with sparse rows take steps in proportion to one over it, and at the second the noise has a
+# ten-thousandth of the variance.
+_LEAST_NOISE = 1e-4
+_LEAST_SPARSE_NOISE = 1e-2
+
+
+def _may_interpolate(rows: Rows, prior: Any) -> bool:
+    """Whether the columns could fit any y, in a first fit under a normal prior.
+
+    An exact fit then shows no mistake. A few repeated rows are enough to ask for no noise.
+    """
+    return rows.d >= rows.n and isinstance(prior, Normal | LearnedNormal | None)
+
+
+def with_noise_floor(noise: Dispersion, likelihood: Likelihood) -> Dispersion:
+    """Held at a floor, and not refused, if the columns predict y exactly."""
+    rows = likelihood.rows
+    least = _LEAST_SPARSE_NOISE if rows.sparse and rows.d >= rows.n else _LEAST_NOISE
+    return replace(
+        noise,
+        low=math.log(least * likelihood.unit),
+        vanishing="The columns all but predict y exactly, so {} is held at its floor.",
+        essential=False,
+    )
 
 
 def _moments(rows: Rows, data: Responses, total: float, about: float) -> tuple[float, float]:
@@ -221,7 +248,11 @@ class Linear(DispersedModel):
         if vectors.get("noise_sd") is None:
             if self._known is not None:
                 likelihood = _no_narrower_than(likelihood, self._known)
-            return super()._with_dispersion(likelihood, prior, vectors)
+            likelihood = super()._with_dispersion(likelihood, prior, vectors)
+            if likelihood.dispersion and _may_interpolate(likelihood.rows, prior):
+                floored = with_noise_floor(likelihood.dispersion, likelihood)
+                return likelihood.with_family(likelihood.dispersed, floored)
+            return likelihood
         sd = per_row_numbers(vectors["noise_sd"], "noise_sd", likelihood.rows, signed=True)
         refuse_where((sd < 1e-140) | (sd > 1e140), sd, "noise_sd", "It must be positive.")
         return _with_known_sds(likelihood, likelihood.rows.place(sd))

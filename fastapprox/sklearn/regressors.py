@@ -1,9 +1,7 @@
 """Bayesian linear and Poisson regression as scikit-learn regressors."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,14 +12,12 @@ from sklearn.utils import Tags
 from fastapprox._types import Array
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
-from fastapprox.families.linear import Linear
+from fastapprox.families.linear import Linear, with_noise_floor
 from fastapprox.families.poisson import Poisson
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.model import RegressionModel
 from fastapprox.priors.dispersion import Dispersion
 from fastapprox.sklearn.base import BayesianEstimator, read_weights
-
-_LEAST_NOISE = 1e-4  # times the sd of y
 
 
 class _Regressor(RegressorMixin, BayesianEstimator, ABC):
@@ -100,16 +96,11 @@ class _LinearWithNoiseFloor(Linear):
     """It fits a ``y`` that the columns predict exactly, as scikit-learn asks of a regressor."""
 
     def _dispersion(self, likelihood: Likelihood) -> Dispersion:
-        return replace(
-            super()._dispersion(likelihood),
-            low=math.log(_LEAST_NOISE * likelihood.unit),
-            vanishing="The columns all but predict y exactly, so {} is held at its floor.",
-            essential=False,
-        )
+        return with_noise_floor(super()._dispersion(likelihood), likelihood)
 
 
 class BayesianLinearRegression(_Regressor):
-    """Linear regression with normal noise, whose sd is learned, down to 1e-4 of that of ``y``.
+    """Linear regression with normal noise, whose sd is learned, down to a floor.
 
     Parameters
     ----------

@@ -191,7 +191,8 @@ def _with_learned(fit: Fit, found: _Found) -> Fit:
     values = found.values
     draws = values[None]
     log_evidence = fit.log_evidence
-    if objective.likelihood.dispersion:
+    dispersion = objective.likelihood.dispersion
+    if dispersion and values[-1] > dispersion.low:  # at its floor it is held
         moves = found.dispersion_sd * normal_points(1, 1)[:, 0]
         draws = np.tile(values, (len(moves), 1))
         draws[:, -1] += moves

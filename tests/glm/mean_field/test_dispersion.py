@@ -81,3 +81,15 @@ def test_an_exact_fit_is_refused():
     X, eta = words(400, 150)
     with pytest.raises(fa.FitError, match="predict y exactly"):
         fa.fit(fa.Linear(X.toarray(), eta))
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_repeated_rows_of_wide_data_hold_the_noise_at_a_floor(dense):
+    X, eta = words(150, 400)
+    X = X.toarray() if dense else X
+    twice = np.tile(np.arange(100), 2)
+    post = fa.fit(fa.Linear(X[twice], eta[twice]))
+    assert post.converged and "held at its floor" in str(post)
+    mean, sd = post.linear_predictor(X[100:])
+    assert 0.5 < np.std((mean - eta[100:]) / sd) < 1.3
+    assert post.predict(X[:100]) == pytest.approx(eta[:100], abs=0.01)
