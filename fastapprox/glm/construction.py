@@ -61,6 +61,7 @@ class Construction(Model):
     _update: Update | None = None
     _kept: PerRow | None = None  # the positions of the rows fitted, if some were dropped
     _order: list[Any] | None = None  # the labels of a formula's ordered response
+    _narrow_model: Model | None = None  # the one whose empty columns this one has
     _unnarrowed: tuple[Any, tuple[Any, ...]]  # a blank model, and its arguments with all columns
 
     @classmethod
@@ -175,6 +176,7 @@ class Construction(Model):
         whole = copy(blank)
         with using_threads():
             whole._assemble(*arguments)
+        whole._narrow_model = self
         self._settle_prior()
         if self._update is None:
             whole._objective = whole._objective.under(self._objective.terms.widened(self._touched))

@@ -144,8 +144,9 @@ class RegressionModel(Construction):
     @cached
     def _at_learned_scale(self) -> Regression:
         """With the default prior's scale as `laplace` learns it, so that its mean is the mode."""
+        model = self._narrow_model or self
         with using_threads():
-            fit = self._fit("laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
+            fit = model._fit("laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
         return self._objective_under(fit)
 
     def _objective_of(self, q: Gaussian) -> Objective:

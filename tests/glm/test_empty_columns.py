@@ -116,6 +116,14 @@ def test_kept_rows_carry_their_earlier_posterior_to_new_columns(tmp_path):
     assert_same(fa.load(tmp_path / "post.npz").forget(0.5), expected)
 
 
+def test_the_loss_is_least_at_the_mode_under_a_learned_scale():
+    X, y = hashed(80, 100)
+    model = fa.Logistic(X, y > 0)
+    post = fa.laplace(model)
+    assert post.hyper.names == ["sd(slopes)"]
+    assert abs(model.loss_gradient(post.mean) * post.sd).max() < 0.01
+
+
 def test_the_sampler_and_the_check_cover_every_column():
     X, y = hashed(40, 5, 12)
     model = fa.Logistic(X, y > 0, prior=fa.Normal(0, 0.5))
