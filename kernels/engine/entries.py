@@ -11,6 +11,7 @@ from fastapprox.kernels.engine.evidence import (
     curvature_at,
     fit_by_laplace,
     judged,
+    restricted_sums,
 )
 from fastapprox.kernels.engine.laplace import Parabola, Plan, Sites, coefficient_mode, evaluated
 from fastapprox.kernels.engine.terms import Sums, prior_at
@@ -57,6 +58,12 @@ def laplace_peak(
 def by_laplace(part: Part, x: Array, near: Parabola, tol: float) -> Result:
     """See `fit_by_laplace`."""
     return fit_by_laplace(boxed(part), x, boxed(near), tol)
+
+
+@kernel
+def restricted(part: Part, x: Array, result: Result, core: Array) -> Sums:
+    """See `restricted_sums`."""
+    return restricted_sums(boxed(part), x, boxed(result), core)
 
 
 @kernel

@@ -7,15 +7,18 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.engine.curvature import held_curvature
-from fastapprox.kernels.engine.design import Design, Prior
-from fastapprox.kernels.engine.factor import Factor
+from fastapprox.kernels.engine.design import Design, Prior, linear_predictors
+from fastapprox.kernels.engine.factor import Factor, covariance, row_variances
 from fastapprox.kernels.engine.laplace import (
     MOST_STEPS,
+    Fitted,
     Parabola,
     Plan,
     coefficient_mode,
+    dispersion_score,
     laplace,
     point_alone,
+    row_terms,
 )
 from fastapprox.kernels.engine.terms import Sums, Terms, prior_at, sums_of
 from fastapprox.kernels.hyper.ascent import Trial
@@ -119,6 +122,37 @@ def fit_by_laplace(part: Part, x: Array, near: Parabola, tol: float) -> Result:
 
 
 @routine
+def restricted_sums(part: Part, x: Array, result: Result, core: Array) -> Sums:
+    """The sums of a fit that held the whole core, now that it has this covariance.
+
+    That depends on all parts, so `laplace` cannot restrict one of several. The log evidence still
+    lacks the core's determinant.
+    """
+    design = part.design
+    values = x[part.plan.held :]
+    factor = Factor(result.factor.panel, core, result.factor.log_det)
+    covariances = covariance(factor)
+    dispersion = 0.0, 0.0, 0.0
+    if part.plan.dispersed:
+        eta = linear_predictors(design, result.sites.w)
+        terms = row_terms(design, link_at(part.link, True, values), eta, 6)[1]
+        variances = row_variances(design, covariances)
+        dispersion = dispersion_score(design, terms, result.shift, variances, 0.5)
+    sums = result.sums
+    fitted = Fitted(
+        unboxed(result.sites),
+        sums.log_evidence,
+        factor,
+        covariances,
+        result.shift,
+        sums.held_gradient,
+        sums.held_precision,
+        dispersion,
+    )
+    return sums_of(design, part.terms, values, boxed(fitted), sums.log_constant)
+
+
+@routine
 def curvature_at(part: Part, x: Array, result: Result, directions: Array) -> tuple[Array, Array]:
     """`held_curvature`, for the ``result`` of `fit_by_laplace` at ``x``."""
     link = link_at(part.link, part.plan.dispersed, x)
@@ -148,22 +182,22 @@ def judged(
     score = boxed(Score(gradient, information, ones, sums.informed, sums.coupling))
     scoring = with_hyperprior(shared.search.table, values, score, shared.levels)
 
-    covariance, pivots = inverse(sums.held_precision, held)
+    held_covariance, pivots = inverse(sums.held_precision, held)
     if math.isnan(sum_of_logs(pivots)):
         value = math.nan
     sds_per_unit = joined(np.empty(held), scoring.sds_per_unit)
     for k in range(held):
-        sds_per_unit[k] = 1 / math.sqrt(covariance[k, k])
+        sds_per_unit[k] = 1 / math.sqrt(held_covariance[k, k])
     gradient = joined(sums.held_gradient, scoring.gradient)
-    return value + scoring.log_prior, gradient, sds_per_unit, scoring, covariance
+    return value + scoring.log_prior, gradient, sds_per_unit, scoring, held_covariance
 
 
 @routine
 def preconditioned(trial: Trial, gradient: Array) -> Array:
     """Newton's step in the held coefficients, and Fisher's in the hyperparameters."""
-    covariance = trial.state.held_covariance
-    step = scored_step(trial.state.scoring, gradient[len(covariance) :])
-    return joined(matrix_times(covariance, gradient), step)
+    held_covariance = trial.state.held_covariance
+    step = scored_step(trial.state.scoring, gradient[len(held_covariance) :])
+    return joined(matrix_times(held_covariance, gradient), step)
 
 
 class LaplaceEvidence(NamedTuple):
@@ -192,11 +226,11 @@ class LaplaceEvidence(NamedTuple):
     def trial_at(self, x: Array, near: Parabola, tol: float, accuracy: float) -> Trial:
         """From a fit that starts at the sites ``near``."""
         result = fit_by_laplace(self.part, x, near, tol)
-        value, gradient, sds_per_unit, scoring, covariance = judged(
+        value, gradient, sds_per_unit, scoring, held_covariance = judged(
             self.shared, self.part.link, x, boxed(result.sums)
         )
         error = value_error(accuracy, self.search.tol)
-        state = State(scoring, covariance, result)
+        state = State(scoring, held_covariance, result)
         return boxed(Trial(x, value, error, accuracy, gradient, sds_per_unit, state))
 
     @routine

@@ -253,6 +253,18 @@ def rows_information(design: Design, terms: Array, variances: Array) -> tuple[fl
 
 
 @routine
+def dispersion_score(
+    design: Design, terms: Array, shift: Array, variances: Array, half: float
+) -> tuple[float, float, float]:
+    """`Fitted.dispersion`, where the determinant has the weight ``half``."""
+    slope = dot(terms[_SLOPE_BY_OWN], linear_predictors(design, shift))
+    slope -= half * dot(terms[_CURVATURE_BY_OWN], variances)
+    slope -= total(terms[_LOSS_BY_OWN])
+    information, informed = rows_information(design, terms, variances)
+    return slope, information, informed
+
+
+@routine
 def laplace(
     design: Design, prior: Prior, link: Array, plan: Plan, near: Parabola, held: Array, tol: float
 ) -> Fitted:
@@ -297,11 +309,7 @@ def laplace(
     if plan.dispersed:
         if plan.restricted:
             variances = row_variances(design, covariances)
-        slope = dot(terms[_SLOPE_BY_OWN], linear_predictors(design, shift))
-        slope -= half * dot(terms[_CURVATURE_BY_OWN], variances)
-        slope -= total(terms[_LOSS_BY_OWN])
-        information, informed = rows_information(design, terms, variances)
-        dispersion = slope, information, informed
+        dispersion = dispersion_score(design, terms, shift, variances, half)
 
     return Fitted(
         Parabola(w, rows_gradient, rows_hessian),

@@ -25,6 +25,7 @@ from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import entries
 from fastapprox.kernels.engine.evidence import (
     START_TOL,
+    Part,
     Result,
     Shared,
     State,
@@ -36,7 +37,7 @@ from fastapprox.kernels.engine.terms import Sums
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.mode import MOST_LOWERINGS, Mode
 from fastapprox.kernels.hyper.peak import Peak, Rates, differences
-from fastapprox.kernels.linalg import cholesky
+from fastapprox.kernels.linalg import cholesky, inverse_cholesky
 from fastapprox.kernels.link import NOWHERE
 from fastapprox.kernels.runtime.threads import run
 from fastapprox.priors.prior import GaussianPrior
@@ -60,6 +61,22 @@ def _joint_mode(layout: Layout, values: Array, start: Array) -> Array | None:
     start = start.copy()
     start[positions] = result.sites.w
     return start
+
+
+def _added(sums: Sequence[Sums]) -> Sums:
+    return sums[0] if len(sums) == 1 else Sums._make(map(sum, zip(*sums, strict=True)))
+
+
+def _restricted(parts: Sequence[Part], x: Array, results: Sequence[Result], sums: Sums) -> Sums:
+    """From the parts' added ``sums``, to those with the held coefficients integrated out."""
+    try:
+        root = inverse_cholesky(sums.held_precision.copy())
+    except np.linalg.LinAlgError:
+        return sums._replace(log_evidence=math.nan)
+    core = root.T @ root
+    own = run(lambda k: entries.restricted(parts[k], x, results[k], core), range(len(parts)))
+    log_evidence = sums.log_evidence + float(np.log(root.diagonal()).sum())
+    return _added(own)._replace(log_evidence=log_evidence)
 
 
 class CompiledEvidence(Evidence):
@@ -153,10 +170,10 @@ class CompiledEvidence(Evidence):
             results = run(
                 lambda k: entries.by_laplace(parts[k], x, near[k], tol), range(len(parts))
             )
-        if len(results) == 1:
-            return results, results[0].sums
-        by_field = zip(*(result.sums for result in results), strict=True)
-        return results, Sums._make(map(sum, by_field))
+        sums = _added([result.sums for result in results])
+        if self.restricted and not parts[0].plan.restricted:
+            sums = _restricted(parts, x, results, sums)
+        return results, sums
 
     def _trial(self, x: Array, results: Sequence[Result], sums: Sums, accuracy: float) -> Trial:
         link = self._layout.parts[0].link
@@ -233,7 +250,8 @@ class CompiledEvidence(Evidence):
 
     def covariance_times(self, trial: Trial, vector: Array) -> Array:
         """The covariance of `solved` times a vector."""
-        if len(self.held) and not self.restricted:  # the kernels' factor lacks the held ones
+        plan = self._layout.parts[0].plan
+        if plan.held and not plan.restricted:  # the kernels' factor lacks the held ones
             return super().covariance_times(trial, vector)
         product = entries.solve(trial.state.result[0].factor, vector[self._layout.positions[0]])
         return self._layout.gathered([product])

@@ -153,20 +153,26 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, objective: Regression, structure: Structure, plan: Plan) -> "Layout":
-        """In runs of levels, if the whole core is held: Laplace's evidence is then their sum."""
+        """In runs of levels, if the whole core is held: Laplace's evidence is then their sum.
+
+        Their plan is never restricted, since that takes the covariance of all parts together.
+        """
         likelihood = objective.likelihood
         rows = likelihood.rows
         n = rows.n
         core = objective.dim - structure.effects * structure.levels
-        if n < 2 * _PART_ROWS or not 0 < plan.held == core or plan.restricted:
+        if n < 2 * _PART_ROWS or not 0 < plan.held == core:
             return cls.whole(objective, structure, plan)
         assert isinstance(rows, LocalRows)
         sources = _sources(rows, structure, core)
         order, rows_before = sorted_by_level(*sources)
         cuts = np.searchsorted(rows_before, np.arange(_PART_ROWS, n, _PART_ROWS))
         runs = list(pairwise(np.unique(np.r_[0, cuts, structure.levels]).tolist()))
+        if len(runs) == 1:
+            return cls.whole(objective, structure, plan)
         terms = terms_of(objective, structure)
         terms = terms._replace(known_precision=terms.known_precision / len(runs))
+        plan = plan._replace(restricted=False)
         link = likelihood.pointwise.handle
         vectors = _vectors(likelihood)
 

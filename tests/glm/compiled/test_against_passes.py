@@ -92,6 +92,21 @@ def test_rows_in_parts(monkeypatch, family):
     assert_same_both_ways(monkeypatch, fa.laplace, model)
 
 
+@pytest.mark.parametrize("terms", ["x + f + (x | g)", "x + (1 | h)"])
+@pytest.mark.parametrize("family", ["Logistic", "NegativeBinomial"])
+def test_default_priors_in_parts(monkeypatch, family, terms):
+    formula = f"{RESPONSES[family]} ~ {terms}"
+    model = getattr(fa, family).from_formula(formula, DATA, weights="w", offset="o")
+    whole = fa.laplace(model, tol=1e-5)
+    monkeypatch.setattr(layout, "_PART_ROWS", 150)
+    monkeypatch.setattr(engine, "_fit_by_passes", None)
+    parts = fa.laplace(model, tol=1e-5)
+    assert_allclose((parts.mean - whole.mean) / whole.sd, 0, atol=1e-4)
+    assert_allclose(parts.sd, whole.sd, 1e-4)
+    assert_allclose(parts.hyper.mode, whole.hyper.mode, atol=1e-4)
+    assert_allclose(parts.log_evidence, whole.log_evidence, atol=1e-4)
+
+
 @pytest.mark.parametrize("method", [fa.laplace, fa.ep])
 def test_many_rows_with_no_fixed_effect(monkeypatch, method):
     monkeypatch.setattr(layout, "_PART_ROWS", 150)
