@@ -12,6 +12,7 @@ from fastapprox.design.blocks import Block, DenseBlock, SparseBlock
 from fastapprox.design.inputs import as_rows
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass, Rows
+from fastapprox.kernels.ordering import mark_columns
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.touched import fold
 
@@ -135,7 +136,7 @@ def _mark(marks: Array, block: Block) -> None:
         marks |= block.X.any(0)
     else:
         sparse = as_sparse(block)
-        marks[sparse.columns[sparse.starts[0] : sparse.starts[-1]]] = True
+        mark_columns(sparse.columns[sparse.starts[0] : sparse.starts[-1]], marks)
 
 
 def touched_marks(rows: Rows) -> Array:
