@@ -84,7 +84,10 @@ def is_slow(objective: Regression, method: str, patience: float) -> bool:
     if objective.likelihood.family.quadratic:
         # Trials are one step each, on one Gram matrix. And a mean field's means are exact.
         trials = _QUADRATIC_TRIALS * len(objective.hyperparameters)
-        cost = factor_cost(objective, size) + trials * core_cost(size)
+        trial = core_cost(size)
+        if size < p:  # the n x n form, which finds the coefficients' variances through the rows
+            trial += size * rows.entries * (SPARSE_COST if rows.sparse else 1)
+        cost = factor_cost(objective, size) + trials * trial
         gain = 1
     gains = cost > gain * mean_field_cost(objective)
     return gains and (cost > patience or size > AUTO_FULL)
