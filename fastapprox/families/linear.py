@@ -11,6 +11,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.extremes import extremes
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
+from fastapprox.design.touched import touched_marks
 from fastapprox.families.dispersed import DispersedModel, as_positive
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.building.prior import AnyPrior, Stated
@@ -44,18 +45,23 @@ _LEAST_NOISE = 1e-4
 _LEAST_SPARSE_NOISE = 1e-2
 
 
+def _is_wide(rows: Rows) -> bool:
+    """Whether the columns that have an entry are no fewer than the rows."""
+    return rows.d >= rows.n and np.count_nonzero(touched_marks(rows)) >= rows.n
+
+
 def _may_interpolate(rows: Rows, prior: Any) -> bool:
     """Whether the columns could fit any y, in a first fit under a normal prior.
 
     An exact fit then shows no mistake. A few repeated rows are enough to ask for no noise.
     """
-    return rows.d >= rows.n and isinstance(prior, Normal | LearnedNormal | None)
+    return isinstance(prior, Normal | LearnedNormal | None) and _is_wide(rows)
 
 
 def with_noise_floor(noise: Dispersion, likelihood: Likelihood) -> Dispersion:
     """Held at a floor, and not refused, if the columns predict y exactly."""
     rows = likelihood.rows
-    least = _LEAST_SPARSE_NOISE if rows.sparse and rows.d >= rows.n else _LEAST_NOISE
+    least = _LEAST_SPARSE_NOISE if rows.sparse and _is_wide(rows) else _LEAST_NOISE
     return replace(
         noise,
         low=math.log(least * likelihood.unit),

@@ -87,6 +87,23 @@ def test_updates_bring_new_columns(family, n, words, covariance, tmp_path):
         assert_same(post.forget(0.5), dense.forget(0.5), 1e-2)
 
 
+@pytest.mark.parametrize("family", [fa.Logistic, fa.Ordinal, fa.Linear])
+@pytest.mark.parametrize(("n", "words"), [(200, 10), (150, 70)])
+def test_empty_columns_that_are_kept_change_nothing_either(family, n, words, monkeypatch):
+    """Not the room for twins, nor that for a steep slope, a learned sd or the noise's floor."""
+    monkeypatch.setattr(narrowing, "FEWEST_EMPTY", 10**6)
+    pair = np.random.default_rng(1).normal(size=(n, 2)) @ [[1, 1], [0, 0.01]]
+    X = hashed(n, words)[0]
+    X = sparse.hstack([X[:, np.unique(X.indices)], sparse.csr_array(pair)], format="csr")
+    y = 100 * (pair[:, 1] - pair[:, 0]) + np.random.default_rng(2).normal(0, 0.3, n)
+    y = pair[:, 0] + y / 1000 if family is fa.Linear else np.digitize(y, [0, 1])
+    wider = sparse.hstack([X, sparse.csr_array((n, 1100))], format="csr")
+    post, wide = (fa.laplace(model_of(family, rows, y)) for rows in (X, wider))
+    assert_allclose(wide.prior.sd[: X.shape[1]], post.prior.sd, rtol=0.01)
+    assert_allclose(wide.hyper.mode, post.hyper.mode, rtol=0.01)
+    assert_allclose((wide.mean[: post.dim] - post.mean) / post.sd, 0, atol=0.02)
+
+
 def test_the_default_prior_ignores_how_many_columns_are_empty():
     X, y = hashed(200, 10)
     pair = np.random.default_rng(1).normal(size=(200, 2)) @ [[1, 1], [0, 0.01]]

@@ -49,6 +49,12 @@ def _pilot(objective: Regression) -> Fit | None:
     return fit if fit.converged else None
 
 
+def _density(objective: Regression) -> Array:
+    """That of the columns of X, without any cutpoints'."""
+    assert objective.density is not None
+    return objective.density[len(objective.density) - objective.width :]
+
+
 @dataclass(frozen=True, eq=False)
 class Room:
     """A default prior that may have to widen.
@@ -74,11 +80,13 @@ class Room:
         """None, unless some coefficient has a default prior of fixed scale."""
         terms = objective.terms
         intercepts = objective.rows.p - objective.width if default_intercept else 0
-        if not 0 < objective.predictors * (intercepts + len(terms.defaults)) <= _MOST_COEFFICIENTS:
+        occupied = np.count_nonzero(_density(objective)[: objective.width - objective.levels])
+        defaults = intercepts + min(len(terms.defaults), occupied)
+        if not 0 < objective.predictors * defaults <= _MOST_COEFFICIENTS:
             return None
         likelihood = objective.observations
         events = likelihood.total * likelihood.family.noise.events(likelihood.share)
-        slopes = objective.predictors * max(objective.width - objective.levels, 1)
+        slopes = objective.predictors * max(occupied, 1)
         plenty = min(max(2 * events / slopes / PLENTY - 1, 0.0), 1.0)
         if terms.spiked or likelihood.total < _ROWS_FOR_A_COEFFICIENT * slopes:
             return None
@@ -159,11 +167,15 @@ class Room:
 
     @cached_property
     def _independent(self) -> Array:
-        """The places in the prior's first term of the coefficients whose prior is the default."""
+        """The places in the prior's first term of the coefficients whose prior is the default.
+
+        Those of empty columns are left out, as no data can pin them.
+        """
         terms = self.objective.terms
         default = np.zeros(self.objective.rows.p, bool)
         default[: self.intercepts] = True
         default[terms.defaults] = True
+        default[len(default) - self.objective.width :] &= _density(self.objective) > 0
         return default[terms.terms[0].positions].nonzero()[0]
 
     @cached_property

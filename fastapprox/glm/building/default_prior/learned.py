@@ -94,15 +94,14 @@ def shared_unit(
 
 
 def learned_term(
-    name: str, positions: Array, sd: Array, widths: Array, spread: float, crowding: Crowding
+    name: str, positions: Array, sd: Array, default: float, spread: float, crowding: Crowding
 ) -> SharedScales:
-    """The term for slopes whose fixed default would be ``sd``, or ``widths`` on scaled columns.
+    """The term for slopes whose fixed default would be ``sd``, or ``default`` on a scaled column.
 
     That default would give the linear predictor the sd ``spread``, in its own unit. The learned
     sd stays above what the events could tell from zero, or the intervals would collapse. And few
     events may hardly widen it: they are separable, and then the evidence is flat in a wide sd.
     """
-    default = float(widths.mean())
     detectable = (2 * crowding.coefficients) ** 0.25 / math.sqrt(crowding.events)
     lowest = min(max(detectable / spread, 1 / _MOST_NARROWING), 1.0)
     low = default * lowest**crowding.learning

@@ -143,6 +143,10 @@ class _Slopes:
         self, chosen: Array, shear: Shear | None, sd: Array, crowding: Crowding
     ) -> list[Widening]:
         """Those of the ``chosen`` columns, once centred, given the sds of all the slopes."""
+        places = np.arange(len(chosen))
+        if not shear:  # which may fill an empty column
+            places = self.columns.nonzero[chosen].nonzero()[0]
+            chosen = chosen[places]
         if not (levels := self._levels(len(chosen), crowding)):
             return []
         y, weight, _ = self.likelihood.data
@@ -151,7 +155,8 @@ class _Slopes:
             return []
         sample = Sample(X @ shear.inverse if shear else X, weights, self.likelihood.rows.intercept)
         at = as_index(chosen)
-        return list(widenings(sample, self.spread.varied[at], sd[at], levels))
+        found = widenings(sample, self.spread.varied[at], sd[at], levels)
+        return [each._replace(columns=places[each.columns]) for each in found]
 
     def with_learned(
         self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
@@ -170,7 +175,8 @@ class _Slopes:
                 sd = widths / shared
                 prior = prior._replace(own_scale=_not_empty(self.columns, at))
         positions = free + likelihood.rows.intercept
-        return prior._replace(learned=learned_term(name, positions, sd, widths, spread, crowding))
+        width = float(widths.mean(where=self.columns.nonzero[at] > 0))
+        return prior._replace(learned=learned_term(name, positions, sd, width, spread, crowding))
 
 
 def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
