@@ -94,6 +94,24 @@ def test_a_drift_in_a_rare_column_is_warned_of():
     assert distance(post, fa.fit(fa.Poisson(wider, y))) > 0.5
 
 
+def test_a_drift_in_the_slope_of_a_skewed_column_is_warned_of():
+    rng = np.random.default_rng(0)
+    skewed = np.c_[rng.normal(size=N), rng.lognormal(size=N)]
+    y = rng.poisson(np.exp(1 + 0.3 * skewed[:, 0] + 0.06 * TIME * skewed[:, 1]))
+    with pytest.warns(UserWarning, match=f"{OFF}.*moved far"):
+        post = chained(fa.Poisson, skewed, y)
+    assert distance(post, fa.fit(fa.Poisson(skewed, y))) > 0.5
+
+
+@in_silence
+def test_a_shuffled_stream_of_many_columns_is_silent():
+    rng = np.random.default_rng(0)
+    wide = rng.normal(size=(6000, 30))
+    y = wide @ rng.normal(size=30) / 2 > rng.logistic(size=6000)
+    post = chained(fa.Logistic, wide, y, 40, lambda post: post)
+    assert distance(post, fa.fit(fa.Logistic(wide, y))) < 0.3
+
+
 def test_a_default_prior_that_the_first_batch_left_too_narrow_is_warned_of():
     wide = np.random.default_rng(2).normal(size=(N, 100))
     y = responses(fa.Logistic, wide.sum(1) / 20)

@@ -84,8 +84,8 @@ class Correction:
             except (FloatingPointError, np.linalg.LinAlgError, FitError):
                 return None
             target = self._expansion_after(step)
-            distance = objective.prior.penalty(objective.prior.mean + target.mean - at.mean)[0]
-            distance = math.sqrt(2 * distance)
+            gap = target.mean - at.mean
+            distance = math.sqrt(abs(gap @ objective.prior.precision.times(gap)))  # in sds
             if distance < 2 * _NEGLIGIBLE:
                 return step if step.fit.converged else None
             if distance > last:
@@ -102,19 +102,20 @@ class Correction:
         """
         earlier = self.earlier
         total = step.curvatures[0]
+        # The correction has multiplied the earlier rows' curvatures, and so their sums, by this.
         factor = total / self._precision[0, 0]
         chance = earlier.chance + (factor - 1) * min(earlier.chance, earlier.square)
         earlier = earlier._replace(
             gradient=factor * earlier.gradient, square=factor * earlier.square, chance=chance
         )
         drift = step.added_to(earlier)
-        level = np.zeros(len(step.move))
-        level[0] = drift.gradient[0] / total
+        mean_move = np.zeros(len(step.move))  # of their linear predictors, as an intercept's
+        mean_move[0] = drift.gradient[0] / total
         evenness = 1 - self._stand_ins.unevenness(self._expansion_after(step))
         return drift._replace(
-            gradient=drift.gradient - step.objective.prior.precision.times(level),
-            lag=np.zeros(len(level)),
-            square=max(drift.square - evenness * total * level[0] ** 2, 0.0),
+            gradient=drift.gradient - step.objective.prior.precision.times(mean_move),
+            lag=np.zeros(len(mean_move)),
+            square=max(drift.square - evenness * total * mean_move[0] ** 2, 0.0),
             log_noise=0.0,
         )
 
@@ -126,6 +127,7 @@ class Correction:
         return Expansion(mean, covariance, step.noise_move)
 
     def _objective_at(self, at: Expansion, chance: float) -> Regression:
+        """The batch, under the first prior times the earlier rows' quadratic at ``at``."""
         gradient, hessian = self._stand_ins.quadratic_at(at)
         form = Dense.from_precision(self._first_precision + hessian)
         mean = at.mean - form.solve(gradient + self.first.penalty(at.mean)[1])

@@ -200,12 +200,12 @@ class Step:
     def beyond_chance(self, square: float, chance: float) -> float:
         """The part of Σ τ u² that makes an error, for each intercept.
 
-        VI and EP have allowed for its expected value, but not for its chi-squared sd. That counts
-        as far as the rows, and not the prior, inform the coefficients.
+        VI and EP have allowed for its expected value. The excess over that is taken to be at least
+        its chi-squared sd, as far as the rows, and not the prior, inform the coefficients.
         """
         count = max(len(self.intercepts), 1)
         informed = min(chance / self.objective.dim, 1.0)
-        return max(square - chance, 0.0) / count + informed * math.sqrt(2 * chance / count)
+        return max((square - chance) / count, informed * math.sqrt(2 * chance / count))
 
     def in_sds(self, square: float) -> float:
         """The missing gradient Σ τ u² / 2, over the square root of the precision Σ τ."""
@@ -242,21 +242,33 @@ class Step:
 
         # A wrong weight changes the sds, and leaves undone that share of each move.
         dispersion = math.expm1(self.reweighting(drift)) * moves.max(initial=1.0)
-        return ChainError(self._curvature_error(drift, fixed, moves), dispersion, prior)
+        curvature = self._curvature_error(drift, fixed, precisions, moves)
+        return ChainError(curvature, dispersion, prior)
 
-    def _curvature_error(self, drift: Drift, fixed: Array, moves: Array) -> float:
+    def _curvature_error(
+        self, drift: Drift, fixed: Array, precisions: Array, moves: Array
+    ) -> float:
         """From the moves of all the rows, or from those in one column."""
-        objective = self.objective
-        if objective.likelihood.family.quadratic:
+        if self.objective.likelihood.family.quadratic:
             return 0.0
-        # A column that is mostly zero has all of its move in a few rows.
-        density = np.ones(objective.rows.p)
-        if objective.density is not None:
-            density[int(objective.rows.intercept) :] = objective.density
-        density = np.where(density > 0, density, 1.0)[fixed % objective.rows.p]
-        in_one_column = float((moves**2 / np.sqrt(density)).max(initial=0))
+        in_one_column = float((moves**2 * self._skewness(fixed, precisions)).max(initial=0))
         in_all = self.beyond_chance(drift.square, drift.chance)
         return self.in_sds(max(in_all, in_one_column))
+
+    def _skewness(self, fixed: Array, precisions: Array) -> Array:
+        """Roughly that of these columns, and at least 1. It multiplies the error of a slope's move.
+
+        A column that is not zero in a share d of the rows has 1 / √d. One with a long tail has
+        about half the sds by which its extreme exceeds that of n normal values.
+        """
+        objective = self.objective
+        rows = objective.rows
+        density = np.ones(rows.p)
+        if objective.density is not None:
+            density[int(rows.intercept) :] = objective.density
+        density = np.where(density > 0, density, 1.0)[fixed % rows.p]
+        extremes = objective.extent[fixed] * np.sqrt(self.curvatures[0] / precisions)
+        return np.maximum(density**-0.5, (extremes - math.sqrt(2 * math.log(rows.n))) / 2)
 
     def _shrinkage(self, first: GaussianPrior, fixed: Array) -> float:
         """The sds by which the first prior holds back the worst fixed effect, or a typical one."""

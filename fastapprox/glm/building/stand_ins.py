@@ -89,7 +89,7 @@ class StandIns:
         slope, tau = self._weight * self._derivatives(at)
         # Their responses have no noise, and a constant gradient stands for the real residuals. A
         # dispersion puts the same factor on that as on the curvatures.
-        slope_before = self._weight * self._at_first[0]
+        slope_before = self._weight * self._derivatives_before[0]
         reweighed = self._derivatives(self.before._replace(log_noise=at.log_noise))[1]
         factor = self._weight @ reweighed / self.curvature
         gradient = slope @ self.Z + factor * (self.gradient - slope_before @ self.Z)
@@ -117,12 +117,13 @@ class StandIns:
         return self._family(self.before).response(self._eta(self.before))
 
     @cached_property
-    def _at_first(self) -> Array:
+    def _derivatives_before(self) -> Array:
         return self._derivatives(self.before)
 
     @cached_property
     def _weight(self) -> Array:
-        return self.curvature / len(self.Z) / self._at_first[1]
+        """Each point's, with which all have the same share of Σ τ."""
+        return self.curvature / len(self.Z) / self._derivatives_before[1]
 
     def _eta(self, at: Expansion) -> Array:
         return self.Z @ at.mean + self.offset
