@@ -24,7 +24,7 @@ from fastapprox.results.posterior import Posterior
 _FITS = 32
 _TOL = 0.01
 # The one Gaussian costs `elpd` a few nats however many the rows, while its standard error grows as
-# their root. Beyond this many, the first is about a tenth of the second.
+# their root. Beyond this many, the first is under a tenth of the second.
 _MOST_ROWS = 1000
 
 
