@@ -187,6 +187,8 @@ def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array
     if type(form) is Dense and not form.lower and form.dim <= _MOST_REFACTORED:
         given = map(np.ascontiguousarray, (form.root.T, positions, covariance, spread))
         return Dense(root_with_marginal(*given).T, False)
+    if spread.shape[1] > 2 * form.dim:  # the same product, from fewer columns
+        spread = np.transpose(np.linalg.qr(spread.T, "r"))
     middle = np.eye(len(positions) + spread.shape[1])
     if not len(positions):
         return updated(form, spread, middle)

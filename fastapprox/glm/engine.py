@@ -122,5 +122,9 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     doubts = tuple(doubts_about(objective, name, settings, fit))
     error = math.hypot(fit.log_evidence_se, objective.leading_prior.precision.log_det_se / 2)
     return changed(
-        fit, centring=centring, log_evidence_se=error, notes=fit.notes + notes, warnings=doubts
+        fit,
+        centring=centring,
+        log_evidence_se=error,
+        notes=fit.notes + notes,
+        warnings=fit.warnings + doubts,
     )

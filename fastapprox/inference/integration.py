@@ -32,6 +32,10 @@ _FACTORIAL = (1, 2, 4, 8, 15, 16, 32, 51, 64, 85, 106, 128)
 # The composite design leaves out how one axis bends another. On real tables that moved means by
 # 0.1 sd or more once the axes' two sides differed in width by this many sds, as a length.
 _MOST_ASYMMETRY = 0.3
+# Importance sampling stops at this many sets of points, or once its nodes hold this many values.
+_MOST_SETS = 8
+_MOST_VALUES = 2**23
+_LEAST_EFFECTIVE = 50  # points, with which two standard errors of a mean are 0.3 sd
 
 
 class Node(NamedTuple):
@@ -66,12 +70,15 @@ class Mixture(NamedTuple):
     log_integral : float
     draws : ndarray of shape (draws, axes)
         From the hyperparameters' posterior, in sds along the axes.
+    is_rough : bool
+        Whether a few nodes have most of the weight.
     """
 
     nodes: list[Node]
     weights: Array
     log_integral: float
     draws: Array
+    is_rough: bool = False
 
 
 # From a position, in sds along the wide axes, and the state of a neighbour; gives its own state.
@@ -227,18 +234,18 @@ def _composite(node_at: Callable[[Array], Node], centre: Node, up: Array, down: 
 
 
 @cache
-def _sobol_points(axes: int, count: int) -> Array:
+def _sobol_points(axes: int, count: int, seed: int) -> Array:
     """As rows, with one amid each of ``count`` slices of every axis."""
     from scipy.stats import qmc
 
-    return frozen((np.floor(qmc.Sobol(axes, seed=0).random(count) * count) + 0.5) / count)
+    return frozen((np.floor(qmc.Sobol(axes, seed=seed).random(count) * count) + 0.5) / count)
 
 
-def _split_normal_points(count: int, up: Array, down: Array) -> tuple[Array, Array]:
+def _split_normal_points(count: int, up: Array, down: Array, seed: int) -> tuple[Array, Array]:
     """As rows, where each axis has these sds on its two sides; and their log densities."""
     from scipy.special import ndtri
 
-    levels = _sobol_points(len(up), count)
+    levels = _sobol_points(len(up), count, seed)
     below = down / (up + down)
     is_below = levels < below
     z = ndtri(np.where(is_below, levels / below, 1 + (levels - below) / (1 - below)) / 2)
@@ -247,21 +254,39 @@ def _split_normal_points(count: int, up: Array, down: Array) -> tuple[Array, Arr
 
 
 def _importance_sampled(node_at: Callable[[Array], Node], up: Array, down: Array) -> Mixture:
-    """From a split normal that is wider than ``up`` and ``down``, so as to cover the tails."""
+    """From a split normal that is wider than ``up`` and ``down``, so as to cover the tails.
+
+    It takes further sets of points while too few are effective.
+    """
     axes = len(up)
     count = 128 if axes <= 4 else 256
     # In any number of axes, this width leaves a Gaussian about half of the points as effective.
     width = 1 + 0.9 / math.sqrt(axes)
-    places, log_proposal = _split_normal_points(count, width * up, width * down)
-    nodes = [node_at(place) for place in places]
+    nodes: list[Node] = []
+    places = np.empty((0, axes))
+    log_proposal = np.empty(0)
+    for seed in range(_MOST_SETS):
+        new_places, new_logs = _split_normal_points(count, width * up, width * down, seed)
+        nodes += map(node_at, new_places)
+        places = np.vstack([places, new_places])
+        log_proposal = np.append(log_proposal, new_logs)
+        logs = np.array([node.log_density for node in nodes]) - log_proposal
+        logs -= logs.max()
+        effective = np.exp(logs).sum() ** 2 / np.exp(2 * logs).sum()
+        values = len(nodes) * (nodes[0].mean.size + nodes[0].covariance.size)
+        if effective > 0.4 * count or values > _MOST_VALUES:
+            break
 
-    # The nodes are too few for intervals, so their weights are interpolated to many more points.
-    logs = np.array([node.log_density for node in nodes]) - log_proposal
-    logs = np.maximum(logs - logs.max(), -8)
-    points = _split_normal_points(2 * _DRAWS, width * up, width * down)[0]
-    totals = np.exp(np.minimum(_spline(places, logs, points.T.copy()), 0.5)).cumsum()
-    draws = points[totals.searchsorted(_LEVELS * totals[-1])]
-    return _mixture(nodes, -log_proposal - math.log(count), draws)
+    weights = np.exp(logs)
+    if len(nodes) == count:
+        # The nodes are too few for intervals, so their weights are interpolated to more points.
+        points = _split_normal_points(2 * _DRAWS, width * up, width * down, 0)[0]
+        weights = np.exp(np.minimum(_spline(places, np.maximum(logs, -8), points.T.copy()), 0.5))
+        places = points
+    totals = weights.cumsum()
+    draws = places[totals.searchsorted(_LEVELS * totals[-1])]
+    mixture = _mixture(nodes, -log_proposal - math.log(len(nodes)), draws)
+    return mixture._replace(is_rough=effective < _LEAST_EFFECTIVE)
 
 
 def integrate(node_at: NodeAt, axes: int) -> Mixture:

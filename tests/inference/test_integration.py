@@ -32,3 +32,20 @@ def test_the_log_of_a_gamma_variable(axes, slack):
     assert_allclose(mixture.weights @ [node.mean for node in mixture.nodes], 1, slack)
     values = np.exp(mixture.draws / 3**0.5)
     assert_allclose([values.mean(0), values.std(0) * 3**0.5], 1, 2 * slack)
+
+
+@pytest.mark.parametrize(("coupling", "is_rough"), [(0.25, False), (0.7, True)])
+def test_many_skewed_axes_take_more_points_or_say_that_they_are_too_few(coupling, is_rough):
+    """Each of ten logs of a gamma variable sets the sd of one normal, as in a funnel."""
+
+    def conditional(z, _):
+        logs = z[:10] / 3**0.5
+        widths = np.exp(coupling * z[:10])
+        log_density = np.sum(3 * (logs - np.exp(logs)) - (z[10:] / widths) ** 2 / 2)
+        return Node(log_density - np.log(widths).sum(), np.exp(logs), z, True), None
+
+    mixture = integrate(conditional, 20)
+    assert len(mixture.nodes) > 256
+    assert mixture.is_rough == is_rough
+    if not is_rough:
+        assert_allclose(mixture.weights @ [node.mean for node in mixture.nodes], 1, 0.15)

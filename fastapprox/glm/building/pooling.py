@@ -25,6 +25,7 @@ from fastapprox.glm.fitting.least_squares import root_of_moments, rows_with_mome
 from fastapprox.glm.likelihoods.family import Responses
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
+from fastapprox.inference.integration import WIDE
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels import linalg
@@ -107,7 +108,8 @@ def moments_behind(
     """
     at = hyper.names.index("noise_sd")
     noise = hyper._draws._points[at]
-    variance = float(np.mean(noise**2))
+    # The fit's covariance is at the noise sd's mode, or averaged over that sd if it is uncertain.
+    variance = float(np.mean(noise**2) if np.log(noise).std() > WIDE else hyper.mode[at] ** 2)
     prior = GaussianPrior.from_gaussian(_as_gaussian(first), q._centring)
     precision = precision_matrix(GaussianPrior.from_gaussian(q, q._centring))
 

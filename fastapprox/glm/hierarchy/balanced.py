@@ -1,7 +1,7 @@
 """A balanced normal model for the levels of an uncertain sd.
 
-It gives that sd's posterior where the evidence is not measured, and its effect on the levels'
-variances. As in `confidence.py`, the model's evidence is
+It gives that sd's posterior where the evidence is not measured, its skew where only the curvature
+is, and its effect on the levels' variances. As in `confidence.py`, the model's evidence is
 
     -½ ν (log t + r / t),   with t = 1 - h + h σ² / σ₀².
 
@@ -14,6 +14,7 @@ import math
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.glm.hierarchy.confidence import Information
 from fastapprox.inference.integration import WIDE, normal_points
 from fastapprox.kernels.hyper.mode import informed_share
 from fastapprox.kernels.hyper.scoring import Scoring, Table
@@ -52,6 +53,21 @@ def matching_values(table: Table, scoring: Scoring, mode: Array, draws: Array) -
         inverses = 1 / (1 - share + share * ratios)
         values[k] = max(values[k], mode[k] + math.log(ratios @ inverses / inverses.sum()) / 2)
     return values
+
+
+def skewed(table: Table, found: Information, mode: Array, moves: Array) -> Array:
+    """Gaussian ``moves`` from the mode, as rows, with each log sd's skew by Cornish and Fisher.
+
+    The model's third derivative in log σ is 8 h - 6 times the rows' information. That
+    overstates the skew of a group sd among counts or classes, which is small and so is left out.
+    """
+    is_skewed = (table.is_scale > 0) & found.is_linear
+    if found.dispersion:
+        is_skewed[-1] = True
+    from_rows = 1 - log_hyperprior(table, mode)[2] / found.scoring.information
+    bend = np.where(is_skewed, from_rows * (8 * found.shares() - 6) / 6, 0)
+    squares = moves**2
+    return moves + bend * (squares + 2 * squares.mean(0))
 
 
 def balanced_draws(table: Table, scoring: Scoring, mode: Array, positions: Array) -> Array:

@@ -31,6 +31,8 @@ class Information(NamedTuple):
     dispersion : Dispersion or None
     total : float
         The rows' summed weight.
+    is_linear : bool
+        Whether the responses are normal.
     """
 
     scoring: Scoring
@@ -39,6 +41,7 @@ class Information(NamedTuple):
     covariance: Array
     dispersion: Dispersion | None
     total: float
+    is_linear: bool
 
     def inverse(self) -> Array:
         """The hyperparameters' covariance. Those that were not measured take Fisher's."""

@@ -17,11 +17,11 @@ from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information, confidence_draws
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.level_correction import correction_for
-from fastapprox.glm.hierarchy.mixture import averaged_fit
+from fastapprox.glm.hierarchy.mixture import ROUGH, averaged_fit
 from fastapprox.inference.integration import WIDE
 from fastapprox.inference.model import Fit
 from fastapprox.kernels.hyper.ascent import Trial
-from fastapprox.kernels.hyper.mode import find_mode
+from fastapprox.kernels.hyper.mode import MOST_MEASURED, find_mode
 from fastapprox.kernels.hyper.peak import Peak, measure_peak
 from fastapprox.kernels.hyper.scoring import Table
 from fastapprox.priors.hyper import Hyper
@@ -68,7 +68,11 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     objective = evidence.objective
     table = evidence.table
     axes = principal_axes(evidence, peak)
-    fit, averaged = averaged_fit(Components(evidence, peak, top, axes.wide_count > 0), axes)
+    likelihood = objective.likelihood
+    measurement = peak.measured, peak.steps, peak.covariance
+    rows = likelihood.dispersion, likelihood.total, likelihood.family.quadratic
+    found = Information(top.state.scoring, *measurement, *rows)
+    fit, averaged = averaged_fit(Components(evidence, peak, top, axes.wide_count > 0), axes, found)
     values = evidence.hyperparameters_in(peak.x)
     notes = on_limits = limit_notes(objective.hyperparameters, table, values)
 
@@ -78,16 +82,16 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         log_evidence += (LOG_2PI - np.log(information)).sum() / 2
         has_one_value = np.ptp(value_of(averaged), axis=0)[table.has_prior] == 0
         if (information[has_one_value] < WIDE**-2).any():
-            notes += (_HELD_NOTE,)
+            if table.has_prior.sum() > MOST_MEASURED:
+                fit = changed(fit, warnings=(*fit.warnings, ROUGH))
+            else:
+                notes += (_HELD_NOTE,)
     if any(each.prior is None and not each.empirical for each in objective.hyperparameters):
         log_evidence = math.nan
 
-    likelihood = objective.likelihood
     natural = objective.natural
     mode = Later(np.clip, values, table.low, table.high)
     draws = Later(_with_flat_at_mode, table, averaged, mode)
-    measurement = peak.measured, peak.steps, peak.covariance
-    found = Information(top.state.scoring, *measurement, likelihood.dispersion, likelihood.total)
     hyper = Hyper(
         [each.name for each in objective.hyperparameters],
         Later(natural, mode),

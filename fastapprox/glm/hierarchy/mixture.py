@@ -12,13 +12,19 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.gaussian.low_rank import with_marginal
 from fastapprox.glm.hierarchy.axes import Axes
-from fastapprox.glm.hierarchy.balanced import balanced_draws, matching_values, uncertain_sds
+from fastapprox.glm.hierarchy.balanced import balanced_draws, matching_values, skewed, uncertain_sds
 from fastapprox.glm.hierarchy.components import Components
+from fastapprox.glm.hierarchy.confidence import Information
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.ascent import Trial
+from fastapprox.kernels.hyper.scoring import Table
 from fastapprox.priors.hyperparameters import central_values
 
+ROUGH = (
+    "The hyperparameters are too many or too skewed to be averaged over well, so means may be off "
+    "by 0.3 sd or more. Use fa.mcmc, or fewer correlated effects, as with || for |."
+)
 # A point on the wide axes, the coefficients' mean there, and its trial.
 _Visited = tuple[Array, Array, Trial]
 
@@ -62,27 +68,32 @@ def _merged(mixture: Mixture) -> tuple[Node, Array]:
     return merged, (means - mean).T * np.sqrt(weights)
 
 
-def _narrow_draws(top: Array, axes: Array) -> Array:
+def _narrow_draws(table: Table, found: Information, top: Array, axes: Array) -> Array:
     """Draws of θ along these axes alone, as rows."""
     if not axes.size:
         return top[None]
-    return top + normal_points(axes.shape[1], 1) @ axes.T
+    return top + skewed(table, found, top, normal_points(axes.shape[1], 1) @ axes.T)
 
 
-def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later[Array]]:
+def averaged_fit(
+    components: Components, axes: Axes, found: Information
+) -> tuple[Fit, Array | Later[Array]]:
     """The mixture over these axes as one Gaussian, and equally weighted draws of θ as rows."""
     evidence = components.evidence
     table = evidence.table
     peak = components.peak
-    scoring = components.top.state.scoring
+    scoring = found.scoring
     narrow = axes.narrow_count
     top = evidence.hyperparameters_in(peak.x)
     along = axes.values[:, : narrow if evidence.has_hyperprior else 0]
     spread = axes.means[:, :narrow]  # along these axes the mean is linear in θ
     draws: Array | Later[Array]
+    warnings: tuple[str, ...] = ()
     if axes.wide_count:
         mixture = _over_wide_axes(components, axes)
-        draws = _narrow_draws(top, along) + mixture.draws @ axes.values[:, narrow:].T
+        if mixture.is_rough:
+            warnings = (ROUGH,)
+        draws = _narrow_draws(table, found, top, along) + mixture.draws @ axes.values[:, narrow:].T
         # Below its floor an sd is as good as zero, so draws may go there, but must not underflow.
         draws = np.clip(draws, table.low - 10, table.high)
         central = matching_values(table, scoring, top, draws)
@@ -98,7 +109,7 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later
         centre, trial = components.at(central, peak.mean, components.top, components.tol)
         merged = centre._replace(log_density=peak.value, mean=peak.mean)
     else:
-        draws = Later(_narrow_draws, top, along)
+        draws = Later(_narrow_draws, table, found, top, along)
         centre, trial = components.at_top()
         merged = centre
 
@@ -110,6 +121,7 @@ def averaged_fit(components: Components, axes: Axes) -> tuple[Fit, Array | Later
         log_evidence=merged.log_density + axes.log_volume + narrow * LOG_2PI / 2,
         converged=centre.converged and merged.converged,
         inclusion=merged.inclusion,
+        warnings=fit.warnings + warnings,
         conditional=Conditional(evidence.hyperparameters_in(trial.x), centre.mean, fit.form),
     )
     return averaged, draws

@@ -58,6 +58,31 @@ def test_loo_learns_the_group_sd_without_each_row(name):
     assert fa.loo(model, fa.fit(model)).elpd == pytest.approx(exact.sum(), abs=0.25)
 
 
+@pytest.mark.parametrize(("levels", "rows", "spread"), [(70, 3, 3.0), (500, 2, 0.65)])
+def test_well_determined_sds_have_their_skew(levels, rows, spread):
+    """The sums of squares within and between the levels are two scaled chi-squared variables."""
+    rng = np.random.default_rng(0)
+    y = spread * rng.normal(size=(levels, 1)) + rng.normal(size=(levels, rows))
+    data = {"y": y.ravel(), "g": np.arange(levels).repeat(rows)}
+    post = fa.fit(fa.Linear.from_formula("y ~ (1 | g)", data, **stated(3)))
+
+    ratios = np.linspace(0.4, 1.8, 200)
+    sd, noise = np.reshape(np.meshgrid(spread * ratios, ratios), (2, -1))
+    total = sd**2 + noise**2 / rows
+    logs = -levels * ((rows - 1) * np.log(noise**2) + rows * y.var(1).mean() / noise**2) / 2
+    logs -= ((levels - 1) * np.log(total) + levels * y.mean(1).var() / total) / 2
+    mean = np.array([sd, noise]) @ special.softmax(logs - sd / 3 - noise / y.std())
+    assert_allclose((post.hyper.mean - mean) / post.hyper.sd, 0, atol=0.1)
+
+
+def test_a_well_determined_noise_sd_has_the_mean_of_its_inverse_chi():
+    y = np.random.default_rng(0).normal(size=56)
+    post = fa.fit(fa.Linear.from_formula("y ~ 1", {"y": y}))
+    noise = np.linspace(0.3, 3, 1000)
+    logs = -55 * np.log(noise) - 56 * y.var() / (2 * noise**2) - noise / y.std()
+    assert post.hyper.mean[0] == pytest.approx(noise @ special.softmax(logs), rel=0.003)
+
+
 def test_sds_are_averaged_over_when_hyperparameters_are_too_many_to_measure():
     rng = np.random.default_rng(0)
     g = np.arange(12).repeat(40)
@@ -66,6 +91,7 @@ def test_sds_are_averaged_over_when_hyperparameters_are_too_many_to_measure():
     terms = " + ".join(data)
     slopes = rng.normal(size=(12, 10))
     data = data.assign(g=g, y=(X * slopes[g]).sum(1) + 0.1 * rng.normal(size=len(g)))
-    post = fa.fit(fa.Linear.from_formula(f"y ~ 0 + (0 + {terms} | g)", data))
+    with pytest.warns(UserWarning, match="too many.*fa.mcmc"):
+        post = fa.fit(fa.Linear.from_formula(f"y ~ 0 + (0 + {terms} | g)", data))
     # The sd of twelve normal values is known to 1 / √24.
     assert_allclose(post.hyper.sd[:10] / post.hyper.mean[:10], 24**-0.5, 0.5)
