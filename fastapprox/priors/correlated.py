@@ -83,17 +83,21 @@ class Correlated(LearnedTerm):
         return found.weights[0], found.log_det[0]
 
     def weights_at(self, points: Array) -> Weights:
-        """From the derivatives of the root R, which a kernel gives, and only for real values."""
-        root, derivatives = self.covariance.root_and_derivatives(points)
-        whiten = np.linalg.inv(root)
+        """From the derivatives of the factor L, which a kernel gives, and only for real values."""
+        factor, derivatives = self.covariance.factor_and_derivatives(points)
+        # B L can round to a singular matrix, but an upper triangle is inverted with no pivoting.
+        inverse = np.linalg.inv(factor.mT).mT
+        whiten = inverse @ self.covariance.inverse_basis
+        log_det = np.log(factor.diagonal(0, 1, 2)).sum(1)
+        log_det += np.linalg.slogdet(self.covariance.basis)[1]
         precision = whiten.mT @ whiten
-        # With W = R⁻¹, the precision Wᵀ W changes by -Wᵀ (W dR) W, plus the transpose of that.
-        turns = whiten[:, None] @ derivatives
+        # With W = (B L)⁻¹, the precision Wᵀ W changes by -Wᵀ (L⁻¹ dL) W, plus its transpose.
+        turns = inverse[:, None] @ derivatives
         halves = whiten.mT[:, None] @ turns @ whiten[:, None]
         a, b = self._entries
         return Weights(
             precision[:, a, b],
-            -2 * self._levels * np.linalg.slogdet(root)[1],
+            -2 * self._levels * log_det,
             -(halves[..., a, b] + halves[..., b, a]),
             -2 * self._levels * turns.trace(0, 2, 3),
         )

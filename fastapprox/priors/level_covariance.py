@@ -67,10 +67,9 @@ class LevelCovariance:
         factors = self._factors(values, False)[0]
         return np.dot(factors.mT, self.basis.T).mT  # one large product, where @ would make many
 
-    def root_and_derivatives(self, values: Array) -> tuple[Array, Array]:
-        """For rows of values, B L and its derivative in each: (rows, values, q, q)."""
-        factors, derivatives = self._factors(values, True)
-        return self.basis @ factors, self.basis @ derivatives
+    def factor_and_derivatives(self, values: Array) -> tuple[Array, Array]:
+        """For rows of values, L and its derivative in each: (rows, values, q, q)."""
+        return self._factors(values, True)
 
     def natural(self, values: Array) -> Array:
         """The sds, then the correlations."""
