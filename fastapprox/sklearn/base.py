@@ -99,8 +99,8 @@ class BayesianEstimator(BaseEstimator):
         y: Array,
         weights: Array | None,
         **options: Any,
-    ) -> tuple[Array, Array]:
-        """Set ``posterior_``, and return each linear predictor's intercept and slopes."""
+    ) -> None:
+        """Set ``posterior_``. `coef_` and `intercept_` wait for a use, as hashed ones are huge."""
         intercept = as_flag(self.fit_intercept, "fit_intercept")
         n_obs = len(y)
         weighted = weights is not None
@@ -133,8 +133,15 @@ class BayesianEstimator(BaseEstimator):
         self.posterior_ = _METHODS[self.method](
             model, covariance=self.covariance, tol=self.tol, max_iter=self.max_iter, seed=seed
         )
-        means = self.posterior_.mean.reshape(-1, X.shape[1] + intercept)
-        return means[:, 0] if intercept else np.zeros(len(means)), means[:, int(intercept) :]
+        vars(self).pop("coef_", None)
+        vars(self).pop("intercept_", None)
+
+    def _means(self, predictors: int) -> tuple[Array, Array]:
+        """Each linear predictor's intercept and slopes."""
+        means = self.posterior_.mean.reshape(predictors, -1)
+        if means.shape[1] == self.n_features_in_:
+            return np.zeros(predictors), means
+        return means[:, 0], means[:, 1:]
 
     def _named(self, X: Any) -> Any:
         """The checked array, under the column names that it came with."""

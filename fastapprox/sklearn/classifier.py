@@ -1,5 +1,6 @@
 """Bayesian logistic regression as a scikit-learn classifier."""
 
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -177,12 +178,20 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         if order is None or not np.array_equal(np.unique(order), classes):
             order = classes
         kind = Logistic if len(classes) == 2 else Softmax
-        intercepts, slopes = self._learn(kind, X, y, weights, classes=order)
+        self._learn(kind, X, y, weights, classes=order)
         self.classes_ = classes
-        self.intercept_ = _for_each_class(intercepts, order)
-        self.coef_ = _for_each_class(slopes, order)
         self.n_iter_ = np.array([self.posterior_.n_iter])
         return self
+
+    @cached_property
+    def intercept_(self) -> Array:
+        """The intercepts' posterior means."""
+        return _for_each_class(self._means(len(self.classes_) - 1)[0], self.posterior_.classes)
+
+    @cached_property
+    def coef_(self) -> Array:
+        """The slopes' posterior means."""
+        return _for_each_class(self._means(len(self.classes_) - 1)[1], self.posterior_.classes)
 
     def _weights(self, y: Array, classes: Array, sample_weight: Any) -> Array | None:
         if sample_weight is None and self.class_weight is None:
@@ -261,7 +270,7 @@ def _hard_rows(
     return X[rows], classes[columns], weights[rows] * chances[rows, columns]
 
 
-def _for_each_class(contrasts: Array, order: Array) -> Array:
+def _for_each_class(contrasts: Array, order: Any) -> Array:
     """From contrasts with the first class in ``order``, the values that scikit-learn reports."""
     values = np.insert(contrasts, 0, 0, axis=0)[np.argsort(order)]
     return values - values.mean(axis=0) if len(values) > 2 else np.diff(values, axis=0)

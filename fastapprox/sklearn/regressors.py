@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -58,11 +59,19 @@ class _Regressor(RegressorMixin, BayesianEstimator, ABC):
         X, y = self._batch(X, y, y_numeric=True, ensure_min_samples=least)
         weights = None if sample_weight is None else read_weights(sample_weight, len(y))
         with self._threads():
-            intercepts, slopes = self._learn(self._model, X, y, weights)
-        self.intercept_ = float(intercepts[0])
-        self.coef_ = slopes[0]
+            self._learn(self._model, X, y, weights)
         self.n_iter_ = self.posterior_.n_iter
         return self
+
+    @cached_property
+    def intercept_(self) -> float:
+        """The intercept's posterior mean."""
+        return float(self._means(1)[0][0])
+
+    @cached_property
+    def coef_(self) -> Array:
+        """The slopes' posterior means."""
+        return self._means(1)[1][0]
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """The posterior predictive mean.

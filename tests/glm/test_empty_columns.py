@@ -10,6 +10,7 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.glm.building import narrowing
+from fastapprox.sklearn import BayesianLinearRegression, BayesianLogisticRegression
 from tests.glm.test_many_dimensions import peak_bytes
 
 WIDTH = 150
@@ -217,3 +218,16 @@ def test_an_empty_column_takes_a_few_bytes_until_an_array_of_all_is_read(tmp_pat
     use()
     assert peak_bytes(use)[1] < 6 * width
     assert (tmp_path / "post.npz").stat().st_size < 30_000
+
+
+@pytest.mark.filterwarnings("ignore:.*This update may be off")
+@pytest.mark.parametrize("kind", [BayesianLogisticRegression, BayesianLinearRegression])
+def test_an_estimator_has_no_array_of_all_the_columns_until_it_is_read(kind):
+    X, y = hashed(60, 12, 2**18)
+    estimator = kind().fit(X[:30], y[:30])
+    assert len(pickle.dumps(estimator)) < 100_000
+    for _ in range(2):
+        slopes = np.atleast_2d(estimator.coef_)
+        contrast = slopes[-1] - slopes[0] if len(slopes) > 1 else slopes[0]
+        assert_allclose(contrast, estimator.posterior_.mean[-X.shape[1] :], atol=1e-12)
+        estimator.partial_fit(X[30:], y[30:])
