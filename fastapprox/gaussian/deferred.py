@@ -15,7 +15,9 @@ from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.threads import run, using_threads
 
 _DRAWS = 16
-_DRAW_ERROR = 0.05  # bound on a draw's squared error for each coefficient, in sds
+# Bound on a draw's squared error in all directions together, in sds. A direction that the solve has
+# yet to find adds 1 on average, and the last to be found are those of the commonest columns.
+_DRAW_ERROR = 0.25
 _RESIDUAL = 0.03  # the share of its squared residual that a solve for an intercept's sd may leave
 _MOST_FACTORED = 10_000  # coefficients
 _DRAW_PASSES = 800  # what the draws' solves may cost, in gradient passes
@@ -67,7 +69,7 @@ class Deferred(Scored, Implicit):
         """What the factor tells exactly, or else a fixed set of draws."""
         if full := self._factored:
             return Estimates(full.root, full.variances(), full.sd_se(), full.log_det, 0.0, True)
-        return estimate(self.operator, 0, _DRAWS, _DRAW_ERROR * self.dim)
+        return estimate(self.operator, 0, _DRAWS, _DRAW_ERROR)
 
     def entries(self, i: Array, j: Array) -> Array:
         """Σ[i, j], or estimates of it, for arrays of indices."""

@@ -47,11 +47,27 @@ class Operator:
         return np.maximum(self.prior.precision_diagonal() + self.curvature.diagonal(), 1e-300)
 
     @cached_property
-    def preconditioner(self) -> Array:
-        """One over that diagonal. With its zeros for held coefficients, no step moves those."""
+    def conditional_variances(self) -> Array:
+        """One over that diagonal; zero for held coefficients, so that no step moves those."""
         inverse = 1 / self.diagonal
         inverse[self.held] = 0
         return inverse
+
+    @cached_property
+    def preconditioner(self) -> Array:
+        """Those, but in proportion to the prior's for all but as many as the rows could pin.
+
+        Past the rows' rank P is the prior's precision. That is one cluster of eigenvalues, which
+        scaling each coefficient by its own data would scatter.
+        """
+        rank = self.curvature.rows.n * self.curvature.predictors
+        if self.prior.dim <= rank:
+            return self.conditional_variances
+        shares = self.prior.precision_diagonal() / self.diagonal
+        most = np.partition(shares, rank)[rank]
+        if not most:  # the prior is flat on more than that
+            return self.conditional_variances
+        return self.conditional_variances * most / np.maximum(shares, most)
 
     @property
     def width(self) -> int:
@@ -119,7 +135,7 @@ def estimate(
     operator: Operator, seed: int, count: int | None = None, error: float = _DRAW_ERROR
 ) -> Estimates:
     """Draw x = P⁻¹ b with b ~ N(0, P), and read the variances and log det P off the solves."""
-    inverse = operator.preconditioner
+    inverse = operator.conditional_variances
     free = inverse > 0
     dim = len(inverse)
     count = count or draw_count(operator.curvature.rows, operator.curvature.predictors)
@@ -141,29 +157,31 @@ def estimate(
     moments = [pair for batch in spectra for pair in batch]
     spread = np.sum(spreads, axis=0) / count
     variance = inverse + spread
-    log_det, log_det_se = _log_det(moments)
+    scales = operator.preconditioner[free]
+    log_det, log_det_se = _log_det(moments, float(np.sum(scales / inverse[free] - 1)))
     return Estimates(
         factor,
         variance,
         np.divide(spread, np.sqrt(2 * count * variance), out=np.zeros(dim), where=free),
-        log_det - float(np.log(inverse[free]).sum()),
+        log_det - float(np.log(scales).sum()),
         log_det_se,
         all(solved),
     )
 
 
-def _log_det(spectra: list[tuple[Array, Array]]) -> tuple[float, float]:
-    """Log det A and its standard error, for A with a unit diagonal and probes b ~ N(0, A).
+def _log_det(spectra: list[tuple[Array, Array]], trace: float) -> tuple[float, float]:
+    """Log det A and its standard error, from probes b ~ N(0, A) and the ``trace`` of A - I.
 
-    E[bᵀ A⁻¹ f(A) b] = tr f(A). As tr(A - I) = 0, any multiple of it can be taken from log A; the
-    best one is chosen over the pooled spectrum, which also gives a steadier standard error than
-    the spread of a few probes would.
+    E[bᵀ A⁻¹ f(A) b] = tr f(A). Any multiple of A - I can be taken from log A, and its trace put
+    back. The best is chosen over the pooled spectrum, which also gives a steadier standard error
+    than the spread of a few probes would.
     """
     nodes, weights = map(np.concatenate, zip(*spectra, strict=True))
     density, excess = weights / nodes / len(spectra), nodes - 1
     slope = density @ (np.log(nodes) * excess) / max(density @ excess**2, 1e-300)
     rest = np.log(nodes) - slope * excess
-    return float(density @ rest), float(np.sqrt(2 * (density @ rest**2) / len(spectra)))
+    error = np.sqrt(2 * (density @ rest**2) / len(spectra))
+    return float(density @ rest + slope * trace), float(error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,7 +306,7 @@ class Implicit(Form):
         factor = self.estimates.factor
         parts = tiles(factor.shape[1], step=self.operator.width)
         products = np.hstack([self.times(np.ascontiguousarray(factor[:, at])) for at in parts])
-        products *= self.operator.preconditioner[:, None]
+        products *= self.operator.conditional_variances[:, None]
         return products
 
     def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
@@ -296,4 +314,5 @@ class Implicit(Form):
         draws = self.estimates.factor
         if predictors > 1 or not self.estimates.controlled:
             return variances.by_factor(rows, draws, predictors)
-        return variances.by_paired_draws(rows, draws, self._partners, self.operator.preconditioner)
+        conditional = self.operator.conditional_variances
+        return variances.by_paired_draws(rows, draws, self._partners, conditional)

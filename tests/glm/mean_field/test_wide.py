@@ -55,6 +55,32 @@ def test_it_is_near_full_vi(classes):
     assert post.predict(new) == pytest.approx(exact.predict(new[:, WORDS]), abs=0.03)
 
 
+def test_the_commonest_columns_sds_are_not_too_small():
+    """The dummies of a factor cancel, along directions that a solve finds last."""
+    rng = np.random.default_rng(0)
+    n = 4000
+    levels = rng.integers([3, 30, 2000, 2000], size=(n, 4))
+    columns = np.column_stack([levels, 30 * levels[:, 0] + levels[:, 1]]) + [0, 3, 33, 2033, 4033]
+    X = sparse.csr_array((np.ones(columns.size), (np.arange(n).repeat(5), columns.ravel())))
+    post = fa.fit(fa.Linear(X, X @ rng.normal(size=X.shape[1]) + rng.normal(size=n)))
+    common = np.arange(34)
+    assert post.covariance == "implicit"
+    # Sixteen draws leave each a standard error of up to 18%.
+    assert (post.sd[common] / post.marginal(common).sd).min() > 0.5
+
+
+def test_solves_are_short_where_few_rows_are_fitted_exactly():
+    """Scaled by the diagonal, the directions that no row informs take hundreds of steps."""
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((30, 1500), density=0.05, rng=rng, format="csr")
+    model = fa.Linear(X, rng.normal(size=30), noise_sd=0.01, prior=fa.Normal(0, 1))
+    post = fa.laplace(model, covariance="implicit")
+    exact = fa.laplace(model, covariance="full")
+    assert abs(post.log_evidence - exact.log_evidence) < 4 * post.log_evidence_se
+    operator = post._form.operator
+    assert operator.solve(operator.noise(rng, 8), absolute=0.01, most=100).solved
+
+
 def test_few_coefficients_are_factored_once_an_sd_is_read(monkeypatch):
     X, y = simulate(3)
     drawn = fa.fit(fa.Softmax(X, y))
