@@ -80,12 +80,14 @@ def _predictor(predictor: RegressionPredictor, touched: Touched) -> RegressionPr
     uninformed = predictor.uninformed
     positions, entries = touched.widened_subset(uninformed.constant)
     drift = predictor.drift
+    # The rows' moments are a dense square, so they are dropped and not widened.
+    moments = predictor.moments if touched.width == predictor.width else None
     return changed(
         predictor,
         width=touched.width,
         constants=constants,
         uninformed=uninformed.with_constant(positions, uninformed.values[entries]),
-        moments=predictor.moments if touched.width == predictor.width else None,
+        moments=moments,
         drift=drift and drift.mapped(touched.after(predictor.leading).widened),
         touched=None,
     )

@@ -36,14 +36,14 @@ def narrowed(design: Design, y: PerRow, stated: Stated) -> Narrowed | None:
     """None unless many columns are empty, and alike under the prior with a mean of zero."""
     rows = design.rows
     prior = stated.slopes
-    if design.encoding or not rows.declares_sparse:
+    if design.encoding or not rows.declares_sparse or rows.d <= FEWEST_EMPTY:
         return None
-    earlier: Touched | None = getattr(prior, "_touched", None)
-    if not (earlier.width == rows.d if earlier else _may_be_alike(prior, rows.d)):
+    if not _may_be_alike(prior, rows.d):
         return None
     check_width(rows.d)
     marks = touched_marks(rows)
-    if earlier:
+    earlier = _touched_by(prior)
+    if earlier:  # whose columns stay, though these rows may lack them
         marks[np.delete(earlier.columns, earlier.spare)] = True
     count = np.count_nonzero(marks)
     if rows.d - count <= FEWEST_EMPTY or count > _MOST_TOUCHED * rows.d:
@@ -62,8 +62,15 @@ def narrowed(design: Design, y: PerRow, stated: Stated) -> Narrowed | None:
     return Narrowed(touched, design, stated._replace(slopes=prior))
 
 
+def _touched_by(prior: object) -> Touched | None:
+    """The columns of an earlier posterior, if it left some out."""
+    return getattr(prior, "_touched", None)
+
+
 def _may_be_alike(prior: object, width: int) -> bool:
     """By its kind alone. One that does not suit the width is left for the model to refuse."""
+    if earlier := _touched_by(prior):
+        return earlier.width == width
     if isinstance(prior, LearnedNormal):
         return prior.groups is None
     if isinstance(prior, Normal):
