@@ -60,7 +60,8 @@ def test_the_commonest_columns_sds_are_not_too_small():
     rng = np.random.default_rng(0)
     n = 4000
     levels = rng.integers([3, 30, 2000, 2000], size=(n, 4))
-    columns = np.column_stack([levels, 30 * levels[:, 0] + levels[:, 1]]) + [0, 3, 33, 2033, 4033]
+    columns = np.column_stack([levels, 30 * levels[:, 0] + levels[:, 1]])
+    columns += np.array([0, 3, 33, 2033, 4033])
     X = sparse.csr_array((np.ones(columns.size), (np.arange(n).repeat(5), columns.ravel())))
     post = fa.fit(fa.Linear(X, X @ rng.normal(size=X.shape[1]) + rng.normal(size=n)))
     common = np.arange(34)
