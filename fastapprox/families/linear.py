@@ -47,7 +47,7 @@ _LEAST_SPARSE_NOISE = 1e-2
 
 def _is_wide(rows: Rows) -> bool:
     """Whether the columns that have an entry are no fewer than the rows."""
-    return rows.d >= rows.n and np.count_nonzero(touched_marks(rows)) >= rows.n
+    return rows.d >= rows.n and int(touched_marks(rows).sum()) >= rows.n
 
 
 def _may_interpolate(rows: Rows, prior: Any) -> bool:

@@ -133,8 +133,8 @@ class BayesianEstimator(BaseEstimator):
         self.posterior_ = _METHODS[self.method](
             model, covariance=self.covariance, tol=self.tol, max_iter=self.max_iter, seed=seed
         )
-        vars(self).pop("coef_", None)
-        vars(self).pop("intercept_", None)
+        self.__dict__.pop("coef_", None)
+        self.__dict__.pop("intercept_", None)
 
     def _means(self, predictors: int) -> tuple[Array, Array]:
         """Each linear predictor's intercept and slopes."""

@@ -105,6 +105,16 @@ def test_empty_columns_that_are_kept_change_nothing_either(family, n, words, mon
     assert_allclose((wide.mean[: post.dim] - post.mean) / post.sd, 0, atol=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:The posterior of")
+def test_empty_columns_that_are_kept_do_not_hide_laplaces_error(monkeypatch):
+    monkeypatch.setattr(narrowing, "FEWEST_EMPTY", 10**6)
+    X, y = hashed(100, 12, 400)
+    y[X[:, [X.indices[0]]].toarray()[:, 0] > 0] = 2  # all but separated
+    wide = fa.fit(fa.Ordinal(X, y))
+    post = fa.fit(fa.Ordinal(X[:, np.unique(X.indices)], y))
+    assert (wide.method, post.method) == ("ep", "ep")
+
+
 def test_the_default_prior_ignores_how_many_columns_are_empty():
     X, y = hashed(200, 10)
     pair = np.random.default_rng(1).normal(size=(200, 2)) @ [[1, 1], [0, 0.01]]

@@ -31,6 +31,7 @@ from fastapprox.glm.diagnosing.samples import marked_and_one_in_each_run, one_in
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
 from fastapprox.glm.likelihoods.family import Family, Responses
 from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.glm.mean_field.costs import touched_columns
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import NO_ERROR, MeanError, largest_shift
 from fastapprox.inference.model import Fit
@@ -73,7 +74,7 @@ def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
 
 
 def _is_wide(objective: Regression) -> bool:
-    return objective.rows.d > objective.rows.n
+    return touched_columns(objective) - objective.rows.intercept > objective.rows.n
 
 
 def _rough_bound(objective: Regression, reach: Array) -> float:
@@ -127,7 +128,7 @@ def _error_from(gradient: Array, objective: Regression, fit: Fit) -> MeanError:
         return MeanError(math.inf)
     shift = fit.form.solve(gradient)
     worst = largest_shift(shift, fit.form, fit.centring or objective.centring)
-    return _or_typical(worst, shift, gradient, objective.dim)
+    return _or_typical(worst, shift, gradient, objective.predictors * touched_columns(objective))
 
 
 def _or_typical(worst: MeanError, shift: Array, gradient: Array, directions: int) -> MeanError:

@@ -80,7 +80,7 @@ class Room:
         """None, unless some coefficient has a default prior of fixed scale."""
         terms = objective.terms
         intercepts = objective.rows.p - objective.width if default_intercept else 0
-        occupied = np.count_nonzero(_density(objective)[: objective.width - objective.levels])
+        occupied = int(np.count_nonzero(_density(objective)[: objective.width - objective.levels]))
         defaults = intercepts + min(len(terms.defaults), occupied)
         if not 0 < objective.predictors * defaults <= _MOST_COEFFICIENTS:
             return None
