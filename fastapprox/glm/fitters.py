@@ -13,10 +13,11 @@ from fastapprox.glm.building.chain import Link
 from fastapprox.glm.building.correction import Correction, is_correctable, is_worth_correcting
 from fastapprox.glm.building.drift import Drift, Step
 from fastapprox.glm.building.first_prior import as_first
+from fastapprox.glm.building.given_sds import given_sds
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.pooling import Pooling
 from fastapprox.glm.building.prior import as_used
-from fastapprox.glm.building.relearning import Relearning, holding, levels_at
+from fastapprox.glm.building.relearning import Relearning, holding, levels_at, without_batch
 from fastapprox.glm.building.update import Update
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.fitting.room import Room
@@ -245,15 +246,29 @@ class RelearningUpdate(PlainUpdate):
         """With the group sds free."""
         if not _is_full(settings):
             return super().fit(method, settings, predictor)
-        fit = fit_regression(self._learning, method, settings)
+        learning = self._learning
+        fit = fit_regression(learning, method, settings)
         unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
-        return self._checked(Fitted(fit, self._learning, replace(predictor, unseen=unseen)))
+        predictor = changed(predictor, unseen=unseen, given_sds=given_sds(learning, fit))
+        log_evidence = fit.log_evidence - self._earlier_log_evidence
+        warnings = fit.warnings + self._relearning.doubts(learning)
+        fit = changed(fit, log_evidence=log_evidence, warnings=warnings)
+        fitted = self._checked(Fitted(fit, learning, predictor))
+        # The batch's own likelihood has a dispersion's last posterior, to judge a contradiction by.
+        return fitted._replace(objective=replace(learning, likelihood=self.objective.likelihood))
+
+    @cached_property
+    def _earlier_log_evidence(self) -> float:
+        """The mass of the prior, which has the earlier rows' likelihood as a factor."""
+        known = self._relearning.log_evidence(self._learning)
+        if known is not None:
+            return known
+        settings = Settings("auto", 1e-3, None, None, lazy_rng(0))
+        return fit_regression(without_batch(self._learning), "laplace", settings).log_evidence
 
     def under(self, hyper: Hyper | None) -> Regression:
         """With the group sds held at their means."""
-        if not hyper:
-            return self.objective
-        return replace(self.objective, prior=holding(self._learning, hyper))
+        return holding(self._learning, hyper) if hyper else self.objective
 
     def after_sampling(
         self, q: Gaussian, drawn: Hyper, predictor: RegressionPredictor

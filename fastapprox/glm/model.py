@@ -13,9 +13,9 @@ from fastapprox._later import Later, changed, unread, value_of
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
+from fastapprox.glm.building.given_sds import given_sds
 from fastapprox.glm.building.groups import NewLevel, new_levels
 from fastapprox.glm.building.prior import as_used, with_spikes
-from fastapprox.glm.building.relearning import given_sds
 from fastapprox.glm.construction import Construction
 from fastapprox.glm.diagnosing.freedom import satterthwaite
 from fastapprox.glm.fitters import FirstFit, Fitter, fitter_of_update
@@ -69,12 +69,15 @@ class RegressionModel(Construction):
         fit, objective, predictor = self._fitter.fit(method, settings, self._predictor)
         self._objective = self._fitter.objective  # whose prior a first fit may have widened
         self._prior = self._fitter.prior
+        given = unread(predictor, "given_sds")
+        if predictor.groups and not given:  # while the evidence is still that of all the rows
+            given = given_sds(objective, fit)
         fit = self._link.finished(objective, fit)
         prior = Later(_learned_or, unread(fit, "prior"), self._prior)
         learned: dict[str, Any] = {}
         if groups := predictor.groups:
             learned["unseen"] = Later(_unseen, groups, prior, fit.hyper, predictor.unseen)
-            learned["given_sds"] = given_sds(objective, fit) or predictor.given_sds
+            learned["given_sds"] = given
         if spiked := self._objective.terms.spiked:
             prior = Later(with_spikes, prior, spiked, predictor.leading)
         if freedom := _residual_freedom(self._objective):

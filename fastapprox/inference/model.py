@@ -165,11 +165,15 @@ class Predictor:
 
 
 class Conditional(NamedTuple):
-    """The Gaussian of the coefficients given these unconstrained values of the hyperparameters."""
+    """The Gaussian of the coefficients given these unconstrained values of the hyperparameters.
+
+    ``log_density`` is the log evidence given them plus their log prior, where a search found it.
+    """
 
     values: Array
     mean: Array
     form: Form
+    log_density: float | Later[float] = np.nan
 
 
 @immutable(eq=False)

@@ -1,129 +1,288 @@
-"""An earlier posterior as a prior whose group sds can still be learned.
+"""The earlier rows, as a prior for the coefficients w and for the group terms' hyperparameters θ.
 
-The earlier rows leave a posterior for the group terms' hyperparameters θ, and the coefficients'
-Gaussian q given one value θ₀. The hyperprior is a normal fitted to the first. Given θ, the prior of
-the coefficients w is the Gaussian that is proportional to q(w) N(w | θ) / N(w | θ₀).
+Their loss L(w) is taken to be a quadratic: that of their posterior at some θ₀, less the prior's.
+With the share k that forgetting has left them, their likelihood is exp(-t L(w)), where t = k. That
+times the chain's first prior is a Gaussian in w, whose mass is their evidence as a function of θ.
+So sds that the rows confound stay confounded, until later rows tell them apart.
 
-That product, left unnormalised, could itself say what the earlier rows know of θ. But a quadratic
-is a poor stand-in for a level's few binary rows, and Laplace's sds then end a quarter too small.
+In a linear model the quadratic is exact, and holds for any noise sd σ. If L was taken at σ₀, and
+the rows have the summed weight n, their log likelihood is
+
+    -t L(w) - k n log(σ √2π),   where t = k σ₀² / σ².
+
+In any other, the evidence takes a `Tilt`.
 """
 
+import math
 from dataclasses import field, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
+from fastapprox._cached import cached
+from fastapprox._errors import FitError
 from fastapprox._immutable import immutable
+from fastapprox._later import changed
 from fastapprox._types import Array
-from fastapprox.design.pattern import Entries, Pattern
+from fastapprox.design.pattern import Entries, Pattern, find_pattern
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.coupled import coupled_entries
 from fastapprox.gaussian.dense import Dense
-from fastapprox.gaussian.form import Form
+from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.sparse import Sparse, pattern_of
+from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.split import Split
-from fastapprox.kernels.hyper.scoring import Score
+from fastapprox.kernels.hyper.scoring import Score, dispersion_information
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.terms import Moments
+from fastapprox.priors.tilt import Tilt
+
+_LOST = (
+    "The earlier rows' curvature is lost to rounding at a noise sd or group sd so far from theirs. "
+    "Fit all the rows at once, or save the chain with keep_rows=True."
+)
+
+
+@immutable(eq=False)
+class _WithMass(GaussianPrior):
+    """A Gaussian density times exp(``log_mass``), which a fit's evidence then includes."""
+
+    log_mass: float = 0.0
+
+    @cached
+    def constant(self) -> float:
+        """Minus its log at the mean."""
+        return (len(self.mean) * LOG_2PI - self.precision.log_det) / 2 - self.log_mass
 
 
 @immutable(eq=False, kw_only=True)
 class CarriedPrior(Prior):
-    """Its ``terms`` are only the group terms that are learned.
+    """Its ``terms`` are the learned group terms. In ``values``, any dispersion follows theirs.
 
     Attributes
     ----------
-    given : GaussianPrior
-        q, in the model's coordinates and with the prior of any new levels.
-    values : ndarray
-        θ₀.
+    posterior, prior : GaussianPrior
+        The earlier rows', at one value of the hyperparameters, and with any new levels.
+    log_evidence : float
+        Theirs at that value.
+    known : GaussianPrior
+        ``prior``, but flat in the learned terms.
+    flat_count : int
+        How many coefficients are flat in ``prior``.
+    log_noise : float or None
+        Log σ₀; None unless the rows are to be weighed by a learned σ.
+    weight, kept : float
+        n and k.
     rows : Rows
         The model's, on whose pattern a sparse precision is held.
     centring : Centring
-        The model's.
+        The model's, in which all of these are.
+    tilt : Tilt or None
+        What the quadratic's log evidence lacks, before any forgetting.
     """
 
-    given: GaussianPrior
-    values: Array
+    posterior: GaussianPrior
+    prior: GaussianPrior
+    log_evidence: float
+    known: GaussianPrior
+    flat_count: int
+    log_noise: float | None
+    weight: float
+    kept: float
     rows: Rows
     centring: Centring
-    _last: dict[bytes, Gaussian] = field(default_factory=dict, init=False)
+    tilt: Tilt | None = None
+    _last: dict[bytes, GaussianPrior] = field(default_factory=dict, init=False)
 
     def at(self, values: Array) -> GaussianPrior:
-        """The prior given the hyperparameters."""
-        q = self._gaussian(values)
-        return GaussianPrior(q._theta, q._form, source=q)
+        """The prior times the likelihood. A trial asks twice, and each takes a factorisation."""
+        key = values.tobytes()
+        if key not in self._last:
+            self._last.clear()
+            try:
+                self._last[key] = self._product(values)
+            except np.linalg.LinAlgError:
+                raise FitError(_LOST) from None
+        return self._last[key]
 
     def score(self, values: Array, moments: Moments) -> Score:
-        """The score of all rows, less that of the earlier ones, which the normaliser removes."""
-        # The moments rest on more rows than the batch has.
-        after = super().score(values, replace(moments, rows=len(moments.mean)))
-        before = self.earlier_score(values)
-        information = np.maximum(after.information - before.information, 0)
-        return Score(
-            after.gradient - before.gradient, information, after.sds_per_unit, after.informed
-        )
+        """That of all the rows, which are more than the batch has."""
+        score = super().score(values, replace(moments, rows=len(moments.mean)))
+        if self.tilt is None:
+            return score
+        return score._replace(gradient=score.gradient + self.kept * self.tilt.gradient(values))
 
-    def earlier_score(self, values: Array) -> Score:
-        """That of the earlier rows, as far as their Gaussian tells."""
-        q = self._gaussian(values)
-        return super().score(values, Moments(q._theta, q._form, q._theta, self.predictors, q.dim))
+    def earlier_gradient(self, values: Array) -> Array:
+        """That of the earlier rows' log evidence in θ."""
+        q = self.at(values).source
+        assert q is not None
+        moments = Moments(q._theta, q._form, q._theta, self.predictors, q.dim)
+        return self.score(values, moments).gradient
 
-    def _gaussian(self, values: Array) -> Gaussian:
-        """A trial asks for the same one twice, and each takes a factorisation."""
-        key = values[: len(self.values)].tobytes()
-        if (q := self._last.get(key)) is None:
-            q = self._changed(self._entries(values))
-            self._last.clear()
-            self._last[key] = q
-        return q
+    def with_weight(self, kept: float, tilt: Tilt | None) -> Self:
+        """With another k and tilt, on which none of the matrices that it has made depend."""
+        return changed(self, kept=kept, tilt=tilt, _last={})
 
-    def _changed(self, entries: Entries) -> Gaussian:
-        """With these entries for the group terms' precision, in place of those at θ₀."""
-        i, j, _ = entries
-        change = entries.values - self._entries_before.values
-        form = self._with_added(Entries(i, j, change))
-        mean = self.given.mean
-        gradient = np.bincount(i, change * mean[j], len(mean))
-        gradient += np.bincount(j, np.where(i == j, 0, change) * mean[i], len(mean))
-        return Gaussian._of(mean - form.solve(gradient), form, self.centring)
+    def noise_score(self, values: Array, moments: Moments, batch: Score) -> Score:
+        """That of log σ, from the batch's: the earlier rows add 2 t E[L] - k n to its gradient."""
+        form = moments.form
+        move = moments.mean - self.posterior.mean
+        bend = self.posterior.precision.times(move) - self.prior.precision.times(move)
+        loss, slope = self._loss
+        loss += float((slope + bend / 2) @ move)
+        # The prior, the batch and the earlier rows share tr(P Σ), which is the dimension.
+        of_prior = _trace(self._known_split, form) + _trace_of(self._group_entries(values), form)
+        leverage = form.dim - of_prior - batch.informed
+        weight = self.kept * self.weight
+        gradient = batch.gradient + 2 * self._factor(values) * loss + leverage - weight
+        expected = batch.information + 2 * np.maximum(weight - leverage, 0)
+        information = np.array([dispersion_information(expected.item(), gradient.item())])
+        return Score(gradient, information, batch.sds_per_unit, batch.informed + leverage)
 
-    def _entries(self, values: Array) -> Entries:
-        """The lower triangle of the group terms' own precision."""
+    def _factor(self, values: Array) -> float:
+        """T."""
+        if self.log_noise is None:
+            return self.kept
+        return self.kept * math.exp(2 * (self.log_noise - values[-1]))
+
+    def _noise_constant(self, log_noise: float) -> float:
+        """The part of the rows' loss that σ does not scale. Otherwise L has it all."""
+        return self.weight * (log_noise + LOG_2PI / 2)
+
+    @cached_property
+    def _loss(self) -> tuple[float, Array]:
+        """L and its gradient at the posterior's mean, by Bayes's rule."""
+        penalty, pull = self.prior.penalty(self.posterior.mean)
+        log_prior = self.flat_count * LOG_2PI / 2 - self.prior.constant - float(penalty)
+        loss = log_prior + self.posterior.constant - self.log_evidence
+        if self.log_noise is not None:
+            loss -= self._noise_constant(self.log_noise)
+        return loss, -pull
+
+    def _product(self, values: Array) -> GaussianPrior:
+        factor = self._factor(values)
+        entries = self._group_entries(values)
+        form = self._form(factor, entries)
+        start = self.posterior.mean
+        loss, slope = self._loss
+        penalty, pull = self.known.penalty(start)
+        shrinkage = _product_with(entries, start)
+        gradient = factor * slope + pull + shrinkage
+        step = form.solve(gradient)
+
+        least = factor * loss + float(penalty + start @ shrinkage / 2 - gradient @ step / 2)
+        if self.log_noise is not None:
+            least += self.kept * self._noise_constant(values[-1])
+        if self.tilt is not None:
+            least -= self.kept * self.tilt.value(values)
+        log_det = self.known.precision.log_det + self._group_log_det(values)
+        log_mass = (log_det - form.log_det + self.flat_count * LOG_2PI) / 2 - least
+        q = Gaussian._of(start - step, form, self.centring)
+        return _WithMass(q._theta, form, source=q, log_mass=log_mass)
+
+    def _group_entries(self, values: Array) -> Entries:
+        """The lower triangle of the learned terms' precision."""
         firsts = self.rows.p * np.arange(self.predictors)[:, None]
         parts = []
         for term, own in self.learned():
             at = (firsts + term.positions).ravel()
             lower = term.matrices.entries(term.weights(values[own])[0])
             lower = coupled_entries(lower, len(term.positions), self.predictors)
-            parts.append((at[lower.i], at[lower.j], lower.values))
-        return Entries(*map(np.concatenate, zip(*parts, strict=True)))
+            parts.append(Entries(at[lower.i], at[lower.j], lower.values))
+        return _joined(*parts)
 
-    @cached_property
-    def _entries_before(self) -> Entries:
-        return self._entries(self.values)
+    def _group_log_det(self, values: Array) -> float:
+        """The log of its determinant."""
+        count = self.predictors
+        coupling = Exchangeable(np.ones(1), count).log_det if count > 1 else 0.0
+        return sum(
+            count * float(term.weights(values[own])[1]) + coupling * len(term.positions)
+            for term, own in self.learned()
+        )
 
-    def _with_added(self, added: Entries) -> Form:
+    def _form(self, factor: float, groups: Entries) -> Form:
+        """That of t times the Hessian of L, plus the prior's precision."""
         if self._sparse is None:
-            lower = self._dense.copy()
-            lower[added.i, added.j] += added.values
+            hessian, known = self._dense
+            lower = factor * hessian + known
+            lower[groups.i, groups.j] += groups.values
             return Dense.from_precision(lower)
-        pattern, split = self._sparse
-        entries = Entries(*map(np.concatenate, zip(split.entries, added, strict=True)))
-        split = split._replace(entries=entries)
+        pattern, entries, split = self._sparse
+        entries = entries._replace(values=factor * entries.values)
+        split = split._replace(entries=_joined(entries, split.entries, groups))
         return Sparse.from_gram(pattern, np.zeros(pattern.length), split, self.rows.shift)
 
     @cached_property
-    def _sparse(self) -> tuple[Pattern, Split] | None:
-        """The precision of q, unless it is dense."""
-        split = self.given.precision.split(self.rows.shift)
-        pattern = pattern_of(self.rows, self.given.precision) if self.rows.sparse else None
-        return None if split is None or pattern is None else (pattern, split)
+    def _dense(self) -> tuple[Array, Array]:
+        """The lower triangles of the Hessian of L, and of the known prior's precision."""
+        posterior, prior, known = np.zeros((3, self.known.precision.dim, self.known.precision.dim))
+        self.posterior.precision.add_precision(posterior)
+        self.prior.precision.add_precision(prior)
+        self.known.precision.add_precision(known)
+        return posterior - prior, known
 
     @cached_property
-    def _dense(self) -> Array:
-        lower = np.zeros((len(self.given.mean),) * 2)
-        self.given.precision.add_precision(lower)
-        return lower
+    def _sparse(self) -> tuple[Pattern, Entries, Split] | None:
+        """The same two on a pattern, unless they are dense."""
+        if not self.rows.sparse:
+            return None
+        posterior = self.posterior.precision.split(self.rows.shift)
+        prior = self.prior.precision.split(self.rows.shift)
+        known = self.known.precision.split(self.rows.shift)
+        if posterior is None or prior is None or known is None:
+            return None
+        hessian = _difference(posterior, prior)
+        every = _joined(hessian, known.entries, self._group_entries(self.start))
+        pattern = find_pattern(self.rows, every, np.asarray(known.thin.any(1)), np.inf)
+        return None if pattern is None else (pattern, hessian, known)
+
+    @cached_property
+    def _known_split(self) -> Split:
+        """In centred coordinates, where a posterior's covariance is."""
+        split = self.known.precision.split()
+        assert split is not None
+        return split
+
+
+def _joined(*parts: Entries) -> Entries:
+    """Those of the sum."""
+    return Entries(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _product_with(lower: Entries, vector: Array) -> Array:
+    """A symmetric matrix times a vector, from its lower triangle."""
+    i, j, values = lower
+    product = np.bincount(i, values * vector[j], len(vector))
+    return product + np.bincount(j, np.where(i == j, 0, values) * vector[i], len(vector))
+
+
+def _difference(a: Split, b: Split) -> Entries:
+    """A - B. Their thin parts are as a rule the same, the intercept's prior, and then add none."""
+    entries = _joined(a.entries, b.entries._replace(values=-b.entries.values))
+    thin = np.hstack([a.thin, b.thin])
+    signs = np.repeat([1.0, -1.0], [a.thin.shape[1], b.thin.shape[1]])
+    products = thin.T @ thin
+    if (abs(products * signs @ products) <= 1e-12 * abs(products) @ abs(products)).all():
+        return entries
+    at = np.flatnonzero(thin.any(1))
+    i, j = (at[index] for index in np.tril_indices(len(at)))
+    return _joined(entries, Entries(i, j, (thin[i] * thin[j]) @ signs))
+
+
+def _trace_of(lower: Entries, form: Form) -> float:
+    """tr(A Σ), from the lower triangle of A."""
+    i, j, values = lower
+    diagonal = i == j
+    trace = values[diagonal] @ form.variances()[i[diagonal]]
+    if not diagonal.all():
+        trace += 2 * values[~diagonal] @ form.entries(i[~diagonal], j[~diagonal])
+    return float(trace)
+
+
+def _trace(split: Split, form: Form) -> float:
+    thin = split.thin
+    of_thin = np.vdot(thin, form.solve(thin)) if thin.size else 0.0
+    return _trace_of(split.entries, form) + float(of_thin)

@@ -23,9 +23,9 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Satterthwaite, Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.drift import Drift
+from fastapprox.glm.building.given_sds import GivenSds
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.pooling import RowMoments
-from fastapprox.glm.building.relearning import GivenSds
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.names import Names
@@ -368,8 +368,23 @@ RECORDS = {
     ),
     "given_sds": Record(
         GivenSds,
-        {"distribution": OneOf("gaussian"), "names": TEXTS, "values": VECTOR},
-        sound=lambda given: len(given.names) == len(given.values),
+        {
+            "distribution": OneOf("gaussian"),
+            "names": TEXTS,
+            "values": VECTOR,
+            "hyperpriors": VECTOR,
+            "bases": VECTOR,
+            "covariance": VECTOR,
+            "weight": REAL,
+            "log_evidence_given": REAL,
+            "log_evidence": REAL,
+            "is_exact": FLAG,
+        },
+        sound=lambda given: (
+            len(given.names) == len(given.values) == len(given.hyperpriors)
+            and len(given.covariance) in (0, len(given.names) ** 2)
+            and (given.hyperpriors > 0).all()
+        ),
     ),
     "flat": Record(Flat, {}),
     "gaussian": Record(Gaussian, _GAUSSIAN, _gaussian, _gaussian_parts, _gaussian_is_sound),

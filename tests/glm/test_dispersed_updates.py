@@ -68,21 +68,17 @@ def test_many_rows_go_once_a_batch_agrees_with_them(monkeypatch):
     assert not chained(fa.Gamma, "amount ~ x", [DATA[:400], DATA[400:]])._record.pending
 
 
-def assert_mended_or_warned_of(build, formula, batches, between):
-    """Only a model with group terms has no correction."""
-    if "|" in formula:
-        with pytest.warns(UserWarning, match="another shape or noise_sd.*keep_rows=True"):
-            chained(build, formula, batches, between)
-        return
+def assert_mended(build, formula, batches, between):
     with warnings.catch_warnings(action="ignore"):
         post = chained(build, formula, batches, between)
-    assert_close(post, chained(build, formula, [DATA]), 0.4, None)
+    whole = chained(build, formula, [DATA])
+    assert_close(post.marginal(whole.names), whole, 0.4, None)
 
 
 @pytest.mark.parametrize(("build", "formula"), MEASURED)
 def test_without_the_rows_sorted_batches_are_corrected(build, formula):
     batches = sorted_batches(formula)
-    assert_mended_or_warned_of(build, formula, batches, lambda post: post.without_rows())
+    assert_mended(build, formula, batches, lambda post: post.without_rows())
 
 
 @pytest.mark.parametrize(("build", "formula"), DISPERSED)
@@ -94,7 +90,7 @@ def test_an_overturned_dispersion_is_corrected_and_each_remedy_works(build, form
     response = DATA[formula.split()[0]]
     central = (response.rank(pct=True) - 0.5).abs() < 0.125
     batches = DATA[central], DATA[~central]
-    assert_mended_or_warned_of(build, formula, batches, saved)
+    assert_mended(build, formula, batches, saved)
     post = chained(build, formula, batches, lambda post: saved(post, keep_rows=True))
     assert_is_one_fit(post, build, formula)
     assert chained(build, formula, batches, lambda post: saved(post).forget(0.5)).converged
@@ -117,8 +113,12 @@ def test_small_moves_add_up_to_a_warning_through_files(build, formula, tmp_path)
     def in_batches(data):
         return [data[start : start + 60].sort_index() for start in range(0, 600, 60)]
 
-    with pytest.warns(UserWarning, match="This update may be off"):
-        chained(build, formula, in_batches(DATA.sort_values(formula.split()[0])), saved)
+    in_order = in_batches(DATA.sort_values(formula.split()[0]))
+    if build is fa.Linear:  # whose earlier rows lose nothing
+        assert_mended(build, formula, in_order, saved)
+    else:
+        with pytest.warns(UserWarning, match="This update may be off"):
+            chained(build, formula, in_order, saved)
     whole = chained(build, formula, [DATA])
     post = chained(build, formula, in_batches(DATA), saved)
     assert_close(post.marginal(whole.names), whole, 0.5, None)

@@ -33,7 +33,7 @@ def at_fitted_values(objective: Regression, fit: Fit) -> tuple[Regression, Fit]:
     """Given the hyperparameters, since a mixture's spread hides the precision that a batch adds."""
     if not fit.conditional:
         return objective, fit
-    values, mean, form = fit.conditional
+    values, mean, form, _ = fit.conditional
     return replace(objective, prior=objective.prior_at(values)), replace(fit, mean=mean, form=form)
 
 

@@ -177,7 +177,7 @@ def draws_by_name(hyper: Hyper) -> dict[str, Array]:
     return dict(zip(hyper.names, hyper._draws._points, strict=True))
 
 
-def is_learned(term: GroupTerm, draws: Mapping[str, Array]) -> bool:
+def is_learned(term: GroupTerm, draws: Mapping[str, object]) -> bool:
     """Whether the term's sds are among these hyperparameters."""
     return draws.keys() >= set(sd_names(term))
 

@@ -1,16 +1,14 @@
 """From an earlier posterior to the objective under which an update goes on learning group sds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastapprox._later import Later
+from fastapprox._later import changed
 from fastapprox._types import Array
-from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.low_rank import LowRank
-from fastapprox.gaussian.subspace import Subspace
+from fastapprox.glm.building.given_sds import GivenSds
 from fastapprox.glm.building.groups import (
     NewLevel,
     correlation_names,
@@ -20,60 +18,33 @@ from fastapprox.glm.building.groups import (
     sd_names,
 )
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.model import Fit
 from fastapprox.inference.named_blocks import group_blocks
-from fastapprox.kernels.hyper.scoring import NORMAL
+from fastapprox.kernels.hyper.scoring import EXPONENTIAL
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.correlated import Correlated
 from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
-from fastapprox.priors.hyperparameters import Hyperparameter, Scale
+from fastapprox.priors.hyperparameters import Hyperparameter, Scale, log_hyperprior, table_of
 from fastapprox.priors.learned import LearnedTerm
-from fastapprox.priors.prior import GaussianPrior
+from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.shared import Uncorrelated
+from fastapprox.priors.tilt import Tilt
 from fastapprox.tabular.groups import GroupTerm
 
-# Variances of a log sd. Forgetting goes no further than the second, since nothing but new rows
-# holds the sd in place, and a log-normal's upper tail would soon make new levels far too wide.
-_VAGUE = math.pi**2 / 6  # as under an exponential prior
-_FORGOTTEN = 0.1
-_HELD = 1e-16  # a variance that is only rounding
-_REACH = 7.0  # how far one batch may move an unconstrained hyperparameter
-
-
-@dataclass(frozen=True, eq=False)
-class GivenSds:
-    """The coefficients' Gaussian at fixed hyperparameters. Forgetting leaves it as it was fitted.
-
-    The posterior itself mixes such Gaussians, so no group prior can be divided out of it.
-
-    Attributes
-    ----------
-    distribution : Gaussian
-    names : tuple of str
-    values : ndarray
-        Of the hyperparameters, on the scale that users see.
-    """
-
-    distribution: Gaussian
-    names: tuple[str, ...]
-    values: Array
-
-
-def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
-    """What an update needs of a fit that learned group sds; None if its form cannot serve."""
-    if fit.conditional is None or not any(term.is_group_term for term in objective.terms.terms):
-        return None
-    values, mean, form = fit.conditional
-    # Such a correction to the fixed effects' curvature holds only at these sds.
-    while isinstance(form, LowRank):
-        form = form.base
-    if form.name != "full" or isinstance(form, Subspace):
-        return None
-    names = tuple(each.name for each in objective.hyperparameters)
-    distribution = Gaussian._of(mean, form, fit.centring or objective.centring)
-    natural = Later(objective.natural, values)
-    return Later(GivenSds, distribution, names, natural)
+# How far one batch may move a log sd. If that is the noise's, the earlier rows' weight grows up to
+# a million times, and so does the rounding in their curvature.
+_REACH = 7.0
+_NO_WEIGHT = 1e-30
+# The steps, in sds, by which `find_mode` has the curvature measured: in VI or EP, and by Laplace.
+_SWEEP_SPACING = 0.3
+_LAPLACE_SPACING = 0.01
+# A dispersion with this multiple correlation moves by half an sd as the group sds move by one.
+_CONFOUNDED = 0.5
+_CONFOUNDED_WARNING = (
+    "This update may be off by an sd or more from one fit to all the rows: prior no longer has the "
+    "earlier rows, and they could not tell {name} from the group sds, as when levels have one or "
+    "two rows each. Start with a larger batch, give {name}, or save the chain with keep_rows=True."
+)
 
 
 def levels_at(
@@ -116,126 +87,164 @@ class Relearning:
 
     Attributes
     ----------
-    given : GaussianPrior
-        The coefficients' prior, at the hyperparameters' ``values``.
-    unforgotten : GaussianPrior
-        The same before any forgetting.
-    values : dict
-        One draw of each.
-    groups : tuple of GroupTerm
-    levels : tuple of NewLevel
-        Each term's prior at those values.
+    given : GivenSds
     hyper : Hyper
         The earlier posterior's.
-    kept : float
-        The weight that forgetting has left to the earlier rows.
+    averaged : bool
+        Whether that is by VI or EP.
+    groups : tuple of GroupTerm
+    posterior, prior, known, flat_count, kept
+        As in `CarriedPrior`.
     """
 
-    given: GaussianPrior
-    unforgotten: GaussianPrior
-    values: Mapping[str, Array]
-    groups: Sequence[GroupTerm]
-    levels: Sequence[NewLevel]
+    given: GivenSds
     hyper: Hyper
+    averaged: bool
+    groups: Sequence[GroupTerm]
+    posterior: GaussianPrior
+    prior: GaussianPrior
+    known: GaussianPrior
+    flat_count: int
     kept: float
 
     def learning(self, objective: Regression) -> Regression:
-        """The objective, with the group terms' hyperparameters to be learned."""
-        blocks = group_blocks(self.groups, objective.rows.p)
-        found = [
-            _term_at(group, block, level.covariance)
-            for (group, block), level in zip(blocks, self.levels, strict=True)
-            if is_learned(group, self.values)
-        ]
+        """The objective of all the rows, under the chain's first priors for the group terms."""
+        given = self.given
+        likelihood = objective.likelihood
+        noise = likelihood.dispersion
+        log_noise = None
+        if noise and given.is_exact:
+            log_noise = math.log(given.values[-1])
+            low = max(noise.low, log_noise - _REACH)
+            mean = given.hyperpriors[-1]
+            noise = replace(noise, start=log_noise, low=low, prior=mean, density=EXPONENTIAL)
+            likelihood = likelihood.with_family(likelihood.dispersed.at(log_noise), noise)
         prior = CarriedPrior(
-            tuple(term for term, _ in found),
+            tuple(map(self._started, self._terms(objective.rows.p))),
             objective.predictors,
-            given=self.given,
-            values=np.concatenate([values for _, values in found]),
+            posterior=self.posterior,
+            prior=self.prior,
+            log_evidence=given.log_evidence_given,
+            known=self.known,
+            flat_count=self.flat_count,
+            log_noise=log_noise,
+            weight=given.weight,
+            kept=1.0,
             rows=objective.rows,
             centring=objective.centring,
         )
-        carried = self._hyperparameters(prior)
-        terms = tuple(_with(term, carried) for term, _ in found)
-        prior = replace(prior, terms=terms)
-        return replace(objective, prior=prior.at(prior.start), terms=prior)
+        prior = prior.with_weight(self.kept, None if given.is_exact else self._tilt(prior))
+        start = np.append(prior.start, [noise.start] if noise else [])
+        return replace(objective, likelihood=likelihood, prior=prior.at(start), terms=prior)
 
-    def _hyperparameters(self, prior: CarriedPrior) -> dict[str, Hyperparameter]:
-        """Each with a normal prior, of the earlier posterior's mean and sd."""
-        by_name = draws_by_name(self.hyper)
-        names = [each.name for each in prior.hyperparameters]
-        with np.errstate(divide="ignore", invalid="ignore"):  # a correlation may be 1
-            draws = prior.unconstrained(np.column_stack([by_name[name] for name in names]))
-            means = draws.mean(0)
-            variances = draws.var(0)
-        if (held := ~(variances > _HELD)).any():  # at their mode, or on a limit
-            modes, spreads = _from_information(prior)
-            means = np.where(held, modes, means)
-            variances = np.where(held, spreads, variances)
-        if self.kept < 1:
-            means, variances = self._forgotten(prior, means, variances)
-        carried = map(_normal, prior.hyperparameters, means.tolist(), np.sqrt(variances).tolist())
-        return dict(zip(names, carried, strict=True))
+    def log_evidence(self, learning: Regression) -> float | None:
+        """That of the earlier rows, if their own fit had the weights and priors of ``learning``."""
+        given = self.given
+        if self.kept < 1 or len(learning.hyperparameters) != len(given.names):
+            return None
+        if learning.likelihood.dispersion and not given.is_exact:
+            return None
+        return given.log_evidence if math.isfinite(given.log_evidence) else None
 
-    def _forgotten(
-        self, prior: CarriedPrior, means: Array, variances: Array
-    ) -> tuple[Array, Array]:
-        """The hyperparameters' moments had the earlier rows had the weight k.
+    def doubts(self, learning: Regression) -> tuple[str, ...]:
+        """A warning if a dispersion, whose prior is independent of the group sds, was not."""
+        dispersion = learning.likelihood.dispersion
+        if dispersion is None or self.given.is_exact:
+            return ()
+        draws = draws_by_name(self.hyper)
+        sds = [name for group in self.groups for name in sd_names(group) if name in draws]
+        logs = np.log([draws[name] for name in (*sds, dispersion.name)]).T
+        logs -= logs.mean(0)
+        explained = logs[:, :-1] @ np.linalg.lstsq(logs[:, :-1], logs[:, -1])[0]
+        if np.linalg.norm(explained) <= _CONFOUNDED * np.linalg.norm(logs[:, -1]):
+            return ()
+        return (_CONFOUNDED_WARNING.format(name=dispersion.name),)
 
-        Their log evidence is then not k times what it was, and one Newton step adds the difference.
-        Without it each batch would count as news what had only been forgotten, and a steady chain
-        would settle at √2 times the true sd.
-        """
-        k = self.kept
-        now = prior.earlier_score(prior.values)
-        before = replace(prior, given=self.unforgotten).earlier_score(prior.values)
-        # In place of the first hyperprior, one of σ^(-1/2) keeps an sd from sinking to zero.
-        slopes = np.array([0.5 if each.is_scale else 0.0 for each in prior.hyperparameters])
-        gradient = now.gradient - k * before.gradient + (1 - k) * slopes
-        precisions = k / variances + now.information - k * before.information
-        variances = 1 / np.maximum(precisions, 1 / np.maximum(variances, _FORGOTTEN))
-        return means + np.clip(variances * gradient, -1, 1), variances
+    def _tilt(self, prior: CarriedPrior) -> Tilt:
+        """The one under which the earlier rows have the mode and curvature that their fit found."""
+        given = self.given
+        table = table_of(prior.hyperparameters)
+        mode = _unconstrained(prior, self.hyper.names, self.hyper.mode).clip(table.low, table.high)
+        covariance = given.covariance
+        if covariance.size:
+            at = [given.names.index(each.name) for each in prior.hyperparameters]
+            covariance = covariance.reshape(len(given.names), -1)[np.ix_(at, at)]
+
+        def gradient(values: Array) -> Array:
+            of_prior = log_hyperprior(table, values)[1] if covariance.size else 0.0
+            return prior.earlier_gradient(values) + of_prior
+
+        spacing = _SWEEP_SPACING if self.averaged else _LAPLACE_SPACING
+        return Tilt.matching(gradient, mode, covariance, spacing).zero_at(prior.start)
+
+    def _terms(self, p: int) -> Iterator[LearnedTerm]:
+        """The learned group terms, as in the first fit."""
+        priors = dict(zip(self.given.names, self.given.hyperpriors.tolist(), strict=True))
+        bases = self.given.bases
+        for group, block in group_blocks(self.groups, p):
+            if not is_learned(group, priors):
+                continue
+            positions = block.ravel()
+            scales = tuple(Scale.around(sd, priors[sd], priors[sd]) for sd in sd_names(group))
+            q = len(scales)
+            if not group.correlated:
+                yield Uncorrelated(positions, scales, np.tile(np.arange(q), len(block)))
+                continue
+            basis = bases[: q * q].reshape(q, q).copy()
+            bases = bases[q * q :]
+            pairs = correlation_names(group)
+            shape = priors[pairs[-1]]  # the last pair's is that of the LKJ prior
+            yield Correlated.with_lkj(positions, scales, pairs, shape, basis, np.linalg.inv(basis))
+
+    def _started(self, term: LearnedTerm) -> LearnedTerm:
+        """With a search that starts where the last one ended."""
+        starts = _unconstrained(term, self.given.names, self.given.values).tolist()
+        return replace(term, hyperparameters=tuple(map(_starting_at, term.hyperparameters, starts)))
 
 
-def _from_information(prior: CarriedPrior) -> tuple[Array, Array]:
-    """Means and variances for hyperparameters that a fit held at their mode.
+def _unconstrained(of: Prior | LearnedTerm, names: Sequence[str], natural: Array) -> Array:
+    """Its own hyperparameters, from these named ones on the scale that users see."""
+    at = [names.index(each.name) for each in of.hyperparameters]
+    with np.errstate(divide="ignore"):  # a correlation may be 1
+        return of.unconstrained(natural[at])
 
-    An sd that ended at zero is only known to be under the size at which the rows would show it,
-    where Fisher's information is 1. Below that size the information grows as the sd's fourth power.
+
+def _starting_at(usual: Hyperparameter, start: float) -> Hyperparameter:
+    if usual.is_scale:
+        usual = replace(usual, high=max(usual.high, start + _REACH))
+    return replace(usual, start=min(max(start, usual.low), usual.high))
+
+
+def _weighs_by_noise(learning: Regression) -> bool:
+    return isinstance(learning.terms, CarriedPrior) and learning.terms.log_noise is not None
+
+
+def holding(learning: Regression, hyper: Hyper) -> Regression:
+    """With the prior's hyperparameters at the means that a fit to ``learning`` found.
+
+    Those include a noise sd that weighs the earlier rows.
     """
-    information = prior.earlier_score(prior.values).information
-    shortfall = -np.log(np.maximum(information, 1e-24)) / 4 - 1
-    is_scale = np.array([each.is_scale for each in prior.hyperparameters])
-    means = prior.values + np.where(is_scale, np.maximum(shortfall, 0), 0)
-    return means, 1 / (information + 1 / _VAGUE)
+    at = [hyper.names.index(each.name) for each in learning.hyperparameters]
+    held = learning.at(learning.unconstrained(hyper.mean[at]))
+    likelihood = learning.likelihood
+    if _weighs_by_noise(learning):
+        likelihood = changed(held.likelihood, dispersion=None)
+    prior = GaussianPrior(held.prior.mean, held.prior.precision, source=held.prior.source)
+    return replace(learning, likelihood=likelihood, prior=prior, terms=Prior(()))
 
 
-def holding(learning: Regression, hyper: Hyper) -> GaussianPrior:
-    """The coefficients' prior at the mean of the group sds that a fit to ``learning`` found."""
-    means = dict(zip(hyper.names, hyper.mean, strict=True))
-    natural = np.array([means[each.name] for each in learning.terms.hyperparameters])
-    return learning.terms.at(learning.terms.unconstrained(natural))
-
-
-def _with(term: LearnedTerm, carried: Mapping[str, Hyperparameter]) -> LearnedTerm:
-    return replace(term, hyperparameters=tuple(carried[each.name] for each in term.hyperparameters))
-
-
-def _normal(usual: Hyperparameter, mean: float, sd: float) -> Hyperparameter:
-    return replace(
-        usual, start=mean, low=mean - _REACH, high=mean + _REACH, prior=sd, density=NORMAL
+def without_batch(learning: Regression) -> Regression:
+    """The objective of the earlier rows alone, less a dispersion whose prior has a mass of 1."""
+    likelihood = learning.likelihood
+    rows = likelihood.rows
+    weight = rows.place(rows.map(lambda y: np.full(len(y), _NO_WEIGHT), (), likelihood.data.y))
+    likelihood = changed(
+        likelihood,
+        data=likelihood.data._replace(weight=weight),
+        frequencies=weight,
+        total=_NO_WEIGHT * rows.n,
+        constant=0.0,
+        merged=None,
+        dispersion=likelihood.dispersion if _weighs_by_noise(learning) else None,
     )
-
-
-def _term_at(group: GroupTerm, block: Array, covariance: Array) -> tuple[LearnedTerm, Array]:
-    """A term, and the values of its hyperparameters that give this covariance."""
-    scales = tuple(Scale.around(name, 1.0, None) for name in sd_names(group))
-    if not group.correlated:
-        labels = np.tile(np.arange(len(scales)), len(block))
-        return Uncorrelated(block.ravel(), scales, labels), np.log(covariance.diagonal()) / 2
-    # In a basis that whitens the effects, the sds and correlations are nearly independent. Along
-    # the principal axes, a direction of no variance can also gain some by itself.
-    axes, sds, _ = np.linalg.svd(np.linalg.cholesky(covariance))
-    bases = axes * sds, np.ascontiguousarray((axes / sds).T)
-    term = Correlated.with_lkj(block.ravel(), scales, correlation_names(group), 1.0, *bases)
-    return term, np.zeros(len(term.hyperparameters))
+    return replace(learning, likelihood=likelihood)

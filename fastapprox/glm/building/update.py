@@ -12,13 +12,12 @@ from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.drift import Drift
-from fastapprox.glm.building.groups import NewLevel, with_new_levels
+from fastapprox.glm.building.groups import NewLevel, is_learned, with_new_levels
 from fastapprox.glm.building.pooling import RowMoments, is_dense, moments_behind
 from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.names import Names
-from fastapprox.priors.blending import blended
 from fastapprox.priors.first import FirstPrior, first_of
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior
@@ -95,9 +94,6 @@ def update_from(
             gaussian, earlier.groups, now.groups, levels, centring, now.predictors
         )
 
-    def rescaled(gaussian: Gaussian) -> Gaussian:
-        return earlier.constants.after(columns, gaussian, None, before, now.predictors)[1]
-
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     relearning = None
@@ -105,11 +101,16 @@ def update_from(
         values = dict(zip(given.names, given.values[:, None], strict=True))
         levels = levels_at(earlier.groups, earlier.unseen, values)
         first = without_learned_levels(first, earlier.groups, values)
-        prior = unforgotten = as_prior(rescaled(given.distribution), levels)
-        if kept < 1:
-            start = replace(earlier, unseen=levels).first_gaussian(first)
-            prior = as_prior(rescaled(blended(given.distribution, start, kept)), levels)
-        relearning = Relearning(prior, unforgotten, values, now.groups, levels, hyper, kept)
+        _, conditional, scaled = earlier.constants.after(
+            columns, given.distribution, first, before, now.predictors
+        )
+        widened = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
+        priors = _first_priors(scaled, widened, values, centring)
+        flat_count = now.predictors * int(np.isinf(first.sd).sum())
+        posterior = as_prior(conditional, levels)
+        relearning = Relearning(
+            given, hyper, averaged, now.groups, posterior, *priors, flat_count, kept
+        )
 
     constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
     reported = Gaussian._of(q._theta, q._form, q._centring)
@@ -124,6 +125,21 @@ def update_from(
     return Update(
         prior, reported, predictor, hyper, first, relearning, moments, kept, drift, averaged
     )
+
+
+def _first_priors(
+    first: FirstPrior, now: RegressionPredictor, values: Mapping[str, Array], centring: Centring
+) -> tuple[GaussianPrior, GaussianPrior]:
+    """With the prior of a new level in ``now`` for all the learned ones; and with a flat one."""
+    flat_if_learned = tuple(
+        level._replace(covariance=np.diag(np.full(len(level.mean), np.inf)))
+        if is_learned(term, values)
+        else level
+        for term, level in zip(now.groups, now.unseen, strict=True)
+    )
+    prior = GaussianPrior.from_gaussian(now.first_gaussian(first), centring)
+    known = replace(now, unseen=flat_if_learned).first_gaussian(first)
+    return prior, GaussianPrior.from_gaussian(known, centring)
 
 
 def _earlier_drift(

@@ -42,7 +42,7 @@ def _loadings(centring: Centring, dim: int, count: int) -> Array:
 
 def _moments(terms: Prior, conditional: Conditional, covariance: Array, count: int) -> Array:
     """The first coefficients' covariance, then its change for each standard error of θ."""
-    values, _, form = conditional
+    values, _, form, _ = conditional
     columns = form.solve(units(form.dim, np.arange(count)))
 
     def prior_part(at: Array) -> Array:

@@ -129,7 +129,7 @@ def integral_error(
         largest = error_of_scores(objective, likelihood, fit.conditional, limit)
     if objective.predictors > 1:
         return largest
-    values, mean, _ = fit.conditional
+    values, mean, *_ = fit.conditional
     rows = likelihood.rows
     stride = 1 + rows.n // _SAMPLE
     for term, own in objective.terms.split(values):

@@ -5,6 +5,8 @@ effects have the components' average covariance. And the spread of the component
 as a term of low rank.
 """
 
+import operator
+
 import numpy as np
 
 from fastapprox._later import Later, changed
@@ -114,6 +116,7 @@ def averaged_fit(
         merged = centre
 
     fit = evidence.solved(trial).fit
+    density = Later(operator.add, trial.value, evidence.constant)
     averaged = changed(
         fit,
         mean=merged.mean,
@@ -122,6 +125,8 @@ def averaged_fit(
         converged=centre.converged and merged.converged,
         inclusion=merged.inclusion,
         warnings=fit.warnings + warnings,
-        conditional=Conditional(evidence.hyperparameters_in(trial.x), centre.mean, fit.form),
+        conditional=Conditional(
+            evidence.hyperparameters_in(trial.x), centre.mean, fit.form, density
+        ),
     )
     return averaged, draws

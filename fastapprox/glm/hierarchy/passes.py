@@ -28,6 +28,7 @@ from fastapprox.kernels.hyper.scoring import (
     scored_step,
     scoring,
 )
+from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.hyperparameters import joined_scores, log_hyperprior
 from fastapprox.priors.terms import Moments
 
@@ -129,7 +130,10 @@ class EvidenceByPasses(Evidence):
         scores = [objective.terms.score(values, moments)]
         if objective.likelihood.dispersion:
             likelihood = objective.likelihood.at(values[-1])
-            scores.append(dispersion_score(likelihood, self.method, fit, shift, warm.sites()))
+            score = dispersion_score(likelihood, self.method, fit, shift, warm.sites())
+            if isinstance(objective.terms, CarriedPrior) and objective.terms.log_noise is not None:
+                score = objective.terms.noise_score(values, moments, score)
+            scores.append(score)
         levels = objective.levels if len(self.held) else 0
         return scoring(self.table, values, joined_scores(scores), levels)
 

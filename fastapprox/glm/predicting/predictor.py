@@ -33,9 +33,9 @@ from fastapprox.gaussian.student import Tails
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.drift import Drift
 from fastapprox.glm.building.first_prior import with_levels
+from fastapprox.glm.building.given_sds import GivenSds
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.pooling import RowMoments
-from fastapprox.glm.building.relearning import GivenSds
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.predicting.new_rows import NewLevels, NewRows

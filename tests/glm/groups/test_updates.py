@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy.stats import multivariate_normal, norm
+from scipy.stats import expon, multivariate_normal
 
 import fastapprox as fa
 
@@ -84,22 +84,117 @@ def test_a_short_chain_is_the_one_fit(build, formula):
 def test_an_update_is_bayes_rule_under_the_earlier_posterior(tmp_path):
     """Against quadrature over the log sd, with the exact Gaussian given each value."""
     data, formula = visits(120, 30), "y ~ (1 | g)"
-    priors = {"intercept_prior": fa.Normal(0, 3), "noise_sd": 1.0}
+    priors = {
+        "intercept_prior": fa.Normal(0, 3),
+        "noise_sd": 1.0,
+        "group_prior": fa.GroupPrior(2.0),
+    }
     fa.laplace(fa.Linear.from_formula(formula, data[:40], **priors)).save(tmp_path / "post.npz")
     first = fa.load(tmp_path / "post.npz")
     post = fa.laplace(fa.Linear.from_formula(formula, data[40:], prior=first))
 
-    logs = np.log(first.hyper._draws._points[0])
-    grid = logs.mean() + logs.std() * np.linspace(-6, 6, 49)
+    grid = np.linspace(-6, 2, 81)
     same = np.equal.outer(*[data.g.to_numpy()] * 2)
-    weights = norm.logpdf(grid, logs.mean(), logs.std())
+    before = expon.pdf(np.exp(grid), scale=2.0) * np.exp(grid)
+    weights = before.copy()
     for k, variance in enumerate(np.exp(2 * grid)):
         cov = 9 + variance * same + np.eye(120)
-        weights[k] += multivariate_normal.logpdf(data.y, cov=cov)
-        weights[k] -= multivariate_normal.logpdf(data.y[:40], cov=cov[:40, :40])
-    weights = np.exp(weights)
-    assert post.log_evidence == pytest.approx(np.log(weights.sum() * np.diff(grid)[0]), abs=0.05)
+        weights[k] *= multivariate_normal.pdf(data.y, cov=cov)
+        before[k] *= multivariate_normal.pdf(data.y[:40], cov=cov[:40, :40])
+    assert post.log_evidence == pytest.approx(np.log(weights.sum() / before.sum()), abs=0.05)
     assert_allclose(post.hyper.mean, np.average(np.exp(grid), weights=weights), rtol=0.015)
+
+
+def panel(subjects, waves, sd=2.0):
+    """One row for each subject in each wave."""
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"g": np.tile(np.arange(subjects), waves)})
+    data["x"] = rng.normal(size=len(data))
+    eta = 0.5 * data.x + rng.normal(0, sd, subjects)[data.g]
+    data["y"] = eta + rng.normal(0, 0.5, len(data))
+    data["cost"] = np.exp(eta / 2) * rng.gamma(3, 1 / 3, len(data))
+    data["wave"] = np.repeat(np.arange(waves), subjects)
+    return data
+
+
+def schools():
+    """Sorted so that the first third has one class of each school."""
+    rng = np.random.default_rng(0)
+    room, school, _ = np.indices((3, 30, 5)).reshape(3, -1)
+    eta = rng.normal(0, 0.9, 30)[school] + rng.normal(0, 0.4, (30, 3))[school, room]
+    responses = {"y": eta + rng.normal(size=len(eta)), "count": rng.poisson(np.exp(eta))}
+    return pd.DataFrame({"school": school, "room": room, **responses})
+
+
+def assert_same_fit(post, whole, sds):
+    assert_hyper_near(post, whole, sds)
+    assert_allclose(post.hyper.sd, whole.hyper.sd, rtol=sds)
+    assert_allclose((post.marginal(whole.names).mean - whole.mean) / whole.sd, 0, atol=sds)
+
+
+STATED = {
+    "prior": fa.Normal(0, 2),
+    "intercept_prior": fa.Normal(0, 5),
+    "group_prior": fa.GroupPrior(0.3),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("subjects", "sd", "priors"), [(300, 2, {}), (300, 0.2, {}), (20, 2, STATED)]
+)
+def test_a_panel_that_is_saved_between_waves_is_the_one_fit(subjects, sd, priors, tmp_path):
+    """The first wave cannot tell the subjects' sd from the noise."""
+    data, formula = panel(subjects, 3, sd), "y ~ x + (1 | g)"
+    options = priors
+    log_evidence = 0.0
+    for _, wave in data.groupby("wave"):
+        fa.fit(fa.Linear.from_formula(formula, wave, **options)).save(tmp_path / "post.npz")
+        post = fa.load(tmp_path / "post.npz")
+        log_evidence += post.log_evidence
+        options = {"prior": post}
+    whole = fa.fit(fa.Linear.from_formula(formula, data, **priors))
+    assert_same_fit(post, whole, 0.05)
+    assert log_evidence == pytest.approx(whole.log_evidence, abs=0.3)
+
+
+@pytest.mark.filterwarnings("ignore:.*divide the rows")
+@pytest.mark.parametrize(
+    ("build", "y", "sds"), [(fa.Linear, "y", 0.05), (fa.Poisson, "count", 0.5)]
+)
+def test_later_classes_tell_nested_sds_apart(build, y, sds):
+    data, formula = schools(), f"{y} ~ (1 | school / room)"
+    post = chained(laplace, build, formula, data, 150)
+    assert_same_fit(post, fa.laplace(build.from_formula(formula, data)), sds)
+
+
+def test_a_forgotten_linear_chain_is_the_fit_with_lower_weights():
+    data, formula = panel(100, 4), "y ~ x + (1 | g)"
+    data["w"] = np.where(data.wave < 3, 0.6, 1)
+    first = laplace(fa.Linear.from_formula(formula, data[:300], **STATED))
+    post = fa.laplace(fa.Linear.from_formula(formula, data[300:], prior=first.forget(0.6)))
+    whole = fa.laplace(fa.Linear.from_formula(formula, data, weights="w", **STATED))
+    before = fa.laplace(fa.Linear.from_formula(formula, data[:300], weights="w", **STATED))
+    assert_same_fit(post, whole, 0.05)
+    assert post.log_evidence == pytest.approx(whole.log_evidence - before.log_evidence, abs=0.1)
+
+
+def test_a_linear_update_can_be_checked_and_sampled():
+    data, formula = panel(30, 4), "y ~ x + (1 | g)"
+    first = laplace(fa.Linear.from_formula(formula, data[:30]))
+    model = fa.Linear.from_formula(formula, data[30:], prior=first)
+    post, sample = fa.fit(model), fa.mcmc(model, ess=400)
+    assert_allclose((sample.mean - post.mean) / post.sd, 0, atol=0.25)
+    assert_hyper_near(sample, post, 0.05)
+    assert fa.check(model, post).reliable
+
+
+@pytest.mark.filterwarnings("error:This update")
+def test_a_shape_that_the_earlier_rows_confound_warns():
+    formula = "cost ~ x + (1 | g)"
+    with pytest.warns(UserWarning, match="could not tell shape from the group sds"):
+        chained(laplace, fa.Gamma, formula, panel(100, 2, 1.0), 100)
+    chained(laplace, fa.Gamma, formula, panel(40, 10, 1.0), 200)
 
 
 def test_a_batch_of_no_weight_changes_nothing():

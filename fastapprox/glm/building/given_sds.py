@@ -1,0 +1,123 @@
+"""What a fit keeps, in place of its rows, so that an update can go on learning its group sds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastapprox._later import Later, unread
+from fastapprox._types import Array
+from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.low_rank import LowRank
+from fastapprox.gaussian.subspace import Subspace
+from fastapprox.glm.objective import Regression
+from fastapprox.inference.model import Fit
+from fastapprox.priors.carried import CarriedPrior
+from fastapprox.priors.correlated import Correlated
+from fastapprox.priors.hyperparameters import Hyperparameter, log_hyperprior, table_of
+from fastapprox.priors.terms import PriorTerm
+
+
+@dataclass(frozen=True, eq=False)
+class GivenSds:
+    """The coefficients' Gaussian at fixed hyperparameters. Forgetting leaves it as it was fitted.
+
+    The posterior itself mixes such Gaussians, so no group prior can be divided out of it.
+
+    Attributes
+    ----------
+    distribution : Gaussian
+    names : tuple of str
+    values : ndarray
+        Of the hyperparameters, on the scale that users see.
+    hyperpriors : ndarray
+        For each, the mean of an sd's exponential prior, or the shape of a correlation's.
+    bases : ndarray
+        The entries of each correlated term's basis, in which those priors hold.
+    covariance : ndarray
+        The entries of that of the unconstrained values, at their mode; none if a prior was flat.
+    weight : float
+        The rows' summed weight.
+    log_evidence_given, log_evidence : float
+        Of all the chain's rows: at ``values``, and over all hyperparameters, which may be NaN.
+    is_exact : bool
+        Whether the Gaussian, less the chain's first prior, is the rows' likelihood at any noise sd.
+    """
+
+    distribution: Gaussian
+    names: tuple[str, ...]
+    values: Array
+    hyperpriors: Array
+    bases: Array
+    covariance: Array
+    weight: float
+    log_evidence_given: float
+    log_evidence: float
+    is_exact: bool
+
+
+def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
+    """What an update needs of a fit that learned group sds; None if its form cannot serve."""
+    prior = objective.terms
+    if fit.conditional is None or not any(term.is_group_term for term in prior.terms):
+        return None
+    values, mean, form, log_density = fit.conditional
+    # Such a correction to the fixed effects' curvature holds only at these sds.
+    while isinstance(form, LowRank):
+        form = form.base
+    if form.name != "full" or isinstance(form, Subspace):
+        return None
+    weight = objective.likelihood.total
+    is_quadratic = objective.likelihood.family.quadratic
+    if isinstance(prior, CarriedPrior):
+        weight += prior.kept * prior.weight
+        is_quadratic = prior.tilt is None
+    return Later(
+        _given_sds,
+        Gaussian._of(mean, form, fit.centring or objective.centring),
+        prior.terms,
+        objective.hyperparameters,
+        values,
+        Later(objective.natural, values),
+        unread(fit, "hyper_covariance"),
+        weight,
+        log_density,
+        unread(fit, "log_evidence"),
+        is_quadratic,
+    )
+
+
+def _given_sds(
+    distribution: Gaussian,
+    terms: Sequence[PriorTerm],
+    hyperparameters: Sequence[Hyperparameter],
+    values: Array,
+    natural: Array,
+    covariance: Array,
+    weight: float,
+    log_density: float,
+    log_evidence: float,
+    is_quadratic: bool,
+) -> GivenSds:
+    log_prior = float(log_hyperprior(table_of(hyperparameters), values)[0].sum())
+    # An update averages over the hyperparameters, so a flat prior becomes one about the first
+    # guess: the predictor's typical spread for an sd, and uniform for a correlation.
+    hyperpriors = np.array([each.prior or math.exp(each.start) for each in hyperparameters])
+    groups = [term for term in terms if term.is_group_term]
+    bases = [term.covariance.basis.ravel() for term in groups if isinstance(term, Correlated)]
+    is_flat = any(each.prior is None for term in groups for each in term.hyperparameters)
+    # The first prior has the slopes' sds averaged, and the Gaussian has them at one value.
+    slopes = [each for term in terms if not term.is_group_term for each in term.hyperparameters]
+    return GivenSds(
+        distribution,
+        tuple(each.name for each in hyperparameters),
+        natural,
+        hyperpriors,
+        np.concatenate([[], *bases]),
+        np.empty(0) if is_flat else covariance.ravel(),
+        weight,
+        log_density - log_prior,
+        log_evidence,
+        is_quadratic and all(each.empirical for each in slopes),
+    )
