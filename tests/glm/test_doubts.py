@@ -125,3 +125,23 @@ class TestComparedRows:
 
     def test_the_same_rows_are_ranked(self):
         assert set(self.compare(2, 2).to_pandas().index) == {"a", "b"}
+
+
+def with_repeats(rows, repeats):
+    rng = np.random.default_rng(0)
+    g = np.r_[np.arange(rows - repeats), np.arange(repeats)]
+    return pd.DataFrame({"y": rng.normal(size=rows)[g] + rng.normal(size=rows), "g": g})
+
+
+@pytest.mark.parametrize("repeats", [0, 10])
+def test_levels_of_one_row_cannot_be_told_from_the_noise(repeats):
+    table = with_repeats(500, repeats)
+    with pytest.warns(UserWarning, match=r"can hardly tell sd\(g\) from noise_sd"):
+        fa.fit(fa.Linear.from_formula("y ~ (1 | g)", table))
+    post = fa.fit(fa.Linear.from_formula("y ~ (1 | g)", table, noise_sd=1))
+    assert abs(post.hyper.mean[0] - 1) < 3 * post.hyper.sd[0]
+
+
+def test_enough_repeated_rows_tell_levels_from_the_noise_in_silence():
+    post = fa.fit(fa.Linear.from_formula("y ~ (1 | g)", with_repeats(500, 100)))
+    assert (abs(post.hyper.mean - 1) < 3 * post.hyper.sd).all()

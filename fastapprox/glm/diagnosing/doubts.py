@@ -1,5 +1,6 @@
 """The cases in which a fit converges, and yet is known to be off."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -53,6 +54,36 @@ def _interchangeable(objective: Regression, fit: Fit) -> str | None:
     )
 
 
+def _like_noise(objective: Regression) -> str | None:
+    """A warning, if so many of a factor's levels have one row that its variance passes for noise.
+
+    The two log sds then lie along a curved ridge, about 1 / √(2n) thick. With ν repeated rows it is
+    1 / √ν long and bends by 1 / ν, and no straight axis follows it once that nears its thickness.
+    """
+    likelihood = objective.likelihood
+    if not (objective.levels and likelihood.dispersion and likelihood.family.quadratic):
+        return None
+    if objective.leading_prior.sd is None:  # an update, whose earlier rows count too
+        return None
+    n = likelihood.total
+    fewest_repeats = min(2 * math.sqrt(2 * n), n / 4)
+    for term in objective.terms.terms:
+        if not (term.is_group_term and (covariance := term.level_covariance)):
+            continue
+        positions = term.positions.reshape(-1, covariance.effects)
+        if n - len(positions) >= fewest_repeats:
+            continue
+        has_intercept = (objective.extent[positions] == 1).all(0).any()
+        if has_intercept:
+            name = term.hyperparameters[0].name
+            return (
+                f"Most levels have one row, so the rows can hardly tell {name} from noise_sd. "
+                "Their intervals, and those of the levels, may be far too narrow. Drop the term, "
+                "give noise_sd, or use fa.mcmc."
+            )
+    return None
+
+
 def _biases_vi(objective: Regression, fit: Fit) -> bool:
     """Whether VI's integral over the levels moves an estimate by over half an sd."""
     likelihood = likelihood_of(objective, fit)
@@ -64,6 +95,8 @@ def doubts_about(objective: Regression, method: str, settings: Settings, fit: Fi
     if doubt := crowded(objective):
         yield doubt
     if doubt := _interchangeable(objective, fit):
+        yield doubt
+    if doubt := _like_noise(objective):
         yield doubt
     if objective.levels and settings.covariance == "diagonal":
         yield (
