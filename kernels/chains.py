@@ -30,19 +30,22 @@ def _normalise(ranked: Array, order: Array, scores: Array, out: Array) -> None:
 def _fold(ranked: Array, order: Array, distances: Array, places: Array) -> None:
     """Sort the distances from the median, by merging the two halves."""
     size = len(ranked)
-    below, above = size // 2 - 1, size // 2
+    below = size // 2 - 1
+    above = size // 2
     median = (ranked[below] + ranked[above]) / 2
     for i in range(size):
         down = median - ranked[below] if below >= 0 else np.inf
         up = ranked[above] - median if above < size else np.inf
         lower = above == size or down <= up
         distances[i], places[i] = min(down, up), order[below if lower else above]
-        below, above = below - lower, above + (not lower)
+        below = below - lower
+        above = above + (not lower)
 
 
 @helper
 def _autocovariance(draws: Any, chains: int, length: int, lag: int) -> float:
-    summed, count = full(0.0), length - lag
+    summed = full(0.0)
+    count = length - lag
     for start in range(0, chains * length, length):
         for i in range(0, count, LANES):
             summed += load(draws, start + i, count - i) * load(draws, start + i + lag, count - i)
@@ -52,7 +55,9 @@ def _autocovariance(draws: Any, chains: int, length: int, lag: int) -> float:
 @helper
 def _mixing(draws: Array, chains: int) -> tuple[float, float]:
     """The effective size and R-hat of chains laid end to end, which it centres."""
-    length, means, start = len(draws) // chains, np.empty(chains), pointer(draws, 0)
+    length = len(draws) // chains
+    means = np.empty(chains)
+    start = pointer(draws, 0)
     for chain in range(chains):
         own = draws[chain * length : (chain + 1) * length]
         means[chain] = own.mean()
@@ -61,18 +66,20 @@ def _mixing(draws: Array, chains: int) -> tuple[float, float]:
     variance = _autocovariance(start, chains, length, 0)
     if not variance > 1e-20:  # no chain has moved
         return 0.0, np.inf
-    within, pooled = (
-        variance * length / (length - 1),
-        variance + means.var() * chains / (chains - 1),
-    )
+    within = variance * length / (length - 1)
+    pooled = variance + means.var() * chains / (chains - 1)
     # Geyer's rule: sum pairs of autocorrelations while they are positive, and let none rise.
-    time, least, lag, even = -1.0, np.inf, 0, 1.0
+    time = -1.0
+    least = np.inf
+    lag = 0
+    even = 1.0
     while True:
         pair = even + 1 - (within - _autocovariance(start, chains, length, lag + 1)) / pooled
         if pair <= 0 or lag + 4 >= length:
             time += even if pair >= 0 else max(even, 0.0)
             break
-        least, lag = min(least, pair), lag + 2
+        least = min(least, pair)
+        lag = lag + 2
         time += 2 * least
         even = 1 - (within - _autocovariance(start, chains, length, lag)) / pooled
     return len(draws) / max(time, 1 / math.log10(len(draws))), math.sqrt(pooled / within)
@@ -86,7 +93,9 @@ def diagnose_rows(draws: Array, orders: Array, scores: Array, chains: int, out: 
     it. ``scores[i]`` is the normal score of the rank 1 + i / 2.
     """
     size = draws.shape[1]
-    ranked, distances, normal = np.empty(size), np.empty(size), np.empty(size)
+    ranked = np.empty(size)
+    distances = np.empty(size)
+    normal = np.empty(size)
     places = np.empty(size, orders.dtype)
     for row in range(len(draws)):
         for i in range(size):

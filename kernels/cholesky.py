@@ -76,13 +76,15 @@ def factor_columns(
 ) -> bool:
     """Fill ``factor`` and ``pivots`` for the sparse columns; False if not positive definite."""
     work = np.empty(diagonal.size)
-    index, values = pointer(rows, 0), pointer(factor, 0)
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
     for j in range(pivots.size):
         for slot in range(starts[j], starts[j + 1]):
             work[index[slot]] = below[slot]
         square = diagonal[j]
         for entry in range(row_starts[j], row_starts[j + 1]):
-            own, last = np.int64(slots[entry]), starts[columns[entry] + 1]
+            own = np.int64(slots[entry])
+            last = starts[columns[entry] + 1]
             square -= values[own] ** 2
             _subtract(index, values, own + 1, last, values[own], pointer(work, 0))
         if not 0 < square < np.inf:
@@ -106,7 +108,9 @@ def update_core(
     last: int,
 ) -> None:
     """Subtract the sparse columns' outer products from these rows of the core's lower triangle."""
-    index, values, count = pointer(rows, 0), pointer(factor, 0), splits.size
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
+    count = splits.size
     for i in range(first, last):
         line = pointer(core, i * len(core) - count)
         for entry in range(row_starts[count + i], row_starts[count + i + 1]):
@@ -117,7 +121,10 @@ def update_core(
 @kernel
 def forward(starts: Array, rows: Array, factor: Array, pivots: Array, V: Array) -> None:
     """Take ``V`` (size, k) through the sparse columns' part of L⁻¹, in place."""
-    k, index, values, out = V.shape[1], pointer(rows, 0), pointer(factor, 0), pointer(V, 0)
+    k = V.shape[1]
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
+    out = pointer(V, 0)
     for j in range(pivots.size):
         if k == 1:
             out[j] *= pivots[j]
@@ -134,7 +141,10 @@ def forward(starts: Array, rows: Array, factor: Array, pivots: Array, V: Array) 
 @kernel
 def backward(starts: Array, rows: Array, factor: Array, pivots: Array, V: Array) -> None:
     """The transpose of `forward`."""
-    k, index, values, out = V.shape[1], pointer(rows, 0), pointer(factor, 0), pointer(V, 0)
+    k = V.shape[1]
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
+    out = pointer(V, 0)
     for j in range(pivots.size - 1, -1, -1):
         if k == 1:
             out[j] = (out[j] - _gathered(index, values, starts[j], starts[j + 1], out)) * pivots[j]
@@ -164,7 +174,9 @@ def core_products(
 
     This is most of the work of `invert_columns`, done by row to keep the core in cache.
     """
-    index, values, count = pointer(rows, 0), pointer(factor, 0), splits.size
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
+    count = splits.size
     for i in range(first, last):
         line = pointer(core, i * len(core) - count)
         for entry in range(row_starts[count + i], row_starts[count + i + 1]):
@@ -183,16 +195,23 @@ def invert_columns(
     diagonal: Array,
 ) -> None:
     """Takahashi's recurrence. ``inverse`` holds the `core_products`, and zeros elsewhere."""
-    column, products = np.zeros(diagonal.size), np.zeros(diagonal.size)
-    index, values, out = pointer(rows, 0), pointer(factor, 0), pointer(inverse, 0)
+    column = np.zeros(diagonal.size)
+    products = np.zeros(diagonal.size)
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
+    out = pointer(inverse, 0)
     for j in range(pivots.size - 1, -1, -1):
-        first, last = starts[j], starts[j + 1]
+        first = starts[j]
+        last = starts[j + 1]
         if splits[j] > first:
             for slot in range(first, last):
                 column[index[slot]], products[index[slot]] = values[slot], out[slot]
             for slot in range(first, splits[j]):
-                k, value = index[slot], values[slot]
-                top, bottom, summed = starts[k], starts[k + 1], diagonal[k] * value
+                k = index[slot]
+                value = values[slot]
+                top = starts[k]
+                bottom = starts[k + 1]
+                summed = diagonal[k] * value
                 if bottom - top > 16 * (last - slot):
                     for other in range(slot + 1, last):
                         entry = out[max(search(index, top, bottom, index[other]), top)]
@@ -232,23 +251,33 @@ def solved_forms(
     Only a row's own columns and their ancestors are visited. ``core`` is the inverse's, and
     ``work`` and ``seen`` are zeros, one for each column of A, which are left as they came.
     """
-    count, size = pivots.size, work.size
-    index, values = pointer(rows, 0), pointer(factor, 0)
-    stack, held, packed = np.empty(count, np.int64), np.empty(len(core), np.uint32), work[count:]
+    count = pivots.size
+    size = work.size
+    index = pointer(rows, 0)
+    values = pointer(factor, 0)
+    stack = np.empty(count, np.int64)
+    held = np.empty(len(core), np.uint32)
+    packed = work[count:]
     for i in wanted:
-        top, summed = count, 0.0
+        top = count
+        summed = 0.0
         for entry in range(row_starts[i], row_starts[i + 1]):
-            k, length = np.int64(places[columns[entry]]), 0
+            k = np.int64(places[columns[entry]])
+            length = 0
             if 0 <= k < size:
                 work[k] = entries[entry]
             while 0 <= k < count and not seen[k]:
-                stack[length], seen[k], length = k, True, length + 1
+                stack[length] = k
+                seen[k] = True
+                length = length + 1
                 k = np.int64(index[starts[k]]) if starts[k + 1] > starts[k] else np.int64(-1)
             for step in range(length - 1, -1, -1):  # so that each comes before its ancestors
                 top -= 1
                 stack[top] = stack[step]
         for j in stack[top:]:
-            solved, work[j], seen[j] = work[j] * pivots[j], 0.0, False
+            solved = work[j] * pivots[j]
+            work[j] = 0.0
+            seen[j] = False
             summed += solved**2
             _subtract(index, values, starts[j], starts[j + 1], solved, pointer(work, 0))
         length = 0
@@ -259,7 +288,9 @@ def solved_forms(
                 across = _gathered(pointer(held, 0), pointer(packed, 0), 0, length, line)
                 summed += value * (2 * across + value * line[j])
                 packed[j] = 0.0
-                held[length], packed[length], length = j, value, length + 1
+                held[length] = j
+                packed[length] = value
+                length = length + 1
         for j in range(length):
             packed[j] = 0.0
         out[i] += summed

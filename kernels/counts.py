@@ -16,9 +16,11 @@ def poisson_quantiles(rates: Array, shares: Array, scores: Array, out: Array) ->
     """
     for i in range(rates.shape[0]):
         for j in range(rates.shape[1]):
-            rate, z = rates[i, j], scores[j]
+            rate = rates[i, j]
+            z = scores[j]
             if rate <= _SUMMED:
-                count, term = 0.0, math.exp(-rate)
+                count = 0.0
+                term = math.exp(-rate)
                 total = term
                 while total < shares[j] and term > 0:
                     count += 1

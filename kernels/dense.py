@@ -24,17 +24,24 @@ def _fetch(rows: Any, at: int) -> None:
 @helper
 def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, out: Any) -> None:
     """out[i] = bias + (row i - centre) · slopes. Four rows at once hide the latency of adding."""
-    body, ahead = d - d % LANES, count * d
+    body = d - d % LANES
+    ahead = count * d
     for i in range(0, count, 4):
         # Past the last row, repeat it; ``out`` has room for the spare results.
-        r0, r1 = pointer(rows, i * d), pointer(rows, min(i + 1, count - 1) * d)
-        r2, r3 = pointer(rows, min(i + 2, count - 1) * d), pointer(rows, min(i + 3, count - 1) * d)
-        c, w = load(centre, body, d - body), load(slopes, body, d - body)
-        s0, s1 = (load(r0, body, d - body) - c) * w, (load(r1, body, d - body) - c) * w
-        s2, s3 = (load(r2, body, d - body) - c) * w, (load(r3, body, d - body) - c) * w
+        r0 = pointer(rows, i * d)
+        r1 = pointer(rows, min(i + 1, count - 1) * d)
+        r2 = pointer(rows, min(i + 2, count - 1) * d)
+        r3 = pointer(rows, min(i + 3, count - 1) * d)
+        c = load(centre, body, d - body)
+        w = load(slopes, body, d - body)
+        s0 = (load(r0, body, d - body) - c) * w
+        s1 = (load(r1, body, d - body) - c) * w
+        s2 = (load(r2, body, d - body) - c) * w
+        s3 = (load(r3, body, d - body) - c) * w
         for j in range(0, body, LANES):
             _fetch(rows, ahead + i * d // 2 + 2 * j)
-            c, w = load(centre, j, LANES), load(slopes, j, LANES)
+            c = load(centre, j, LANES)
+            w = load(slopes, j, LANES)
             s0 += (load(r0, j, LANES) - c) * w
             s1 += (load(r1, j, LANES) - c) * w
             s2 += (load(r2, j, LANES) - c) * w
@@ -46,7 +53,8 @@ def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, o
 @helper
 def _mixed(rows: Any, d: int, j: int, width: int, centre: Any, factors: Any) -> Any:
     """Σ factors[i] (row i - centre) over four rows, in ``width`` columns from the j-th."""
-    c, (f0, f1, f2, f3) = load(centre, j, width), factors
+    c = load(centre, j, width)
+    f0, f1, f2, f3 = factors
     first = f0 * (load(rows, j, width) - c) + f1 * (load(rows, d + j, width) - c)
     return first + f2 * (load(rows, 2 * d + j, width) - c) + f3 * (load(rows, 3 * d + j, width) - c)
 
@@ -54,10 +62,13 @@ def _mixed(rows: Any, d: int, j: int, width: int, centre: Any, factors: Any) -> 
 @helper
 def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any) -> None:
     """Out += Σ factors[i] (row i - centre), while the second half of the next rows is fetched."""
-    ahead, whole, body = count * d + count * d // 2, count - count % 4, d - d % LANES
+    ahead = count * d + count * d // 2
+    whole = count - count % 4
+    body = d - d % LANES
     rest = load(out, body, d - body)  # stays in a register, since a masked store is slow
     for i in range(0, whole, 4):
-        r, four = pointer(rows, i * d), (factors[i], factors[i + 1], factors[i + 2], factors[i + 3])
+        r = pointer(rows, i * d)
+        four = (factors[i], factors[i + 1], factors[i + 2], factors[i + 3])
         for j in range(0, body, LANES):
             _fetch(rows, ahead + i * d // 2 + 2 * j)
             store(out, j, LANES, load(out, j, LANES) + _mixed(r, d, j, LANES, centre, four))
@@ -91,9 +102,12 @@ def loss_gradient(
 ) -> float:
     """Return the loss, add to ``gradient``, and fill ``curvature`` unless it is empty."""
     n, d = X.shape
-    space, run, loss = link_space(), run_length(d), 0.0
+    space = link_space()
+    run = run_length(d)
+    loss = 0.0
     for start in range(0, n, run):
-        rows, count = pointer(X, start * d), min(run, n - start)
+        rows = pointer(X, start * d)
+        count = min(run, n - start)
         dots(rows, count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
         part, slope = weighted_terms(link, start, count, y, weights, offset, space)
         loss += part
@@ -108,7 +122,8 @@ def loss_gradient(
 def times(X: Array, centre: Array, bias: float, slopes: Array, out: Array) -> None:
     """Fill ``out`` with the design times one vector."""
     n, d = X.shape
-    space, run = link_space(), run_length(d)
+    space = link_space()
+    run = run_length(d)
     for start in range(0, n, run):
         count = min(run, n - start)
         dots(pointer(X, start * d), count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
@@ -121,7 +136,8 @@ def transpose_times(X: Array, centre: Array, factors: Array, out: Array) -> None
     n, d = X.shape
     run = run_length(d)
     for start in range(0, n, run):
-        count, here = min(run, n - start), pointer(factors, start)
+        count = min(run, n - start)
+        here = pointer(factors, start)
         summed = full(0.0)
         for i in range(0, count, LANES):
             summed += load(here, i, count - i)
@@ -135,7 +151,8 @@ def design(X: Array, centre: Array, factors: Array, out: Array) -> None:
     n, d = X.shape
     for i in range(n):
         factor = factors[i] if factors.size else 1.0
-        row, target = pointer(X, i * d), pointer(out, i * out.shape[1] + 1)
+        row = pointer(X, i * d)
+        target = pointer(out, i * out.shape[1] + 1)
         out[i, 0] = factor
         for step in range(0, d, LANES):
             j = max(min(step, d - LANES), 0)  # the last vector overlaps, and so needs no mask

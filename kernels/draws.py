@@ -38,7 +38,8 @@ Terms = tuple[Array, Array, Array, Array]  # link, y, weights, offset
 def grouped(points: Array, dtype: Any = np.float64) -> Array:
     """The columns of ``points`` in groups, each padded to whole tiles and aligned."""
     size, draws = points.shape
-    groups, stride = tiles(draws, step=GROUP), padded(max(size, min(draws, GROUP)), dtype)
+    groups = tiles(draws, step=GROUP)
+    stride = padded(max(size, min(draws, GROUP)), dtype)
     out = zeros_for((len(groups), size + -size % TALL, stride), dtype)
     for target, group in zip(out, groups, strict=True):
         target[:size, : group.stop - group.start] = points[:, group]
@@ -59,7 +60,9 @@ def ungrouped(sums: Array, shape: tuple[int, ...]) -> Array:
 def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Any) -> None:
     """Add these rows' loss at each draw to ``loss``, and overwrite ``eta`` with its slopes."""
     link, y, weights, offset = data
-    space, ys, width = link_space(), y_space(), count + -count % LANES
+    space = link_space()
+    ys = y_space()
+    width = count + -count % LANES
     for top in range(0, rows, RUN // width):  # as many rows as one call of the link takes
         height = min(RUN // width, rows - top)
         for i in range(height):
@@ -71,7 +74,8 @@ def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Any
                 store(space, i * width + j, LANES, load(line, j, LANES) + shift)
         call_link(link, height * width, space, ys, space)
         for i in range(height):
-            line, here = pointer(eta, (top + i) * eta.shape[1]), pointer(space, i * width)
+            line = pointer(eta, (top + i) * eta.shape[1])
+            here = pointer(space, i * width)
             weight = weights[start + top + i] if weights.size else 1.0
             for j in range(0, width, LANES):
                 slope = full(0.0)
@@ -141,16 +145,21 @@ def _sparse(
     loss: Array,
     sums: Array,
 ) -> None:
-    n, draws = starts.size - 1, bias.size
-    index, value = pointer(columns, 0), pointer(values, 0)
+    n = starts.size - 1
+    draws = bias.size
+    index = pointer(columns, 0)
+    value = pointer(values, 0)
     for start in range(0, n, ROWS):
-        rows, edges = min(ROWS, n - start), pointer(starts, start)
+        rows = min(ROWS, n - start)
+        edges = pointer(starts, start)
         for first in range(0, draws, GROUP):
             count = min(GROUP, draws - first)
             for i in range(rows):
                 for j in range(0, count, 2 * LANES):  # two sums, so that neither waits
-                    w, b = pointer(slopes, first + j), pointer(bias, first + j)
-                    one, two = load(b, 0, LANES), load(b, LANES, LANES)
+                    w = pointer(slopes, first + j)
+                    b = pointer(bias, first + j)
+                    one = load(b, 0, LANES)
+                    two = load(b, LANES, LANES)
                     for entry in range(edges[i], edges[i + 1]):
                         one += value[entry] * load(w, index[entry] * draws, LANES)
                         two += value[entry] * load(w, index[entry] * draws + LANES, LANES)
@@ -191,9 +200,11 @@ def add_sparse_losses(
     A number of draws that 16 divides spares some copies.
     """
     if spare := -len(bias) % (2 * LANES):
-        bias, slopes = np.pad(bias, (0, spare)), np.pad(slopes, ((0, 0), (0, spare)))
+        bias = np.pad(bias, (0, spare))
+        slopes = np.pad(slopes, ((0, 0), (0, spare)))
     shape = 0 if gradient is None else len(slopes) + 1, len(bias)
-    losses, sums = np.zeros(len(bias)), np.zeros(shape) if spare or gradient is None else gradient
+    losses = np.zeros(len(bias))
+    sums = np.zeros(shape) if spare or gradient is None else gradient
     points = (frozen(np.ascontiguousarray(part)) for part in (bias, slopes))
     _sparse(*map(frozen, arrays), terms, *points, aligned_zeros((ROWS, GROUP)), losses, sums)
     loss += losses[: len(loss)]
@@ -211,7 +222,9 @@ def packed_losses(
     """
     size, draws = points.shape
     n = len(data[1]) // int(data[0][WIDTH])
-    right, eta, sums = space[0], space[1], space[2]
+    right = space[0]
+    eta = space[1]
+    sums = space[2]
     for j in range(size):
         copy(pointer(points, j * draws), pointer(right, j * right.shape[1]), draws)
         for k in range(0, draws, LANES):

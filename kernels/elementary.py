@@ -34,7 +34,8 @@ def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def _evaluate(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
     """Horner's rule on even and odd powers apart, which halves the dependency chain."""
-    square, halves = builder.fmul(x, x), []
+    square = builder.fmul(x, x)
+    halves = []
     for part in (coefficients[0::2], coefficients[1::2]):
         value = _real(part[-1])
         for coefficient in reversed(part[:-1]):
@@ -62,7 +63,8 @@ def _exp_in_range(builder: Any, x: Any, terms: int) -> Any:
     power = builder.fsub(shifted, _real(_ROUNDER))
     rest = _fma(builder, power, _real(-_LN2_LOW), _fma(builder, power, _real(-_LN2_HIGH), x))
     # Twice exp(rest), times 2 ** (power - 1): 2 ** 1024 itself would overflow.
-    taylor, half = [2 / math.factorial(k) for k in range(16)], math.log(2) / 2
+    taylor = [2 / math.factorial(k) for k in range(16)]
+    half = math.log(2) / 2
     series = _evaluate(builder, rest, _economised(taylor, -half, half, terms))
     exponent = builder.add(builder.bitcast(shifted, LONGS), _whole(1022))
     return builder.fmul(series, builder.bitcast(builder.shl(exponent, _whole(52)), DOUBLES))

@@ -45,7 +45,9 @@ def _pack_rows(
     rows: Any, count: int, d: int, centre: Any, tau: Any, packed: Array, sums: Any
 ) -> float:
     """Pack √τ (row - centre), add τ (row - centre) to ``sums``, and return the total of τ."""
-    roots, stride, weights = _roots_space(), packed.shape[1], full(0.0)
+    roots = _roots_space()
+    stride = packed.shape[1]
+    weights = full(0.0)
     # In float32 so small a factor would make slow subnormal numbers.
     least = 1e-30 if packed.itemsize == 4 else 0.0
     for i in range(0, count, LANES):
@@ -54,9 +56,14 @@ def _pack_rows(
         store(roots, i, LANES, where(weight < least, 0.0, sqrt(weight)))
     for i in range(0, count, 2):
         k = min(i + 1, count - 1)  # an odd last row is packed twice, and summed once
-        w0, w1, root0, root1 = tau[i], tau[k] if k > i else 0.0, roots[i], roots[k]
-        r0, r1 = pointer(rows, i * d), pointer(rows, k * d)
-        t0, t1 = pointer(packed, i * stride), pointer(packed, k * stride)
+        w0 = tau[i]
+        w1 = tau[k] if k > i else 0.0
+        root0 = roots[i]
+        root1 = roots[k]
+        r0 = pointer(rows, i * d)
+        r1 = pointer(rows, k * d)
+        t0 = pointer(packed, i * stride)
+        t1 = pointer(packed, k * stride)
         for j in range(0, d, LANES):
             prefetch(r0, j + 512)
             prefetch(r1, j + 512)
@@ -71,13 +78,17 @@ def accumulate(
     X: Array, centre: Array, tau: Array, packed: Array, products: Array, out: Array
 ) -> None:
     """`add_gram`, given its `buffers`."""
-    (n, d), stride = X.shape, packed.shape[1]
+    n, d = X.shape
+    stride = packed.shape[1]
     products.fill(0)
-    lanes, middle = LANES * 8 // packed.itemsize, pointer(centre, 0)
+    lanes = LANES * 8 // packed.itemsize
+    middle = pointer(centre, 0)
     # The intercept's products have the spare last row, so that d = 16 fills whole vectors.
-    sums, weights = pointer(products, (products.shape[0] - 1) * stride), 0.0
+    sums = pointer(products, (products.shape[0] - 1) * stride)
+    weights = 0.0
     for start in range(0, n, RUN):
-        count, rows = min(RUN, n - start), pointer(X, start * d)
+        count = min(RUN, n - start)
+        rows = pointer(X, start * d)
         weights += _pack_rows(rows, count, d, middle, pointer(tau, start), packed, sums)
         for column in range(0, d, WIDE * lanes):
             for top in range(column, d, TALL):
@@ -111,7 +122,8 @@ def _variances(
     X: Array, centre: Array, root: Array, lower: bool, packed: Array, out: Array
 ) -> None:
     n, d = X.shape
-    (run, stride), squares = packed.shape, _squares_space()
+    run, stride = packed.shape
+    squares = _squares_space()
     for start in range(0, n, run):
         count = min(run, n - start)
         design(X[start : start + count], centre, NOTHING, packed)
@@ -126,7 +138,8 @@ def _variances(
                 for _ in range(TALL * wide * LANES // 8):
                     prefetch(pointer(X, 0), ahead)
                     ahead += 8
-                left, sums = pointer(packed, top * stride + first), pointer(squares, top * LANES)
+                left = pointer(packed, top * stride + first)
+                sums = pointer(squares, top * LANES)
                 add_squares(left, right, sums, last - first, stride, wide)
         for i in range(count):
             out[start + i] = total(load(squares, i * LANES, LANES))

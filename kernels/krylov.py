@@ -24,7 +24,9 @@ def advance(
     size, k = x.shape
     for j in range(0, k, LANES):
         left = k - j
-        alpha, first, second = load(pointer(step, 0), j, left), full(0.0), full(0.0)
+        alpha = load(pointer(step, 0), j, left)
+        first = full(0.0)
+        second = full(0.0)
         for i in range(size):
             at = i * k + j
             moved = load(pointer(x, 0), at, left) + alpha * load(pointer(direction, 0), at, left)
@@ -42,7 +44,8 @@ def turn(ratio: Array, r: Array, scale: Array, direction: Array) -> None:
     """Set ``direction`` to ``scale × r + ratio × direction``."""
     size, k = r.shape
     for j in range(0, k, LANES):
-        beta, here = load(pointer(ratio, 0), j, k - j), pointer(direction, j)
+        beta = load(pointer(ratio, 0), j, k - j)
+        here = pointer(direction, j)
         for i in range(size):
             value = scale[i] * load(pointer(r, j), i * k, k - j) + beta * load(here, i * k, k - j)
             store(here, i * k, k - j, value)
@@ -53,6 +56,7 @@ def add_outer(left: Array, right: Array, out: Array) -> None:
     """Add the outer product of two vectors to ``out``, with no temporary."""
     size, k = out.shape
     for j in range(0, k, LANES):
-        factor, here = load(pointer(right, 0), j, k - j), pointer(out, j)
+        factor = load(pointer(right, 0), j, k - j)
+        here = pointer(out, j)
         for i in range(size):
             store(here, i * k, k - j, load(here, i * k, k - j) + left[i] * factor)

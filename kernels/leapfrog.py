@@ -12,7 +12,9 @@ from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
 
 # What has become of a trajectory.
-SOUND, BLOCKED, DIVERGENT = 0, 1, 2
+SOUND = 0
+BLOCKED = 1
+DIVERGENT = 2
 _MOST_ERROR = 1000.0  # nats in the energy, beyond which the integrator has broken down
 
 
@@ -28,7 +30,8 @@ def _half_squares(momentum: Array) -> Array:
 @kernel
 def launch(angle: float, uniforms: Array, loss: Array, momentum: Array) -> tuple[Array, Array]:
     """Each chain's step size and energy. Standard normal momenta are scaled to suit the step."""
-    sizes, energies = np.empty(len(loss)), _half_squares(momentum)
+    sizes = np.empty(len(loss))
+    energies = _half_squares(momentum)
     scales = np.empty(len(loss))
     for c in range(len(loss)):
         half = angle / 2 * uniforms[c] ** 0.25
@@ -62,7 +65,8 @@ def drift(
     position: Array, velocity: Array, sizes: Array, loss: Array, energies: Array, fates: Array
 ) -> Array:
     """The next positions. A chain that has failed waits, so that the model sees only numbers."""
-    moved, checks = np.empty(position.shape), loss.copy()
+    moved = np.empty(position.shape)
+    checks = loss.copy()
     for j in range(len(position)):
         for c in range(len(sizes)):
             moved[j, c] = position[j, c] + sizes[c] * velocity[j, c]

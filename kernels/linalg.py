@@ -156,7 +156,8 @@ def recentre(A: Array, shift: Array) -> None:
     """Turn the Gram matrix of [1, X] into that of [1, X - shift], in place."""
     centred = np.empty(len(A) - 1)
     for j in range(shift.size):
-        raw, line = A[j + 1, 0], A[j + 1, 1:]
+        raw = A[j + 1, 0]
+        line = A[j + 1, 1:]
         centred[j] = A[j + 1, 0] = raw - shift[j] * A[0, 0]
         for k in range(j + 1):
             line[k] -= raw * shift[k] + shift[j] * centred[k]

@@ -52,9 +52,11 @@ def add_row_edges(
     If ``sample`` is above 1, take all edges of one column in ``sample`` instead, with that column
     in the high half. Stops once ``room`` edges are new. Returns the rows finished and that count.
     """
-    added, threshold = 0, 2**HALF // sample
+    added = 0
+    threshold = 2**HALF // sample
     for i in range(starts.size - 1):
-        first, last = starts[i], starts[i + 1]
+        first = starts[i]
+        last = starts[i + 1]
         for entry in range(first, last):
             j = np.int64(columns[entry])
             if sample > 1 and (((j + 1) * _GOLDEN) >> HALF) & LOW_HALF >= threshold:
@@ -102,8 +104,10 @@ def adjacency(high: Array, low: Array, starts: Array, neighbours: Array) -> None
     """Fill each node's run of ``neighbours``, which begins at its entry of ``starts``."""
     filled = starts.copy()
     for edge in range(high.size):
-        i, j = high[edge], low[edge]
-        neighbours[filled[i]], neighbours[filled[j]] = j, i
+        i = high[edge]
+        j = low[edge]
+        neighbours[filled[i]] = j
+        neighbours[filled[j]] = i
         filled[i] += 1
         filled[j] += 1
 
@@ -122,7 +126,8 @@ def _link(nodes: Array, heads: Array, i: int, key: int) -> None:
 
 @helper
 def _unlink(nodes: Array, heads: Array, i: int) -> None:
-    after, before = nodes[i, _NEXT], nodes[i, _PREVIOUS]
+    after = nodes[i, _NEXT]
+    before = nodes[i, _PREVIOUS]
     if after >= 0:
         nodes[after, _PREVIOUS] = before
     if before >= 0:
@@ -160,16 +165,23 @@ def minimum_degree(
     number is -1 if leaving at most ``most_core`` nodes would take over ``most_work`` operations.
     """
     size = starts.size - 1
-    nodes, heads = np.zeros((size, 8), np.int32), np.full(size + 1, -1, np.int32)
+    nodes = np.zeros((size, 8), np.int32)
+    heads = np.full(size + 1, -1, np.int32)
     seen = np.zeros(size, np.int64)
     for i in range(size - 1, -1, -1):
-        nodes[i, _LENGTH], nodes[i, _CLIQUES] = starts[i + 1] - starts[i], -1
+        nodes[i, _LENGTH] = starts[i + 1] - starts[i]
+        nodes[i, _CLIQUES] = -1
         _link(nodes, heads, i, nodes[i, _LENGTH])
-    order, edges = np.empty(size, np.int32), np.zeros(size + 1, np.int64)
+    order = np.empty(size, np.int32)
+    edges = np.zeros(size + 1, np.int64)
     # Each membership also records its clique, and the same node's membership before it.
     members = np.empty(neighbours.size + size, np.int32)
-    owners, earlier = np.empty_like(members), np.empty_like(members)
-    done, least, visit, work = 0, 0, 0, 0.0
+    owners = np.empty_like(members)
+    earlier = np.empty_like(members)
+    done = 0
+    least = 0
+    visit = 0
+    work = 0.0
     while done < size:
         while heads[least] < 0:
             least += 1
@@ -179,16 +191,21 @@ def minimum_degree(
         left = size - done
         if used + left > members.size:
             room = 2 * (used + left)
-            members, owners = _grown(members, room), _grown(owners, room)
+            members = _grown(members, room)
+            owners = _grown(owners, room)
             earlier = _grown(earlier, room)
         _unlink(nodes, heads, i)
         visit += 1
-        seen[i], end = visit, used
-        at, nodes[i, _CLIQUES] = nodes[i, _CLIQUES], -1
+        seen[i] = visit
+        end = used
+        at = nodes[i, _CLIQUES]
+        nodes[i, _CLIQUES] = -1
         while at >= 0:
-            clique, following = owners[at], earlier[at]
+            clique = owners[at]
+            following = earlier[at]
             if not nodes[order[clique], _ABSORBED]:
-                earlier[at], nodes[i, _CLIQUES] = nodes[i, _CLIQUES], at
+                earlier[at] = nodes[i, _CLIQUES]
+                nodes[i, _CLIQUES] = at
                 for entry in range(edges[clique], edges[clique + 1]):
                     j = np.uint32(members[np.uint64(entry)])
                     members[np.uint64(end)] = j
@@ -200,8 +217,10 @@ def minimum_degree(
             k = neighbours[entry]
             if seen[k] != visit and not nodes[k, _GONE]:  # else a clique holds this edge for good
                 members[end] = neighbours[kept] = k
-                end, kept = end + 1, kept + 1
-        nodes[i, _LENGTH], degree = kept - starts[i], end - used
+                end = end + 1
+                kept = kept + 1
+        nodes[i, _LENGTH] = kept - starts[i]
+        degree = end - used
         if queued and degree > least + least // 8:  # a little slack saves most recounts
             _link(nodes, heads, i, degree)
             continue
@@ -224,6 +243,8 @@ def minimum_degree(
             _unlink(nodes, heads, k)
             _link(nodes, heads, k, key)
             least = min(least, key)
-        nodes[i, _GONE], order[done], edges[done + 1] = 1, i, end
+        nodes[i, _GONE] = 1
+        order[done] = i
+        edges[done + 1] = end
         done += 1
     return done, order, edges, members

@@ -58,13 +58,15 @@ def _hermite(*powers: int) -> Array:
     return np.linalg.inv([_NODE**k, k * _NODE ** (k - 1), k * (k - 1) * _NODE ** (k - 2)])
 
 
-_ODD, _EVEN = _hermite(3, 5, 7), _hermite(4, 6, 8)
+_ODD = _hermite(3, 5, 7)
+_EVEN = _hermite(4, 6, 8)
 
 
 @helper
 def _pack(row: Any, d: int, centre: Any, mean: Any, scale: Any, out: Any) -> tuple[float, float]:
     """Write a row of the design times ``scale``; return its linear predictor and its square."""
-    eta, square = full(0.0), full(0.0)
+    eta = full(0.0)
+    square = full(0.0)
     for j in range(0, d, LANES):
         prefetch(row, j + _AHEAD)
         value = load(row, j, d - j) - load(centre, j, d - j)
@@ -79,14 +81,16 @@ def _pack(row: Any, d: int, centre: Any, mean: Any, scale: Any, out: Any) -> tup
 @helper
 def _both_sides(space: Any, at: int, apart: int) -> tuple[Any, Any]:
     """Half the sum and half the difference of two of the link's results."""
-    above, below = load(space, at, LANES), load(space, at + apart, LANES)
+    above = load(space, at, LANES)
+    below = load(space, at + apart, LANES)
     return 0.5 * (above + below), 0.5 * (above - below)
 
 
 @helper
 def _fit_series(link: Array, eta: Array, y: Any, rows: int, series: Any) -> None:
     """Put the coefficient of x ** k for row i at ``k * ROWS + i``."""
-    space, ys = link_space(), y_space()
+    space = link_space()
+    ys = y_space()
     for i in range(0, ROWS, LANES):
         for side, step in enumerate((0.0, _NODE, -_NODE)):
             store(space, side * ROWS + i, LANES, load(pointer(eta, 0), i, LANES) + step)
@@ -97,13 +101,18 @@ def _fit_series(link: Array, eta: Array, y: Any, rows: int, series: Any) -> None
         copy(y, target, rows * int(link[WIDTH]))
     call_link(link, 3 * ROWS, space, ys, space)
     for i in range(0, rows, LANES):
-        c0, c1 = load(space, LOSS + i, LANES), load(space, SLOPE + i, LANES)
+        c0 = load(space, LOSS + i, LANES)
+        c1 = load(space, SLOPE + i, LANES)
         c2 = 0.5 * load(space, CURVATURE + i, LANES)
         even, odd = _both_sides(space, LOSS + ROWS + i, ROWS)
         odd_slope, even_slope = _both_sides(space, SLOPE + ROWS + i, ROWS)
         even_bend, odd_bend = _both_sides(space, CURVATURE + ROWS + i, ROWS)
-        a, b, c = odd - c1 * _NODE, odd_slope - c1, odd_bend
-        e, f, g = even - c0 - c2 * _NODE**2, even_slope - c2 * (2 * _NODE), even_bend - 2.0 * c2
+        a = odd - c1 * _NODE
+        b = odd_slope - c1
+        c = odd_bend
+        e = even - c0 - c2 * _NODE**2
+        f = even_slope - c2 * (2 * _NODE)
+        g = even_bend - 2.0 * c2
         for k, low in enumerate((c0, c1, c2)):
             store(series, k * ROWS + i, LANES, low)
             store(
@@ -139,9 +148,15 @@ def _by_series(series: Any, weight: float, line: Any, count: int, losses: Any) -
 
     Returns the even changes of slope, summed lane by lane.
     """
-    c1, c2, c3 = weight * series[ROWS], weight * series[2 * ROWS], weight * series[3 * ROWS]
-    c4, c5, c6 = weight * series[4 * ROWS], weight * series[5 * ROWS], weight * series[6 * ROWS]
-    c7, c8, summed = weight * series[7 * ROWS], weight * series[8 * ROWS], full(0.0)
+    c1 = weight * series[ROWS]
+    c2 = weight * series[2 * ROWS]
+    c3 = weight * series[3 * ROWS]
+    c4 = weight * series[4 * ROWS]
+    c5 = weight * series[5 * ROWS]
+    c6 = weight * series[6 * ROWS]
+    c7 = weight * series[7 * ROWS]
+    c8 = weight * series[8 * ROWS]
+    summed = full(0.0)
     factor = 2.0 if abs(c2) > _TINY else 0.0
     for j in range(0, count, LANES):
         x = load(line, j, LANES)
@@ -164,7 +179,10 @@ def _by_link(
     link: Array, eta: float, y: Any, series: Any, weight: float, line: Any, count: int, losses: Any
 ) -> Any:
     """As `_by_series`, for a row that the draws move too far."""
-    space, ys, width, summed = link_space(), y_space(), count + -count % LANES, full(0.0)
+    space = link_space()
+    ys = y_space()
+    width = count + -count % LANES
+    summed = full(0.0)
     for j in range(0, count, LANES):
         for at, sign in ((j, 1.0), (width + j, -1.0)):
             store(space, at, LANES, eta + sign * load(line, j, LANES))
@@ -197,23 +215,30 @@ def _accumulate(
 ) -> tuple[float, float]:
     """Returns the loss at the mean, and what the even losses would be with no cancellation."""
     link, y, weights, offset = data
-    (n, d), stride, series = X.shape, packed.shape[1], _series_space()
-    eta, squares, slopes = np.zeros(ROWS), np.zeros(ROWS), np.zeros(ROWS)
+    n, d = X.shape
+    stride = packed.shape[1]
+    series = _series_space()
+    eta = np.zeros(ROWS)
+    squares = np.zeros(ROWS)
+    slopes = np.zeros(ROWS)
     vectors = pointer(centre, 0), pointer(mean, 0), pointer(scale, 0)
     central = uncancelled = 0.0
     for start in range(0, n, ROWS):
         rows = min(ROWS, n - start)
         for i in range(rows):
-            row, out = pointer(X, (start + i) * d), pointer(packed, i * stride)
+            row = pointer(X, (start + i) * d)
+            out = pointer(packed, i * stride)
             eta[i], squares[i] = _pack(row, d, vectors[0], vectors[1], vectors[2], out)
             eta[i] += offset[start + i] if offset.size else 0.0
         _fit_series(link, eta, rows_from(link, y, start), rows, series)
         slopes[:] = 0
         for group in range(len(points)):
-            count, totals = min(GROUP, pairs - group * GROUP), pointer(losses, 2 * group * GROUP)
+            count = min(GROUP, pairs - group * GROUP)
+            totals = pointer(losses, 2 * group * GROUP)
             multiply(packed, points[group], moves, rows, d + 1, count)
             for i in range(rows):
-                line, own = pointer(moves, i * stride), pointer(series, i)
+                line = pointer(moves, i * stride)
+                own = pointer(series, i)
                 weight = weights[start + i] if weights.size else 1.0
                 if not weight > 0:  # it counts for nothing, even if its loss overflows
                     moves[i] = 0
@@ -273,7 +298,8 @@ def at_pairs(
         points = grouped(np.vstack([offsets / scale[:, None], np.zeros((LANES, pairs))]), dtype)
         sums = zeros_for((len(points) * gradient, *points.shape[1:]))
         packed, moves = zeros_for((2, ROWS, points.shape[2]), dtype)
-        losses, mean_gradient = np.zeros((len(points), 2, GROUP)), np.zeros(size)
+        losses = np.zeros((len(points), 2, GROUP))
+        mean_gradient = np.zeros(size)
         central, uncancelled = _accumulate(
             X, centre, terms, *vectors, pairs, points, packed, moves, losses, mean_gradient, sums
         )

@@ -32,7 +32,8 @@ def _bits_set(typing: Any, word: Any) -> Any:
 
 @helper
 def _lookup(starts: Array, rows: Array, ranks: Array, core: int) -> Any:
-    first, stride = starts.size - 1 - len(ranks), ranks.shape[1]
+    first = starts.size - 1 - len(ranks)
+    stride = ranks.shape[1]
     words = pointer(ranks, -first * stride)
     return pointer(starts, 0), pointer(rows, 0), words, first, stride, core
 
@@ -41,9 +42,11 @@ def _lookup(starts: Array, rows: Array, ranks: Array, core: int) -> Any:
 def _slot(lookup: Any, i: int, j: int) -> int:
     """Where the entry for two different positions lies, or -1."""
     starts, rows, words, first, stride, core = lookup
-    low, high = min(i, j), max(i, j)
+    low = min(i, j)
+    high = max(i, j)
     if low >= first and high >= core:
-        word, bit = words[low * stride + ((high - core) >> 5)], 1 << ((high - core) & (WORD - 1))
+        word = words[low * stride + ((high - core) >> 5)]
+        bit = 1 << ((high - core) & (WORD - 1))
         return (word >> WORD) + _bits_set(word & (bit - 1)) if word & bit else -1
     return search(rows, starts[low], starts[low + 1], high)
 
@@ -109,10 +112,12 @@ def locate(
     The values are those below the diagonal; then for each column its diagonal entry and its
     ``border`` products with the dense columns; then the lower triangle of those with each other.
     """
-    size, out = starts.size - 1, np.empty(i.size, np.int64)
+    size = starts.size - 1
+    out = np.empty(i.size, np.int64)
     corner = rows.size + size * (border + 1)
     for at in range(i.size):
-        low, high = min(places[i[at]], places[j[at]]), max(places[i[at]], places[j[at]])
+        low = min(places[i[at]], places[j[at]])
+        high = max(places[i[at]], places[j[at]])
         if low < 0:
             out[at] = -1
         elif low >= size:
@@ -146,8 +151,11 @@ def add_panel(
     """
     size, width = panel.shape
     d = X.shape[1]
-    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    bounds, weights = pointer(row_starts, 0), pointer(tau, 0)
+    index = pointer(columns, 0)
+    data = pointer(entries, 0)
+    place = pointer(places, 0)
+    bounds = pointer(row_starts, 0)
+    weights = pointer(tau, 0)
     fetched = _fetched(columns, panel.size)
     for i in range(row_starts.size - 1):
         for entry in range(bounds[i], bounds[i + 1]):
@@ -302,14 +310,26 @@ def quadratic_forms(
     the variance ``apart``. ``dense_rows`` are T's for the column of ones and for ``X``. Rows with a
     pair off the pattern lack A's part: they are listed in ``missed``, and their number returned.
     """
-    size, width, d, count = starts.size - 1, table.shape[1], X.shape[1], 0
-    index, data, place = pointer(columns, 0), pointer(entries, 0), pointer(places, 0)
-    lookup, lines = _lookup(starts, rows, ranks, core), pointer(table, 0)
-    bounds, inverse, beside = pointer(row_starts, 0), pointer(below, 0), pointer(dense_rows, 0)
+    size = starts.size - 1
+    width = table.shape[1]
+    d = X.shape[1]
+    count = 0
+    index = pointer(columns, 0)
+    data = pointer(entries, 0)
+    place = pointer(places, 0)
+    lookup = _lookup(starts, rows, ranks, core)
+    lines = pointer(table, 0)
+    bounds = pointer(row_starts, 0)
+    inverse = pointer(below, 0)
+    beside = pointer(dense_rows, 0)
     fetched = _fetched(columns, table.size)
     for i in range(row_starts.size - 1):
-        first, last, dense = bounds[i], bounds[i + 1], pointer(X, i * d)
-        summed, rest, found = 0.0, 0.0, True
+        first = bounds[i]
+        last = bounds[i + 1]
+        dense = pointer(X, i * d)
+        summed = 0.0
+        rest = 0.0
+        found = True
         for entry in range(first, last):
             if entry < fetched:
                 _fetch_line(index, entry, place, lines, width)
@@ -339,14 +359,17 @@ def quadratic_forms(
             rest += total(product * product * load(pointer(signs, 0), c, width - c))
         out[i] = rest + summed if found else rest
         if not found:
-            missed[count], count = i, count + 1
+            missed[count] = i
+            count = count + 1
     return count
 
 
 @kernel
 def add_times(starts: Array, rows: Array, below: Array, V: Array, out: Array) -> None:
     """Add to ``out`` the product of the entries off the diagonal with ``V`` (size, k)."""
-    k, given, sums = V.shape[1], pointer(V, 0), pointer(out, 0)
+    k = V.shape[1]
+    given = pointer(V, 0)
+    sums = pointer(out, 0)
     for j in range(starts.size - 1):
         if k == 1:  # masked stores would take several times as long
             total = 0.0
@@ -356,7 +379,8 @@ def add_times(starts: Array, rows: Array, below: Array, V: Array, out: Array) ->
             sums[j] += total
             continue
         for c in range(0, k, LANES):
-            own, summed = load(given, j * k + c, k - c), load(sums, j * k + c, k - c)
+            own = load(given, j * k + c, k - c)
+            summed = load(sums, j * k + c, k - c)
             for slot in range(starts[j], starts[j + 1]):
                 at = rows[slot] * k + c
                 summed += below[slot] * load(given, at, k - c)

@@ -17,7 +17,8 @@ from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
 
 REAL, BINARY, MULTICLASS = range(3)
-_ONE, _HALF = np.float32(1), np.float32(0.5)
+_ONE = np.float32(1)
+_HALF = np.float32(0.5)
 # Lambert's continued fraction for tanh, to eleven terms: within 5e-7 if held at this argument.
 _TANH_LIMIT = np.float32(7.6)
 _ABOVE = tuple(map(np.float32, [13749310575, 1964187225, 64324260, 675675, 2145, 1]))
@@ -55,9 +56,12 @@ class Penalty(NamedTuple):
 @helper
 def _tanh(z: Any) -> Any:
     z = min(max(z, -_TANH_LIMIT), _TANH_LIMIT)
-    square, above, below = z * z, _ABOVE[5], _BELOW[5]
+    square = z * z
+    above = _ABOVE[5]
+    below = _BELOW[5]
     for k in range(4, -1, -1):
-        above, below = above * square + _ABOVE[k], below * square + _BELOW[k]
+        above = above * square + _ABOVE[k]
+        below = below * square + _BELOW[k]
     return z * above / below
 
 
@@ -70,8 +74,11 @@ def _tape(sizes: Array, count: int) -> Array:
 @kernel
 def _forward(data: Examples, weights: Array, rows: Array, normals: Array, tape: Array) -> None:
     """Fill the tape, for ``weights`` that hold the means and the variances."""
-    sizes, count = data.sizes, len(rows)
-    values, squares, ratios = tape[0], tape[1], tape[2]
+    sizes = data.sizes
+    count = len(rows)
+    values = tape[0]
+    squares = tape[1]
+    ratios = tape[2]
     for i in range(1, 1 + sizes[0]):
         for k in range(count):
             values[i, k] = data.X[np.uintp(rows[k]), i]
@@ -79,12 +86,17 @@ def _forward(data: Examples, weights: Array, rows: Array, normals: Array, tape: 
             squares[i, k] = values[i, k] * values[i, k]
     top = first = used = 0
     for layer in range(len(sizes) - 1):
-        height, units = 1 + sizes[layer], sizes[layer + 1]
-        block, below = slice(first, first + height * units), top + height + 1
-        out, ratio = values[below : below + units], ratios[below : below + units]
+        height = 1 + sizes[layer]
+        units = sizes[layer + 1]
+        block = slice(first, first + height * units)
+        below = top + height + 1
+        out = values[below : below + units]
+        ratio = ratios[below : below + units]
         np.dot(weights[0][block].reshape(height, units).T, values[top : top + height], out)
         np.dot(weights[1][block].reshape(height, units).T, squares[top : top + height], ratio)
-        z, r, square = out.ravel(), ratio.ravel(), squares[below : below + units].ravel()
+        z = out.ravel()
+        r = ratio.ravel()
+        square = squares[below : below + units].ravel()
         noise = normals[used : used + len(z)]
         for k in range(len(z)):
             variance = r[k]
@@ -94,14 +106,18 @@ def _forward(data: Examples, weights: Array, rows: Array, normals: Array, tape: 
             for k in range(len(z)):
                 z[k] = _tanh(z[k])
                 square[k] = z[k] * z[k]
-        top, first, used = top + height, first + height * units, used + len(z)
+        top = top + height
+        first = first + height * units
+        used = used + len(z)
 
 
 @kernel
 def _residuals(data: Examples, rows: Array, tape: Array, scored: bool) -> float:
     """Write the loss's slope in the outputs. Return the loss; of two classes, if ``scored``."""
-    units, loss = data.sizes[-1], 0.0
-    out, slope = tape[0][-units:], tape[3][-units:]
+    units = data.sizes[-1]
+    loss = 0.0
+    out = tape[0][-units:]
+    slope = tape[3][-units:]
     if data.link == REAL:
         for k in range(len(rows)):
             slope[0, k] = out[0, k] - data.y[rows[k], 0]
@@ -121,7 +137,8 @@ def _residuals(data: Examples, rows: Array, tape: Array, scored: bool) -> float:
                 loss += np.log(product)
     else:
         for k in range(len(rows)):
-            top, total = out[0, k], np.float32(0)
+            top = out[0, k]
+            total = np.float32(0)
             for u in range(units):
                 top = max(top, out[u, k])
             for u in range(units):
@@ -137,13 +154,21 @@ def _residuals(data: Examples, rows: Array, tape: Array, scored: bool) -> float:
 @kernel
 def _backward(sizes: Array, weights: Array, tape: Array, gradients: Array) -> None:
     """The loss's gradient in the means, and twice that in the variances. It spoils the tape."""
-    values, squares, ratios, slopes = tape[0], tape[1], tape[2], tape[3]
-    end, last = tape.shape[1], weights.shape[1]
+    values = tape[0]
+    squares = tape[1]
+    ratios = tape[2]
+    slopes = tape[3]
+    end = tape.shape[1]
+    last = weights.shape[1]
     for layer in range(len(sizes) - 2, -1, -1):
-        height, units = 1 + sizes[layer], sizes[layer + 1]
-        block, top = slice(last - height * units, last), end - units - 1 - height
-        slope, spread = slopes[end - units : end], ratios[end - units : end]
-        d, r = slope.ravel(), spread.ravel()
+        height = 1 + sizes[layer]
+        units = sizes[layer + 1]
+        block = slice(last - height * units, last)
+        top = end - units - 1 - height
+        slope = slopes[end - units : end]
+        spread = ratios[end - units : end]
+        d = slope.ravel()
+        r = spread.ravel()
         for k in range(len(d)):
             r[k] *= d[k]
         np.dot(values[top : top + height], slope.T, gradients[0][block].reshape(height, units))
@@ -152,10 +177,13 @@ def _backward(sizes: Array, weights: Array, tape: Array, gradients: Array) -> No
             hidden = slice(top + 1, top + height)
             np.dot(weights[0][block].reshape(height, units)[1:], slope, slopes[hidden])
             np.dot(weights[1][block].reshape(height, units)[1:], spread, squares[hidden])
-            d, a, r = slopes[hidden].ravel(), values[hidden].ravel(), squares[hidden].ravel()
+            d = slopes[hidden].ravel()
+            a = values[hidden].ravel()
+            r = squares[hidden].ravel()
             for k in range(len(d)):
                 d[k] = (d[k] + a[k] * r[k]) * (_ONE - a[k] * a[k])
-        end, last = top + height, last - height * units
+        end = top + height
+        last = last - height * units
 
 
 @helper
@@ -170,8 +198,10 @@ def expected_loss(data: Examples, state: Array, batches: Batches, gradient: Arra
 
     Its gradient in the means is added to ``gradient``, unless that is empty.
     """
-    weights, gradients = np.empty(state.shape, np.float32), np.empty(state.shape, np.float32)
-    tape, loss = _tape(data.sizes, batches.rows.shape[1]), 0.0
+    weights = np.empty(state.shape, np.float32)
+    gradients = np.empty(state.shape, np.float32)
+    tape = _tape(data.sizes, batches.rows.shape[1])
+    loss = 0.0
     _set_weights(state, weights)
     for step in range(len(batches.rows)):
         _forward(data, weights, batches.rows[step], batches.normals[batches.starts[step] :], tape)
@@ -201,8 +231,11 @@ def adam_steps(
     two running averages after ``done`` steps. Each new state is added to ``total``. For a
     regression, it returns the batches' loss with unit noise.
     """
-    weights, gradients = np.empty(state.shape, np.float32), np.empty(state.shape, np.float32)
-    tape, slopes, loss = _tape(data.sizes, batches.rows.shape[1]), np.empty(state.shape), 0.0
+    weights = np.empty(state.shape, np.float32)
+    gradients = np.empty(state.shape, np.float32)
+    tape = _tape(data.sizes, batches.rows.shape[1])
+    slopes = np.empty(state.shape)
+    loss = 0.0
     for step in range(len(batches.rows)):
         _set_weights(state, weights)
         _forward(data, weights, batches.rows[step], batches.normals[batches.starts[step] :], tape)
@@ -222,7 +255,8 @@ def adam_steps(
 
 @kernel
 def _adam(slopes: Array, rates: Array, count: int, x: Array, moments: Array, total: Array) -> None:
-    first, second = moments[0], moments[1]
+    first = moments[0]
+    second = moments[1]
     unbias = (1 - 0.99**count) ** 0.5 / (1 - 0.9**count)
     for i in range(len(x)):
         first[i] += 0.1 * (slopes[i] - first[i])

@@ -16,7 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 def _target() -> tuple[int, int]:
     """Lanes of float64 in a register, and the number of registers."""
-    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    name = numba.config.CPU_NAME
+    features = numba.config.CPU_FEATURES
     features = codegen.get_host_cpu_features() if features is None else features
     if name == "generic":
         return 2, 16
@@ -28,8 +29,11 @@ def _target() -> tuple[int, int]:
 
 
 LANES, REGISTERS = _target()
-I32, I64, F64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
-DOUBLES, LONGS = ir.VectorType(F64, LANES), ir.VectorType(I64, LANES)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F64 = ir.DoubleType()
+DOUBLES = ir.VectorType(F64, LANES)
+LONGS = ir.VectorType(I64, LANES)
 BITS = ir.VectorType(ir.IntType(1), LANES)
 
 
@@ -41,7 +45,8 @@ class Mask(types.Type):
     """Numba's type for a truth value in each lane."""
 
 
-vector, mask = Vector("fastapprox.vector"), Mask("fastapprox.mask")
+vector = Vector("fastapprox.vector")
+mask = Mask("fastapprox.mask")
 register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, DOUBLES))
 register_model(Mask)(lambda manager, kind: models.PrimitiveModel(manager, kind, BITS))
 
@@ -218,7 +223,8 @@ def load(typing: Any, address: Any, offset: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         slot, lanes, name = _slot(builder, args[0], args[1], address)
-        zeros, result = ir.Constant(lanes, None), cgutils.alloca_once(builder, lanes)
+        zeros = ir.Constant(lanes, None)
+        result = cgutils.alloca_once(builder, lanes)
 
         def read(used: Any) -> None:
             loaded = _call(builder, f"llvm.masked.load.{name}", lanes, slot, I32(4), used, zeros)

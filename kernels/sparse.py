@@ -132,9 +132,13 @@ def loss_gradient(
     curvature: Array,
 ) -> float:
     """Return the loss, add to ``gradient``, and fill ``curvature`` unless it is empty."""
-    space, n, loss, data = link_space(), starts.size - 1, 0.0, pointer(values, 0)
+    space = link_space()
+    n = starts.size - 1
+    loss = 0.0
+    data = pointer(values, 0)
     for start in range(0, n, RUN):
-        count, edges = min(RUN, n - start), pointer(starts, start)
+        count = min(RUN, n - start)
+        edges = pointer(starts, start)
         for i in range(count):
             space[i] = bias
         _add_dots(edges, count, columns, data, slopes, space)
@@ -164,13 +168,21 @@ def mixed_loss_gradient(
     curvature: Array,
 ) -> float:
     """`loss_gradient` for rows whose ``dense_columns`` are held apart, in ``X``."""
-    (n, d), space, loss = X.shape, link_space(), 0.0
-    dense, run, data = np.zeros((3, d)), run_length(d), pointer(values, 0)
-    origin, dense_slopes, sums = pointer(dense, 0), pointer(dense, d), pointer(dense, 2 * d)
+    n, d = X.shape
+    space = link_space()
+    loss = 0.0
+    dense = np.zeros((3, d))
+    run = run_length(d)
+    data = pointer(values, 0)
+    origin = pointer(dense, 0)
+    dense_slopes = pointer(dense, d)
+    sums = pointer(dense, 2 * d)
     for j in range(d):
         dense_slopes[j] = slopes[dense_columns[j]]
     for start in range(0, n, run):
-        count, edges, rows = min(run, n - start), pointer(starts, start), pointer(X, start * d)
+        count = min(run, n - start)
+        edges = pointer(starts, start)
+        rows = pointer(X, start * d)
         dots(rows, count, d, origin, dense_slopes, bias, space)
         _add_dots(edges, count, columns, data, slopes, space)
         part, slope = weighted_terms(link, start, count, y, weights, offset, space)
@@ -207,8 +219,11 @@ def times(
     starts: Array, columns: Array, values: Array, bias: Array, slopes: Array, out: Array
 ) -> None:
     """Fill ``out`` (n, k) with the design times k vectors: ``bias`` (k,), ``slopes`` (d, k)."""
-    k, end = bias.size, columns.size - 1
-    index, data, w = pointer(columns, 0), pointer(values, 0), pointer(slopes, 0)
+    k = bias.size
+    end = columns.size - 1
+    index = pointer(columns, 0)
+    data = pointer(values, 0)
+    w = pointer(slopes, 0)
     if k == 1:
         out.fill(bias[0])
         for i in range(0, len(out), RUN):
@@ -229,11 +244,16 @@ def transpose_times(
     starts: Array, columns: Array, values: Array, factors: Array, out: Array
 ) -> None:
     """Add the design's transpose times ``factors`` (n, k) to ``out`` (d + 1, k)."""
-    k, end = factors.shape[1], columns.size - 1
-    index, data, sums = pointer(columns, 0), pointer(values, 0), pointer(out, k)
+    k = factors.shape[1]
+    end = columns.size - 1
+    index = pointer(columns, 0)
+    data = pointer(values, 0)
+    sums = pointer(out, k)
     if k == 1:
         for i in range(0, len(factors), RUN):
-            count, here, summed = min(RUN, len(factors) - i), pointer(factors, i), full(0.0)
+            count = min(RUN, len(factors) - i)
+            here = pointer(factors, i)
+            summed = full(0.0)
             _add_rows(pointer(starts, i), count, columns, data, here, out)
             for j in range(0, count, LANES):
                 summed += load(here, j, count - j)
@@ -252,11 +272,14 @@ def transpose_times(
 @kernel
 def add_gram(starts: Array, columns: Array, values: Array, tau: Array, out: Array) -> None:
     """Add the lower triangle of Zᵀ diag(τ) Z to ``out``."""
-    index, data, stride = pointer(columns, 0), pointer(values, 0), out.shape[1]
+    index = pointer(columns, 0)
+    data = pointer(values, 0)
+    stride = out.shape[1]
     for i in range(starts.size - 1):
         out[0, 0] += tau[i]
         for entry in range(starts[i], starts[i + 1]):
-            line, factor = pointer(out, (index[entry] + 1) * stride), tau[i] * data[entry]
+            line = pointer(out, (index[entry] + 1) * stride)
+            factor = tau[i] * data[entry]
             line[0] += factor
             _add_row(index, data, starts[i], entry + 1, factor, pointer(line, 1))
 
@@ -272,10 +295,12 @@ def add_product(
     out: Array,
 ) -> None:
     """Add the product of two sparse matrices to the dense ``out``."""
-    index, data = pointer(right_columns, 0), pointer(right_values, 0)
+    index = pointer(right_columns, 0)
+    data = pointer(right_values, 0)
     for i in range(starts.size - 1):
         for entry in range(starts[i], starts[i + 1]):
-            first, last = right_starts[columns[entry]], right_starts[columns[entry] + 1]
+            first = right_starts[columns[entry]]
+            last = right_starts[columns[entry] + 1]
             _add_row(index, data, first, last, values[entry], pointer(out, i * out.shape[1]))
 
 
@@ -284,7 +309,9 @@ def quadratic_forms(
     starts: Array, columns: Array, values: Array, edge: Array, matrix: Array, out: Array
 ) -> None:
     """Fill ``out`` with zᵀ A z: A's first row is ``edge``; the rest ends ``matrix`` (lower)."""
-    index, data, stride = pointer(columns, 0), pointer(values, 0), matrix.shape[1]
+    index = pointer(columns, 0)
+    data = pointer(values, 0)
+    stride = matrix.shape[1]
     skip = stride + 1 - edge.size
     for i in range(starts.size - 1):
         summed = 0.0

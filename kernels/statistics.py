@@ -22,9 +22,12 @@ def _add_run(
     column: Any, d: int, left: int, weights: Array, rows: Any, ahead: Any, at: Any, general: bool
 ) -> None:
     """Add a range of rows of ``left`` columns. Unless ``general``, weights and VARIED are all 1."""
-    origin, nonzero = load(at, ORIGIN * d, left), load(at, NONZERO * d, left)
-    first, second = load(at, FIRST * d, left), load(at, SECOND * d, left)
-    low, high = load(at, LOW * d, left), load(at, HIGH * d, left)
+    origin = load(at, ORIGIN * d, left)
+    nonzero = load(at, NONZERO * d, left)
+    first = load(at, FIRST * d, left)
+    second = load(at, SECOND * d, left)
+    low = load(at, LOW * d, left)
+    high = load(at, HIGH * d, left)
     varied = load(at, VARIED * d, left)
     for i in range(*rows):
         prefetch(ahead, (i - rows[0]) * left)
@@ -36,7 +39,8 @@ def _add_run(
         if weight > 0:
             if general:
                 varied = where((x != low) & (x != high) & (low != high), 1.0, varied)
-            low, high = where(x < low, x, low), where(x > high, x, high)
+            low = where(x < low, x, low)
+            high = where(x > high, x, high)
             nonzero += where(x != 0.0, weight, 0.0)
     store(at, FIRST * d, left, first)
     store(at, SECOND * d, left, second)
@@ -79,7 +83,8 @@ def dense_statistics(X: Array, weights: Array, out: Array) -> None:
         stop = min(start + run, n)
         ahead = pointer(X, stop * d)
         for j in range(0, d, LANES):
-            left, at = min(d - j, LANES), pointer(out, j)
+            left = min(d - j, LANES)
+            at = pointer(out, j)
             column = pointer(X, j)
             # Continuous columns have varied within one run, and then need half the instructions.
             if weights.size or total(load(at, VARIED * d, left)) < left:

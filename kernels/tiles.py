@@ -115,7 +115,9 @@ def _next_width(vectors: int) -> int:
 @helper
 def multiply(left: Array, right: Array, out: Array, rows: int, inner: int, columns: int) -> None:
     """Set ``out`` to left right, in whole tiles. All three have one type and one row length."""
-    stride, lanes, column = left.shape[1], LANES * 8 // left.itemsize, 0
+    stride = left.shape[1]
+    lanes = LANES * 8 // left.itemsize
+    column = 0
     while column < columns:
         wide = _next_width((columns - column + lanes - 1) // lanes)
         for top in range(0, rows, TALL):
@@ -131,7 +133,9 @@ def add_transposed(
     left: Array, right: Array, out: Array, rows: int, inner: int, columns: int
 ) -> None:
     """Add leftᵀ right to ``out``, which is float64, in whole tiles. All have one row length."""
-    stride, lanes, column = left.shape[1], LANES * 8 // left.itemsize, 0
+    stride = left.shape[1]
+    lanes = LANES * 8 // left.itemsize
+    column = 0
     while column < columns:
         wide = _next_width((columns - column + lanes - 1) // lanes)
         for top in range(0, rows, TALL):

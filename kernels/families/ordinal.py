@@ -12,7 +12,8 @@ LEAST_GAP = 2.0  # in η; below it a parabola takes over, so that a Gaussian exp
 
 def ordinal(eta: Any, y: Any) -> tuple[Any, Any, Any]:
     """The logistic loss where ``y`` is 0 or 1. A negative ``y`` marks a gap a - b of -y η."""
-    gap, positive = y < 0.0, eta > 0.0
+    gap = y < 0.0
+    positive = eta > 0.0
     inside = where(eta > LEAST_GAP, eta, LEAST_GAP)
     power = where(gap, -y * inside, abs(eta))
     tail = exp(-power)
@@ -24,7 +25,8 @@ def ordinal(eta: Any, y: Any) -> tuple[Any, Any, Any]:
 
     rest = where(power < 1e-4, power * (1.0 - power * (0.5 - power * (1 / 6))), 1.0 - tail)
     rest = where(gap, rest, 1.0)
-    pull, beyond = y * tail / rest, eta - inside
+    pull = y * tail / rest
+    beyond = eta - inside
     bend = pull * y / rest
     return (
         where(

@@ -15,12 +15,14 @@ def softmax_terms(eta: Array, y: Array, weights: Array, loss: Array, shares: Arr
     draws, others, n = eta.shape
     kept = pointer(shares, 0)
     for draw in range(draws):
-        here, summed = pointer(eta, draw * others * n), full(0.0)
+        here = pointer(eta, draw * others * n)
+        summed = full(0.0)
         for i in range(0, n, LANES):
             left = n - i
             label = load(pointer(y, 0), i, left)
             weight = load(pointer(weights, 0), i, left)
-            top, observed = full(0.0), full(0.0)
+            top = full(0.0)
+            observed = full(0.0)
             for k in range(others):
                 value = load(here, k * n + i, left)
                 top = where(value > top, value, top)

@@ -42,7 +42,8 @@ def _logits(mean: Any, root: Array, points: Any, stride: int, half: int, out: An
     for k in range(len(root)):
         here = pointer(out, (k + 1) * 2 * half)
         for s in range(0, half, 2 * LANES):
-            a, b = full(0.0), full(0.0)
+            a = full(0.0)
+            b = full(0.0)
             for j in range(k + 1):
                 a += root[k, j] * load(points, j * stride + s, LANES)
                 b += root[k, j] * load(points, j * stride + s + LANES, LANES)
@@ -55,10 +56,12 @@ def _logits(mean: Any, root: Array, points: Any, stride: int, half: int, out: An
 @helper
 def _probabilities(logits: Any, classes: int, label: int, roots: Any, half: int) -> float:
     """Overwrite logits with probabilities times ``roots``, and return the weighted loss."""
-    width, loss = 2 * half, full(0.0)
+    width = 2 * half
+    loss = full(0.0)
     for s in range(0, width, LANES):
         store(logits, s, LANES, full(0.0))
-        top, summands = full(0.0), full(0.0)
+        top = full(0.0)
+        summands = full(0.0)
         for k in range(1, classes):
             value = load(logits, k * width + s, LANES)
             top = where(value > top, value, top)
@@ -80,7 +83,8 @@ def _probabilities(logits: Any, classes: int, label: int, roots: Any, half: int)
 
 @helper
 def _dot(values: Any, k: int, j: int, width: int) -> float:
-    x, y = pointer(values, k * width), pointer(values, j * width)
+    x = pointer(values, k * width)
+    y = pointer(values, j * width)
     a = b = c = d = full(0.0)
     for s in range(0, width, 4 * LANES):
         a += load(x, s, LANES) * load(y, s, LANES)
@@ -121,16 +125,22 @@ def softmax_average(
     pair's expected product of probabilities, and a (K - 1, K - 1) array and a `tile` to work in.
     """
     slopes, products, root, work = out
-    (n, m), pairs, values = means.shape, variances.shape[-1], pointer(work, 0)
+    n, m = means.shape
+    pairs = variances.shape[-1]
+    values = pointer(work, 0)
     loss = 0.0
     for i in range(n):
-        own, label, widest = pointer(variances, i * pairs), int(y[i]), 0.0
+        own = pointer(variances, i * pairs)
+        label = int(y[i])
+        widest = 0.0
         for pair in range(pairs):
             widest = max(widest, own[pair])
         _factor(own, root)
-        first, second = _past(widest, _LIMITS[0]), _past(widest, _LIMITS[1])
+        first = _past(widest, _LIMITS[0])
+        second = _past(widest, _LIMITS[1])
         for index, share in enumerate((1 - first, first - second, second)):
-            rule, weight = rules[index], weights[i] * share
+            rule = rules[index]
+            weight = weights[i] * share
             stride = rule.shape[1]
             half = min(stride, _TILE)
             for start in range(0, stride if weight else 0, half):

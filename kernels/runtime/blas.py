@@ -101,7 +101,8 @@ def limit_this_thread(count: int) -> None:
 @contextmanager
 def limited(count: int) -> Iterator[None]:
     """At most ``count`` BLAS threads for calls from this thread, within the block."""
-    holder, before = object(), _counts(True)
+    holder = object()
+    before = _counts(True)
     try:
         _shared.hold(holder, count)
         limit_this_thread(count)

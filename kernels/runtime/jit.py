@@ -61,7 +61,8 @@ class _Files:
     """
 
     def __init__(self, stem: str, digest: bytes) -> None:
-        self._stem, self._digest = stem, digest
+        self._stem = stem
+        self._digest = digest
 
     def _path(self, key: tuple[Any, ...]) -> Path:
         variant = repr((key[:2], numba.config.BOUNDSCHECK)).encode()
@@ -75,7 +76,8 @@ class _Files:
             content = self._path(key).read_bytes()
         except OSError:
             return None
-        checksum, payload = content[:32], content[32:]
+        checksum = content[:32]
+        payload = content[32:]
         return pickle.loads(payload) if checksum == self._checksum(payload) else None
 
     def save(self, key: tuple[Any, ...], data: Any) -> None:
@@ -153,5 +155,5 @@ def callback(function: Callable[..., Any], signature: Any, digest: bytes) -> Any
 def frozen(array: Array) -> Array:
     """A read-only view, so that writable and read-only input share one compiled signature."""
     view = array.view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view

@@ -118,7 +118,8 @@ def checkpoint() -> None:
 
 def run(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Apply ``task`` to each item, on the calling thread and its team; results keep their order."""
-    team, workers = _local.team, min(thread_count(), len(items)) if len(items) > 1 else 1
+    team = _local.team
+    workers = min(thread_count(), len(items)) if len(items) > 1 else 1
     if team is None or workers <= 1:
         return [task(item) for item in items]
     helpers = team.recruit(workers - 1)
