@@ -5,14 +5,13 @@ lags, so those are summed directly and not by a Fourier transform.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, total
+from fastapprox.kernels.simd import LANES, Pointer, full, load, pointer, total
 
 
 @helper
@@ -37,13 +36,15 @@ def _fold(ranked: Array, order: Array, distances: Array, places: Array) -> None:
         down = median - ranked[below] if below >= 0 else np.inf
         up = ranked[above] - median if above < size else np.inf
         lower = above == size or down <= up
-        distances[i], places[i] = min(down, up), order[below if lower else above]
-        below = below - lower
-        above = above + (not lower)
+        distances[i] = min(down, up)
+        places[i] = order[below if lower else above]
+        # Either half is as likely to come next, so a branch here would be mispredicted.
+        below -= lower
+        above += not lower
 
 
 @helper
-def _autocovariance(draws: Any, chains: int, length: int, lag: int) -> float:
+def _autocovariance(draws: Pointer, chains: int, length: int, lag: int) -> float:
     summed = full(0.0)
     count = length - lag
     for start in range(0, chains * length, length):
@@ -59,30 +60,33 @@ def _mixing(draws: Array, chains: int) -> tuple[float, float]:
     means = np.empty(chains)
     start = pointer(draws, 0)
     for chain in range(chains):
-        own = draws[chain * length : (chain + 1) * length]
-        means[chain] = own.mean()
+        chain_draws = draws[chain * length : (chain + 1) * length]
+        means[chain] = chain_draws.mean()
         for i in range(length):
-            own[i] -= means[chain]
+            chain_draws[i] -= means[chain]
     variance = _autocovariance(start, chains, length, 0)
     if not variance > 1e-20:  # no chain has moved
         return 0.0, np.inf
     within = variance * length / (length - 1)
     pooled = variance + means.var() * chains / (chains - 1)
     # Geyer's rule: sum pairs of autocorrelations while they are positive, and let none rise.
-    time = -1.0
+    autocorrelation_time = -1.0
     least = np.inf
     lag = 0
     even = 1.0
     while True:
+        # The autocorrelations at this even lag and at the next.
         pair = even + 1 - (within - _autocovariance(start, chains, length, lag + 1)) / pooled
         if pair <= 0 or lag + 4 >= length:
-            time += even if pair >= 0 else max(even, 0.0)
+            autocorrelation_time += even if pair >= 0 else max(even, 0.0)
             break
         least = min(least, pair)
-        lag = lag + 2
-        time += 2 * least
+        lag += 2
+        autocorrelation_time += 2 * least
         even = 1 - (within - _autocovariance(start, chains, length, lag)) / pooled
-    return len(draws) / max(time, 1 / math.log10(len(draws))), math.sqrt(pooled / within)
+    return len(draws) / max(autocorrelation_time, 1 / math.log10(len(draws))), math.sqrt(
+        pooled / within
+    )
 
 
 @kernel

@@ -7,23 +7,29 @@ The same entries are listed by row too: row i has ``slots`` and ``columns`` from
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba.core import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, load, pointer, store
+from fastapprox.kernels.simd import LANES, Index, IndexPointer, Pointer, load, pointer, store
 
 
 @intrinsic
-def _either(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+def _either(typing: object, condition: types.Type, a: types.Type, b: types.Type) -> Any:
     """``a if condition else b``, marked so that LLVM does not turn it into a branch."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         chosen = builder.select(*args)
         chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
         return chosen
@@ -32,7 +38,7 @@ def _either(typing: Any, condition: Any, a: Any, b: Any) -> Any:
 
 
 @helper
-def search(rows: Any, first: int, last: int, row: int) -> int:
+def search(rows: IndexPointer, first: int, last: int, row: int) -> int:
     """Where ``row`` lies among sorted ``rows[first:last]``, or -1. It takes no branch on them."""
     count = last - first
     while count > 1:
@@ -43,13 +49,16 @@ def search(rows: Any, first: int, last: int, row: int) -> int:
 
 
 @helper
-def _subtract(rows: Any, values: Any, first: int, last: int, factor: float, out: Any) -> None:
+def _subtract(
+    rows: IndexPointer, values: Pointer, first: Index, last: Index, factor: float, out: Pointer
+) -> None:
     for slot in range(first, last):
         out[rows[slot]] -= factor * values[slot]
 
 
 @helper
-def _gathered(rows: Any, values: Any, first: int, last: int, vector: Any) -> float:
+def _gathered(rows: IndexPointer, values: Pointer, first: int, last: int, vector: Pointer) -> float:
+    """Σ values[slot] × vector[rows[slot]]. Four sums at once hide the latency of adding."""
     a = b = c = d = 0.0
     whole = last - (last - first) % 4
     for slot in range(first, whole, 4):
@@ -205,13 +214,15 @@ def invert_columns(
         last = starts[j + 1]
         if splits[j] > first:
             for slot in range(first, last):
-                column[index[slot]], products[index[slot]] = values[slot], out[slot]
+                column[index[slot]] = values[slot]
+                products[index[slot]] = out[slot]
             for slot in range(first, splits[j]):
                 k = index[slot]
                 value = values[slot]
                 top = starts[k]
                 bottom = starts[k + 1]
                 summed = diagonal[k] * value
+                # Where column k is far longer than the rest of j, search it and do not scan it.
                 if bottom - top > 16 * (last - slot):
                     for other in range(slot + 1, last):
                         entry = out[max(search(index, top, bottom, index[other]), top)]
@@ -222,7 +233,8 @@ def invert_columns(
                     _subtract(index, out, top, bottom, -value, pointer(products, 0))
                 products[k] += summed
             for slot in range(first, last):
-                column[index[slot]], out[slot] = 0.0, products[index[slot]]
+                column[index[slot]] = 0.0
+                out[slot] = products[index[slot]]
         summed = 1.0
         for slot in range(first, last):
             summed += values[slot] * out[slot]
@@ -269,7 +281,8 @@ def solved_forms(
             while 0 <= k < count and not seen[k]:
                 stack[length] = k
                 seen[k] = True
-                length = length + 1
+                length += 1
+                # A column's first row is its parent in the elimination tree.
                 k = np.int64(index[starts[k]]) if starts[k + 1] > starts[k] else np.int64(-1)
             for step in range(length - 1, -1, -1):  # so that each comes before its ancestors
                 top -= 1
@@ -290,7 +303,7 @@ def solved_forms(
                 packed[j] = 0.0
                 held[length] = j
                 packed[length] = value
-                length = length + 1
+                length += 1
         for j in range(length):
             packed[j] = 0.0
         out[i] += summed

@@ -49,6 +49,7 @@ def _merged(first: Column, first_weight: float, second: Column, second_weight: f
     """Chan, Golub and LeVeque's update. A NaN survives it even in rows of no weight."""
     share = second_weight / (first_weight + second_weight) if second_weight > 0 else 0.0
     gap = second[MEAN] - first[MEAN]
+    # 0 × gap keeps a NaN from the first set.
     mean = second[MEAN] + 0 * gap if share == 1 else first[MEAN] + share * gap
     squares = first[SQUARES] + second[SQUARES] + gap * (gap * share * first_weight)
     low = first[LOW] if first[LOW] < second[LOW] else second[LOW]

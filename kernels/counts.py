@@ -29,5 +29,5 @@ def poisson_quantiles(rates: Array, shares: Array, scores: Array, out: Array) ->
             else:
                 root = math.sqrt(rate)
                 count = root * (root + z) + (2 + z * z) / 6 - z * (2 + z * z) / (72 * root)
-                count = count // 1 if count < 2.0**53 else count
+                count = count // 1 if count < 2.0**53 else count  # larger floats are whole already
             out[i, j] = count

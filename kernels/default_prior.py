@@ -66,12 +66,12 @@ def widths(
     # continuous columns, and a level's own for a factor. Slopes that use up the rows leave none.
     for_each = events * max(1 - slopes / rows, 0.0) / max(variance, 1.0)
     for j in range(len(out)):
-        own = share[j] * for_each
+        events_per_slope = share[j] * for_each
         out[j] = narrowest
-        if own > FEW:
-            out[j] *= (USUAL_WIDTH / narrowest) ** _progress(own, FEW, ENOUGH)
-        if own > ENOUGH and varied[j]:
-            out[j] *= (widest / USUAL_WIDTH) ** _progress(own, ENOUGH, PLENTY)
+        if events_per_slope > FEW:
+            out[j] *= (USUAL_WIDTH / narrowest) ** _progress(events_per_slope, FEW, ENOUGH)
+        if events_per_slope > ENOUGH and varied[j]:
+            out[j] *= (widest / USUAL_WIDTH) ** _progress(events_per_slope, ENOUGH, PLENTY)
         out[j] *= unit
         sd[j] = out[j] / scale[j]
 

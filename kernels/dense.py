@@ -3,29 +3,39 @@
 The design is ``[1, X - centre]``; sums over it have the intercept's entry first.
 """
 
-from typing import Any
-
 from fastapprox._types import Array
 from fastapprox.kernels.link import CURVATURE, RUN, SLOPE, copy, link_space, weighted_terms
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, prefetch, store, total
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    full,
+    load,
+    pointer,
+    prefetch,
+    store,
+    total,
+)
 
 _CACHED = 2048  # entries of X that are read twice while they are in the first-level cache
 
 
 @helper
-def _fetch(rows: Any, at: int) -> None:
+def _fetch(rows: Pointer, at: int) -> None:
     """Ask for two vectors' worth of entries, a cache line at a time."""
     for line in range(0, 2 * LANES, 8):
         prefetch(rows, at + line)
 
 
 @helper
-def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, out: Any) -> None:
+def dots(
+    rows: Pointer, count: int, d: int, centre: Pointer, slopes: Pointer, bias: float, out: Pointer
+) -> None:
     """out[i] = bias + (row i - centre) · slopes. Four rows at once hide the latency of adding."""
     body = d - d % LANES
-    ahead = count * d
+    ahead = count * d  # the first half of the next rows is fetched here, the second in `add_rows`
     for i in range(0, count, 4):
         # Past the last row, repeat it; ``out`` has room for the spare results.
         r0 = pointer(rows, i * d)
@@ -46,12 +56,21 @@ def dots(rows: Any, count: int, d: int, centre: Any, slopes: Any, bias: float, o
             s1 += (load(r1, j, LANES) - c) * w
             s2 += (load(r2, j, LANES) - c) * w
             s3 += (load(r3, j, LANES) - c) * w
-        out[i], out[i + 1] = bias + total(s0), bias + total(s1)
-        out[i + 2], out[i + 3] = bias + total(s2), bias + total(s3)
+        out[i] = bias + total(s0)
+        out[i + 1] = bias + total(s1)
+        out[i + 2] = bias + total(s2)
+        out[i + 3] = bias + total(s3)
 
 
 @helper
-def _mixed(rows: Any, d: int, j: int, width: int, centre: Any, factors: Any) -> Any:
+def _weighted_rows(
+    rows: Pointer,
+    d: int,
+    j: int,
+    width: int,
+    centre: Pointer,
+    factors: tuple[float, float, float, float],
+) -> Vector:
     """Σ factors[i] (row i - centre) over four rows, in ``width`` columns from the j-th."""
     c = load(centre, j, width)
     f0, f1, f2, f3 = factors
@@ -60,7 +79,9 @@ def _mixed(rows: Any, d: int, j: int, width: int, centre: Any, factors: Any) -> 
 
 
 @helper
-def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any) -> None:
+def add_rows(
+    rows: Pointer, count: int, d: int, centre: Pointer, factors: Pointer, out: Pointer
+) -> None:
     """Out += Σ factors[i] (row i - centre), while the second half of the next rows is fetched."""
     ahead = count * d + count * d // 2
     whole = count - count % 4
@@ -71,10 +92,10 @@ def add_rows(rows: Any, count: int, d: int, centre: Any, factors: Any, out: Any)
         four = (factors[i], factors[i + 1], factors[i + 2], factors[i + 3])
         for j in range(0, body, LANES):
             _fetch(rows, ahead + i * d // 2 + 2 * j)
-            store(out, j, LANES, load(out, j, LANES) + _mixed(r, d, j, LANES, centre, four))
+            store(out, j, LANES, load(out, j, LANES) + _weighted_rows(r, d, j, LANES, centre, four))
         if body < d:
             _fetch(rows, ahead + i * d // 2 + 2 * body)
-            rest += _mixed(r, d, body, d - body, centre, four)
+            rest += _weighted_rows(r, d, body, d - body, centre, four)
     store(out, body, d - body, rest)
     for i in range(whole, count):
         for j in range(d):
@@ -109,8 +130,8 @@ def loss_gradient(
         rows = pointer(X, start * d)
         count = min(run, n - start)
         dots(rows, count, d, pointer(centre, 0), pointer(slopes, 0), bias, space)
-        part, slope = weighted_terms(link, start, count, y, weights, offset, space)
-        loss += part
+        run_loss, slope = weighted_terms(link, start, count, y, weights, offset, space)
+        loss += run_loss
         gradient[0] += slope
         add_rows(rows, count, d, pointer(centre, 0), pointer(space, SLOPE), pointer(gradient, 1))
         if curvature.size:

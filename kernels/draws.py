@@ -4,9 +4,8 @@ A run of rows goes through both products and the link while it is in cache. BLAS
 of its time repacking matrices so thin.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
@@ -26,7 +25,7 @@ from fastapprox.kernels.link import (
 )
 from fastapprox.kernels.runtime.jit import frozen, kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, store
+from fastapprox.kernels.simd import LANES, Pointer, full, load, pointer, store
 from fastapprox.kernels.tiles import TALL, add_transposed, aligned_zeros, multiply, padded
 
 FEWEST = 8  # fewer draws would leave lanes idle
@@ -35,7 +34,7 @@ GROUP = 96  # draws at a time: a whole number of tiles at any vector width
 Terms = tuple[Array, Array, Array, Array]  # link, y, weights, offset
 
 
-def grouped(points: Array, dtype: Any = np.float64) -> Array:
+def grouped(points: Array, dtype: DTypeLike = np.float64) -> Array:
     """The columns of ``points`` in groups, each padded to whole tiles and aligned."""
     size, draws = points.shape
     groups = tiles(draws, step=GROUP)
@@ -46,7 +45,7 @@ def grouped(points: Array, dtype: Any = np.float64) -> Array:
     return out
 
 
-def zeros_for(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+def zeros_for(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
     """Aligned zeros for groups of columns."""
     return aligned_zeros((shape[0] * shape[1], shape[2]), dtype).reshape(shape)
 
@@ -57,12 +56,12 @@ def ungrouped(sums: Array, shape: tuple[int, ...]) -> Array:
 
 
 @helper
-def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Any) -> None:
+def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Pointer) -> None:
     """Add these rows' loss at each draw to ``loss``, and overwrite ``eta`` with its slopes."""
     link, y, weights, offset = data
     space = link_space()
     ys = y_space()
-    width = count + -count % LANES
+    width = count + -count % LANES  # rounded up to whole vectors
     for top in range(0, rows, RUN // width):  # as many rows as one call of the link takes
         height = min(RUN // width, rows - top)
         for i in range(height):
@@ -81,9 +80,8 @@ def _terms(data: Terms, start: int, rows: int, eta: Array, count: int, loss: Any
                 slope = full(0.0)
                 if weight > 0:  # a row of weight zero counts for nothing, even if it overflows
                     slope = weight * load(here, SLOPE + j, LANES)
-                    store(
-                        loss, j, LANES, load(loss, j, LANES) + weight * load(here, LOSS + j, LANES)
-                    )
+                    summed = load(loss, j, LANES) + weight * load(here, LOSS + j, LANES)
+                    store(loss, j, LANES, summed)
                 store(line, j, LANES, slope)
 
 
@@ -169,7 +167,9 @@ def _sparse(
                     store(pointer(eta, i * GROUP), j, LANES, one)
                     store(pointer(eta, i * GROUP), j + LANES, LANES, two)
             _terms(data, start, rows, eta, count, pointer(loss, first))
-            for i in range(rows if sums.size else 0):
+            if not sums.size:
+                continue
+            for i in range(rows):
                 line = pointer(eta, i * GROUP)
                 _add_multiple(1.0, line, pointer(sums, first), count)
                 for entry in range(edges[i], edges[i + 1]):
@@ -181,7 +181,7 @@ def _sparse(
 
 
 @helper
-def _add_multiple(factor: float, source: Any, target: Any, count: int) -> None:
+def _add_multiple(factor: float, source: Pointer, target: Pointer, count: int) -> None:
     for j in range(0, count, 2 * LANES):
         for at in (j, j + LANES):
             store(target, at, LANES, load(target, at, LANES) + factor * load(source, at, LANES))
@@ -199,10 +199,12 @@ def add_sparse_losses(
 
     A number of draws that 16 divides spares some copies.
     """
-    if spare := -len(bias) % (2 * LANES):
+    spare = -len(bias) % (2 * LANES)  # draws that pad the last two vectors
+    if spare:
         bias = np.pad(bias, (0, spare))
         slopes = np.pad(slopes, ((0, 0), (0, spare)))
-    shape = 0 if gradient is None else len(slopes) + 1, len(bias)
+    coefficients = 0 if gradient is None else len(slopes) + 1
+    shape = (coefficients, len(bias))
     losses = np.zeros(len(bias))
     sums = np.zeros(shape) if spare or gradient is None else gradient
     points = (frozen(np.ascontiguousarray(part)) for part in (bias, slopes))

@@ -4,9 +4,8 @@ A few hundred rows at a time are centred and packed into a buffer that stays in 
 matrix it may be float32, which doubles the speed; sums over buffers are always float64.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastapprox._types import Array
 from fastapprox.kernels.dense import design
@@ -15,6 +14,8 @@ from fastapprox.kernels.runtime.jit import frozen, kernel
 from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import (
     LANES,
+    Pointer,
+    Vector,
     full,
     load,
     pointer,
@@ -27,13 +28,14 @@ from fastapprox.kernels.simd import (
 )
 from fastapprox.kernels.tiles import TALL, WIDE, add_products, add_squares, aligned_zeros, padded
 
-RUN = 128
+RUN = 128  # rows that are packed at a time
+_AHEAD = 512  # entries of X between asking for a cache line and using it
 _roots_space = scratch_space(RUN)
 _squares_space = scratch_space(RUN * LANES)
 
 
 @helper
-def _pack(row: Any, j: int, width: int, centre: Any, root: float, target: Any) -> Any:
+def _pack(row: Pointer, j: int, width: int, centre: Vector, root: float, target: Pointer) -> Vector:
     """Store ``root`` times a vector of centred entries, and return those."""
     value = load(row, j, width) - centre
     store(target, j, LANES, root * value)
@@ -42,7 +44,7 @@ def _pack(row: Any, j: int, width: int, centre: Any, root: float, target: Any) -
 
 @helper
 def _pack_rows(
-    rows: Any, count: int, d: int, centre: Any, tau: Any, packed: Array, sums: Any
+    rows: Pointer, count: int, d: int, centre: Pointer, tau: Pointer, packed: Array, sums: Pointer
 ) -> float:
     """Pack √τ (row - centre), add τ (row - centre) to ``sums``, and return the total of τ."""
     roots = _roots_space()
@@ -65,8 +67,8 @@ def _pack_rows(
         t0 = pointer(packed, i * stride)
         t1 = pointer(packed, k * stride)
         for j in range(0, d, LANES):
-            prefetch(r0, j + 512)
-            prefetch(r1, j + 512)
+            prefetch(r0, j + _AHEAD)
+            prefetch(r1, j + _AHEAD)
             c = load(centre, j, d - j)
             part = w0 * _pack(r0, j, d - j, c, root0, t0) + w1 * _pack(r1, j, d - j, c, root1, t1)
             store(sums, j, LANES, load(sums, j, LANES) + part)
@@ -104,7 +106,7 @@ def accumulate(
             out[j + 1, k + 1] += products[j, k]
 
 
-def buffers(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+def buffers(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Array, Array]:
     """Working space for `accumulate` on rows of this shape."""
     stride = padded(shape[1], dtype)
     # A tile may read up to TALL values past the end of a row, so the last has a spare one after it.
@@ -112,7 +114,7 @@ def buffers(shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
     return packed, aligned_zeros((shape[1] + TALL + 1, stride))
 
 
-def add_gram(X: Array, centre: Array, tau: Array, out: Array, dtype: Any) -> None:
+def add_gram(X: Array, centre: Array, tau: Array, out: Array, dtype: DTypeLike) -> None:
     """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, where Z = [1, X - centre] and τ ≥ 0."""
     accumulate(X, centre, frozen(np.ascontiguousarray(tau)), *buffers(X.shape, dtype), out)
 
@@ -132,7 +134,9 @@ def _variances(
         ahead = (start + count) * d
         for column in range(0, d + 1, WIDE * LANES):
             wide = min(WIDE, (d - column) // LANES + 1)
-            first, last = (column, d + 1) if lower else (0, min(d + 1, column + wide * LANES))
+            # The rows of the triangular root that are not zero in these columns.
+            first = column if lower else 0
+            last = d + 1 if lower else min(d + 1, column + wide * LANES)
             right = pointer(root, first * stride + column)
             for top in range(0, count, TALL):
                 for _ in range(TALL * wide * LANES // 8):

@@ -5,7 +5,6 @@
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,17 @@ from fastapprox._types import Array
 from fastapprox.kernels.link import THIRD, WIDTH, call_derivatives, derivative_space, y_space
 from fastapprox.kernels.runtime.jit import kernel, portable
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store, total
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    full,
+    load,
+    pointer,
+    scratch_space,
+    store,
+    total,
+)
 
 _LEAST_SAMPLE = 120  # rows
 _LEAST_ENTRIES = 1300  # so that a sample is large where few columns show its noise
@@ -45,6 +54,7 @@ def _choose_rows(
     count = 0
     state = 1
     for run in range((n + stride - 1) // stride):
+        # A linear congruential generator of 31 bits. Its top 16 choose the row.
         state = (state * 1103515245 + 12345) & 0x7FFFFFFF
         drawn = run * stride + (((state >> 15) * stride) >> 16)
         first = run * stride if len(suspects) else drawn
@@ -59,13 +69,15 @@ def _choose_rows(
                     extreme |= abs(X[i, j] - centre[j]) > least[j]
             if extreme or i == drawn:
                 chosen[count] = i
-                signs[count] = 0 if extreme else 1 - 2 * (run % 2)
+                signs[count] = 0 if extreme else 1 - 2 * (run % 2)  # +1 and -1 in turn
                 count += 1
     return count
 
 
 @helper
-def _products(weights: Any, columns: Any, first: int, last: int) -> tuple[Any, Any, Any, Any]:
+def _products(
+    weights: Pointer, columns: Pointer, first: int, last: int
+) -> tuple[Vector, Vector, Vector, Vector]:
     """Σ weights[k] columns[k] over a range of k, for a batch of rows."""
     a = b = c = d = full(0.0)
     for k in range(first, last):
@@ -78,13 +90,13 @@ def _products(weights: Any, columns: Any, first: int, last: int) -> tuple[Any, A
 
 
 @helper
-def _store_batch(target: Any, parts: tuple[Any, Any, Any, Any]) -> None:
+def _store_batch(target: Pointer, parts: tuple[Vector, Vector, Vector, Vector]) -> None:
     for k in range(4):
         store(target, k * LANES, LANES, parts[k])
 
 
 @helper
-def _row_variances(whitener: Array, lower: bool, columns: Any, out: Any) -> None:
+def _row_variances(whitener: Array, lower: bool, columns: Pointer, out: Pointer) -> None:
     p = len(whitener)
     a = b = c = d = full(0.0)
     for j in range(p):
@@ -99,7 +111,7 @@ def _row_variances(whitener: Array, lower: bool, columns: Any, out: Any) -> None
 
 
 @helper
-def _add_products(columns: Any, p: int, factors: Any, sums: Any) -> None:
+def _add_products(columns: Pointer, p: int, factors: Pointer, sums: Pointer) -> None:
     """Add each column times ``factors`` to its own vector of ``sums``."""
     for j in range(p):
         added = load(sums, j * LANES, LANES)
@@ -247,12 +259,12 @@ def estimate(
     sizes = np.empty(p + 2)
     stride = min(n // max(_LEAST_SAMPLE, _LEAST_ENTRIES // p), MOST_STRIDE)
     # To find those rows takes a pass, which is not needed if the others already pass the limit.
-    watched = 0
+    suspects_used = 0
     while True:
         if stride < LEAST_STRIDE:
             stride = 1
-            watched = 0
-        count = _choose_rows(X, centre, suspects[:watched], least, stride, chosen, signs)
+            suspects_used = 0
+        count = _choose_rows(X, centre, suspects[:suspects_used], least, stride, chosen, signs)
         if count > most_rows:
             return math.nan, 0
         _sum_gradients(rows, link, data, gaussian, (chosen[:count], signs, stride), gradients)
@@ -261,9 +273,9 @@ def estimate(
         _sizes(gradients[0], whitener, centre, sd, sizes)
         error, at = _largest(sizes)
         settled = is_settled(error, noise, limit)
-        if stride == 1 or (settled and (error > limit or watched == suspect_count)):
+        if stride == 1 or (settled and (error > limit or suspects_used == suspect_count)):
             return error, at
-        if watched < suspect_count and error < limit + noise:
-            watched = suspect_count
+        if suspects_used < suspect_count and error < limit + noise:
+            suspects_used = suspect_count
         else:
             stride //= 4

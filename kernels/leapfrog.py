@@ -35,7 +35,8 @@ def launch(angle: float, uniforms: Array, loss: Array, momentum: Array) -> tuple
     scales = np.empty(len(loss))
     for c in range(len(loss)):
         half = angle / 2 * uniforms[c] ** 0.25
-        sizes[c], scales[c] = 2 * math.sin(half), math.cos(half)
+        sizes[c] = 2 * math.sin(half)
+        scales[c] = math.cos(half)
         energies[c] += loss[c]
     for j in range(len(momentum)):
         for c in range(len(loss)):
@@ -53,6 +54,7 @@ def kick(momentum: Array, gradient: Array, sizes: Array, share: float) -> None:
 
 @helper
 def _inspect(loss: Array, energies: Array, fates: Array) -> None:
+    """Mark the sound trajectories whose loss is now not finite, or far above their energy."""
     for c in range(len(loss)):
         if fates[c] == SOUND and not abs(loss[c]) < np.inf:
             fates[c] = BLOCKED
@@ -73,8 +75,9 @@ def drift(
             checks[c] += 0 * moved[j, c]  # NaN, unless it is finite
     _inspect(checks, energies, fates)
     for c in range(len(sizes)):
-        for j in range(len(position) if fates[c] != SOUND else 0):
-            moved[j, c] = position[j, c]
+        if fates[c] != SOUND:
+            for j in range(len(position)):
+                moved[j, c] = position[j, c]
     return moved
 
 

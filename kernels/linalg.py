@@ -58,8 +58,9 @@ def _invert_tiny(matrix: Array) -> bool:
         matrix[i, i] = 1 / math.sqrt(pivot)
         for j in range(i):
             multiple = row[j] * matrix[i, i]
-            for k in range(j + 1 if multiple else 0):
-                matrix[i, k] -= multiple * matrix[j, k]
+            if multiple:
+                for k in range(j + 1):
+                    matrix[i, k] -= multiple * matrix[j, k]
     return True
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from fastapprox._types import Array
@@ -24,6 +26,8 @@ from fastapprox.kernels.simd import (
     I32,
     I64,
     LANES,
+    Pointer,
+    Vector,
     full,
     load,
     pointer,
@@ -53,11 +57,9 @@ LOSS = RUN
 SLOPE = 2 * RUN
 CURVATURE = 3 * RUN
 THIRD = 4 * RUN
-# Then the derivatives in the first own parameter. Those in the next are OWN_STRIDE further on.
+# Then the derivatives in the first own parameter: those of the loss, the slope and the curvature,
+# and the loss's second. Those in the next parameter are OWN_STRIDE further on.
 LOSS_BY_OWN = 5 * RUN
-SLOPE_BY_OWN = 6 * RUN
-CURVATURE_BY_OWN = 7 * RUN
-LOSS_BY_OWN_TWICE = 8 * RUN
 OWN_STRIDE = 4 * RUN
 
 link_space = scratch_space(THIRD)  # for `call_link`
@@ -71,14 +73,19 @@ _SIGNATURE = types.void(types.int64, types.int64, _POINTER, _POINTER, _POINTER, 
 _CONSTANTS_SIGNATURE = types.void(types.int64, _POINTER, types.float64, _POINTER)
 
 
-def _row_reader(width: int) -> Any:
+def _row_reader(width: int) -> Callable[[Pointer, int, int], tuple[Vector, ...]]:
     """A function of ``(y, row, count)``: a vector for each of ``width`` values of the next rows."""
     if width == 1:
         return helper(lambda y, row, count: (load(y, row, count),))
 
     @intrinsic
-    def read(typing: Any, y: Any, row: Any, count: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def read(typing: object, y: types.Type, row: types.Type, count: types.Type) -> Any:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            args: Sequence[ir.Value],
+        ) -> ir.Value:
             values = [ir.Constant(DOUBLES, None)] * width
             for lane in range(LANES):
                 # Lanes past the last row repeat the first, so that nothing is read past the end.
@@ -95,12 +102,17 @@ def _row_reader(width: int) -> Any:
     return read
 
 
-def _own_reader(count: int) -> Any:
+def _own_reader(count: int) -> Callable[[Pointer], tuple[Vector, ...]]:
     """A function of a pointer: a vector for each of the ``count`` parameters there."""
 
     @intrinsic
-    def read(typing: Any, own: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def read(typing: object, own: types.Type) -> Any:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            args: Sequence[ir.Value],
+        ) -> ir.Value:
             values = [builder.load(builder.gep(args[0], [I64(j)])) for j in range(count)]
             vectors = [splat(builder, value) for value in values]
             return context.make_tuple(builder, signature.return_type, vectors)
@@ -131,8 +143,8 @@ class Link:
 
     def __init__(
         self,
-        terms: Callable[..., Any],
-        derivatives: Callable[..., Any],
+        terms: Callable[..., tuple[Vector, ...]],
+        derivatives: Callable[..., tuple[Vector, ...]],
         width: int = 1,
         own: int = 0,
         constant: Callable[[float, float], tuple[float, float, float]] | None = None,
@@ -149,7 +161,7 @@ class Link:
     def handle(self, own: Sequence[float] = ()) -> Array:
         """What kernels take as ``link``. It is valid in this process alone."""
         if not self._compiled:
-            # A racing twin stays alive too.
+            # If two threads compile at once, the list keeps both results alive.
             self._compiled.append((self._compile(), self._compile_constants()))
         link, constants = self._compiled[0]
         # An address has fewer than 53 bits, so a float holds it exactly.
@@ -162,7 +174,9 @@ class Link:
         read_row = _row_reader(self._width)
         read_own = _own_reader(self._own)
 
-        def link(derive: int, count: int, eta: Any, y: Any, own: Any, out: Any) -> None:
+        def link(
+            derive: int, count: int, eta: Pointer, y: Pointer, own: Pointer, out: Pointer
+        ) -> None:
             parameters = read_own(own)
             if derive:
                 for i in range(0, count, LANES):
@@ -184,7 +198,7 @@ class Link:
             return None
         constant = helper(self._constant)
 
-        def constants(count: int, y: Any, own: float, out: Any) -> None:
+        def constants(count: int, y: Pointer, own: float, out: Pointer) -> None:
             for i in range(count):
                 out[i], out[count + i], out[2 * count + i] = constant(y[i], own)
 
@@ -193,14 +207,16 @@ class Link:
 
 
 @helper
-def _store_all(space: Any, row: int, values: Any) -> None:
+def _store_all(space: Pointer, row: int, values: tuple[Vector, ...]) -> None:
     for k in range(len(values)):
         store(space, LOSS + k * RUN + row, LANES, values[k])
 
 
 @intrinsic
-def _call_address(typing: Any, address: Any, arguments: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _call_address(typing: object, address: types.Type, arguments: types.Type) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         values = cgutils.unpack_tuple(builder, args[1])
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
@@ -209,29 +225,29 @@ def _call_address(typing: Any, address: Any, arguments: Any) -> Any:
     return types.none(types.int64, arguments), emit
 
 
-_call: Any = _call_address
+_call: Callable[[int, tuple[object, ...]], None] = _call_address
 
 
 @helper
-def call_link(link: Array, count: int, eta: Any, y: Any, space: Any) -> None:
+def call_link(link: Array, count: int, eta: Pointer, y: Pointer, space: Pointer) -> None:
     """Put the loss, slope and curvature of ``count`` rows in ``space``."""
     _call(int(link[ADDRESS]), (0, count, eta, y, pointer(link, OWN), space))
 
 
 @helper
-def call_derivatives(link: Array, count: int, eta: Any, y: Any, space: Any) -> None:
+def call_derivatives(link: Array, count: int, eta: Pointer, y: Pointer, space: Pointer) -> None:
     """As `call_link`, and fill the rest of a `derivative_space` too."""
     _call(int(link[ADDRESS]), (1, count, eta, y, pointer(link, OWN), space))
 
 
 @helper
-def rows_from(link: Array, y: Any, row: int) -> Any:
+def rows_from(link: Array, y: Array | Pointer, row: int) -> Pointer:
     """A pointer to this row's values."""
     return pointer(y, row * int(link[WIDTH]))
 
 
 @helper
-def repeat_row(link: Array, values: Any, target: Any, count: int) -> None:
+def repeat_row(link: Array, values: Pointer, target: Pointer, count: int) -> None:
     """Write one row's ``values`` as ``count`` rows, rounded up to whole vectors."""
     width = int(link[WIDTH])
     if width == 1:
@@ -243,14 +259,14 @@ def repeat_row(link: Array, values: Any, target: Any, count: int) -> None:
 
 
 @helper
-def copy(source: Any, target: Any, count: int) -> None:
+def copy(source: Pointer, target: Pointer, count: int) -> None:
     """Copy ``count`` values between pointers."""
     for i in range(0, count, LANES):
         store(target, i, count - i, load(source, i, count - i))
 
 
 @helper
-def summed(space: Any, at: int, count: int) -> float:
+def summed(space: Pointer, at: int, count: int) -> float:
     """The sum of ``count`` values, from ``at``."""
     sums = load(space, at, count)
     for i in range(LANES, count, LANES):
@@ -259,7 +275,7 @@ def summed(space: Any, at: int, count: int) -> float:
 
 
 @helper
-def _add_offset(start: int, count: int, offset: Array, space: Any) -> None:
+def _add_offset(start: int, count: int, offset: Array, space: Pointer) -> None:
     if offset.size:
         shift = pointer(offset, start)
         for i in range(0, count, LANES):
@@ -267,7 +283,7 @@ def _add_offset(start: int, count: int, offset: Array, space: Any) -> None:
 
 
 @helper
-def _weigh(start: int, count: int, weights: Array, space: Any, end: int) -> None:
+def _weigh(start: int, count: int, weights: Array, space: Pointer, end: int) -> None:
     """Multiply all the results before ``end`` by the rows' weights."""
     if weights.size:
         for i in range(0, count, LANES):
@@ -279,7 +295,7 @@ def _weigh(start: int, count: int, weights: Array, space: Any, end: int) -> None
 
 @helper
 def weighted_terms(
-    link: Array, start: int, count: int, y: Array, weights: Array, offset: Array, space: Any
+    link: Array, start: int, count: int, y: Array, weights: Array, offset: Array, space: Pointer
 ) -> tuple[float, float]:
     """Turn the η in ``space`` into weighted terms there; return summed loss and slope."""
     _add_offset(start, count, offset, space)
@@ -290,7 +306,7 @@ def weighted_terms(
 
 @helper
 def weighted_derivatives(
-    link: Array, start: int, count: int, y: Array, weights: Array, offset: Array, space: Any
+    link: Array, start: int, count: int, y: Array, weights: Array, offset: Array, space: Pointer
 ) -> tuple[float, float]:
     """As `weighted_terms`, and fill the rest of a `derivative_space` too."""
     _add_offset(start, count, offset, space)

@@ -44,5 +44,7 @@ def log_ways(count: float, shape: float) -> tuple[float, float, float]:
     errors = error - base - stirling_error(count + 1)[0]
     value = rising + errors + 1 - LOG_ROOT_2PI - 0.5 * math.log1p(count)
     slope = shape * (log_ratio + (first - base_first)) + 0.5 * share
-    bend = shape * (shape * (second - base_second) - share) - share * (1 - 0.5 * share)
-    return value, slope, slope + bend
+    curvature_less_slope = shape * (shape * (second - base_second) - share) - share * (
+        1 - 0.5 * share
+    )
+    return value, slope, slope + curvature_less_slope

@@ -3,8 +3,6 @@
 An edge is one int64, with one end in its high half and the other in its low half.
 """
 
-from typing import Any
-
 import numpy as np
 
 from fastapprox._types import Array
@@ -118,7 +116,10 @@ _KEY, _NEXT, _PREVIOUS, _LENGTH, _CLIQUES, _GONE, _ABSORBED = range(7)
 
 @helper
 def _link(nodes: Array, heads: Array, i: int, key: int) -> None:
-    nodes[i, _KEY], nodes[i, _NEXT], nodes[i, _PREVIOUS] = key, heads[key], -1
+    """Put node i at the head of the doubly linked list of the nodes with this key."""
+    nodes[i, _KEY] = key
+    nodes[i, _NEXT] = heads[key]
+    nodes[i, _PREVIOUS] = -1
     if heads[key] >= 0:
         nodes[heads[key], _PREVIOUS] = i
     heads[key] = i
@@ -152,7 +153,7 @@ def minimum_degree(
     most_core: int,
     most_work: float,
     most_entries: int,
-) -> tuple[int, Any, Any, Any]:
+) -> tuple[int, Array, Array, Array]:
     """Eliminate nodes of least degree until the rest is dense; ``neighbours`` is overwritten.
 
     This works on the quotient graph (George and Liu 1989): an eliminated node stands for the
@@ -194,6 +195,8 @@ def minimum_degree(
             members = _grown(members, room)
             owners = _grown(owners, room)
             earlier = _grown(earlier, room)
+
+        # List i's neighbours in members[used:end]: those of its cliques, then of its own edges.
         _unlink(nodes, heads, i)
         visit += 1
         seen[i] = visit
@@ -209,7 +212,7 @@ def minimum_degree(
                 for entry in range(edges[clique], edges[clique + 1]):
                     j = np.uint32(members[np.uint64(entry)])
                     members[np.uint64(end)] = j
-                    end += seen[j] != visit
+                    end += seen[j] != visit  # keeps j only if it is new, with no branch
                     seen[j] = visit
             at = following
         kept = starts[i]
@@ -217,9 +220,10 @@ def minimum_degree(
             k = neighbours[entry]
             if seen[k] != visit and not nodes[k, _GONE]:  # else a clique holds this edge for good
                 members[end] = neighbours[kept] = k
-                end = end + 1
-                kept = kept + 1
+                end += 1
+                kept += 1
         nodes[i, _LENGTH] = kept - starts[i]
+
         degree = end - used
         if queued and degree > least + least // 8:  # a little slack saves most recounts
             _link(nodes, heads, i, degree)
@@ -233,12 +237,17 @@ def minimum_degree(
             return -1, order, edges, members
         if end > most_entries:
             break
+
+        # Eliminate i. Its new clique absorbs those that it was in.
         at = nodes[i, _CLIQUES]
         while at >= 0:
-            nodes[order[owners[at]], _ABSORBED], at = 1, earlier[at]
+            nodes[order[owners[at]], _ABSORBED] = 1
+            at = earlier[at]
         for entry in range(used, end):
             k = members[entry]
-            owners[entry], earlier[entry], nodes[k, _CLIQUES] = done, nodes[k, _CLIQUES], entry
+            owners[entry] = done
+            earlier[entry] = nodes[k, _CLIQUES]
+            nodes[k, _CLIQUES] = entry
             key = max(nodes[k, _KEY], degree) - 1
             _unlink(nodes, heads, k)
             _link(nodes, heads, k, key)

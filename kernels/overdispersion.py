@@ -10,7 +10,7 @@ def score_sums(mean: Array, y: Array, trials: Array, copies: Array) -> tuple[flo
 
     With ``trials``, ``mean`` and ``y`` are shares of them. Empty ``copies`` stand for ones.
     """
-    variances = excess = spread = 0.0
+    variances = excess = excess_variance = 0.0
     for i in range(len(y)):
         count = copies[i] if copies.size else 1.0
         if not count > 0:
@@ -19,10 +19,10 @@ def score_sums(mean: Array, y: Array, trials: Array, copies: Array) -> tuple[flo
             residual = trials[i] * (y[i] - mean[i])
             variance = trials[i] * mean[i] * (1 - mean[i])
             excess += count * (residual**2 - variance - (1 - 2 * mean[i]) * residual)
-            spread += count * 2 * variance**2 * (1 - 1 / max(trials[i], 1.0))
+            excess_variance += count * 2 * variance**2 * (1 - 1 / max(trials[i], 1.0))
         else:
             variance = mean[i]
             excess += count * ((y[i] - mean[i]) ** 2 - y[i])
-            spread += count * 2 * variance**2
+            excess_variance += count * 2 * variance**2
         variances += count * variance
-    return variances, excess, spread
+    return variances, excess, excess_variance

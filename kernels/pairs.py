@@ -9,7 +9,7 @@ the mean. So the loss splits into parts that are even and odd in x, and two thin
   links are analytic for |Im η| < 2.8, which keeps the error near 1e-7 of the row's quadratic term.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,8 @@ from fastapprox.kernels.runtime.jit import frozen, kernel
 from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import (
     LANES,
+    Pointer,
+    Vector,
     full,
     load,
     pointer,
@@ -43,7 +45,7 @@ from fastapprox.kernels.simd import (
 )
 from fastapprox.kernels.tiles import add_transposed, multiply
 
-_NODE = 0.5
+_NODE = 0.5  # the polynomial matches the loss at 0 and at plus and minus this
 # The most that a row's terms may exceed their sum, in mean square, for float32 to serve: its
 # rounding then stays under 1e-5 of the spread of a linear predictor.
 _MOST_CANCELLATION = 2.0**14
@@ -63,7 +65,9 @@ _EVEN = _hermite(4, 6, 8)
 
 
 @helper
-def _pack(row: Any, d: int, centre: Any, mean: Any, scale: Any, out: Any) -> tuple[float, float]:
+def _pack(
+    row: Pointer, d: int, centre: Pointer, mean: Pointer, scale: Pointer, out: Pointer
+) -> tuple[float, float]:
     """Write a row of the design times ``scale``; return its linear predictor and its square."""
     eta = full(0.0)
     square = full(0.0)
@@ -79,7 +83,7 @@ def _pack(row: Any, d: int, centre: Any, mean: Any, scale: Any, out: Any) -> tup
 
 
 @helper
-def _both_sides(space: Any, at: int, apart: int) -> tuple[Any, Any]:
+def _both_sides(space: Pointer, at: int, apart: int) -> tuple[Vector, Vector]:
     """Half the sum and half the difference of two of the link's results."""
     above = load(space, at, LANES)
     below = load(space, at + apart, LANES)
@@ -87,7 +91,7 @@ def _both_sides(space: Any, at: int, apart: int) -> tuple[Any, Any]:
 
 
 @helper
-def _fit_series(link: Array, eta: Array, y: Any, rows: int, series: Any) -> None:
+def _fit_series(link: Array, eta: Array, y: Pointer, rows: int, series: Pointer) -> None:
     """Put the coefficient of x ** k for row i at ``k * ROWS + i``."""
     space = link_space()
     ys = y_space()
@@ -106,31 +110,24 @@ def _fit_series(link: Array, eta: Array, y: Any, rows: int, series: Any) -> None
         c2 = 0.5 * load(space, CURVATURE + i, LANES)
         even, odd = _both_sides(space, LOSS + ROWS + i, ROWS)
         odd_slope, even_slope = _both_sides(space, SLOPE + ROWS + i, ROWS)
-        even_bend, odd_bend = _both_sides(space, CURVATURE + ROWS + i, ROWS)
+        even_curvature, odd_curvature = _both_sides(space, CURVATURE + ROWS + i, ROWS)
+        # What the terms up to x² leave of the value and two derivatives at the node.
         a = odd - c1 * _NODE
         b = odd_slope - c1
-        c = odd_bend
+        c = odd_curvature
         e = even - c0 - c2 * _NODE**2
         f = even_slope - c2 * (2 * _NODE)
-        g = even_bend - 2.0 * c2
+        g = even_curvature - 2.0 * c2
         for k, low in enumerate((c0, c1, c2)):
             store(series, k * ROWS + i, LANES, low)
-            store(
-                series,
-                (3 + 2 * k) * ROWS + i,
-                LANES,
-                _ODD[k, 0] * a + _ODD[k, 1] * b + _ODD[k, 2] * c,
-            )
-            store(
-                series,
-                (4 + 2 * k) * ROWS + i,
-                LANES,
-                _EVEN[k, 0] * e + _EVEN[k, 1] * f + _EVEN[k, 2] * g,
-            )
+            of_odd_power = _ODD[k, 0] * a + _ODD[k, 1] * b + _ODD[k, 2] * c
+            store(series, (3 + 2 * k) * ROWS + i, LANES, of_odd_power)
+            of_even_power = _EVEN[k, 0] * e + _EVEN[k, 1] * f + _EVEN[k, 2] * g
+            store(series, (4 + 2 * k) * ROWS + i, LANES, of_even_power)
 
 
 @helper
-def _is_near(line: Any, count: int) -> bool:
+def _is_near(line: Pointer, count: int) -> bool:
     beyond = full(0.0)
     for j in range(0, count, LANES):
         beyond = where(abs(load(line, j, LANES)) > _NODE, 1.0, beyond)
@@ -138,12 +135,14 @@ def _is_near(line: Any, count: int) -> bool:
 
 
 @helper
-def _add(out: Any, at: int, value: Any) -> None:
+def _add(out: Pointer, at: int, value: Vector) -> None:
     store(out, at, LANES, load(out, at, LANES) + value)
 
 
 @helper
-def _by_series(series: Any, weight: float, line: Any, count: int, losses: Any) -> Any:
+def _by_series(
+    series: Pointer, weight: float, line: Pointer, count: int, losses: Pointer
+) -> Vector:
     """Add a row's even and odd changes of loss, and overwrite x with the odd change of slope.
 
     Returns the even changes of slope, summed lane by lane.
@@ -176,12 +175,19 @@ def _by_series(series: Any, weight: float, line: Any, count: int, losses: Any) -
 
 @helper
 def _by_link(
-    link: Array, eta: float, y: Any, series: Any, weight: float, line: Any, count: int, losses: Any
-) -> Any:
+    link: Array,
+    eta: float,
+    y: Pointer,
+    series: Pointer,
+    weight: float,
+    line: Pointer,
+    count: int,
+    losses: Pointer,
+) -> Vector:
     """As `_by_series`, for a row that the draws move too far."""
     space = link_space()
     ys = y_space()
-    width = count + -count % LANES
+    width = count + -count % LANES  # rounded up to whole vectors
     summed = full(0.0)
     for j in range(0, count, LANES):
         for at, sign in ((j, 1.0), (width + j, -1.0)):
@@ -296,7 +302,7 @@ def at_pairs(
     vectors = [frozen(np.concatenate([v, np.zeros(LANES)])) for v in (mean, scale)]
     for dtype in (np.float32, np.float64) if single else (np.float64,):
         points = grouped(np.vstack([offsets / scale[:, None], np.zeros((LANES, pairs))]), dtype)
-        sums = zeros_for((len(points) * gradient, *points.shape[1:]))
+        sums = zeros_for((len(points) if gradient else 0, *points.shape[1:]))
         packed, moves = zeros_for((2, ROWS, points.shape[2]), dtype)
         losses = np.zeros((len(points), 2, GROUP))
         mean_gradient = np.zeros(size)

@@ -18,20 +18,33 @@ from fastapprox._types import Array
 from fastapprox.kernels.cholesky import search
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total
+from fastapprox.kernels.simd import (
+    LANES,
+    IndexPointer,
+    Pointer,
+    load,
+    pointer,
+    prefetch,
+    store,
+    total,
+)
 
 WORD = 32
 _CACHED = 2**16  # values
 _AHEAD = 16  # entries between asking for a column's cache lines and using them
 
+# What `_slot` reads: ``starts``, ``rows``, and ``ranks`` shifted so that a column's number indexes
+# it; then the first column that has ranks, the words for each such column, and ``core``.
+_Lookup = tuple[IndexPointer, IndexPointer, IndexPointer, int, int, int]
+
 
 @intrinsic
-def _bits_set(typing: Any, word: Any) -> Any:
+def _bits_set(typing: object, word: types.Type) -> Any:
     return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
 @helper
-def _lookup(starts: Array, rows: Array, ranks: Array, core: int) -> Any:
+def _lookup(starts: Array, rows: Array, ranks: Array, core: int) -> _Lookup:
     first = starts.size - 1 - len(ranks)
     stride = ranks.shape[1]
     words = pointer(ranks, -first * stride)
@@ -39,13 +52,13 @@ def _lookup(starts: Array, rows: Array, ranks: Array, core: int) -> Any:
 
 
 @helper
-def _slot(lookup: Any, i: int, j: int) -> int:
+def _slot(lookup: _Lookup, i: Any, j: Any) -> int:
     """Where the entry for two different positions lies, or -1."""
     starts, rows, words, first, stride, core = lookup
     low = min(i, j)
     high = max(i, j)
     if low >= first and high >= core:
-        word = words[low * stride + ((high - core) >> 5)]
+        word = words[low * stride + ((high - core) >> 5)]  # WORD is 2**5
         bit = 1 << ((high - core) & (WORD - 1))
         return (word >> WORD) + _bits_set(word & (bit - 1)) if word & bit else -1
     return search(rows, starts[low], starts[low + 1], high)
@@ -59,7 +72,9 @@ def fill_ranks(starts: Array, rows: Array, core: int, ranks: Array) -> None:
         for slot in range(starts[j], starts[j + 1]):
             if rows[slot] >= core:
                 word, bit = divmod(rows[slot] - core, WORD)
-                ranks[at, word] = (ranks[at, word] or slot << WORD) | 1 << bit
+                if not ranks[at, word]:  # this is the word's first row
+                    ranks[at, word] = slot << WORD
+                ranks[at, word] |= 1 << bit
 
 
 @helper
@@ -69,7 +84,9 @@ def _fetched(columns: Array, size: int) -> int:
 
 
 @helper
-def _fetch_line(index: Any, entry: int, places: Any, table: Any, width: int) -> None:
+def _fetch_line(
+    index: IndexPointer, entry: int, places: IndexPointer, table: Pointer, width: int
+) -> None:
     """Ask for later entries' lines of a table, in two stages, as one address needs the other."""
     prefetch(places, index[entry + 3 * _AHEAD])
     j = places[index[entry + 2 * _AHEAD]]
@@ -78,7 +95,9 @@ def _fetch_line(index: Any, entry: int, places: Any, table: Any, width: int) -> 
 
 
 @helper
-def _fetch_column(index: Any, entry: int, places: Any, lookup: Any, below: Any) -> None:
+def _fetch_column(
+    index: IndexPointer, entry: int, places: IndexPointer, lookup: _Lookup, below: Pointer
+) -> None:
     """Likewise for what `_slot` will read, and the values that it will lead to."""
     starts, _, words, _, stride, core = lookup
     if stride:
@@ -90,7 +109,7 @@ def _fetch_column(index: Any, entry: int, places: Any, lookup: Any, below: Any) 
 
 
 @helper
-def _add_scaled(source: Any, count: int, factor: float, out: Any) -> None:
+def _add_scaled(source: Pointer, count: int, factor: float, out: Pointer) -> None:
     store(out, 0, count, load(out, 0, count) + factor * load(source, 0, count))
     for c in range(LANES, count, LANES):  # apart, since a loop costs more than the usual one step
         store(out, c, count - c, load(out, c, count - c) + factor * load(source, c, count - c))
@@ -151,6 +170,7 @@ def add_panel(
     """
     size, width = panel.shape
     d = X.shape[1]
+    first_dense = beside + 1 if ones else beside
     index = pointer(columns, 0)
     data = pointer(entries, 0)
     place = pointer(places, 0)
@@ -171,7 +191,7 @@ def add_panel(
             if ones:
                 line[beside] += factor
             if d > 0:
-                _add_scaled(pointer(X, i * d), d, factor, pointer(line, beside + ones))
+                _add_scaled(pointer(X, i * d), d, factor, pointer(line, first_dense))
 
 
 @kernel
@@ -204,8 +224,8 @@ def add_busy_pairs(
         # Two entries go together, which halves the loops and the look-ups.
         for entry in range(bounds[i], last - gap, 2):
             partner = min(entry + 1, last - gap - 1)
-            first_spot = np.int64(spot[index[entry]])
-            second_spot = np.int64(spot[index[partner]])
+            first_spot: Any = np.int64(spot[index[entry]])
+            second_spot: Any = np.int64(spot[index[partner]])
             is_unfinished |= bool(min(first_spot, second_spot) < 0)
             if max(first_spot, second_spot) < 0:
                 continue
@@ -216,7 +236,7 @@ def add_busy_pairs(
 
             other = entry + gap
             j = np.int64(place[index[other]])
-            if np.uint64(j) < np.uint64(size):
+            if np.uint64(j) < np.uint64(size):  # 0 <= j < size, in one comparison
                 first_column[j * few] += first * data[other]
             other += 1
             while other < last:
@@ -263,8 +283,10 @@ def add_other_pairs(
     out = pointer(below, 0)
     fetched = _fetched(columns, 2 * size)
     for i in range(row_starts.size - 1):
+        if not unfinished[i]:
+            continue
         last = bounds[i + 1]
-        for entry in range(bounds[i], last if unfinished[i] else 0):
+        for entry in range(bounds[i], last):
             if entry < fetched:
                 _fetch_column(index, entry, second, lookup, out)
             k = np.int64(second[index[entry]])
@@ -277,7 +299,9 @@ def add_other_pairs(
                 if slot >= 0:
                     out[slot] += factor * data[other]
 
-    for line in range(size if few else 0):
+    if not few:
+        return
+    for line in range(size):
         for spot in range(few):
             k = np.int64(second[busy[spot]])
             slot = _slot(lookup, line, k) if table[line, spot] != 0 and 0 <= k < size else -1
@@ -360,7 +384,7 @@ def quadratic_forms(
         out[i] = rest + summed if found else rest
         if not found:
             missed[count] = i
-            count = count + 1
+            count += 1
     return count
 
 
@@ -372,11 +396,11 @@ def add_times(starts: Array, rows: Array, below: Array, V: Array, out: Array) ->
     sums = pointer(out, 0)
     for j in range(starts.size - 1):
         if k == 1:  # masked stores would take several times as long
-            total = 0.0
+            column_sum = 0.0
             for slot in range(starts[j], starts[j + 1]):
-                total += below[slot] * given[rows[slot]]
+                column_sum += below[slot] * given[rows[slot]]
                 sums[rows[slot]] += below[slot] * given[j]
-            sums[j] += total
+            sums[j] += column_sum
             continue
         for c in range(0, k, LANES):
             own = load(given, j * k + c, k - c)

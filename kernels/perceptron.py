@@ -8,7 +8,7 @@ Layer ``l`` is a (1 + inputs, outputs) block of the parameters, biases first. Ac
 row for each unit, and a column for each row of the data.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,8 @@ _ONE = np.float32(1)
 _HALF = np.float32(0.5)
 # Lambert's continued fraction for tanh, to eleven terms: within 5e-7 if held at this argument.
 _TANH_LIMIT = np.float32(7.6)
-_ABOVE = tuple(map(np.float32, [13749310575, 1964187225, 64324260, 675675, 2145, 1]))
-_BELOW = tuple(map(np.float32, [13749310575, 6547290750, 413513100, 7567560, 45045, 66]))
+_NUMERATOR = tuple(map(np.float32, [13749310575, 1964187225, 64324260, 675675, 2145, 1]))
+_DENOMINATOR = tuple(map(np.float32, [13749310575, 6547290750, 413513100, 7567560, 45045, 66]))
 
 
 class Examples(NamedTuple):
@@ -54,15 +54,15 @@ class Penalty(NamedTuple):
 
 
 @helper
-def _tanh(z: Any) -> Any:
+def _tanh(z: np.float32) -> np.float32:
     z = min(max(z, -_TANH_LIMIT), _TANH_LIMIT)
     square = z * z
-    above = _ABOVE[5]
-    below = _BELOW[5]
+    numerator = _NUMERATOR[5]
+    denominator = _DENOMINATOR[5]
     for k in range(4, -1, -1):
-        above = above * square + _ABOVE[k]
-        below = below * square + _BELOW[k]
-    return z * above / below
+        numerator = numerator * square + _NUMERATOR[k]
+        denominator = denominator * square + _DENOMINATOR[k]
+    return z * numerator / denominator
 
 
 @helper
@@ -106,9 +106,9 @@ def _forward(data: Examples, weights: Array, rows: Array, normals: Array, tape: 
             for k in range(len(z)):
                 z[k] = _tanh(z[k])
                 square[k] = z[k] * z[k]
-        top = top + height
-        first = first + height * units
-        used = used + len(z)
+        top += height
+        first += height * units
+        used += len(z)
 
 
 @kernel
@@ -166,30 +166,36 @@ def _backward(sizes: Array, weights: Array, tape: Array, gradients: Array) -> No
         block = slice(last - height * units, last)
         top = end - units - 1 - height
         slope = slopes[end - units : end]
-        spread = ratios[end - units : end]
+        variance_slope = ratios[end - units : end]
         d = slope.ravel()
-        r = spread.ravel()
+        r = variance_slope.ravel()
         for k in range(len(d)):
             r[k] *= d[k]
         np.dot(values[top : top + height], slope.T, gradients[0][block].reshape(height, units))
-        np.dot(squares[top : top + height], spread.T, gradients[1][block].reshape(height, units))
+        np.dot(
+            squares[top : top + height],
+            variance_slope.T,
+            gradients[1][block].reshape(height, units),
+        )
         if layer:
             hidden = slice(top + 1, top + height)
             np.dot(weights[0][block].reshape(height, units)[1:], slope, slopes[hidden])
-            np.dot(weights[1][block].reshape(height, units)[1:], spread, squares[hidden])
+            np.dot(weights[1][block].reshape(height, units)[1:], variance_slope, squares[hidden])
             d = slopes[hidden].ravel()
             a = values[hidden].ravel()
             r = squares[hidden].ravel()
             for k in range(len(d)):
                 d[k] = (d[k] + a[k] * r[k]) * (_ONE - a[k] * a[k])
         end = top + height
-        last = last - height * units
+        last -= height * units
 
 
 @helper
 def _set_weights(state: Array, weights: Array) -> None:
+    """From the means and log sds in ``state``, to means and variances."""
     for i in range(state.shape[1]):
-        weights[0, i], weights[1, i] = state[0, i], np.exp(np.float32(max(2 * state[1, i], -60)))
+        weights[0, i] = state[0, i]
+        weights[1, i] = np.exp(np.float32(max(2 * state[1, i], -60)))
 
 
 @kernel
@@ -242,24 +248,25 @@ def adam_steps(
         loss += _residuals(data, batches.rows[step], tape, False)
         _backward(data.sizes, weights, tape, gradients)
         for i in range(state.shape[1]):
-            pull = prior.diagonal[i] * (state[0, i] - prior.mean[i])
-            slopes[0, i] = weight * gradients[0, i] + pull
+            prior_slope = prior.diagonal[i] * (state[0, i] - prior.mean[i])
+            slopes[0, i] = weight * gradients[0, i] + prior_slope
             slopes[1, i] = (weight * gradients[1, i] + prior.diagonal[i]) * weights[1, i] - 1
         if len(prior.coupling):
-            pulls = prior.coupling @ (state[0] - prior.mean)
-            for i in range(len(pulls)):
-                slopes[0, i] += pulls[i]
+            coupled_slopes = prior.coupling @ (state[0] - prior.mean)
+            for i in range(len(coupled_slopes)):
+                slopes[0, i] += coupled_slopes[i]
         _adam(slopes.ravel(), rates.ravel(), done + step + 1, state.ravel(), moments, total.ravel())
     return loss
 
 
 @kernel
 def _adam(slopes: Array, rates: Array, count: int, x: Array, moments: Array, total: Array) -> None:
+    """Adam's step number ``count``, with the decay rates β₁ = 0.9 and β₂ = 0.99."""
     first = moments[0]
     second = moments[1]
-    unbias = (1 - 0.99**count) ** 0.5 / (1 - 0.9**count)
+    bias_correction = (1 - 0.99**count) ** 0.5 / (1 - 0.9**count)
     for i in range(len(x)):
         first[i] += 0.1 * (slopes[i] - first[i])
         second[i] += 0.01 * (slopes[i] * slopes[i] - second[i])
-        x[i] -= rates[i] * unbias * first[i] / np.sqrt(second[i] + 1e-16)
+        x[i] -= rates[i] * bias_correction * first[i] / np.sqrt(second[i] + 1e-16)
         total[i] += x[i]

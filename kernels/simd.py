@@ -1,17 +1,22 @@
 """Explicit SIMD vectors for Numba, as wide as the target CPU's.
 
 Kernels written with these are vectorised by construction, whatever LLVM's cost model decides.
-A `Vector` holds ``LANES`` float64 values and takes ``+ - * /``, comparisons and ``abs``.
+`Vector`, `Mask` and the pointers are for annotations only: their values exist only inside kernels.
 """
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar, overload
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, codegen, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from fastapprox._types import Array
 
 
 def _target() -> tuple[int, int]:
@@ -37,33 +42,80 @@ LONGS = ir.VectorType(I64, LANES)
 BITS = ir.VectorType(ir.IntType(1), LANES)
 
 
-class Vector(types.Type):
+Element = TypeVar("Element")
+Index = int | np.int64  # the second where a kernel widens a stored index
+
+
+class Mask(Protocol):
+    """A truth value in each lane, for `where`."""
+
+    _is_mask: None  # so that neither an array nor a bool passes for one
+
+    def __and__(self, other: "Mask") -> "Mask": ...
+
+
+class Vector(Protocol):
+    """``LANES`` float64 values in a register. A scalar operand stands for itself in every lane."""
+
+    _is_vector: None  # so that an array does not pass for one
+
+    def __add__(self, other: "Vector | float") -> "Vector": ...
+    def __radd__(self, other: float) -> "Vector": ...
+    def __sub__(self, other: "Vector | float") -> "Vector": ...
+    def __rsub__(self, other: float) -> "Vector": ...
+    def __mul__(self, other: "Vector | float") -> "Vector": ...
+    def __rmul__(self, other: float) -> "Vector": ...
+    def __truediv__(self, other: "Vector | float") -> "Vector": ...
+    def __rtruediv__(self, other: float) -> "Vector": ...
+    def __neg__(self) -> "Vector": ...
+    def __abs__(self) -> "Vector": ...
+    def __lt__(self, other: "Vector | float") -> Mask: ...
+    def __gt__(self, other: "Vector | float") -> Mask: ...
+    def __ne__(self, other: object) -> Any: ...  # a Mask, where `object` declares a bool
+
+
+class PointerTo(Protocol[Element]):
+    """A raw address. Indices count elements from it; none is checked, and none wraps around."""
+
+    _is_pointer: None  # so that an array does not pass for one
+
+    def __getitem__(self, index: Index) -> Element: ...
+    def __setitem__(self, index: Index, value: Element) -> None: ...
+
+
+Pointer = PointerTo[float]  # to float32 or float64
+IndexPointer = PointerTo[int]  # to integers of any width
+
+
+class _VectorType(types.Type):
     """Numba's type for a register of float64 values."""
 
 
-class Mask(types.Type):
+class _MaskType(types.Type):
     """Numba's type for a truth value in each lane."""
 
 
-vector = Vector("fastapprox.vector")
-mask = Mask("fastapprox.mask")
-register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, DOUBLES))
-register_model(Mask)(lambda manager, kind: models.PrimitiveModel(manager, kind, BITS))
+vector = _VectorType("fastapprox.vector")
+mask = _MaskType("fastapprox.mask")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, DOUBLES))
+register_model(_MaskType)(lambda manager, kind: models.PrimitiveModel(manager, kind, BITS))
 
 
-def splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int = LANES) -> ir.Value:
     """Emit a vector with ``value`` in each lane."""
     empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
     first = builder.insert_element(empty, value, I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(I32, lanes), None))
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Any, **flags: Any) -> ir.Value:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **flags)
 
 
-def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+def _operands(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> list[ir.Value]:
     """Scalars among the operands fill a whole vector."""
     return [
         splat(builder, context.cast(builder, arg, kind, types.float64))
@@ -73,8 +125,15 @@ def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any
     ]
 
 
-def _binary(functions: list[Any], kind: Any, result: Any, emit: Callable[..., Any]) -> None:
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _binary(
+    functions: list[Callable[..., object]],
+    kind: types.Type,
+    result: types.Type,
+    emit: Callable[..., Any],
+) -> None:
+    def lower(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return emit(builder, *_operands(context, builder, signature, args))
 
     for function in functions:
@@ -108,15 +167,20 @@ lower_builtin(abs, vector)(
 )
 
 
-def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: types.Type) -> Callable[[Callable[..., Any]], Any]:
     """Turn ``emit(builder, *vectors)`` into a function that kernels can call."""
 
     def define(emit: Callable[..., Any]) -> Any:
-        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def lower(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            args: Sequence[ir.Value],
+        ) -> ir.Value:
             return emit(builder, *_operands(context, builder, signature, args))
 
         def name(*args: Any) -> Any:
-            raise TypeError(f"{emit.__name__} runs only inside a kernel")
+            raise TypeError(f"{emit.__name__.lstrip('_')} runs only inside a kernel")
 
         typers = {
             1: lambda a: result,
@@ -131,36 +195,38 @@ def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-@operation(vector)
-def full(builder: Any, value: Any) -> Any:
+def _full(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """A scalar in every lane."""
     return value
 
 
-@operation(vector)
-def where(builder: Any, condition: Any, a: Any, b: Any) -> Any:
+def _where(builder: ir.IRBuilder, condition: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     """``a`` in the lanes where ``condition`` holds, else ``b``."""
     return builder.select(condition, a, b)
 
 
-@operation(vector)
-def sqrt(builder: Any, a: Any) -> Any:
+def _sqrt(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
     """Square root."""
     return _call(builder, f"llvm.sqrt.v{LANES}f64", DOUBLES, a)
 
 
-@operation(types.float64)
-def total(builder: Any, a: Any) -> Any:
+def _total(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
     """Sum of the lanes."""
     name = f"llvm.vector.reduce.fadd.v{LANES}f64"
     return _call(builder, name, F64, F64(-0.0), a, fastmath=("reassoc",))
 
 
-def _first(builder: Any, count: Any) -> Any:
+full: Callable[[float], Vector] = operation(vector)(_full)
+where: Callable[[Mask, Vector | float, Vector | float], Vector] = operation(vector)(_where)
+sqrt: Callable[[Vector], Vector] = operation(vector)(_sqrt)
+total: Callable[[Vector], float] = operation(types.float64)(_total)
+
+
+def _first(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", ir.Constant(LONGS, list(range(LANES))), splat(builder, count))
 
 
-def _on_first(builder: Any, count: Any, access: Callable[[Any], Any]) -> None:
+def _on_first(builder: ir.IRBuilder, count: ir.Value, access: Callable[[Any], Any]) -> None:
     """Emit ``access(mask)`` for the first ``count`` lanes; LLVM drops a mask that is constant.
 
     Only AVX-512 masks for free. AMD's masked stores take tens of cycles, and without AVX each lane
@@ -176,37 +242,41 @@ def _on_first(builder: Any, count: Any, access: Callable[[Any], Any]) -> None:
             access(_first(builder, count))
 
 
-def _slot(builder: Any, address: Any, offset: Any, kind: Any) -> tuple[Any, Any, str]:
+def _slot(
+    builder: ir.IRBuilder, address: ir.Value, offset: ir.Value, kind: types.Type
+) -> tuple[Any, Any, str]:
     """A vector's address, its LLVM type and that type's name in an intrinsic."""
     lanes = ir.VectorType(F64 if kind.dtype.bitwidth == 64 else ir.FloatType(), LANES)
     slot = builder.bitcast(builder.gep(address, [offset]), lanes.as_pointer())
     return slot, lanes, f"v{LANES}f{kind.dtype.bitwidth}.p0"
 
 
-def _intrinsic(function: Callable[..., Any]) -> Any:
-    return intrinsic(function)
-
-
-@_intrinsic
-def pointer(typing: Any, array: Any, offset: Any) -> Any:
+def _pointer(typing: object, array: types.Type, offset: types.Type) -> Any:
     """Address of an element of a C-order array (which the caller keeps alive), or of a pointer."""
     is_array = isinstance(array, types.Array)
     if is_array and array.layout != "C":
         return None
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         base = context.make_array(array)(context, builder, args[0]).data if is_array else args[0]
         return builder.gep(base, [args[1]])
 
     return types.CPointer(array.dtype)(array, types.int64), emit
 
 
-def scratch_space(size: int) -> Any:
+def scratch_space(size: int) -> Callable[[], Pointer]:
     """A function that gives a kernel ``size`` aligned float64 values on its stack."""
 
-    @_intrinsic
-    def scratch(typing: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    @intrinsic
+    def scratch(typing: object) -> Any:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            args: Sequence[ir.Value],
+        ) -> ir.Value:
             with builder.goto_entry_block():
                 slot = builder.alloca(F64, size)
                 slot.align = 64
@@ -217,16 +287,17 @@ def scratch_space(size: int) -> Any:
     return scratch
 
 
-@_intrinsic
-def load(typing: Any, address: Any, offset: Any, count: Any) -> Any:
+def _load(typing: object, address: types.Type, offset: types.Type, count: types.Type) -> Any:
     """The next ``count`` values, at most ``LANES``, as float64; other lanes hold zero."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         slot, lanes, name = _slot(builder, args[0], args[1], address)
         zeros = ir.Constant(lanes, None)
         result = cgutils.alloca_once(builder, lanes)
 
-        def read(used: Any) -> None:
+        def read(used: ir.Value) -> None:
             loaded = _call(builder, f"llvm.masked.load.{name}", lanes, slot, I32(4), used, zeros)
             builder.store(loaded, result)
 
@@ -237,15 +308,18 @@ def load(typing: Any, address: Any, offset: Any, count: Any) -> Any:
     return vector(address, types.int64, types.int64), emit
 
 
-@_intrinsic
-def store(typing: Any, address: Any, offset: Any, count: Any, value: Any) -> Any:
+def _store(
+    typing: object, address: types.Type, offset: types.Type, count: types.Type, value: types.Type
+) -> Any:
     """Write the first ``count`` lanes, at most ``LANES``."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         slot, lanes, name = _slot(builder, args[0], args[1], address)
         data = args[3] if lanes == DOUBLES else builder.fptrunc(args[3], lanes)
 
-        def write(used: Any) -> None:
+        def write(used: ir.Value) -> None:
             _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), data, slot, I32(4), used)
 
         _on_first(builder, args[2], write)
@@ -254,13 +328,29 @@ def store(typing: Any, address: Any, offset: Any, count: Any, value: Any) -> Any
     return types.none(address, types.int64, types.int64, vector), emit
 
 
-@_intrinsic
-def prefetch(typing: Any, address: Any, offset: Any) -> Any:
+def _prefetch(typing: object, address: types.Type, offset: types.Type) -> Any:
     """Ask for a cache line; an address past the data's end is harmless."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         slot = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), slot, I32(0), I32(2), I32(1))
         return context.get_dummy_value()
 
     return types.none(address, types.int64), emit
+
+
+class _PointerFunction(Protocol):
+    """An array's element type is not known to the type checker; a pointer keeps its own."""
+
+    @overload
+    def __call__(self, array: Array, offset: Index, /) -> PointerTo[Any]: ...
+    @overload
+    def __call__(self, base: PointerTo[Element], offset: Index, /) -> PointerTo[Element]: ...
+
+
+pointer: _PointerFunction = intrinsic(_pointer)
+load: Callable[[Pointer, int, int], Vector] = intrinsic(_load)
+store: Callable[[Pointer, int, int, Vector], None] = intrinsic(_store)
+prefetch: Callable[[Pointer | IndexPointer, int], None] = intrinsic(_prefetch)

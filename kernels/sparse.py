@@ -3,8 +3,6 @@
 The design is ``[1, X]``; sums over it have the intercept's entry first. Centring is the caller's.
 """
 
-from typing import Any
-
 import numpy as np
 
 from fastapprox._types import Array
@@ -14,6 +12,8 @@ from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
 from fastapprox.kernels.simd import (
     LANES,
+    IndexPointer,
+    Pointer,
     full,
     load,
     pointer,
@@ -31,7 +31,7 @@ _entry_space = scratch_space(RUN * _SHORT)  # a value for each entry of a run of
 
 
 @helper
-def _dot(columns: Any, values: Any, first: int, last: int, slopes: Any) -> float:
+def _dot(columns: IndexPointer, values: Pointer, first: int, last: int, slopes: Pointer) -> float:
     even = odd = 0.0
     for entry in range(first, last - 1, 2):
         even += values[entry] * slopes[columns[entry]]
@@ -42,7 +42,9 @@ def _dot(columns: Any, values: Any, first: int, last: int, slopes: Any) -> float
 
 
 @helper
-def _add_row(columns: Any, values: Any, first: int, last: int, factor: float, out: Any) -> None:
+def _add_row(
+    columns: IndexPointer, values: Pointer, first: int, last: int, factor: float, out: Pointer
+) -> None:
     for entry in range(first, last):
         out[columns[entry]] += factor * values[entry]
 
@@ -57,7 +59,7 @@ def _fetch(columns: Array, first: int, last: int, vector: Array) -> None:
 
 
 @helper
-def _lengths(edges: Any, count: int) -> tuple[int, int]:
+def _lengths(edges: IndexPointer, count: int) -> tuple[int, int]:
     """Those of the shortest and the longest row."""
     shortest = longest = edges[1] - edges[0]
     for i in range(count):
@@ -67,7 +69,9 @@ def _lengths(edges: Any, count: int) -> tuple[int, int]:
 
 
 @helper
-def _add_dots(edges: Any, count: int, columns: Array, data: Any, slopes: Array, out: Any) -> None:
+def _add_dots(
+    edges: IndexPointer, count: int, columns: Array, data: Pointer, slopes: Array, out: Pointer
+) -> None:
     """Add each row's product with the slopes to ``out``.
 
     Short rows, as of factors, get no loop of their own, whose end the processor could not predict.
@@ -95,7 +99,9 @@ def _add_dots(edges: Any, count: int, columns: Array, data: Any, slopes: Array, 
 
 
 @helper
-def _add_rows(edges: Any, count: int, columns: Array, data: Any, factors: Any, out: Array) -> None:
+def _add_rows(
+    edges: IndexPointer, count: int, columns: Array, data: Pointer, factors: Pointer, out: Array
+) -> None:
     """Add each row times its factor to ``out``, after the intercept's entry; as `_add_dots`."""
     index = pointer(columns, 0)
     sums = pointer(out, 1)
@@ -142,8 +148,8 @@ def loss_gradient(
         for i in range(count):
             space[i] = bias
         _add_dots(edges, count, columns, data, slopes, space)
-        part, slope = weighted_terms(link, start, count, y, weights, offset, space)
-        loss += part
+        run_loss, slope = weighted_terms(link, start, count, y, weights, offset, space)
+        loss += run_loss
         gradient[0] += slope
         _add_rows(edges, count, columns, data, pointer(space, SLOPE), gradient)
         if curvature.size:
@@ -185,8 +191,8 @@ def mixed_loss_gradient(
         rows = pointer(X, start * d)
         dots(rows, count, d, origin, dense_slopes, bias, space)
         _add_dots(edges, count, columns, data, slopes, space)
-        part, slope = weighted_terms(link, start, count, y, weights, offset, space)
-        loss += part
+        run_loss, slope = weighted_terms(link, start, count, y, weights, offset, space)
+        loss += run_loss
         gradient[0] += slope
         add_rows(rows, count, d, origin, pointer(space, SLOPE), sums)
         _add_rows(edges, count, columns, data, pointer(space, SLOPE), gradient)

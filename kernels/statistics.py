@@ -4,22 +4,37 @@ Sums are taken about a value from the column itself, so a large mean costs no ac
 infinity spoils its column's sums, which is how it is found.
 """
 
-from typing import Any
-
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, load, pointer, prefetch, store, total, where
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    load,
+    pointer,
+    prefetch,
+    store,
+    total,
+    where,
+)
 
 # What is kept for each column. VARIED is 1 once it has shown three different values.
 ORIGIN, FIRST, SECOND, LOW, HIGH, VARIED, NONZERO = range(7)
 FIELDS = 8  # padded to a cache line
-_AHEAD = 24  # entries
+_AHEAD = 24  # entries between asking for a column's cache line and using it
+_CACHED = 2048  # entries of X in a run of rows, which stays in cache while its columns are summed
 
 
 @helper
 def _add_run(
-    column: Any, d: int, left: int, weights: Array, rows: Any, ahead: Any, at: Any, general: bool
+    column: Pointer,
+    d: int,
+    left: int,
+    weights: Array,
+    rows: tuple[int, int],
+    ahead: Pointer,
+    at: Pointer,
+    general: bool,
 ) -> None:
     """Add a range of rows of ``left`` columns. Unless ``general``, weights and VARIED are all 1."""
     origin = load(at, ORIGIN * d, left)
@@ -78,7 +93,7 @@ def begin(X: Array, row: int, out: Array) -> None:
 def dense_statistics(X: Array, weights: Array, out: Array) -> None:
     """Update ``out`` (FIELDS, d), whose ORIGIN, LOW and HIGH start at a row of positive weight."""
     n, d = X.shape
-    run = max(8, 2048 // max(d, 1))
+    run = max(8, _CACHED // max(d, 1))
     for start in range(0, n, run):
         stop = min(start + run, n)
         ahead = pointer(X, stop * d)
@@ -113,14 +128,15 @@ def sparse_statistics(
             x = values[entry]
             at = pointer(out, columns[entry] * FIELDS)
             if weight == 0 or x == 0:
-                at[FIRST] += 0 * x
+                at[FIRST] += 0 * x  # NaN, unless x is finite
                 continue
             if at[NONZERO] == 0:
                 at[ORIGIN] = at[LOW] = at[HIGH] = x
             elif x != at[LOW] and x != at[HIGH]:
                 if at[LOW] != at[HIGH]:
                     at[VARIED] = 1.0
-                at[LOW], at[HIGH] = min(x, at[LOW]), max(x, at[HIGH])
+                at[LOW] = min(x, at[LOW])
+                at[HIGH] = max(x, at[HIGH])
             at[FIRST] += weight * (x - at[ORIGIN])
             at[SECOND] += weight * (x - at[ORIGIN]) ** 2
             at[NONZERO] += weight

@@ -94,7 +94,7 @@ def drop_zeros(values: Array, indices: Array, each: int, starts: Array) -> int:
 
 
 @helper
-def _place(wanted: Array, column: int) -> int:
+def _place(wanted: Array, column: int | np.int64) -> int:
     """Where a column is among the sorted ``wanted``, or -1."""
     low = 0
     high = wanted.size

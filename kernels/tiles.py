@@ -1,24 +1,36 @@
 """Small matrix products that stay in registers, and the aligned buffers that feed them."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
+from numpy.typing import DTypeLike
 
 from fastapprox._types import Array
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import DOUBLES, F64, I64, LANES, REGISTERS, pointer, splat
+from fastapprox.kernels.simd import (
+    DOUBLES,
+    F64,
+    I64,
+    LANES,
+    REGISTERS,
+    Pointer,
+    pointer,
+    splat,
+)
 
 TALL = REGISTERS // 4  # rows of a tile
 WIDE = 3  # most vectors across a tile: with 16 registers, 12 sums, 3 vectors and a broadcast fit
 _FUSE = {"flags": ("contract",)}
 
 
-def aligned_zeros(shape: tuple[int, int], dtype: Any = np.float64) -> Array:
+def aligned_zeros(shape: tuple[int, int], dtype: DTypeLike = np.float64) -> Array:
     """Zeros that start on a cache line; NumPy's own would split every vector between two."""
     size = shape[0] * shape[1] * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
@@ -26,29 +38,39 @@ def aligned_zeros(shape: tuple[int, int], dtype: Any = np.float64) -> Array:
     return np.ndarray(shape, dtype, raw, -address % 64)
 
 
-def padded(width: int, dtype: Any = np.float64) -> int:
+def padded(width: int, dtype: DTypeLike = np.float64) -> int:
     """A row length of an odd number of cache lines, which spreads reads over the cache's sets."""
     line = 64 // np.dtype(dtype).itemsize
-    return (-(-width // line) | 1) * line
+    lines = (width + line - 1) // line
+    return (lines | 1) * line
 
 
-def _slot(builder: Any, base: Any, stride: Any, row: Any, column: Any, kind: Any = None) -> Any:
+def _slot(
+    builder: ir.IRBuilder,
+    base: ir.Value,
+    stride: ir.Value,
+    row: ir.Value | int,
+    column: ir.Value | int,
+    kind: ir.Type | None = None,
+) -> ir.Value:
     row, column = (I64(index) if isinstance(index, int) else index for index in (row, column))
     address = builder.gep(base, [builder.add(builder.mul(row, stride), column)])
     return address if kind is None else builder.bitcast(address, kind.as_pointer())
 
 
-def _add_to(builder: Any, slot: Any, value: Any) -> None:
+def _add_to(builder: ir.IRBuilder, slot: ir.Value, value: ir.Value) -> None:
     builder.store(builder.fadd(builder.load(slot, align=8), value, **_FUSE), slot, align=8)
 
 
-def _tile(transposed: bool, finish: Callable[..., None]) -> Any:
+def _tile(
+    transposed: bool, finish: Callable[..., None]
+) -> Callable[[Pointer, Pointer, Pointer, int, int, int], None]:
     """A function ``(left, right, out, count, stride, wide)`` on pointers into rows of ``stride``.
 
     It sums ``count`` outer products of TALL values of ``left`` and ``wide`` vectors of ``right``.
     """
 
-    def emit_one(builder: Any, args: Any, lanes: int, wide: int) -> None:
+    def emit_one(builder: ir.IRBuilder, args: Sequence[ir.Value], lanes: int, wide: int) -> None:
         left, right, out, count, stride = args[:5]
         kind = ir.VectorType(left.type.pointee, lanes)
         zero = ir.Constant(kind, None)
@@ -70,9 +92,20 @@ def _tile(transposed: bool, finish: Callable[..., None]) -> Any:
                 finish(builder, out, stride, r, v, builder.load(slot))
 
     def typer(
-        typing: Any, left: Any, right: Any, out: Any, count: Any, stride: Any, wide: Any
+        typing: object,
+        left: types.Type,
+        right: types.Type,
+        out: types.Type,
+        count: types.Type,
+        stride: types.Type,
+        wide: types.Type,
     ) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            args: Sequence[ir.Value],
+        ) -> ir.Value:
             for width in range(1, WIDE + 1):
                 with builder.if_then(builder.icmp_signed("==", args[-1], I64(width))):
                     emit_one(builder, args, LANES * 64 // left.dtype.bitwidth, width)
@@ -83,17 +116,23 @@ def _tile(transposed: bool, finish: Callable[..., None]) -> Any:
     return intrinsic(typer)
 
 
-def _accumulate(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
+def _accumulate(
+    builder: ir.IRBuilder, out: ir.Value, stride: ir.Value, r: int, v: int, value: ir.Value
+) -> None:
     doubles = ir.VectorType(F64, value.type.count)
     value = value if value.type == doubles else builder.fpext(value, doubles)
     _add_to(builder, _slot(builder, out, stride, r, v * doubles.count, doubles), value)
 
 
-def _assign(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
+def _assign(
+    builder: ir.IRBuilder, out: ir.Value, stride: ir.Value, r: int, v: int, value: ir.Value
+) -> None:
     builder.store(value, _slot(builder, out, stride, r, v * value.type.count, value.type), align=4)
 
 
-def _square(builder: Any, out: Any, stride: Any, r: int, v: int, value: Any) -> None:
+def _square(
+    builder: ir.IRBuilder, out: ir.Value, stride: ir.Value, r: int, v: int, value: ir.Value
+) -> None:
     slot = _slot(builder, out, I64(LANES), r, 0, DOUBLES)
     _add_to(builder, slot, builder.fmul(value, value, **_FUSE))
 

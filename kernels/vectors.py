@@ -130,8 +130,8 @@ def largest(x: Array) -> float:
     lanes = np.empty(LANES)
     store(pointer(lanes, 0), 0, LANES, top)
     result = 0.0
-    for size in lanes:
-        result = max(result, size)
+    for lane in lanes:
+        result = max(result, lane)
     return result
 
 

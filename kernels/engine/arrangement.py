@@ -1,4 +1,7 @@
-"""Between a regression's own arrays and those of these kernels."""
+"""From a design matrix to the slots of `design.Design`, and from `factor.Blocks` to a matrix.
+
+A coefficient's number here is the model's own: the intercept if there is one, then the columns.
+"""
 
 from typing import NamedTuple
 
@@ -41,7 +44,8 @@ def slots_and_indices(order: Array, factors: Array) -> tuple[Array, Array]:
     """Each coefficient's slot; and its level in the leading factor, or its position in the core.
 
     ``order`` lists the coefficients as the kernels hold them, and ``factors`` has the rows of
-    `Terms.layout` that are group terms.
+    `Terms.layout` that are group terms. A dense column's index is -1, since its slot has no other
+    coefficient.
     """
     slot_of = np.empty(len(order), np.int64)
     index_of = np.empty(len(order), np.int64)
@@ -65,7 +69,10 @@ def slots_and_indices(order: Array, factors: Array) -> tuple[Array, Array]:
 def sorted_by_level(
     columns: Columns, slot_of: Array, index_of: Array, factors: Array
 ) -> tuple[Array, Array]:
-    """The rows, by a counting sort on the leading factor; and how many precede each level."""
+    """The rows' numbers in order of the leading factor's level, by a stable counting sort.
+
+    The second result has where each level's rows begin in that order, and last the number of rows.
+    """
     n = len(columns.starts) - 1
     levels = np.zeros(n, np.uint32)
     for i in range(n):
@@ -97,9 +104,10 @@ def fill_slots(
     values: Array,
     indices: Array,
 ) -> None:
-    """Fill `Design.values`, and in ``indices`` its ``levels`` above its ``places``.
+    """Copy these ``rows`` of the design matrix to ``values`` and ``indices``, which start at zero.
 
-    Both are given as zeros. They get these ``rows``, whose levels count from ``first_level``.
+    ``values`` becomes `Design.values`. The first row of ``indices`` becomes `Design.levels`,
+    counted from ``first_level``, and its other rows become `Design.places`.
     """
     effects = factors[0, EFFECTS] if len(factors) else 0
     n = values.shape[1]
@@ -116,7 +124,8 @@ def fill_slots(
     first = int(columns.intercept)
     width = len(columns.dense_columns)
     for i, source in enumerate(rows):
-        if i + 2 * _AHEAD < n:  # a part's rows lie anywhere in memory
+        # The rows lie anywhere in memory. Fetch a row's start first, as its entries depend on that.
+        if i + 2 * _AHEAD < n:
             soon = rows[i + _AHEAD]
             prefetch(pointer(columns.starts, 0), rows[i + 2 * _AHEAD])
             prefetch(pointer(columns.sparse_columns, 0), columns.starts[soon])
@@ -134,9 +143,10 @@ def fill_slots(
         for k, column in enumerate(columns.dense_columns):
             values[slot_of[first + column], i] = columns.dense[source, k]
     for column, shift in enumerate(columns.shift):
-        for i in range(n if shift else 0):
-            values[slot_of[first + column], i] -= shift
-    if first:
+        if shift:
+            for i in range(n):
+                values[slot_of[first + column], i] -= shift
+    if columns.intercept:
         values[slot_of[0]].fill(1.0)
 
 

@@ -66,7 +66,9 @@ def condensed_rows(design: Design) -> tuple[Array, Array]:
         row = in_levels + k - q
         square = dot(columns[k], columns[k])
         out[k, row] = math.sqrt(square)
-        for later in range(k + 1, len(columns) if square > 0 else 0):
+        if not square > 0:
+            continue
+        for later in range(k + 1, len(columns)):
             overlap = dot(columns[k], columns[later])
             out[later, row] = overlap / out[k, row]
             add_multiple(columns[later], -overlap / square, columns[k])

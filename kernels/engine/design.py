@@ -74,7 +74,8 @@ def add_gathered(out: Array, factor: float, values: Array, table: Array, indices
 @routine
 def add_scattered(table: Array, indices: Array, x: Array, y: Array) -> None:
     """Add each ``x`` × ``y`` to the entry of ``table`` at its index."""
-    # Rows often come sorted, and each sum would then wait for the last. Far ones take turns.
+    # Sorted rows add to the same entry, so each addition would wait for the one before it.
+    # Interleaving the four quarters of the rows keeps four additions independent.
     quarter = len(indices) // 4
     for first in range(quarter):
         for turn in range(4):

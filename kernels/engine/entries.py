@@ -27,12 +27,12 @@ def mode_alone(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
 ) -> tuple[Sites, int, float, Array]:
     """`coefficient_mode`, with the curvatures, minus the log posterior and the precision there."""
-    rows = boxed(design)
-    known = boxed(prior)
-    w, _, steps = coefficient_mode(rows, known, link, boxed(plan), w, tol, lengths)
-    loss, sites = evaluated(rows, known, link, w)
-    blocks = factor.gram(rows, sites.tau, design.core)
-    factor.add_prior(blocks, known)
+    design_box = boxed(design)
+    prior_box = boxed(prior)
+    w, _, steps = coefficient_mode(design_box, prior_box, link, boxed(plan), w, tol, lengths)
+    loss, sites = evaluated(design_box, prior_box, link, w)
+    blocks = factor.gram(design_box, sites.tau, design.core)
+    factor.add_prior(blocks, prior_box)
     return sites, steps, loss, blocks.core
 
 
@@ -82,13 +82,13 @@ def judge(
 
 @kernel
 def gram(design: Design, tau: Array) -> factor.Blocks:
-    """That of all coefficients."""
+    """Zᵀ diag(τ) Z, over all coefficients."""
     return factor.gram(boxed(design), tau, design.core)
 
 
 @kernel
 def precision(gram: factor.Blocks, prior: Prior) -> factor.Blocks:
-    """Their sum."""
+    """The sum of a `gram` and the prior's precision."""
     blocks = factor.copied(gram, len(gram.core))
     factor.add_prior(blocks, boxed(prior))
     return blocks

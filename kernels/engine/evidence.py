@@ -11,6 +11,7 @@ from fastapprox.kernels.engine.design import Design, Prior, linear_predictors
 from fastapprox.kernels.engine.factor import Factor, covariance, row_variances
 from fastapprox.kernels.engine.laplace import (
     MOST_STEPS,
+    WITH_DISPERSION,
     Fitted,
     Parabola,
     Plan,
@@ -47,7 +48,10 @@ START_TOL = 0.03  # of the fit at the hyperparameters' first guesses
 
 
 class Part(NamedTuple):
-    """Rows, their family's `link.Link.handle`, and the prior of their coefficients."""
+    """Rows, their family's `link.Link.handle`, and the prior of their coefficients.
+
+    Large data are divided into parts that share no level, and whose `Sums` therefore add up.
+    """
 
     design: Design
     link: Array
@@ -56,7 +60,10 @@ class Part(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A part's fit, as in `Fitted`, and the prior that it had."""
+    """A part's fit, as in `Fitted`, and the prior that it had.
+
+    ``sites`` is a `Parabola` after Laplace's method, and `Sites` after VI or EP.
+    """
 
     sums: Sums
     sites: Any
@@ -123,10 +130,10 @@ def fit_by_laplace(part: Part, x: Array, near: Parabola, tol: float) -> Result:
 
 @routine
 def restricted_sums(part: Part, x: Array, result: Result, core: Array) -> Sums:
-    """The sums of a fit that held the whole core, now that it has this covariance.
+    """REML's sums for a fit that held the whole core, given the core's covariance ``core``.
 
-    That depends on all parts, so `laplace` cannot restrict one of several. The log evidence still
-    lacks the core's determinant.
+    That covariance depends on all parts, so `laplace` cannot give these sums for one part of
+    several. The log evidence still lacks the core's determinant.
     """
     design = part.design
     values = x[part.plan.held :]
@@ -135,7 +142,7 @@ def restricted_sums(part: Part, x: Array, result: Result, core: Array) -> Sums:
     dispersion = 0.0, 0.0, 0.0
     if part.plan.dispersed:
         eta = linear_predictors(design, result.sites.w)
-        terms = row_terms(design, link_at(part.link, True, values), eta, 6)[1]
+        terms = row_terms(design, link_at(part.link, True, values), eta, WITH_DISPERSION)[1]
         variances = row_variances(design, covariances)
         dispersion = dispersion_score(design, terms, result.shift, variances, 0.5)
     sums = result.sums
@@ -163,8 +170,9 @@ def curvature_at(part: Part, x: Array, result: Result, directions: Array) -> tup
 def judged(
     shared: Shared, link: Array, x: Array, sums: Sums
 ) -> tuple[float, Array, Array, Scoring, Array]:
-    """A trial's value, gradient and ``sds_per_unit``, and two fields of its `State`.
+    """Add the likelihood's constant and the hyperprior to the ``sums`` of all parts at ``x``.
 
+    Returns a trial's value, gradient and ``sds_per_unit``, and the first two fields of its `State`.
     The value lacks a constant: that of the prior and of the likelihood at the first guesses.
     """
     held = len(shared.search.extent)
@@ -212,7 +220,9 @@ class LaplaceEvidence(NamedTuple):
     start : ndarray
         Of the coefficients.
     distances : ndarray
-        Gets those that are reported, after its first entry, which counts them.
+        Receives each iteration's distance from the maximum. Its first entry counts them.
+    smooth : bool
+        Whether the gradient is exact enough to be differenced.
     """
 
     part: Part
@@ -224,7 +234,7 @@ class LaplaceEvidence(NamedTuple):
 
     @routine
     def trial_at(self, x: Array, near: Parabola, tol: float, accuracy: float) -> Trial:
-        """From a fit that starts at the sites ``near``."""
+        """From a fit whose start is predicted from ``near``, the parabola of an earlier fit."""
         result = fit_by_laplace(self.part, x, near, tol)
         value, gradient, sds_per_unit, scoring, held_covariance = judged(
             self.shared, self.part.link, x, boxed(result.sums)
@@ -242,7 +252,7 @@ class LaplaceEvidence(NamedTuple):
             return self.trial_at(values, boxed(point_alone(self.start)), START_TOL, math.inf)
         prior = boxed(prior_at(part.design, part.terms, values)[0])
         link = link_at(part.link, part.plan.dispersed, values)
-        plan = boxed(Plan(0, False, False, part.plan.quadratic, False))
+        plan = boxed(Plan(0, False, False, part.plan.quadratic, False))  # nothing is held
         lengths = np.empty(MOST_STEPS)
         w, _, steps = coefficient_mode(
             part.design, prior, link, plan, self.start, START_TOL, lengths
@@ -254,7 +264,7 @@ class LaplaceEvidence(NamedTuple):
 
     @routine
     def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
-        """For the search."""
+        """The trial at ``x``, from a fit that is just precise enough for this accuracy."""
         return self.trial_at(x, near.state.result.sites, fit_tolerance(near, accuracy), accuracy)
 
     @routine
@@ -264,7 +274,7 @@ class LaplaceEvidence(NamedTuple):
 
     @routine
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
-        """The sites of ``near`` are a better start than the guess."""
+        """The parabola of ``near`` gives a better start than the guess."""
         return self.trial_at(x, near.state.result.sites, tol, 0.0)
 
     @routine
@@ -274,23 +284,23 @@ class LaplaceEvidence(NamedTuple):
 
     @routine
     def report(self, distance: float) -> None:
-        """Keep it for Python to report."""
+        """Keep the distance for Python to report."""
         self.distances[0] += 1
         self.distances[int(self.distances[0])] = distance
 
     @routine
     def mean(self, trial: Trial) -> Array:
-        """In the part's order."""
+        """The mode of the coefficients, in the part's order."""
         return trial.state.result.sites.w
 
     @routine
     def held_directions(self, trial: Trial) -> Array:
-        """All of them."""
+        """One for each held coefficient: the rows of a Cholesky factor of their covariance."""
         return cholesky(trial.state.held_covariance)
 
     @routine
     def rates(self, mode: Mode, directions: Array) -> Rates:
-        """Only the hyperparameters' directions take a trial."""
+        """By `held_curvature` along the held directions, and by a trial along each other one."""
         best = mode.trial
         excess = np.empty((0, 0))
         mean_rates = np.empty((0, 0))
@@ -301,12 +311,12 @@ class LaplaceEvidence(NamedTuple):
 
     @routine
     def is_noisy(self, trial: Trial) -> bool:
-        """Nothing is drawn."""
+        """Laplace's method takes no random draws."""
         return False
 
     @routine
     def other_start(self, best: Trial) -> Trial:
-        """There is none."""
+        """No second mode is looked for."""
         return best
 
     @routine

@@ -216,7 +216,7 @@ def eliminate(blocks: Blocks, prior: Prior) -> Elimination:
     diagonal = np.empty(size)
     for c in range(size):
         diagonal[c] = schur[c, c]
-        row = panel[q + c].copy()  # of B. R takes its place, as it has that of the rows above.
+        row = panel[q + c].copy()  # of B; R's row overwrites it, as in the rows above
         for a in range(q):
             panel[q + c, a].fill(0.0)
             for b in range(q):

@@ -46,6 +46,10 @@ _SOLVE_ERROR = 1e-6  # of a step, relative to its length, at the worst condition
 
 # The rows of `row_terms`.
 _SLOPE, CURVATURE, THIRD, _LOSS_BY_OWN, _SLOPE_BY_OWN, _CURVATURE_BY_OWN = range(6)
+# How many of those rows a caller asks for.
+_WITH_CURVATURE = 2
+WITH_THIRD = 3
+WITH_DISPERSION = 6
 
 
 class Sites(NamedTuple):
@@ -68,16 +72,19 @@ class Sites(NamedTuple):
 
 
 class Parabola(NamedTuple):
-    """The sum of the rows' parabolas at a mode, which unlike `Sites` takes no memory for each row.
+    """The rows' summed loss to second order about a mode, without the prior.
+
+    It predicts the mode for other hyperparameters, and unlike `Sites` takes no memory for each row.
 
     Attributes
     ----------
     w : ndarray
-        The coefficients.
+        The coefficients at that mode.
     gradient : ndarray
-        Its gradient there in the free ones; empty unless a fit is to follow from it.
+        The loss's gradient there, of which only the free coefficients' entries are valid. It is
+        empty if no coefficient is held, and the next fit then starts at ``w`` itself.
     gram : Blocks
-        Its Hessian.
+        The loss's Hessian, over all coefficients.
     """
 
     w: Array
@@ -91,18 +98,20 @@ class Fitted(NamedTuple):
     Attributes
     ----------
     sites : Sites or Parabola
-        At the mean. Laplace's method keeps only their sum.
+        At the mean: `Sites` from VI or EP, and only their sum from Laplace's method.
     log_evidence : float
         Without the constants of the prior and the likelihood. It is NaN if the method failed.
     factor : Factor
+        The inverse of the precision.
     covariances : Blocks
-        The inverse of the precision, and that on the precision's pattern.
+        The entries of that inverse on the precision's pattern.
     shift : ndarray
         As in `laplace`, and zero for the other methods.
     held_gradient, held_precision : ndarray
         The evidence's gradient in the held coefficients, and about minus its Hessian.
     dispersion : tuple
-        The evidence's gradient in it, Fisher's information, and the rows' summed leverage.
+        The evidence's gradient in the dispersion, Fisher's information on it, and the rows' summed
+        leverage.
     """
 
     sites: Any
@@ -128,7 +137,7 @@ class Plan(NamedTuple):
     joint : bool
         Whether the determinant is left out, so that its maximum is the joint mode.
     quadratic : bool
-        Whether the loss is, so that one step reaches the mode.
+        Whether the loss is quadratic, so that one step reaches the mode.
     dispersed : bool
         Whether the family's own parameter is learned, as the last hyperparameter.
     """
@@ -151,7 +160,7 @@ def row_terms(design: Design, link: Array, eta: Array, count: int) -> tuple[floa
         rows = min(RUN, n - start)
         copy(pointer(eta, start), space, rows)
         data = link, start, rows, design.y, design.weights, design.offset, space
-        if count <= THIRD:
+        if count <= _WITH_CURVATURE:
             loss += weighted_terms(*data)[0]
         else:
             loss += weighted_derivatives(*data)[0]
@@ -164,7 +173,7 @@ def row_terms(design: Design, link: Array, eta: Array, count: int) -> tuple[floa
 def newton_step(
     design: Design, prior: Prior, sites: Sites, factor: Factor
 ) -> tuple[Array, Array, float]:
-    """Minus the step to the minimum of the parabolas and the prior; Z times that; and its sds."""
+    """Minus the step to the minimum of the sites and the prior; Z times it; its length in sds."""
     gradient = penalty(design, prior, sites.w)[1]
     add_transposed(design, sites.slope, gradient, design.core - len(factor.core))
     step = solve(factor, gradient)
@@ -175,7 +184,7 @@ def newton_step(
 def evaluated(design: Design, prior: Prior, link: Array, w: Array) -> tuple[float, Sites]:
     """Minus the log posterior at ``w``, and the parabolas that touch the rows' losses there."""
     eta = linear_predictors(design, w)
-    loss, terms = row_terms(design, link, eta, 2)
+    loss, terms = row_terms(design, link, eta, _WITH_CURVATURE)
     return loss + penalty(design, prior, w)[0], Sites(w, eta, terms[_SLOPE], terms[CURVATURE])
 
 
@@ -183,10 +192,11 @@ def evaluated(design: Design, prior: Prior, link: Array, w: Array) -> tuple[floa
 def coefficient_mode(
     design: Design, prior: Prior, link: Array, plan: Plan, w: Array, tol: float, lengths: Array
 ) -> tuple[Array, Array, int]:
-    """The mode over the free coefficients from ``w``, Z times it, and the steps; 0 if it fails.
+    """Newton's method from ``w``, over the free coefficients.
 
-    The result is within ``tol`` in sds and in every linear predictor. Steps get their lengths in
-    ``lengths``, and are as many at most. Under separation the linear predictors never settle.
+    Returns the mode, Z times it, and the number of steps, which is 0 on failure. The mode is within
+    ``tol`` in sds and in every linear predictor. ``lengths`` receives each step's length, and its
+    size limits their number. Under separation the linear predictors never converge.
     """
     free = design.core - plan.held
     loss, sites = evaluated(design, prior, link, w)
@@ -213,13 +223,13 @@ def coefficient_mode(
 
 @routine
 def point_alone(w: Array) -> Parabola:
-    """A start that knows nothing of the rows. Its held coefficients have their values already."""
+    """A start with no gradient or Hessian. Its held coefficients must have their values already."""
     return Parabola(w, np.empty(0), Blocks(np.empty((0, 0, 0)), np.empty((0, 0))))
 
 
 @routine
-def _followed(design: Design, prior: Prior, near: Parabola, held: Array) -> Array:
-    """A start near the mode for new ``held`` values and a new prior, from the old parabola."""
+def _predicted_mode(design: Design, prior: Prior, near: Parabola, held: Array) -> Array:
+    """The minimum of the old parabola plus the new prior, with the new ``held`` values."""
     if not len(near.gradient):
         return near.w
     free = design.core - len(held)
@@ -240,7 +250,8 @@ def rows_information(design: Design, terms: Array, variances: Array) -> tuple[fl
     """Fisher's information on the dispersion, and the rows' summed leverage.
 
     A row's slope is its residual over its variance, so the slope's relative change r is that of
-    the variance. A normal variable has the information r² / 2, and a row has what the fit leaves.
+    the variance. A normal variable has the information r² / 2. Each row counts for its residual
+    degrees of freedom: its frequency less its leverage.
     """
     information = informed = 0.0
     for i in range(len(variances)):
@@ -254,11 +265,11 @@ def rows_information(design: Design, terms: Array, variances: Array) -> tuple[fl
 
 @routine
 def dispersion_score(
-    design: Design, terms: Array, shift: Array, variances: Array, half: float
+    design: Design, terms: Array, shift: Array, variances: Array, log_det_weight: float
 ) -> tuple[float, float, float]:
-    """`Fitted.dispersion`, where the determinant has the weight ``half``."""
+    """`Fitted.dispersion`, where the evidence has -``log_det_weight`` × log det P."""
     slope = dot(terms[_SLOPE_BY_OWN], linear_predictors(design, shift))
-    slope -= half * dot(terms[_CURVATURE_BY_OWN], variances)
+    slope -= log_det_weight * dot(terms[_CURVATURE_BY_OWN], variances)
     slope -= total(terms[_LOSS_BY_OWN])
     information, informed = rows_information(design, terms, variances)
     return slope, information, informed
@@ -274,11 +285,11 @@ def laplace(
     g = ½ Zᵀ (third derivative × row variance). A parameter that changes the loss's gradient by c
     moves the mode by -P⁻¹ c, and so the determinant by -cᵀ P⁻¹ g. P⁻¹ g is the ``shift``.
     """
-    start = _followed(design, prior, near, held)
+    start = _predicted_mode(design, prior, near, held)
     w, eta, steps = coefficient_mode(design, prior, link, plan, start, tol, np.empty(MOST_STEPS))
-    loss, terms = row_terms(design, link, eta, 6 if plan.dispersed else 3)
+    loss, terms = row_terms(design, link, eta, WITH_DISPERSION if plan.dispersed else WITH_THIRD)
     prior_loss, gradient = penalty(design, prior, w)
-    # At the mode, the rows' gradient cancels the prior's. Only `_followed` reads it.
+    # At the mode, the rows' gradient cancels the prior's. Only `_predicted_mode` reads it.
     rows_gradient = np.zeros(len(w) if plan.held else 0)
     add_multiple(rows_gradient, -1.0, gradient[: len(rows_gradient)])
     rows_hessian = gram(design, terms[CURVATURE], design.core)
@@ -286,11 +297,11 @@ def laplace(
     factor = factor_of(elimination, design.core - plan.held)
     covariances = covariance(factor)
     variances = row_variances(design, covariances)
-    half = 0.0 if plan.joint else 0.5  # the determinant's weight
+    log_det_weight = 0.0 if plan.joint else 0.5
 
     # With the loss's own gradient in g, the shift also makes up for a mode that is not exact.
     slopes = terms[_SLOPE].copy()
-    add_product(slopes, half, terms[THIRD], variances)
+    add_product(slopes, log_det_weight, terms[THIRD], variances)
     add_transposed(design, slopes, gradient, 0)
     shift = solve(factor, gradient)
     held_gradient = np.empty(plan.held)
@@ -309,11 +320,11 @@ def laplace(
     if plan.dispersed:
         if plan.restricted:
             variances = row_variances(design, covariances)
-        dispersion = dispersion_score(design, terms, shift, variances, half)
+        dispersion = dispersion_score(design, terms, shift, variances, log_det_weight)
 
     return Fitted(
         Parabola(w, rows_gradient, rows_hessian),
-        -(loss + prior_loss + half * factor.log_det) if steps else math.nan,
+        -(loss + prior_loss + log_det_weight * factor.log_det) if steps else math.nan,
         factor,
         covariances,
         shift,

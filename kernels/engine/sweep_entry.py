@@ -17,16 +17,16 @@ from fastapprox.kernels.runtime.jit import kernel
 def by_sweeps(
     given: Part, values: Array, near: Sites, tol: float, method: Method, distances: Array
 ) -> Result:
-    """By VI or EP. Sweeps get their distances in ``distances``, and are as many at most.
+    """A fit by VI or EP at these hyperparameters. ``distances`` is as in `settle`.
 
     If ``near`` has only a point, then the first sites touch the rows' losses there.
     """
     part = boxed(given)
     prior, log_constant = prior_at(part.design, part.terms, values)
     link = link_at(part.link, part.plan.dispersed, values)
-    known = boxed(prior)
+    prior_box = boxed(prior)
     if not len(near.tau):
-        near = evaluated(part.design, known, link, near.w)[1]
-    fitted = settle(part.design, known, link, part.plan, method, near, tol, distances)
+        near = evaluated(part.design, prior_box, link, near.w)[1]
+    fitted = settle(part.design, prior_box, link, part.plan, method, near, tol, distances)
     sums = sums_of(part.design, part.terms, values, boxed(fitted), log_constant)
     return Result(sums, fitted.sites, fitted.shift, prior, fitted.factor)

@@ -7,7 +7,7 @@ tilted distribution's moments. `glm.fitting.vi` and `glm.fitting.ep` have the eq
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from fastapprox.kernels.engine.factor import (
     solve,
 )
 from fastapprox.kernels.engine.laplace import (
+    WITH_DISPERSION,
     Fitted,
     Plan,
     Sites,
@@ -126,7 +127,7 @@ def _propose_ep(
     out: Array,
 ) -> _Proposal:
     n = len(variances)
-    # A row of frequency f is f like sites, of which the cavity lacks one.
+    # A row of frequency f is f identical sites, of which the cavity lacks one.
     frequencies = design.frequencies
     weights = design.weights
     copies = np.empty(n)
@@ -143,13 +144,14 @@ def _propose_ep(
         slope = load(pointer(sites.slope, 0), i, n - i)
         variance = load(pointer(variances, 0), i, n - i)
         variance = where(variance < 0.0, 0.0, variance)
-        left = 1.0 - share * variance * load(pointer(sites.tau, 0), i, n - i)
-        left = where(left < 1e-8, 1e-8, left)
-        cavity_variance = variance / left
+        # The cavity's precision, as a share of the marginal's.
+        cavity_share = 1.0 - share * variance * load(pointer(sites.tau, 0), i, n - i)
+        cavity_share = where(cavity_share < 1e-8, 1e-8, cavity_share)
+        cavity_variance = variance / cavity_share
         gap = cavity_variance * slope * share
         store(pointer(sds, 0), i, n - i, sqrt(cavity_variance))
         store(pointer(gaps, 0), i, n - i, gap)
-        summed += gap * slope - count * log(left)
+        summed += gap * slope - count * log(cavity_share)
     means = plus(sites.eta, 1.0, gaps)
     add_multiple(means, 1.0, design.offset)
     error = quadrature.row_error(tol, total(copies))
@@ -158,7 +160,7 @@ def _propose_ep(
     _weigh(out, copies, powers)
     slopes = out[1]
     taus = out[2]
-    for i in range(n):  # from the pull to the site's slope at the mean
+    for i in range(n):  # from the slope of `quadrature.tilted` to the site's slope at the mean
         slopes[i] -= taus[i] * (gaps[i] - sds[i] * sds[i] * slopes[i] / copies[i])
     log_evidence = sum_of_lanes(summed) / 2 + total(out[0])
     return _Proposal(slopes, taus, log_evidence, total(out[3]) if len(out) > 3 else 0.0)
@@ -180,8 +182,8 @@ def _residual(sites: Sites, proposal: _Proposal, variances: Array) -> Array:
 @routine
 def _sweep(
     design: Design, prior: Prior, link: Array, plan: Plan, method: Method, given: Sites, tol: float
-) -> Any:
-    """A boxed `_Sweep`."""
+) -> _Sweep:
+    """The Gaussian that these sites give, and the sites that it proposes, in a box."""
     factor = factor_at(design, prior, given.tau, design.core)
     step, moves, _ = newton_step(design, prior, given, factor)
     slope = given.slope.copy()
@@ -272,7 +274,7 @@ def settle(
 ) -> Fitted:
     """Sweep until the Gaussian is within ``tol`` of the fixed point.
 
-    Sweeps get their distances in ``distances``, and are as many at most.
+    ``distances`` receives each sweep's distance from it, and its size limits their number.
     """
     sweep = _sweep(design, prior, link, plan, method, start, tol)
     sweeps = [sweep]
@@ -304,8 +306,10 @@ def settle(
             math.isfinite(trial.log_evidence)
             and dot(trial.residual, trial.residual) <= 4 * products[slot, slot]
         ):
+            # The sweep failed, or more than doubled the residual's length.
             # Take it back, and forget the history. If there was none, take a shorter step.
-            damping /= 2 if len(sweeps) == 1 else 1
+            if len(sweeps) == 1:
+                damping /= 2
             sweeps = [sweep]
             slot = 0
             continue
@@ -319,7 +323,7 @@ def settle(
 
     dispersion = 0.0, 0.0, 0.0
     if plan.dispersed:
-        terms = row_terms(design, link, sweep.sites.eta, 6)[1]
+        terms = row_terms(design, link, sweep.sites.eta, WITH_DISPERSION)[1]
         information, informed = rows_information(design, terms, sweep.variances)
         dispersion = sweep.proposal.by_dispersion, information, informed
     return Fitted(

@@ -92,7 +92,7 @@ def prior_at(design: Design, terms: Terms, values: Array) -> tuple[Prior, float]
                 precision = 0.0
                 for row in white.matrix:
                     precision += row[a] * row[b]
-                if first < 0:
+                if first < 0:  # the leading factor's term
                     level[a, b] = precision
                     continue
                 for j in range(levels):
@@ -112,7 +112,7 @@ def _moments(design: Design, terms: Terms, term: int, fitted: Fitted) -> tuple[A
     corrected = plus(own, -2.0, fitted.shift[first : first + q * levels]).reshape((q, levels))
     means = own.reshape((q, levels))
     first -= design.effects * design.level_count
-    if first < 0:
+    if first < 0:  # the leading factor's term
         return means, corrected, fitted.covariances.panel[:q]
     covariances = np.empty((q, q, levels))
     for a in range(q):
@@ -148,6 +148,13 @@ def sums_of(
             information[first + k] = score.information[k]
             informed[first + k] = score.informed[k]
             add_multiple(coupling[first + k, first:], 1.0, score.coupling[k])
-    own = fitted.log_evidence, log_constant
-    held = fitted.held_gradient, fitted.held_precision
-    return Sums(*own, *held, gradient, information, informed, coupling)
+    return Sums(
+        fitted.log_evidence,
+        log_constant,
+        fitted.held_gradient,
+        fitted.held_precision,
+        gradient,
+        information,
+        informed,
+        coupling,
+    )

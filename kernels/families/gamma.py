@@ -1,14 +1,14 @@
 """The gamma likelihood with a log link. Its own parameter is log(1 / √shape)."""
 
 import math
-from typing import Any
 
 from fastapprox.kernels.elementary import exp, log
 from fastapprox.kernels.log_gamma import LOG_ROOT_2PI, stirling_error
 from fastapprox.kernels.runtime.routines import helper
+from fastapprox.kernels.simd import Vector
 
 
-def gamma(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:
+def gamma(eta: Vector, y: Vector, own: Vector) -> tuple[Vector, Vector, Vector]:
     """The shape times half the deviance, which stays small however large the shape is."""
     shape = exp(-2.0 * own)
     log_ratio = log(y) - eta
@@ -19,7 +19,7 @@ def gamma(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:
 _gamma = helper(gamma)
 
 
-def gamma_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]:
+def gamma_derivatives(eta: Vector, y: Vector, own: Vector) -> tuple[Vector, ...]:
     """Every term is proportional to exp(-2 own)."""
     loss, slope, curvature = _gamma(eta, y, own)
     return -curvature, -2.0 * loss, -2.0 * slope, -2.0 * curvature, 4.0 * loss

@@ -5,16 +5,15 @@ failures: y softplus(-x) + shape softplus(x).
 """
 
 import math
-from typing import Any
 
 from fastapprox.kernels.elementary import exp, log1p
 from fastapprox.kernels.log_gamma import log_ways
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import where
+from fastapprox.kernels.simd import Vector, where
 
 
 @helper
-def _logistic(x: Any) -> tuple[Any, Any, Any, Any]:
+def _logistic(x: Vector) -> tuple[Vector, Vector, Vector, Vector]:
     """σ(x), σ(-x), softplus(x) and softplus(-x), none by a subtraction."""
     tail = exp(-abs(x))
     likelier = 1.0 / (1.0 + tail)
@@ -29,14 +28,14 @@ def _logistic(x: Any) -> tuple[Any, Any, Any, Any]:
     )
 
 
-def negative_binomial(eta: Any, y: Any, own: Any) -> tuple[Any, Any, Any]:
-    """The loss without the log of the number of ways."""
+def negative_binomial(eta: Vector, y: Vector, own: Vector) -> tuple[Vector, Vector, Vector]:
+    """The loss without the log of the binomial coefficient."""
     shape = exp(-2.0 * own)
     p, q, failure_loss, success_loss = _logistic(eta + 2.0 * own)
     return shape * failure_loss + y * success_loss, shape * p - y * q, (shape + y) * p * q
 
 
-def negative_binomial_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]:
+def negative_binomial_derivatives(eta: Vector, y: Vector, own: Vector) -> tuple[Vector, ...]:
     """The own parameter multiplies the shape by exp(-2 own), and adds 2 own to x."""
     shape = exp(-2.0 * own)
     p, q, failure_loss, _ = _logistic(eta + 2.0 * own)
@@ -52,6 +51,6 @@ def negative_binomial_derivatives(eta: Any, y: Any, own: Any) -> tuple[Any, ...]
 
 
 def negative_binomial_constant(y: float, own: float) -> tuple[float, float, float]:
-    """Minus the log of the number of ways. Log(shape) is -2 own."""
-    value, slope, bend = log_ways(y, math.exp(-2 * own))
-    return -value, 2 * slope, -4 * bend
+    """Minus the log of the binomial coefficient. Log(shape) is -2 own."""
+    value, slope, curvature = log_ways(y, math.exp(-2 * own))
+    return -value, 2 * slope, -4 * curvature

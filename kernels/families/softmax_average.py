@@ -5,13 +5,21 @@ a column for each two opposite points: their coordinates, and last the root of e
 """
 
 import math
-from typing import Any
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp, log
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    full,
+    load,
+    pointer,
+    store,
+    total,
+    where,
+)
 from fastapprox.kernels.tiles import aligned_zeros
 
 Rule = Array  # whose columns number a power of two, at least 16
@@ -20,13 +28,13 @@ _LIMITS = 0.05, 1.0  # on a row's largest variance, for the first two rules
 
 
 @helper
-def _factor(variances: Any, root: Array) -> None:
+def _factor(variances: Pointer, root: Array) -> None:
     """The Cholesky factor of the linear predictors' covariance, which may be singular."""
     for k in range(len(root)):
         first = (k + 1) * k // 2
         for j in range(k + 1):
             rest = variances[first]
-            if j < k:
+            if j < k:  # Cov(a, b) = (Var a + Var b - Var(a - b)) / 2
                 rest = (rest + variances[(j + 1) * j // 2] - variances[first + j + 1]) / 2
             for a in range(j):
                 rest -= root[k, a] * root[j, a]
@@ -37,7 +45,9 @@ def _factor(variances: Any, root: Array) -> None:
 
 
 @helper
-def _logits(mean: Any, root: Array, points: Any, stride: int, half: int, out: Any) -> None:
+def _logits(
+    mean: Pointer, root: Array, points: Pointer, stride: int, half: int, out: Pointer
+) -> None:
     """Each class's logit at ``half`` points and then at their opposites."""
     for k in range(len(root)):
         here = pointer(out, (k + 1) * 2 * half)
@@ -54,7 +64,7 @@ def _logits(mean: Any, root: Array, points: Any, stride: int, half: int, out: An
 
 
 @helper
-def _probabilities(logits: Any, classes: int, label: int, roots: Any, half: int) -> float:
+def _probabilities(logits: Pointer, classes: int, label: int, roots: Pointer, half: int) -> float:
     """Overwrite logits with probabilities times ``roots``, and return the weighted loss."""
     width = 2 * half
     loss = full(0.0)
@@ -72,7 +82,7 @@ def _probabilities(logits: Any, classes: int, label: int, roots: Any, half: int)
             part = exp(where(value < -300.0, -300.0, value))
             store(logits, k * width + s, LANES, part)
             summands += part
-        root = load(roots, s & (half - 1), LANES)
+        root = load(roots, s & (half - 1), LANES)  # s % half, as half is a power of two
         loss += root * root * (log(summands) + gap)
         scale = root / summands
         for k in range(classes):
@@ -82,7 +92,7 @@ def _probabilities(logits: Any, classes: int, label: int, roots: Any, half: int)
 
 
 @helper
-def _dot(values: Any, k: int, j: int, width: int) -> float:
+def _dot(values: Pointer, k: int, j: int, width: int) -> float:
     x = pointer(values, k * width)
     y = pointer(values, j * width)
     a = b = c = d = full(0.0)
@@ -95,13 +105,15 @@ def _dot(values: Any, k: int, j: int, width: int) -> float:
 
 
 @helper
-def _past(variance: float, limit: float) -> float:
-    """The share of the rules for wider rows. A jump could keep sweeps from settling."""
+def _share_of_wider_rules(variance: float, limit: float) -> float:
+    """Rises from 0 at ``limit`` to 1 at 1.25 times that. A jump could keep VI from converging."""
     return min(max(4 * (variance / limit - 1), 0.0), 1.0)
 
 
 @helper
-def _add(values: Any, width: int, label: int, weight: float, slopes: Array, pairs: Array) -> None:
+def _add(
+    values: Pointer, width: int, label: int, weight: float, slopes: Array, pairs: Array
+) -> None:
     """Add one tile's part of a row's slopes and of its products of probabilities."""
     classes = len(slopes) + 1
     for k in range(classes):
@@ -117,7 +129,12 @@ def _add(values: Any, width: int, label: int, weight: float, slopes: Array, pair
 
 @kernel
 def softmax_average(
-    means: Array, variances: Array, y: Array, weights: Array, rules: tuple[Rule, ...], out: Any
+    means: Array,
+    variances: Array,
+    y: Array,
+    weights: Array,
+    rules: tuple[Rule, ...],
+    out: tuple[Array, Array, Array, Array],
 ) -> float:
     """The rows' summed loss, from ``means`` (n, K - 1) and each pair's variance of its difference.
 
@@ -136,14 +153,16 @@ def softmax_average(
         for pair in range(pairs):
             widest = max(widest, own[pair])
         _factor(own, root)
-        first = _past(widest, _LIMITS[0])
-        second = _past(widest, _LIMITS[1])
+        first = _share_of_wider_rules(widest, _LIMITS[0])
+        second = _share_of_wider_rules(widest, _LIMITS[1])
         for index, share in enumerate((1 - first, first - second, second)):
             rule = rules[index]
             weight = weights[i] * share
+            if not weight:
+                continue
             stride = rule.shape[1]
             half = min(stride, _TILE)
-            for start in range(0, stride if weight else 0, half):
+            for start in range(0, stride, half):
                 _logits(pointer(means, i * m), root, pointer(rule, start), stride, half, values)
                 roots = pointer(rule, m * stride + start)
                 loss += weight * _probabilities(values, m + 1, label, roots, half)

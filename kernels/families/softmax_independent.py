@@ -6,7 +6,6 @@ the scores. A row of ``points`` holds one class's standard normal values, a mult
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,17 @@ from fastapprox._types import Array
 from fastapprox.kernels.elementary import log, rough_exp
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import helper
-from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    full,
+    load,
+    pointer,
+    store,
+    total,
+    where,
+)
 from fastapprox.kernels.tiles import aligned_zeros
 
 # On the log of a probability. With a lower floor, products in float32 could be subnormal, and slow.
@@ -30,8 +39,8 @@ def workspace(classes: int) -> Array:
 
 @helper
 def _exponentials(
-    means: Array, sds: Array, points: Any, stride: int, floor: float, out: Any
-) -> tuple[Any, Any]:
+    means: Array, sds: Array, points: Pointer, stride: int, floor: float, out: Pointer
+) -> tuple[Vector, Vector]:
     """Each class's exp(score - highest score) at ``LANES`` points; their sum, and that score."""
     highest = full(-np.inf)
     for k in range(means.size):
@@ -144,7 +153,7 @@ def expected_probabilities(
 
 
 @helper
-def _times_curvature(tau: Any, row: Any, others: int, label: int, mixing: float) -> None:
+def _times_curvature(tau: Pointer, row: Pointer, others: int, label: int, mixing: float) -> None:
     """One row of `times_mixed_curvature`."""
     weights = full(0.0)
     products = full(0.0)

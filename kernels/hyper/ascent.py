@@ -146,7 +146,7 @@ def _step(
         if room > 0:
             secant_mask[k] = 1.0
     step = product(function.precondition(best, product(gradient, secant_mask)), secant_mask)
-    # A coordinate that is making for a limit has no root for secants to find.
+    # A coordinate that is heading for a limit has no root for secants to find.
     for k in range(len(x)):
         if limits.low[k] > -math.inf and abs(step[k]) >= _LONGEST:
             secant_mask[k] = 0.0
@@ -188,14 +188,14 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
     """From a first trial to the highest, and whether that is within ``tol`` of the maximum."""
     no_secants = _Secants(np.empty((_MEMORY, 2, len(best.x))), 0, 1.0)
     secants = no_secants
-    damping = 1.0
-    stretch = 1.0
+    damping = 1.0  # shortens the steps after one that failed or overshot
+    stretch = 1.0  # lengthens them while the function is convex
     radius = _LONGEST
     loosest = math.inf  # accuracy. Far from the maximum, a rough evaluation will do.
     for iteration in range(limits.most):
         step, secant_mask = _step(function, best, secants, limits)
         longest = _longest_bounded(step, limits)
-        # That is a local rate, which says nothing of a long step.
+        # ``sds_per_unit`` holds only locally, so a long step also counts by its squared length.
         distance = 2 * max(largest(product(step, best.sds_per_unit)), longest**2)
         function.report(distance)
         if not math.isfinite(best.value + dot(step, best.gradient)):

@@ -41,7 +41,9 @@ def _fill_factor(kind: int, values: Array, factor: Array, derivatives: Array) ->
                 factor[a, b] = values[first + b]
                 derivatives[first + b, a, b] = 1.0
         factor[a, a] = derivatives[a, a, a] = length
-        for b in range(pairs if kind == LKJ else 0):
+        if kind != LKJ:
+            continue
+        for b in range(pairs):
             derivatives[a, a, b] = factor[a, b]
             for c in range(b + 1, a + 1):
                 derivatives[first + b, a, c] = -math.tanh(values[first + b]) * factor[a, c]
@@ -74,7 +76,7 @@ class Whitening(NamedTuple):
 
 @routine
 def whitening(kind: int, inverse_basis: Array, values: Array) -> Whitening:
-    """For these values."""
+    """For the covariance of this ``kind`` that has these hyperparameters."""
     q = len(inverse_basis)
     factor = np.zeros((q, q))
     derivatives = np.zeros((len(values), q, q))
@@ -138,7 +140,8 @@ def level_score(white: Whitening, means: Array, corrected: Array, covariances: A
     ``means`` (q, levels) and ``covariances`` (q, q, levels) are the posterior's. By Fisher's
     identity the gradient is the posterior mean of the log prior's. In whitened coordinates, where
     a value changes the prior covariance by D = rate + rateᵀ, that is ½ Σ tr(D (m mᵀ - S)) over the
-    levels. One of the two m is ``corrected``: see `priors.terms.Moments`.
+    levels. One of the two m is ``corrected``: see `priors.terms.Moments`. The shares S are
+    those of `_informed_shares`.
     """
     count, q, _ = white.rates.shape
     shares = _informed_shares(white.matrix, covariances)
@@ -160,8 +163,8 @@ def level_score(white: Whitening, means: Array, corrected: Array, covariances: A
                 informed[k] += changes[k, a, b] * share / 2
     coupling = _information(shares, changes)
     information = np.empty(count)
-    # Turning towards a direction adds variance to it at second order. Where the data want less
-    # there, that curvature is far above Fisher's.
+    # A change in L below its diagonal adds variance to that row's effect at second order. Where
+    # the gradient favours less variance there (a deficit), that curvature is far above Fisher's.
     for k in range(count):
         for m in range(count):
             for a in range(q):

@@ -1,17 +1,15 @@
 """The search for the hyperparameters' mode."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.kernels.hyper.ascent import Limits, Trial, ascend
+from fastapprox.kernels.hyper.ascent import Function, Limits, Trial, ascend
 from fastapprox.kernels.hyper.scoring import Table
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.vectors import largest
-
-AnyEvidence = Any  # see this package's docstring
 
 MOST_LOWERINGS = 3  # of the floors, after each of which the search goes on
 MOST_MEASURED = 50  # hyperparameters, each of which takes a fit to measure and several to average
@@ -64,6 +62,27 @@ class Mode(NamedTuple):
     accuracy: float
 
 
+class Searchable(Function, Protocol):
+    """An evidence, as `find_mode` uses it. `glm.hierarchy.evidence.Evidence` has the details."""
+
+    @property
+    def search(self) -> Search:
+        """What is to be found."""
+
+    @property
+    def smooth(self) -> bool:
+        """Whether differences of the gradient give the curvature in the hyperparameters."""
+
+    def first(self) -> Trial:
+        """The trial at the hyperparameters' first guesses."""
+
+    def is_noisy(self, trial: Trial) -> bool:
+        """Whether a trial's fit rests on random draws."""
+
+    def other_start(self, best: Trial) -> Trial:
+        """The mode ``best``, or a higher trial where a second mode is to be expected."""
+
+
 @routine
 def fit_tolerance(near: Trial, accuracy: float) -> float:
     """How precise a fit must be, for this accuracy in the hyperparameters."""
@@ -96,17 +115,18 @@ def _lower_floors(search: Search, best: Trial) -> bool:
     information = best.state.scoring.information
     informed = best.state.scoring.informed
     values = best.x[len(search.extent) :]
-    stopped = False
+    was_on_floor = False
     for k in range(len(values)):
-        # No share exceeds their sum. A correlated term's information also has the curvature of
-        # turning, which would pass for a share and sink a floor until the covariance is singular.
+        # No share exceeds their sum. A correlated term's information also has the second-order
+        # part of `level_score`, which would inflate the share and lower a floor until the
+        # covariance is singular.
         share = min(informed_share(information[k], informed[k]), informed[k])
         # h / (1 - h) is the prior variance over the sampling variance.
-        at_floor = share / max(1 - share, 1e-12) * math.exp(2 * (low[k] - values[k]))
-        if search.table.floor_is_zero[k] and at_floor > _NEGLIGIBLE and informed[k] > 1e-12:
-            stopped = stopped or values[k] <= low[k]
-            low[k] -= math.log(100 * at_floor / _NEGLIGIBLE) / 2
-    return stopped
+        ratio_at_floor = share / max(1 - share, 1e-12) * math.exp(2 * (low[k] - values[k]))
+        if search.table.floor_is_zero[k] and ratio_at_floor > _NEGLIGIBLE and informed[k] > 1e-12:
+            was_on_floor = was_on_floor or values[k] <= low[k]
+            low[k] -= math.log(100 * ratio_at_floor / _NEGLIGIBLE) / 2
+    return was_on_floor
 
 
 @routine
@@ -122,12 +142,12 @@ def _limits(search: Search, tol: float, accuracy: float) -> Limits:
 
 
 @routine
-def find_mode(evidence: AnyEvidence) -> Mode:
+def find_mode(evidence: Searchable) -> Mode:
     """Search from the first guesses."""
     search = evidence.search
     best = evidence.first()
     spacing = 0.3
-    if not search.by_sweeps:  # more data make the curvature more level, and allow a longer step
+    if not search.by_sweeps:  # with more data the curvature varies less: a longer step will do
         spacing = min(max(1e-3 * math.sqrt(largest(best.state.scoring.information)), 0.01), 0.1)
     tol = search.tol
     accuracy = search.tol

@@ -1,13 +1,16 @@
-"""The evidence's curvature at its mode, by differences of its analytic gradient."""
+"""The evidence's curvature at its mode, by differences of its analytic gradient.
+
+An evidence may instead give the part in the held coefficients by a formula: see `differences`.
+"""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.kernels.hyper.ascent import Trial
-from fastapprox.kernels.hyper.mode import MOST_MEASURED, AnyEvidence, Mode, Search, fit_tolerance
+from fastapprox.kernels.hyper.mode import MOST_MEASURED, Mode, Search, Searchable, fit_tolerance
 from fastapprox.kernels.hyper.scoring import FLAT
 from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.vectors import (
@@ -85,8 +88,30 @@ class Peak(NamedTuple):
         return len(self.hessian) - len(self.measured)
 
 
+class Measurable(Searchable, Protocol):
+    """An evidence, as `measure_peak` uses it."""
+
+    def held_directions(self, trial: Trial) -> Array:
+        """Rows that move the held coefficients by one sd each."""
+
+    def rates(self, mode: Mode, directions: Array) -> Rates:
+        """The derivatives at the mode along these rows."""
+
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
+        """A trial near the mode, of which only the changes in gradient and mean are wanted."""
+
+    def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
+        """A trial whose fit is within ``tol``. ``guess`` is an estimate of its mean."""
+
+    def mean(self, trial: Trial) -> Array:
+        """The coefficients' mean in a trial's fit."""
+
+    def correction(self, trial: Trial) -> float:
+        """A part of the log evidence that the trial's gradient leaves out."""
+
+
 @routine
-def _measurable(evidence: AnyEvidence, best: Trial) -> Array:
+def _measurable(evidence: Measurable, best: Trial) -> Array:
     """The positions of the hyperparameters whose uncertainty a parabola can stand for."""
     table = evidence.search.table
     values = best.x[len(evidence.search.extent) :]
@@ -98,11 +123,13 @@ def _measurable(evidence: AnyEvidence, best: Trial) -> Array:
         if not table.empirical[k] and (table.prior_kind[k] != FLAT or inside):
             positions[count] = k
             count += 1
-    return positions[: count if evidence.smooth and count <= MOST_MEASURED else 0]
+    if not evidence.smooth or count > MOST_MEASURED:
+        count = 0
+    return positions[:count]
 
 
 @routine
-def _directions(evidence: AnyEvidence, best: Trial, measured: Array) -> tuple[Array, Array]:
+def _directions(evidence: Measurable, best: Trial, measured: Array) -> tuple[Array, Array]:
     """As rows, each about one sd long; and the lengths of those in the hyperparameters."""
     held = evidence.held_directions(best)
     first = len(evidence.search.extent)
@@ -118,12 +145,13 @@ def _directions(evidence: AnyEvidence, best: Trial, measured: Array) -> tuple[Ar
 
 @routine
 def differences(
-    evidence: AnyEvidence, mode: Mode, directions: Array, excess: Array, known_rates: Array
+    evidence: Measurable, mode: Mode, directions: Array, excess: Array, known_rates: Array
 ) -> Rates:
-    """From one more trial in each direction, but for the first few if they are known.
+    """Forward differences, from one more trial along each direction that is not known already.
 
-    Among those, ``excess`` is the lower triangle of the Hessian less the identity, and the mean
-    has the ``known_rates``.
+    The first ``len(excess)`` directions are known. Each is one sd long under the loss's curvature
+    alone, so their block of the Hessian is the identity plus ``excess``, which is given as a lower
+    triangle. ``known_rates`` has the mean's derivatives along them.
     """
     best = mode.trial
     mean = evidence.mean(best)
@@ -144,11 +172,11 @@ def differences(
         trial = evidence.displaced(plus(best.x, mode.spacing, directions[i]), best, mode.accuracy)
         if not math.isfinite(trial.value):
             return Rates(hessian, mean_rates, correction_rates, False)
-        falls = matrix_times(directions, plus(best.gradient, -1.0, trial.gradient))
+        gradient_falls = matrix_times(directions, plus(best.gradient, -1.0, trial.gradient))
         for j in range(count):
             share = 1.0 if j < known else 0.5  # the other half comes from the trial along j
-            hessian[i, j] += rate * falls[j] * share
-            hessian[j, i] += rate * falls[j] * share
+            hessian[i, j] += rate * gradient_falls[j] * share
+            hessian[j, i] += rate * gradient_falls[j] * share
         add_multiple(mean_rates[i], rate, plus(evidence.mean(trial), -1.0, mean))
         correction_rates[i] = rate * (evidence.correction(trial) - correction)
     return Rates(hessian, mean_rates, correction_rates, True)
@@ -170,7 +198,10 @@ def _definite(hessian: Array) -> tuple[Array, Array]:
 
 @routine
 def _changes_sds(search: Search, move: Array) -> bool:
-    """An sd changes by at most the share that a log sd does, or half that of a linear predictor."""
+    """Whether this move in x may change a posterior sd by a share of over half the tolerance.
+
+    That share is at most the change in a log sd, or half the change in a linear predictor.
+    """
     held = len(search.extent)
     drift = largest(move[held:])
     for k in range(held):
@@ -179,8 +210,12 @@ def _changes_sds(search: Search, move: Array) -> bool:
 
 
 @routine
-def measure_peak(evidence: AnyEvidence, mode: Mode) -> tuple[Peak, Trial]:
-    """Measure the curvature and take a last Newton's step. The trial stands for the top."""
+def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
+    """Measure the curvature and take a last Newton's step.
+
+    The trial that is returned is a new fit at the parabola's top if the step would change the sds,
+    and otherwise the search's last.
+    """
     search = evidence.search
     best = mode.trial
     measured = _measurable(evidence, best)

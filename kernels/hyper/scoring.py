@@ -18,7 +18,7 @@ BETA = 2  # the atanh of a Beta(parameter, parameter) variable on (-1, 1)
 NORMAL = 3  # normal about the start, with the parameter as its sd
 
 _LEAST_INFORMATION = 1e-200
-_RIDGES = (1e-3, 1e-2, 0.1, 0.3, 1.0)
+_RIDGES = (1e-3, 1e-2, 0.1, 0.3, 1.0)  # the shares of the coupling that are dropped, in turn
 
 
 class Table(NamedTuple):
@@ -63,7 +63,7 @@ class Score(NamedTuple):
     sds_per_unit : ndarray
         How far the posterior moves, in its sds, for each unit of the hyperparameter.
     informed : ndarray
-        The effective number of coefficients, or rows, that speak to it.
+        The effective number of coefficients, or rows, that inform it.
     coupling : ndarray
         The information matrix off its diagonal; of shape (0, 0) where all that is zero.
     """
@@ -241,5 +241,9 @@ def scored_step(found: Scoring, gradient: Array) -> Array:
 
 @routine
 def dispersion_information(expected: float, gradient: float) -> float:
-    """Fisher's, but more where the evidence is linear in a small variance, and so bends in logs."""
+    """Fisher's information, or the observed one if that is larger as the variance tends to zero.
+
+    The evidence is then linear in the variance, so its second derivative in the log sd is twice
+    its gradient.
+    """
     return max(expected, -2 * gradient)

@@ -1,7 +1,6 @@
 """The means of a family's loss, slope and curvature over each row's Gaussian."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from fastapprox.kernels.quadrature.nodes import (
 from fastapprox.kernels.runtime.addresses import Addressed
 from fastapprox.kernels.runtime.jit import frozen, kernel
 from fastapprox.kernels.runtime.routines import helper, routine
-from fastapprox.kernels.simd import LANES, full, load, pointer, store
+from fastapprox.kernels.simd import LANES, Pointer, full, load, pointer, store
 
 # The sd that each of the first orders serves.
 _WIDEST = (0.004, 0.035, 0.1, 0.25, 0.37, 0.5, 0.6, 0.8, 0.95, 1.1, 1.3, 1.5)
@@ -41,7 +40,7 @@ def _rule_for(width: float) -> int:
 
 
 @helper
-def _hermite_nodes(count: int, mean: Any, sd: Any, node: float, space: Any) -> None:
+def _hermite_nodes(count: int, mean: Pointer, sd: Pointer, node: float, space: Pointer) -> None:
     """Put each row's η at one node in ``space``."""
     for i in range(0, count, LANES):
         store(space, i, LANES, load(mean, i, count - i) + node * load(sd, i, count - i))
@@ -49,7 +48,7 @@ def _hermite_nodes(count: int, mean: Any, sd: Any, node: float, space: Any) -> N
 
 @routine
 def _expect_wide(
-    link: Array, mean: float, sd: float, y: Any, space: Any, out: Array, row: int
+    link: Array, mean: float, sd: float, y: Pointer, space: Pointer, out: Array, row: int
 ) -> None:
     ys = y_space()
     weights = run_space()

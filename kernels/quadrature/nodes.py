@@ -1,7 +1,6 @@
 """The rules of quadrature, and the link at their nodes."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from numba.core import types
@@ -10,7 +9,16 @@ from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp
 from fastapprox.kernels.link import LOSS, LOSS_BY_OWN, OWN_STRIDE, RUN, call_derivatives, call_link
 from fastapprox.kernels.runtime.routines import helper, routine
-from fastapprox.kernels.simd import LANES, full, load, scratch_space, store, total, where
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    full,
+    load,
+    scratch_space,
+    store,
+    total,
+    where,
+)
 
 # Of the Gauss-Hermite rules.
 ORDERS = (2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 64)
@@ -40,7 +48,7 @@ def place_of(term: int) -> int:
 
 
 @helper
-def evaluate(link: Array, terms: int, count: int, y: Any, space: Any) -> None:
+def evaluate(link: Array, terms: int, count: int, y: Pointer, space: Pointer) -> None:
     """The link at the η in ``space``, with all that so many rows of ``out`` need."""
     if terms > 3:
         call_derivatives(link, count, space, y, space)
@@ -49,7 +57,9 @@ def evaluate(link: Array, terms: int, count: int, y: Any, space: Any) -> None:
 
 
 @routine
-def sinh_nodes(knee: float, t: float, step: float, count: int, space: Any, widths: Any) -> None:
+def sinh_nodes(
+    knee: float, t: float, step: float, count: int, space: Pointer, widths: Pointer
+) -> None:
     """Put η at ``count`` nodes from ``t`` in ``space``, and the lengths that they stand for."""
     for i in range(count):
         space[i] = t + i * step
@@ -60,7 +70,7 @@ def sinh_nodes(knee: float, t: float, step: float, count: int, space: Any, width
 
 
 @routine
-def weighted_sum(weights: Any, values: Any, count: int) -> float:
+def weighted_sum(weights: Pointer, values: Pointer, count: int) -> float:
     """A node of no weight adds nothing, even if its value overflowed."""
     sums = full(0.0)
     for i in range(0, count, LANES):

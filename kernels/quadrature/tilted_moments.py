@@ -16,7 +16,6 @@ large takes a larger rule, or in the end `tilt_wide`. No row's result depends on
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numba import float64
@@ -53,6 +52,9 @@ from fastapprox.kernels.runtime.jit import frozen, kernel
 from fastapprox.kernels.runtime.routines import helper, routine
 from fastapprox.kernels.simd import (
     LANES,
+    IndexPointer,
+    Pointer,
+    Vector,
     full,
     load,
     pointer,
@@ -93,7 +95,9 @@ def _limits(allowed: float, reach: float) -> Array:
 
 
 @routine
-def _fit_parabolas(link: Array, widest: Array, count: int, y: Any, table: Any, space: Any) -> None:
+def _fit_parabolas(
+    link: Array, widest: Array, count: int, y: Pointer, table: Pointer, space: Pointer
+) -> None:
     """Fill the table by Newton's steps towards each row's mode, from the η in ``space``."""
     for _ in range(_MOST_STEPS):
         call_link(link, count, space, y, space)
@@ -136,7 +140,13 @@ def _fit_parabolas(link: Array, widest: Array, count: int, y: Any, table: Any, s
 
 @helper
 def _place_nodes(
-    link: Array, nodes: Array, rows: Any, y: Any, table: Any, etas: Any, ys: Any
+    link: Array,
+    nodes: Array,
+    rows: IndexPointer,
+    y: Pointer,
+    table: Pointer,
+    etas: Pointer,
+    ys: Pointer,
 ) -> None:
     """For one vector of rows, put each node's vector of η in ``etas``, and their y in ``ys``."""
     centre = gather(pointer(table, _CENTRE), rows, 0)
@@ -156,8 +166,14 @@ def _place_nodes(
 
 @routine
 def _sum_nodes(
-    nodes: Array, weights: Array, rows: Any, table: Any, space: Any, out: Array, start: int
-) -> Any:
+    nodes: Array,
+    weights: Array,
+    rows: IndexPointer,
+    table: Pointer,
+    space: Pointer,
+    out: Array,
+    start: int,
+) -> Vector:
     """Put the results of one vector of rows in ``out``; return their gaps."""
     power = gather(pointer(table, _POWER), rows, 0)
     value = gather(pointer(table, _VALUE), rows, 0)
@@ -170,27 +186,27 @@ def _sum_nodes(
         at = k * LANES
         move = z * sd
         rise = curvature * move
-        rest = power * load(space, LOSS + at, LANES) - value - move * (slope + 0.5 * rise)
-        rest_slope = power * load(space, SLOPE + at, LANES) - slope - rise
-        rest_curvature = power * load(space, CURVATURE + at, LANES) - curvature
-        weight = weights[k] * exp(-rest)
+        remainder = power * load(space, LOSS + at, LANES) - value - move * (slope + 0.5 * rise)
+        remainder_slope = power * load(space, SLOPE + at, LANES) - slope - rise
+        remainder_curvature = power * load(space, CURVATURE + at, LANES) - curvature
+        weight = weights[k] * exp(-remainder)
         store(space, at, LANES, weight)
         mass += weight
         first += weight * z
         second += weight * (z * z)
-        rest_first += weight * rest_slope
-        rest_second += weight * (rest_curvature - rest_slope * rest_slope)
+        rest_first += weight * remainder_slope
+        rest_second += weight * (remainder_curvature - remainder_slope * remainder_slope)
 
     share = 1.0 / mass
     mean_z = first * share
     mean_rest_slope = rest_first * share
-    bend = rest_second * share + mean_rest_slope * mean_rest_slope
-    variance_z = 1.0 - sd * sd * bend
+    extra_curvature = rest_second * share + mean_rest_slope * mean_rest_slope
+    variance_z = 1.0 - sd * sd * extra_curvature
     cavity_sd = gather(pointer(table, _CAVITY_SD), rows, 0)
     variance = cavity_sd * cavity_sd
     shrinkage = 1.0 / (1.0 + variance * curvature)
     log_integral = 0.5 * (log(mass * mass * shrinkage) - variance * slope * slope) - value
-    precision = curvature + bend / variance_z
+    precision = curvature + extra_curvature / variance_z
     terms, stride = out.shape
     scatter(pointer(out, start), rows, 0, log_integral)
     scatter(pointer(out, stride + start), rows, 0, slope + shrinkage * mean_rest_slope)
@@ -216,12 +232,12 @@ def _apply_rule(
     order: int,
     rows: Array,
     count: int,
-    y: Any,
-    table: Any,
-    space: Any,
+    y: Pointer,
+    table: Pointer,
+    space: Pointer,
     out: Array,
     start: int,
-    gaps: Any,
+    gaps: Pointer,
 ) -> None:
     """For the first ``count`` of ``rows``, which count from ``start``. Fills ``gaps`` too."""
     nodes = rule[0, :order]
@@ -347,7 +363,7 @@ def tilted(
     Returns
     -------
     ndarray of shape (3, n)
-        The log of its integral; the pull, such that its mean is ``mean - variance × pull``; and
+        The log of its integral; the slope g, such that its mean is ``mean - variance × g``; and
         the precision that it has beyond ``1 / variance``. With ``by_own``, further rows have the
         log integral's derivative in each own parameter.
     """

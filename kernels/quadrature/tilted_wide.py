@@ -1,7 +1,6 @@
 """The tilted moments of one row of any width or skew: find its mode and its edges, then sum."""
 
 import math
-from typing import Any
 
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import exp
@@ -14,14 +13,23 @@ from fastapprox.kernels.quadrature.nodes import (
     weighted_sum,
 )
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.simd import LANES, full, load, pointer, store, total, where
+from fastapprox.kernels.simd import (
+    LANES,
+    Pointer,
+    full,
+    load,
+    pointer,
+    store,
+    total,
+    where,
+)
 
 _KNEE = 16.0  # many trials, or a rare count, move the bend by up to about this much
 _FALL = 26.0  # of the log density, from the mode to an edge
 
 
 @routine
-def _at_point(link: Array, eta: float, y: Any, space: Any) -> tuple[float, float, float]:
+def _at_point(link: Array, eta: float, y: Pointer, space: Pointer) -> tuple[float, float, float]:
     space[0] = eta
     call_link(link, 1, space, y, space)
     return space[LOSS], space[SLOPE], space[CURVATURE]
@@ -29,7 +37,7 @@ def _at_point(link: Array, eta: float, y: Any, space: Any) -> tuple[float, float
 
 @routine
 def _mode(
-    link: Array, mean: float, variance: float, y: Any, power: float, space: Any
+    link: Array, mean: float, variance: float, y: Pointer, power: float, space: Pointer
 ) -> tuple[float, float, float]:
     """Mode, minus log density and sd there, by Newton steps kept inside a shrinking bracket."""
     low = -math.inf
@@ -65,9 +73,9 @@ def tilt_wide(
     link: Array,
     mean: float,
     variance: float,
-    y: Any,
+    y: Pointer,
     power: float,
-    space: Any,
+    space: Pointer,
     out: Array,
     row: int,
 ) -> tuple[float, float, float]:
@@ -92,7 +100,7 @@ def tilt_wide(
         high = math.asinh(edge / _KNEE)
     longest = 0.3 / (1 + math.log(max(power, 1.0)) / 10)  # many trials sharpen the bend
     step = min(longest / _KNEE, 0.6 * width / math.hypot(_KNEE, abs(mode) + 3 * width))
-    if not high - low < 1e5 * step:  # only a wild cavity, which the caller takes back
+    if not high - low < 1e5 * step:  # only an extreme cavity; the caller then undoes its step
         return math.nan, math.nan, math.nan
 
     nodes = int((high - low) / step) + 2

@@ -4,9 +4,13 @@ A kernel that calls another by name compiles its own copy of it, even on a branc
 One that is given an address compiles nothing: the callee is compiled once, and only if it is used.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 
@@ -23,7 +27,12 @@ class Addressed:
         self._kernel = kernel
         self._arguments = arguments
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            args: Sequence[ir.Value],
+        ) -> ir.Value:
             convention = context.call_conv
             kind = convention.get_function_type(types.none, arguments)
             function = builder.inttoptr(args[0], kind.as_pointer())
@@ -33,10 +42,10 @@ class Addressed:
                 convention.return_status_propagate(builder, status)
             return context.get_dummy_value()
 
-        def call(typing: Any, address: Any, values: Any) -> Any:
+        def call(typing: object, address: types.Type, values: types.Type) -> Any:
             return types.none(types.int64, types.Tuple(arguments)), emit
 
-        self.call: Any = intrinsic(call)
+        self.call: Callable[[int, tuple[object, ...]], None] = intrinsic(call)
 
     def address(self) -> int:
         """Compile the kernel if need be. The address is valid in this process alone."""

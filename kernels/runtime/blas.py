@@ -9,13 +9,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the controller looks)
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 
-def _is_per_thread(library: Any) -> bool:
+def _is_per_thread(library: LibController) -> bool:
     if library.internal_api == "openblas":  # Microsoft's OpenMP has one limit for the process
         return library.threading_layer == "openmp" and sys.platform != "win32"
     return library.internal_api == "mkl"
@@ -27,8 +26,8 @@ def _controller() -> ThreadpoolController:
 
 
 @functools.cache
-def _libraries(per_thread: bool) -> list[Any]:
-    """The threaded libraries of one kind. A serial build's "1" is nobody's wish."""
+def _libraries(per_thread: bool) -> list[LibController]:
+    """The threaded libraries of one kind. A serial build's one thread is no user's limit."""
     return [
         library
         for library in _controller().lib_controllers

@@ -6,23 +6,28 @@ is one pointer and one count. Its fields are read as the tuple's are, and one th
 named tuple is read as a box. Its methods are those of the tuple's class, and must be routines.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba.core import cgutils, imputils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, lower_getattr_generic, models, register_model
 
 from fastapprox.kernels.runtime.routines import signature_of
 
+Record = TypeVar("Record", bound=tuple[object, ...])
+
 
 class _Box(types.Type):
-    def __init__(self, record: Any) -> None:
+    def __init__(self, record: types.BaseNamedTuple) -> None:
         self.record = record
         super().__init__(f"Box[{record}]")
 
     @property
-    def key(self) -> Any:
+    def key(self) -> types.BaseNamedTuple:
         return self.record
 
     @property
@@ -37,7 +42,7 @@ class _BoxModel(models.StructModel):
         super().__init__(manager, box, [("owner", owner), ("address", types.voidptr)])
 
 
-def _field_type(box: _Box, name: str) -> Any:
+def _field_type(box: _Box, name: str) -> types.Type:
     field = box.record[box.record.fields.index(name)]
     return _Box(field) if isinstance(field, types.BaseNamedTuple) else field
 
@@ -61,11 +66,15 @@ class _Attributes(AttributeTemplate):
         return types.BoundFunction(Typing, box)
 
 
-def _pointer(context: Any, builder: Any, record: Any, address: Any) -> Any:
+def _pointer(
+    context: BaseContext, builder: ir.IRBuilder, record: types.BaseNamedTuple, address: ir.Value
+) -> ir.Value:
     return builder.bitcast(address, context.get_value_type(record).as_pointer())
 
 
-def _made(context: Any, builder: Any, box: _Box, owner: Any, pointer: Any) -> Any:
+def _made(
+    context: BaseContext, builder: ir.IRBuilder, box: _Box, owner: ir.Value, pointer: ir.Value
+) -> ir.Value:
     value = context.make_helper(builder, box)
     value.owner = owner
     value.address = builder.bitcast(pointer, cgutils.voidptr_t)
@@ -73,7 +82,9 @@ def _made(context: Any, builder: Any, box: _Box, owner: Any, pointer: Any) -> An
 
 
 @lower_getattr_generic(_Box)
-def _read_field(context: Any, builder: Any, box: _Box, value: Any, name: str) -> Any:
+def _read_field(
+    context: BaseContext, builder: ir.IRBuilder, box: _Box, value: ir.Value, name: str
+) -> ir.Value:
     owner, address = cgutils.unpack_tuple(builder, value, 2)
     record = _pointer(context, builder, box.record, address)
     pointer = cgutils.gep_inbounds(builder, record, 0, box.record.fields.index(name))
@@ -85,7 +96,9 @@ def _read_field(context: Any, builder: Any, box: _Box, value: Any, name: str) ->
     return imputils.impl_ret_borrowed(context, builder, kind, field)
 
 
-def _destructor(context: Any, module: Any, record: Any) -> Any:
+def _destructor(
+    context: BaseContext, module: ir.Module, record: types.BaseNamedTuple
+) -> ir.Function:
     """A function that releases the arrays of a box that is being freed."""
     arguments = [cgutils.voidptr_t, cgutils.intp_t, cgutils.voidptr_t]
     kind = ir.FunctionType(ir.VoidType(), arguments)
@@ -99,8 +112,10 @@ def _destructor(context: Any, module: Any, record: Any) -> Any:
 
 
 @intrinsic
-def _boxed(typing: Any, record: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _boxed(typing: object, record: types.BaseNamedTuple) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         size = context.get_constant(types.uintp, context.get_abi_sizeof(args[0].type))
         release = _destructor(context, builder.module, record)
         owner = context.nrt.meminfo_alloc_dtor(builder, size, release)
@@ -113,8 +128,10 @@ def _boxed(typing: Any, record: Any) -> Any:
 
 
 @intrinsic
-def _unboxed(typing: Any, box: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _unboxed(typing: object, box: _Box) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         address = builder.extract_value(args[0], 1)
         contents = builder.load(_pointer(context, builder, box.record, address))
         return imputils.impl_ret_borrowed(context, builder, box.record, contents)
@@ -122,5 +139,6 @@ def _unboxed(typing: Any, box: Any) -> Any:
     return box.record(box), emit
 
 
-boxed: Any = _boxed  # from a named tuple to a box that holds it
-unboxed: Any = _unboxed  # and back, as a kernel must to return it
+# A box has the fields and methods of its tuple, so both have one type in annotations.
+boxed: Callable[[Record], Record] = _boxed  # from a named tuple to a box that holds it
+unboxed: Callable[[Record], Record] = _unboxed  # and back, as a kernel must to return it

@@ -9,11 +9,14 @@ A routine is also still a Python function, and runs as one if all that it calls 
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
+from llvmlite import ir
 from llvmlite.binding import Linkage
 from numba.core import codegen, compiler, registry, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -47,7 +50,7 @@ class _Whole(codegen.JITCodeLibrary):
 class KernelCompiler(compiler.Compiler):
     """Numba's pipeline, into a library that owns its routines."""
 
-    def compile_extra(self, func: Any) -> Any:
+    def compile_extra(self, func: Callable[..., object]) -> Any:
         """Compile one signature."""
         self.state.library = _Whole(self.state.targetctx.codegen(), func.__qualname__)
         self.state.library.enable_object_caching()
@@ -55,7 +58,7 @@ class KernelCompiler(compiler.Compiler):
 
 
 @functools.cache
-def _translate(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _translate(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Any:
     target = registry.cpu_target
     flags = compiler.Flags()
     target.options.parse_as_flags(flags, {"error_model": "numpy", "fastmath": {"contract"}})
@@ -69,7 +72,7 @@ def _translate(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return result
 
 
-def signature_of(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def signature_of(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Signature:
     """A routine's, for arguments of these types."""
     return _translate(function, tuple(map(types.unliteral, arguments))).signature
 
@@ -80,13 +83,18 @@ def _register(name: Callable[..., Any], function: Callable[..., Any]) -> None:
     class Typing(AbstractTemplate):
         key = name
 
-        def generic(self, arguments: tuple[Any, ...], _: object) -> Any:
+        def generic(self, arguments: tuple[types.Type, ...], _: object) -> Signature:
             return signature_of(function, arguments)
 
     infer_global(name, types.Function(Typing))
 
     @lower_builtin(name, types.VarArg(types.Any))
-    def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def call(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         result = _translate(function, signature.args)
         context.add_linking_libs([result.library])
         return context.call_internal(builder, result.fndesc, signature, values)
@@ -112,7 +120,7 @@ def routine_or(python: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: F) -> F:
     """As `routine`, for a function that is inlined at each call, and that Python never runs."""
 
     @functools.wraps(function)
@@ -121,4 +129,4 @@ def helper(function: Callable[..., Any]) -> Any:
 
     _INLINED.add(function)
     _register(only_for_kernels, function)
-    return only_for_kernels
+    return cast(F, only_for_kernels)
