@@ -97,7 +97,9 @@ class _Cache(caching.FunctionCache):
         self._cache_file: Any = _Files(stem, digest)
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # a full disk costs only a later compilation
+        # A full disk costs only a later compilation. So does a Ctrl-C that lands in LLVM's
+        # callback, after which Numba has no object code to save.
+        with contextlib.suppress(OSError, RuntimeError):
             super().save_overload(sig, data)
 
 
