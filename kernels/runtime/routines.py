@@ -36,14 +36,16 @@ class _Unoptimised(codegen.JITCodeLibrary):
 class _Whole(codegen.JITCodeLibrary):
     """A kernel whose routines are its own.
 
-    LLVM may assume nothing of a function that another module could replace. Of an internal one it
-    sees that it never raises, and can then drop the reference counts around each call.
+    LLVM may assume nothing of a function that another module could replace. Of a private one it
+    sees that it never raises, and can then drop the reference counts around each call. It may also
+    drop arguments, so the function must have no symbol. An internal one has, and the JIT would link
+    any later caller of that name to it, in the user's own Numba code too.
     """
 
     def _optimize_final_module(self) -> None:
         for function in self._final_module.functions:
             if function.linkage == Linkage.linkonce_odr:
-                function.linkage = Linkage.internal
+                function.linkage = Linkage.private
         super()._optimize_final_module()
 
 
