@@ -25,9 +25,11 @@ class ConvergenceWarning(UserWarning):
 
 def caller() -> tuple[FrameType, int]:
     """The nearest frame outside the library, and how many calls up it is."""
-    frame, level = sys._getframe(), 0
+    frame = sys._getframe()
+    level = 0
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     return frame, level
 
 

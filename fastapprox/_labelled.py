@@ -27,7 +27,8 @@ def by_label(
     A name without an entry gets ``absent``, if that is given. Labels that are not the names are
     read by position, provided that none of them says otherwise.
     """
-    array, labels = as_real(value, argument), labels_of(value)
+    array = as_real(value, argument)
+    labels = labels_of(value)
     if labels is None or names is None or labels == tuple(names):
         return array
     places = {name: position for position, name in enumerate(names)}

@@ -86,7 +86,8 @@ def _plain(text: str) -> str:
 
 def _label(text: str) -> str:
     """A long label loses its middle, since levels differ at the end."""
-    text, half = _plain(text), (_LONGEST_LABEL - len(GAP)) // 2
+    text = _plain(text)
+    half = (_LONGEST_LABEL - len(GAP)) // 2
     return text if len(text) <= _LONGEST_LABEL else text[:half] + GAP + text[-half:]
 
 

@@ -200,7 +200,8 @@ def ep(
 def _check_pairing(model: Model, method: str, covariance: str) -> None:
     if not isinstance(covariance, str) or covariance not in _FORMS:
         raise ValueError(f"covariance must be one of {_FORMS}, not {covariance!r}.")
-    name, served = type(model).__name__, model._served
+    name = type(model).__name__
+    served = model._served
     if method not in served:
         raise ValueError(f"fa.{method} does not serve {name}. Use fa.vi or fa.laplace.")
     if covariance not in ("auto", *served[method]):

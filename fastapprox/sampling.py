@@ -131,7 +131,8 @@ def _approximation(model: Model, rng: np.random.Generator) -> Gaussian:
 def _trouble(run: Run, names: Sequence[str]) -> str:
     """Why the draws cannot be trusted, and what may help."""
     worst = int(run.shortfalls.argmax())
-    ess, rhat = run.diagnostics.ess[worst], run.diagnostics.rhat[worst]
+    ess = run.diagnostics.ess[worst]
+    rhat = run.diagnostics.rhat[worst]
     figures = (
         f"{names[worst]!r} has an effective sample size of {ess:,.0f} and an R-hat of {rhat:.3f}."
     )
@@ -168,7 +169,8 @@ def _result(
     history: list[float],
     rng: np.random.Generator,
 ) -> Sample:
-    dim, (ess, _, rhat) = model.dim, run.diagnostics
+    dim = model.dim
+    ess, _, rhat = run.diagnostics
     chains = Chains(run.draws[:dim], ess[:dim], rhat[:dim], run.divergences)
     hyper = getattr(q, "hyper", Hyper())
     if names := target.hyper_names:
@@ -177,7 +179,8 @@ def _result(
     if isinstance(q._student, Student):
         student = Student.of_draws(q._student.freedom)
         predictor = replace(cast(Any, predictor), student=student)
-    notes, objective = model._notes, model._objective
+    notes = model._notes
+    objective = model._objective
     if isinstance(objective, Regression):
         notes += _doubts_about_model(objective, hyper, chains.mean)
     if not run.converged:

@@ -110,7 +110,8 @@ def scipy_laplace(
     free = np.flatnonzero(low < high)
     if not free.size:
         raise ValueError("bounds hold every parameter, so there is nothing to fit. Free one.")
-    box, names = (low[free], high[free]), tuple(f"x{i}" for i in range(dim))
+    box = (low[free], high[free])
+    names = tuple(f"x{i}" for i in range(dim))
     value, gradient, hessian = (
         _Negated(function, ndim, start, free, box) for ndim, function in enumerate((fun, jac, hess))
     )
@@ -122,7 +123,8 @@ def scipy_laplace(
         args=args,
         names=[names[i] for i in free],
     )
-    notify, trace = _notifier(callback), []
+    notify = _notifier(callback)
+    trace = []
 
     def on_step(point: Point, length: float) -> None:
         trace.append(length)
@@ -141,18 +143,23 @@ def scipy_laplace(
     try:
         fit = gaussian_at_mode(model._objective, search, "full")
     except FitError as error:
-        status, message = 3, str(error)
+        status = 3
+        message = str(error)
     except _Stopped:
-        status, message = 99, "`callback` raised `StopIteration`."
+        status = 99
+        message = "`callback` raised `StopIteration`."
     else:
         model.names = names
         posterior = build_posterior(model, "laplace", _with_held(fit, start, free, names), trace)
         if fit.converged:
-            status, message = 0, "Optimization terminated successfully."
+            status = 0
+            message = "Optimization terminated successfully."
         elif search.exhausted:
-            status, message = 1, "Maximum number of iterations has been exceeded."
+            status = 1
+            message = "Maximum number of iterations has been exceeded."
         else:
-            status, message = 2, "Desired error not achieved, due to precision loss."
+            status = 2
+            message = "Desired error not achieved, due to precision loss."
     point = search.point
     if disp:
         print(f"{message}\n  Function value: {point.loss:.6f}\n  Iterations: {search.steps}")
@@ -216,8 +223,12 @@ class _Negated:
     """Minus a function or its derivative in the free parameters; counted, and NaN off the box."""
 
     def __init__(self, function: Any, ndim: int, start: Array, free: Array, box: Box) -> None:
-        self.function, self.ndim, self.calls = function, ndim, 0
-        self.start, self.free, self.box = start, free, box
+        self.function = function
+        self.ndim = ndim
+        self.calls = 0
+        self.start = start
+        self.free = free
+        self.box = box
 
     def __call__(self, x: Array, *args: Any) -> Array:
         if not ((self.box[0] <= x) & (x <= self.box[1])).all():

@@ -22,7 +22,9 @@ _COSTLY = 2e8  # rows × coefficients × draws, beyond which draws are spent spa
 _CHAIN_WORK = 4e9  # rows × coefficients × steps
 _FEWEST_STEPS = 400
 # A density of few parameters may hide a shelf that chains take long to find.
-_FEW, _LONG, _SHORT = 30, 256, 24
+_FEW = 30
+_LONG = 256
+_SHORT = 24
 _MANY_ROWS = 100  # for each coefficient
 _DISAGREEMENT = 0.1  # between chains and corrected moments, that discredits the weights
 
@@ -101,7 +103,8 @@ class Check:
 
 
 def _next_step(model: Model, q: Gaussian, grade: str, reliable: bool) -> str:
-    method, exact = getattr(q, "method", None), "fa.mcmc(model, start=post)"
+    method = getattr(q, "method", None)
+    exact = "fa.mcmc(model, start=post)"
     if grade == "Good":
         return f"Next: use the fit. If tails matter, {exact} is exact."
     better = {"laplace": ("vi", "ep"), None: ("vi", "ep"), "vi": ("ep",)}.get(method, ())
@@ -115,8 +118,10 @@ def _next_step(model: Model, q: Gaussian, grade: str, reliable: bool) -> str:
 
 def _sizes(model: Model, q: Gaussian, found: Estimates, resolved: bool) -> tuple[str, str]:
     """The grade, and the sentences that give the errors."""
-    errors, names = found.errors(q.mean, q.sd), model._lazy_names
-    worst, ceilings = errors.argmax(1), found.ceilings(q)
+    errors = found.errors(q.mean, q.sd)
+    names = model._lazy_names
+    worst = errors.argmax(1)
+    ceilings = found.ceilings(q)
     mean, sd = errors.max(1)
     grade = next((name for name, most in _GRADES.items() if (errors.max(1) <= most).all()), "Poor")
     side = "small" if q.sd[worst[1]] < found.sd[worst[1]] else "large"
@@ -199,13 +204,16 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     model = model._whole()
     draws = as_count(draws, "draws", 100)
     check_size((draws, post.dim), "check", "Use fewer draws, or judge the fit by fa.loo.")
-    rng, work = as_rng(seed), (model._n_obs or 1) * post.dim
+    rng = as_rng(seed)
+    work = (model._n_obs or 1) * post.dim
     # The weights are those of fixed hyperparameters, and only a log-concave tail hides nothing.
-    fixed, concave = not model._objective.integrates, _as_if_concave(model._objective)
+    fixed = not model._objective.integrates
+    concave = _as_if_concave(model._objective)
     with using_threads():
         limit_blas()
         weighed = weigh(objective, post, draws, work * draws > _COSTLY, rng)
-        found, resolved = weighed.estimates, True
+        found = weighed.estimates
+        resolved = True
         reliable = weighed.nearly_equal or (weighed.light_tail and weighed.enough)
         if not (
             reliable and concave and 2 * weighed.ess > weighed.weights.size and found.resolves(post)

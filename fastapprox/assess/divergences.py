@@ -151,7 +151,8 @@ def _discrete_pair(p: Any, q: Any) -> tuple[Array, Array]:
             "p and q must be two Gaussians or two arrays of probabilities, not one of each."
         )
     check_indexes(p=p, q=q)
-    chances, other = _probabilities(p, "p"), _probabilities(q, "q")
+    chances = _probabilities(p, "p")
+    other = _probabilities(q, "q")
     sides = zip(chances.shape[-2::-1], other.shape[-2::-1], strict=False)
     if chances.shape[-1] != other.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sides):
         raise ValueError(

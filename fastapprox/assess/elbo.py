@@ -56,9 +56,11 @@ def elbo(
     Elbo
         With ``value``, ``se``, ``grad_mean`` and ``grad_scale``.
     """
-    objective, draws = target_of(model, q, "q"), as_count(draws, "draws", 2)
+    objective = target_of(model, q, "q")
+    draws = as_count(draws, "draws", 2)
     check_size((draws,), "elbo", "Use fewer draws: its error falls as their square root.")
-    gradient, rng = as_flag(gradient, "gradient"), as_rng(seed)
+    gradient = as_flag(gradient, "gradient")
+    rng = as_rng(seed)
     with using_threads():
         if q.dim <= TILE:  # BLAS's own threads would only delay such small products
             limit_blas()
@@ -68,8 +70,10 @@ def elbo(
 def _estimate(
     objective: Objective, q: Gaussian, pairs: int, gradient: bool, rng: np.random.Generator
 ) -> Elbo:
-    scale, values = q.scale if gradient else None, []
-    by_mean, moment = np.zeros(q.dim), np.zeros(0 if scale is None else scale.shape)
+    scale = q.scale if gradient else None
+    values = []
+    by_mean = np.zeros(q.dim)
+    moment = np.zeros(0 if scale is None else scale.shape)
     for offsets, log_weights, pull, pulls in weighed_pairs(objective, q, pairs, rng, gradient):
         values.append(log_weights.mean(0))
         by_mean -= pull * offsets.shape[1] / pairs

@@ -65,8 +65,10 @@ class _Sums:
     """For each chain, sums of a draw's offset and its square, and of their control variates."""
 
     def __init__(self, q: Gaussian, centring: Centring) -> None:
-        self._q, self._between = q, centring.seen_from(q._centring)
-        self._totals, self._products = np.zeros((2, 2, q.dim, CHAINS)), np.zeros((2, 2, q.dim))
+        self._q = q
+        self._between = centring.seen_from(q._centring)
+        self._totals = np.zeros((2, 2, q.dim, CHAINS))
+        self._products = np.zeros((2, 2, q.dim))
         self.count = 0
 
     def add(self, points: Points) -> None:
@@ -81,7 +83,8 @@ class _Sums:
 
     def estimates(self, controlled: bool) -> Estimates:
         """The identities behind the control variates fail where the density has a wall."""
-        (moments, controls), q = self._totals / self.count, self._q
+        moments, controls = self._totals / self.count
+        q = self._q
         means = self._totals.mean(-1) / self.count
         covariance, variance = self._products / (self.count * CHAINS) - means * means[1]
         gains = np.where(controlled & (variance > 1e-12), np.clip(covariance / variance, 0, 2), 0)
@@ -111,13 +114,18 @@ def by_chains(
     Chains that are cut short may have gone only part of the way, so they understate the errors.
     """
     points, tuning = warm_up(target, begin(target, rng, CHAINS), rng, most_steps / 4, lambda: None)
-    sums, spent, walls, due = _Sums(q, centring), 0, False, min(least, 96)
+    sums = _Sums(q, centring)
+    spent = 0
+    walls = False
+    due = min(least, 96)
     while True:
         points, _, divergent, blocked, steps = transition(target, points, tuning, rng)
         sums.add(points)
-        spent, walls = spent + steps, walls or bool((divergent | blocked).any())
+        spent = spent + steps
+        walls = walls or bool((divergent | blocked).any())
         if (exhausted := spent > most_steps and sums.count >= 8) or sums.count >= due:
-            found, due = sums.estimates(not walls), math.ceil(1.5 * due)
+            found = sums.estimates(not walls)
+            due = math.ceil(1.5 * due)
             long_enough = sums.count >= least or found.errors(q.mean, q.sd).max() > _GROSS
             if ((resolved := found.resolves(q)) and long_enough) or exhausted:
                 return found, resolved

@@ -41,8 +41,10 @@ def weighed_pairs(
     objective: Objective, q: Gaussian, count: int, rng: np.random.Generator, gradient: bool = False
 ) -> Iterator[Batch]:
     """Independent pairs, as many at a time as make one pass over the data worthwhile."""
-    form, between = q._form, objective.centring.seen_from(q._centring)
-    mean, to_user = between.from_user(q._theta), objective.centring.gradient_to_user
+    form = q._form
+    between = objective.centring.seen_from(q._centring)
+    mean = between.from_user(q._theta)
+    to_user = objective.centring.gradient_to_user
     for part in tiles(count, step=int(np.clip(2**21 // q.dim, 8, 576))):
         offsets = form.draw(rng, part.stop - part.start)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -169,7 +169,8 @@ def _scan(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:
     vectors = variances, y, offset, likelihood.frequencies, likelihood.trials
     (within, decisive, sums), found = rows.scan(work, *vectors)
     # In the model that was fitted, the sites balance the prior at the mean.
-    between, prior = objective.centring.seen_from(centring), objective.prior
+    between = objective.centring.seen_from(centring)
+    prior = objective.prior
     pull = between.gradient_to_user(prior.precision.times(between.from_user(q._theta) - prior.mean))
     pull = pull + rows.outward(sums, m)[:, 0]
     if spiked := objective.terms.spiked:  # whose own sites, which are not kept, balance the rest

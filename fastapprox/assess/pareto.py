@@ -23,7 +23,8 @@ def _fit_tail(excess: Array) -> tuple[float, float]:
 
 def smooth(log_weights: Array) -> tuple[Array, float]:
     """The log weights with their largest replaced by a fitted tail's quantiles, and its shape."""
-    order, top = np.argsort(log_weights), log_weights.max()
+    order = np.argsort(log_weights)
+    top = log_weights.max()
     size = math.ceil(min(len(order) / 5, 3 * math.sqrt(len(order))))
     edge = max(log_weights[order[-size - 1]] - top, -700.0)
     if edge > -1e-9:  # equal but for rounding, so there is no tail

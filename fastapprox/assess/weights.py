@@ -61,14 +61,18 @@ class Weighed(NamedTuple):
 def _weighed(q: Gaussian, offsets: Array, raw: Array) -> Weighed:
     if raw.max() == -np.inf:
         raise ValueError("The model's density is zero at every draw. Was post fitted to it?")
-    (logs, khat), pairs = smooth(raw.ravel()), raw.shape[1]
+    logs, khat = smooth(raw.ravel())
+    pairs = raw.shape[1]
     weights = np.exp(logs - logs.max()).reshape(raw.shape)
     log_mean = float(logs.max() + math.log(weights.mean()))
     weights /= weights.mean()
-    even, odd, squares = weights.mean(0), (weights[0] - weights[1]) / 2, np.square(offsets)
+    even = weights.mean(0)
+    odd = (weights[0] - weights[1]) / 2
+    squares = np.square(offsets)
     # Each is a ratio to the unweighted draws' own variance, whose noise thus cancels.
     variance = squares.mean(1)
-    shift, second = offsets @ odd / pairs / np.sqrt(variance), squares @ even / pairs / variance
+    shift = offsets @ odd / pairs / np.sqrt(variance)
+    second = squares @ even / pairs / variance
     ratio = np.sqrt(np.maximum(second - shift**2, 1e-12))
     # The mean of (x² - 1)² is 2, and the weights' deviations are taken as independent of it.
     noise = [squares @ odd**2 / variance, squares @ (even - 1) ** 2 / variance / 2]
@@ -82,13 +86,16 @@ def weigh(
     objective: Objective, q: Gaussian, draws: int, sparing: bool, rng: np.random.Generator
 ) -> Weighed:
     """Weigh ``draws`` draws; if ``sparing``, stop once the weights are clearly good or useless."""
-    pairs, done = (draws + 1) // 2, 0
-    offsets, raw = np.empty((q.dim, pairs)), np.empty((2, pairs))
+    pairs = (draws + 1) // 2
+    done = 0
+    offsets = np.empty((q.dim, pairs))
+    raw = np.empty((2, pairs))
     while True:
         wanted = min(max(2 * done, _FIRST_PAIRS), pairs) if sparing else pairs
         for batch in weighed_pairs(objective, q, wanted - done, rng):
             part = slice(done, done := done + batch.offsets.shape[1])
-            offsets[:, part], raw[:, part] = batch.offsets, batch.log_weights
+            offsets[:, part] = batch.offsets
+            raw[:, part] = batch.log_weights
         found = _weighed(q, offsets[:, :done], raw[:, :done])
         good = found.nearly_equal and found.estimates.resolves(q, 0.03)
         if done == pairs or good or np.subtract(*np.quantile(raw[:, :done], [0.9, 0.6])) > _USELESS:

@@ -1,11 +1,11 @@
 """Log and logit transforms that free bounded parameters."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.inference.model import Predictor
 
@@ -77,7 +77,9 @@ class Bounds(Predictor):
             edge, sign = self._edge(one)
             w[..., one] = edge + sign * np.exp(w[..., one])
         if two.size:
-            z, low, high = w[..., two], self.low[two], self.high[two]
+            z = w[..., two]
+            low = self.low[two]
+            high = self.high[two]
             # From the nearest of the limits and their middle, to keep digits.
             gap = (high - low) * sigmoid(-np.abs(z))
             middle = (low + high) / 2 + (high - low) / 2 * np.tanh(z / 2)
@@ -93,7 +95,9 @@ class Bounds(Predictor):
         z = w.copy()
         one, two = self._kinds
         z[one] = np.log(np.abs(w[one] - self._edge(one)[0]))
-        inner, low, high = w[two], self.low[two], self.high[two]
+        inner = w[two]
+        low = self.low[two]
+        high = self.high[two]
         offset = 2 * inner - (low + high)
         z[two] = np.sign(offset) * np.log1p(np.abs(offset) / np.minimum(inner - low, high - inner))
         return z
@@ -102,7 +106,8 @@ class Bounds(Predictor):
         """Names that say which transform was applied."""
         names = list(self.names)
         for i, name in self.constrained_names().items():
-            low, high = self.low[i], self.high[i]
+            low = self.low[i]
+            high = self.high[i]
             above = name if low == 0 else f"{name} {'-' if low > 0 else '+'} {abs(low):g}"
             if np.isinf(high):
                 names[i] = f"log({above})"
@@ -144,7 +149,9 @@ class Bounds(Predictor):
     def pull_back_hessian(self, z: Array, hessian: Array, gradient: Array) -> Array:
         """A loss's Hessian in ``z``, from its Hessian in ``w`` and its gradient in ``z``."""
         # The first and second derivatives of the log Jacobian.
-        first, second, two = self.pull_back(z, np.zeros_like(z)), np.zeros_like(z), self._kinds[1]
+        first = self.pull_back(z, np.zeros_like(z))
+        second = np.zeros_like(z)
+        two = self._kinds[1]
         second[two] = -2 * sigmoid(z[two]) * sigmoid(-z[two])
         slope = self.slopes(z)
         return hessian * (slope * slope[:, None]) + np.diag((gradient + first) * first - second)
@@ -163,10 +170,11 @@ class Bounds(Predictor):
             values[..., two] *= width * sigmoid(z[..., two]) * sigmoid(-z[..., two])
         return values
 
-    @cached_property
+    @cached
     def _kinds(self) -> tuple[Array, Array]:
         """Positions with one limit, and with two."""
-        below, above = np.isfinite(self.low), np.isfinite(self.high)
+        below = np.isfinite(self.low)
+        above = np.isfinite(self.high)
         return np.flatnonzero(below ^ above), np.flatnonzero(below & above)
 
     def _edge(self, one: Array) -> tuple[Array, Array]:

@@ -84,7 +84,8 @@ class Density(Model):
         args = args if isinstance(args, tuple) else (args,)
 
         def wrap(function: Any, ndim: int) -> UserFunction:
-            name, shape = self._arguments[ndim], (self.dim,) * ndim
+            name = self._arguments[ndim]
+            shape = (self.dim,) * ndim
             return UserFunction(function, name, shape, args, bool(vectorized), point)
 
         with np.errstate(all="ignore"):
@@ -95,7 +96,9 @@ class Density(Model):
                 limits,
                 limits.free(point),
             )
-        self._objective, self._predictor, self.names = objective, limits, objective.names
+        self._objective = objective
+        self._predictor = limits
+        self.names = objective.names
 
     def _fit(self, method: str, settings: Settings) -> Fit:
         fit = approximations.vi if method == "vi" else approximations.laplace

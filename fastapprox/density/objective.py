@@ -33,10 +33,14 @@ class DensityObjective(Objective):
         bounds: Bounds,
         start: Array,
     ) -> None:
-        self._log_density, self._grad, self._hess = log_density, grad, hess
-        self._bounds, self._start = bounds, start
+        self._log_density = log_density
+        self._grad = grad
+        self._hess = hess
+        self._bounds = bounds
+        self._start = start
         self._bounded = bool(bounds.constrained_names())
-        self.dim, self.names = len(start), bounds.free_names()
+        self.dim = len(start)
+        self.names = bounds.free_names()
         value = log_density(bounds.constrain(start[None]))[0]
         if not np.isfinite(value):
             raise ValueError(
@@ -91,7 +95,8 @@ class DensityObjective(Objective):
     @np.errstate(all="ignore")
     def hessian_diagonal(self, theta: Array) -> Array:
         """The Hessian's diagonal."""
-        differences, loss = self.differences, self._value(theta)
+        differences = self.differences
+        loss = self._value(theta)
         scales = differences.scales(theta, loss, self._guess)
         return differences.hessian_diagonal(theta, loss, scales)
 
@@ -155,21 +160,27 @@ class DensityObjective(Objective):
         direction = self._guess * _pattern(self.dim)
         nearby = (self._start + size * direction for size in (0.1, -0.1, 1e-3, -1e-3, 0.0))
         theta = next(point for point in nearby if np.isfinite(self._value(point)))
-        loss, scales = self._value(theta), self.scales(theta)
+        loss = self._value(theta)
+        scales = self.scales(theta)
         differences = self.differences
         slack = max(1e-3, 30 * np.cbrt(differences.noise(loss)) ** 2)
         if self._grad is not None:
-            given, x, names = self._gradient(theta[None])[0], theta, self.names
+            given = self._gradient(theta[None])[0]
+            x = theta
+            names = self.names
             if self.dim > _MAX_PROBED_AXES:
                 direction = scales * _pattern(self.dim) / np.sqrt(self.dim)
                 differences = differences.along(theta, direction[None])
-                given, x, scales = given[None] @ direction, np.zeros(1), np.ones(1)
+                given = given[None] @ direction
+                x = np.zeros(1)
+                scales = np.ones(1)
                 names = ["a mix of all parameters"]
             found, rough = (differences.central(x, loss, k * scales) for k in (1, 4))
             _compare(self._grad.name, "slope along", names, given, found, rough, scales, slack)
         if self._hess is not None:
             direction = scales * _pattern(self.dim)
-            given, found = self.hessian(theta) @ direction, self._gradient_slope(theta, direction)
+            given = self.hessian(theta) @ direction
+            found = self._gradient_slope(theta, direction)
             what = "Hessian times a test vector, in the row of"
             _compare(self._hess.name, what, self.names, given, found, found, scales, 10 * slack)
 

@@ -26,7 +26,10 @@ class UserFunction:
     ) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
-        self.function, self.shape, self.args, self.vectorized = function, shape, args, vectorized
+        self.function = function
+        self.shape = shape
+        self.args = args
+        self.vectorized = vectorized
         self.name = name
         # Never as many rows as columns, so that a sum over the wrong axis cannot pass.
         rows = (3 if len(start) == 2 else 2,) if vectorized else ()
@@ -54,7 +57,8 @@ class UserFunction:
 
     def __call__(self, points: Array) -> Array:
         """The results for each row of ``points``, which may be overwritten; NaN where undefined."""
-        function, args = self.function, self.args
+        function = self.function
+        args = self.args
         shape = (len(points), *self.shape)
         try:
             if self.vectorized:

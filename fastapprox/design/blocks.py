@@ -68,7 +68,8 @@ class DenseBlock:
         """A block that later changes to the user's array cannot reach. Files are not copied."""
         if isinstance(self.X, np.memmap):
             return self
-        X, step = np.empty(self.X.shape, self.X.dtype), 1 + 2**20 // max(self.X.shape[1], 1)
+        X = np.empty(self.X.shape, self.X.dtype)
+        step = 1 + 2**20 // max(self.X.shape[1], 1)
         run(lambda part: np.copyto(X[part], self.X[part]), linalg.tiles(len(X), step=step))
         return DenseBlock(X, self.centre)
 
@@ -199,12 +200,11 @@ class SparseBlock:
 
     def narrowed(self, columns: Array) -> "SparseBlock":
         """Only these sorted columns, outside of which there is no entry."""
-        used, numbers = slice(self.starts[0], self.starts[-1]), np.empty(self.width, np.uint32)
+        used = slice(self.starts[0], self.starts[-1])
+        numbers = np.empty(self.width, np.uint32)
         numbers[columns] = np.arange(len(columns))
-        starts, renumbered = (
-            frozen(self.starts - self.starts[0]),
-            frozen(numbers[self.columns[used]]),
-        )
+        starts = frozen(self.starts - self.starts[0])
+        renumbered = frozen(numbers[self.columns[used]])
         return SparseBlock(starts, renumbered, self.values[used], len(columns))
 
     def owned(self) -> "SparseBlock":
@@ -261,7 +261,8 @@ class SparseBlock:
 
     def squared(self) -> "SparseBlock":
         """The block whose design has these entries squared."""
-        used, starts = slice(self.starts[0], self.starts[-1]), self.starts - self.starts[0]
+        used = slice(self.starts[0], self.starts[-1])
+        starts = self.starts - self.starts[0]
         squares = frozen(self.values[used] ** 2)
         return SparseBlock(frozen(starts), self.columns[used], squares, self.width)
 
@@ -300,7 +301,8 @@ class MixedBlock:
 
     def less(self, columns: Array, values: Array) -> "MixedBlock":
         """The block with a value subtracted from each of these sorted columns."""
-        own, dense = np.isin(columns, self.dense_columns), self.dense
+        own = np.isin(columns, self.dense_columns)
+        dense = self.dense
         if own.any():
             centre = np.zeros(len(self.dense_columns))
             centre[np.searchsorted(self.dense_columns, columns[own])] = values[own]
@@ -363,7 +365,8 @@ class MixedBlock:
     def add_gram(self, tau: Array, out: Array, dtype: Any) -> None:
         """Add the lower triangle of Zᵀ diag(τ) Z to ``out``, always in float64."""
         self.sparse.add_gram(tau, out, dtype)
-        own, corner = self.dense_columns + 1, np.zeros((len(self.dense_columns) + 1,) * 2)
+        own = self.dense_columns + 1
+        corner = np.zeros((len(self.dense_columns) + 1,) * 2)
         self.dense.add_gram(tau, corner, np.float64)
         across = np.zeros((len(out), len(own)))
         self.sparse.add_transposed(self.dense.X * tau[:, None], across)
@@ -413,7 +416,8 @@ def _sparse_block(matrix: Any) -> SparseBlock:
 
     # To float64 first: duplicates of a narrow integer type would overflow as they are summed.
     csr = csr_array(matrix.astype(np.float64, copy=False))
-    width, used = csr.shape[1], csr.indices[: csr.indptr[-1]]
+    width = csr.shape[1]
+    used = csr.indices[: csr.indptr[-1]]
     if width >= 2**31:
         raise ValueError(f"X has {width:,} columns; the limit is 2**31 - 1. Hash them to fewer.")
     if (len(used) and not 0 <= used.min() <= used.max() < width) or (np.diff(csr.indptr) < 0).any():
@@ -427,7 +431,8 @@ def _sparse_block(matrix: Any) -> SparseBlock:
 def _canonical_block(csr: Any) -> SparseBlock:
     # Unsigned indices spare the kernels a test for negative ones.
     columns = np.ascontiguousarray(csr.indices, np.int32).view(np.uint32)
-    starts, values = np.ascontiguousarray(csr.indptr, np.int64), np.ascontiguousarray(csr.data)
+    starts = np.ascontiguousarray(csr.indptr, np.int64)
+    values = np.ascontiguousarray(csr.data)
     return SparseBlock(frozen(starts), frozen(columns), frozen(values), csr.shape[1])
 
 

@@ -126,7 +126,8 @@ def in_chunks(vector: Any, sizes: tuple[int, ...]) -> Any:
     """
     shape = vector.shape[1:]
     rest = (0,) * len(shape)
-    name, lazy = new_name("vector"), isinstance(vector, da.Array)
+    name = new_name("vector")
+    lazy = isinstance(vector, da.Array)
     layer: dict[Any, Any] = {}
     edges = np.cumsum((0, *vector.chunks[0])) if lazy else None
     for i, (start, size) in enumerate(zip(starts_of(sizes), sizes, strict=True)):

@@ -38,7 +38,8 @@ class DaskTable(Table):
     def __init__(
         self, frame: Any, argument: str, used: Iterable[str], vectors: Mapping[str, Any]
     ) -> None:
-        schema, used = frame._meta.copy(), set(used)
+        schema = frame._meta.copy()
+        used = set(used)
         super().__init__(schema, argument)
         narrow = frame[[label for label in frame.columns if str(label) in used]]
         narrow, *values = dask_order.in_step({argument: narrow, **vectors}).values()
@@ -71,8 +72,10 @@ class DaskTable(Table):
 
     def where(self, keep: Callable[[Table], Array]) -> "DaskTable":
         """The rows that ``keep`` marks, which it does anew whenever they are read."""
-        table, counts = copy.copy(self), iter(self.each(lambda part: int(keep(part).sum())))
-        table._keep, table._sizes = keep, tuple(size and next(counts) for size in self._sizes)
+        table = copy.copy(self)
+        counts = iter(self.each(lambda part: int(keep(part).sum())))
+        table._keep = keep
+        table._sizes = tuple(size and next(counts) for size in self._sizes)
         return table
 
     def thinned(self, telling: Callable[[Table], Array]) -> "DaskTable":
@@ -127,7 +130,8 @@ class DaskTable(Table):
         self, compute: Callable[[Table], Any], empty: Any = None
     ) -> tuple[Layer, list[TaskRef]]:
         """Tasks that give ``[compute(partition)]``, or ``[empty]`` for one without rows."""
-        layer, job = Layer([self._parts[0], *self.vectors.values()]), dask_arrays.new_name("job")
+        layer = Layer([self._parts[0], *self.vectors.values()])
+        job = dask_arrays.new_name("job")
         read = partial(_read, compute, empty, self._keep, self.argument, tuple(self.vectors))
         layer.tasks[job] = DataNode(job, read)
         places = zip(self._parts, dask_arrays.starts_of(self._lengths), self._lengths, strict=True)

@@ -54,7 +54,8 @@ def _run(job: _Job, start: int, size: int, chunks: Sequence[Any], *vectors: Any)
 def _witness(block: Block, start: int, size: int) -> Array:
     """A random mixture of a few rows, and the size of its terms."""
     rng = np.random.default_rng(start)
-    rows, shares = block.ready(rng.integers(size, size=_WITNESSES)).matrix(), rng.random(_WITNESSES)
+    rows = block.ready(rng.integers(size, size=_WITNESSES)).matrix()
+    shares = rng.random(_WITNESSES)
     with np.errstate(invalid="ignore", over="ignore"):
         return np.array([shares @ rows, shares @ abs(rows)])
 
@@ -79,7 +80,8 @@ class Layer:
 
     def __init__(self, sources: Sequence[Any]) -> None:
         self.tasks: dict[Any, Any] = {}
-        self._name, self._sources = new_name("pass"), sources
+        self._name = new_name("pass")
+        self._sources = sources
 
     def add(self, what: str, function: Callable[..., Any], calls: Any) -> list[TaskRef]:
         """A task for each tuple of arguments in ``calls``."""
@@ -103,7 +105,8 @@ class Layer:
         dtype: Any = float,
     ) -> Any:
         """The array whose chunks are these results' last items, with ``shape`` for each row."""
-        name, rest = new_name("rows"), (0,) * len(shape)
+        name = new_name("rows")
+        rest = (0,) * len(shape)
         layer: dict[Any, Task] = {
             (name, i, *rest): Task((name, i, *rest), operator.getitem, result, -1)
             for i, result in enumerate(results)
@@ -137,7 +140,8 @@ class DaskRows(Rows):
         self._first_witness: Array | None = None
         self.n, self.d = map(int, X.shape)
         # The first pass corrects these two: an array's metadata may not tell its blocks' type.
-        self.entries, self.sparse = self.n * self.d, False
+        self.entries = self.n * self.d
+        self.sparse = False
 
     @classmethod
     def read(cls, X: Any) -> "DaskRows":
@@ -155,10 +159,12 @@ class DaskRows(Rows):
         self, run: Callable[..., Any], vectors: Sequence[Any], reads: bool = True
     ) -> tuple[Layer, list[TaskRef]]:
         """Tasks that call ``run(block, first_row, size, *vectors)``."""
-        X, job = self._X, new_name("job")
+        X = self._X
+        job = new_name("job")
         layer = Layer([v for v in (X if reads else None, *vectors) if v is not None])
         layer.tasks[job] = DataNode(job, _Job(run, self.d, *self._centring))
-        columns, starts = range(X.numblocks[1] * reads), dask_arrays.starts_of(self._sizes)
+        columns = range(X.numblocks[1] * reads)
+        starts = dask_arrays.starts_of(self._sizes)
         calls = [
             (
                 TaskRef(job),
@@ -175,7 +181,8 @@ class DaskRows(Rows):
         """Make one pass. Only the total comes back; per-row values stay on the workers."""
         layer, results = self._each_block(functools.partial(_scan, work), vectors, work.reads)
         if work.per_row is None:
-            lazy, kept = layer.value(layer.sum(results)), None
+            lazy = layer.value(layer.sum(results))
+            kept = None
         else:
             summed = layer.sum(layer.add("total", operator.getitem, [(r, 0) for r in results]))
             kept = layer.array(results, self._sizes, work.per_row)
@@ -201,7 +208,9 @@ class DaskRows(Rows):
     def centred(self, intercept: bool, centre: Array | None, far: Array | None) -> "DaskRows":
         """The design with or without an intercept; ``far`` marks means that dwarf the spread."""
         rows = copy.copy(self)
-        rows.intercept, rows.shift, rows._centring = intercept, None, (centre, far)
+        rows.intercept = intercept
+        rows.shift = None
+        rows._centring = (centre, far)
         if self.sparse and centre is not None and far is not None:
             # Dense blocks among sparse ones must leave the same remainder as those do.
             rows.shift = np.where(far, 0.0, centre)
@@ -224,7 +233,9 @@ class DaskRows(Rows):
 
     def on_sample(self, pick: Callable[..., Any], use: Callable[..., Any], *vectors: Any) -> Any:
         """Gather the rows that ``pick`` chooses on one worker, and run ``use`` there."""
-        (centre, far), intercept, shift = self._centring, self.intercept, self.shift
+        centre, far = self._centring
+        intercept = self.intercept
+        shift = self.shift
 
         def choose(block: Block, start: int, _: int, *parts: Any) -> tuple[Any, ...]:
             chosen, factors = pick(start, *parts)
@@ -276,7 +287,8 @@ def map_rows(compute: Callable[..., Array], shape: tuple[int, ...], X: Any, offs
     """The lazy array of ``compute(block, offset, first_row)``, with ``shape`` for each row."""
     rows = DaskRows(X)
     # Empty blocks too, so that the result lines up with X's partitions.
-    rows._blocks, rows._sizes = list(range(X.numblocks[0])), X.chunks[0]
+    rows._blocks = list(range(X.numblocks[0]))
+    rows._sizes = X.chunks[0]
     offset = None if offset is None else dask_arrays.in_chunks(offset, rows._sizes)
     layer, results = rows._each_block(
         lambda block, start, _, part: [compute(block.matrix(), part, start)], [offset]

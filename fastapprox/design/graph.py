@@ -38,7 +38,8 @@ class _Edges:
         while not self.overflowed:
             room = len(self.table) // 2 - self.count
             done, added = ordering.add_row_edges(starts, columns, self.sample, self.table, room)
-            starts, self.count = starts[done:], self.count + added
+            starts = starts[done:]
+            self.count = self.count + added
             if len(starts) == 1:
                 return
             self._reserve(room - added + 1)
@@ -112,7 +113,8 @@ class Survey(NamedTuple):
         in the core.
         """
         degrees = self._degrees
-        ranked, light = np.sort(degrees), len(degrees) - most_core // self.sample
+        ranked = np.sort(degrees)
+        light = len(degrees) - most_core // self.sample
         if self.size < _QUICK_EDGES or light <= 0:
             return False
         middling = (degrees > 2 + 4 * self.pairs / self.entries) & (degrees < ranked[light - 1])

@@ -6,11 +6,11 @@ neither the rows nor the prior tie to another has no place at all.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.graph import MOST_EDGES, find_graph, survey
 from fastapprox.design.rows import Rows
@@ -83,25 +83,25 @@ class Pattern:
         """Values in a matrix."""
         return len(self.rows) + self.size * (self.border + 1) + self.border**2
 
-    @cached_property
+    @cached
     def cost(self) -> float:
         """What a factor and its selected inverse cost."""
         counts = np.diff(self.starts[: self.eliminated + 1]) + (self.border + 4.0)
         return SPARSE_COST * float(counts @ counts) + core_cost(self.core + self.border)
 
-    @cached_property
+    @cached
     def places(self) -> Array:
         """The place of each coefficient, or -1."""
         places = np.full(self.dim, -1, np.int32)
         places[self.order] = np.arange(len(self.order))
         return frozen(places)
 
-    @cached_property
+    @cached
     def apart(self) -> Array:
         """The coefficients that have no place."""
         return np.flatnonzero(self.places < 0)
 
-    @cached_property
+    @cached
     def lookup(self) -> tuple[Array, Array, Array, int]:
         """What kernels need to find an entry. All columns get ranks if those take little room."""
         words = -(-self.core // kernels.WORD)
@@ -113,29 +113,32 @@ class Pattern:
     def _columns(self) -> Array:
         return np.repeat(np.arange(self.size, dtype=np.uint32), np.diff(self.starts))
 
-    @cached_property
+    @cached
     def by_row(self) -> tuple[Array, Array, Array]:
         """The eliminated columns' entries by row: row starts, and each one's slot and column."""
         rows = self.rows[: self.starts[self.eliminated]].astype(np.int64)
         slots = (np.sort(rows << HALF | np.arange(len(rows))) & LOW_HALF).astype(np.uint32)
         return _starts(rows, self.size), frozen(slots), frozen(self._columns()[slots])
 
-    @cached_property
+    @cached
     def splits(self) -> Array:
         """Where each eliminated column's rows enter the core."""
         row_starts, _, columns = self.by_row
         before = np.bincount(columns[: row_starts[self.eliminated]], minlength=self.eliminated)
         return frozen(self.starts[: self.eliminated] + before)
 
-    @cached_property
+    @cached
     def core_slots(self) -> Array:
         """Where the entries of the core's columns lie in a flattened square."""
-        own, first = slice(self.starts[self.eliminated], None), self.eliminated
+        own = slice(self.starts[self.eliminated], None)
+        first = self.eliminated
         return (self.rows[own].astype(np.int64) - first) * self.core + self._columns()[own] - first
 
     def parts(self, values: Array) -> tuple[Array, Array, Array]:
         """Views of a matrix: below the diagonal; the diagonal beside the border; the corner."""
-        first, last, border = len(self.rows), self.length - self.border**2, self.border
+        first = len(self.rows)
+        last = self.length - self.border**2
+        border = self.border
         panel = values[first:last].reshape(self.size, border + 1)
         return values[:first], panel, values[last:].reshape(border, border)
 
@@ -146,7 +149,8 @@ class Pattern:
 
     def entries(self, values: Array) -> Entries:
         """The non-zero entries of a matrix, by coefficient."""
-        own, (i, j) = np.arange(self.size), np.indices((self.border, self.border)) + self.size
+        own = np.arange(self.size)
+        i, j = np.indices((self.border, self.border)) + self.size
         panel = np.c_[own, np.tile(i.diagonal(), (self.size, 1))]
         i = np.concatenate([self.rows, panel.ravel(), i.ravel()])
         j = np.concatenate([self._columns(), own.repeat(self.border + 1), j.ravel()])
@@ -155,7 +159,9 @@ class Pattern:
 
     def is_sound(self) -> bool:
         """Whether arrays from outside are fit for kernels, which check no index."""
-        order, starts, rows = self.order, self.starts, self.rows
+        order = self.order
+        starts = self.starts
+        rows = self.rows
         if not (0 <= self.eliminated <= self.size <= len(order) and self.core <= MOST_CORE):
             return False
         if (starts[0], starts[-1]) != (0, len(rows)) or (np.diff(starts) < 0).any():
@@ -174,7 +180,8 @@ class Pattern:
 
 def pattern_from(dim: int, order: Array, eliminated: int, starts: Array, rows: Array) -> Pattern:
     """A pattern whose arrays have the types that kernels are compiled for."""
-    starts, rows = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(rows, np.uint32)
+    starts = np.ascontiguousarray(starts, np.int64)
+    rows = np.ascontiguousarray(rows, np.uint32)
     return Pattern(dim, np.asarray(order, np.intp), eliminated, frozen(starts), frozen(rows))
 
 
@@ -200,7 +207,9 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
     case. Gives up early, with None, where `Pattern.cost` would be well over ``budget`` or the
     factor too large to hold.
     """
-    budget, m, skip = min(budget, core_cost(MOST_CORE)), len(tied) // rows.p, int(rows.intercept)
+    budget = min(budget, core_cost(MOST_CORE))
+    m = len(tied) // rows.p
+    skip = int(rows.intercept)
     most_core = int(min(MOST_CORE, (2 * budget) ** (1 / 3)))
     if rows.entries**2 * m > 2**20 * rows.n:  # enough pairs that finding them all may be slow
         glance = survey(rows, budget / (_EDGE_COST * m**2))
@@ -214,17 +223,22 @@ def find_pattern(rows: Rows, prior: Entries, tied: Array, budget: float = np.inf
         return None
     firsts = np.arange(m)[:, None] * rows.p + skip
     border = (firsts + np.concatenate([-np.arange(1, skip + 1), graph.dense_columns])).ravel()
-    used, touched = tied.copy(), np.flatnonzero(graph.touched)
+    used = tied.copy()
+    touched = np.flatnonzero(graph.touched)
     used[firsts + touched] = True
-    i, j = graph.edges >> HALF, graph.edges & LOW_HALF
+    i = graph.edges >> HALF
+    j = graph.edges & LOW_HALF
     if m > 1:  # a row ties all linear predictors together
-        i, j = np.r_[i, touched], np.r_[j, touched]
+        i = np.r_[i, touched]
+        j = np.r_[j, touched]
     i, j = (ends.ravel() for ends in np.broadcast_arrays((firsts + i)[:, None], firsts + j))
     if (off := prior.i != prior.j).any():
-        i, j = np.concatenate([i, prior.i[off]]), np.concatenate([j, prior.j[off]])
+        i = np.concatenate([i, prior.i[off]])
+        j = np.concatenate([j, prior.j[off]])
         used[i] = used[j] = True
     used[border] = False
-    nodes, inside = np.flatnonzero(used), used[i] & used[j] & (i != j)
+    nodes = np.flatnonzero(used)
+    inside = used[i] & used[j] & (i != j)
     numbers = np.empty(len(used), np.int64)
     numbers[nodes] = np.arange(len(nodes))
     edges = _distinct(_edges(numbers[i[inside]], numbers[j[inside]]))
@@ -299,7 +313,8 @@ def _eliminate(
     size: int, graph: Array, most_core: int, budget: float
 ) -> tuple[Array, int, Array, Array] | None:
     """The order of a graph's nodes, how many precede the core, and the pattern with its fill."""
-    i, j = graph >> HALF, graph & LOW_HALF
+    i = graph >> HALF
+    j = graph & LOW_HALF
     count, first, edges, members = _best_ordering(size, i, j, most_core, budget)
     if count < 0:
         return None
@@ -309,9 +324,11 @@ def _eliminate(
     order = np.concatenate([first[:count], core])
     places[core] = np.arange(count, size)
     columns = np.repeat(np.arange(count), np.diff(edges[: count + 1]))
-    i, j = places[i], places[j]
+    i = places[i]
+    j = places[j]
     inside = np.minimum(i, j) >= count
-    i, j = i[inside], j[inside]
+    i = i[inside]
+    j = j[inside]
     entries = np.concatenate([columns << HALF | places[members[: edges[count]]], _edges(i, j)])
     entries.sort()
     return order, count, _starts(entries >> HALF, size), entries & LOW_HALF

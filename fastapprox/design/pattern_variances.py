@@ -32,15 +32,19 @@ class RowForms:
 
     def variances(self, parts: MixedBlock, ones: bool) -> Array:
         """For rows that follow a column of ``ones``, or else stand alone."""
-        pattern, table = self.pattern, self.table
-        places, apart = pattern.places[ones:], self.apart[ones:]
+        pattern = self.pattern
+        table = self.table
+        places = pattern.places[ones:]
+        apart = self.apart[ones:]
         dense = places[parts.dense_columns]
         if (dense < pattern.size).any():
-            parts, dense = parts.merged().parted(), dense[:0]
+            parts = parts.merged().parted()
+            dense = dense[:0]
         first = table[pattern.size : pattern.size + 1] if ones else np.zeros((1, table.shape[1]))
         given = *parts.sparse.arrays, parts.dense.X, np.concatenate([first, table[dense]]), places
         inverse = *pattern.lookup, self.below, table, self.signs, apart
-        out, missed = np.empty(parts.shape[0]), np.empty(parts.shape[0], np.int64)
+        out = np.empty(parts.shape[0])
+        missed = np.empty(parts.shape[0], np.int64)
         if count := quadratic_forms(*given, *inverse, out, missed):
             self.add_missed(parts.sparse, places, missed[:count], out)
         return np.maximum(out, 0, out=out)
@@ -50,7 +54,8 @@ class RowForms:
         from scipy.sparse import csr_array, hstack
 
         Z = hstack([csr_array(np.ones((parts.shape[0], int(ones)))), parts.matrix()], "csr")
-        out, nothing = np.empty((Z.shape[0], predictors, predictors)), csr_array(Z.shape)
+        out = np.empty((Z.shape[0], predictors, predictors))
+        nothing = csr_array(Z.shape)
         for k in range(predictors):
             for j in range(k, -1, -1):
                 summed = hstack([Z if own in (k, j) else nothing for own in range(predictors)])
@@ -61,7 +66,8 @@ class RowForms:
 
     def as_pass(self, rows: Rows, predictors: int, shift: Array | None) -> Pass:
         """For rows like these, if Σ is of coefficients for blocks that leave this ``shift``."""
-        gap, ones = _gap(rows.shift, shift), rows.intercept
+        gap = _gap(rows.shift, shift)
+        ones = rows.intercept
 
         def step(_: None, block: Block) -> Array:
             parts = (block if gap is None else _moved(block, gap)).parted()

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block, DenseBlock, SparseBlock
 from fastapprox.design.inputs import as_rows
@@ -45,7 +46,7 @@ class Touched:
     def __reduce__(self) -> tuple[Any, ...]:
         return Touched, (self.columns, self.spare, self.width)
 
-    @cached_property
+    @cached
     def sources(self) -> Array:
         """For each of all the columns, the position of the one that stands for it."""
         sources = np.full(self.width, self.spare, np.uint32)

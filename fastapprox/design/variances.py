@@ -59,7 +59,8 @@ def by_paired_draws(rows: Rows, draws: Array, partners: Array, diagonal: Array) 
 
 def by_triangle(rows: Rows, root: Array, lower: bool) -> Pass:
     """For Σ = root rootᵀ with a triangular root, and one predictor."""
-    skip, shift = int(not rows.intercept), rows.shift
+    skip = int(not rows.intercept)
+    shift = rows.shift
 
     if not rows.sparse and shift is None and rows.d <= TILED_COLUMNS:
         laid_out = gram.padded_root(root, rows.d)
@@ -86,13 +87,16 @@ def by_matrix(rows: Rows, matrix: Array, first_column: Array, first: float) -> P
     ``matrix`` is Σ's lower triangle. The blocks' own intercept has variance ``first`` and
     covariance ``first_column`` with the slopes.
     """
-    edge, skip = np.concatenate([[first], first_column]), int(rows.intercept)
+    edge = np.concatenate([[first], first_column])
+    skip = int(rows.intercept)
 
     def step(_: None, block: Block) -> Array:
-        parts, out = block.parted(), np.empty(block.shape[0])
+        parts = block.parted()
+        out = np.empty(block.shape[0])
         sparse.quadratic_forms(*parts.sparse.arrays, edge, frozen(matrix), out)
         if len(parts.dense_columns):
-            X, own = parts.dense.X, parts.dense_columns + skip
+            X = parts.dense.X
+            own = parts.dense_columns + skip
             across = np.where(own > np.arange(len(matrix))[:, None], matrix[own].T, matrix[:, own])
             products = 2 * parts.sparse.times(edge[parts.dense_columns + 1], across[skip:].copy())
             out += np.einsum("ij,ij->i", X, products + X @ across[own])

@@ -92,7 +92,8 @@ def row_products(rows: LocalRows, weights: Array) -> Array:
 
 def cross_products(rows: LocalRows, others: Rows, weights: Array) -> Callable[[Block], Array]:
     """X diag(weights) Yᵀ for any block Y of the ``others``, which have the same centre."""
-    intercept, shift = others.intercept, others.shift
+    intercept = others.intercept
+    shift = others.shift
 
     def dense(block: Block) -> Array:
         design = _centred(LocalRows(block, intercept, shift))
@@ -115,9 +116,11 @@ def cross_products(rows: LocalRows, others: Rows, weights: Array) -> Callable[[B
 
 
 def _dense_column_forms(block: DenseBlock, matrix: Array, weights: Array) -> Array:
-    (n, d), half = block.shape, np.tril(matrix)
+    n, d = block.shape
+    half = np.tril(matrix)
     half[np.diag_indices(n)] /= 2
-    out, norm = np.empty(d), max(np.abs(matrix).sum(1).max(), 1e-300)
+    out = np.empty(d)
+    norm = max(np.abs(matrix).sum(1).max(), 1e-300)
     single = (half / norm).astype(np.float32) if n * n * d > _WORTH_SINGLE else None
 
     def forms(half: Array, panel: Array) -> Array:

@@ -96,7 +96,8 @@ def _at_points(
 
 
 def _average(mean: Array, covariance: Array, reduce: Callable[..., Array], axes: int) -> Array:
-    m, narrow = mean.shape[1], np.trace(covariance, 0, 1, 2) <= _NARROW**2
+    m = mean.shape[1]
+    narrow = np.trace(covariance, 0, 1, 2) <= _NARROW**2
     out = np.empty((len(mean), *[m + 1] * axes))
     for rows in filter(np.any, (narrow, ~narrow)):
         few = rows is narrow

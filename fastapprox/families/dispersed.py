@@ -35,7 +35,8 @@ def _carried(usual: Dispersion, earlier: Any, like: Likelihood) -> Dispersion:
     if not hyper or usual.name not in hyper.names:
         return usual
     values = usual.unconstrained(hyper._draws._points[hyper.names.index(usual.name)])
-    mean, sd = values.mean(), values.std()
+    mean = values.mean()
+    sd = values.std()
     if not np.ptp(values):  # held at its mode: so the information of as many rows like these
         share = like.dispersed.at(max(mean, usual.low)).typical_share(like.share[0])
         sd = min((2 * earlier.n_obs) ** -0.5 / share, 3.0)
@@ -85,8 +86,6 @@ class ShapeModel(DispersedModel):
         offset: Any = None,
         group_prior: GroupPrior | Flat | None = None,
     ) -> None:
-        self._known, stated = (
-            as_positive(shape, "shape"),
-            Stated(prior, intercept_prior, group_prior),
-        )
+        self._known = as_positive(shape, "shape")
+        stated = Stated(prior, intercept_prior, group_prior)
         self._build(X, y, intercept, stated, weights=weights, offset=offset)

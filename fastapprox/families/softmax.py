@@ -34,7 +34,8 @@ class _Classes(Family):
 
     def __init__(self, predictors: int) -> None:
         self.predictors = predictors
-        self.predictor_shape, self.mean_shape = (predictors,), (predictors + 1,)
+        self.predictor_shape = (predictors,)
+        self.mean_shape = (predictors + 1,)
 
     @classmethod
     def with_predictors(cls, predictors: int) -> Family:
@@ -88,7 +89,9 @@ class Multinomial(_Classes):
 
     def __init__(self, predictors: int, level: int = 0, seed: int = 0) -> None:
         super().__init__(predictors)
-        self.tau_shape, self._level, self._seed = self.mean_shape, level, seed
+        self.tau_shape = self.mean_shape
+        self._level = level
+        self._seed = seed
 
     def on_points(self, level: int, seed: int) -> Family:
         """The family that averages on another set of points, four times as many at each level."""
@@ -127,7 +130,8 @@ class Multinomial(_Classes):
         rules = class_probabilities.rules(m, self._level, self._seed)
         weight = np.ones(len(eta)) if data.weight is None else data.weight
         given = (frozen(np.ascontiguousarray(part)) for part in (eta, variance, data.y, weight))
-        slopes, tau = np.zeros(eta.shape), np.zeros(variance.shape)
+        slopes = np.zeros(eta.shape)
+        tau = np.zeros(variance.shape)
         loss = softmax_average(*given, rules, (slopes, tau, np.empty((m, m)), tile(m)))
         block.add_transposed(slopes, gradient)
         return loss, tau
@@ -163,7 +167,8 @@ class Multinomial(_Classes):
         self, method: str, mean: Array, variance: Array, y: Array, trials: Array, part: Array
     ) -> LeftOut:
         """Divide out each row's site, which is a matrix."""
-        m, observed = mean.shape[1], (np.arange(len(y)), y.astype(np.intp))
+        m = mean.shape[1]
+        observed = (np.arange(len(y)), y.astype(np.intp))
         products = class_probabilities.products(mean, variance * (method != "laplace"))
         shares = products.sum(2)
         tau = (shares[:, 1:, None] * np.eye(m) - products[:, 1:, 1:]) * part[:, None, None]

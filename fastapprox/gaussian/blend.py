@@ -37,10 +37,12 @@ class Blend(Precision):
 
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""
-        own, other = self.own.precision_diagonal(), self.other.precision_diagonal()
+        own = self.own.precision_diagonal()
+        other = self.other.precision_diagonal()
         return self.keep * own + (1 - self.keep) * other
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
-        own, other = self.own.noise(rng, k), self.other.noise(rng, k)
+        own = self.own.noise(rng, k)
+        other = self.other.noise(rng, k)
         return math.sqrt(self.keep) * own + math.sqrt(1 - self.keep) * other

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.diagonal import Diagonal
@@ -23,11 +23,11 @@ class Repeated(Precision):
     root: Array
     levels: int
 
-    @cached_property
+    @cached
     def _whiten(self) -> Array:
         return np.linalg.inv(self.root)
 
-    @cached_property
+    @cached
     def _block(self) -> Array:
         return self._whiten.T @ self._whiten
 
@@ -64,7 +64,8 @@ class Repeated(Precision):
 
     def sparse(self) -> Entries:
         """P's lower triangle, with every entry of a block stored even if it is zero."""
-        below, firsts = np.tril_indices(len(self.root)), np.arange(0, self.dim, len(self.root))
+        below = np.tril_indices(len(self.root))
+        firsts = np.arange(0, self.dim, len(self.root))
         i, j = ((firsts[:, None] + index).ravel() for index in below)
         return Entries(i, j, np.tile(self._block[below], self.levels))
 
@@ -79,7 +80,8 @@ class BlockDiagonal(Precision):
     @classmethod
     def beside(cls, blocks: Sequence[tuple[Array, Precision]], sd: Array) -> "BlockDiagonal":
         """These blocks, and independent coefficients with their ``sd`` everywhere else."""
-        (positions, parts), rest = zip(*blocks, strict=True), np.ones(len(sd), bool)
+        positions, parts = zip(*blocks, strict=True)
+        rest = np.ones(len(sd), bool)
         rest[np.concatenate(positions)] = False
         return cls((*positions, np.flatnonzero(rest)), (*parts, Diagonal(sd[rest])))
 
@@ -134,7 +136,10 @@ class BlockDiagonal(Precision):
         if (whole := super().split(*shifts)) is not None:
             return whole
         given = [shift for shift in shifts if shift is not None]
-        entries, thin, outside, weights = [], list[Array](), list[Array](), []
+        entries = []
+        thin = list[Array]()
+        outside = list[Array]()
+        weights = []
         for at, part in zip(self.positions, self.parts, strict=True):
             own = [shift[at[(at > 0) & (at <= len(shift))] - 1] for shift in given]
             has_intercept = 0 in at[:1]

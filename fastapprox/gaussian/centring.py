@@ -55,7 +55,8 @@ class Centring:
         if self.centre is None or not gradient.size:
             return gradient
         moved = np.array(gradient, order="C")
-        blocks, k = self._blocks(moved), self.intercept_count
+        blocks = self._blocks(moved)
+        k = self.intercept_count
         blocks[:, k:] += sign * self.centre[:, None] * blocks[:, :k].sum(1, keepdims=True)
         return moved
 

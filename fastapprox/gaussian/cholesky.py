@@ -1,11 +1,11 @@
 """The Cholesky factor of a matrix on a pattern, less its border."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import SparseBlock
 from fastapprox.design.pattern import Pattern
@@ -115,11 +115,13 @@ class Cholesky:
             rest[:] = linalg.triangular_times(self.core.T, False, rest)
         kernels.backward(*self._arrays, V)
 
-    @cached_property
+    @cached
     def inverse(self) -> SelectedInverse:
         """Takahashi's selected inversion, which costs about as much as the factor did."""
-        pattern, core = self.pattern, self.core
-        below, diagonal = np.zeros(len(pattern.rows)), np.empty(pattern.size)
+        pattern = self.pattern
+        core = self.core
+        below = np.zeros(len(pattern.rows))
+        diagonal = np.empty(pattern.size)
         structure = pattern.starts, pattern.splits, pattern.rows
         if len(core):
             core = linalg.mirror(linalg.triangular_square(core.T, False))

@@ -8,10 +8,10 @@ The sparse and the implicit form take the held positions themselves.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form
@@ -40,13 +40,13 @@ class DenseGiven(Dense):
         form.root[held, held] = 0
         return form
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """That of the free block."""
         diagonal = self.root.diagonal()
         return -2 * float(np.log(diagonal[diagonal > 0]).sum())
 
-    @cached_property
+    @cached
     def _invertible(self) -> Dense:
         return Dense(self.root + np.diag(self.root.diagonal() == 0), self.lower)
 
@@ -67,7 +67,7 @@ class Conditioned(LowRank):
             return form
         return cls(form, principal_moves(form, held), np.full(len(held), -1.0), held)
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """That of the free block, which is the whole one's plus that of Eᵀ Σ E."""
         return self.base.log_det + 2 * float(np.linalg.slogdet(self.directions[self.held])[1])

@@ -1,10 +1,10 @@
 """The softmax prior, for a linear predictor whose coefficients correlate."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.exchangeable import coupling, mixed, uncoupled
@@ -18,7 +18,7 @@ class Coupled(Precision):
     one: Precision
     predictors: int
 
-    @cached_property
+    @cached
     def _inverse(self) -> Array:
         return np.linalg.inv(coupling(self.predictors))
 
@@ -27,7 +27,7 @@ class Coupled(Precision):
         """Number of coefficients."""
         return self.predictors * self.one.dim
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P, over the coefficients that are not flat."""
         proper = int(np.count_nonzero(self.one.variances() < np.inf))

@@ -6,10 +6,9 @@ exact derivatives of the log determinant that results, so a search sees one cons
 Solves are exact, by conjugate gradients with that factor as the preconditioner.
 """
 
-from functools import cached_property
-
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Pattern
 from fastapprox.gaussian.cholesky import Cholesky, SelectedInverse, sparse_columns
@@ -50,7 +49,7 @@ class _DiagonalCore(Cholesky):
         V[len(self.pivots) :] *= self.core[:, None]
         kernels.backward(*self._arrays, V)
 
-    @cached_property
+    @cached
     def inverse(self) -> SelectedInverse:
         pattern = self.pattern
         count = len(self.below)

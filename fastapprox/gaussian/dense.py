@@ -1,11 +1,10 @@
 """The dense form: a triangular root of the covariance."""
 
-from functools import cached_property
-
 import numpy as np
 from scipy.linalg import blas, qr
 
 from fastapprox._arguments import check_square_size
+from fastapprox._cached import cached
 from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.design import variances
@@ -56,7 +55,7 @@ class Dense(Rooted):
         """Number of coefficients."""
         return len(self.root)
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P."""
         with np.errstate(divide="ignore"):
@@ -109,7 +108,7 @@ class Dense(Rooted):
         """The variance of each coefficient's sum over the linear predictors."""
         return np.square(self.root.reshape(predictors, -1, self.dim).sum(0)).sum(1)
 
-    @cached_property
+    @cached
     def _precision(self) -> Array:
         inverse = np.hstack(
             [self._divide(units(self.dim, np.r_[part])) for part in linalg.tiles(self.dim)]
@@ -124,7 +123,7 @@ class Dense(Rooted):
         """Add P's lower triangle to ``out``."""
         out += self._precision
 
-    @cached_property
+    @cached
     def _covariance(self) -> Array:
         return linalg.triangular_square(self.root, self.lower)
 
@@ -136,7 +135,8 @@ class Dense(Rooted):
             return variances.by_triangle(rows, self.root, self.lower)
         bias = np.zeros(self.dim)
         if rows.intercept:
-            bias[0], bias[1:] = 1, 0 if rows.shift is None else -rows.shift
+            bias[0] = 1
+            bias[1:] = 0 if rows.shift is None else -rows.shift
         column = self.solve(bias)
         return variances.by_matrix(
             rows, self._covariance, column[rows.intercept :], float(bias @ column)
@@ -153,7 +153,8 @@ class Dense(Rooted):
 def dense_blend(own: Precision, prior: Precision, keep: float) -> Dense:
     """The dense form of keep × own + (1 - keep) × prior; may raise LinAlgError."""
     check_square_size(own.dim, "forget", 'Fit with covariance="diagonal" or "implicit".')
-    first, second = np.zeros((own.dim, own.dim)), np.zeros((own.dim, own.dim))
+    first = np.zeros((own.dim, own.dim))
+    second = np.zeros((own.dim, own.dim))
     own.add_precision(first)
     prior.add_precision(second)
     first *= keep

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -86,7 +85,7 @@ class Distribution(ABC):
         return {
             key: value
             for key, value in vars(self).items()
-            if not isinstance(getattr(kind, key, None), cached | cached_property)
+            if not isinstance(getattr(kind, key, None), cached)
         }
 
     def __repr__(self) -> str:
@@ -109,7 +108,7 @@ class Distribution(ABC):
         with using_threads():
             return frozen(np.sqrt(self._variances()))
 
-    @cached_property
+    @cached
     def cov(self) -> Array:
         """The covariance matrix. Refused above 20,000 entries a side."""
         factor = self._factor("cov")
@@ -163,7 +162,8 @@ class Distribution(ABC):
         -------
         ndarray of shape (size, dim)
         """
-        size, rng = as_count(size, "size", 0), as_rng(seed)
+        size = as_count(size, "size", 0)
+        rng = as_rng(seed)
         check_size((size, self.dim), "sample", "Draw fewer at a time, or sample a marginal.")
         if not size:
             return np.empty((0, self.dim))

@@ -1,11 +1,11 @@
 """A precision given by a sparse square root, as the default prior's correlated slopes have."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.form import Precision
@@ -66,7 +66,7 @@ class Factored(Precision):
         """Log det P."""
         return 2 * self.log_det_whitener
 
-    @cached_property
+    @cached
     def _transposed(self) -> Matrix:
         return self.whitener.T
 
@@ -86,7 +86,7 @@ class Factored(Precision):
         """``k`` draws of mean zero whose covariance is P."""
         return self._transposed @ rng.standard_normal((self.dim, k))
 
-    @cached_property
+    @cached
     def _lower(self) -> Entries:
         i, j, values = entries_of(self._transposed @ self.whitener)
         below = i >= j

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
@@ -17,6 +16,7 @@ from fastapprox._arguments import (
     check_size,
     check_square_size,
 )
+from fastapprox._cached import cached
 from fastapprox._labelled import by_label, labels_of
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
@@ -74,12 +74,14 @@ def _from_scale(scale: ArrayLike, dim: int) -> Form:
     form: Form
     if np.ndim(scale) < 2:
         sd = as_vector(scale if np.ndim(scale) else [scale] * dim, "scale", dim)
-        form, diagonal = Diagonal(sd), sd
+        form = Diagonal(sd)
+        diagonal = sd
     else:
         root = _square(scale, "scale", dim)
         if np.triu(root, 1).any():
             raise ValueError("scale must be lower-triangular. Pass a covariance matrix as cov=.")
-        form, diagonal = Dense(root, True), root.diagonal()
+        form = Dense(root, True)
+        diagonal = root.diagonal()
     if (diagonal <= 0).any():
         at = int(np.argmax(diagonal <= 0))
         raise ValueError(f"scale must be positive, but is {diagonal[at]} at position {at}.")
@@ -108,7 +110,8 @@ class Gaussian(Distribution):
     def __init__(
         self, mean: ArrayLike, *, cov: ArrayLike | None = None, scale: ArrayLike | None = None
     ) -> None:
-        theta, labels = as_vector(mean, "mean"), labels_of(mean)
+        theta = as_vector(mean, "mean")
+        labels = labels_of(mean)
         if not len(theta):
             raise ValueError("mean is empty. Give at least one value.")
         if cov is not None and scale is None:
@@ -125,7 +128,7 @@ class Gaussian(Distribution):
         vars(gaussian).update(_theta=theta, _form=form, _centring=centring)
         return gaussian
 
-    @cached_property
+    @cached
     def scale(self) -> Array:
         """The sds if the entries are independent, else the lower Cholesky factor of `cov`."""
         held = self._form.scale if self._centring.centre is None else None
@@ -144,7 +147,8 @@ class Gaussian(Distribution):
         return self._form.square_root()
 
     def _intervals(self, positions: Array | slice, level: float) -> Array:
-        mean, half = self.mean[positions], normal_quantile(level) * self.sd[positions]
+        mean = self.mean[positions]
+        half = normal_quantile(level) * self.sd[positions]
         ends = np.stack([mean - half, mean + half], axis=1)
         if not self._student:
             return ends
@@ -185,7 +189,8 @@ class Gaussian(Distribution):
     def _transformed(self, function: Callable[[Array], Array], level: float) -> Array:
         # The trapezoid rule, out to where exp(2 sd z) has lost to the normal density.
         limit = np.minimum(2 * self.sd + 9, 37)
-        nodes, centre = np.linspace(-1, 1, _NODES)[:, None], function(self.mean)
+        nodes = np.linspace(-1, 1, _NODES)[:, None]
+        centre = function(self.mean)
         sums = np.zeros((3, self.dim))
         for part in tiles(_NODES, step=max(1, 2**20 // self.dim)):
             z = nodes[part] * limit

@@ -5,10 +5,10 @@ Kronecker factorisation, with a variance for each class on each axis.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
@@ -26,17 +26,17 @@ class Axes:
     units: Array
     rotation: Array
 
-    @cached_property
+    @cached
     def matrix(self) -> Array:
         """A."""
         return self.units[:, None] * self.rotation
 
-    @cached_property
+    @cached
     def inverse(self) -> Array:
         """A⁻¹."""
         return self.rotation.T / self.units
 
-    @cached_property
+    @cached
     def squared_rotation(self) -> Array:
         """The square of each of its entries."""
         return np.square(self.rotation)
@@ -89,7 +89,7 @@ class Kronecker(Scored, Rooted):
         """Number of coefficients."""
         return self.scores.dim
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P."""
         volume = self.predictors * float(np.log(self.axes.units).sum())

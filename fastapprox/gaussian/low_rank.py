@@ -1,10 +1,10 @@
 """A covariance that differs from another in a few directions."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
@@ -46,12 +46,12 @@ class LowRank(Form):
         """Number of coefficients."""
         return self.base.dim
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P."""
         return self.base.log_det - float(np.log1p(self.change).sum())
 
-    @cached_property
+    @cached
     def _pulls(self) -> Array:
         return self.base.times(self.directions)
 
@@ -71,7 +71,8 @@ class LowRank(Form):
 
     def whitening(self) -> Whitening:
         """The base's, followed by a stretch along each direction."""
-        base, stretch = self.base.whitening(), np.sqrt(1 + self.change) - 1
+        base = self.base.whitening()
+        stretch = np.sqrt(1 + self.change) - 1
 
         def stretched(V: Array, left: Array, right: Array) -> Array:
             return V + left @ scaled(stretch, right.T @ V)
@@ -102,7 +103,9 @@ class LowRank(Form):
 
     def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """zᵀ Σ z for each row."""
-        base, signs, m = self.base.variance_pass(rows, predictors), np.sign(self.change), predictors
+        base = self.base.variance_pass(rows, predictors)
+        signs = np.sign(self.change)
+        m = predictors
         bias, slopes = rows.inward(self.directions * np.sqrt(np.abs(self.change)), m)
 
         def step(total: None, block: Block) -> Array:
@@ -162,7 +165,8 @@ def with_precision(form: Form, N: Array, weights: Array) -> Form:
     """The form of P + N diag(weights) Nᵀ; raises LinAlgError unless that is positive definite."""
     if not len(weights):
         return form
-    N, signs = N * np.sqrt(np.abs(weights)), np.sign(weights)
+    N = N * np.sqrt(np.abs(weights))
+    signs = np.sign(weights)
     solved = form.solve(N)
     sizes, axes = np.linalg.eigh(np.diag(signs) + N.T @ solved)
     if np.count_nonzero(sizes < 0) != np.count_nonzero(signs < 0):  # by Haynsworth's formula

@@ -13,9 +13,11 @@ def projection_by_pairs(
     q: Gaussian, intercept: bool, predictors: int
 ) -> Callable[[LocalRows], tuple[Array, Array]]:
     """Like `project`, but a row costs (columns × predictors)², not columns × predictors³."""
-    root, p = q._square_root(), q.dim // predictors
+    root = q._square_root()
+    p = q.dim // predictors
     blocks = (root @ root.T).reshape(predictors, p, predictors, p).transpose(1, 3, 0, 2)
-    table, identity = blocks.reshape(p * p, -1), np.eye(p)
+    table = blocks.reshape(p * p, -1)
+    identity = np.eye(p)
 
     @np.errstate(invalid="ignore", over="ignore")
     def project(rows: LocalRows) -> tuple[Array, Array]:

@@ -1,11 +1,11 @@
 """A covariance as seen from other centred coordinates."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import cast
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.form import Form, Precision, units
@@ -47,10 +47,11 @@ class Recentred(Precision):
         """The form's, in these coordinates."""
         return replace(self, form=cast(Form, self.form.without_solves()))
 
-    @cached_property
+    @cached
     def _diagonal(self) -> Array:
         assert self.centring.centre is not None
-        shift, k = self.centring.centre, self.centring.intercept_count
+        shift = self.centring.centre
+        k = self.centring.intercept_count
         intercepts = self.centring.intercepts(self.dim)
         columns = self.form.times(units(self.dim, intercepts).reshape(self.dim, -1, k).sum(2))
         diagonal = self.form.precision_diagonal().copy()

@@ -7,10 +7,10 @@ would make the answer depend on which class comes first. The softmax prior has t
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
@@ -91,35 +91,35 @@ class Scores(Scored, Rooted):
         """Number of coefficients."""
         return self.score_variances[1:].size
 
-    @cached_property
+    @cached
     def log_variances(self) -> Array:
         """Those that are free, as a vector: with one linear predictor, not the first class's."""
         free = self.score_variances if self.predictors > 1 else self.score_variances[1:]
         return np.log(free).ravel()
 
-    @cached_property
+    @cached
     def _is_diagonal(self) -> bool:
         return not self.score_variances[0].any()
 
-    @cached_property
+    @cached
     def _own_precisions(self) -> Array:
         return 1 / self.score_variances[1:]
 
-    @cached_property
+    @cached
     def _own_sds(self) -> Array:
         return np.sqrt(self.score_variances[1:])
 
-    @cached_property
+    @cached
     def _inflation(self) -> Array:
         """The factor by which the first class's variance raises each column's determinant."""
         return 1 + self.score_variances[0] * self._own_precisions.sum(0)
 
-    @cached_property
+    @cached
     def _root_term(self) -> Array:
         """The c for which R = diag(sd) + c 1 sd⁻ᵀ has R Rᵀ = Σ on each column."""
         return self.score_variances[0] / (1 + np.sqrt(self._inflation))
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P."""
         return float(np.log(self._own_precisions).sum() - np.log(self._inflation).sum())

@@ -10,11 +10,11 @@ with a sparse S, a border of a few dense columns, and a thin V. `bordered.py` fa
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import PatternGram
 from fastapprox.design.pattern import Entries, Pattern, find_pattern
@@ -81,7 +81,8 @@ class Sparse(Rooted):
         held: Array = NONE_HELD,
     ) -> "Sparse":
         """Add the prior, but for its last term, to the sums of a `PatternGram`, in place."""
-        (i, j, values), loose = prior.entries, np.zeros(pattern.dim)
+        i, j, values = prior.entries
+        loose = np.zeros(pattern.dim)
         if not kernels.add_entries(pattern.locate(i, j), frozen(i), frozen(j), values, gram, loose):
             raise ValueError("The prior has entries outside the pattern that was found for it.")
         thin = prior.thin.take(pattern.order, 0)
@@ -104,7 +105,7 @@ class Sparse(Rooted):
         if all(map(np.array_equal, self._sparse_block, other._sparse_block)):
             vars(self).update(_cholesky=other._cholesky)
 
-    @cached_property
+    @cached
     def _is_held(self) -> Array:
         marks = np.zeros(self.dim, bool)
         marks[self.held] = True
@@ -116,18 +117,18 @@ class Sparse(Rooted):
         below, panel, _ = self.pattern.parts(self.values)
         return below, panel[:, 0], self._is_held[self.pattern.order[: self.pattern.size]]
 
-    @cached_property
+    @cached
     def _cholesky(self) -> Cholesky:
         return self._factor_kind.given(self.pattern, *self._sparse_block)
 
-    @cached_property
+    @cached
     def _factor(self) -> Bordered:
         if not (self.apart > 0).all():
             raise np.linalg.LinAlgError("a coefficient has neither rows nor a prior")
         held = self._is_held[self.pattern.order[self.pattern.size :]].nonzero()[0]
         return Bordered.of(self._cholesky, self.values, self.thin, held)
 
-    @cached_property
+    @cached
     def _apart_variances(self) -> Array:
         return np.where(self._is_held[self.pattern.apart], 0.0, 1 / self.apart)
 
@@ -145,18 +146,18 @@ class Sparse(Rooted):
         """The Mahalanobis length, which bounds the shift in every contrast."""
         return math.sqrt(max(float(move @ self.times(move)), 0))
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P, which a shear does not change."""
         return self._factor.log_det + float(np.log(self.apart[self._apart_variances > 0]).sum())
 
-    @cached_property
+    @cached
     def _intercepts(self) -> Array:
         """The places of the intercepts that the shift moves."""
         places = self.pattern.places
         return places[:0] if self.shift is None else places[:: len(self.shift) + 1]
 
-    @cached_property
+    @cached
     def _shifts(self) -> Array:
         """For each intercept, the shift at each place. A column with no place has no shift."""
         assert self.shift is not None
@@ -169,7 +170,8 @@ class Sparse(Rooted):
 
     def _scattered(self, placed: Array, V: Array, factors: Array) -> Array:
         """``placed`` by coefficient; for those apart, ``V`` times these factors."""
-        out, apart = np.empty((self.dim, placed.shape[1])), self.pattern.apart
+        out = np.empty((self.dim, placed.shape[1]))
+        apart = self.pattern.apart
         out[self.pattern.order] = placed
         if len(apart):
             out[apart] = V.reshape(out.shape)[apart] * factors[:, None]
@@ -204,9 +206,13 @@ class Sparse(Rooted):
 
     def times(self, V: Array) -> Array:
         """P V."""
-        pattern, size, placed = self.pattern, self.pattern.size, self._shear(self._gathered(V), -1)
+        pattern = self.pattern
+        size = self.pattern.size
+        placed = self._shear(self._gathered(V), -1)
         below, panel, corner = pattern.parts(self.values)
-        top, bottom, out = placed[:size], placed[size:], self.thin @ (self.thin.T @ placed)
+        top = placed[:size]
+        bottom = placed[size:]
+        out = self.thin @ (self.thin.T @ placed)
         out[:size] += panel[:, :1] * top + panel[:, 1:] @ bottom
         out[size:] += panel[:, 1:].T @ top + (corner + np.tril(corner, -1).T) @ bottom
         kernels.add_times(pattern.starts, pattern.rows, frozen(below), top, out)
@@ -216,9 +222,10 @@ class Sparse(Rooted):
         """P as sparse entries and a thin factor, in coordinates that ``shifts`` shear."""
         return self._split.sheared(*shifts, None if self.shift is None else -self.shift)
 
-    @cached_property
+    @cached
     def _split(self) -> Split:
-        apart, thin = self.pattern.apart, np.zeros((self.dim, self.thin.shape[1]))
+        apart = self.pattern.apart
+        thin = np.zeros((self.dim, self.thin.shape[1]))
         thin[self.pattern.order] = self.thin
         parts = zip(self.pattern.entries(self.values), (apart, apart, self.apart), strict=True)
         return Split.plain(Entries(*map(np.concatenate, parts)), thin)
@@ -229,15 +236,18 @@ class Sparse(Rooted):
 
     def _by_coefficient(self, placed: Array, apart: Array) -> Array:
         out = np.empty(self.dim)
-        out[self.pattern.order], out[self.pattern.apart] = placed, apart
+        out[self.pattern.order] = placed
+        out[self.pattern.apart] = apart
         return out
 
     def precision_diagonal(self) -> Array:
         """The diagonal of P."""
-        diagonal, thin = self._stored_diagonal(), self._shear_gradients(self.thin.copy(), -1)
+        diagonal = self._stored_diagonal()
+        thin = self._shear_gradients(self.thin.copy(), -1)
         _, panel, corner = self.pattern.parts(self.values)
         for k, at in enumerate(self._intercepts - self.pattern.size):
-            shift, first = self._shifts[k], np.concatenate([panel[:, 1 + at], corner[:, at]])
+            shift = self._shifts[k]
+            first = np.concatenate([panel[:, 1 + at], corner[:, at]])
             diagonal += shift * (shift * corner[at, at] - 2 * first)
         return self._by_coefficient(diagonal + np.einsum("ij,ij->i", thin, thin), self.apart)
 
@@ -247,13 +257,15 @@ class Sparse(Rooted):
 
     def pivot_inflation(self) -> Array:
         """The same given all earlier places: about as telling, and it needs no inverse."""
-        cholesky, corner = self._factor.cholesky, self._factor.corner
+        cholesky = self._factor.cholesky
+        corner = self._factor.corner
         roots = np.concatenate([cholesky.reciprocals, corner.diagonal(1)])
         return self._stored_diagonal() * roots**2
 
     def blended(self, prior: Precision, keep: float) -> tuple[Form, Precision]:
         """The form of keep P + (1 - keep) prior, and the prior. It is dense if that is."""
-        split, pattern = prior.split(self.shift), self.pattern
+        split = prior.split(self.shift)
+        pattern = self.pattern
         if split is None or len(split.weights):
             return dense_blend(self, prior, keep), prior
         entries = split.entries._replace(values=(1 - keep) * split.entries.values)
@@ -274,16 +286,16 @@ class Sparse(Rooted):
         corner[np.diag_indices(len(corner))] *= 1 + share
         return replace(self, values=values)
 
-    @cached_property
+    @cached
     def _table(self) -> Array:
         """T at each place, with the diagonal of S⁻¹ in its spare column."""
         return self._factor.table()
 
-    @cached_property
+    @cached
     def _placed_variances(self) -> Array:
         return self._table[:, 0] + np.square(self._table) @ self._factor.signs
 
-    @cached_property
+    @cached
     def _variances(self) -> Array:
         out = self._by_coefficient(self._placed_variances, self._apart_variances)
         if self.shift is not None:
@@ -298,13 +310,18 @@ class Sparse(Rooted):
 
     def entries(self, i: Array, j: Array) -> Array:
         """Σ at these rows and columns. Each column with an entry off the pattern takes a solve."""
-        pattern, inverse, table = self.pattern, self._factor.cholesky.inverse, self._table
-        out, sheared = np.zeros(len(i)), np.zeros(self.dim, bool)
+        pattern = self.pattern
+        inverse = self._factor.cholesky.inverse
+        table = self._table
+        out = np.zeros(len(i))
+        sheared = np.zeros(self.dim, bool)
         sheared[pattern.order[self._intercepts]] = True
         i, j = np.where(sheared[i], [j, i], [i, j])
-        same, slots = i == j, pattern.locate(i, j)
+        same = i == j
+        slots = pattern.locate(i, j)
         out[same] = self._variances[i[same]]
-        first, second = pattern.places[i], pattern.places[j]
+        first = pattern.places[i]
+        second = pattern.places[j]
         tied = ~same & (first >= 0) & (second >= 0)
         solved = tied & ((slots < 0) | sheared[j])
         known = np.flatnonzero(tied & ~solved)
@@ -323,19 +340,21 @@ class Sparse(Rooted):
 
     def summed_variances(self, predictors: int) -> Array:
         """The variance of each coefficient's sum over the linear predictors."""
-        blocks, (k, j) = np.arange(self.dim).reshape(predictors, -1), np.triu_indices(predictors, 1)
+        blocks = np.arange(self.dim).reshape(predictors, -1)
+        k, j = np.triu_indices(predictors, 1)
         crossed = self.entries(blocks[k].ravel(), blocks[j].ravel()).reshape(-1, blocks.shape[1])
         return super().summed_variances(predictors) + 2 * crossed.sum(0)
 
     def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """By look-up for rows like those fitted, and else by a short solve."""
-        below, signs = self._factor.cholesky.inverse.below, self._factor.signs
+        below = self._factor.cholesky.inverse.below
+        signs = self._factor.signs
         forms = RowForms(
             self.pattern, below, self._table, signs, self._unplaced_variances, self._add_forms
         )
         return forms.as_pass(rows, predictors, self.shift)
 
-    @cached_property
+    @cached
     def _unplaced_variances(self) -> Array:
         return frozen(self._by_coefficient(np.zeros(len(self.thin)), self._apart_variances))
 

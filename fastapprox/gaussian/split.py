@@ -53,7 +53,9 @@ class Split(NamedTuple):
             moved[1:] *= np.abs(moved[1:]) > 1e-15 * sum(map(np.abs, given))
         if not moved.any():
             return self
-        (i, j, values), (dim, rank), p = self.entries, self.thin.shape, len(moved)
+        i, j, values = self.entries
+        dim, rank = self.thin.shape
+        p = len(moved)
         thin = self.thin + _each(moved, self.thin[::p]) if rank else self.thin
         first = np.zeros(dim, bool)
         first[::p] = True
@@ -66,7 +68,9 @@ class Split(NamedTuple):
                 entries = sheared
             return Split.plain(entries, thin)
         # Intercepts that are independent of the slopes go from A to V.
-        corner, values, moved[0] = np.zeros((dim // p,) * 2), values.copy(), 1
+        corner = np.zeros((dim // p,) * 2)
+        values = values.copy()
+        moved[0] = 1
         for a, b, value in zip(i[own] // p, j[own] // p, values[own], strict=True):
             corner[max(a, b), min(a, b)] += value
         values[own] = 0
@@ -82,13 +86,16 @@ def _each(vector: Array, factors: Array) -> Array:
 
 def _shear(entries: Entries, intercept: int, moved: Array) -> Entries | None:
     """A + e cᵀ + c eᵀ, where e is the move and c is the intercept's column plus A₀₀ e / 2."""
-    (i, j, values), which = entries, np.flatnonzero(moved)
+    i, j, values = entries
+    which = np.flatnonzero(moved)
     own = np.flatnonzero((i == intercept) | (j == intercept))
     if len(which) * (len(own) + len(which)) > _MOST_SHEARED:
         return None
-    others, column = i[own] + j[own] - intercept, values[own]
+    others = i[own] + j[own] - intercept
+    column = values[own]
     column = np.r_[column, column[others == intercept].sum() * moved[which] / 2]
     others = np.r_[others, intercept + which]
-    a, b = np.repeat(intercept + which, len(others)), np.tile(others, len(which))
+    a = np.repeat(intercept + which, len(others))
+    b = np.tile(others, len(which))
     added = np.outer(moved[which], column).ravel() * (1 + (a == b))
     return Entries(np.r_[i, a], np.r_[j, b], np.r_[values, added])

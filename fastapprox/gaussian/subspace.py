@@ -8,10 +8,10 @@ intercept, and columns on a far larger scale) join the small problem as they are
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design import variances, wide
 from fastapprox.design.blocks import Block
@@ -64,7 +64,8 @@ class Basis:
 
     def lift(self, U: Array, scale: Array, predictors: int) -> Array:
         """The transpose of `project`."""
-        parts, count = [], len(self.kept)
+        parts = []
+        count = len(self.kept)
         for block in U.reshape(predictors, self.size, -1):
             factors = linalg.triangular_times(self.inverse.T, False, block[count:])
             parts.append(scaled(scale, self.rows.transposed_times(factors)))
@@ -74,7 +75,8 @@ class Basis:
 
 def _picker(rows: Rows, kept: Array) -> Callable[[Block], Array]:
     """What takes these columns of the design from a block. An intercept is always the first."""
-    columns, ones = kept[rows.intercept :] - rows.intercept, int(rows.intercept)
+    columns = kept[rows.intercept :] - rows.intercept
+    ones = int(rows.intercept)
     shift = 0 if rows.shift is None else rows.shift[columns]
 
     def pick(block: Block) -> Array:
@@ -97,12 +99,12 @@ class Subspace(Form):
     def _predictors(self) -> int:
         return self.inner.dim // self.basis.size
 
-    @cached_property
+    @cached
     def _free(self) -> Array:
         """1 for the small problem's coefficients whose prior is N(0, 1), and 0 for kept ones."""
         return np.tile(np.arange(self.basis.size) >= len(self.basis.kept), self._predictors) * 1.0
 
-    @cached_property
+    @cached
     def _inverse_sd(self) -> Array:
         sd = self.basis.sd
         return np.divide(1, sd, out=np.zeros(len(sd)), where=sd > 0)
@@ -112,10 +114,11 @@ class Subspace(Form):
         """Number of coefficients."""
         return self._predictors * len(self.basis.sd)
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P."""
-        sd, m = self.basis.sd, self._predictors
+        sd = self.basis.sd
+        m = self._predictors
         untouched = (len(sd) - self.basis.size) * np.linalg.slogdet(coupling(m))[1]
         return self.inner.log_det - float(2 * m * np.log(sd[sd > 0]).sum() + untouched)
 
@@ -157,7 +160,8 @@ class Subspace(Form):
         self, V: Array, left: Array, right: Array, mix: Array, inner: Callable[[Array], Array]
     ) -> Array:
         """Left (mix ⊗ I + Q (inner - mix ⊗ I) Qᵀ) right V: the shape of Σ, P and the root."""
-        m, basis = self._predictors, self.basis
+        m = self._predictors
+        basis = self.basis
         small = basis.project(V, basis.sd * right, m)
         change = inner(small) - mixed(mix, scaled(self._free, small))
         outside = mixed(mix, scaled(np.tile(left * right, m), V))
@@ -178,7 +182,8 @@ class Subspace(Form):
         # Where rows repeat, Q has short columns; a root shaped like the inner one cancels there.
         mix = Dense.from_precision(np.linalg.inv(coupling(self._predictors))).root
         mix = np.linalg.cholesky(coupling(self._predictors)) if self.inner.lower else mix
-        sd, ones = self.basis.sd, np.ones(len(self.basis.sd))
+        sd = self.basis.sd
+        ones = np.ones(len(self.basis.sd))
         return Whitening(
             lambda E: self._apply(E, sd, ones, mix, self.inner.color),
             lambda V: self._apply(V, ones, sd, mix.T, self.inner.color_transpose),
@@ -191,20 +196,23 @@ class Subspace(Form):
 
     def _diagonal(self, small: Array, outside: float, scale: Array) -> Array:
         """The diagonal of Σ or P, from the small problem's lower triangle."""
-        basis, count, parts = self.basis, len(self.basis.kept), []
+        basis = self.basis
+        count = len(self.basis.kept)
+        parts = []
         for k in range(len(small) // basis.size):
             own = slice(k * basis.size, (k + 1) * basis.size)
             block = linalg.mirror(small[own, own].copy())
             change = block[count:, count:] - outside * np.eye(basis.rows.n)
             for _ in range(2):
                 change = linalg.triangular_times(basis.inverse.T, False, change.T)
-            forms, slopes = np.zeros(len(scale)), slice(int(basis.rows.intercept), None)
+            forms = np.zeros(len(scale))
+            slopes = slice(int(basis.rows.intercept), None)
             forms[slopes] = wide.column_forms(basis.rows, change, basis.sd[slopes] ** 2 / outside)
             parts.append(scale**2 * (outside + basis.sd**2 * forms))
             parts[-1][basis.kept] = block.diagonal()[:count]
         return np.concatenate(parts)
 
-    @cached_property
+    @cached
     def _variances(self) -> Array:
         small = linalg.triangular_square(self.inner.root, self.inner.lower)
         return self._diagonal(small, 1.0, self.basis.sd)
@@ -227,10 +235,13 @@ class Subspace(Form):
 
     def variance_pass(self, rows: Rows, predictors: int = 1) -> Pass:
         """zᵀ Σ z for each row: the prior's, with the part in the span replaced."""
-        basis, weights, m = self.basis, self.basis.sd**2, predictors
+        basis = self.basis
+        weights = self.basis.sd**2
+        m = predictors
         outside = variances.by_diagonal(rows, weights, 1).step
         cross = wide.cross_products(basis.rows, rows, weights[rows.intercept :])
-        kept, mix = _picker(rows, basis.kept), coupling(m)
+        kept = _picker(rows, basis.kept)
+        mix = coupling(m)
 
         def step(_: None, block: Block) -> Array:
             spanned = linalg.triangular_times(basis.inverse, True, cross(block))
@@ -241,7 +252,8 @@ class Subspace(Form):
             return out.ravel() if m == 1 else out
 
         extra = basis.size * m * m + (0 if rows.sparse and basis.rows.sparse else rows.d)
-        shape, least = () if m == 1 else (m, m), max(1, 2**22 // extra)
+        shape = () if m == 1 else (m, m)
+        least = max(1, 2**22 // extra)
         return Pass(step, per_row=shape, cost=basis.size, extra=extra, least_rows=least)
 
 

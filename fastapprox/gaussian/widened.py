@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self, cast
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block, SparseBlock
 from fastapprox.design.local import LocalRows
@@ -60,23 +61,23 @@ class Widened(Form):
         """Number of coefficients."""
         return self.predictors * len(self.sd)
 
-    @cached_property
+    @cached
     def _places(self) -> Array:
         """Each coefficient's position among the ``kept``, or -1."""
         places = np.full(len(self.sd), -1, np.int32)
         places[self.kept] = np.arange(len(self.kept))
         return places
 
-    @cached_property
+    @cached
     def _others(self) -> Array:
         return np.flatnonzero(self._places < 0)
 
-    @cached_property
+    @cached
     def _shares(self) -> Array:
         """Each class's part in the variance of an independent coefficient."""
         return np.array([0.0, 1.0]) if self.predictors == 1 else np.full(self.predictors + 1, 0.5)
 
-    @cached_property
+    @cached
     def _outer(self) -> Scores:
         return Scores(np.outer(self._shares, self.sd[self._others] ** 2))
 
@@ -99,7 +100,7 @@ class Widened(Form):
         """These positions, in each linear predictor."""
         return (np.arange(0, self.dim, len(self.sd))[:, None] + positions).ravel()
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P."""
         return self.inner.log_det + self._outer.log_det

@@ -36,10 +36,12 @@ _MOST_SOLVED = 16  # fixed effects, whose solves then cost no more than the fewe
 
 def _in_priors_coordinates(objective: Regression) -> Regression:
     """The n x n form works in an earlier posterior's coordinates, so a search over fits must."""
-    source, rows = objective.prior.source, objective.rows
+    source = objective.prior.source
+    rows = objective.rows
     if not (source and objective.hyperparameters and rows.d > (rows_spanned(objective) or rows.d)):
         return objective
-    centring, extent = source._centring, objective.extent.copy()
+    centring = source._centring
+    extent = objective.extent.copy()
     if (shift := objective.centring.seen_from(centring).centre) is not None:
         extent[1:] += abs(shift)
     rows = rows.centred(rows.intercept, centring.centre, centring.far)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, cast
 
 from fastapprox._arguments import lazy_rng
+from fastapprox._cached import cached
 from fastapprox._later import Later, changed, unread
 from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
@@ -193,7 +193,7 @@ class CorrectedUpdate(PlainUpdate):
         """With the quadratic where Laplace's method takes it, whatever was fitted before."""
         return self._at_mode
 
-    @cached_property
+    @cached
     def _at_mode(self) -> Regression:
         settings = Settings("auto", 1e-3, None, None, lazy_rng(0))
         with using_threads():
@@ -238,7 +238,7 @@ class RelearningUpdate(PlainUpdate):
         super().__init__(objective, update)
         self._relearning = relearning
 
-    @cached_property
+    @cached
     def _learning(self) -> Regression:
         return self._relearning.learning(self.objective)
 
@@ -257,7 +257,7 @@ class RelearningUpdate(PlainUpdate):
         # The batch's own likelihood has a dispersion's last posterior, to judge a contradiction by.
         return fitted._replace(objective=replace(learning, likelihood=self.objective.likelihood))
 
-    @cached_property
+    @cached
     def _earlier_log_evidence(self) -> float:
         """The mass of the prior, which has the earlier rows' likelihood as a factor."""
         known = self._relearning.log_evidence(self._learning)

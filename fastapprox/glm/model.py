@@ -165,7 +165,8 @@ class RegressionModel(Construction):
         names = [each.name for each in objective.hyperparameters]
         if names and hyper and hyper.names[-len(names) :] == names:
             return objective.at(objective.central_values(hyper))
-        d, sd = objective.width, objective.prior.sd
+        d = objective.width
+        sd = objective.prior.sd
         if (
             names
             and not objective.likelihood.dispersion

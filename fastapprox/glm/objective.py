@@ -124,7 +124,8 @@ class Regression(Objective):
 
     def losses_of(self, points: Array) -> Callable[[Block, Array, Array | None], Array]:
         """From a block of `observations`, its y and offset, to a trial's loss at each point."""
-        family, m = self.likelihood.family, self.predictors
+        family = self.likelihood.family
+        m = self.predictors
         bias, slopes = self.rows.inward(self.centring.from_user(points), m)
 
         def losses(block: Block, y: Array, offset: Array | None) -> Array:
@@ -262,8 +263,10 @@ class Regression(Objective):
         """The loss at ``mean`` ± each column of ``offsets``, with zero gradients unless asked."""
         if (found := self.likelihood.at_pairs(mean, offsets, gradient)) is None:
             return super().at_pairs(mean, offsets, gradient)
-        (penalty, pull), pulls = self.prior.penalty(mean), self.prior.precision.times(offsets)
-        even, odd = np.einsum("ij,ij->j", offsets, pulls) / 2, pull @ offsets
+        penalty, pull = self.prior.penalty(mean)
+        pulls = self.prior.precision.times(offsets)
+        even = np.einsum("ij,ij->j", offsets, pulls) / 2
+        odd = pull @ offsets
         losses = found.losses + (even + np.array([odd, -odd])) + (penalty + self.constant)
         return Pairs(
             losses, found.mean_gradient + gradient * pull, found.odd_gradients + gradient * pulls

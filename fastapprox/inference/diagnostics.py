@@ -33,7 +33,8 @@ def diagnose(draws: Array) -> Diagnostics:
     """``draws`` is finite, of shape (quantities, chains, length), with an even length."""
     from scipy.special import ndtri  # which is slow to load
 
-    rows, size = draws.reshape(len(draws), -1), draws[0].size
+    rows = draws.reshape(len(draws), -1)
+    size = draws[0].size
     scores = ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4))
     out = np.empty((len(rows), 4))
 

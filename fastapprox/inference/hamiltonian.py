@@ -89,11 +89,14 @@ def transition(
     target: Target, start: Points, tuning: Tuning, rng: np.random.Generator
 ) -> Transition:
     """One trajectory for each chain, and Metropolis's test of it."""
-    root, chains = tuning.root, len(start.loss)
+    root = tuning.root
+    chains = len(start.loss)
     # Varied lengths avoid resonance, and a rare short step frees a chain from a steep region.
     steps = max(1, round(tuning.steps * (0.6 + 0.8 * rng.random())))
-    angle, (jitters, tests) = min(tuning.angle, tuning.path / _MEAN_JITTER), rng.random((2, chains))
-    momentum, fates = rng.standard_normal(start.position.shape), np.zeros(chains, np.int8)
+    angle = min(tuning.angle, tuning.path / _MEAN_JITTER)
+    jitters, tests = rng.random((2, chains))
+    momentum = rng.standard_normal(start.position.shape)
+    fates = np.zeros(chains, np.int8)
     sizes, energies = launch(angle, jitters, start.loss, momentum)
     end = start
     for step in range(steps):

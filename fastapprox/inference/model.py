@@ -375,7 +375,8 @@ def check_pair(model: Model, q: Distribution, name: str, kind: type = Gaussian) 
         )
     ours, theirs = (getattr(each, "columns", None) for each in (model._lazy_names, q._labels))
     if isinstance(q._labels, tuple) and set(q._labels) == set(model._lazy_names):
-        ours, theirs = tuple(model._lazy_names), q._labels
+        ours = tuple(model._lazy_names)
+        theirs = q._labels
     if ours and theirs and ours != theirs:
         raise ValueError(
             f"{name} has the columns {listing(theirs)}, but the model has {listing(ours)}. Pass "

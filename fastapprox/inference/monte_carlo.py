@@ -57,9 +57,11 @@ def monte_carlo_vi(objective: Objective, mean: Array, form: Form, settings: Sett
     ``settings.draws`` is the least number of draws in a step; more are added as ``tol`` requires.
     """
     check_size((settings.draws or 1, objective.dim), "Each step of fa.vi", "Use fewer draws.")
-    search, target = _Search(objective, mean, form, settings), _ERROR_PER_TOL * settings.tol
+    search = _Search(objective, mean, form, settings)
+    target = _ERROR_PER_TOL * settings.tol
     search.travel()
-    pairs, error = 4 * search.least_pairs, np.inf
+    pairs = 4 * search.least_pairs
+    error = np.inf
     while not search.exhausted():
         aim = target * np.clip(np.sqrt(search.pairs_spent / _MANY_PAIRS), 0.2, 1)
         if error <= aim:
@@ -94,8 +96,11 @@ class _Search:
     """The current member of the family, and the stages that improve it."""
 
     def __init__(self, objective: Objective, mean: Array, form: Form, settings: Settings) -> None:
-        self.objective, self.settings, self.rng = objective, settings, settings.rng
-        self.mean, self.dim = mean, len(mean)
+        self.objective = objective
+        self.settings = settings
+        self.rng = settings.rng
+        self.mean = mean
+        self.dim = len(mean)
         self.family: Reparameterisation
         self.root = Dense.from_factor(form.square_root()).root if form.scale is None else form.scale
         self.family = (MeanField if form.independent else FullRank)(self.dim)
@@ -132,7 +137,8 @@ class _Search:
 
         kept = pairs * self.dim <= _KEPT_SIZE
         outcome = self._descend(cache(batch) if kept else batch, count, target / 100, 0)
-        gradients, count = outcome.gradients, len(outcome.gradients)
+        gradients = outcome.gradients
+        count = len(outcome.gradients)
         shares = (gradients - gradients.mean(axis=0)) / np.sqrt(count * (count - 1))
         se = np.sqrt(sum(self._change(self.inverse.times(share)) ** 2 for share in shares))
         moved, left = (np.abs(self._change(m)).max() for m in (outcome.move, outcome.remaining))
@@ -149,8 +155,10 @@ class _Search:
         """An unbiased estimate of the ELBO and its standard error, from fresh draws."""
         if not self.objective.proper:
             return np.nan, np.nan
-        family, values = self.family, np.empty(0)
-        pairs, most = 64, max(256, self.pairs_spent // 3)
+        family = self.family
+        values = np.empty(0)
+        pairs = 64
+        most = max(256, self.pairs_spent // 3)
         while pairs > 0:
             for part in self._chunks(pairs):
                 white = self.rng.standard_normal((part.stop - part.start, self.dim))
@@ -183,7 +191,9 @@ class _Search:
         def loss(move: Array) -> tuple[float, Array]:
             if not extent(move) < 2:
                 return np.inf, move
-            total, sums, member = 0.0, np.zeros_like(gradients), self._after(move)
+            total = 0.0
+            sums = np.zeros_like(gradients)
+            member = self._after(move)
             for index in range(count):
                 value, gradient = self._loss(batch(index), move, *member)
                 if value == np.inf:
@@ -197,7 +207,8 @@ class _Search:
         point = Point.at(loss, self.stay)
         if not np.isfinite(point.loss):
             raise _not_finite()
-        path, cut_short = descend(loss, point, self.inverse), False
+        path = descend(loss, point, self.inverse)
+        cut_short = False
         for step in range(_STEPS_A_STAGE + 1):
             remaining = self.inverse.times(point.gradient)
             distance = float(np.abs(remaining).max())
@@ -214,8 +225,11 @@ class _Search:
 
     def _loss(self, white: Array, move: Array, mean: Array, root: Array) -> tuple[float, Array]:
         """Minus the ELBO after ``move``, up to a constant, and its gradient, on these draws."""
-        family, stretch = self.family, move[self.dim :]
-        total, by_mean, by_root = 0.0, np.zeros(self.dim), np.zeros_like(root)
+        family = self.family
+        stretch = move[self.dim :]
+        total = 0.0
+        by_mean = np.zeros(self.dim)
+        by_root = np.zeros_like(root)
         for part in self._chunks(len(white)):
             losses, gradients = self._at_pairs(mean, family.color(root, white[part]), True)
             plus, minus = gradients.reshape(2, -1, self.dim)
@@ -250,7 +264,8 @@ class _Search:
         raise _not_finite()
 
     def _after(self, move: Array) -> tuple[Array, Array]:
-        shift, stretch = move[: self.dim], move[self.dim :]
+        shift = move[: self.dim]
+        stretch = move[self.dim :]
         mean = self.mean + self.family.color(self.root, shift)
         return mean, self.family.stretched(self.root, stretch)
 
@@ -285,7 +300,8 @@ class _Search:
         """Refresh the diagonal family's model, from differences of gradients at fixed draws."""
         if not isinstance(self.family, MeanField) or self.dim == 1:
             return
-        pairs, step = int(np.clip(512 // self.dim, 1, 32)), 1e-3
+        pairs = int(np.clip(512 // self.dim, 1, 32))
+        step = 1e-3
         offsets = self.root * self.rng.standard_normal((pairs, self.dim))
 
         def gradient(shift: Array | float) -> Array:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._arguments import listing
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.inference.names import Names
 from fastapprox.tabular.encoding import Encoding, TermEncoding
@@ -50,9 +50,11 @@ def group_blocks(groups: Sequence[GroupTerm], p: int) -> Iterator[tuple[GroupTer
 
 def _block(term: Product | GroupTerm, positions: Array) -> NamedBlock:
     if isinstance(term, GroupTerm):
-        name, sources = term.name, term.keys
+        name = term.name
+        sources = term.keys
     else:
-        name, sources = ":".join(f.name for f in term), tuple(f.source for f in term)
+        name = ":".join(f.name for f in term)
+        sources = tuple(f.source for f in term)
     columns = ":".join(dict.fromkeys(column for source in sources for column in source.columns))
     return NamedBlock(name, columns, isinstance(term, GroupTerm), positions)
 
@@ -64,10 +66,11 @@ class NamedBlocks:
     names: Sequence[str]
     encoding: Encoding | None
 
-    @cached_property
+    @cached
     def terms(self) -> list[NamedBlock]:
         """One block for each term, in order."""
-        names, encoding = self.names, self.encoding
+        names = self.names
+        encoding = self.encoding
         if not (isinstance(names, Names) and isinstance(encoding, TermEncoding)):
             return []
         p = len(names) // len(names.blocks)
@@ -77,7 +80,7 @@ class NamedBlocks:
         runs = ((firsts + run).ravel() for run in _runs(widths, p))
         return list(map(_block, terms, runs))
 
-    @cached_property
+    @cached
     def _index(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.names)}
 

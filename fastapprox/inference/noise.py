@@ -71,7 +71,8 @@ class _Labels(Noise):
 
 
 class _Normal(Noise):
-    parameter, dtype = "noise_sd", np.float64
+    parameter = "noise_sd"
+    dtype = np.float64
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         return mean + dispersion * rng.standard_normal(mean.shape)
@@ -82,7 +83,8 @@ class _Normal(Noise):
 
 
 class _Gamma(Noise):
-    parameter, dtype = "shape", np.float64
+    parameter = "shape"
+    dtype = np.float64
 
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         return mean * (rng.standard_gamma(dispersion, mean.shape) / dispersion)
@@ -127,7 +129,8 @@ class _NegativeBinomial(Noise):
         return POISSON.draw(GAMMA.draw(mean, dispersion, rng), None, rng)
 
     def quantiles(self, dispersion: Any, shares: Array) -> Callable[[Array], Array]:
-        rates, counts = GAMMA.quantiles(dispersion, shares), POISSON.quantiles(None, shares[1:])
+        rates = GAMMA.quantiles(dispersion, shares)
+        counts = POISSON.quantiles(None, shares[1:])
         return lambda mean: counts(rates(mean))
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import fields, replace
-from functools import cached_property
 from typing import Any, Self
 
+from fastapprox._cached import cached
 from fastapprox._immutable import immutable
 from fastapprox._later import on_use
 from fastapprox._types import Array
@@ -82,12 +82,12 @@ class FitRecord:
         """Less any pending rows."""
         return replace(self, pending=None) if self.pending else self
 
-    @cached_property
+    @cached
     def spelled(self) -> tuple[str, ...]:
         """Every name, spelled out."""
         return tuple(self.names)
 
-    @cached_property
+    @cached
     def index(self) -> dict[str, int]:
         """Each name's position."""
         return {name: position for position, name in enumerate(self.spelled)}

@@ -84,7 +84,8 @@ class FullRank(Reparameterisation):
     """Gaussians with a lower-triangular root."""
 
     def __init__(self, dim: int) -> None:
-        self.dim, self.size = dim, dim + dim * (dim + 1) // 2
+        self.dim = dim
+        self.size = dim + dim * (dim + 1) // 2
         self.least_pairs = max(self.least_pairs, dim)
         self._below = np.tri(dim, k=-1, dtype=bool)
 
@@ -133,7 +134,8 @@ class MeanField(Reparameterisation):
     """
 
     def __init__(self, dim: int) -> None:
-        self.dim, self.size = dim, 2 * dim
+        self.dim = dim
+        self.size = 2 * dim
         self.rank = dim
         if dim > _MAX_RANK:  # The bulk is out of reach, and the extremes need few directions.
             self.rank = int(np.clip(_MAX_BASIS_SIZE // dim, 4, 100))
@@ -184,7 +186,9 @@ class MeanField(Reparameterisation):
         """Model the Hessian from its products with vectors, by Rayleigh-Ritz on a Krylov space."""
         dim = len(self._norms)
         self._basis = self._basis[:0].copy()  # Free the old basis before making the new.
-        self._values, self._norms, self.spread = np.ones(0), np.ones(dim), 1.0
+        self._values = np.ones(0)
+        self._norms = np.ones(dim)
+        self.spread = 1.0
         basis = np.empty((self.rank, dim))
         projected = np.zeros((self.rank, self.rank))
         vector = rng.standard_normal(dim)

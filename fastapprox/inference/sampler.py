@@ -77,29 +77,34 @@ def sample(
     room = np.clip(
         _KEPT_VALUES // (CHAINS * target.size), max(256, 3 * ess // CHAINS), max(2048, ess)
     )
-    wanted, efficiency = min(max(64, math.ceil(1.3 * ess / CHAINS)), longest), 1.0
+    wanted = min(max(64, math.ceil(1.3 * ess / CHAINS)), longest)
+    efficiency = 1.0
     kept: list[Array] = []
     done = divergences = halvings = spent = 0
-    thinning, waits = 1, np.zeros(CHAINS, int)
+    thinning = 1
+    waits = np.zeros(CHAINS, int)
     while True:
         points, acceptance, divergent, _, steps = transition(target, points, tuning, rng)
         waits = (waits + 1) * (acceptance < 0.1)
-        done, spent, divergences = (
-            done + 1,
-            spent + steps,
-            divergences + int(np.count_nonzero(divergent)),
-        )
+        done = done + 1
+        spent = spent + steps
+        divergences = divergences + int(np.count_nonzero(divergent))
         report(min((efficiency * CHAINS * done) ** -0.5, 1.0))
         if (divergences or waits.max() >= _STUCK) and halvings < _MOST_HALVINGS:
             # Some region is too steep for the step, and the draws so far may have shunned it.
             tuning = tuning._replace(angle=tuning.angle / 2, most_steps=max(tuning.most_steps, 128))
-            kept, done, divergences, halvings, thinning = [], 0, 0, halvings + 1, 1
+            kept = []
+            done = 0
+            divergences = 0
+            halvings = halvings + 1
+            thinning = 1
             waits[:] = 0
             continue
         if done % thinning == 0:
             kept.append(points.values)
             if len(kept) >= room + room % 2:
-                kept, thinning = kept[1::2], 2 * thinning
+                kept = kept[1::2]
+                thinning = 2 * thinning
         exhausted = max_draws is None and spent > budget and done >= 64
         if done < wanted and not exhausted:
             continue

@@ -86,8 +86,11 @@ class Whitened(Target):
     """An objective, seen through a Gaussian that approximates it."""
 
     def __init__(self, objective: Loss, q: Gaussian) -> None:
-        self._objective, self._q, self._whitening = objective, q, q._form.whitening()
-        self._between, self.size = objective.centring.seen_from(q._centring), q.dim
+        self._objective = objective
+        self._q = q
+        self._whitening = q._form.whitening()
+        self._between = objective.centring.seen_from(q._centring)
+        self.size = q.dim
 
     def at(self, position: Array) -> Points:
         """Evaluate at each column."""

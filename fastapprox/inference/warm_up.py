@@ -26,7 +26,8 @@ class _Window:
         self._origins = points.position.mean(1)[:, None], points.gradient.mean(1)[:, None]
         self._sums = np.zeros((2, dim))
         self._products = np.zeros((2, dim, dim) if self._dense else (2, dim))
-        self._values_origin, self._last = points.values.mean(1)[:, None], points.values
+        self._values_origin = points.values.mean(1)[:, None]
+        self._last = points.values
         self._values = np.zeros((3, len(points.values)))
         self._count = 0
 
@@ -35,7 +36,8 @@ class _Window:
             V = V - self._origins[i]
             self._sums[i] += V.sum(1)
             self._products[i] += V @ V.T if self._dense else np.einsum("ij,ij->i", V, V)
-        values, jumps = points.values - self._values_origin, points.values - self._last
+        values = points.values - self._values_origin
+        jumps = points.values - self._last
         self._values += values.sum(1), *(np.einsum("ij,ij->i", V, V) for V in (values, jumps))
         self._last, self._count = points.values, self._count + len(points.loss)
 
@@ -50,7 +52,8 @@ class _Window:
         It is the geometric mean of the draws' covariance and the inverse of their gradients', so
         it has no Monte Carlo noise where the posterior is Gaussian (Seyboldt and others, 2026).
         """
-        means, products = self._sums / self._count, self._products / self._count
+        means = self._sums / self._count
+        products = self._products / self._count
         covariances = products - (means[:, :, None] * means[:, None] if self._dense else means**2)
         variances = covariances.diagonal(0, 1, 2) if self._dense else covariances
         scale = (variances[0] / variances[1]) ** 0.25
@@ -75,9 +78,14 @@ def warm_up(
     report: Callable[[], None],
 ) -> tuple[Points, Tuning]:
     """The chains and their tuning, after not much more than ``most_steps`` steps."""
-    tuning, spent, recent = Tuning(), 0, np.ones(len(points.loss))
+    tuning = Tuning()
+    spent = 0
+    recent = np.ones(len(points.loss))
     for number, (iterations, longest) in enumerate(_WINDOWS):
-        tuning, angles, rates, walls = tuning._replace(most_steps=longest), [], [], 0.0
+        tuning = tuning._replace(most_steps=longest)
+        angles = []
+        rates = []
+        walls = 0.0
         for i in range(iterations):
             if i == iterations // 4:  # the first iterations only settle
                 window = _Window(points, iterations - i)
@@ -87,7 +95,8 @@ def warm_up(
             acceptance = np.where(blocked, _ACCEPTANCE - 0.05, acceptance)  # not the step's fault
             # A chain that is stuck must shorten the step, however well the others do.
             rate = np.average(acceptance, weights=1 / (recent + 0.03))
-            spent, recent = spent + steps, 0.6 * recent + 0.4 * acceptance
+            spent = spent + steps
+            recent = 0.6 * recent + 0.4 * acceptance
             change = 3 * (rate - _ACCEPTANCE) / math.sqrt(4 + i)
             tuning = tuning._replace(angle=min(tuning.angle * math.exp(change), WIDEST_ANGLE))
             if i >= iterations // 4:
@@ -95,7 +104,8 @@ def warm_up(
                 angles.append(tuning.angle)
                 rates.append(acceptance)
         tuning = tuning._replace(angle=float(np.median(angles)))
-        jump, slowest = window.jump(), np.mean(rates, 0).min()
+        jump = window.jump()
+        slowest = np.mean(rates, 0).min()
         # The more steps a trajectory takes, the more there is to gain from a longer warm-up.
         settled = jump > _GOOD_JUMP and slowest > 0.4 and tuning.steps <= 3 * 2**number
         if (

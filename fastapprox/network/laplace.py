@@ -12,11 +12,12 @@ there an sd may not move at the cost of the fit to the training rows.
 """
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.density.mode import laplace_evidence
 from fastapprox.gaussian.dense import Dense
@@ -84,7 +85,7 @@ class _Round:
     evidence: float
     distance: float
 
-    @cached_property
+    @cached
     def spill(self) -> float:
         """How much worse the Gaussian predicts the training rows than its mean does, in nats."""
         return self.objective.spill(self.theta, self.form)
@@ -92,11 +93,12 @@ class _Round:
     @property
     def misfit(self) -> float:
         """Minus the log likelihood of its predictions for the training rows."""
-        objective, prior = self.objective, self.objective.prior
+        objective = self.objective
+        prior = self.objective.prior
         loss = objective.at_draws(self.theta[None], False)[0][0]
         return float(loss - prior.penalty(self.theta)[0] - prior.constant + self.spill)
 
-    @cached_property
+    @cached
     def steering(self) -> Form | None:
         """The full curvature, if it is worth its cost as a preconditioner. A diagonal never is."""
         if self.objective.dim > max(_STEERING_DIM, self.objective.n_rows / 10):
@@ -108,7 +110,8 @@ class _Search:
     """The round with the highest evidence so far, and the ways to better it."""
 
     def __init__(self, objective: NetworkObjective, settings: Settings) -> None:
-        self.settings, self.rounds = settings, 0
+        self.settings = settings
+        self.rounds = 0
         self.first = objective.random_start(settings.rng)
         theta = self.first if settings.start is None else settings.start
         self.best = self._round(objective, theta, None)
@@ -126,10 +129,12 @@ class _Search:
     def learn_sds(self) -> None:
         """Double or halve one layer's sd at a time while that pays, then interpolate."""
         layers = len(self.best.objective.layer_scales)
-        steps, fine = np.full(layers, np.log(2)), np.zeros(layers)
+        steps = np.full(layers, np.log(2))
+        fine = np.zeros(layers)
         layer = settled = 0
         while settled < layers:
-            axis, gains = np.arange(layers) == layer, []
+            axis = np.arange(layers) == layer
+            gains = []
             for sign in (1, -1):
                 before = self.best
                 while (gain := self._try_sds(sign * steps * axis)) > _LEAST_GAIN:
@@ -151,7 +156,8 @@ class _Search:
         """Set the noise variance to the squared error over its degrees of freedom, if that pays."""
         while self.best.objective.known_noise is None:
             best = self.best
-            objective, n = best.objective, best.objective.n_rows
+            objective = best.objective
+            n = best.objective.n_rows
             # A diagonal counts correlated weights many times over, and so can exceed the rows.
             freedom = max(n - _determined(best), n / 2 if best.form.independent else 1.0)
             ratio = np.sqrt(objective.squared_error(best.theta) / freedom) / objective.noise
@@ -200,7 +206,8 @@ class _Search:
 
 
 def _curvature(objective: NetworkObjective, theta: Array, diagonal: bool) -> Form:
-    precision, prior = objective.gauss_newton(theta, diagonal), objective.prior.precision
+    precision = objective.gauss_newton(theta, diagonal)
+    prior = objective.prior.precision
     if diagonal:
         return Diagonal((precision + prior.precision_diagonal()) ** -0.5)
     prior.add_precision(precision)
@@ -209,7 +216,8 @@ def _curvature(objective: NetworkObjective, theta: Array, diagonal: bool) -> For
 
 def _determined(found: _Round) -> float:
     """How many directions the data fix, as against the prior."""
-    prior, form = found.objective.prior.precision, found.form
+    prior = found.objective.prior.precision
+    form = found.form
     if isinstance(prior, Dense) and isinstance(form, Dense):
         return form.dim - float(np.vdot(form.root, prior.times(form.root)))
     return form.dim - float(form.variances() @ prior.precision_diagonal())

@@ -120,8 +120,10 @@ class Network(Model):
         objective = NetworkObjective(predictor, inputs, targets, terms, noise, np.empty(0))
         start = np.array([each.start for each in objective.hyperparameters])
         self._objective = replace(objective, values=start)
-        self._predictor, self._n_obs = predictor, len(rows)
-        self.dim, self.names = predictor.net.dim, predictor.net.names()
+        self._predictor = predictor
+        self._n_obs = len(rows)
+        self.dim = predictor.net.dim
+        self.names = predictor.net.names()
         self._sizes = sizes
         self._first = first_of(prior) if isinstance(prior, Gaussian) else None
 
@@ -153,7 +155,8 @@ class Network(Model):
         return self._objective
 
     def _objective_of(self, q: Gaussian) -> Objective:
-        found, objective = getattr(q, "_predictor", None), self._objective
+        found = getattr(q, "_predictor", None)
+        objective = self._objective
         if isinstance(found, NetworkPredictor) and found.weight_sds is not None:
             assert found.noise is not None
             if len(objective.layer_scales) in (0, len(found.weight_sds)):
@@ -215,7 +218,8 @@ def _read_prior(prior: Any, net: Perceptron) -> tuple[Prior | GaussianPrior, obj
             "prior must be None, fa.LearnedNormal() without groups, fa.Normal or a Gaussian: a "
             f"network needs a proper prior, and learns one sd a layer. It is {prior!r}."
         )
-    mean, sd = np.zeros(net.dim), np.ones(net.dim)
+    mean = np.zeros(net.dim)
+    sd = np.ones(net.dim)
     weights = np.r_[net.weight_spans()]
     if not {np.size(prior.mean), np.size(prior.sd)} <= {1, len(weights)}:
         raise ValueError(
@@ -226,13 +230,15 @@ def _read_prior(prior: Any, net: Perceptron) -> tuple[Prior | GaussianPrior, obj
     def names() -> list[str]:
         return [name for name in net.names() if name.startswith("W")]
 
-    mean[weights], sd[weights] = prior._ordered("mean", names), prior._ordered("sd", names)
+    mean[weights] = prior._ordered("mean", names)
+    sd[weights] = prior._ordered("sd", names)
     return GaussianPrior.from_sds(mean, sd), Normal(mean[weights], sd[weights])
 
 
 def _learned_prior(net: Perceptron) -> Prior:
     """Standard normal biases, and an sd to learn for each layer's weights."""
-    spans, scales = net.weight_spans(), []
+    spans = net.weight_spans()
+    scales = []
     for layer, inputs in enumerate(net.sizes[:-1], 1):
         low = -math.log(inputs) / 2
         # They begin wide: from a narrow start, units switch off for good.

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.inference.model import Fit, Objective
@@ -79,12 +79,12 @@ class NetworkObjective(Objective):
         """All that a fit is to learn."""
         return (*self.layer_scales, *[NOISE] * (self.known_noise is None))
 
-    @cached_property
+    @cached
     def prior(self) -> GaussianPrior:
         """The prior at these values."""
         return self.terms.at(self.values) if isinstance(self.terms, Prior) else self.terms
 
-    @cached_property
+    @cached
     def precisions(self) -> Array:
         """The diagonal of the prior's precision."""
         return np.array(self.prior.precision.precision_diagonal())
@@ -111,7 +111,8 @@ class NetworkObjective(Objective):
 
     def reported(self, fit: Fit, **options: Any) -> Fit:
         """A fit with these values: in its prior, its hyperparameters and its predictor."""
-        sds, prior = np.exp(self.values[: len(self.layer_scales)]), None
+        sds = np.exp(self.values[: len(self.layer_scales)])
+        prior = None
         if len(sds):
             prior = Normal(0.0, np.repeat(sds, [s.stop - s.start for s in self.net.weight_spans()]))
         mode = np.append(sds, self.noise * self.predictor.y_scale)[: len(self.values)]
@@ -171,7 +172,8 @@ class NetworkObjective(Objective):
             return 0.0
         rows = np.random.default_rng(0).permutation(self.n_rows)
         rows = rows[: max(32, _SPILL_SIZE // self.y.shape[1])]
-        X, y = self.X[rows], self.y[rows]
+        X = self.X[rows]
+        y = self.y[rows]
         p = replace(self.predictor, linearised=True).averaged(theta, form, X)
         right = (p * y).sum(axis=1) if y.shape[1] > 1 else np.where(y, p, 1 - p)
         alone = self.likelihood.loss(self.net.forward(theta, X)[1], y)

@@ -104,5 +104,6 @@ def _add_products(block: Array, a: Array, b: Array, right: Array, i: int) -> Non
 
 def _activate(total: Array) -> Array:
     a = np.empty((*total.shape[:-1], 1 + total.shape[-1]), total.dtype)
-    a[..., 0], a[..., 1:] = 1, np.tanh(total)
+    a[..., 0] = 1
+    a[..., 1:] = np.tanh(total)
     return a

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from fastapprox._arguments import as_real, check_size
+from fastapprox._cached import cached
 from fastapprox._errors import warn
 from fastapprox._types import Array
 from fastapprox.design.inputs import as_rows, read_matrix, refuse_non_finite
@@ -47,7 +48,8 @@ def dense_rows(X: Any, encoding: Encoding | None) -> tuple[Array, Encoding | Non
 def coverage_of(inputs: Array) -> Array:
     """Four rows: each column's least value, the two ends of its widest gap, and its greatest."""
     ordered = np.sort(np.vstack([inputs[:1], inputs]), axis=0)
-    widest, columns = np.diff(ordered, axis=0).argmax(axis=0), np.arange(inputs.shape[1])
+    widest = np.diff(ordered, axis=0).argmax(axis=0)
+    columns = np.arange(inputs.shape[1])
     return np.array(
         [ordered[0], ordered[widest, columns], ordered[widest + 1, columns], ordered[-1]]
     )
@@ -81,12 +83,12 @@ class NetworkPredictor(Predictor):
     noise: float | None = None
     coverage: Array | None = None
 
-    @cached_property
+    @cached
     def net(self) -> Perceptron:
         """The network's arithmetic."""
         return Perceptron(self.sizes)
 
-    @cached_property
+    @cached
     def likelihood(self) -> Likelihood:
         """The likelihood of its outputs."""
         return likelihood_for(self.regression, self.sizes[-1])
@@ -110,10 +112,12 @@ class NetworkPredictor(Predictor):
         mean, sd = np.empty((2, len(inputs), self.sizes[-1]))
         if self.linearised:
             for rows, output, cov in self._moments(q.mean, q._form, inputs):
-                mean[rows], sd[rows] = output, np.sqrt(np.einsum("nkk->nk", cov))
+                mean[rows] = output
+                sd[rows] = np.sqrt(np.einsum("nkk->nk", cov))
         else:
             for rows, outputs in self._outputs(q.mean, q._form, inputs):
-                mean[rows], sd[rows] = outputs.mean(axis=0), outputs.std(axis=0)
+                mean[rows] = outputs.mean(axis=0)
+                sd[rows] = outputs.std(axis=0)
         return self._shaped(self.y_center + self.y_scale * mean), self._shaped(self.y_scale * sd)
 
     def predict(self, q: Gaussian, X: Any, offset: Any, groups: str) -> Array:
@@ -136,7 +140,8 @@ class NetworkPredictor(Predictor):
 
     def predict_band(self, q: Gaussian, X: Any, level: float, offset: Any, groups: str) -> Array:
         """Credible interval of the response's mean."""
-        z, tails = normal_quantile(level), np.array([1 - level, 1 + level]) / 2
+        z = normal_quantile(level)
+        tails = np.array([1 - level, 1 + level]) / 2
         if self.linearised and self.sizes[-1] == 1:
             mean, sd = self.linear_predictor(q, X, offset, groups)
             return self.likelihood.mean(mean[:, None] + sd[:, None] * [-z, z])
@@ -162,7 +167,8 @@ class NetworkPredictor(Predictor):
 
     def cases(self, q: Any, X: Any, offset: Any, groups: str) -> Cases:
         """Rows ready to be evaluated at draws of the weights."""
-        inputs, k = self._inputs(X, offset), self.sizes[-1]
+        inputs = self._inputs(X, offset)
+        k = self.sizes[-1]
         self._warn_if_unseen(inputs[:, 1:])
 
         def outputs(parameters: Parameters) -> Callable[[slice], Array]:
@@ -207,7 +213,8 @@ class NetworkPredictor(Predictor):
         self, theta: Array, form: Form, inputs: Array
     ) -> Iterator[tuple[slice, Array, Array]]:
         """Blocks of rows, with the mean and covariance of the linearised outputs."""
-        net, k = self.net, self.sizes[-1]
+        net = self.net
+        k = self.sizes[-1]
         for rows in _blocks(len(inputs), k * net.dim):
             layers, output = net.forward(theta, inputs[rows])
             slopes = np.broadcast_to(np.eye(k)[:, None], (k, *output.shape))
@@ -219,7 +226,8 @@ class NetworkPredictor(Predictor):
 
     def _outputs(self, theta: Array, form: Form, inputs: Array) -> Iterator[tuple[slice, Array]]:
         """Blocks of rows, with antithetic draws of the outputs: shape (draws, rows, outputs)."""
-        rng, net = np.random.default_rng(0), self.net
+        rng = np.random.default_rng(0)
+        net = self.net
         if self.linearised:
             white = rng.standard_normal((self.sizes[-1], _DRAWS // 2))
             white = np.hstack([white, -white])

@@ -31,10 +31,13 @@ _WINDOW = 100
 _MAX_WINDOWS = 500
 _RATES = (0.1, 0.025, 0.006)
 # The first descent: its most rows and steps, and the step, in sds, that ends it.
-_FIRST_ROWS, _FIRST_STEPS, _FIRST_AIM = 4096, 50, 0.3
+_FIRST_ROWS = 4096
+_FIRST_STEPS = 50
+_FIRST_AIM = 0.3
 _STEPS_TO_LEARN = 10
 # The least rows that score a window, and that give the final ELBO.
-_SCORED_ROWS, _FINAL_ROWS = 2000, 16_000
+_SCORED_ROWS = 2000
+_FINAL_ROWS = 16_000
 # Drawing each normal number anew would treble a step's cost, so steps cut theirs from a stock.
 _STOCK = 2**16
 _LONGEST_UNIT = 2.0
@@ -57,19 +60,23 @@ def minibatch_vi(objective: NetworkObjective, settings: Settings) -> Fit:
     window = max(_WINDOW, min(2 * n // sampler.size, 10 * _WINDOW))
     passes = -(-_SCORED_ROWS // n)
     fixed_draws = sampler.every_row(passes, sampler.stock)
-    rates, best = list(_RATES), -np.inf
+    rates = list(_RATES)
+    best = -np.inf
     for _ in range(settings.max_iter or _MAX_WINDOWS):
         average, objective = adam.window(objective, window, rates[0])
         loss = sampler.loss(average, fixed_draws) / passes
-        value, scored = _elbo(objective, average, loss), _learn(objective, average, loss / n)
-        gain, best = (value - best) / objective.dim, max(best, value)
+        value = _elbo(objective, average, loss)
+        scored = _learn(objective, average, loss / n)
+        gain = (value - best) / objective.dim
+        best = max(best, value)
         settings.report(float(np.sqrt(min(abs(gain), 1.0))))
         if gain < settings.tol:
             rates.pop(0)
             if not rates:
                 break
 
-    mean, sd = average[0], np.exp(average[1])
+    mean = average[0]
+    sd = np.exp(average[1])
     if settings.covariance == "full":
         rough = replace(settings, tol=_FULL_TOL_FACTOR * settings.tol)
         fit = monte_carlo_vi(scored, mean, Dense(np.diag(sd), True), rough)
@@ -85,14 +92,17 @@ class _Sampler:
     """The data as the kernels take them, in batches, with noise for each unit and row."""
 
     def __init__(self, objective: NetworkObjective, settings: Settings) -> None:
-        sizes, self.rng, self.n = objective.net.sizes, settings.rng, objective.n_rows
+        sizes = objective.net.sizes
+        self.rng = settings.rng
+        self.n = objective.n_rows
         X, y = (part.astype(np.float32) for part in (objective.X, objective.y))
         self.data = Examples(np.array(sizes), objective.likelihood.link, X, y)
         # Half a batch does for a small classifier, whose gradient has little noise.
         small = objective.dim <= _BATCH < self.n and not objective.predictor.regression
         rows = _BATCH // 2 if small else min(self.n, _BATCH)
         self.repeats = max(settings.draws or 1, _BATCH // self.n)
-        self.size, self.units = rows * self.repeats, sum(sizes[1:])
+        self.size = rows * self.repeats
+        self.units = sum(sizes[1:])
         shape = self.size, max(2 * sum(sizes), _WINDOW)
         check_size(shape, "Each step of fa.vi", "Use fewer draws, or fewer units.")
         self.coupling = np.empty((0, 0))
@@ -114,7 +124,8 @@ class _Sampler:
 
     def every_row(self, times: int, normals: Array) -> list[Batches]:
         """Whole batches, and one of the rows that are left."""
-        rows, size = np.tile(np.arange(self.n), times), min(self.size, times * self.n)
+        rows = np.tile(np.arange(self.n), times)
+        size = min(self.size, times * self.n)
         whole, rest = np.split(rows, [len(rows) - len(rows) % size])
         parts = whole.reshape(-1, size), rest[None]
         return [self._batches(part, normals) for part in parts if part.size]
@@ -142,18 +153,22 @@ class _Adam:
     """The means and log sds, and the running averages of their gradients."""
 
     def __init__(self, sampler: _Sampler, state: Array) -> None:
-        self.sampler, self.state = sampler, state
-        self.moments, self.steps = np.zeros((2, state.size)), 0
+        self.sampler = sampler
+        self.state = state
+        self.moments = np.zeros((2, state.size))
+        self.steps = 0
 
     def window(
         self, objective: NetworkObjective, steps: int, rate: float
     ) -> tuple[Array, NetworkObjective]:
         """Take some steps. Return the average state, and the objective that they learned."""
-        sampler, total = self.sampler, np.zeros_like(self.state)
+        sampler = self.sampler
+        total = np.zeros_like(self.state)
         # Adam's steps have no units, so the prior lends the means its own.
         units = np.minimum(objective.precisions**-0.5, _LONGEST_UNIT)
         rates = rate * np.array([units, np.ones(objective.dim)])
-        (rows, normals, starts), learns = sampler.shuffled(steps), objective.hyperparameters
+        rows, normals, starts = sampler.shuffled(steps)
+        learns = objective.hyperparameters
         stride = _STEPS_TO_LEARN if learns else steps
         for first in range(0, steps, stride):
             some = Batches(rows[first : first + stride], normals, starts[first : first + stride])
@@ -191,7 +206,8 @@ def _rough_loss(
     objective: NetworkObjective, sampler: _Sampler, batches: list[Batches], theta: Array
 ) -> tuple[float, Array]:
     """The loss less its constant, and its gradient, from the kernel with sds of next to nothing."""
-    gradient, (penalty, pull) = np.zeros(len(theta)), objective.prior.penalty(theta)
+    gradient = np.zeros(len(theta))
+    penalty, pull = objective.prior.penalty(theta)
     loss = sampler.loss(np.array([theta, np.full(len(theta), -20.0)]), batches, gradient)
     return loss / objective.noise**2 + penalty, gradient / objective.noise**2 + pull
 
@@ -208,7 +224,8 @@ def _learn(objective: NetworkObjective, state: Array, row_loss: float) -> Networ
 
 def _elbo(objective: NetworkObjective, state: Array, loss: Any) -> Any:
     """The ELBO, from one or more estimates of all the rows' loss with unit noise."""
-    prior, variance = objective.prior, np.exp(2 * state[1])
+    prior = objective.prior
+    variance = np.exp(2 * state[1])
     cross_entropy = prior.penalty(state[0])[0] + 0.5 * objective.precisions @ variance
     entropy = state[1].sum() + 0.5 * objective.dim * (1 + LOG_2PI)
     return entropy - cross_entropy - loss / objective.noise**2 - objective.constant

@@ -43,7 +43,8 @@ class Differences:
         aim = self._bend(value)
         floor = 16 * np.spacing(np.abs(x))
         steps = np.maximum(guess * np.sqrt(aim), floor)
-        short, long = np.zeros_like(x), np.full_like(x, np.inf)
+        short = np.zeros_like(x)
+        long = np.full_like(x, np.inf)
         todo = np.arange(len(x))
         for _ in range(40):
             h = steps[todo]
@@ -82,13 +83,15 @@ class Differences:
         noise = self.noise(float(np.median(values)))
         forward = noise < 1e-10
         h = _exact(draws, scales * (30 * np.sqrt(noise) if forward else np.cbrt(min(noise, 1.0))))
-        gradients, moved = np.empty_like(draws), draws.copy()
+        gradients = np.empty_like(draws)
+        moved = draws.copy()
         for i in range(draws.shape[1]):
             moved[:, i] = draws[:, i] + h[:, i]
             up = self.loss(moved)
             moved[:, i] = draws[:, i] - h[:, i]
             rise = up - values if forward else (up - self.loss(moved)) / 2
-            gradients[:, i], moved[:, i] = rise / h[:, i], draws[:, i]
+            gradients[:, i] = rise / h[:, i]
+            moved[:, i] = draws[:, i]
         return gradients
 
     def hessian(self, x: Array, value: float, guess: Array) -> Array:
@@ -126,7 +129,8 @@ class Differences:
         The type of a result does not tell it: single precision, a solver's tolerance or
         cancellation may lie behind a float64.
         """
-        loss, gradient = self.loss, self.gradient
+        loss = self.loss
+        gradient = self.gradient
         noise = _scatter(loss, x, direction)
         if gradient is not None:
             noise = max(noise, _scatter(lambda points: gradient(points) @ direction, x, direction))
@@ -136,7 +140,8 @@ class Differences:
 
     def along(self, x: Array, basis: Array) -> "Differences":
         """The same for ``u`` in ``x + u @ basis``."""
-        loss, gradient = self.loss, self.gradient
+        loss = self.loss
+        gradient = self.gradient
         return Differences(
             lambda u: loss(x + u @ basis),
             None if gradient is None else lambda u: gradient(x + u @ basis) @ basis.T,
@@ -149,7 +154,8 @@ class Differences:
 
     def _hessian(self, x: Array, value: float, scales: Array) -> Array:
         if self.gradient is not None:
-            h, every = _exact(x, scales * np.cbrt(self.noise(value))), np.arange(len(x))
+            h = _exact(x, scales * np.cbrt(self.noise(value)))
+            every = np.arange(len(x))
             rows = _along(self.gradient, x, every, h) - _along(self.gradient, x, every, -h)
             rows /= 2 * h[:, None]
             return (rows + rows.T) / 2

@@ -17,7 +17,8 @@ class InverseHessian:
     """A guess at the inverse Hessian, ``precondition``, corrected by the latest steps."""
 
     def __init__(self, precondition: Callable[[Array], Array], size: int) -> None:
-        self.precondition, self.scale = precondition, 1.0
+        self.precondition = precondition
+        self.scale = 1.0
         memory = min(max(_MEMORY_SIZE // (2 * size), 3), _MEMORY)
         self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=memory)
 

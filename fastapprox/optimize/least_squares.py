@@ -48,13 +48,12 @@ def jacobian(function: VectorFunction, x: Array, value: Array, box: Box) -> Arra
                 function(_moved(x, j, here + k * h)) if k else value
                 for k in (shift - 1, shift, shift + 1)
             ]
-            first, second = above - below, (above - middle) - (middle - below)
+            first = above - below
+            second = (above - middle) - (middle - below)
             error = 2 * (second.dot(second) ** 0.5 + rounding) / first.dot(first) ** 0.5
             if error < least:
-                least, columns[j] = (
-                    error,
-                    (first - 2 * shift * second if shift else first) / (2 * h),
-                )
+                least = error
+                columns[j] = (first - 2 * shift * second if shift else first) / (2 * h)
             if error < 1e-4:
                 break
         if least > 1:

@@ -57,21 +57,26 @@ def line_search(
     the fall.
     """
     slope = float(point.gradient @ direction)
-    short, long, size = 0.0, np.inf, 1.0
+    short = 0.0
+    long = np.inf
+    size = 1.0
     best = None
     for _ in range(200 if convex else 40):
         free = point.x + size * direction
         new = point.at(function, free if box is None else np.clip(free, *box))
         if new.loss == -np.inf and not convex:
             return new
-        rise, end_slope = np.inf, np.inf
+        rise = np.inf
+        end_slope = np.inf
         if new.finite:
-            rise, end_slope = new.loss - point.loss, float(new.gradient @ direction)
+            rise = new.loss - point.loss
+            end_slope = float(new.gradient @ direction)
         level = rise <= 1e-12 * abs(point.loss) and end_slope < -slope
         if convex and (end_slope <= 0 or level):
             return new
         if rise < 1e-4 * min(float(point.gradient @ (new.x - point.x)), 0.0):
-            best, short = new, size
+            best = new
+            short = size
             if convex or end_slope >= 0.9 * slope or (new.x != free).any():
                 break
         elif not (convex or best) and -size * slope < np.spacing(abs(point.loss)):

@@ -115,10 +115,13 @@ class Minimiser:
         box: Box | None = None,
         gtol: float = np.inf,
     ) -> None:
-        self.function, self.start, self.on_step = function, start, on_step
+        self.function = function
+        self.start = start
+        self.on_step = on_step
         self.tol = min(tol, 0.01)  # Further out, a curved valley cannot be told from a level one.
         self.max_iter = _MAX_STEPS if max_iter is None else max_iter
-        self.box, self.gtol = box, gtol
+        self.box = box
+        self.gtol = gtol
         self.steps = 0
         self.left_saddle = False
         self.stalled_at: float | None = None
@@ -138,7 +141,8 @@ class Minimiser:
     @np.errstate(all="ignore")
     def approach(self, tol: float) -> bool:
         """Take quasi-Newton steps until they are shorter than ``tol``, and say if they are."""
-        function, dim = self.function, len(self.start)
+        function = self.function
+        dim = len(self.start)
         while not self.exhausted:
             scales = function.scales(self.point.x)
             inverse = InverseHessian(partial(np.multiply, scales**2), dim)
@@ -163,7 +167,8 @@ class Minimiser:
         self.approach(self.tol)
         current = None
         for _ in range(_MAX_NEWTON_STEPS):
-            previous, current = current, self._spectrum()
+            previous = current
+            current = self._spectrum()
             step, length = current.newton_step(self.point.gradient)
             # Rounding keeps a numerical Hessian from settling much beyond five digits.
             settled = current.near(previous, max(self.tol, 1e-5, min(self._noise**0.5, 0.02)))
@@ -275,7 +280,8 @@ class Minimiser:
 
     def _check_quadratic(self, spectrum: Spectrum) -> None:
         """Raise unless the loss, very near the minimum, rises as the Hessian says."""
-        x, size = self.point.x, self._probe
+        x = self.point.x
+        size = self._probe
         line = self.function.differences.along(x, spectrum.root.T)
         rises = line.second(np.zeros_like(x), self.point.loss, np.full_like(x, size))
         if (wrong := _unlike(rises, size**2)).any():
@@ -286,7 +292,8 @@ class Minimiser:
 
         At a kink a numerical Hessian is an artefact of its steps, and so are its eigenvectors.
         """
-        x, second = self.point.x, self.function.differences.second
+        x = self.point.x
+        second = self.function.differences.second
         steps = self._probe * self.function.scales(x)
         near, far = (second(x, self.point.loss, k * steps) / k**2 for k in (1, 30))
         axes = np.flatnonzero(_unlike(near, far))

@@ -16,7 +16,8 @@ from fastapprox.results.effects import Question, quantity
 from fastapprox.results.result import Result
 from fastapprox.results.rows import complete_rows, row_counts
 
-_POINTS, _MOST_LEVELS = 25, 200
+_POINTS = 25
+_MOST_LEVELS = 200
 _MOST_CLASSES = 10  # beyond this, calibration pools them
 
 
@@ -57,7 +58,8 @@ def calibration(
     """
     check_result(post)
     check_indexes(X=X, y=y)
-    bins, level = as_count(bins, "bins"), as_fraction(level, "level")
+    bins = as_count(bins, "bins")
+    level = as_fraction(level, "level")
     X, vectors, _ = complete_rows(post._predictor, X, y=y, weights=weights, offset=offset)
     predicted = np.asarray(post.predict(X, offset=vectors["offset"], groups=groups))
     y, shares = read_responses(post, X, vectors["y"], len(predicted))
@@ -159,7 +161,8 @@ def effect(
         )
     means = question.means(post._record, len(values))
     draws = np.stack([question.held_at(means, value) for value in values], 1)
-    (spoken, labels), ax = quantity(post._record, len(draws)), axes_or_new(ax)
+    spoken, labels = quantity(post._record, len(draws))
+    ax = axes_or_new(ax)
     for k, own in enumerate(draws):
         label = str(labels[k]) if labels else None
         ends = post._as_student(central(own, level), level).T

@@ -50,7 +50,8 @@ def coefficients(
     -------
     matplotlib.axes.Axes
     """
-    posts, level = _labelled([post], Result, "post"), as_fraction(level, "level")
+    posts = _labelled([post], Result, "post")
+    level = as_fraction(level, "level")
     chosen = [_chosen(one, terms) for one in posts.values()]
     means: dict[str, float] = {}
     for one, positions in zip(posts.values(), chosen, strict=True):
@@ -67,7 +68,8 @@ def coefficients(
     for k, ((label, one), positions) in enumerate(zip(posts.items(), chosen, strict=True)):
         y = np.array([rows[one._record.spelled[i]] for i in positions])
         y = y + 0.7 * (k - (len(posts) - 1) / 2) / len(posts)
-        mean, ends = one.mean[positions], one._intervals(positions, level)
+        mean = one.mean[positions]
+        ends = one._intervals(positions, level)
         (dots,) = ax.plot(scale(mean), y, "o", markersize=1.5 if crowded else 4.5, label=label)
         lines = {"linewidth": 0.5, "alpha": 0.3} if crowded else {}
         ax.hlines(y, *scale(ends.T), dots.get_color(), zorder=1, **lines)
@@ -128,7 +130,8 @@ def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: A
     -------
     matplotlib.axes.Axes
     """
-    posts, ax = _labelled([post], Result, "post"), axes_or_new(ax)
+    posts = _labelled([post], Result, "post")
+    ax = axes_or_new(ax)
     for label, one in posts.items():
         distances = np.maximum(
             one._record.history, np.finfo(np.float64).eps
@@ -217,7 +220,8 @@ def _on_grid(model: Model, gaussians: list[Gaussian]) -> tuple[list[Array], Arra
         if (edges < 2e-3).all():
             break
         more = (edges >= 2e-3) * (high - low) / 4
-        low, high = low - more[0], high + more[1]
+        low = low - more[0]
+        high = high + more[1]
     return axes, exact
 
 

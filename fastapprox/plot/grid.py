@@ -56,7 +56,8 @@ def grid_along(post: Result, X: Any, along: Any) -> Grid:
         varies = np.ravel(matrix.max(axis=0).toarray() != matrix.min(axis=0).toarray())
     else:
         matrix = np.asarray(matrix, np.float64)
-        typical, varies = _median(matrix), np.nanmax(matrix, axis=0) != np.nanmin(matrix, axis=0)
+        typical = _median(matrix)
+        varies = np.nanmax(matrix, axis=0) != np.nanmin(matrix, axis=0)
     names = encoding.names if encoding else [f"x{j}" for j in range(matrix.shape[1])]
     if isinstance(along, Integral) and 0 <= int(along) < len(names):
         along = names[int(along)]
@@ -103,7 +104,8 @@ def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any)
         rank = {level: position for position, level in enumerate(orders.get(name, ()))}
         values = np.sort(pd.unique(present[name]))
         values = values[np.argsort([rank.get(as_level(v), 0) for v in values], kind="stable")]
-        grid, levels = np.arange(len(values), dtype=float), [str(as_level(v)) for v in values]
+        grid = np.arange(len(values), dtype=float)
+        levels = [str(as_level(v)) for v in values]
         codes = pd.Index(values).get_indexer(table.values(name))
         # Spread out, or all of a level's responses would fall on one spot.
         jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))

@@ -124,7 +124,8 @@ def _held_levels(path: Grid, levels: Levels) -> str:
 def _responses(ax: Any, x: Array, y: Array, classes: list[Any], colors: list[Any]) -> None:
     """Numbers as dots; two classes as ticks at 0 and 1, and more as a strip of ticks for each."""
     shown = np.random.default_rng(0).permutation(len(y))[:MOST_MARKS]
-    x, y = x[shown], y[shown]
+    x = x[shown]
+    y = y[shown]
     style = {"linestyle": "", "alpha": float(np.clip(10 / np.sqrt(len(y)), 0.1, 0.6)), "zorder": 1}
     if not classes:
         ax.plot(x, y, marker=".", color="0.3", **style)

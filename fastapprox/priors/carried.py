@@ -15,7 +15,6 @@ In any other, the evidence takes a `Tilt`.
 
 import math
 from dataclasses import field, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -152,7 +151,7 @@ class CarriedPrior(Prior):
         """The part of the rows' loss that σ does not scale. Otherwise L has it all."""
         return self.weight * (log_noise + LOG_2PI / 2)
 
-    @cached_property
+    @cached
     def _loss(self) -> tuple[float, Array]:
         """L and its gradient at the posterior's mean, by Bayes's rule."""
         penalty, pull = self.prior.penalty(self.posterior.mean)
@@ -215,7 +214,7 @@ class CarriedPrior(Prior):
         split = split._replace(entries=_joined(entries, split.entries, groups))
         return Sparse.from_gram(pattern, np.zeros(pattern.length), split, self.rows.shift)
 
-    @cached_property
+    @cached
     def _dense(self) -> tuple[Array, Array]:
         """The lower triangles of the Hessian of L, and of the known prior's precision."""
         posterior, prior, known = np.zeros((3, self.known.precision.dim, self.known.precision.dim))
@@ -224,7 +223,7 @@ class CarriedPrior(Prior):
         self.known.precision.add_precision(known)
         return posterior - prior, known
 
-    @cached_property
+    @cached
     def _sparse(self) -> tuple[Pattern, Entries, Split] | None:
         """The same two on a pattern, unless they are dense."""
         if not self.rows.sparse:
@@ -239,7 +238,7 @@ class CarriedPrior(Prior):
         pattern = find_pattern(self.rows, every, np.asarray(known.thin.any(1)), np.inf)
         return None if pattern is None else (pattern, hessian, known)
 
-    @cached_property
+    @cached
     def _known_split(self) -> Split:
         """In centred coordinates, where a posterior's covariance is."""
         split = self.known.precision.split()

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.block_diagonal import Repeated
@@ -64,11 +64,11 @@ class Correlated(LearnedTerm):
     def _levels(self) -> int:
         return len(self.positions) // self.covariance.effects
 
-    @cached_property
+    @cached
     def _entries(self) -> tuple[Array, Array]:
         return np.tril_indices(self.covariance.effects)
 
-    @cached_property
+    @cached
     def matrices(self) -> Matrices:
         """Each picks one entry of every level's precision."""
         at = np.arange(len(self.positions)).reshape(self._levels, -1)

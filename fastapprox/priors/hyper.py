@@ -1,7 +1,6 @@
 """The posterior of a model's hyperparameters."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -147,7 +146,7 @@ class Hyper:
         """Their means."""
         return self._draws.mean
 
-    @cached_property
+    @cached
     def sd(self) -> Array:
         """Their sds: 0 for one that was held at its mode."""
         return frozen(self._draws.sd * (np.ptp(self._draws._points, axis=1) > 0))

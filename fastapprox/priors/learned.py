@@ -6,11 +6,11 @@ follows here, through the derivatives of those few numbers.
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.form import Precision
@@ -57,7 +57,7 @@ class LearnedTerm(PriorTerm):
         """Whether its hyperparameters have priors. Without, a sampler holds them at their mode."""
         return all(each.prior is not None for each in self.hyperparameters)
 
-    @cached_property
+    @cached
     def index(self) -> Array | slice:
         """Its positions; as a slice if they are a run, so that indexing makes no copy."""
         first = int(self.positions[0])

@@ -64,7 +64,8 @@ class Levels:
         whiten = np.linalg.inv(root)
         # The share of the prior's variance that the data leave, in each direction.
         shares, axes = np.linalg.eigh(whiten @ covariances @ whiten.T)
-        shares, axes = np.clip(shares, 1e-10, 1)[:, None], whiten.T @ axes
+        shares = np.clip(shares, 1e-10, 1)[:, None]
+        axes = whiten.T @ axes
         precisions = axes / shares @ axes.mT
 
         def arranged(array: Array) -> Array:
@@ -72,7 +73,8 @@ class Levels:
 
         self._site = arranged(axes * (1 / shares - 1) @ axes.mT)
         self._linear = arranged(np.einsum("jab,jb->ja", precisions, means))
-        self._means, self._factor = arranged(means), arranged(np.linalg.cholesky(precisions))
+        self._means = arranged(means)
+        self._factor = arranged(np.linalg.cholesky(precisions))
 
     def at(self, reference: Array, prior: Array) -> Effects:
         """``reference`` is of shape (q, levels, chains), and ``prior`` is Λ: (q, q, chains)."""

@@ -1,11 +1,11 @@
 """The fixed matrices Sₖ of a prior whose precision is Σ wₖ Sₖ."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries, Pattern, pattern_of_entries
 from fastapprox.gaussian.sparse import Sparse
@@ -41,7 +41,7 @@ class Matrices:
     lower: Entries
     owners: Array
 
-    @cached_property
+    @cached
     def _pattern(self) -> Pattern:
         return pattern_of_entries(self.size, self.lower)
 
@@ -57,7 +57,7 @@ class Matrices:
         form = Sparse.from_gram(pattern, np.zeros(pattern.length), split, None)
         return WeightedSum(pattern, form.values, form.thin, form.apart, None, lower=lower)
 
-    @cached_property
+    @cached
     def _stacked(self) -> Any:
         from scipy.sparse import csr_array
 

@@ -85,8 +85,10 @@ class GaussianPrior:
     def replaced(self, positions: Array, mean: Array, sd: Array) -> "GaussianPrior":
         """With other means and sds for some coefficients that are independent of the rest."""
         assert self.sd is not None
-        means, sds = self.mean.copy(), self.sd.copy()
-        means[positions], sds[positions] = mean, sd
+        means = self.mean.copy()
+        sds = self.sd.copy()
+        means[positions] = mean
+        sds[positions] = sd
         return GaussianPrior.from_blocks(means, sds, self.blocks)
 
     def holding(self, positions: Array) -> "GaussianPrior":
@@ -199,7 +201,8 @@ class Prior:
         mean, sd = np.empty((2, sum(len(term.positions) for term in self.terms)))
         parts = []
         for term, own in self.split(values):
-            mean[term.positions], sd[term.positions] = term.means, term.sds(own)
+            mean[term.positions] = term.means
+            sd[term.positions] = term.sds(own)
             if precision := term.precision(own):
                 parts.append((term.positions, precision))
         return GaussianPrior.from_blocks(np.concatenate([mean] * self.predictors), sd, tuple(parts))

@@ -43,8 +43,10 @@ class Spiked(PriorTerm):
 
     def matched(self, sites: Array, mean: Array, variance: Array) -> Matched:
         """EP's update, from the marginals of a posterior that has ``sites`` for this prior."""
-        (precision, slope), slab = sites.T, self.slab**-2
-        a, b = np.maximum(1 / variance - precision, 0), mean / variance + slope
+        precision, slope = sites.T
+        slab = self.slab**-2
+        a = np.maximum(1 / variance - precision, 0)
+        b = mean / variance + slope
         v = 1 / (a + slab)
         log_slab = np.log(self.probability) + (np.log(v * slab) + b * b * v) / 2
         log_integral = np.logaddexp(log_slab, log_spike := np.log1p(-self.probability))

@@ -35,7 +35,8 @@ class _PerColumn:
 
     def _ordered(self, argument: str, names: Callable[[], Sequence[str]]) -> Any:
         """An argument's values in the order of the names, which are spelled only if needed."""
-        value, labels = getattr(self, argument), self._labels.get(argument)
+        value = getattr(self, argument)
+        labels = self._labels.get(argument)
         if labels is None:
             return value
         order = by_label(
@@ -183,7 +184,8 @@ class SpikeSlab(_PerColumn):
         cls, mean: Array, sd: Array, probability: Array, blocks: Blocks = ()
     ) -> "SpikeSlab":
         """As a fit reports it, with each column's probability of not being zero."""
-        prior, expected = object.__new__(cls), round(float(probability[probability < 1].sum()), 9)
+        prior = object.__new__(cls)
+        expected = round(float(probability[probability < 1].sum()), 9)
         vars(prior).update(vars(Normal._unchecked(mean, sd, blocks=blocks)))
         vars(prior).update(expected=expected, _probability=frozen(probability))
         return prior

@@ -5,10 +5,10 @@ prior's. So a term needs only the first two moments of its own block to give its
 """
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.form import Form, Precision
@@ -39,16 +39,17 @@ class Moments:
     predictors: int
     rows: int
 
-    @cached_property
+    @cached
     def squares(self) -> Array:
         """Each coefficient's squared mean, averaged over the uncoupled linear predictors."""
         m = self.predictors
         return (self.corrected * uncoupled(self.mean, m)).reshape(m, -1).sum(0) / m
 
-    @cached_property
+    @cached
     def variances(self) -> Array:
         """Each coefficient's variance, averaged likewise."""
-        m, variances = self.predictors, self.form.variances()
+        m = self.predictors
+        variances = self.form.variances()
         if m == 1:
             return variances
         return 2 * (variances.reshape(m, -1).sum(0) - self.form.summed_variances(m) / (m + 1)) / m

@@ -20,7 +20,9 @@ from fastapprox.results.levels import Levels, levels_of_effect
 from fastapprox.results.predictions import representative
 from fastapprox.results.rows import Counts, complete_rows, row_counts
 
-_DRAWS, _FEWEST_DRAWS, _EVALUATIONS = 4000, 1000, 10**8
+_DRAWS = 4000
+_FEWEST_DRAWS = 1000
+_EVALUATIONS = 10**8
 _POPULATION_COST = 25  # evaluations, for a row's integral over group effects
 _NEW_LEVELS = 4096  # an average over so many is as steady as one over more
 _STEP = 1e-5  # of a central difference, in the column's sds
@@ -176,7 +178,8 @@ class Question(NamedTuple):
 
 def _sides(values: Array, share: float) -> tuple[Array, Array]:
     """Points just below and above each value, but within their range, where splines end."""
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     step: Any = share * (values.std() if low < high else abs(low) or 1.0)
     if low > 0:  # as under a logarithm, whose slope changes on the scale of the value itself
         step = np.clip(share * values, 1e-4 * step, step)

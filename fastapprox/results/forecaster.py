@@ -197,7 +197,8 @@ class Forecaster(Distribution):
         cases = with_noise_sds(cases, self._predictor, X)
         remedy = "Pass trials=, or trials=1 for single outcomes."
         counts = read_trials(self._predictor, X, cases.n, trials, remedy)
-        draws, rng = as_count(draws, "draws"), as_rng(seed)
+        draws = as_count(draws, "draws")
+        rng = as_rng(seed)
         return draw_observations(self._record, cases, draws, rng, counts)
 
     def predict_interval(

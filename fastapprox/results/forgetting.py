@@ -27,7 +27,8 @@ def forget(record: FitRecord, keep: Any) -> FitRecord:
         raise ValueError(f"keep must be a number from 0 to 1, such as 0.99, not {keep!r:.60}.")
     if keep == 1:
         return record
-    keep, first = float(keep), record.first_prior
+    keep = float(keep)
+    first = record.first_prior
     if first is None:
         raise ValueError(
             "forget needs a Gaussian prior to return to, and this posterior knows none: it is that "

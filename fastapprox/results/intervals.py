@@ -32,8 +32,10 @@ def _even_shares(count: int) -> Array:
 
 def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:
     """Normal outputs, which are independent of the hyperparameters."""
-    (mean, sd), shares = cases.moments(), _even_shares(count)
-    scores, points = ndtri(shares[0]), np.sort(record.hyper._draws._points)
+    mean, sd = cases.moments()
+    shares = _even_shares(count)
+    scores = ndtri(shares[0])
+    points = np.sort(record.hyper._draws._points)
     picks = (shares[3] * points.shape[1]).astype(np.intp)
     hyper = dict(zip(record.hyper.names, points[:, picks], strict=True))
     if freedom := record.predictor.freedom:
@@ -46,7 +48,8 @@ def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dic
 def _from_draws(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:
     """Draws of the outputs, each used as often as it takes to make ``count``."""
     parameters = representative(record, _POINTS // 2, 1)
-    outputs, picks = cases.outputs(parameters), np.arange(count) * parameters.draws // count
+    outputs = cases.outputs(parameters)
+    picks = np.arange(count) * parameters.draws // count
     hyper = {name: values[picks] for name, values in parameters.hyper.items()}
     return lambda rows: outputs(rows)[:, picks], hyper
 
@@ -57,7 +60,8 @@ def interval_of(record: FitRecord, level: float, normal: bool) -> Callable[[Case
         raise ValueError(f"level is {level}, but predict_interval goes up to {_HIGHEST_LEVEL}.")
     tail = (1 - level) / 2
     count = max(_POINTS, 2 ** math.ceil(math.log2(_IN_TAIL / tail)))
-    ends, shares = [int(tail * count), -1 - int(tail * count)], _even_shares(count)[1:3]
+    ends = [int(tail * count), -1 - int(tail * count)]
+    shares = _even_shares(count)[1:3]
 
     def compute(cases: Cases) -> Array:
         cases.noise.check_numeric()

@@ -1,9 +1,9 @@
 """The result of a Gaussian approximation."""
 
-from functools import cached_property
 from typing import Any
 
 from fastapprox._arguments import as_count
+from fastapprox._cached import cached
 from fastapprox._types import Array, Seed
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.kernels.runtime.jit import frozen
@@ -47,7 +47,7 @@ class Posterior(Result, Gaussian):
     def _normal_outputs(self) -> bool:
         return getattr(self._predictor, "linearised", False)
 
-    @cached_property
+    @cached
     def sd_se(self) -> Array:
         """Standard error of each `sd`: zero unless the covariance is implicit."""
         errors = self._form.sd_se()

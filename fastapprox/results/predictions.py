@@ -30,7 +30,8 @@ def _with_hyper(
 
 def _random(record: FitRecord, draws: int, rng: np.random.Generator) -> Iterator[Parameters]:
     """Fresh draws, in batches that fit in memory."""
-    q, partners = record.distribution, record.hyper._draws._points.shape[1]
+    q = record.distribution
+    partners = record.hyper._draws._points.shape[1]
     for part in tiles(draws, step=max(1, _HELD // q.dim)):
         yield _with_hyper(record, *q._draw_paired(rng, part.stop - part.start, partners), rng, None)
 
@@ -57,10 +58,12 @@ def _with_student(record: FitRecord, parameters: Parameters) -> Parameters:
 
 def representative(record: FitRecord, draws: int, levels: int) -> Parameters:
     """About so many draws to stand for the posterior: the same on every call."""
-    q, rng = record.distribution, np.random.default_rng(0)
+    q = record.distribution
+    rng = np.random.default_rng(0)
     with using_threads():
         theta = q._representatives(rng, max(200, min(draws, 4 * _HELD // q.dim)))
-    count, partners = theta.shape[1], record.hyper._draws._points.shape[1]
+    count = theta.shape[1]
+    partners = record.hyper._draws._points.shape[1]
     picks = np.arange(count) * partners // count  # a sampler's go together, column by column
     return _with_hyper(record, theta, picks, rng, levels)
 

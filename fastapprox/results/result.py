@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Self
 
@@ -84,14 +83,15 @@ class Result(Forecaster):
         """Each coefficient's standard deviation, of shape (dim,)."""
         return self._held.sd  # found once, for the summary too
 
-    @cached_property
+    @cached
     def inclusion(self) -> Array:
         """Each coefficient's probability of not being zero: 1, except under a `SpikeSlab`."""
         found = self._record.inclusion
         return frozen(np.ones(self.dim) if found is None else found)
 
     def _position(self, name: str) -> int:
-        names, index = self._record.spelled, self._record.index
+        names = self._record.spelled
+        index = self._record.index
         if name in index:
             return index[name]
         endings = f"[{name}]", f"[T.{name}]"  # a level alone, as in "UA" for "carrier[T.UA]"

@@ -1,11 +1,11 @@
 """A posterior as a table to read."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fastapprox._arguments import as_flag, as_fraction, listing
+from fastapprox._cached import cached
 from fastapprox._errors import require
 from fastapprox._layout import GAP, Layout, estimate_cells, figure
 from fastapprox._types import Array
@@ -14,7 +14,9 @@ from fastapprox.inference.record import FitRecord
 from fastapprox.results.selection import level_counts, random_levels, select, uninformed
 
 # The most rows shown whole, and how many stay at each end of a longer table.
-_MOST_ROWS, _MOST_CHOSEN, _ENDS = 60, 200, 10
+_MOST_ROWS = 60
+_MOST_CHOSEN = 200
+_ENDS = 10
 _SIGN = "P(> 0)"
 _UNINFORMED = (
     "* Not informed by the data, so the prior decides it: the column is constant, or a combination "
@@ -46,7 +48,10 @@ class Summary:
     def __init__(
         self, record: FitRecord, level: float, chosen: Array | None, exp: bool, sign: bool
     ) -> None:
-        self._record, self._level, self._chosen, self._exp = record, level, chosen, exp
+        self._record = record
+        self._level = level
+        self._chosen = chosen
+        self._exp = exp
         self._sign = sign
         self._positions = np.arange(record.distribution.dim) if chosen is None else chosen
 
@@ -71,7 +76,8 @@ class Summary:
             coefficients to the prior, a column ``informed`` is False for those.
         """
         pandas = require("pandas", "frames")
-        names, own = self._record.spelled, self._bounded(self._positions)
+        names = self._record.spelled
+        own = self._bounded(self._positions)
         index = [*(names[i] for i in self._positions.tolist()), *own]
         values = np.vstack([self._values(self._positions), *own.values()])
         columns = [
@@ -88,7 +94,8 @@ class Summary:
 
     def _values(self, positions: Array) -> Array:
         q = self._record.distribution
-        mean, interval = q.mean[positions], q._intervals(positions, self._level)
+        mean = q.mean[positions]
+        interval = q._intervals(positions, self._level)
         signs = [q._positive(positions)] if self._sign else []
         if not self._exp:
             return np.column_stack([mean, q.sd[positions], interval, *signs])
@@ -123,15 +130,13 @@ class Summary:
             rows.append([f"{GAP} {len(hyper) - _MOST_ROWS:,} more, in post.hyper"])
         return [["Hyperparameters, not exponentiated:" if self._exp else "Hyperparameters:"], *rows]
 
-    @cached_property
+    @cached
     def _layout(self) -> Layout:
         rows: list[list[str]] = []
         shown = []
         marked = set(uninformed(self._record).tolist())
-        inclusion, most = (
-            self._record.inclusion,
-            _MOST_ROWS if self._chosen is None else _MOST_CHOSEN,
-        )
+        inclusion = self._record.inclusion
+        most = _MOST_ROWS if self._chosen is None else _MOST_CHOSEN
         for part in _shortened(self._listed, most, inclusion):
             if isinstance(part, str):
                 rows.append([part])
@@ -181,12 +186,12 @@ class Summary:
             return [name, *(figure(value, min(value, half / 2)) for value in values)]
         return estimate_cells(name, values)
 
-    @cached_property
+    @cached
     def _levels(self) -> dict[str, Array]:
         """The positions of each grouping factor's effects, which are counted and not shown."""
         return random_levels(self._record) if self._chosen is None else {}
 
-    @cached_property
+    @cached
     def _listed(self) -> Array:
         """The positions that have a row, unless the table is too long."""
         counted = np.concatenate([np.arange(0), *self._levels.values()])
@@ -234,7 +239,9 @@ def _kept_rows(record: FitRecord) -> list[str]:
 
 
 def _footer(record: FitRecord) -> list[str]:
-    name, value, se = _METHODS[record.method][1], record.log_evidence, record.log_evidence_se
+    name = _METHODS[record.method][1]
+    value = record.log_evidence
+    se = record.log_evidence_se
     if record.kept < 1:
         evidence = f"No evidence, as the data's weight has been multiplied by {record.kept:.4g}."
     elif np.isnan(value):

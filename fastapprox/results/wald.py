@@ -59,7 +59,8 @@ def joint_test(record: FitRecord, term: Any) -> JointTest:
         if combinations is not None:
             marginal = marginal.contrast(combinations)
             df = len(combinations)
-        root, sd = marginal._square_root(), marginal.sd
+        root = marginal._square_root()
+        sd = marginal.sd
         scores, _, rank, _ = np.linalg.lstsq(root / sd[:, None], marginal.mean / sd)
     if rank < df:
         raise ValueError(

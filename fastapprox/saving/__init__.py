@@ -13,7 +13,8 @@ __all__ = ["read_record", "write_record"]
 
 def write_record(record: FitRecord, path: str | os.PathLike[str]) -> None:
     """Write ``record`` to exactly this path, whole or not at all."""
-    path, store = _as_path(path), Store(RECORDS)
+    path = _as_path(path)
+    store = Store(RECORDS)
     try:
         content = POSTERIOR.write(record, store)
     except Unsavable as error:

@@ -102,12 +102,14 @@ def _rows_parts(rows: LocalRows) -> dict[str, Any]:
 
 
 def _sparse_form(values: Array, thin: Array, apart: Array, shift: Any, **pattern: Any) -> Sparse:
-    values, thin = np.ascontiguousarray(values), np.ascontiguousarray(thin)
+    values = np.ascontiguousarray(values)
+    thin = np.ascontiguousarray(thin)
     return Sparse(pattern_from(**pattern), values, thin, apart, shift)
 
 
 def _sparse_form_is_sound(form: Sparse) -> bool:
-    pattern, shift = form.pattern, form.shift
+    pattern = form.pattern
+    shift = form.shift
     return (
         len(pattern.order) + len(form.apart) == pattern.dim
         and pattern.is_sound()
@@ -122,7 +124,8 @@ def _subspace(rows: LocalRows, sd: Array, kept: Array, inverse: Array, inner: De
 
 
 def _subspace_is_sound(form: Subspace) -> bool:
-    basis, rows = form.basis, form.basis.rows
+    basis = form.basis
+    rows = form.basis.rows
     return (
         (len(basis.sd), *basis.inverse.shape) == (rows.p, rows.n, rows.n)
         and bool(np.all((basis.kept >= 0) & (basis.kept < rows.p)))

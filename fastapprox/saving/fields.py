@@ -307,5 +307,10 @@ class Record:
         return (self.join or self.kind)(**fields)
 
 
-TEXT, INTEGER, FLAG, REAL = Plain(str), Plain(int), Plain(bool), Real()
-TEXTS, VECTOR, MATRIX = Many(TEXT), Numbers((1,)), Numbers((2,))
+TEXT = Plain(str)
+INTEGER = Plain(int)
+FLAG = Plain(bool)
+REAL = Real()
+TEXTS = Many(TEXT)
+VECTOR = Numbers((1,))
+MATRIX = Numbers((2,))

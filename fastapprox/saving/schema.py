@@ -164,7 +164,8 @@ def _regression(
     if (known := rest.pop("dispersion")) is not None and not known > 0:
         raise ValueError("its dispersion is not positive")
     kind.dispersion = known
-    at, values = rest.pop("constant_columns"), rest.pop("constant_values")
+    at = rest.pop("constant_columns")
+    values = rest.pop("constant_values")
     if len(at) != len(values) or ((at < 0) | (at >= rest["width"])).any():
         raise ValueError("its constant columns are not among its columns")
     marked = rest["uninformed"].columns

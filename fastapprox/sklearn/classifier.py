@@ -1,6 +1,5 @@
 """Bayesian logistic regression as a scikit-learn classifier."""
 
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +9,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from fastapprox._arguments import as_real, check_size, is_sparse, listing
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.families.logistic import Logistic, LogisticFamily
 from fastapprox.families.softmax import Softmax
@@ -183,12 +183,12 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         self.n_iter_ = np.array([self.posterior_.n_iter])
         return self
 
-    @cached_property
+    @cached
     def intercept_(self) -> Array:
         """The intercepts' posterior means."""
         return _for_each_class(self._means(len(self.classes_) - 1)[0], self.posterior_.classes)
 
-    @cached_property
+    @cached
     def coef_(self) -> Array:
         """The slopes' posterior means."""
         return _for_each_class(self._means(len(self.classes_) - 1)[1], self.posterior_.classes)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,6 +9,7 @@ from scipy.special import gammaln
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.inputs import per_row_numbers
 from fastapprox.design.rows import Rows
@@ -63,12 +63,12 @@ class _Regressor(RegressorMixin, BayesianEstimator, ABC):
         self.n_iter_ = self.posterior_.n_iter
         return self
 
-    @cached_property
+    @cached
     def intercept_(self) -> float:
         """The intercept's posterior mean."""
         return float(self._means(1)[0][0])
 
-    @cached_property
+    @cached
     def coef_(self) -> Array:
         """The slopes' posterior means."""
         return self._means(1)[1][0]

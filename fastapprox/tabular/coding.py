@@ -65,7 +65,8 @@ def reduced(factor: Factor, contrasts: Any, table: Table) -> Factor:
         return _centred(factor, table)
     if contrasts is None:
         return Categorical(factor.name, factor.source, factor.levels, reference=0)
-    module, levels = require("formulaic.transforms.contrasts", "formula"), list(factor.levels)
+    module = require("formulaic.transforms.contrasts", "formula")
+    levels = list(factor.levels)
     try:
         if isinstance(contrasts, type):
             contrasts = contrasts()

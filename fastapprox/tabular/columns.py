@@ -106,5 +106,6 @@ def column(frame: Any, name: str, argument: str) -> PerRow:
 
 def without(frame: Any, names: Iterable[str]) -> Any:
     """The frame less these columns."""
-    table, unwanted = Table(frame, "X"), set(names)
+    table = Table(frame, "X")
+    unwanted = set(names)
     return table.select([name for name in table.names if name not in unwanted])

@@ -135,7 +135,8 @@ class Call(Expression):
 
     def _transform(self, x: Any, arguments: list[Any]) -> Any:
         if "center" in self.state:  # center, scale or standardize, too simple to be worth a call
-            shift, scale = self.state["center"], self.state["scale"]
+            shift = self.state["center"]
+            scale = self.state["scale"]
             return (x - (0 if shift is None else shift)) / (1 if scale is None else scale)
         if not self.state and self.function in ("poly", "bs", "cr", "cc"):
             sizes = [*arguments[:1], self.options.get("df"), self.options.get("degree")]
@@ -213,11 +214,13 @@ class Python(Expression):
         return evaluate(self.source, names, None, self.state, None)
 
     def _series(self, name: str, table: Table) -> Any:
-        pd, series = pandas(), table.series(name)
+        pd = pandas()
+        series = table.series(name)
         if name not in self.declared:
             small = series.dtype.kind in "iu" and series.dtype.itemsize < 8  # which would overflow
             return series.astype("Int64" if series.hasnans else np.int64) if small else series
-        (labels, ordered), values = self.declared[name], series.astype(object)
+        labels, ordered = self.declared[name]
+        values = series.astype(object)
         new = values[values.notna() & ~values.isin(labels)].unique().tolist()
         if new and ordered:
             raise ValueError(f"{new[0]!r} is not among the ordered levels {listing(labels)}")

@@ -126,14 +126,17 @@ def _expand(
 ) -> Terms:
     if tree.kind != "~" or tree.operands[0].kind == "~":
         raise Malformed('it must have the form "y ~ terms".')
-    left, right = _bare(tree.operands[0]), tree.operands[1]
+    left = _bare(tree.operands[0])
+    right = tree.operands[1]
     if left.kind not in ("name", "code"):
         raise Malformed(
             "it must have one response. For successes out of a total, pass trials=; for "
             "arithmetic, write I(...)."
         )
     response = _variable(left)
-    fixed, bars, offsets = [], [], []
+    fixed = []
+    bars = []
+    offsets = []
     for node in _top_addends(right):
         if _is_bar(node):
             bars.append(_bare(node))
@@ -164,7 +167,8 @@ class _Algebra:
     """Sets of terms, and what each operator does to them."""
 
     def __init__(self, dot: Sequence[str], columns_of: Callable[[Variable], Sequence[str]]) -> None:
-        self.dot, self.columns_of = dot, columns_of
+        self.dot = dot
+        self.columns_of = columns_of
 
     def model(self, addends: Sequence[Node]) -> tuple[Term, ...]:
         """A sum that has an intercept unless it says otherwise."""

@@ -231,7 +231,8 @@ class _Parser:
         try:
             return self._data(node)
         except _NotData:
-            variables, source = self._variables(node), ast.unparse(node)
+            variables = self._variables(node)
+            source = ast.unparse(node)
             used = {name.id for name in self._names_in(node)} - set(variables)
             used -= self.code.bound - self.names.keys()
             values = {n: self.names[n] for n in used if self.names[n] is not transforms().get(n)}

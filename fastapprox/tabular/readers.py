@@ -101,7 +101,9 @@ class NarwhalsReader(Reader):
     """A polars frame or an Arrow table."""
 
     def __init__(self, frame: Any, labels: Sequence[str]) -> None:
-        self.native, self.labels, self.rows = frame, list(labels), len(frame)
+        self.native = frame
+        self.labels = list(labels)
+        self.rows = len(frame)
         self._nw = require("narwhals.stable.v2", "frames")
 
     @property
@@ -150,7 +152,9 @@ class DictReader(Reader):
     """Lists or vectors by name. A single value serves every row, and alone they are one row."""
 
     def __init__(self, columns: Mapping[Any, Any], rows: int) -> None:
-        self.native, self.labels, self.rows = columns, list(columns), rows
+        self.native = columns
+        self.labels = list(columns)
+        self.rows = rows
 
     def column(self, position: int) -> ColumnData:
         """With a value for every row."""

@@ -105,7 +105,8 @@ def _agreements(source: Python, probes: Any, expected: Array) -> Iterator[bool]:
         for value in (size, -size, np.nan):
             stranger = probes.iloc[:1].assign(**{column: value})
             crowd = pandas().concat([probes.iloc[np.resize(each, _CROWD)], stranger])
-            alone, found = _values(source, crowd.iloc[-1:]), _values(source, crowd)
+            alone = _values(source, crowd.iloc[-1:])
+            found = _values(source, crowd)
             yield alone is None or found is None or _same(found[-1:], alone)
             if found is not None and crowd[column].dtype == probes[column].dtype:
                 yield _same(found[: len(each)], expected)
@@ -132,7 +133,8 @@ def _same(found: Array, expected: Array) -> bool:
     gaps = pandas().isna(found)
     if not np.array_equal(gaps, pandas().isna(expected)):
         return False
-    found, expected = found[~gaps], expected[~gaps]
+    found = found[~gaps]
+    expected = expected[~gaps]
     if found.dtype.kind in "biuf" and expected.dtype.kind in "biuf":
         # Vector and scalar code may round differently.
         tolerance = 1e-5 if np.float32 in (found.dtype, expected.dtype) else 1e-11

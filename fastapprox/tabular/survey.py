@@ -135,7 +135,8 @@ def _recurrence(reports: Any, n: int, degree: int, raw: bool) -> Any:
     norms: list[float] = []
 
     def sums(x: Array) -> tuple[Any, Any]:
-        before, now = np.zeros_like(x), np.ones_like(x)
+        before = np.zeros_like(x)
+        now = np.ones_like(x)
         for k, centre in enumerate(alpha):
             before, now = now, (x - centre) * now - norms[k] / norms[max(k - 1, 0)] * before
         return now @ now, (x * now) @ now

@@ -146,7 +146,8 @@ class _Reader:
                 negative ^= self.left.pop().kind == "-"
             part = self._expression(_PRECEDENCE["*"])
             if part == Node("number", text="0"):
-                part, negative = ONE, not negative
+                part = ONE
+                negative = not negative
             parts.append(Node("-", (part,)) if negative else part)
         return parts[0] if len(parts) == 1 and not negative else Node("+", tuple(parts))
 

@@ -28,7 +28,8 @@ _MAX_ITER = 1000
 _MAX_ROUNDS = 50
 _FLOAT32_TOL = 0.04  # in sds: differences of such an f give a Jacobian of about three digits
 # In sds: a bound this near cuts off a part of the Gaussian that matters, or that VI could draw.
-_NEAR, _WITHIN_DRAWS = 2.0, 10.0
+_NEAR = 2.0
+_WITHIN_DRAWS = 10.0
 
 
 @np.errstate(all="ignore")
@@ -38,7 +39,8 @@ def laplace(objective: CurveObjective, settings: Settings) -> Fit:
     form = _form(found.root, settings.covariance)
     loss = (found.squares + len(noise) * LOG_2PI) / 2 + np.log(noise).sum()
     evidence = laplace_evidence(loss + objective.prior.constant, form)
-    notes, hyper = _notes_on_bounds(objective, found) if converged else [], Hyper()
+    notes = _notes_on_bounds(objective, found) if converged else []
+    hyper = Hyper()
     predictor = CurvePredictor(
         *objective.function.box, True, objective.function.f, objective.common_noise
     )
@@ -67,7 +69,8 @@ def vi(objective: CurveObjective, settings: Settings) -> Fit:
     log or logit, and the result has that fit's moments on the parameter's own scale.
     """
     found, _, degrees, _ = _mode(objective, replace(settings, max_iter=None, report=lambda _: None))
-    sd, (low, high) = np.linalg.norm(found.root, axis=1), objective.function.box
+    sd = np.linalg.norm(found.root, axis=1)
+    low, high = objective.function.box
     near = Bounds(
         np.where(found.x - low < _WITHIN_DRAWS * sd, low, -np.inf),
         np.where(high - found.x < _WITHIN_DRAWS * sd, high, np.inf),
@@ -75,7 +78,8 @@ def vi(objective: CurveObjective, settings: Settings) -> Fit:
     )
     margin = np.minimum(sd / 2, (high - low) / 4)
     mean = near.free(np.clip(found.x, near.low + margin, near.high - margin))
-    slopes, bounded = near.slopes(mean), np.isfinite(near.low) | np.isfinite(near.high)
+    slopes = near.slopes(mean)
+    bounded = np.isfinite(near.low) | np.isfinite(near.high)
     stretch = np.copysign(np.maximum(np.abs(slopes), sd * bounded), slopes)  # Sds of 1 at most.
     form = _form(found.root / stretch[:, None], settings.covariance)
     fit = monte_carlo_vi(_Freed(objective, near), mean, form, settings)
@@ -102,8 +106,10 @@ class _Freed(Objective):
     """An objective of the logs or logits of its bounded parameters."""
 
     def __init__(self, objective: CurveObjective, bounds: Bounds) -> None:
-        self.objective, self.bounds = objective, bounds
-        self.dim, self.proper = objective.dim, objective.proper
+        self.objective = objective
+        self.bounds = bounds
+        self.dim = objective.dim
+        self.proper = objective.proper
 
     def start(self) -> Array:
         return self.bounds.free(self.objective.start())
@@ -130,7 +136,8 @@ def _mode(objective: CurveObjective, settings: Settings) -> tuple[Linearised, Ar
     A learned variance is the sum of squares over the degrees of freedom that the parameters leave,
     which maximises the evidence. Under a prior it moves the mode, so the two take turns.
     """
-    prior, n = objective.prior, len(objective.y)
+    prior = objective.prior
+    n = len(objective.y)
     theta = settings.start_or(objective.start)
     theta = theta.clip(*objective.function.box)
     if settings.start is not None and not np.isfinite(objective.function(theta)).all():
@@ -154,7 +161,8 @@ def _mode(objective: CurveObjective, settings: Settings) -> tuple[Linearised, Ar
             return scaled, noise * ratio, degrees, converged
         if abs(math.log(ratio)) < settings.tol / 10 or not converged:
             return found, noise, degrees, converged
-        theta, noise = found.x, noise * ratio
+        theta = found.x
+        noise = noise * ratio
     return found, noise / ratio, degrees, False
 
 
@@ -162,7 +170,8 @@ def _noise_ratio(
     objective: CurveObjective, found: Linearised, noise: Array, degrees: float
 ) -> float:
     """The sd that the residuals show, in units of the one assumed."""
-    misfit, least = found.residuals[: len(noise)], objective.rounding / noise
+    misfit = found.residuals[: len(noise)]
+    least = objective.rounding / noise
     earlier = objective.noise_prior.squares / noise[0] ** 2
     return math.sqrt(max(misfit @ misfit + earlier, least @ least) / max(degrees, 1e-3))
 
@@ -170,7 +179,9 @@ def _noise_ratio(
 def _least_squares(
     objective: CurveObjective, noise: Array, start: Array, settings: Settings
 ) -> tuple[Linearised, bool]:
-    function, y, prior = objective.function, objective.y, objective.prior
+    function = objective.function
+    y = objective.y
+    prior = objective.prior
     rounding = 4 * float(np.linalg.norm(objective.rounding / noise))
     tol = max(settings.tol, _FLOAT32_TOL) if function.is_float32 else settings.tol
 

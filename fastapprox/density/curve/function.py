@@ -97,7 +97,9 @@ class CurveFunction:
 
     def at_draws(self, draws: Array) -> Array:
         """Its values for each row."""
-        values, f, x = np.empty((len(draws), self.size)), self.f, self.x
+        values = np.empty((len(draws), self.size))
+        f = self.f
+        x = self.x
         try:  # Without a call of `self` for each, which would double the cost of a small curve.
             for k, theta in enumerate(zip(*draws.T, strict=True)):
                 values[k] = f(x, *theta)
@@ -124,7 +126,8 @@ class CurveFunction:
 
     def check_jac(self, theta: Array, names: tuple[str, ...]) -> None:
         """Compare ``jac`` with differences."""
-        given, found = self.slopes(theta), jacobian(self, theta, self(theta), self.box)
+        given = self.slopes(theta)
+        found = jacobian(self, theta, self(theta), self.box)
         if given.shape != found.shape:
             raise ValueError(
                 f"jac must return shape {found.shape}, with a column for each parameter, but gave "

@@ -95,7 +95,8 @@ class Curve(Model):
             if not callable(given):
                 raise TypeError(f"{name} must be a function, not {type(given).__name__}.")
         check_indexes(x=x, y=y, noise_sd=noise_sd)
-        values, self.dim = as_vector(y, "y"), len(as_vector(start, "start"))
+        values = as_vector(y, "y")
+        self.dim = len(as_vector(start, "start"))
         if not (self.dim and len(values)):
             raise ValueError("A Curve needs at least one value in y, and one in start.")
         check_size((len(values), self.dim), "A Curve's Jacobian", "Fit fewer points.")
@@ -123,7 +124,8 @@ class Curve(Model):
                 function.check_jac(point, labels)
         self._objective = CurveObjective(function, values, noise, rows, point, labels, noise_prior)
         self._predictor = CurvePredictor(*box, f=f, noise_sd=self._objective.common_noise)
-        self._prior, self._n_obs = rows.stated, len(values)
+        self._prior = rows.stated
+        self._n_obs = len(values)
         self._first = _first_prior(prior, rows, labels)
 
     def __repr__(self) -> str:

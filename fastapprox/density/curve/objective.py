@@ -45,8 +45,13 @@ class CurveObjective(Objective):
         noise_prior: NoisePrior,
     ) -> None:
         self.noise_prior = noise_prior
-        self.function, self.y, self.noise, self.prior = function, y, noise, prior
-        self.dim, self.names, self._start = len(start), names, start
+        self.function = function
+        self.y = y
+        self.noise = noise
+        self.prior = prior
+        self.dim = len(start)
+        self.names = names
+        self._start = start
         self.proper = len(prior.rows) == self.dim
         self.rounding = _EPSILON * np.abs(y) + 1e-100
         self.common_noise = None if noise is None or np.ptp(noise) else float(noise[0])
@@ -65,7 +70,8 @@ class CurveObjective(Objective):
         losses += self.prior.constant + np.vecdot(white, white) / 2
         gradients = slopes[:, None] * gradients + white @ self.prior.rows
         undefined = ~(np.isfinite(losses) & np.isfinite(gradients).all(axis=1))
-        losses[undefined], gradients[undefined] = np.inf, 0
+        losses[undefined] = np.inf
+        gradients[undefined] = 0
         return losses, gradients if gradient else None
 
     @np.errstate(all="ignore")
@@ -93,8 +99,10 @@ class CurveObjective(Objective):
 
     def _squares(self, draws: Array, gradient: bool) -> tuple[Array, Array]:
         """The weighted sums of squared residuals, and if asked their gradients."""
-        function, (low, high) = self.function, self.function.box
-        squares, gradients = np.full(len(draws), np.inf), np.zeros(draws.shape)
+        function = self.function
+        low, high = self.function.box
+        squares = np.full(len(draws), np.inf)
+        gradients = np.zeros(draws.shape)
         inside = np.flatnonzero(((low <= draws) & (draws <= high)).all(axis=1))
         size = max(1, _BLOCK_SIZE // len(self.y))
         for rows in (inside[first : first + size] for first in range(0, len(inside), size)):

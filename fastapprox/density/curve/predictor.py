@@ -95,7 +95,8 @@ class CurvePredictor(Predictor):
         def outputs(parameters: Parameters) -> Callable[[slice], Array]:
             if not self.linearised:
                 return self._curves(parameters.theta.T, function).__getitem__
-            curve, slopes = function(q.mean), function.slopes(q.mean)
+            curve = function(q.mean)
+            slopes = function.slopes(q.mean)
             moves = parameters.theta - q.mean[:, None]
             return lambda rows: curve[rows, None] + slopes[rows] @ moves
 

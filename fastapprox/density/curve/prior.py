@@ -47,11 +47,13 @@ def read_prior(prior: Any, names: tuple[str, ...], box: Box) -> PriorRows:
             )
         ordered = prior if labels == names else prior.marginal([labels.index(n) for n in names])
         stated: Any = Gaussian(ordered.mean, scale=ordered.scale)
-        mean, sd = stated.mean, stated.sd
+        mean = stated.mean
+        sd = stated.sd
         rows = np.linalg.inv(stated._square_root())
     else:
         mean, sd = _independent(prior, names)
-        rows, stated = np.diag(1 / sd)[sd < np.inf], Normal._unchecked(mean, sd)
+        rows = np.diag(1 / sd)[sd < np.inf]
+        stated = Normal._unchecked(mean, sd)
     kept = sd < np.inf
     constant = len(rows) * LOG_2PI / 2 - np.linalg.slogdet(rows[:, kept])[1]
     low, high = ((limit - mean)[kept] / sd[kept] for limit in box)
@@ -66,7 +68,8 @@ def _log_probability(low: Array, high: Array) -> Array:
 
 def _independent(prior: Any, names: tuple[str, ...]) -> tuple[Array, Array]:
     """Means and sds, which are infinite where the prior is flat."""
-    mean, sd = np.zeros(len(names)), np.full(len(names), np.inf)
+    mean = np.zeros(len(names))
+    sd = np.full(len(names), np.inf)
     parts = [(np.arange(len(names)), prior)]
     if isinstance(prior, Mapping):
         parts = [(np.array([_position(name, names)]), part) for name, part in prior.items()]

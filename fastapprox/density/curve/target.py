@@ -19,7 +19,8 @@ class Freed(Target):
         low, high = objective.function.box
         low = np.where(q.mean - low < _DISTANT * q.sd, low, -np.inf)
         high = np.where(high - q.mean < _DISTANT * q.sd, high, np.inf)
-        self._objective, self.size = objective, q.dim
+        self._objective = objective
+        self.size = q.dim
         self._bounds = bounds = Bounds(low, high, objective.names)
         margin = np.minimum(q.sd, (high - low) / 2) / 2
         self._centre = bounds.free(np.clip(q.mean, low + margin, high - margin))
@@ -29,7 +30,8 @@ class Freed(Target):
 
     def at(self, position: Array) -> Points:
         """Evaluate at each column. The pulls are left at zero, since the bounds bias their mean."""
-        bounds, free = self._bounds, (self._root @ position).T + self._centre
+        bounds = self._bounds
+        free = (self._root @ position).T + self._centre
         draws = bounds.constrain(free)
         loss, gradients = self._objective.at_draws(draws, True)
         assert gradients is not None

@@ -5,11 +5,11 @@ that factor has -1 in column k. The factor of a gap has only the two cutpoints a
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block, DenseBlock, MixedBlock, SparseBlock
 from fastapprox.design.inputs import as_rows
@@ -128,8 +128,8 @@ class FactorRows(LocalRows):
         self.entries = design.entries
         self.sparse = not isinstance(design.block, DenseBlock)
 
-    @cached_property
-    def block(self) -> Block:  # type: ignore[override]
+    @cached
+    def block(self) -> Block:
         """All the rows, written out."""
         return self.pieces.ready(slice(0, self.n))
 

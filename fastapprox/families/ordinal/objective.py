@@ -53,7 +53,8 @@ class OrdinalRegression(Regression):
         return replace(other, likelihood=replace(self.likelihood, constant=constant))
 
     def _with_intercepts(self, theta: Array) -> Array:
-        of, shift = self.observed, 0.0
+        of = self.observed
+        shift = 0.0
         if of.data.offset is not None:
             shift = of.rows.sum(lambda o, w: weighted(o, w).sum(), of.data.offset, of.frequencies)
         theta[: self.factors.count] = marginal_cutpoints(self.factors.weights) + shift / of.total
@@ -61,13 +62,16 @@ class OrdinalRegression(Regression):
 
     def losses_of(self, points: Array) -> Any:
         """A function of a block of observations, their ``y`` and offset: (rows, points) losses."""
-        count, centring, theta = self.factors.count, self.centring, self.centring.from_user(points)
+        count = self.factors.count
+        centring = self.centring
+        theta = self.centring.from_user(points)
         edges = np.pad(theta[:count], ((1, 1), (0, 0)), constant_values=((-np.inf, np.inf), (0, 0)))
         # Chains may stray where a gap is shut, since the loss is finite there.
         gaps = -np.log(np.maximum(-np.expm1(-np.diff(edges, axis=0)), 1e-12))
 
         def losses(block: Block, y: Array, offset: Array | None) -> Array:
-            eta, k = centred_rows(block, centring, count).times(theta), y.astype(np.intp)
+            eta = centred_rows(block, centring, count).times(theta)
+            k = y.astype(np.intp)
             eta += 0.0 if offset is None else offset[:, None]
             return np.logaddexp(0, edges[k] - eta) + np.logaddexp(0, eta - edges[k + 1]) + gaps[k]
 
@@ -76,16 +80,14 @@ class OrdinalRegression(Regression):
     def left_out(self, q: Gaussian, method: str, most: float) -> tuple[PerRow, float, int]:
         """Pointwise terms, the in-sample density, and the rows whose leverage is over ``most``."""
         count = self.factors.count
-        cutpoints, (theta, form, centring) = (
-            Cutpoints.of(q, count),
-            (q._theta, q._form, q._centring),
-        )
+        cutpoints = Cutpoints.of(q, count)
+        theta = q._theta
+        form = q._form
+        centring = q._centring
 
         def step(total: Sums, block: Block, y: Array, copies: Any, offset: Any) -> Array:
-            rows, copies = (
-                centred_rows(block, centring, count),
-                np.ones(len(y)) if copies is None else copies,
-            )
+            rows = centred_rows(block, centring, count)
+            copies = np.ones(len(y)) if copies is None else copies
             eta = rows.times(theta)[:, 0] + (0.0 if offset is None else offset)
             logits = cutpoints.logits(rows, eta, form.row_variances(rows))
             with np.errstate(all="ignore"):  # a row of no weight may overflow

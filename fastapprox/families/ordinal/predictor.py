@@ -91,7 +91,8 @@ class OrdinalPredictor(RegressionPredictor):
         return mean, variance
 
     def _cases(self, q: Any, new: NewRows) -> Cases:
-        count, centre = self.cutpoints, q._centring.centre
+        count = self.cutpoints
+        centre = q._centring.centre
 
         def outputs(parameters: Parameters) -> Callable[[slice], Array]:
             """xᵀw, and after it the log odds of being above each cutpoint."""

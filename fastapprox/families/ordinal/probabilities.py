@@ -65,7 +65,9 @@ class Logits(NamedTuple):
 
     def band(self, level: float) -> Array:
         """A central interval for each class's probability, of shape (n, classes, 2)."""
-        (n, count), sd, (common, own) = self.mean.shape, np.sqrt(self.variance), many_points(2)
+        n, count = self.mean.shape
+        sd = np.sqrt(self.variance)
+        common, own = many_points(2)
         out = np.empty((n, count + 1, 2))
         out[:, 0] = _LOGISTIC.band(-self.mean[:, 0], self.variance[:, 0], level)
         out[:, -1] = _LOGISTIC.band(self.mean[:, -1], self.variance[:, -1], level)

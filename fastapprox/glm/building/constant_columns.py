@@ -43,7 +43,9 @@ class ConstantColumns(NamedTuple):
         """Those that a later batch leaves constant, and ``q`` and its first prior, rescaled."""
         at, values = self
         moved = (columns.low[at] != values) | (columns.high[at] != values)
-        rest, at, values = ConstantColumns(at[~moved], values[~moved]), at[moved], values[moved]
+        rest = ConstantColumns(at[~moved], values[~moved])
+        at = at[moved]
+        values = values[moved]
         if not len(at):
             return rest, q, first
         # The earlier rows count as one, which gives a batch of a single row a second value.

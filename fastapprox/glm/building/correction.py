@@ -7,10 +7,10 @@ That is Newton's method for the earlier rows, with the batch's own loss exact.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._errors import FitError
 from fastapprox._later import changed
 from fastapprox._types import Array
@@ -150,7 +150,7 @@ class Correction:
         start = dispersion.start + math.log(growth) / 2
         return changed(likelihood, dispersion=replace(dispersion, start=start))
 
-    @cached_property
+    @cached
     def _stand_ins(self) -> StandIns:
         """Taken where the rows' quadratic was, on average."""
         prior = self.objective.prior
@@ -162,10 +162,10 @@ class Correction:
         hessian = precision - self._first_precision
         return StandIns.of(self.objective.likelihood, gradient, hessian, before)
 
-    @cached_property
+    @cached
     def _precision(self) -> Array:
         return precision_matrix(self.objective.prior)
 
-    @cached_property
+    @cached
     def _first_precision(self) -> Array:
         return precision_matrix(self.first)

@@ -12,11 +12,11 @@ scales from all the rows. Each of the three is a term of the error, in posterior
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.form import Precision
 from fastapprox.glm.building.contradiction import MOST_COMPARED, at_fitted_values
@@ -143,12 +143,12 @@ class Step:
         intercepts = np.arange(0, objective.dim, objective.rows.p)[:, None] + np.arange(leading)
         return cls(objective, fit, move, noise_move, intercepts.ravel(), origin.prior)
 
-    @cached_property
+    @cached
     def gradient(self) -> Array:
         """That of the prior's loss, after the move."""
         return self.objective.prior.precision.times(self.move)
 
-    @cached_property
+    @cached
     def chance(self) -> float:
         """The expected square of the move, in prior sds.
 
@@ -161,7 +161,7 @@ class Step:
         directions = min(objective.dim, objective.rows.n * objective.predictors)
         return -directions * math.expm1(-gain / directions)
 
-    @cached_property
+    @cached
     def curvatures(self) -> tuple[float, float]:
         """Σ τ before the batch and after it: the precision of the least known intercept."""
         before = self._curvature(self.objective.prior.precision)

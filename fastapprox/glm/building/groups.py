@@ -218,11 +218,14 @@ def with_new_levels(
 ) -> GaussianPrior:
     """An earlier posterior as a prior, beside that of the levels that ``groups`` has added."""
     p = q.dim // predictors + sum(a.width - b.width for a, b in zip(groups, earlier, strict=True))
-    mean, old, parts = np.zeros((predictors, p)), np.ones(p, bool), []
+    mean = np.zeros((predictors, p))
+    old = np.ones(p, bool)
+    parts = []
     firsts = p * np.arange(predictors)[:, None]
     for (_, block), before, level in zip(group_blocks(groups, p), earlier, unseen, strict=True):
         if len(new := block[len(before.levels) :]):
-            old[new], mean[:, new] = False, level.mean
+            old[new] = False
+            mean[:, new] = level.mean
             precision: Precision = Repeated(np.linalg.cholesky(level.covariance), len(new))
             if predictors > 1:
                 precision = Exchangeable(np.sqrt(precision.variances()), predictors)

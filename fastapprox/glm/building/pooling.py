@@ -7,12 +7,12 @@ keep that weight for good, which is far off if later rows show another noise sd,
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import eigh
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
@@ -152,14 +152,14 @@ class Pooling:
     first: FirstPrior | Gaussian
     with_noise: Callable[[Likelihood], Likelihood]
 
-    @cached_property
+    @cached
     def moments(self) -> RowMoments:
         """Of all the rows."""
         batch = self.batch
         own = RowMoments.about(*root_of_moments(batch), batch.centring, batch.likelihood.total)
         return self.earlier.joined(own)
 
-    @cached_property
+    @cached
     def first_prior(self) -> FirstPrior | Gaussian:
         """The default prior is in units of the sd of y, which a sorted batch understates."""
         first = self.first
@@ -168,7 +168,7 @@ class Pooling:
             return first.in_unit(unit)
         return first
 
-    @cached_property
+    @cached
     def whole(self) -> Regression:
         """All the rows, under the first prior."""
         likelihood, extent = self._pooled
@@ -228,23 +228,23 @@ class Pooling:
         assert self.batch.prior.source is not None
         return self.batch.prior.source
 
-    @cached_property
+    @cached
     def _earlier_table(self) -> Array:
         return self.earlier.centred(self._before._centring)
 
-    @cached_property
+    @cached
     def _first(self) -> GaussianPrior:
         return GaussianPrior.from_gaussian(self._first_gaussian, self._before._centring)
 
-    @cached_property
+    @cached
     def _first_precision(self) -> Array:
         return precision_matrix(self._first)
 
-    @cached_property
+    @cached
     def _first_gaussian(self) -> Gaussian:
         return _as_gaussian(self.first_prior)
 
-    @cached_property
+    @cached
     def _pooled(self) -> tuple[Likelihood, Array]:
         """The likelihood of a few rows with the moments of all, and the extent of their columns."""
         moments = self.moments

@@ -36,7 +36,9 @@ def mean_of(objective: Regression, fit: Fit) -> Array:
 
 def _mean_products(objective: Regression, direction: Array) -> Array:
     """G times a direction u, where uᵀ G u is the mean square of the linear predictors along it."""
-    rows, likelihood, m = objective.rows, objective.likelihood, objective.predictors
+    rows = objective.rows
+    likelihood = objective.likelihood
+    m = objective.predictors
     family = likelihood.family
 
     def weighed(products: Array, y: Array, weight: Array | None) -> Array:

@@ -10,11 +10,12 @@ if the columns are Gaussian. Nothing is stored: the points come from the posteri
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise
@@ -112,15 +113,15 @@ class StandIns:
         ratios = np.divide(table[3], table[2], out=np.zeros(len(eta)), where=table[2] > 0)
         return min(float(ratios.std()), 1.0)
 
-    @cached_property
+    @cached
     def _y(self) -> Array:
         return self._family(self.before).response(self._eta(self.before))
 
-    @cached_property
+    @cached
     def _derivatives_before(self) -> Array:
         return self._derivatives(self.before)
 
-    @cached_property
+    @cached
     def _weight(self) -> Array:
         """Each point's, with which all have the same share of Σ τ."""
         return self.curvature / len(self.Z) / self._derivatives_before[1]

@@ -21,7 +21,8 @@ _MOST_INFLATION = 3.0
 
 def crowded(objective: Regression) -> str | None:
     """A warning, if empirical Bayes has so many sds to set that it fits the noise."""
-    count, n = sum(each.empirical for each in objective.hyperparameters), objective.rows.n
+    count = sum(each.empirical for each in objective.hyperparameters)
+    n = objective.rows.n
     # Weights and trials add observations, but no more columns can be told apart than rows.
     if count <= max(3, min(n / 2, max(n, objective.likelihood.total) / _ROWS_FOR_AN_SD)):
         return None

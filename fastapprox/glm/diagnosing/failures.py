@@ -35,8 +35,10 @@ def _dependence(lower: Array) -> Array:
 
 def _inflation(objective: Regression, present: PerRow) -> Array:
     """`_dependence` among one linear predictor's columns that have a flat prior; 0 for others."""
-    rows, flat = objective.rows, objective.prior.flat[: objective.rows.p]
-    curvature, out = Curvature(rows, present), np.zeros(rows.p)
+    rows = objective.rows
+    flat = objective.prior.flat[: objective.rows.p]
+    curvature = Curvature(rows, present)
+    out = np.zeros(rows.p)
     if rows.sparse and rows.p > _FEW:
         diagonal = np.where((diagonal := curvature.diagonal()) > 0, diagonal, 1.0)
         # A prior that is this narrow takes the other columns out.
@@ -62,7 +64,8 @@ def separation(objective: Regression, direction: Array) -> FitError:
 
 def singular(objective: Regression, theta: Array, direction: Array | None) -> FitError:
     """The error for a Hessian that is singular at ``theta``, reached by a step in ``direction``."""
-    rows, flat = objective.rows, objective.prior.flat[: objective.rows.p]
+    rows = objective.rows
+    flat = objective.prior.flat[: objective.rows.p]
     if flat.any():
         data = objective.likelihood.data
         present = rows.map(lambda y, w: np.ones(len(y)) if w is None else w > 0, (), *data[:2])

@@ -27,7 +27,8 @@ from fastapprox.inference.settings import Settings
 
 
 def _laplace_sites(objective: Regression, mode: Mode) -> PerRow:
-    rows, family = objective.rows, objective.likelihood.pointwise
+    rows = objective.rows
+    family = objective.likelihood.pointwise
     bias, slopes = rows.inward(mode.theta)
 
     def step(_: Sums, block: Block, tau: Array, y: Array, weight: Any, offset: Any) -> Array:
@@ -40,16 +41,22 @@ def _laplace_sites(objective: Regression, mode: Mode) -> PerRow:
 def _sweep(
     objective: Regression, reference: Array, sites: PerRow, form: Form, factor: Factorisation | None
 ) -> Sweep:
-    rows, prior, likelihood = objective.rows, objective.prior, objective.likelihood
+    rows = objective.rows
+    prior = objective.prior
+    likelihood = objective.likelihood
     move = -form.solve(rows.transposed_times(sites[:, 1:])[:, 0] + prior.penalty(reference)[1])
-    mean, variances, family = reference + move, form.row_variances(rows), likelihood.pointwise
-    at_mean, at_move = rows.inward(mean), rows.inward(move)
+    mean = reference + move
+    variances = form.row_variances(rows)
+    family = likelihood.pointwise
+    at_mean = rows.inward(mean)
+    at_move = rows.inward(move)
 
     def step(total: Sums, block: Block, sites: Array, v: Array, count: Any, *data: Any) -> Array:
         y, weight, offset = data
         eta = linear_predictor(block, *at_mean, offset)
         shift = linear_predictor(block, *at_move, None)
-        tau, slope = sites[:, 0], sites[:, 1] + sites[:, 0] * shift
+        tau = sites[:, 0]
+        slope = sites[:, 1] + sites[:, 0] * shift
         # A row of frequency w is w identical sites, of which the cavity lacks one.
         copies = np.ones(len(y)) if count is None else np.maximum(count, 1)
         power = copies if weight is None else weight / copies
@@ -57,11 +64,13 @@ def _sweep(
             new = family.matched_site(eta, v, tau / copies, slope / copies, y, power)
             widening = np.log(np.divide(new.spread, v, out=np.ones(len(v)), where=v > 0))
             total[0] += float(copies @ new.log_integral + (copies @ widening + new.gap @ slope) / 2)
-            new_tau, new_slope = copies * new.tau, copies * new.slope
+            new_tau = copies * new.tau
+            new_slope = copies * new.slope
             block.add_transposed((new_slope - slope)[:, None], total[1])
             return np.stack([new_tau, new_slope - new_tau * shift], 1)
 
-    shape, entries = (rows.d + 1, 1), CACHED * (4 if rows.sparse else 1)
+    shape = (rows.d + 1, 1)
+    entries = CACHED * (4 if rows.sparse else 1)
     work = Pass(step, lambda: Sums([0.0, np.zeros(shape)]), (2,), cost=4, entries=entries, extra=20)
     vectors = sites, variances, likelihood.frequencies, *likelihood.data
     (log_sites, pull), proposal = rows.scan(work, *vectors)

@@ -29,7 +29,8 @@ def first_mode(objective: Regression, solver: Solver, settings: Settings) -> tup
 
 def laplace(objective: Regression, solver: Solver, settings: Settings, warm: Warm | None) -> Solved:
     """The Gaussian at the mode, with the curvature there."""
-    most, close = settings.max_iter or MOST_STEPS, bool(warm and warm.close)
+    most = settings.max_iter or MOST_STEPS
+    close = bool(warm and warm.close)
     search = Search(settings.tol, most, settings.report, close=close)
     start = settings.start_or(objective.start)
     mode, form = solver.mode(objective, start, search, warm.factor if warm else None)

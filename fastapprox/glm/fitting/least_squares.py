@@ -53,7 +53,9 @@ def _root(products: Array) -> Array:
 
 def root_of_moments(objective: Regression) -> tuple[Array, Array]:
     """A point, and a root of the weighted products of the columns and the residuals there."""
-    likelihood, theta, gram = objective.likelihood, objective.baseline(), Gram(objective.rows.d, 1)
+    likelihood = objective.likelihood
+    theta = objective.baseline()
+    gram = Gram(objective.rows.d, 1)
     loss, gradient, _, sums = likelihood.evaluate(theta, gram=gram)
     products = linalg.mirror(gram.matrix(sums, objective.rows))
     ridged = products + np.diag(np.where(products.diagonal() > 0, 1e-10 * products.diagonal(), 1))

@@ -43,7 +43,8 @@ class Replicates(NamedTuple):
         count, dim = self.gradients.shape
         pulls = (self.gradients - self.gradients.mean(0)).T / math.sqrt(count - 1)
         if sweep.factor is None:
-            moves, worst = objective.operator(sweep.proposal).solve(pulls, relative=0.03).x, 0.0
+            moves = objective.operator(sweep.proposal).solve(pulls, relative=0.03).x
+            worst = 0.0
         else:
             moves = sweep.factor.form.solve(pulls)
             worst = math.sqrt(np.max(np.square(moves).sum(1) / sweep.factor.variances))

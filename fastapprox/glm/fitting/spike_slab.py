@@ -96,7 +96,8 @@ class _Sweeper:
 
     def run(self, method: Method, sites: Array, warm: Warm | None, tol: float) -> Solved:
         """Apply a method, with these sites standing for the spike and slab."""
-        (precision, slope), at = sites.T, self.spiked.positions
+        precision, slope = sites.T
+        at = self.spiked.positions
         prior = self.objective.prior.replaced(at, -slope / precision, precision**-0.5)
         given = replace(self.objective, prior=prior, terms=Prior(()))
         quiet = replace(self.settings, tol=tol, max_iter=None, report=lambda _: None)
@@ -104,10 +105,14 @@ class _Sweeper:
 
     def sweep(self, sites: _Sites, near: Factorisation | None) -> Sweep:
         """Raises `FitError` if the sites are too far off to give a Gaussian."""
-        rows, at, own = self.objective.rows, self.spiked.positions, sites.coefficients
+        rows = self.objective.rows
+        at = self.spiked.positions
+        own = sites.coefficients
         method = self.method if sites.rows is None else _one_sweep
         fit, warm = self.run(method, own, Warm(near, lambda: sites.rows), self.settings.tol)
-        proposal, row_variances, pull = None, None, np.zeros(len(fit.mean))
+        proposal = None
+        row_variances = None
+        pull = np.zeros(len(fit.mean))
         with np.errstate(all="ignore"):
             if sites.rows is not None:
                 proposal, row_variances = warm.sites()
@@ -143,7 +148,8 @@ class _Sweeper:
             again = _Sites(left.sites.coefficients, left())
             if first := self.attempt(again, warm):
                 return self, first
-        sites, sweeper = _Sites(self.spiked.first_sites, None), self
+        sites = _Sites(self.spiked.first_sites, None)
+        sweeper = self
         if self.method is ep:
             fit, warm = self.run(ep, sites.coefficients, None, 0.1)
             sweeper = replace(self, settings=replace(self.settings, start=fit.mean))
@@ -160,7 +166,8 @@ def solve(
     sweeper, first = _Sweeper(method, objective, spiked, solver, settings).begun(warm)
     stacked: Any = _Stacked(objective.rows)
     last, fit = iterate(stacked, sweeper.attempt, first, settings, log_concave=False)
-    inclusion, at = np.ones(objective.dim), spiked.positions
+    inclusion = np.ones(objective.dim)
+    at = spiked.positions
     marginals = fit.mean[at], last.variances.coefficients
     inclusion[at] = spiked.matched(last.sites.coefficients, *marginals).inclusion
     reference = fit.mean if sweeper.settings.start is None else sweeper.settings.start

@@ -121,7 +121,8 @@ def _mix(rows: Rows, history: Anderson) -> PerRow:
 
     def mix(*sites: Array) -> Array:
         mixed = weights @ np.reshape(sites, (len(sites), -1))
-        mixed, least = mixed.reshape(sites[0].shape), np.minimum(*map(_tau, sites[-2:])) / 10
+        mixed = mixed.reshape(sites[0].shape)
+        least = np.minimum(*map(_tau, sites[-2:])) / 10
         np.maximum(_tau(mixed), least, out=_tau(mixed))
         return mixed
 
@@ -158,16 +159,20 @@ def iterate(
     Unless every factor is ``log_concave``, the residual has false minima and unstable zeros, which
     attract the mixer. Sweeps are then damped, may raise the residual, and must go along it.
     """
-    tol, dim, damping = settings.tol, len(current.mean), 1.0 if log_concave else 0.5
+    tol = settings.tol
+    dim = len(current.mean)
+    damping = 1.0 if log_concave else 0.5
     history = Anderson((current.sites, current.proposal), damping=damping, ceiling=damping)
     residual, _, _, widest = _measure(rows, current, current)
     # With no history, only narrow rows bound the residual that the next sweep would leave.
     next_residual = residual * (2 * math.sqrt(dim * widest) + 100 * widest)
-    distance, gains = residual + next_residual, list[float]()
+    distance = residual + next_residual
+    gains = list[float]()
     easy = max(next_residual, dim * residual**2) <= tol < distance and settings.max_iter != 1
     if easy and finish and (last := finish(current)):
         settings.report(distance)
-        current, distance = last, next_residual
+        current = last
+        distance = next_residual
     for left in reversed(range(settings.max_iter or _MOST_SWEEPS)):
         settings.report(distance)
         if (distance <= tol and current.settled) or not left:
@@ -187,6 +192,9 @@ def iterate(
             continue
         residual, turn, move, _ = _measure(rows, trial, current)
         gains = [*gains[-3:], min(move / max(turn, 1e-300), 1e4)]
-        current, history, distance = trial, longer, 2 * residual * max(1, *gains)
-    converged, form = distance <= tol and current.settled and current.form.solved, current.form
+        current = trial
+        history = longer
+        distance = 2 * residual * max(1, *gains)
+    converged = distance <= tol and current.settled and current.form.solved
+    form = current.form
     return current, Fit(current.mean, form, current.log_evidence, converged, form.log_det_se / 2)

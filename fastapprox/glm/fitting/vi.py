@@ -39,7 +39,8 @@ _MOST_SITES = 2**24  # in memory, where mixing keeps about twenty numbers for ea
 
 def is_sampled(objective: Regression, settings: Settings) -> bool:
     """Whether VI is Monte Carlo: if asked, or if sites for all pairs of classes would not fit."""
-    rows, shape = objective.rows, site_shape(objective.predictors)
+    rows = objective.rows
+    shape = site_shape(objective.predictors)
     crowded = bool(shape) and rows.in_memory and rows.n * math.prod(shape) > _MOST_SITES
     return settings.draws is not None or crowded
 
@@ -62,7 +63,8 @@ class _Sweeper:
     slack: float = 0.0
 
     def _variances(self, form: Form) -> PerRow:
-        rows, m = self.objective.rows, self.objective.predictors
+        rows = self.objective.rows
+        m = self.objective.predictors
         variances = form.row_variances(rows, m)
         return variances if m == 1 else rows.map(site_variances, site_shape(m), variances)
 
@@ -76,7 +78,8 @@ class _Sweeper:
         self, tau: PerRow, form: Form, factor: Factorisation | None, variances: PerRow, mean: Array
     ) -> Sweep | None:
         """The last two lines."""
-        objective, rows = self.objective, self.objective.rows
+        objective = self.objective
+        rows = self.objective.rows
         # Wide rows magnify an error in the mean, through τ and then from sweep to sweep.
         widest = float(rows.max(np.ravel, variances))
         tol = self.tol / min(1 + 5 * math.sqrt(widest) + 10 * widest, self.tightening)
@@ -96,7 +99,8 @@ class _Sweeper:
 
     def _anticipates(self, variances: PerRow) -> bool:
         """Wide rows answer each other's changes more than their own, and would be misled."""
-        rows, slow = self.objective.rows, self.solver.factors_slowly(self.objective)
+        rows = self.objective.rows
+        slow = self.solver.factors_slowly(self.objective)
         slow = slow and self.objective.predictors == 1  # a row's pairs answer each other too
         return slow and rows.sum(np.sum, variances) <= _WIDEST_START * rows.n
 
@@ -117,7 +121,8 @@ class _Sweeper:
 
     def first(self, settings: Settings) -> Sweep:
         """The sweep from Laplace's Gaussian, narrowed where it is very wide."""
-        rows, (mode, form) = self.objective.rows, first_mode(self.objective, self.solver, settings)
+        rows = self.objective.rows
+        mode, form = first_mode(self.objective, self.solver, settings)
         variances = self._variances(form)
         if shape := site_shape(self.objective.predictors):  # whose loss cannot overflow
             tau = rows.map(as_sites, shape, mode.tau)
@@ -167,7 +172,8 @@ def _settled(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep,
 
 def _refined(sweeper: _Sweeper, last: Sweep, settings: Settings) -> tuple[Sweep, Fit]:
     """Settle on ever more points, until their error is small enough."""
-    objective, target = sweeper.objective, _ERROR_PER_TOL * settings.tol
+    objective = sweeper.objective
+    target = _ERROR_PER_TOL * settings.tol
     limits = replace(settings, tol=sweeper.tol, max_iter=settings.max_iter or _SWEEPS_A_LEVEL)
     found = Replicates.of(objective, 0, last, 2)
     for level in range(_LEVELS):
@@ -202,11 +208,14 @@ def vi(objective: Regression, solver: Solver, settings: Settings, warm: Warm | N
         mode, form = first_mode(objective, solver, settings)
         return Solved(monte_carlo_vi(objective, mode.theta, form, settings), Warm(None))
     settings = replace(settings, tol=max(settings.tol, solver.finest_tol))
-    sweeper, settle, first = _Sweeper(objective, solver, settings.tol), _settled, None
+    sweeper = _Sweeper(objective, solver, settings.tol)
+    settle = _settled
+    first = None
     if not objective.likelihood.family.averages_exactly:
         # Costly passes would only chase the points' own error.
         tol = settings.tol * _ERROR_PER_TOL / 2
-        sweeper, settle = replace(sweeper, tol=tol, tightening=1), _refined
+        sweeper = replace(sweeper, tol=tol, tightening=1)
+        settle = _refined
     if warm is not None and settings.start is not None:
         first = sweeper.sweep(warm.sites(), settings.start, warm.factor)
     last, fit = settle(sweeper, first or sweeper.first(settings), settings)

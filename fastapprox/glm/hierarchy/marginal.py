@@ -10,11 +10,12 @@ With β held, the integral over u is an ordinary Laplace fit, which any solver c
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form, units
 from fastapprox.gaussian.low_rank import principal_moves
@@ -71,12 +72,12 @@ class MarginalEvidence(EvidenceByPasses):
     ) -> None:
         super().__init__(objective, solver, laplace, settings, held)
 
-    @cached_property
+    @cached
     def _joint_mode(self) -> Fit:
         """A start, whose search also finds any separation or collinearity."""
         return self.solve(self.objective, self.settings.start, None, 0.3).fit
 
-    @cached_property
+    @cached
     def _sds(self) -> Array:
         return np.sqrt(self._joint_mode.form.variances()[self.held])
 

@@ -7,10 +7,10 @@ where it ends. Where the bias is small, the rough gradient is also differenced f
 """
 
 from contextlib import suppress
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.design.pattern import Pattern, core_cost
@@ -88,7 +88,7 @@ class Steered(EvidenceByPasses):
     _latest: Trial | None = None  # of the rough evidence; None if that failed
     _corrected: _Corrected | None = None
 
-    @cached_property
+    @cached
     def _rough(self) -> EvidenceByPasses:
         return EvidenceByPasses(self.objective, self.solver.decoupled, self.function, self.settings)
 
@@ -144,11 +144,11 @@ class Steered(EvidenceByPasses):
 class _SteeredMarginal(Steered, MarginalEvidence):
     """The same with the fixed effects held."""
 
-    @cached_property
+    @cached
     def _rough(self) -> MarginalEvidence:
         return MarginalEvidence(self.objective, self.solver.decoupled, self.settings, self.held)
 
-    @cached_property
+    @cached
     def _joint_mode(self) -> Fit:
         with suppress(FitError):
             return self._rough._joint_mode

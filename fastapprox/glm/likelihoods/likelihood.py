@@ -170,9 +170,12 @@ class Likelihood:
         self, theta: Array, keep_tau: bool = False, gram: Gram | None = None
     ) -> Evaluation:
         """One pass, which can carry the work of a Gram matrix along."""
-        rows, family, m = self.rows, self.family, self.family.predictors
+        rows = self.rows
+        family = self.family
+        m = self.family.predictors
         bias, slopes = rows.inward(theta, m)
-        shape, wanted = (rows.d + 1, m), keep_tau or bool(gram)
+        shape = (rows.d + 1, m)
+        wanted = keep_tau or bool(gram)
         on_average = None if self.variances is None else family.on_average
 
         def step(total: Sums, block: Block, variance: Any, *vectors: Any) -> Array:
@@ -201,7 +204,8 @@ class Likelihood:
 
     def at_draws(self, draws: Array, gradient: bool) -> tuple[Array, Array | None]:
         """The loss at each row of ``draws`` and, if asked, its gradient there."""
-        rows, family = self.rows, self.family
+        rows = self.rows
+        family = self.family
         bias, slopes = rows.inward(draws.reshape(-1, rows.p).T)
         shape = rows.d + 1, len(bias)
 
@@ -225,10 +229,12 @@ class Likelihood:
 
     def at_pairs(self, mean: Array, offsets: Array, gradient: bool) -> Pairs | None:
         """The loss at ``mean`` ± each offset, if the kernel for pairs serves these rows."""
-        rows, family = self.rows, self.family
+        rows = self.rows
+        family = self.family
         if rows.sparse or rows.d > TILED_COLUMNS or not isinstance(family, Pointwise):
             return None
-        points, pairs = np.vstack(rows.inward(np.column_stack([mean, offsets]))), offsets.shape[1]
+        points = np.vstack(rows.inward(np.column_stack([mean, offsets])))
+        pairs = offsets.shape[1]
 
         size = len(points)
 
@@ -253,8 +259,11 @@ class Likelihood:
 
     def log_det_gradient(self, theta: Array, variances: PerRow) -> Array:
         """The gradient in ``theta`` of ½ log det P, whose inverse gives the rows' ``variances``."""
-        rows, family, m = self.rows, self.family, self.family.predictors
-        (bias, slopes), shape = rows.inward(theta, m), (rows.d + 1, m)
+        rows = self.rows
+        family = self.family
+        m = self.family.predictors
+        bias, slopes = rows.inward(theta, m)
+        shape = (rows.d + 1, m)
 
         def step(total: Array, block: Block, variance: Array, *vectors: Any) -> None:
             data = Responses(*vectors)

@@ -86,7 +86,8 @@ class Pointwise(Family):
 
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
         """An intercept that fits the responses roughly, with no slopes."""
-        level, (_, weight, offset) = self.predictor_for(float(share[0]), total), data
+        level = self.predictor_for(float(share[0]), total)
+        _, weight, offset = data
         if offset is None:
             return np.array([level])
         # Whether an offset's mean, its largest value or neither matters depends on the family.
@@ -171,7 +172,8 @@ class Pointwise(Family):
                 mean, variance, np.minimum(tau, 0.99 / variance), slope, y, power
             )
             change = abs(new.tau - tau) * new.spread + abs(new.slope - slope) * np.sqrt(new.spread)
-            tau, slope = new.tau, new.slope
+            tau = new.tau
+            slope = new.slope
             if change.max() < 1e-4:
                 break
         return tau, slope

@@ -76,7 +76,8 @@ class NoiseScaling:
     def __init__(
         self, objective: Regression, theta: Array, color_transpose: Callable[[Array], Array]
     ) -> None:
-        rows, likelihood = objective.rows, objective.likelihood
+        rows = objective.rows
+        likelihood = objective.likelihood
         design = rows.transposed_times(np.diag(np.sqrt(likelihood.precisions())))
         self._axes, sizes, _ = np.linalg.svd(color_transpose(design), full_matrices=False)
         self._shares = np.minimum(sizes[:, None] ** 2, 1)
@@ -89,8 +90,11 @@ class NoiseScaling:
 
         ``change`` is that in the log of the noise's sd, which is the second gradient's argument.
         """
-        axes, shares, ratio = self._axes, self._shares, np.exp(-2 * change)
-        along, precision = axes.T @ white, (1 - shares) + ratio * shares
+        axes = self._axes
+        shares = self._shares
+        ratio = np.exp(-2 * change)
+        along = axes.T @ white
+        precision = (1 - shares) + ratio * shares
         sd = precision**-0.5
         moved = white + axes @ ((sd - 1) * along - (ratio - 1) * self._pull / precision)
 

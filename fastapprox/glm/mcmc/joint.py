@@ -42,10 +42,12 @@ class Joint(Target):
     """
 
     def __init__(self, objective: Regression, hyper: Hyper, rng: np.random.Generator) -> None:
-        everything, n = objective.hyperparameters, objective.rows.n
+        everything = objective.hyperparameters
+        n = objective.rows.n
         self._sampled = np.array([integrable(each) for each in everything])
         self.hyper_names = tuple(each.name for each in everything if integrable(each))
-        count, self.size = len(self.hyper_names), objective.dim + len(self.hyper_names)
+        count = len(self.hyper_names)
+        self.size = objective.dim + len(self.hyper_names)
         self._table = table_of(everything)
         draws = objective.unconstrained_draws(hyper)
         self._reference = central_values(self._table, draws)
@@ -53,13 +55,15 @@ class Joint(Target):
         objective = condensed(objective) if objective.likelihood.family.quadratic else objective
         self._objective = given = objective.at(self._reference)
         self._q = q = rough_fit(given)
-        self._whitening, self._between = q._form.whitening(), given.centring.seen_from(q._centring)
+        self._whitening = q._form.whitening()
+        self._between = given.centring.seen_from(q._centring)
         self._moves = list(moves_of(given, self._reference, q))
         self._terms = {term: own for term, own in given.terms.learned() if term.is_sampled}
         self._prior = _flat_on(given.prior, self._terms)
         dispersed = given.likelihood.dispersion and self._sampled[-1]
         self._dispersed = AtDispersions(given.likelihood) if dispersed else None
-        self._scaling, rows = None, given.rows
+        self._scaling = None
+        rows = given.rows
         few = n < _FEW_SPARE * q.dim and rows.in_memory and rows.n**2 * q.dim < _MOST_WORK
         if dispersed and few and given.likelihood.family.quadratic and not self._terms:
             theta = self._between.from_user(q._theta)
@@ -88,8 +92,10 @@ class Joint(Target):
     @np.errstate(all="ignore")
     def _measured_drift(self, rng: np.random.Generator) -> Array:
         """How the whitened coefficients' mean moves with each hyperparameter."""
-        white, count = self._whitening.draw(rng, 4), len(self.hyper_names)
-        white, sides = np.tile(np.hstack([white, -white]), 2), np.repeat([0.5, -0.5], 8)
+        white = self._whitening.draw(rng, 4)
+        count = len(self.hyper_names)
+        white = np.tile(np.hstack([white, -white]), 2)
+        sides = np.repeat([0.5, -0.5], 8)
         # The same points on both sides, so that their own gradients cancel.
         points = (self.at(np.vstack([white, np.outer(axis, sides)])) for axis in np.eye(count))
         slopes = np.column_stack([each.gradient[:-count] @ sides / 4 for each in points])

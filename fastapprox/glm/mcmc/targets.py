@@ -59,20 +59,18 @@ class Packed(Whitened):
 
     def __init__(self, objective: Regression, q: Gaussian) -> None:
         super().__init__(objective, q)
-        rows, likelihood, root = (
-            objective.rows,
-            objective.likelihood,
-            self._whitening.color(np.eye(q.dim)),
-        )
+        rows = objective.rows
+        likelihood = objective.likelihood
+        root = self._whitening.color(np.eye(q.dim))
         self._user = q._centring.to_user(root), q.mean[:, None]
-        mean, root = self._between.from_user(q._theta), self._between.from_user(root)
+        mean = self._between.from_user(q._theta)
+        root = self._between.from_user(root)
         self._prior = root.T @ objective.prior.precision.times(root)
         self._pull = root.T @ objective.prior.penalty(mean)[1][:, None]
-        stride, height = padded(max(q.dim + TALL, CHAINS)), max(ROWS, q.dim + TALL)
-        self._packed, self._space = (
-            zeros_for((1, rows.n + TALL, stride))[0],
-            zeros_for((3, height, stride)),
-        )
+        stride = padded(max(q.dim + TALL, CHAINS))
+        height = max(ROWS, q.dim + TALL)
+        self._packed = zeros_for((1, rows.n + TALL, stride))[0]
+        self._space = zeros_for((3, height, stride))
         self._packed[: rows.n, : q.dim] = rows.times(root)
         y, weight, offset = likelihood.data.arrays
         offset = frozen(rows.times(mean)[:, 0] + (offset if offset.size else 0))
@@ -83,10 +81,8 @@ class Packed(Whitened):
         position = np.ascontiguousarray(position)
         assert position.shape == (self.size, CHAINS)
         pull = self._prior @ position + self._pull
-        loss, gradient = (
-            np.einsum("ij,ij->j", position, pull + self._pull) / 2,
-            np.empty(pull.shape),
-        )
+        loss = np.einsum("ij,ij->j", position, pull + self._pull) / 2
+        gradient = np.empty(pull.shape)
         packed_losses(self._packed, self._terms, position, self._space, loss, gradient)
         return Points(
             position, loss, gradient + pull, self._user[0] @ position + self._user[1], pull[:0]
@@ -120,7 +116,8 @@ class Marginalised(Target):
             return solved
 
         self._lifted: Any = SubspaceSolver().run(method, objective, rough_settings(), None).fit
-        self.size, self._predictors = objective.dim, objective.predictors
+        self.size = objective.dim
+        self._predictors = objective.predictors
 
     def at(self, position: Array) -> Points:
         """Evaluate the small problem at each column."""
@@ -132,7 +129,8 @@ class Marginalised(Target):
 
     def complete(self, draws: Array, rng: np.random.Generator) -> Array:
         """Lift each draw, and add an independent one of what the data cannot see."""
-        fit, basis = self._lifted, self._lifted.form.basis
+        fit = self._lifted
+        basis = self._lifted.form.basis
         columns = draws.reshape(len(draws), -1) - self._q._theta[:, None]
         unseen = Subspace(basis, Dense(np.zeros((len(draws), len(draws))), True))
         lifted = np.empty((self.size, columns.shape[1]))

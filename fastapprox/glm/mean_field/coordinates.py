@@ -5,10 +5,10 @@ Sparse rows would fill in if they were rotated, so they keep their columns.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block, DenseBlock
 from fastapprox.design.curvature import Curvature
@@ -59,7 +59,7 @@ class _Rotated(Piece):
     def __init__(self, rotated: Array) -> None:
         self._rotated = rotated
 
-    @cached_property
+    @cached
     def _squares(self) -> Array:
         return np.square(self._rotated, dtype=np.float32)
 
@@ -83,7 +83,7 @@ class _Streamed(_Rotated):
         self._plain = Piece(rows)
         self._axes = axes
 
-    @cached_property
+    @cached
     def _squares(self) -> Array:
         return np.square(_flushed(self._plain.times(self._axes), np.float32))
 

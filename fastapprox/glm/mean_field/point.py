@@ -1,11 +1,11 @@
 """A mean field, what one pass over the rows finds there, and solves with the Hessian."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.scores import Scores
 from fastapprox.glm.mean_field.passes import Expected, Passes
@@ -37,17 +37,17 @@ class Point:
     prior: FieldPrior
     share: float = 1.0
 
-    @cached_property
+    @cached
     def penalty(self) -> tuple[float, Array]:
         """The prior's part of the loss at the mean, and its gradient."""
         return self.prior.penalty(self.field.mean)
 
-    @cached_property
+    @cached
     def matched(self) -> Scores:
         """The variances that the curvature here asks for."""
         return Scores.matching(self.rows.precisions + self.prior.precisions)
 
-    @cached_property
+    @cached
     def informed(self) -> float:
         """The field's effective number of coefficients, but at least one."""
         left = np.vdot(self.prior.precisions, self.matched.score_variances)

@@ -1,10 +1,10 @@
 """A prior, as seen in a mean field's coordinates."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.kronecker import Axes
 from fastapprox.glm.mean_field.coordinates import Coordinates
@@ -33,7 +33,7 @@ class FieldPrior:
             return cls(rotated, replace(coordinates, axes=None), log_det)
         return cls(prior, coordinates, log_det)
 
-    @cached_property
+    @cached
     def precisions(self) -> Array:
         """That of each class's score along each coordinate, of shape (K, p)."""
         axes = self.coordinates.axes

@@ -241,10 +241,13 @@ class RegressionPredictor(Predictor):
         from scipy import sparse
 
         _refuse_dask(X)
-        matrix, m = self._matrix(X, groups).matrix, self.predictors
+        matrix = self._matrix(X, groups).matrix
+        m = self.predictors
         refuse_non_finite(LocalRows(read_block(matrix)), self.columns)
-        n, p = matrix.shape[0], self.width + self.intercept
-        ones, several = np.ones((n, int(self.intercept))), bool(self.family.predictor_shape)
+        n = matrix.shape[0]
+        p = self.width + self.intercept
+        ones = np.ones((n, int(self.intercept)))
+        several = bool(self.family.predictor_shape)
         dense = isinstance(matrix, np.ndarray)
         if not several and (
             is_sparse(X) or (p > _WIDE and self.encoding and self.encoding.needs_frame)
@@ -351,7 +354,8 @@ class RegressionPredictor(Predictor):
     def _read(self, X: Any, offset: Any, groups: str, averaged: Sequence[int] = ()) -> NewRows:
         """In the ``averaged`` terms, every row is also listed as having a new level."""
         matrix, unseen, total = self._matrix(X, groups)
-        rows, levels = LocalRows(read_block(matrix)), []
+        rows = LocalRows(read_block(matrix))
+        levels = []
         if offset is not None and rows.n:
             given = per_row_numbers(offset, "offset", rows, signed=True)
             total = given if total is None else total + given
@@ -403,7 +407,10 @@ class RegressionPredictor(Predictor):
 
     def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
         """Shapes (n,) and (n,); with m linear predictors, (n, m) and (n, m, m)."""
-        form, centre, block, m = q._form, q._centring.centre, new.rows.block, self.predictors
+        form = q._form
+        centre = q._centring.centre
+        block = new.rows.block
+        m = self.predictors
         few = m == 1 and isinstance(block, DenseBlock) and block.entries <= _FEW
         if few and (isinstance(form, Rooted) or (self.groups and form.name == "full")):
             design = np.empty((new.rows.n, q.dim))

@@ -23,7 +23,8 @@ _SLOW_UPDATE = 2e10
 
 def sparse_solver(objective: Regression, budget: float) -> SparseSolver | None:
     """The sparse solver, if it costs no more than this."""
-    rows, m = objective.rows, objective.predictors
+    rows = objective.rows
+    m = objective.predictors
     fixed = _SPARSE_OVERHEAD + (0 if objective.hyperparameters else _SEARCH_OVERHEAD)
     # A dense matrix needs no look-ups, so with few columns and many rows it is the faster.
     if not rows.sparse or budget <= fixed + PAIR_COST * m**2 * rows.entries**2 / (2 * rows.n):
@@ -47,7 +48,9 @@ def _warn_of_growth(objective: Regression, cost: float) -> None:
 
 def choose_solver(objective: Regression, method: str, settings: Settings) -> Solver:
     """The solver for the form that was asked for; under "auto", the best that can be afforded."""
-    rows, m, dim = objective.rows, objective.predictors, objective.dim
+    rows = objective.rows
+    m = objective.predictors
+    dim = objective.dim
     flat = int(objective.prior.flat[: rows.p].sum())
     if flat > rows.n:
         raise FitError(

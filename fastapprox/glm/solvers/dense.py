@@ -27,13 +27,15 @@ class DenseSolver(Factoring):
 
     def refresh_cost(self, objective: Regression) -> float:
         """What a new Hessian and its factor cost, in gradient passes."""
-        rows, m = objective.rows, objective.predictors
+        rows = objective.rows
+        m = objective.predictors
         gram = rows.work * (rows.gram_cost - 1) * m * (m + 1) / 2
         return gram / (m * rows.work + _OVERHEAD) + self._factor_cost(objective)
 
     def gram(self, objective: Regression, near: Factorisation | None, tol: float) -> Gram:
         """In float32 where that is worth having, and ``tol`` or ``near`` shows that it will do."""
-        rows, single = objective.rows, False
+        rows = objective.rows
+        single = False
         if not rows.sparse and rows.entries * rows.d >= 2e7 and rows.d >= 12:
             likelihood = objective.likelihood
             extent = objective.extent[objective.extent > 0]
@@ -55,7 +57,8 @@ class DenseSolver(Factoring):
     def factor_at(self, objective: Regression, point: Iterate, tol: float) -> Factorisation | None:
         """Factor the precision at a point that has a Gram matrix; None if it is singular."""
         assert point.gram is not None
-        curvature, lower = float(point.sums[0, 0, 0]), objective.precision_at(point)
+        curvature = float(point.sums[0, 0, 0])
+        lower = objective.precision_at(point)
         again = partial(objective.hessian, point.x)
         return _factorise(objective, lower, point.gram.dtype, tol, again, curvature)
 
@@ -63,7 +66,8 @@ class DenseSolver(Factoring):
         self, objective: Regression, tau: PerRow, near: Factorisation | None, tol: float
     ) -> Factorisation | None:
         """Factor the precision that these curvatures give; None if it is singular."""
-        dtype, precision = self.gram(objective, near, tol).dtype, partial(objective.precision, tau)
+        dtype = self.gram(objective, near, tol).dtype
+        precision = partial(objective.precision, tau)
         return _factorise(objective, precision(dtype), dtype, tol, precision, 0.0)
 
 

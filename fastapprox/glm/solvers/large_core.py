@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from fastapprox._cached import cached
 from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.gaussian.decoupled import Decoupled
@@ -32,7 +32,7 @@ class SparingSolver(SparseSolver):
 
     _last: list[Sparse] = field(default_factory=list)
 
-    @cached_property
+    @cached
     def decoupled(self) -> DecoupledSolver:
         """What finds its modes."""
         return DecoupledSolver(self.pattern)

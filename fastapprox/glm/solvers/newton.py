@@ -59,11 +59,13 @@ class Factoring(Solver):
         self, objective: Regression, theta: Array, search: Search, near: Factorisation | None = None
     ) -> tuple[Mode, Form]:
         """The mode, and the form of the curvature there. ``near`` suits a similar problem."""
-        cost, steering = self.refresh_cost(objective), Steering(near) if near else None
+        cost = self.refresh_cost(objective)
+        steering = Steering(near) if near else None
         if cost > _PRODUCTS_FIRST and search.most > 1 and not search.close:
             first = search._replace(tol=10 * search.tol, most=search.most - 1)
             start = newton_cg.find_mode(objective, theta, first, 2 * cost)
-            theta, steering = start.theta, None
+            theta = start.theta
+            steering = None
             search = search._replace(most=search.most - start.steps)
         elif near is None:
             theta, steering = self.first_guess(objective, theta)
@@ -77,7 +79,8 @@ class Factoring(Solver):
         self, objective: Regression, theta: Array, near: Factorisation | None, tol: float
     ) -> Mode:
         """The mode and the rows' curvatures, from a point nearby, with no new form."""
-        steering, search = Steering(near) if near else None, Search(tol, 100, keep_tau=True)
+        steering = Steering(near) if near else None
+        search = Search(tol, 100, keep_tau=True)
         return self.search(objective, theta, steering, search, with_hessian=False)
 
     def invert(
@@ -107,17 +110,24 @@ class Factoring(Solver):
         with_hessian: bool,
     ) -> Mode:
         """Minimise from ``theta``. If ``with_hessian``, the last factor is of the Hessian there."""
-        cost, tol, keep_tau = self.refresh_cost(objective), search.tol, search.keep_tau
+        cost = self.refresh_cost(objective)
+        tol = search.tol
+        keep_tau = search.keep_tau
         near = guide.factor if guide else None
         gram = None if guide and not search.close else self.gram(objective, near, tol)
         point = first_point(objective, theta, keep_tau, gram)
         steering: Any = guide
-        step, last, age, converged = None, math.inf, 0, False
+        step = None
+        last = math.inf
+        age = 0
+        converged = False
         for count in itertools.count(1):
             old = steering.factor if steering else None
             if fresh := point.gram is not None:
-                steering, age = self._renewed(objective, point, tol, step), 0
-            step, factor = -steering.times(point.gradient), steering.factor
+                steering = self._renewed(objective, point, tol, step)
+                age = 0
+            step = -steering.times(point.gradient)
+            factor = steering.factor
             length = math.sqrt(max(-float(step @ point.gradient), 0))
             search.report(length)
 
@@ -153,7 +163,9 @@ class Factoring(Solver):
                 moved = objective.evaluate(moved.x, keep_tau, gram)
             if not moved.gram:
                 steering.update(moved.x - point.x, moved.gradient - point.gradient)
-            point, last, age = moved, length, age + 1
+            point = moved
+            last = length
+            age = age + 1
 
         if with_hessian and not fresh:
             point = objective.evaluate(point.x, keep_tau, self.gram(objective, factor, 0))

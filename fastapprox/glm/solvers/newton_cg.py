@@ -12,8 +12,11 @@ def find_mode(
     objective: Regression, theta: Array, search: Search, products: float = math.inf
 ) -> Mode:
     """Minimise from ``theta``, giving up after this many Hessian products."""
-    point, tol = first_point(objective, theta, True), search.tol
-    count, converged, drift = 0, False, math.inf
+    point = first_point(objective, theta, True)
+    tol = search.tol
+    count = 0
+    converged = False
+    drift = math.inf
     last = math.inf
     convex = objective.likelihood.family.convex
     while not converged and count < search.most and products > 0:
@@ -25,7 +28,8 @@ def find_mode(
         step = solution.x[:, 0]
         length = math.sqrt(max(-float(step @ point.gradient), 0))
         search.report(length)
-        count, products = count + 1, products - len(solution.steps) - 3
+        count = count + 1
+        products = products - len(solution.steps) - 3
         check_separation(objective, step, length, last)
         last = length
         drift = objective.rows.largest_product(step, objective.predictors)

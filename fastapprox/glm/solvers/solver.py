@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.form import Form
 from fastapprox.glm.objective import Regression
@@ -38,7 +38,7 @@ class Factorisation:
     sound: bool = True
     curvature: float = 0.0
 
-    @cached_property
+    @cached
     def variances(self) -> Array:
         """The diagonal of Σ."""
         return self.form.variances()

@@ -45,7 +45,8 @@ class SparseSolver(Factoring):
 
     def refresh_cost(self, objective: Regression) -> float:
         """What a new Hessian and its factor cost, in gradient passes."""
-        rows, m = objective.rows, objective.predictors
+        rows = objective.rows
+        m = objective.predictors
         # Each pair of a row's sparse entries is looked up, which outweighs all else in long rows.
         dense = self.pattern.border // m - rows.intercept
         pairs = rows.n * (rows.entries / max(rows.n, 1) - dense) ** 2 / 2

@@ -26,12 +26,14 @@ _ENOUGH = 100  # sampled rows that give a fair idea of a feature's effect
 
 def _rare_features(objective: Regression, stride: int) -> PerRow | None:
     """For each row, a number that is zero unless it has a feature that a sample would miss."""
-    rows, shares = objective.rows, objective.density
+    rows = objective.rows
+    shares = objective.density
     if shares is None or not (few := (shares > 0) & (shares * rows.n < _ENOUGH * stride)).any():
         return None
     order = np.flatnonzero(few)[np.argsort(shares[few], kind="stable")]
     rare = order[np.cumsum(shares[order]) < 1 / 8]
-    centre, probe = objective.centring.centre, np.zeros(rows.p)
+    centre = objective.centring.centre
+    probe = np.zeros(rows.p)
     probe[rows.intercept + rare] = 1 / np.maximum(objective.extent[rows.intercept + rare], 1e-300)
     if centre is not None and rows.intercept:
         probe[0] = centre @ probe[1:]
@@ -49,12 +51,15 @@ def sample_start(
     solver: Factoring, objective: Regression, theta: Array, stride: int
 ) -> tuple[Array, Steering | None]:
     """The mode and Hessian for a sample of the rows."""
-    rows, likelihood = objective.rows, objective.likelihood
+    rows = objective.rows
+    likelihood = objective.likelihood
     # Whether a second Hessian of the sample costs less than the passes that it saves.
     renew = solver.refresh_cost(objective) < 2 * stride
     # Not the objective itself, whose rows must not travel to a Dask worker.
     parts = objective.extent, objective.names, objective.centring, objective.prior
-    family, total, share = likelihood.family, likelihood.total, likelihood.share
+    family = likelihood.family
+    total = likelihood.total
+    share = likelihood.share
     usual = round(share[0]) if len(share) == 1 else -1
     rarity = abs(share[0] - usual) if usual in (0, 1) else 1.0
     # A sample's mode lies about this many sds from the true one, so it needs no more precision.
@@ -68,7 +73,8 @@ def sample_start(
         chosen = (starts[:, None] + np.arange(_RUN)).ravel()
         groups = [(chosen[chosen < len(y)], stride)]
         if rarity < 0.05 and 0 < len(rare := np.flatnonzero(y != usual)) < len(y) / 10:
-            step, chosen = 1 + 2 * stride * len(rare) // len(y), groups[0][0]
+            step = 1 + 2 * stride * len(rare) // len(y)
+            chosen = groups[0][0]
             groups = [(chosen[y[chosen] == usual], stride), (rare[::step], step)]
         if features is not None:
             whole = np.abs(features) > 1e-6

@@ -52,7 +52,8 @@ class _Reduction:
 
 def _enlarged(earlier: Subspace, size: int, predictors: int) -> Dense:
     """An earlier small problem's covariance, with the prior's for the rows that follow."""
-    old, new = earlier.basis.size, size - earlier.basis.size
+    old = earlier.basis.size
+    new = size - earlier.basis.size
     factor = np.zeros((predictors, size, predictors * size))
     factor[:, :old, : predictors * old] = earlier.inner.root.reshape(predictors, old, -1)
     fresh = np.kron(np.linalg.cholesky(coupling(predictors)), np.eye(new))
@@ -61,11 +62,18 @@ def _enlarged(earlier: Subspace, size: int, predictors: int) -> Dense:
 
 
 def _reduce(objective: Regression, start: Array | None) -> _Reduction:
-    prior, rows, m = objective.prior, objective.rows, objective.predictors
+    prior = objective.prior
+    rows = objective.rows
+    m = objective.predictors
     assert isinstance(rows, LocalRows)
-    mean, centring, sd, form = prior.mean, objective.centring, prior.sd, None
+    mean = prior.mean
+    centring = objective.centring
+    sd = prior.sd
+    form = None
     if prior.source is not None:  # It is diagonal, or nearly, only in its own coordinates.
-        mean, centring, form = prior.source._theta, prior.source._centring, prior.source._form
+        mean = prior.source._theta
+        centring = prior.source._centring
+        form = prior.source._form
         rows = rows.centred(rows.intercept, centring.centre, centring.far)
     if isinstance(form, Subspace):
         old = form.basis
@@ -76,7 +84,8 @@ def _reduce(objective: Regression, start: Array | None) -> _Reduction:
         )
     sd = form.sd if isinstance(form, Diagonal) else sd
     assert sd is not None
-    weight, extent = objective.likelihood.data.weight, objective.extent[: rows.p].copy()
+    weight = objective.likelihood.data.weight
+    extent = objective.extent[: rows.p].copy()
     if (shift := objective.centring.seen_from(centring).centre) is not None:
         extent[1:] += np.abs(shift)
     present = np.ones(rows.n) if weight is None else 1.0 * (weight > 0)
@@ -120,8 +129,10 @@ class SubspaceSolver(DenseSolver):
         self, method: Method, objective: Regression, settings: Settings, warm: Warm | None
     ) -> Solved:
         """Apply a method to the small problem, and lift its answer."""
-        reduction, m = _reduce(objective, settings.start), objective.predictors
-        basis, design = reduction.basis, reduction.design
+        reduction = _reduce(objective, settings.start)
+        m = objective.predictors
+        basis = reduction.basis
+        design = reduction.design
 
         def shrink(theta: Array) -> Array:
             """The small coefficients that give the same linear predictors."""
