@@ -9,7 +9,7 @@ of a graph with these weights, less the first class's row and column.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -260,12 +260,20 @@ class Curvature:
 
     def diagonal(self) -> Array:
         """Its diagonal."""
+        return self._weighted_squares(_own)
+
+    def links(self) -> Array:
+        """Each coefficient's entries with its own column, summed over the linear predictors."""
+        predictors = self.predictors
+        return self._weighted_squares(lambda tau: weigh(tau, np.ones((len(tau), predictors))))
+
+    def _weighted_squares(self, weights: Callable[[Array], Array]) -> Array:
         rows = self.rows
         shifted = rows.shift is not None
         shape = 2, rows.d + 1, self.predictors
 
         def step(total: Array, block: Block, tau: Array) -> None:
-            add_transposed_squares(block, shifted, _own(tau), total)
+            add_transposed_squares(block, shifted, weights(tau), total)
 
         work = Pass(step, lambda: np.zeros(shape), cost=3, total_size=2 * rows.d * shape[2])
         return transposed_squares(rows, rows.scan(work, self.tau)[0]).T.ravel()

@@ -7,6 +7,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Pass, Rows
+from fastapprox.gaussian.block_jacobi import with_blocks
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.implicit import Estimates, Implicit, Operator, estimate
@@ -18,8 +19,9 @@ _DRAWS = 16
 # Bound on a draw's squared error in all directions together, in sds. A direction that the solve has
 # yet to find adds 1 on average, and the last to be found are those of the commonest columns.
 _DRAW_ERROR = 0.25
-_RESIDUAL = 0.03  # the share of its squared residual that a solve for an intercept's sd may leave
+_RESIDUAL = 0.1  # the share of its squared residual that a solve for an intercept's sd may leave
 _MOST_FACTORED = 10_000  # coefficients
+_MOST_BLOCKED = 2_000  # coefficients in the dense block, whose arrays then take 32 MB each
 _DRAW_PASSES = 800  # what the draws' solves may cost, in gradient passes
 _MULTIPLY_ADDS = 8  # of BLAS, in the time that such a pass takes for one entry
 
@@ -65,11 +67,20 @@ class Deferred(Scored, Implicit):
                 return None
 
     @cached_property
+    def _solver(self) -> Operator:
+        """With a dense block that takes as long to factor as the draws' solves take for a step."""
+        curvature = self.operator.curvature
+        step = _DRAWS * _MULTIPLY_ADDS * curvature.predictors * curvature.rows.work
+        size = int(np.cbrt(2 * step))  # by the leading term of `core_cost`
+        with using_threads():
+            return with_blocks(self.operator, min(size, _MOST_BLOCKED))
+
+    @cached_property
     def estimates(self) -> Estimates:
         """What the factor tells exactly, or else a fixed set of draws."""
         if full := self._factored:
             return Estimates(full.root, full.variances(), full.sd_se(), full.log_det, 0.0, True)
-        return estimate(self.operator, 0, _DRAWS, _DRAW_ERROR)
+        return estimate(self._solver, 0, _DRAWS, _DRAW_ERROR)
 
     def entries(self, i: Array, j: Array) -> Array:
         """Σ[i, j], or estimates of it, for arrays of indices."""
@@ -115,11 +126,16 @@ class Deferred(Scored, Implicit):
         """The variance of each linear predictor at the row ``direction``, to a few percent."""
         if self._factored:
             return self._factored.variances_along(direction)
+        solver = self._solver
+        draws = self.estimates.factor
         columns = np.kron(np.eye(self.dim // len(direction)), direction[:, None])
 
         def variances(part: slice) -> Array:
             own = np.ascontiguousarray(columns[:, part])
-            return np.einsum("ij,ij->j", own, self.operator.solve(own, rough=_RESIDUAL).x)
+            solution = solver.solve(own, rough=_RESIDUAL)
+            # A rough solve falls short by the variance along its residual, which the draws tell.
+            missed = np.square(draws.T @ solution.residual).sum(0)
+            return np.einsum("ij,ij->j", own, solution.x) + missed
 
         return np.concatenate(run(variances, tiles(columns.shape[1], step=_DRAWS // 2)))
 

@@ -67,6 +67,12 @@ class Exchangeable(Precision):
         """The diagonal of P."""
         return self._inverse[0, 0] * self._apart.precision_diagonal()
 
+    def block(self, positions: Array) -> Array:
+        """These rows and columns of P."""
+        classes, columns = np.divmod(positions, len(self.sd))
+        apart = (columns[:, None] == columns) / self.sd[columns] ** 2
+        return self._inverse[np.ix_(classes, classes)] * apart
+
     def class_precisions(self, predictors: int, axes: Array | None = None) -> Array:
         """The precision of each class's score along each column of ``axes``, with all else held."""
         each = self._inverse[0, 0] / self.sd**2

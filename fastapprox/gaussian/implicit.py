@@ -1,6 +1,7 @@
 """The matrix-free form: P = prior + Zᵀ W Z is applied, never stored."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
@@ -15,7 +16,7 @@ from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.blend import Blend
 from fastapprox.gaussian.conditional import NONE_HELD
-from fastapprox.gaussian.form import Form, Precision, units
+from fastapprox.gaussian.form import Form, Precision, scaled, units
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run
@@ -53,21 +54,45 @@ class Operator:
         inverse[self.held] = 0
         return inverse
 
-    @cached_property
-    def preconditioner(self) -> Array:
-        """Those, but in proportion to the prior's for all but as many as the rows could pin.
+    def guess(self, B: Array) -> Array:
+        """G B, for a G near P⁻¹ that is cheap to apply. Here its diagonal is those variances."""
+        return scaled(self.conditional_variances, B)
 
-        Past the rows' rank P is the prior's precision. That is one cluster of eigenvalues, which
-        scaling each coefficient by its own data would scatter.
+    @property
+    def known_variances(self) -> Array:
+        """The diagonal of 2 G - G P G, which is that of P⁻¹ less the variance of G's error."""
+        return self.conditional_variances
+
+    @property
+    def guess_log_det(self) -> float:
+        """Log det G, over the coefficients that are not held."""
+        return float(np.log(np.delete(self.conditional_variances, self.held)).sum())
+
+    @property
+    def damping(self) -> Array:
+        """Factors that turn G into the preconditioner.
+
+        They make it proportional to the prior's variances, for all but as many coefficients as the
+        rows could pin. Past the rows' rank P is the prior's precision. That is one cluster of
+        eigenvalues, which scaling each coefficient by its own data would scatter.
         """
         rank = self.curvature.rows.n * self.curvature.predictors
         if self.prior.dim <= rank:
-            return self.conditional_variances
+            return np.ones(self.prior.dim)
         shares = self.prior.precision_diagonal() / self.diagonal
         most = np.partition(shares, rank)[rank]
         if not most:  # the prior is flat on more than that
-            return self.conditional_variances
-        return self.conditional_variances * most / np.maximum(shares, most)
+            return np.ones(self.prior.dim)
+        return most / np.maximum(shares, most)
+
+    def preconditioning(self) -> Callable[[Array], Array] | None:
+        """The product with the damped G, unless that is diagonal."""
+        return None
+
+    @property
+    def ceiling(self) -> Array:
+        """Variances that P⁻¹ does not exceed, by which a solve bounds its error."""
+        return self.prior.without_solves().variances()
 
     @property
     def width(self) -> int:
@@ -100,8 +125,11 @@ class Operator:
         most: float = np.inf,
     ) -> krylov.Solution:
         """P⁻¹ B; `krylov.conjugate_gradients` explains the limits."""
-        problem = self.times, self.preconditioner, self.prior.without_solves().variances(), B
-        return krylov.conjugate_gradients(*problem, absolute, relative, rough, most)
+        diagonal = self.conditional_variances * self.damping
+        limits = absolute, relative, rough, most
+        return krylov.conjugate_gradients(
+            self.times, diagonal, self.ceiling, B, *limits, self.preconditioning()
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,9 +163,9 @@ def estimate(
     operator: Operator, seed: int, count: int | None = None, error: float = _DRAW_ERROR
 ) -> Estimates:
     """Draw x = P⁻¹ b with b ~ N(0, P), and read the variances and log det P off the solves."""
-    inverse = operator.conditional_variances
-    free = inverse > 0
-    dim = len(inverse)
+    known = operator.known_variances
+    free = operator.conditional_variances > 0
+    dim = len(free)
     count = count or draw_count(operator.curvature.rows, operator.curvature.predictors)
     factor = np.empty((dim, count))
 
@@ -146,24 +174,24 @@ def estimate(
         noise = np.hstack([operator.noise(rng, BATCH) for rng in streams])
         solution = operator.solve(noise, absolute=error)
         np.divide(solution.x, np.sqrt(count), out=factor[:, part])
-        # A coefficient's variance is 1 / Pᵢᵢ plus that of its mean given the others.
-        noise *= inverse[:, None]
-        noise -= solution.x
-        spread = np.einsum("ij,ij->i", noise, noise)
+        # The guess is a control variate: only its error's variance is left to the draws.
+        missed = operator.guess(noise)
+        missed -= solution.x
+        spread = np.einsum("ij,ij->i", missed, missed)
         spectra = [krylov.spectrum(solution, j) for j in range(noise.shape[1])]
         return solution.solved, spread, spectra
 
     solved, spreads, spectra = zip(*run(solve, tiles(count, step=operator.width)), strict=True)
     moments = [pair for batch in spectra for pair in batch]
     spread = np.sum(spreads, axis=0) / count
-    variance = inverse + spread
-    scales = operator.preconditioner[free]
-    log_det, log_det_se = _log_det(moments, float(np.sum(scales / inverse[free] - 1)))
+    variance = known + spread
+    damping = operator.damping[free]
+    log_det, log_det_se = _log_det(moments, float(np.sum(damping - 1)))
     return Estimates(
         factor,
         variance,
         np.divide(spread, np.sqrt(2 * count * variance), out=np.zeros(dim), where=free),
-        log_det - float(np.log(scales).sum()),
+        log_det - operator.guess_log_det - float(np.log(damping).sum()),
         log_det_se,
         all(solved),
     )
@@ -272,12 +300,18 @@ class Implicit(Form):
         """``k`` draws of mean zero whose covariance is P."""
         return self.operator.noise(rng, k)
 
+    @property
+    def _solver(self) -> Operator:
+        """The operator, as it is best solved with."""
+        return self.operator
+
     def _solve(self, B: Array, absolute: float, relative: float) -> Array:
+        solver = self._solver
         columns = B.reshape(self.dim, -1)
         out = np.empty(columns.shape)
 
         def solve(part: slice) -> bool:
-            solution = self.operator.solve(columns[:, part], absolute, relative)
+            solution = solver.solve(columns[:, part], absolute, relative)
             out[:, part] = solution.x
             return solution.solved
 

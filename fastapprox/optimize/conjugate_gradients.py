@@ -17,6 +17,7 @@ class Solution(NamedTuple):
     """``error`` bounds each column's squared distance from the truth, in posterior sds."""
 
     x: Array
+    residual: Array
     error: Array
     solved: bool
     steps: Array  # (iterations, k): CG's α
@@ -32,6 +33,7 @@ def conjugate_gradients(
     relative: float,
     rough: float = 0,
     most: float = np.inf,
+    precondition: Callable[[Array], Array] | None = None,
 ) -> Solution:
     """Solve P X = B, given one over P's diagonal, and the prior's variances as ``ceiling``.
 
@@ -39,12 +41,25 @@ def conjugate_gradients(
     residual would not: it can be tiny while a weakly determined direction is still missing. It
     stops when that bound is at most ``absolute``, or ``relative`` times bᵀx. It stops unsolved
     after ``most`` steps, or once the squared residual has shrunk to a fraction ``rough``.
+    A preconditioner that is not diagonal is given as its product, ``precondition``.
     """
     r, k = np.array(B, order="C"), B.shape[1]
     x, direction = np.zeros(r.shape), aligned_zeros(r.shape)
     scales = np.stack([preconditioner, np.minimum(ceiling, 1e10 * preconditioner)])
     norms, curvature, energy, ratio = np.empty((2, k)), np.empty(k), np.zeros(k), np.zeros(k)
-    krylov.advance(ratio, direction, direction, x, r, scales, norms)
+    if precondition:
+        scales[0] = 1
+
+    def advance(step: Array, product: Array) -> Array:
+        """Take the step; return what ``scales[0]`` turns into the preconditioned residual."""
+        krylov.advance(step, direction, product, x, r, scales, norms)
+        if not precondition:
+            return r
+        preconditioned = precondition(r)
+        krylov.column_dots(r, preconditioned, norms[0])
+        return preconditioned
+
+    residual = advance(ratio, direction)
     steps: list[Array] = []
     history = [norms[0].copy()]
     while True:
@@ -52,7 +67,7 @@ def conjugate_gradients(
         if solved or len(steps) >= min(most, _MOST_STEPS) or (norms[0] < rough * history[0]).all():
             break
         checkpoint()
-        krylov.turn(ratio, r, scales[0], direction)
+        krylov.turn(ratio, residual, scales[0], direction)
         product = np.ascontiguousarray(times(direction))
         krylov.column_dots(direction, product, curvature)
         moving = curvature > 0
@@ -60,10 +75,10 @@ def conjugate_gradients(
             break
         steps.append(np.divide(norms[0], curvature, out=np.zeros(k), where=moving))
         energy += steps[-1] * norms[0]
-        krylov.advance(steps[-1], direction, product, x, r, scales, norms)
+        residual = advance(steps[-1], product)
         ratio = np.divide(norms[0], history[-1], out=np.zeros(k), where=history[-1] > 0)
         history.append(norms[0].copy())
-    return Solution(x, norms[1], solved, np.reshape(steps, (-1, k)), np.array(history))
+    return Solution(x, r, norms[1], solved, np.reshape(steps, (-1, k)), np.array(history))
 
 
 def spectrum(solution: Solution, column: int) -> tuple[Array, Array]:

@@ -9,6 +9,8 @@ from scipy import sparse
 
 import fastapprox as fa
 from fastapprox.gaussian import deferred
+from fastapprox.gaussian.block_jacobi import with_blocks
+from fastapprox.gaussian.implicit import estimate
 from fastapprox.glm.building import chain
 from fastapprox.glm.mean_field import costs
 
@@ -68,6 +70,25 @@ def test_the_commonest_columns_sds_are_not_too_small():
     assert post.covariance == "implicit"
     # Sixteen draws leave each a standard error of up to 18%.
     assert (post.sd[common] / post.marginal(common).sd).min() > 0.5
+
+
+@pytest.mark.parametrize(("classes", "intercept"), [(2, True), (5, True), (3, False)])
+def test_blocks_shorten_the_solves_and_steady_the_estimates(classes, intercept):
+    X, y = simulate(classes)
+    model = fa.Softmax(X[:, WORDS], y, prior=fa.Normal(0, 1), intercept=intercept)
+    plain = fa.laplace(model, covariance="implicit")._form.operator
+    blocks = with_blocks(plain, 30 * (classes - 1))
+    precision = plain.times(np.eye(plain.prior.dim))
+    variances = np.linalg.inv(precision).diagonal()
+    rough = estimate(plain, 0, 64)
+    steady = estimate(blocks, 0, 64)
+    assert steady.variances == pytest.approx(variances, rel=0.15)
+    assert np.mean(steady.variances / variances) == pytest.approx(1, abs=0.005)
+    assert np.std(steady.variances / variances) < np.std(rough.variances / variances)
+    log_det = np.linalg.slogdet(precision)[1]
+    assert steady.log_det == pytest.approx(log_det, abs=3 * steady.log_det_se)
+    noise = plain.noise(np.random.default_rng(0), 8)
+    assert len(blocks.solve(noise, 0.01).steps) < len(plain.solve(noise, 0.01).steps)
 
 
 def test_solves_are_short_where_few_rows_are_fitted_exactly():
