@@ -16,7 +16,6 @@ from functools import cached_property
 import numpy as np
 
 from fastapprox._arguments import lazy_rng
-from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
@@ -44,7 +43,7 @@ _VAST = 1e3, 1e7  # limits on a pilot's factor, which must grow with the rows to
 def _pilot(objective: Regression) -> Fit | None:
     try:
         fit = fit_any_size(objective, "laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
-    except FitError:
+    except ValueError:  # a FitError, or no form for "auto" where the user has named one
         return None
     return fit if fit.converged else None
 

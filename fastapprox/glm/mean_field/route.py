@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastapprox._arguments import check_size, check_square_size
+from fastapprox._arguments import MOST_SQUARE, check_size, check_square_size
 from fastapprox._later import changed
 from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import Curvature
@@ -41,10 +41,6 @@ from fastapprox.priors.prior import Prior
 _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
 _WORKING_VECTORS = 24  # of the coefficients' length, which the sweeps hold at once
 _LOW_EVIDENCE = "The log evidence is a mean field's, which correlated columns leave low."
-_SMALL_SDS = (
-    "The sds may be far too small: this model is too large for a full covariance, and the implicit "
-    "form cannot hold its Dask X. For the sds, use an X in memory."
-)
 
 
 @dataclass(frozen=True)
@@ -114,7 +110,7 @@ def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
 def _can_hold_rows(objective: Regression) -> bool:
     """Whether the rows are in memory, or would take less there than a full covariance may."""
     rows = objective.rows
-    return rows.in_memory or (rows.sparse and rows.entries <= min(objective.dim, AUTO_FULL) ** 2)
+    return rows.in_memory or rows.entries <= min(objective.dim, AUTO_FULL) ** 2
 
 
 def _held_curvature(rows: Rows, tau: PerRow) -> Curvature:
@@ -129,8 +125,10 @@ def _held_curvature(rows: Rows, tau: PerRow) -> Curvature:
 def _exact_solver(objective: Regression) -> Solver | None:
     """A solver whose one factorisation is affordable beside the mean field's fit."""
     budget = max(costs.BRIEF / 4, costs.mean_field_cost(objective))
+    largest = AUTO_FULL
     if not _can_hold_rows(objective):  # which leaves no other way
         budget = float("inf")
+        largest = MOST_SQUARE
     elif not objective.rows.sparse:  # which an implicit form would have to copy
         budget = max(costs.LONG, 3 * budget)
     dense_cost = costs.factor_cost(objective, objective.dim)
@@ -138,7 +136,19 @@ def _exact_solver(objective: Regression) -> Solver | None:
     search_budget = max(costs.BRIEF / 4, budget / 3)
     if solver := sparse_solver(objective, min(search_budget, dense_cost)):
         return solver
-    return DenseSolver() if dense_cost <= budget and objective.dim <= AUTO_FULL else None
+    return DenseSolver() if dense_cost <= budget and objective.dim <= largest else None
+
+
+def _no_sound_form(objective: Regression) -> ValueError:
+    """The refusal where only the field is left, whose sds may be far too small."""
+    kronecker = ""
+    if not objective.rows.sparse:
+        kronecker = ", the Kronecker form's sds are far too small on these rows"
+    return ValueError(
+        f"No form gives sound sds here: {objective.dim:,} coefficients have no full covariance "
+        f"within reach{kronecker}, and this Dask X is too large to gather for the implicit form. "
+        'Use an X in memory, or covariance="diagonal", which gives the means.'
+    )
 
 
 def _finished(found: _Found, settings: Settings) -> Fit:
@@ -171,7 +181,7 @@ def _finished(found: _Found, settings: Settings) -> Fit:
         if settings.mean_field:  # which leaves the draws until an sd is read
             return replace(fit, form=form, notes=(_LOW_EVIDENCE,))
     else:
-        return replace(fit, warnings=(_SMALL_SDS,))
+        raise _no_sound_form(objective)
     # For a quadratic loss, the determinants are all that the evidences differ by.
     prior = objective.prior.precision
     excess = field.log_det - form.log_det
@@ -271,6 +281,9 @@ def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
         return _without_mean_field(objective, method, settings)
 
     if _is_whole_fit(objective, method, settings):
+        # Dense rows may yet suit the Kronecker form, which only their fit can tell.
+        if objective.rows.sparse and not (_can_hold_rows(objective) or _exact_solver(objective)):
+            raise _no_sound_form(objective)
         found = _sweep(objective, settings, mode=method == "laplace")
         fit = _with_learned(_finished(found, settings), found)
         return replace(fit, notes=fit.notes + overdispersion_of(objective, fit))

@@ -11,7 +11,7 @@ from scipy.special import entr, softmax
 
 import fastapprox as fa
 from fastapprox import _arguments
-from fastapprox.glm.mean_field import costs, passes
+from fastapprox.glm.mean_field import costs, passes, route
 from fastapprox.glm.mean_field import prior as field_prior
 from fastapprox.glm.mean_field.sweeps import Sweeper
 from fastapprox.inference import progress
@@ -206,6 +206,46 @@ def test_auto_takes_it_only_where_its_sds_will_do(impatient, method):
     exact = fa.laplace(model, covariance="full")
     assert fa.laplace(model, covariance="kronecker").sd.min() < exact.sd.min() / 1.5
     assert_near(method(model), exact, 0.5, 0.1)
+
+
+def in_a_line(kind=np.asarray, n=200):
+    """Classes along one column, where a mean field's sds are far too small; and those on Dask."""
+    rng = np.random.default_rng(0)
+    y = np.arange(n) % 5
+    X = rng.normal(size=(n, 3)) + np.outer(y, [4, 0, 0])
+    lazy = da.from_array(kind(X), (n, 3), asarray=False)
+    return fa.Softmax(X, y, prior=PRIOR), fa.Softmax(lazy, y, prior=PRIOR)
+
+
+def test_few_dense_dask_rows_are_gathered_for_the_implicit_form(impatient, monkeypatch):
+    local, lazy = in_a_line(n=80)
+    exact = fa.laplace(local, covariance="full")
+    monkeypatch.setattr(route, "_exact_solver", lambda *_: None)
+    post = fa.laplace(lazy)
+    assert post.covariance == "implicit"
+    assert post.sd == pytest.approx(exact.sd, rel=0.01)
+
+
+def test_past_the_usual_limit_dask_still_gets_sound_sds(impatient, monkeypatch):
+    local, lazy = in_a_line()
+    exact = fa.laplace(local, covariance="full")
+    monkeypatch.setattr(route, "AUTO_FULL", 10)
+    post = fa.laplace(lazy)
+    assert post.covariance == "full"
+    assert post.sd == pytest.approx(exact.sd, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_matrix])
+def test_auto_refuses_where_no_form_has_sound_sds(impatient, kind, monkeypatch):
+    lazy = in_a_line(kind)[1]
+    monkeypatch.setattr(route, "AUTO_FULL", 10)
+    monkeypatch.setattr(route, "MOST_SQUARE", 10)
+    monkeypatch.setattr(route, "sparse_solver", lambda *_: None)
+    monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
+    if kind is sparse.csr_matrix:
+        monkeypatch.setattr(passes.Passes, "of", lambda *_: pytest.fail("The fit began."))
+    with pytest.raises(ValueError, match=r'too large to gather.*covariance="diagonal"'):
+        fa.fit(lazy)
 
 
 def test_it_steers_other_forms_to_the_same_mode(impatient):
