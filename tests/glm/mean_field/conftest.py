@@ -12,3 +12,4 @@ def impatient(monkeypatch):
     monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
     monkeypatch.setattr(route, "_exact_solver", lambda *_: None)
     monkeypatch.setattr(deferred, "_MOST_FACTORED", 0)
+    monkeypatch.setattr(deferred, "_MOST_BLOCKED", 30)
