@@ -7,10 +7,10 @@ last steps of a solve, and their variances to the noise of the draws.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.blocks import read_block
 from fastapprox.design.curvature import Curvature
@@ -38,23 +38,23 @@ class BlockJacobi(Operator):
     columns: Array = field(kw_only=True)
     common: Dense = field(kw_only=True)
 
-    @cached_property
+    @cached
     def _positions(self) -> Array:
         return _everywhere(self, self.columns)
 
-    @cached_property
+    @cached
     def _covariance(self) -> Array:
         return linalg.mirror(linalg.triangular_square(self.common.root, self.common.lower))
 
     def _by_class(self, vector: Array) -> Array:
         return vector.reshape(self.curvature.predictors, -1)
 
-    @cached_property
+    @cached
     def _links(self) -> Array:
         """The sums of the rows of each column's block of P, of shape (predictors, p)."""
         return self._by_class(self.curvature.links() + self.prior.times(np.ones(self.prior.dim)))
 
-    @cached_property
+    @cached
     def _scores(self) -> Array:
         """The variance (K, p) of each class's score, given the other columns."""
         precisions = np.vstack([self._links.sum(0), self._by_class(self.diagonal)])
@@ -75,7 +75,7 @@ class BlockJacobi(Operator):
         product[self._positions] = self._covariance @ B[self._positions]
         return product
 
-    @cached_property
+    @cached
     def known_variances(self) -> Array:
         """The diagonal of 2 G - G P G."""
         first = self._scores[0]

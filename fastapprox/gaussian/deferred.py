@@ -1,9 +1,8 @@
 """The implicit form at a mean field's sites, which finds its sds only once they are read."""
 
-from functools import cached_property
-
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import core_cost
 from fastapprox.design.rows import Pass, Rows
@@ -53,7 +52,7 @@ class Deferred(Scored, Implicit):
     def __init__(self, operator: Operator, field: Scored) -> None:
         vars(self).update(operator=operator, field=field)
 
-    @cached_property
+    @cached
     def _factored(self) -> Dense | None:
         """The same covariance in full, if that is the quicker way to its sds."""
         if not _is_quicker_to_factor(self.operator):
@@ -66,7 +65,7 @@ class Deferred(Scored, Implicit):
             except np.linalg.LinAlgError:
                 return None
 
-    @cached_property
+    @cached
     def _solver(self) -> Operator:
         """With a dense block that takes as long to factor as the draws' solves take for a step."""
         curvature = self.operator.curvature
@@ -75,7 +74,7 @@ class Deferred(Scored, Implicit):
         with using_threads():
             return with_blocks(self.operator, min(size, _MOST_BLOCKED))
 
-    @cached_property
+    @cached
     def estimates(self) -> Estimates:
         """What the factor tells exactly, or else a fixed set of draws."""
         if full := self._factored:

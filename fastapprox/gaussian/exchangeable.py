@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.diagonal import Diagonal
@@ -35,11 +35,11 @@ class Exchangeable(Precision):
     sd: Array
     predictors: int
 
-    @cached_property
+    @cached
     def _apart(self) -> Diagonal:
         return Diagonal(np.tile(self.sd, self.predictors))
 
-    @cached_property
+    @cached
     def _inverse(self) -> Array:
         return 2 * (np.eye(self.predictors) - 1 / (self.predictors + 1))
 
@@ -48,7 +48,7 @@ class Exchangeable(Precision):
         """Number of coefficients."""
         return self._apart.dim
 
-    @cached_property
+    @cached
     def log_det(self) -> float:
         """Log det P, over the coefficients that are not flat."""
         proper = int(np.count_nonzero(self.sd < np.inf))
@@ -84,7 +84,8 @@ class Exchangeable(Precision):
 
     def sparse(self) -> Entries:
         """P's lower triangle."""
-        pairs, own = np.tril_indices(self.predictors), np.arange(len(self.sd))
+        pairs = np.tril_indices(self.predictors)
+        own = np.arange(len(self.sd))
         i, j = ((k[:, None] * len(own) + own).ravel() for k in pairs)
         return Entries(i, j, np.outer(self._inverse[pairs], self.sd**-2).ravel())
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._errors import ConvergenceWarning, warn
 from fastapprox._types import Array
 from fastapprox.design import variances
@@ -42,12 +42,12 @@ class Operator:
         product += self.prior.times(V)
         return product
 
-    @cached_property
+    @cached
     def diagonal(self) -> Array:
         """The diagonal of P."""
         return np.maximum(self.prior.precision_diagonal() + self.curvature.diagonal(), 1e-300)
 
-    @cached_property
+    @cached
     def conditional_variances(self) -> Array:
         """One over that diagonal; zero for held coefficients, so that no step moves those."""
         inverse = 1 / self.diagonal
@@ -205,7 +205,8 @@ def _log_det(spectra: list[tuple[Array, Array]], trace: float) -> tuple[float, f
     than the spread of a few probes would.
     """
     nodes, weights = map(np.concatenate, zip(*spectra, strict=True))
-    density, excess = weights / nodes / len(spectra), nodes - 1
+    density = weights / nodes / len(spectra)
+    excess = nodes - 1
     slope = density @ (np.log(nodes) * excess) / max(density @ excess**2, 1e-300)
     rest = np.log(nodes) - slope * excess
     error = np.sqrt(2 * (density @ rest**2) / len(spectra))
@@ -334,7 +335,7 @@ class Implicit(Form):
             noise[:, part] = self.noise(rng, part.stop - part.start)
         return self._solve(noise, 1e-4, 0)
 
-    @cached_property
+    @cached
     def _partners(self) -> Array:
         """D⁻¹ P x for each draw x, where D is P's diagonal. Their covariance with x is D⁻¹."""
         factor = self.estimates.factor

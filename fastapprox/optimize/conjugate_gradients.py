@@ -43,10 +43,15 @@ def conjugate_gradients(
     after ``most`` steps, or once the squared residual has shrunk to a fraction ``rough``.
     A preconditioner that is not diagonal is given as its product, ``precondition``.
     """
-    r, k = np.array(B, order="C"), B.shape[1]
-    x, direction = np.zeros(r.shape), aligned_zeros(r.shape)
+    r = np.array(B, order="C")
+    k = B.shape[1]
+    x = np.zeros(r.shape)
+    direction = aligned_zeros(r.shape)
     scales = np.stack([preconditioner, np.minimum(ceiling, 1e10 * preconditioner)])
-    norms, curvature, energy, ratio = np.empty((2, k)), np.empty(k), np.zeros(k), np.zeros(k)
+    norms = np.empty((2, k))
+    curvature = np.empty(k)
+    energy = np.zeros(k)
+    ratio = np.zeros(k)
     if precondition:
         scales[0] = 1
 
@@ -88,11 +93,13 @@ def spectrum(solution: Solution, column: int) -> tuple[Array, Array]:
     """
     from scipy.linalg import eigh_tridiagonal
 
-    alpha, norms = solution.steps[:, column], solution.norms[:, column]
+    alpha = solution.steps[:, column]
+    norms = solution.norms[:, column]
     count = int(np.count_nonzero(alpha > 0))
     if not count:
         return np.ones(1), norms[:1]
-    alpha, beta = alpha[:count], norms[1:count] / norms[: count - 1]
+    alpha = alpha[:count]
+    beta = norms[1:count] / norms[: count - 1]
     diagonal = 1 / alpha
     diagonal[1:] += beta / alpha[:-1]
     nodes, vectors = eigh_tridiagonal(diagonal, np.sqrt(beta) / alpha[:-1], lapack_driver="stev")

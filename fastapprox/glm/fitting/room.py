@@ -11,11 +11,11 @@ the variables' origins and units.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from fastapprox._arguments import lazy_rng
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
@@ -164,7 +164,7 @@ class Room:
             return False
         return self._pull(fit, self._distances(fit) > share * min(_PINNED)) >= limit
 
-    @cached_property
+    @cached
     def _independent(self) -> Array:
         """The places in the prior's first term of the coefficients whose prior is the default.
 
@@ -177,18 +177,18 @@ class Room:
         default[len(default) - self.objective.width :] &= _density(self.objective) > 0
         return default[terms.terms[0].positions].nonzero()[0]
 
-    @cached_property
+    @cached
     def _tied(self) -> FixedCorrelated | None:
         """The term of the default slopes that correlate."""
         return self.objective.terms.tied
 
-    @cached_property
+    @cached
     def _positions(self) -> Array:
         """Those of the independent coefficients, and then of the tied ones."""
         independent = self.objective.terms.terms[0].positions[self._independent]
         return np.append(independent, self._tied.positions) if self._tied else independent
 
-    @cached_property
+    @cached
     def _whitener(self) -> Array:
         """From the coefficients at `_positions` to standard normal coordinates."""
         assert self.objective.prior.sd is not None
