@@ -58,8 +58,11 @@ class Peak(NamedTuple):
     ----------
     x, mean : ndarray
         The parabola's top, which is nearer the mode than the search came, and the fit's mean there.
+    conditional_mean : ndarray
+        The mean at the hyperparameters of the trial that stands for the peak. Under a narrow prior,
+        one at others would be far from stationary, however near they were.
     value : float
-        The log evidence there; NaN if a trial that the parabola needed failed.
+        The log evidence at the top; NaN if a trial that the parabola needed failed.
     converged : bool
         Whether the search did.
     measured : ndarray
@@ -74,6 +77,7 @@ class Peak(NamedTuple):
 
     x: Array
     mean: Array
+    conditional_mean: Array
     value: float
     converged: bool
     measured: Array
@@ -230,6 +234,9 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
     move = times_matrix(step, directions)
     x = plus(best.x, 1.0, move)
     mean = plus(evidence.mean(best), 1.0, times_matrix(step, rates.mean))
+    held_step = step.copy()
+    held_step[len(step) - len(measured) :].fill(0.0)
+    conditional = plus(evidence.mean(best), 1.0, times_matrix(held_step, rates.mean))
     value = best.value + dot(best.gradient, move) / 2 if rates.found else math.nan
 
     top = best
@@ -239,7 +246,18 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
         for k in range(len(x) - held):
             inside[held + k] = min(max(x[held + k], search.table.low[k]), search.table.high[k])
         top = evidence.fit_at(inside, best, mean, fit_tolerance(best, 3 * search.tol))
-        mean = evidence.mean(top)
+        mean = conditional = evidence.mean(top)
         value = top.value
-    peak = Peak(x, mean, value, mode.converged, measured, steps, hessian, covariance, rates.mean)
+    peak = Peak(
+        x,
+        mean,
+        conditional,
+        value,
+        mode.converged,
+        measured,
+        steps,
+        hessian,
+        covariance,
+        rates.mean,
+    )
     return peak, top

@@ -129,7 +129,11 @@ class CompiledEvidence(Evidence):
                 self.settings.report(distance)
         self._note_constant(log_constant)
         order = positions.argsort()
-        peak = peak._replace(mean=peak.mean[order], mean_rates=peak.mean_rates.take(order, 1))
+        peak = peak._replace(
+            mean=peak.mean[order],
+            conditional_mean=peak.conditional_mean[order],
+            mean_rates=peak.mean_rates.take(order, 1),
+        )
         scoring, covariance, result = top.state
         return peak, top._replace(state=State(scoring, covariance, [result]))
 

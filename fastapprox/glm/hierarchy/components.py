@@ -128,4 +128,4 @@ class Components:
         values = self.evidence.hyperparameters_in(top.x)
         if peak.held_count < len(self.evidence.held):  # the parabola has not placed them all
             return self._with_held_settled(values, top, self.tol)
-        return self._node(values, top, peak.mean, peak.value - top.value), top
+        return self._node(values, top, peak.conditional_mean, peak.value - top.value), top

@@ -113,7 +113,7 @@ def averaged_fit(
     else:
         draws = Later(_narrow_draws, table, found, top, along)
         centre, trial = components.at_top()
-        merged = centre
+        merged = centre._replace(mean=centre.mean + (peak.mean - peak.conditional_mean))
 
     fit = evidence.solved(trial).fit
     density = Later(operator.add, trial.value, evidence.constant)

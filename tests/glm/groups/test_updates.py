@@ -208,7 +208,7 @@ def test_a_batch_of_no_weight_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("term", "seed"), [("(1 | g)", 0), ("(x | g)", 0), ("(x | g)", 1), ("(x | g)", 5)]
+    ("term", "seed"), [("(1 | g)", 0), *[("(x | g)", seed) for seed in (0, 1, 5, 8, 14, 25, 33)]]
 )
 def test_an_sd_that_ended_at_zero_can_leave_it(term, seed):
     data, formula = visits(900, 60, seed).sort_values("g"), f"slope ~ x + {term}"
