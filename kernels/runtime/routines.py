@@ -20,6 +20,8 @@ from numba.core.typing import Signature
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from fastapprox.kernels.runtime import references
+
 F = TypeVar("F", bound=Callable[..., Any])
 _INLINED = set[Callable[..., Any]]()
 
@@ -43,8 +45,10 @@ class _Whole(codegen.JITCodeLibrary):
     """
 
     def _optimize_final_module(self) -> None:
-        for function in self._final_module.functions:
-            if function.linkage == Linkage.linkonce_odr:
+        module = self._final_module
+        module.link_in(references.plain_counts(module))
+        for function in module.functions:
+            if function.linkage == Linkage.linkonce_odr or function.name in references.NAMES:
                 function.linkage = Linkage.private
         super()._optimize_final_module()
 
