@@ -189,18 +189,26 @@ def _losses(link: Array, data: Data, rows: _Rows, sd: Array) -> Array:
     """Each level's loss at each node of a Gaussian with its ``sd``, of shape (levels, nodes)."""
     y, weights, offset = data
     space = derivative_space()
+    steps = np.empty(RUN)
+    by_node = np.empty((len(_NODES), RUN))
     out = np.zeros((len(sd), len(_NODES)))
     for start in range(0, len(rows.eta), RUN):
         count = min(RUN, len(rows.eta) - start)
         eta = pointer(rows.eta, start)
         rate = pointer(rows.rate, start)
         level = pointer(rows.level, start)
+        for i in range(count):
+            steps[i] = rate[i] * sd[level[i]]
         for k in range(len(_NODES)):
             for i in range(count):
-                space[i] = eta[i] + rate[i] * sd[level[i]] * _NODES[k]
+                space[i] = eta[i] + steps[i] * _NODES[k]
             weighted_terms(link, start, count, y, weights, offset, space)
-            for i in range(count):
-                out[level[i], k] += space[LOSS + i]
+            copy(pointer(space, LOSS), pointer(by_node, k * RUN), count)
+        # Sorted rows add to the same level, so the nodes go innermost: those sums are independent.
+        for i in range(count):
+            sums = pointer(out, level[i] * len(_NODES))
+            for k in range(len(_NODES)):
+                sums[k] += by_node[k, i]
     return out
 
 

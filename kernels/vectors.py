@@ -11,10 +11,11 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.kernels.elementary import log
 from fastapprox.kernels.runtime.routines import routine, routine_or
-from fastapprox.kernels.simd import LANES, full, load, pointer, store, where
+from fastapprox.kernels.simd import LANES, full, load, pointer, scratch_space, store, where
 from fastapprox.kernels.simd import total as sum_of_lanes
 
 _MOST_SWEEPS = 30  # of Jacobi's method, which takes about five
+_lane_space = scratch_space(LANES)
 
 
 @routine_or(np.dot)
@@ -127,11 +128,11 @@ def largest(x: Array) -> float:
     for i in range(0, len(x), LANES):
         size = abs(load(pointer(x, 0), i, len(x) - i))
         top = where(size > top, size, top)
-    lanes = np.empty(LANES)
-    store(pointer(lanes, 0), 0, LANES, top)
+    lanes = _lane_space()
+    store(lanes, 0, LANES, top)
     result = 0.0
-    for lane in lanes:
-        result = max(result, lane)
+    for lane in range(LANES):
+        result = max(result, lanes[lane])
     return result
 
 

@@ -17,6 +17,7 @@ from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.deferred import Deferred
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.eliminated import Eliminated
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
 from fastapprox.gaussian.form import Precision
@@ -28,6 +29,7 @@ from fastapprox.gaussian.scores import Scores
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.subspace import Basis, Subspace
 from fastapprox.gaussian.widened import Widened, beside_prior
+from fastapprox.kernels.engine import factor
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.saving.fields import (
     FLAG,
@@ -44,7 +46,7 @@ from fastapprox.saving.fields import (
 )
 
 _SCORED = OneOf("scores", "kronecker", "deferred")
-# A deferred form is an implicit one too, so it must be tried first.
+# A deferred form is implicit too, and an eliminated one is sparse, so those must be tried first.
 FORM = OneOf(
     *_SCORED.tags,
     "widened",
@@ -53,6 +55,7 @@ FORM = OneOf(
     "subspace",
     "implicit",
     "low_rank",
+    "eliminated",
     "sparse_precision",
 )
 CENTRING = OneOf("centring")
@@ -116,6 +119,22 @@ def _sparse_form_is_sound(form: Sparse) -> bool:
         and (len(form.values), len(form.thin)) == (pattern.length, len(pattern.order))
         and centring_fits(Centring(shift), form.dim)
         and bool((pattern.places[Centring(shift).intercepts(form.dim)] >= pattern.size).all())
+    )
+
+
+def _eliminated(panel: Array, core: Array, order: Array, shift: Array | None) -> Eliminated:
+    return Eliminated(factor.Blocks(panel.copy(), core.copy()), order.copy(), shift)
+
+
+def _eliminated_is_sound(form: Eliminated) -> bool:
+    panel, core = form.blocks
+    height, effects, levels = panel.shape
+    leading = effects * levels
+    return (
+        core.shape == (height - effects, height - effects)
+        and leading > 0
+        and np.array_equal(np.sort(form.order), np.arange(leading + len(core)))
+        and (form.shift is None or (len(form.shift) == form.dim - 1 and 0 in form.order[leading:]))
     )
 
 
@@ -269,6 +288,13 @@ RECORDS = {
         _sparse_form,
         lambda form: {**vars(form.pattern), "apart": form.apart},
         _sparse_form_is_sound,
+    ),
+    "eliminated": Record(
+        Eliminated,
+        {"panel": Numbers((3,)), "core": MATRIX, "order": _INDICES, "shift": Maybe(VECTOR)},
+        _eliminated,
+        lambda form: form.blocks._asdict(),
+        _eliminated_is_sound,
     ),
     "low_rank": Record(
         LowRank,

@@ -1,4 +1,4 @@
-"""From a design matrix to the slots of `design.Design`, and from `factor.Blocks` to a matrix.
+"""From a design matrix to the slots of `design.Design`.
 
 A coefficient's number here is the model's own: the intercept if there is one, then the columns.
 """
@@ -148,23 +148,3 @@ def fill_slots(
                 values[slot_of[first + column], i] -= shift
     if columns.intercept:
         values[slot_of[0]].fill(1.0)
-
-
-@kernel
-def as_matrix(panel: Array, core: Array, order: Array) -> Array:
-    """The lower triangle of a precision's `Blocks`, for coefficients at the positions ``order``."""
-    _, q, levels = panel.shape
-    first = q * levels
-    out = np.zeros((len(order), len(order)))
-    for a in range(len(panel)):
-        for b in range(min(a + 1, q)):
-            for j in range(levels):
-                row = order[a * levels + j] if a < q else order[first + a - q]
-                column = order[b * levels + j]
-                out[max(row, column), min(row, column)] = panel[a, b, j]
-    for c in range(len(core)):
-        for d in range(c + 1):
-            row = order[first + c]
-            column = order[first + d]
-            out[max(row, column), min(row, column)] = core[c, d]
-    return out

@@ -32,8 +32,7 @@ def mode_alone(
     w, _, steps = coefficient_mode(design_box, prior_box, link, boxed(plan), w, tol, lengths)
     loss, sites = evaluated(design_box, prior_box, link, w)
     blocks = factor.gram(design_box, sites.tau, design.core)
-    factor.add_prior(blocks, prior_box)
-    return sites, steps, loss, blocks.core
+    return sites, steps, loss, factor.with_prior(blocks, prior_box).core
 
 
 @kernel
@@ -89,12 +88,4 @@ def gram(design: Design, tau: Array) -> factor.Blocks:
 @kernel
 def precision(gram: factor.Blocks, prior: Prior) -> factor.Blocks:
     """The sum of a `gram` and the prior's precision."""
-    blocks = factor.copied(gram, len(gram.core))
-    factor.add_prior(blocks, boxed(prior))
-    return blocks
-
-
-@kernel
-def solve(inverse: factor.Factor, vector: Array) -> Array:
-    """See `factor.solve`."""
-    return factor.solve(inverse, vector)
+    return factor.with_prior(factor.copied(gram, len(gram.core)), boxed(prior))

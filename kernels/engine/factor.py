@@ -152,8 +152,8 @@ def copied(blocks: Blocks, size: int) -> Blocks:
 
 
 @routine
-def add_prior(blocks: Blocks, prior: Prior) -> None:
-    """Turn a `gram` into P."""
+def with_prior(blocks: Blocks, prior: Prior) -> Blocks:
+    """P, which overwrites these blocks of a `gram`."""
     panel, core = blocks
     _, q, levels = panel.shape
     for a in range(q):
@@ -162,11 +162,12 @@ def add_prior(blocks: Blocks, prior: Prior) -> None:
                 panel[a, b, j] += prior.level[a, b]
     for c in range(len(core)):
         add_multiple(core[c], 1.0, prior.core[c, : c + 1])
+    return blocks
 
 
 @routine
 def times(blocks: Blocks, vector: Array) -> Array:
-    """A `gram` over all coefficients, times a vector."""
+    """Blocks over all coefficients, times a vector."""
     panel, core = blocks
     _, q, levels = panel.shape
     first = q * levels
@@ -206,10 +207,9 @@ def _invert_levels(panel: Array) -> float:
 
 
 @routine
-def eliminate(blocks: Blocks, prior: Prior) -> Elimination:
-    """For P = ``prior`` + ``blocks``, which are a `gram` and are overwritten."""
-    add_prior(blocks, prior)
-    panel, schur = blocks
+def eliminate(precision: Blocks) -> Elimination:
+    """Overwrites the precision."""
+    panel, schur = precision
     q = panel.shape[1]
     size = len(schur)
     log_det = _invert_levels(panel)
@@ -241,7 +241,7 @@ def factor_of(elimination: Elimination, free: int) -> Factor:
 @routine
 def factor_at(design: Design, prior: Prior, tau: Array, free: int) -> Factor:
     """For these curvatures of the rows, and with no panel for the held coefficients."""
-    return factor_of(eliminate(gram(design, tau, free), prior), free)
+    return factor_of(eliminate(with_prior(gram(design, tau, free), prior)), free)
 
 
 @routine

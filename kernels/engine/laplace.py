@@ -26,6 +26,7 @@ from fastapprox.kernels.engine.factor import (
     row_variances,
     solve,
     times,
+    with_prior,
 )
 from fastapprox.kernels.link import (
     RUN,
@@ -241,7 +242,7 @@ def _predicted_mode(design: Design, prior: Prior, near: Parabola, held: Array) -
     gradient = penalty(design, prior, w)[1]
     add_multiple(gradient, 1.0, near.gradient)
     add_multiple(gradient, 1.0, times(hessian, move))
-    factor = factor_of(eliminate(copied(hessian, free), prior), free)
+    factor = factor_of(eliminate(with_prior(copied(hessian, free), prior)), free)
     return plus(w, -1.0, solve(factor, gradient))
 
 
@@ -293,7 +294,7 @@ def laplace(
     rows_gradient = np.zeros(len(w) if plan.held else 0)
     add_multiple(rows_gradient, -1.0, gradient[: len(rows_gradient)])
     rows_hessian = gram(design, terms[CURVATURE], design.core)
-    elimination = eliminate(copied(rows_hessian, design.core), prior)
+    elimination = eliminate(with_prior(copied(rows_hessian, design.core), prior))
     factor = factor_of(elimination, design.core - plan.held)
     covariances = covariance(factor)
     variances = row_variances(design, covariances)

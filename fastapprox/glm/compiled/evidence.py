@@ -12,8 +12,9 @@ import numpy as np
 from fastapprox._errors import FitError
 from fastapprox._later import Later, unread
 from fastapprox._types import Array
-from fastapprox.gaussian.form import LOG_2PI
-from fastapprox.glm.compiled.forms import form_of
+from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.eliminated import Eliminated
+from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.glm.compiled.layout import Layout
 from fastapprox.glm.compiled.plain import swept
 from fastapprox.glm.compiled.structure import Structure
@@ -22,7 +23,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved, Warm
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
-from fastapprox.kernels.engine import entries
+from fastapprox.kernels.engine import blocked, entries
 from fastapprox.kernels.engine.evidence import (
     START_TOL,
     Part,
@@ -233,7 +234,11 @@ class CompiledEvidence(Evidence):
         if others:
             panels, cores = zip(blocks, *others, strict=True)
             blocks = Blocks(np.concatenate(panels, 2), np.sum(cores, 0))
-        form = form_of(blocks, layout.structure, self.objective.rows.shift)
+        form: Form
+        if layout.structure.is_dense:
+            form = Dense.from_precision(blocked.as_matrix(blocks, layout.structure.order))
+        else:
+            form = Eliminated(blocks, layout.structure.order, self.objective.rows.shift)
         mean = layout.gathered([result.sites.w for result in results])
         skew = layout.gathered([result.shift for result in results]) if len(self.held) else None
         warm = Warm(None) if self.method == "laplace" else Warm(None, row_sites)
@@ -257,8 +262,8 @@ class CompiledEvidence(Evidence):
         plan = self._layout.parts[0].plan
         if plan.held and not plan.restricted:  # the kernels' factor lacks the held ones
             return super().covariance_times(trial, vector)
-        product = entries.solve(trial.state.result[0].factor, vector[self._layout.positions[0]])
-        return self._layout.gathered([product])
+        factor = trial.state.result[0].factor
+        return blocked.solved(factor, self._layout.positions[0], vector[:, None].copy())[:, 0]
 
     def covariance(self, trial: Trial, positions: Array) -> Array:
         """Its block for some of the fixed effects, which are the held ones if there are any."""

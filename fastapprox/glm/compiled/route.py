@@ -21,7 +21,9 @@ _BEFORE_SHORT_CUT = 4e5
 # The same for VI and EP with hyperparameters, where passes take twice the work, on two threads.
 _LEARNING_SWEEPS = 6e6
 
-_WAKES_BLAS = 64  # coefficients. Its threads take milliseconds to wake, and have little to do here.
+# The entries of a dense factor, or of its columns for the core, at which BLAS wakes its threads.
+# That takes milliseconds, and they have little to do here.
+_WAKES_BLAS = 4096
 
 
 def _is_served(objective: Regression, settings: Settings) -> bool:
@@ -64,7 +66,8 @@ def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit 
         method = "laplace"
     if structure is None or not _is_faster(objective, structure, method, settings.tol):
         return None
-    if objective.dim > _WAKES_BLAS:
+    columns = objective.dim if structure.is_dense else len(structure.core)
+    if objective.dim * columns > _WAKES_BLAS:
         limit_blas()
     try:
         if not objective.hyperparameters:

@@ -10,6 +10,7 @@ from fastapprox.kernels.engine.terms import EFFECTS, LEVELS
 from fastapprox.priors.level_covariance import LevelCovariance
 
 _NO_TERMS = np.empty((0, 6), np.int64)
+_MOST_DENSE = 150  # coefficients, up to which a dense factor is the quicker to make and to use
 
 
 class _Learned(NamedTuple):
@@ -93,6 +94,11 @@ class Structure(NamedTuple):
         slots = sum(row[EFFECTS] for row in rows[:factors])
         layout = np.array(rows, np.int64)
         return cls(order, layout, covariances, factors, effects, levels, slots, len(known))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the posterior is to be held in the dense form."""
+        return len(self.order) <= max(_MOST_DENSE, 2 * len(self.core))
 
     @property
     def leading(self) -> Array:
