@@ -8,9 +8,10 @@ demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
 # A file stays on one worker, so that its clusters, fits and kernels are made once. Idle BLAS and
-# OpenMP threads sleep, since spinning would take the other workers' cores.
+# OpenMP threads sleep, since spinning would take the other workers' cores. Many tests start a
+# process, which takes four times as long if its imports have no bytecode.
 test: .venv/installed-test
-	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive \
+	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: .venv/installed-test

@@ -1,8 +1,8 @@
 """Rows that a posterior keeps for its next update, because its Gaussian cannot stand for them."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from fastapprox._immutable import immutable
 from fastapprox._later import on_use
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
@@ -10,7 +10,7 @@ from fastapprox.design.blocks import Block
 MOST_VALUES = 2**21  # in the stored entries of X, and y: 16 MB as float64
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class PendingRows:
     """The next update fits these together with its own rows, under the priors that they had.
 
