@@ -42,13 +42,11 @@ def test_cost(trial, name, make, full, quick):
         post = method(model)
         return post.method, post.sd
 
-    def estimate():
-        with using_threads():
-            return laplace_error(model._objective, mode, 0.5)
-
     ours = trial.time(lambda: run(fa.fit))
     laplace = harness.measure(lambda: run(fa.laplace))
-    share = harness.measure(estimate).seconds / laplace.seconds
+    with using_threads():  # as within a fit, whose threads have started by then
+        estimate = harness.measure(lambda: laplace_error(model._objective, mode, 0.5))
+    share = estimate.seconds / laplace.seconds
     ratio = ours.seconds / laplace.seconds
     method = ours.result[0]
     cells = {

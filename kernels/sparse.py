@@ -214,6 +214,9 @@ def take_rows(
     new_columns = np.empty(new_starts[-1], np.uint32)
     new_values = np.empty(new_starts[-1])
     for i, row in enumerate(rows):
+        soon = starts[rows[min(i + _AHEAD, len(rows) - 1)]]  # a sample's rows lie far apart
+        prefetch(pointer(columns, 0), soon)
+        prefetch(pointer(values, 0), soon)
         for k in range(new_starts[i + 1] - new_starts[i]):
             new_columns[new_starts[i] + k] = columns[starts[row] + k]
             new_values[new_starts[i] + k] = values[starts[row] + k]
