@@ -202,7 +202,9 @@ class Fit:
         How far the group effects' modes are from their means, to leading order and with the fixed
         effects given, if Laplace's integral over them found that.
     conditional : Conditional or None
-        For central values of those, before any averaging over them.
+        For central values of the hyperparameters, before any averaging over them.
+    carried : Conditional or None
+        The one from which an update is to divide the prior, leaving a quadratic for the rows.
     inclusion : ndarray or None
         Each coefficient's probability of not being zero, if the prior lets any be.
     warnings : tuple of str
@@ -226,6 +228,7 @@ class Fit:
     hyper_covariance: on_use[Array | None] = on_use(None)
     inclusion: Array | None = None
     conditional: Conditional | None = None
+    carried: Conditional | None = None
     level_skew: Array | None = None
     warnings: tuple[str, ...] = ()
     pending: PendingRows | None = None

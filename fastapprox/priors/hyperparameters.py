@@ -45,6 +45,7 @@ class Hyperparameter:
 
     is_scale: ClassVar[bool] = False
     floor_stands_for_zero: ClassVar[bool] = False  # so that a search may lower it
+    least_regular: ClassVar[float] = -math.inf  # below which its prior is nearly singular
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
@@ -80,7 +81,12 @@ class Scale(Hyperparameter):
 
 @immutable()
 class ConditionalScale(Scale):
-    """The log sd of one of a level's effects, given the earlier ones."""
+    """The log sd of one of a level's effects, given the earlier ones.
+
+    Several small ones multiply in the prior's precision, which then swamps the rows' curvature.
+    """
+
+    least_regular = math.log(0.05)
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""

@@ -178,7 +178,7 @@ def _regression(
 def _regression_parts(predictor: RegressionPredictor) -> dict[str, Any]:
     unseen = {
         name: [mean[effect], covariance[effect, effect], *covariance[effect, :effect]]
-        for term, (mean, covariance) in zip(predictor.groups, predictor.unseen, strict=False)
+        for term, (mean, covariance, _) in zip(predictor.groups, predictor.unseen, strict=False)
         for effect, name in enumerate(term.components)
     }
     return {
@@ -375,6 +375,7 @@ RECORDS = {
             "values": VECTOR,
             "hyperpriors": VECTOR,
             "bases": VECTOR,
+            "roots": VECTOR,
             "covariance": VECTOR,
             "weight": REAL,
             "log_evidence_given": REAL,
@@ -384,6 +385,7 @@ RECORDS = {
         sound=lambda given: (
             len(given.names) == len(given.values) == len(given.hyperpriors)
             and len(given.covariance) in (0, len(given.names) ** 2)
+            and len(given.roots) == len(given.bases)
             and (given.hyperpriors > 0).all()
         ),
     ),

@@ -65,8 +65,7 @@ def with_levels(
         mean[new] = level.mean
         sd[new] = np.sqrt(level.covariance.diagonal())
         if term.correlated and np.tril(level.covariance, -1).any():
-            root = np.linalg.cholesky(level.covariance)
-            correlated.append((block.ravel(), Repeated(root, len(block))))
+            correlated.append((block.ravel(), Repeated(level.root, len(block))))
     mean[old] = first.mean
     sd[old] = first.sd
     centring = first.centring

@@ -11,12 +11,15 @@ from fastapprox._types import Array
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.gaussian.subspace import Subspace
+from fastapprox.glm.building.groups import is_learned
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.correlated import Correlated
 from fastapprox.priors.hyperparameters import Hyperparameter, log_hyperprior, table_of
+from fastapprox.priors.prior import Prior
 from fastapprox.priors.terms import PriorTerm
+from fastapprox.tabular.groups import GroupTerm
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +36,9 @@ class GivenSds:
         Of the hyperparameters, on the scale that users see.
     hyperpriors : ndarray
         For each, the mean of an sd's exponential prior, or the shape of a correlation's.
-    bases : ndarray
-        The entries of each correlated term's basis, in which those priors hold.
+    bases, roots : ndarray
+        The entries of each correlated term's basis, in which those priors hold; and of a root of
+        its covariance at ``values``.
     covariance : ndarray
         The entries of that of the unconstrained values, at their mode; none if a prior was flat.
     weight : float
@@ -50,19 +54,32 @@ class GivenSds:
     values: Array
     hyperpriors: Array
     bases: Array
+    roots: Array
     covariance: Array
     weight: float
     log_evidence_given: float
     log_evidence: float
     is_exact: bool
 
+    def correlated(self, groups: Sequence[GroupTerm]) -> dict[int, tuple[Array, Array]]:
+        """The basis and the root of each learned correlated term, by its position in ``groups``."""
+        found = {}
+        first = 0
+        for position, group in enumerate(groups):
+            if group.correlated and is_learned(group, dict.fromkeys(self.names)):
+                q = len(group.effects)
+                own = slice(first, first + q * q)
+                found[position] = self.bases[own].reshape(q, q), self.roots[own].reshape(q, q)
+                first = own.stop
+        return found
+
 
 def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
     """What an update needs of a fit that learned group sds; None if its form cannot serve."""
     prior = objective.terms
-    if fit.conditional is None or not any(term.is_group_term for term in prior.terms):
+    if fit.carried is None or not any(term.is_group_term for term in prior.terms):
         return None
-    values, mean, form, log_density = fit.conditional
+    values, mean, form, log_density = fit.carried
     # Such a correction to the fixed effects' curvature holds only at these sds.
     while isinstance(form, LowRank):
         form = form.base
@@ -105,7 +122,12 @@ def _given_sds(
     # guess: the predictor's typical spread for an sd, and uniform for a correlation.
     hyperpriors = np.array([each.prior or math.exp(each.start) for each in hyperparameters])
     groups = [term for term in terms if term.is_group_term]
-    bases = [term.covariance.basis.ravel() for term in groups if isinstance(term, Correlated)]
+    bases = []
+    roots = []
+    for term, own in Prior(tuple(terms)).split(values):
+        if isinstance(term, Correlated):
+            bases.append(term.covariance.basis.ravel())
+            roots.append(term.covariance.root(own).ravel())
     is_flat = any(each.prior is None for term in groups for each in term.hyperparameters)
     # The first prior has the slopes' sds averaged, and the Gaussian has them at one value.
     slopes = [each for term in terms if not term.is_group_term for each in term.hyperparameters]
@@ -115,6 +137,7 @@ def _given_sds(
         natural,
         hyperpriors,
         np.concatenate([[], *bases]),
+        np.concatenate([[], *roots]),
         np.empty(0) if is_flat else covariance.ravel(),
         weight,
         log_density - log_prior,

@@ -166,10 +166,20 @@ def group_terms(
 
 
 class NewLevel(NamedTuple):
-    """The prior mean and covariance of the effects of a level that a fit did not see."""
+    """The prior mean and covariance of the effects of a level that a fit did not see.
+
+    ``fitted_root`` is for a prior that must be divided out of a posterior again. Where a slope's
+    covariate is far from zero, the covariance has too few digits for that.
+    """
 
     mean: Array
     covariance: Array
+    fitted_root: Array | None = None
+
+    @property
+    def root(self) -> Array:
+        """R, with R Rᵀ equal to the covariance."""
+        return np.linalg.cholesky(self.covariance) if self.fitted_root is None else self.fitted_root
 
 
 def draws_by_name(hyper: Hyper) -> dict[str, Array]:
@@ -226,7 +236,7 @@ def with_new_levels(
         if len(new := block[len(before.levels) :]):
             old[new] = False
             mean[:, new] = level.mean
-            precision: Precision = Repeated(np.linalg.cholesky(level.covariance), len(new))
+            precision: Precision = Repeated(level.root, len(new))
             if predictors > 1:
                 precision = Exchangeable(np.sqrt(precision.variances()), predictors)
             parts.append(((firsts + new.ravel()).ravel(), precision))

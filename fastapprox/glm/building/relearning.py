@@ -59,6 +59,17 @@ def levels_at(
     )
 
 
+def levels_as_fitted(
+    groups: Sequence[GroupTerm], unseen: Sequence[NewLevel], given: GivenSds
+) -> tuple[NewLevel, ...]:
+    """``unseen``, with the prior under which the Gaussian of ``given`` was fitted."""
+    values = dict(zip(given.names, given.values[:, None], strict=True))
+    levels = list(levels_at(groups, unseen, values))
+    for position, (_, root) in given.correlated(groups).items():
+        levels[position] = levels[position]._replace(fitted_root=root)
+    return tuple(levels)
+
+
 def without_learned_levels(
     first: FirstPrior, groups: Sequence[GroupTerm], values: Mapping[str, Array]
 ) -> FirstPrior:
@@ -180,8 +191,8 @@ class Relearning:
     def _terms(self, p: int) -> Iterator[LearnedTerm]:
         """The learned group terms, as in the first fit."""
         priors = dict(zip(self.given.names, self.given.hyperpriors.tolist(), strict=True))
-        bases = self.given.bases
-        for group, block in group_blocks(self.groups, p):
+        correlated = self.given.correlated(self.groups)
+        for position, (group, block) in enumerate(group_blocks(self.groups, p)):
             if not is_learned(group, priors):
                 continue
             positions = block.ravel()
@@ -190,8 +201,7 @@ class Relearning:
             if not group.correlated:
                 yield Uncorrelated(positions, scales, np.tile(np.arange(q), len(block)))
                 continue
-            basis = bases[: q * q].reshape(q, q).copy()
-            bases = bases[q * q :]
+            basis = correlated[position][0].copy()
             pairs = correlation_names(group)
             shape = priors[pairs[-1]]  # the last pair's is that of the LKJ prior
             yield Correlated.with_lkj(positions, scales, pairs, shape, basis, np.linalg.inv(basis))

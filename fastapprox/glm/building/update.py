@@ -14,7 +14,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.drift import Drift
 from fastapprox.glm.building.groups import NewLevel, is_learned, with_new_levels
 from fastapprox.glm.building.pooling import RowMoments, is_dense, moments_behind
-from fastapprox.glm.building.relearning import Relearning, levels_at, without_learned_levels
+from fastapprox.glm.building.relearning import Relearning, levels_as_fitted, without_learned_levels
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.names import Names
@@ -99,7 +99,7 @@ def update_from(
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
         values = dict(zip(given.names, given.values[:, None], strict=True))
-        levels = levels_at(earlier.groups, earlier.unseen, values)
+        levels = levels_as_fitted(earlier.groups, earlier.unseen, given)
         first = without_learned_levels(first, earlier.groups, values)
         _, conditional, scaled = earlier.constants.after(
             columns, given.distribution, first, before, now.predictors

@@ -112,8 +112,6 @@ class CompiledEvidence(Evidence):
 
     def _note_constant(self, log_constant: float) -> None:
         """From the kernels' for the first guesses, whose prior the objective has in full."""
-        if not self.objective.proper:  # then there is no evidence to report
-            return
         likelihood = self.objective.likelihood
         rest = -log_constant if likelihood.dispersion else -log_constant - likelihood.constant
         self.constant = Later(_log_constant, unread(self.objective, "prior"), rest)

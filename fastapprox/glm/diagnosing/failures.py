@@ -77,16 +77,19 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
                 f"leaves them undetermined: {_named(objective, dependence, 1e-4)}. Drop one, "
                 f"{_REMEDY}."
             )
-        if flat.sum() > rows.intercept:
-            return separation(objective, theta if direction is None else direction)
     which = "Some coefficients"
-    if objective.dim <= AUTO_FULL:
+    is_separated = flat.sum() > rows.intercept
+    if objective.dim <= AUTO_FULL and (objective.levels or not is_separated):
         dependence = _dependence(np.tril(objective.hessian(theta)))
         which = f"The coefficients {_named(objective, dependence, 1e-4)}"
+        if dependence[objective.fixed_effects].sum() < 1e-4 * dependence.max():
+            is_separated = False  # since only levels are at fault
+    if is_separated:
+        return separation(objective, theta if direction is None else direction)
     return FitError(
         f"{which} are collinear to working precision, and their prior is too wide to tell them "
-        "apart. Centre any variable that is in a product or a power, drop one of them, or use a "
-        "narrower prior."
+        "apart. Centre any variable that is in a product, a power or a random slope, drop one of "
+        "them, or use a narrower prior."
     )
 
 

@@ -51,7 +51,7 @@ def error_with_levels(objective: Regression, fit: Fit, limit: float) -> MeanErro
     if of_levels.dot(of_levels) > 8 * limit**2:  # the kernel's own bound, but with no pass
         integral = integral_error(objective, likelihood, fit, "laplace", limit)
 
-    if fit.level_skew is None:
+    if fit.level_skew is None or objective.predictors > 1:
         skew = _largest(_shift_by_passes(objective, likelihood, fit), sds)
     else:
         skew = _largest(fit.level_skew, sds)
@@ -103,7 +103,7 @@ def _explained(form: Form, fixed: Array) -> Array:
 
 
 def _shift_by_passes(objective: Regression, likelihood: Likelihood, fit: Fit) -> Array:
-    """For a fit that lacks the levels' skew: a pass for all of g, and one for the own part."""
+    """For any fit: a pass for all of g, and one for the own part."""
     rows = likelihood.rows
     m = objective.predictors
     explained = _explained(fit.form, objective.fixed_effects[:_MOST_FIXED])

@@ -144,7 +144,13 @@ class MarginalEvidence(EvidenceByPasses):
             accuracy,
             np.append(held_gradient, found.gradient),
             np.append(1 / self._sds, found.sds_per_unit),
-            _State(found, solved, point.tau, joint, preconditioner),
+            _State(
+                found,
+                Solved(replace(fit, level_skew=shift), solved.warm),
+                point.tau,
+                joint,
+                preconditioner,
+            ),
         )
 
     def first(self) -> Trial:

@@ -17,6 +17,7 @@ from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.balanced import balanced_draws, matching_values, skewed, uncertain_sds
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information
+from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.ascent import Trial
@@ -77,6 +78,32 @@ def _narrow_draws(table: Table, found: Information, top: Array, axes: Array) -> 
     return top + skewed(table, found, top, normal_points(axes.shape[1], 1) @ axes.T)
 
 
+def _conditional(evidence: Evidence, mean: Array, trial: Trial) -> Conditional:
+    density = Later(operator.add, trial.value, evidence.constant)
+    form = evidence.solved(trial).fit.form
+    return Conditional(evidence.hyperparameters_in(trial.x), mean, form, density)
+
+
+def _carried(components: Components, node: Node, trial: Trial) -> Conditional:
+    """See `Fit.carried`. It differs from the central component in two ways.
+
+    Its group covariances are not nearly singular, since no digits of the rows' curvature would be
+    left once their precision was subtracted.
+
+    And its levels are moved by their skew. Held fixed effects are not at the joint mode, so at the
+    levels' modes the rows would seem to have a slope where they have no curvature: along the
+    intercept less all of a factor's levels. The evidence would then grow without end in that sd.
+    """
+    evidence = components.evidence
+    values = evidence.hyperparameters_in(trial.x).tolist()
+    pairs = zip(values, evidence.objective.hyperparameters, strict=True)
+    regular = [max(value, each.least_regular) for value, each in pairs]
+    if regular != values:
+        node, trial = components.at(np.array(regular), node.mean, trial, components.tol)
+    skew = evidence.solved(trial).fit.level_skew
+    return _conditional(evidence, node.mean if skew is None else node.mean - skew, trial)
+
+
 def averaged_fit(
     components: Components, axes: Axes, found: Information
 ) -> tuple[Fit, Array | Later[Array]]:
@@ -116,7 +143,6 @@ def averaged_fit(
         merged = centre._replace(mean=centre.mean + (peak.mean - peak.conditional_mean))
 
     fit = evidence.solved(trial).fit
-    density = Later(operator.add, trial.value, evidence.constant)
     averaged = changed(
         fit,
         mean=merged.mean,
@@ -125,8 +151,7 @@ def averaged_fit(
         converged=centre.converged and merged.converged,
         inclusion=merged.inclusion,
         warnings=fit.warnings + warnings,
-        conditional=Conditional(
-            evidence.hyperparameters_in(trial.x), centre.mean, fit.form, density
-        ),
+        conditional=_conditional(evidence, centre.mean, trial),
+        carried=_carried(components, centre, trial) if evidence.objective.levels else None,
     )
     return averaged, draws

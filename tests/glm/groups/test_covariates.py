@@ -38,3 +38,11 @@ def test_it_is_the_same_whether_or_not_they_are_fixed_effects_too(levels, prior)
     assert_allclose(alone.covariance.basis, beside.covariance.basis, rtol=1e-9)
     starts = [[each.start for each in term.hyperparameters] for term in (alone, beside)]
     assert_allclose(*starts, rtol=1e-9)
+
+
+def test_a_slope_too_far_from_zero_is_not_taken_for_separation():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": rng.integers(10, size=600), "x": 1e8 + rng.normal(size=600)})
+    data["y"] = rng.normal(size=10)[data.g] > rng.logistic(size=600)
+    with pytest.raises(fa.FitError, match="a power or a random slope"):
+        fa.laplace(fa.Logistic.from_formula("y ~ x + (x | g)", data, prior=fa.Flat()))

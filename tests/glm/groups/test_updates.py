@@ -197,14 +197,50 @@ def test_a_shape_that_the_earlier_rows_confound_warns():
     chained(laplace, fa.Gamma, formula, panel(40, 10, 1.0), 200)
 
 
-def test_a_batch_of_no_weight_changes_nothing():
+def test_batches_of_no_weight_only_take_the_levels_from_their_modes_to_their_means():
     data, formula = visits(600, 100), "ill ~ x + (1 | g)"
     post = first = laplace(fa.Logistic.from_formula(formula, data))
     for _ in range(5):
         post = fa.laplace(fa.Logistic.from_formula(formula, data[:9], prior=post, weights=1e-9))
     assert_hyper_near(post, first, 0.1)
     assert_allclose(post.hyper.sd, first.hyper.sd, rtol=0.1)
-    assert_allclose((post.mean - first.mean) / first.sd, 0, atol=0.1)
+    grid = np.linspace(-8, 8, 401)
+    eta = (first.mean[0] + first.mean[1] * data.x.to_numpy())[:, None] + grid
+    losses = pd.DataFrame(np.logaddexp(0, np.where(data[["ill"]], -eta, eta))).groupby(data.g).sum()
+    masses = np.exp(-losses.to_numpy() - (grid / first.hyper.mean[0]) ** 2 / 2)
+    expected = np.r_[first.mean[:2], masses @ grid / masses.sum(1)]
+    assert_allclose((post.mean - expected) / first.sd, 0, atol=0.1)
+
+
+def chain_and_whole(build, formula, data, size):
+    """Both have a flat prior on the coefficients, and an update's weak one on the sds."""
+    post = chained(laplace, build, formula, data, size, prior=fa.Flat())
+    weak = fa.GroupPrior(autoscale=True)
+    return post, fa.laplace(build.from_formula(formula, data, prior=fa.Flat(), group_prior=weak))
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1e4, 0), (1e-4, 0), (1, 2000), (1e4, 2000)])
+@pytest.mark.parametrize("response", ["slope", "y"])  # the second has a singular covariance
+def test_units_and_origins_change_no_chain_that_began_by_maximum_likelihood(response, unit, origin):
+    data, formula = visits(600, 20, 1), f"{response} ~ x + (x | g)"
+    plain, whole = chain_and_whole(fa.Linear, formula, data, 300)
+    moved = data.assign(x=data.x + origin, **{response: unit * data[response]})
+    post = chained(laplace, fa.Linear, formula, moved, 300, prior=fa.Flat())
+    mean, sd = plain.linear_predictor(data)
+    assert_allclose((post.linear_predictor(moved)[0] / unit - mean) / sd, 0, atol=0.02)
+    assert post.hyper.mean[-1] / unit == pytest.approx(whole.hyper.mean[-1], rel=0.01)
+
+
+@pytest.mark.parametrize("route", ["compiled", "passes"])
+def test_a_factor_of_few_levels_beside_one_of_many_keeps_a_small_sd(route, monkeypatch):
+    if route == "passes":
+        monkeypatch.setattr("fastapprox.glm.engine.fit_compiled", lambda *_: None)
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": rng.integers(200, size=1500), "h": rng.integers(8, size=1500)})
+    data["y"] = np.exp(rng.normal(0, 0.4, 200)[data.g]) * rng.gamma(2, 1 / 2, 1500)
+    post, whole = chain_and_whole(fa.Gamma, "y ~ (1 | g) + (1 | h)", data, 500)
+    assert_allclose((post.hyper.mean - whole.hyper.mean)[:2] / whole.hyper.sd[:2], 0, atol=0.5)
+    assert post.sd[0] == pytest.approx(whole.sd[0], rel=0.2)
 
 
 @pytest.mark.parametrize(
