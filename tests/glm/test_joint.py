@@ -48,7 +48,8 @@ def test_the_change_of_variables_keeps_the_density_and_has_this_gradient(case):
         here, above, below = (target.at(point[:, None] + s) for s in (0.0, steps, -steps))
         assert_allclose(here.gradient[:, 0], (above.loss - below.loss) / 2e-5, atol=1e-3)
         log_jacobian = np.linalg.slogdet(above.values - below.values)[1]
-        w, values = np.split(here.values[:, 0], [model.dim])
+        values = target._reference.copy()  # at which the default prior's scale is held
+        w, values[target._sampled] = np.split(here.values[:, 0], [model.dim])
         loss, pull = objective.at(values).loss_and_gradient(objective.centring.from_user(w))
         assert_allclose(here.pulls[:, 0], pull, atol=1e-6)
         loss -= log_hyperprior(table_of(objective.hyperparameters), values)[0].sum()

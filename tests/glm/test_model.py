@@ -47,7 +47,7 @@ def test_each_kind_of_column_has_its_scale(store):
     ("family", "n", "d", "sd"),
     [
         ("Logistic", 40, 4, 2.5),
-        ("Logistic", 40, 25, 2),
+        ("Logistic", 30, 20, 10 / 20**0.5),
         ("Poisson", 200, 4, 2.5),
         ("Poisson", 16, 16, 0.25),
     ],

@@ -111,9 +111,10 @@ def test_draws_and_two_class_softmax_agree_with_deterministic_vi(covariance, sha
     rng = np.random.default_rng(0)
     X = rng.normal(size=shape) + rng.normal(size=(shape[0], 1)) + 3
     y = rng.random(shape[0]) < expit(X[:, 0] - X[:, 1])
-    exact = fa.vi(fa.Logistic(X, y), covariance=covariance)
-    for model, draws in [(fa.Logistic(X, y), 64), (fa.Softmax(X, y), None)]:
-        post = fa.vi(model, covariance=covariance, draws=draws)
+    prior = fa.Normal(0, min(2.5, 10 / shape[1] ** 0.5), autoscale=True)
+    exact = fa.vi(fa.Logistic(X, y, prior=prior), covariance=covariance)
+    for family, draws in [(fa.Logistic, 64), (fa.Softmax, None)]:
+        post = fa.vi(family(X, y, prior=prior), covariance=covariance, draws=draws)
         assert_near(post, exact.mean, exact.sd, exact.log_evidence)
 
 

@@ -35,11 +35,18 @@ def test_few_columns_or_many_rows_learn_nothing(n, d):
 
 
 def test_the_prior_has_no_jump_as_columns_are_added():
-    X, y = simulate(fa.Logistic, 300, 150, 0.02)
-    widths = [*range(54, 68), 90, 91, 142, 143, 144, 145, 146]
+    X, y = simulate(fa.Logistic, 100, 150, 0.02)
+    widths = range(8, 46)
     sds = np.array([fa.laplace(fa.Logistic(X[:, :d], y)).prior.sd[0] for d in widths])
-    assert np.abs(np.diff(np.log(sds)))[np.diff(widths) == 1].max() < 0.1
+    assert np.abs(np.diff(np.log(sds)) / np.diff(np.log(widths))).max() < 6
     assert sds[-1] < sds[0] / 10
+
+
+@pytest.mark.parametrize("d", [30, 45, 60])
+def test_tens_of_weak_columns_on_few_rows_predict_about_as_well_as_a_constant(d):
+    X, y = simulate(fa.Logistic, 3100, d, d**-0.5)
+    post = fa.fit(fa.Logistic(X[:100], y[:100]))
+    assert -post.log_predictive(X[100:], y[100:]).mean() < np.log(2) + 0.03
 
 
 def test_intervals_do_not_collapse_when_no_column_matters():

@@ -18,7 +18,7 @@ from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.priors.shared import SharedScales
 
 # Each pair spans both stages: the learning begins at its geometric mean.
-_COEFFICIENTS = 25, 144
+_COEFFICIENTS = 10, 40
 _EVENTS_FOR_EACH = 14.0, 3.5
 _MOST_WIDENING = 10.0  # of the sd, over the fixed default
 _EVENTS_TO_DOUBLE = 300
