@@ -89,6 +89,7 @@ class NormalNoise(Pointwise):
 
     noise = NORMAL
     prior_caps = 2.5, 2.5
+    crowded = 25, 144
     quadratic = True
 
     def units(self, rows: Rows, data: Responses, share: Array, total: float) -> tuple[float, float]:

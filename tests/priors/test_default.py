@@ -92,7 +92,7 @@ def test_nor_do_they_in_any_formula_that_has_its_lower_terms(terms):
 
 def test_nor_with_more_columns_than_rows(by_passes, monkeypatch):
     # The loss would hold a learned scale only to the default tol.
-    monkeypatch.setattr("fastapprox.glm.building.default_prior.learned._COEFFICIENTS", (25, 144))
+    monkeypatch.setattr(fa.Logistic._family, "crowded", (25, 144))
     data = table("Logistic", 20)
     noise = np.random.default_rng(1).standard_normal((20, 60))
     data = data.join(pd.DataFrame(noise).add_prefix("gene"))

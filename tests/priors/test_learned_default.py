@@ -49,6 +49,13 @@ def test_tens_of_weak_columns_on_few_rows_predict_about_as_well_as_a_constant(d)
     assert -post.log_predictive(X[100:], y[100:]).mean() < np.log(2) + 0.03
 
 
+@pytest.mark.parametrize("kind", [fa.Linear, fa.Poisson])
+def test_one_clear_slope_among_tens_of_columns_keeps_its_size(kind):
+    X = simulate(kind, 150, 50, 0)[0]
+    post = fa.fit(kind(X, RESPONSES[kind](X[:, 0] - 1, np.random.default_rng(1))))
+    assert abs(post.mean[1] - 1) < 2.5 * post.sd[1]
+
+
 def test_intervals_do_not_collapse_when_no_column_matters():
     X, y = simulate(fa.Logistic, 300, 150, 0)
     post = fa.fit(fa.Logistic(X, y))

@@ -77,6 +77,10 @@ class Family(ABC):
         That of its model's class.
     prior_caps : tuple
         Limits on the default prior's sd of a scaled slope, and of the linear predictor.
+    crowded : tuple
+        The numbers of slopes between which the default prior comes to learn its scale. A common
+        scale shrinks a lone large slope too far, so that should wait until a fixed one does worse.
+        With classes it soon does, since chance nearly separates them and inflates every slope.
     ratio_name : str
         What the exponential of a coefficient is called.
     ratio_remarks : tuple of str
@@ -102,6 +106,7 @@ class Family(ABC):
 
     name: ClassVar[str]
     prior_caps: ClassVar[tuple[float, float]] = 2.5, 10.0
+    crowded: ClassVar[tuple[int, int]] = 10, 40
     ratio_name: ClassVar[str] = "exp(mean)"
     ratio_remarks: ClassVar[tuple[str, ...]] = ()
     noise: ClassVar[Noise]

@@ -193,6 +193,7 @@ class LogLink(Pointwise):
     """E[y] = exp(η)."""
 
     prior_caps = 1.0, 1.0
+    crowded = 25, 144
 
     def response(self, eta: Array) -> Array:
         """The rate."""

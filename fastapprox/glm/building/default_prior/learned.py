@@ -17,8 +17,7 @@ from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.priors.shared import SharedScales
 
-# Each pair spans both stages: the learning begins at its geometric mean.
-_COEFFICIENTS = 10, 40
+# This pair, like `Family.crowded`, spans both stages: the learning begins at its geometric mean.
 _EVENTS_FOR_EACH = 14.0, 3.5
 _MOST_WIDENING = 10.0  # of the sd, over the fixed default
 _EVENTS_TO_DOUBLE = 300
@@ -45,13 +44,13 @@ class Crowding(NamedTuple):
     def of(cls, likelihood: Likelihood, columns: ColumnStatistics, chosen: Array) -> "Crowding":
         """That of the ``chosen`` columns."""
         family = likelihood.family
-        if family.predictors * len(chosen) <= _COEFFICIENTS[0]:
+        if family.predictors * len(chosen) <= family.crowded[0]:
             return cls()
         informed = np.count_nonzero((columns.high > columns.low)[as_index(chosen)])
         coefficients = family.predictors * max(int(informed), 1)
         events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
         degree = min(
-            _between(coefficients, *_COEFFICIENTS),
+            _between(coefficients, *family.crowded),
             _between(events / coefficients, *_EVENTS_FOR_EACH),
         )
         return cls(degree, coefficients, events)
