@@ -80,12 +80,12 @@ class Eliminated(Sparse):
         return self.order[self.dim - len(self.blocks.core) :]
 
     @cached
-    def thin(self) -> Array:  # type: ignore[override]
+    def thin(self) -> Array:
         """None of the precision is apart from the pattern."""
         return np.zeros((self.dim, 0))
 
     @cached
-    def pattern(self) -> Pattern:  # type: ignore[override]
+    def pattern(self) -> Pattern:
         """The whole core is the border, which must begin with the intercept."""
         _, q, levels = self.blocks.panel.shape
         # The column of one of a level's effects has an entry for each later effect of that level.
@@ -96,7 +96,7 @@ class Eliminated(Sparse):
         return pattern_from(self.dim, order, places.size, starts, rows)
 
     @cached
-    def values(self) -> Array:  # type: ignore[override]
+    def values(self) -> Array:
         """For the columns before the shift is subtracted."""
         panel, core = self.blocks
         _, q, levels = panel.shape
