@@ -10,7 +10,7 @@ from fastapprox.kernels.engine.terms import EFFECTS, LEVELS
 from fastapprox.priors.level_covariance import LevelCovariance
 
 _NO_TERMS = np.empty((0, 6), np.int64)
-_MOST_DENSE = 150  # coefficients, up to which a dense factor is the quicker to make and to use
+_MOST_DENSE = 64  # coefficients, up to which a dense factor is the quicker to make and to use
 
 
 class _Learned(NamedTuple):

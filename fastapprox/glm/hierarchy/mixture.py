@@ -22,6 +22,7 @@ from fastapprox.inference.integration import Mixture, Node, integrate, normal_po
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.scoring import Table
+from fastapprox.kernels.runtime.threads import limit_blas
 from fastapprox.priors.hyperparameters import central_values
 
 ROUGH = (
@@ -37,6 +38,8 @@ def _over_wide_axes(components: Components, axes: Axes) -> Mixture:
     peak = components.peak
     top = components.evidence.hyperparameters_in(peak.x)
     wide = slice(axes.narrow_count, None)
+    if axes.wide_count > 1:  # products over its many nodes would wake BLAS's threads, to no gain
+        limit_blas()
 
     def component(place: Array, neighbour: _Visited | None) -> tuple[Node, _Visited]:
         if neighbour is None:  # the first is the centre
