@@ -61,6 +61,21 @@ def measure(call, seconds=None):
     return Timing(statistics.median(run.seconds for run in runs), runs[-1].result)
 
 
+def in_turns(first, second, turns=5):
+    """The median times of two of our own calls, which take turns of a tenth of a second or so.
+
+    The machine's speed drifts, and `schedule` might pause before one of them but not the other.
+    """
+    times = [], []
+    for _ in range(turns):
+        for call, own in zip((first, second), times, strict=True):
+            settle()
+            end = time.perf_counter() + 0.1
+            while time.perf_counter() < end:
+                own.append(time_once(call, before=None).seconds)
+    return tuple(Timing(statistics.median(own)) for own in times)
+
+
 class _TooSlow(BaseException):  # not an Exception, which a solver might catch
     pass
 

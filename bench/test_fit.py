@@ -42,13 +42,12 @@ def test_cost(trial, name, make, full, quick):
         post = method(model)
         return post.method, post.sd
 
-    ours = trial.time(lambda: run(fa.fit))
-    laplace = harness.measure(lambda: run(fa.laplace))
+    method = trial.time(lambda: run(fa.fit)).result[0]
+    ours, laplace = harness.in_turns(lambda: run(fa.fit), lambda: run(fa.laplace))
     with using_threads():  # as within a fit, whose threads have started by then
         estimate = harness.measure(lambda: laplace_error(model._objective, mode, 0.5))
     share = estimate.seconds / laplace.seconds
     ratio = ours.seconds / laplace.seconds
-    method = ours.result[0]
     cells = {
         "Logistic regression": f"{name}, {n:,} × {d:,}",
         "`laplace`": report.duration(laplace.seconds),

@@ -65,8 +65,9 @@ def test_integration_costs_little(trial, name):
     large = CASES[name][1] is not None
     if large:
         fixed_effects(CASES[name][0](20_000), fa.ep)  # loads the kernels
-    ours = trial.time(partial(fixed_effects, case, fa.ep), once=large)
-    laplace = harness.measure(partial(maximum_likelihood, case))
+    calls = partial(fixed_effects, case, fa.ep), partial(maximum_likelihood, case)
+    trial.time(calls[0], once=large)
+    ours, laplace = harness.in_turns(*calls, turns=3 if large else 5)
     what = f"{name}: `ep` with integration, over maximum likelihood"
     trial.ratio(what, ours, laplace, at_most=10, table="group-limits")
 
@@ -74,7 +75,8 @@ def test_integration_costs_little(trial, name):
 def test_time_is_linear_in_rows_and_levels(trial):
     small = mixed.simulated(trial.size(500_000))
     large = mixed.simulated(trial.size(2_000_000))
-    base = harness.measure(partial(maximum_likelihood, small))
-    ours = trial.time(partial(maximum_likelihood, large), once=True)
+    calls = partial(maximum_likelihood, large), partial(maximum_likelihood, small)
+    trial.time(calls[0], once=True)
+    ours, base = harness.in_turns(*calls)
     what = "Four times the rows and levels, over the time before"
     trial.ratio(what, ours, base, at_most=5, table="group-limits")
