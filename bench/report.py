@@ -1,7 +1,7 @@
 """Tables of results. ``python -m bench.report [RUN.json ...]`` publishes saved runs in docs/.
 
 Published rows are kept in bench/results.json. A run replaces only the cases that it measured.
-Where a table has rows from different instruction sets, it says which.
+Where a table has rows from different processors, it says which.
 A table goes between ``<!-- bench:NAME -->`` and ``<!-- /bench:NAME -->``, on any page.
 """
 
@@ -104,6 +104,11 @@ def cases_of(run):
     }
 
 
+def processor_of(case):
+    """Its maker and instruction set."""
+    return f"{re.match(r'[A-Za-z0-9]*', case['machine'])[0]} {case['simd']}"
+
+
 def draw(rows, path):
     import matplotlib
     from matplotlib.figure import Figure
@@ -133,7 +138,7 @@ def publish(runs, root=ROOT):
     store.write_text(json.dumps(cases, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
     tables = by_table(
-        {**row, "cells": row["cells"] | {"Processor": case["simd"]}}
+        {**row, "cells": row["cells"] | {"Processor": processor_of(case)}}
         for case in cases.values()
         for row in case["rows"]
     )
