@@ -15,6 +15,8 @@ from fastapprox.kernels.hyper.scoring import EXPONENTIAL, FLAT, Score, Table
 # A search lowers the floor where the data resolve smaller effects.
 FLOOR = 1e-3
 CEILING = 1e3
+_LEAST_REGULAR = 0.05
+_MOST_RISE = 100.0
 
 
 @immutable()
@@ -45,11 +47,14 @@ class Hyperparameter:
 
     is_scale: ClassVar[bool] = False
     floor_stands_for_zero: ClassVar[bool] = False  # so that a search may lower it
-    least_regular: ClassVar[float] = -math.inf  # below which its prior is nearly singular
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""
         return "On a limit, where the effects are perfectly correlated: {}."
+
+    def regular(self, value: float) -> float:
+        """The value; or one nearby, if this makes the prior nearly singular."""
+        return value
 
 
 @immutable()
@@ -81,12 +86,14 @@ class Scale(Hyperparameter):
 
 @immutable()
 class ConditionalScale(Scale):
-    """The log sd of one of a level's effects, given the earlier ones.
+    """The log sd of one of a level's effects, given the earlier ones."""
 
-    Several small ones multiply in the prior's precision, which then swamps the rows' curvature.
-    """
+    def regular(self, value: float) -> float:
+        """Small ones multiply in the prior's precision, which then swamps the rows' curvature.
 
-    least_regular = math.log(0.05)
+        The rise is limited, since the noise may be as tiny as the sd.
+        """
+        return min(max(value, math.log(_LEAST_REGULAR)), value + math.log(_MOST_RISE))
 
     def at_limit(self, upper: bool) -> str:
         """What it means to end on a limit, with {} for the names of those that did."""

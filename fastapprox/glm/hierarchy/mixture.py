@@ -100,7 +100,7 @@ def _carried(components: Components, node: Node, trial: Trial) -> Conditional:
     evidence = components.evidence
     values = evidence.hyperparameters_in(trial.x).tolist()
     pairs = zip(values, evidence.objective.hyperparameters, strict=True)
-    regular = [max(value, each.least_regular) for value, each in pairs]
+    regular = [each.regular(value) for value, each in pairs]
     if regular != values:
         node, trial = components.at(np.array(regular), node.mean, trial, components.tol)
     skew = evidence.solved(trial).fit.level_skew

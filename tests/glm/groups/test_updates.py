@@ -231,6 +231,13 @@ def test_units_and_origins_change_no_chain_that_began_by_maximum_likelihood(resp
     assert post.hyper.mean[-1] / unit == pytest.approx(whole.hyper.mean[-1], rel=0.01)
 
 
+def test_nor_does_a_trend_that_dwarfs_the_levels_and_the_noise():
+    data, formula = visits(600, 20, 1), "slope ~ x + (x | g)"
+    steep = data.assign(slope=data.slope + 1e8 * data.x)
+    post, whole = chain_and_whole(fa.Linear, formula, steep, 300)
+    assert_allclose(post.hyper.mean[:2], whole.hyper.mean[:2], rtol=0.1)
+
+
 @pytest.mark.parametrize("route", ["compiled", "passes"])
 def test_a_factor_of_few_levels_beside_one_of_many_keeps_a_small_sd(route, monkeypatch):
     if route == "passes":
