@@ -196,6 +196,10 @@ class Form(Precision):
         """A V and B V, for some A and B with Σ = A Bᵀ."""
         return self.solve(V), V
 
+    def solve_roughly(self, V: Array) -> Array:
+        """Σ V to a few percent, where that is quicker."""
+        return self.solve(V)
+
     def whitening(self) -> Whitening:
         """For a sampler. With no root at hand, each coefficient's sd given the others serves."""
         sd = self.precision_diagonal() ** -0.5

@@ -328,6 +328,10 @@ class Implicit(Form):
         """Σ V."""
         return self._solve(V, 0, 1e-8)
 
+    def solve_roughly(self, V: Array) -> Array:
+        """Σ V to a few percent."""
+        return self._solve(V, 0, 1e-2)
+
     def draw(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero, as columns."""
         noise = np.empty((self.dim, k))

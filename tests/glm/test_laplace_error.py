@@ -186,3 +186,13 @@ def test_the_origin_of_a_random_slope_does_not_change_it():
     )
     assert first > 0.1
     assert_allclose(first, second, rtol=0.05)
+
+
+def test_the_implicit_form_finds_it_with_one_rough_solve(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((20_000, 300), density=0.02, rng=rng, data_sampler=rng.normal)
+    model = fa.Logistic(X, X @ rng.normal(0, 0.5, 300) - 3 > rng.logistic(size=20_000))
+    fit = model._fit("laplace", Settings("implicit", 1e-3, None, None, lazy_rng(0)))
+    expected = estimated(model)
+    monkeypatch.setattr(type(fit.form), "solve", None)
+    assert laplace_error(model._objective, fit, 0.5).size == pytest.approx(expected, rel=0.1)

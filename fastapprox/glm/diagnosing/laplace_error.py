@@ -23,8 +23,10 @@ from fastapprox.design.blocks import Block, read_block
 from fastapprox.design.local import LocalRows
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
 from fastapprox.design.variances import by_factor
+from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form, units
+from fastapprox.gaussian.implicit import Implicit
 from fastapprox.gaussian.subspace import Subspace
 from fastapprox.glm.diagnosing.level_error import error_with_levels
 from fastapprox.glm.diagnosing.samples import marked_and_one_in_each_run, one_in_each_run
@@ -66,11 +68,16 @@ def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
     if compiled and (found := _compiled_error(objective, likelihood, fit, limit)):
         return found
     variances = _variance_pass(likelihood.rows, objective.predictors, fit.form)
-    if not compiled and (found := _sampled_error(objective, likelihood, fit, variances, limit)):
+    may_sample = not compiled and not _solves_by_passes(fit.form)  # a sample takes two solves
+    if may_sample and (found := _sampled_error(objective, likelihood, fit, variances, limit)):
         return found
     family = likelihood.family
     gradient = skew_gradient(likelihood.rows, family, fit.mean, variances, likelihood.data)
     return _error_from(gradient, objective, fit)
+
+
+def _solves_by_passes(form: Form) -> bool:
+    return form.name == "implicit"
 
 
 def _is_wide(objective: Regression) -> bool:
@@ -126,8 +133,13 @@ def _compiled_error(
 def _error_from(gradient: Array, objective: Regression, fit: Fit) -> MeanError:
     if not np.isfinite(gradient).all():
         return MeanError(math.inf)
-    shift = fit.form.solve(gradient)
-    worst = largest_shift(shift, fit.form, fit.centring or objective.centring)
+    shift = fit.form.solve_roughly(gradient)
+    centring = fit.centring or objective.centring
+    if _solves_by_passes(fit.form):  # an intercept's sd at the user's origin would take another
+        worst = largest_shift(shift, fit.form, Centring())
+        worst = worst._replace(centred=worst.position in centring.intercepts(len(shift)))
+    else:
+        worst = largest_shift(shift, fit.form, centring)
     return _or_typical(worst, shift, gradient, objective.predictors * touched_columns(objective))
 
 
@@ -156,7 +168,7 @@ def _wide_error(likelihood: Likelihood, fit: Fit) -> MeanError:
     if not np.isfinite(gradient).all():
         return MeanError(math.inf)
     first = units(form.dim, np.arange(1))
-    shift, covariances = form.solve(np.column_stack([gradient, first])).T
+    shift, covariances = form.solve_roughly(np.column_stack([gradient, first])).T
     worst = MeanError(abs(float(shift[0])) / math.sqrt(covariances[0]), 0, True)
     return _or_typical(
         worst if intercept else NO_ERROR, shift, gradient, rows.n * family.predictors
@@ -167,9 +179,11 @@ def _variance_pass(rows: Rows, m: int, form: Form) -> Pass:
     """The form's own row variances, or an estimate from draws where that is much cheaper."""
     # What an exact variance costs for each entry of its row.
     cost = m * min(rows.entries / rows.n, rows.n)
-    # An implicit form's variances come from draws already, and new draws would need solves.
-    cheap = form.independent or form.row_variance_error > 0
-    if cheap or cost < 6 * _DRAWS or rows.work * cost < 10 * _CHEAP:
+    # An implicit form has draws already. New ones would need solves.
+    has_draws = form.row_variance_error > 0
+    if has_draws and isinstance(form, Implicit):  # whose control variate would need further passes
+        return by_factor(rows, form.estimates.factor, m)
+    if form.independent or has_draws or cost < 6 * _DRAWS or rows.work * cost < 10 * _CHEAP:
         return form.variance_pass(rows, m)
     draws = form.draw(np.random.default_rng(0), _DRAWS)
     return by_factor(rows, draws / math.sqrt(_DRAWS), m)
