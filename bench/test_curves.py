@@ -38,6 +38,7 @@ def outcome(solver, problem, start):
 def test_nist(trial):
     solvers = {"`fa.Curve`": ours} | ({"`curve_fit`": scipys} if trial.peers else {})
     with warnings.catch_warnings(action="error"), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", "Laplace's approximation is biased")  # of the mean alone
         trial.time(lambda: [outcome(ours, *case) for case in CASES])
         for name, solver in solvers.items():
             runs = [harness.measure(partial(outcome, solver, *case)) for case in CASES]

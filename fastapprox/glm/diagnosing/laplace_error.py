@@ -45,6 +45,7 @@ _DRAWS = 12
 _TINY = 30_000  # entries
 _CHEAP = 1e6  # entries that are not worth threads
 _MOST_COMPILED = 400  # columns
+_COSTLY_FACTOR = 1e9  # multiply-adds
 
 
 def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
@@ -163,7 +164,9 @@ def _wide_error(likelihood: Likelihood, fit: Fit) -> MeanError:
         mean = form.basis.project(mean, 1.0 * (form.basis.sd > 0), family.predictors)[:, 0]
         rows = LocalRows(read_block(form.basis.design()[-rows.n :]))  # an update's come last
         form = form.inner
-    variances = _variance_pass(rows, family.predictors, form)
+    # A sparse factor's own row variances would need its inverse, as all the sds do.
+    estimated = _by_draws if form.growing_cost > _COSTLY_FACTOR else _variance_pass
+    variances = estimated(rows, family.predictors, form)
     gradient = skew_gradient(rows, family, mean, variances, likelihood.data)
     if not np.isfinite(gradient).all():
         return MeanError(math.inf)
@@ -185,6 +188,10 @@ def _variance_pass(rows: Rows, m: int, form: Form) -> Pass:
         return by_factor(rows, form.estimates.factor, m)
     if form.independent or has_draws or cost < 6 * _DRAWS or rows.work * cost < 10 * _CHEAP:
         return form.variance_pass(rows, m)
+    return _by_draws(rows, m, form)
+
+
+def _by_draws(rows: Rows, m: int, form: Form) -> Pass:
     draws = form.draw(np.random.default_rng(0), _DRAWS)
     return by_factor(rows, draws / math.sqrt(_DRAWS), m)
 
