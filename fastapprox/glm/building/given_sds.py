@@ -61,12 +61,17 @@ class GivenSds:
     log_evidence: float
     is_exact: bool
 
+    @property
+    def as_draws(self) -> dict[str, Array]:
+        """Each value by its name, as a single draw."""
+        return dict(zip(self.names, self.values[:, None], strict=True))
+
     def correlated(self, groups: Sequence[GroupTerm]) -> dict[int, tuple[Array, Array]]:
         """The basis and the root of each learned correlated term, by its position in ``groups``."""
         found = {}
         first = 0
         for position, group in enumerate(groups):
-            if group.correlated and is_learned(group, dict.fromkeys(self.names)):
+            if group.correlated and is_learned(group, self.as_draws):
                 q = len(group.effects)
                 own = slice(first, first + q * q)
                 found[position] = self.bases[own].reshape(q, q), self.roots[own].reshape(q, q)

@@ -63,8 +63,7 @@ def levels_as_fitted(
     groups: Sequence[GroupTerm], unseen: Sequence[NewLevel], given: GivenSds
 ) -> tuple[NewLevel, ...]:
     """``unseen``, with the prior under which the Gaussian of ``given`` was fitted."""
-    values = dict(zip(given.names, given.values[:, None], strict=True))
-    levels = list(levels_at(groups, unseen, values))
+    levels = list(levels_at(groups, unseen, given.as_draws))
     for position, (_, root) in given.correlated(groups).items():
         levels[position] = levels[position]._replace(fitted_root=root)
     return tuple(levels)

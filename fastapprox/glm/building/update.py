@@ -98,7 +98,7 @@ def update_from(
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
-        values = dict(zip(given.names, given.values[:, None], strict=True))
+        values = given.as_draws
         levels = levels_as_fitted(earlier.groups, earlier.unseen, given)
         first = without_learned_levels(first, earlier.groups, values)
         _, conditional, scaled = earlier.constants.after(
