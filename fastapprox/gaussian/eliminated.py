@@ -81,7 +81,7 @@ class Eliminated(Sparse):
 
     @cached
     def thin(self) -> Array:
-        """None of the precision is apart from the pattern."""
+        """The precision has no term of low rank."""
         return np.zeros((self.dim, 0))
 
     @cached

@@ -1,7 +1,7 @@
 """Reference counts that are not atomic.
 
-Numba counts the references to an array, and to each slice of it, by locked instructions. Those took
-two fifths of a small fit's kernel. No count is shared among our threads: each call from Python
+Numba counts the references to an array, and to each slice of it, by locked instructions. The locks
+took a fifth of a small fit's kernel. No count is shared among our threads: each call from Python
 wraps its arguments in new counts, and a kernel starts no thread. So plain additions are enough.
 """
 
