@@ -3,19 +3,20 @@
 Each principal axis of the hyperparameters' posterior is either narrow or wide. Along a narrow one
 the coefficients' mean is linear and the density Gaussian. One or two wide axes take a lattice. More
 take a central composite design (Rue, Martino and Chopin, 2009) if the density is nearly symmetric,
-and otherwise importance sampling at Sobol's points.
+and otherwise importance sampling at Sobol's points, or Markov chains if too few of those count.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
+from fastapprox.inference.marginal_chains import bridged_log_integral, sample_places
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.splines import add_cubed_distances
 
@@ -35,7 +36,9 @@ _MOST_ASYMMETRY = 0.3
 # Importance sampling stops at this many sets of points, or once its nodes hold this many values.
 _MOST_SETS = 8
 _MOST_VALUES = 2**23
-_LEAST_EFFECTIVE = 50  # points, with which two standard errors of a mean are 0.3 sd
+_EFFECTIVE_SHARE = 0.4  # of one set's count, at which the points are enough
+_LEAST_EFFECTIVE = 50  # draws, with which two standard errors of a mean are 0.3 sd
+_LEAST_OFFSET = 1e-3  # in an unconstrained hyperparameter, that is worth interpolating
 
 
 class Node(NamedTuple):
@@ -50,6 +53,8 @@ class Node(NamedTuple):
         Of the few coefficients whose mixed covariance is to be exact.
     converged : bool
     inclusion : ndarray or None
+    offset : ndarray
+        How far the hyperparameters are from the straight axes, if they follow a curved ridge.
     """
 
     log_density: float
@@ -57,6 +62,7 @@ class Node(NamedTuple):
     covariance: Array
     converged: bool
     inclusion: Array | None = None
+    offset: Array = np.zeros(1)
 
 
 class Mixture(NamedTuple):
@@ -65,24 +71,46 @@ class Mixture(NamedTuple):
     Attributes
     ----------
     nodes : list of Node
+    places : ndarray of shape (nodes, axes)
+        In sds along the axes.
     weights : ndarray
         They sum to 1.
     log_integral : float
     draws : ndarray of shape (draws, axes)
-        From the hyperparameters' posterior, in sds along the axes.
+        From the hyperparameters' posterior, in the same units.
     is_rough : bool
-        Whether a few nodes have most of the weight.
+        Whether the nodes are worth only a few independent draws.
     """
 
     nodes: list[Node]
+    places: Array
     weights: Array
     log_integral: float
     draws: Array
     is_rough: bool = False
 
+    def offsets(self) -> Array:
+        """The nodes' offsets, interpolated to the draws, as rows."""
+        offsets = np.array([node.offset for node in self.nodes])
+        if self.draws is self.places:  # as those of chains are
+            return offsets
+        points = self.draws.T.copy()
+        interpolated = np.zeros((offsets.shape[1], len(self.draws)))
+        for k in np.flatnonzero(abs(offsets).max(0) > _LEAST_OFFSET):
+            interpolated[k] = _spline(self.places, offsets[:, k], points)
+        return interpolated.T
 
-# From a position, in sds along the wide axes, and the state of a neighbour; gives its own state.
-NodeAt = Callable[[Array, Any], tuple[Node, Any]]
+
+class Integrand(Protocol):
+    """The posterior as a function of the place on the wide axes, in sds along each."""
+
+    def at(self, place: Array, near: Any) -> tuple[Node, Any]:
+        """The node, and the state of its fit. ``near`` is a neighbour's, or None at the mode."""
+
+    def gradient(self, state: Any) -> Array:
+        """That of the log density, at the place of this state."""
+
+
 _Place = tuple[int, ...]  # in a lattice's steps
 
 
@@ -114,12 +142,12 @@ def normal_points(axes: int, seed: int = 0) -> Array:
     return frozen(_split_normal_quantiles(1.0, 1.0)[_ranks(axes, seed)].T)
 
 
-def _mixture(nodes: list[Node], log_volumes: Array | float, draws: Array) -> Mixture:
+def _mixture(nodes: list[Node], places: Array, log_volumes: Array | float, draws: Array) -> Mixture:
     logs = np.array([node.log_density for node in nodes]) + log_volumes
     top = logs.max()
     weights = np.exp(logs - top)
     total = weights.sum()
-    return Mixture(nodes, weights / total, top + math.log(total), draws)
+    return Mixture(nodes, places, weights / total, top + math.log(total), draws)
 
 
 def _neighbours(place: _Place) -> list[_Place]:
@@ -131,7 +159,7 @@ def _neighbours(place: _Place) -> list[_Place]:
     ]
 
 
-def _lattice(node_at: NodeAt, axes: int) -> Mixture:
+def _lattice(integrand: Integrand, axes: int) -> Mixture:
     """Spread out from the mode until the density has fallen away, whatever its shape."""
     spacing, fall = _LATTICES[axes]
     origin = (0,) * axes
@@ -141,7 +169,7 @@ def _lattice(node_at: NodeAt, axes: int) -> Mixture:
     top = -math.inf
     while queue and len(nodes) < _MOST_NODES:
         place, near = queue.popleft()
-        node, state = node_at(np.array([spacing * steps for steps in place]), near)
+        node, state = integrand.at(np.array([spacing * steps for steps in place]), near)
         nodes[place] = node
         top = max(top, node.log_density)
         if node.log_density > top - fall:
@@ -153,8 +181,9 @@ def _lattice(node_at: NodeAt, axes: int) -> Mixture:
         for place in nodes.keys() & _neighbours(unvisited):
             nodes[place] = nodes[place]._replace(converged=False)
     logs = np.array([node.log_density for node in nodes.values()]) - top
-    draws = _lattice_draws(spacing * np.array(list(nodes)), np.maximum(logs, -4 * fall), spacing)
-    return _mixture(list(nodes.values()), axes * math.log(spacing), draws)
+    places = spacing * np.array(list(nodes))
+    draws = _lattice_draws(places, np.maximum(logs, -4 * fall), spacing)
+    return _mixture(list(nodes.values()), places, axes * math.log(spacing), draws)
 
 
 def _spline(places: Array, values: Array, points: Array) -> Array:
@@ -223,14 +252,15 @@ def _composite(node_at: Callable[[Array], Node], centre: Node, up: Array, down: 
     points = _composite_design(axes)
     average = (up + down) / 2
     stretches = np.where(points > 0, up, np.where(points < 0, down, average))
-    nodes = [node_at(place) for place in points * stretches]
+    places = np.vstack([points * stretches, np.zeros(axes)])
+    nodes = [*map(node_at, places[:-1]), centre]
     # The rule is exact for a standard normal's first two moments, so it weighs the ratio to one.
     share = -2 * math.log(_RADIUS) - math.log(len(points)) + axes * _RADIUS**2 / 2
     middle = math.log(1 - _RADIUS**-2) + np.log(average).sum()
     volumes = np.append(share + np.log(stretches).sum(1), middle) + axes * LOG_2PI / 2
     quantiles = map(_split_normal_quantiles, up.tolist(), down.tolist())
     draws = np.array(list(map(np.take, quantiles, _ranks(axes, 0))))
-    return _mixture([*nodes, centre], volumes, draws.T)
+    return _mixture(nodes, places, volumes, draws.T)
 
 
 @cache
@@ -241,66 +271,99 @@ def _sobol_points(axes: int, count: int, seed: int) -> Array:
     return frozen((np.floor(qmc.Sobol(axes, seed=seed).random(count) * count) + 0.5) / count)
 
 
-def _split_normal_points(count: int, up: Array, down: Array, seed: int) -> tuple[Array, Array]:
-    """As rows, where each axis has these sds on its two sides; and their log densities."""
-    from scipy.special import ndtri
+class _SplitNormal(NamedTuple):
+    """Independent axes, each with these sds on its two sides."""
 
-    levels = _sobol_points(len(up), count, seed)
-    below = down / (up + down)
-    is_below = levels < below
-    z = ndtri(np.where(is_below, levels / below, 1 + (levels - below) / (1 - below)) / 2)
-    log_densities = -(z**2 + LOG_2PI) / 2 - np.log((up + down) / 2)
-    return z * np.where(is_below, down, up), log_densities.sum(1)
+    up: Array
+    down: Array
+
+    def points(self, count: int, seed: int) -> Array:
+        """Its quantiles at Sobol's points, as rows."""
+        from scipy.special import ndtri
+
+        levels = _sobol_points(len(self.up), count, seed)
+        below = self.down / (self.up + self.down)
+        is_below = levels < below
+        z = ndtri(np.where(is_below, levels / below, 1 + (levels - below) / (1 - below)) / 2)
+        return z * np.where(is_below, self.down, self.up)
+
+    def log_density(self, places: Array) -> Array:
+        """At each row."""
+        z = places / np.where(places < 0, self.down, self.up)
+        return (-(z**2 + LOG_2PI) / 2 - np.log((self.up + self.down) / 2)).sum(1)
+
+    def log_ratios(self, nodes: list[Node], places: Array) -> Array:
+        """Of the nodes' densities to its own."""
+        return np.array([node.log_density for node in nodes]) - self.log_density(places)
 
 
-def _importance_sampled(node_at: Callable[[Array], Node], up: Array, down: Array) -> Mixture:
-    """From a split normal that is wider than ``up`` and ``down``, so as to cover the tails.
+def _most_nodes(node: Node) -> int:
+    return _MOST_VALUES // (node.mean.size + node.covariance.size)
 
-    It takes further sets of points while too few are effective.
-    """
-    axes = len(up)
+
+def _importance_sampled(node_at: Callable[[Array], Node], proposal: _SplitNormal) -> Mixture:
+    """It takes further sets of points while too few are effective, and more would be enough."""
+    axes = len(proposal.up)
     count = 128 if axes <= 4 else 256
-    # In any number of axes, this width leaves a Gaussian about half of the points as effective.
-    width = 1 + 0.9 / math.sqrt(axes)
+    enough = _EFFECTIVE_SHARE * count
     nodes: list[Node] = []
     places = np.empty((0, axes))
-    log_proposal = np.empty(0)
     for seed in range(_MOST_SETS):
-        new_places, new_logs = _split_normal_points(count, width * up, width * down, seed)
+        new_places = proposal.points(count, seed)
         nodes += map(node_at, new_places)
         places = np.vstack([places, new_places])
-        log_proposal = np.append(log_proposal, new_logs)
-        logs = np.array([node.log_density for node in nodes]) - log_proposal
+        logs = proposal.log_ratios(nodes, places)
         logs -= logs.max()
         effective = np.exp(logs).sum() ** 2 / np.exp(2 * logs).sum()
-        values = len(nodes) * (nodes[0].mean.size + nodes[0].covariance.size)
-        if effective > 0.4 * count or values > _MOST_VALUES:
+        is_hopeless = effective / len(nodes) * _MOST_SETS * count < enough
+        if effective > enough or is_hopeless or len(nodes) > _most_nodes(nodes[0]):
             break
 
+    points = places
     weights = np.exp(logs)
     if len(nodes) == count:
         # The nodes are too few for intervals, so their weights are interpolated to more points.
-        points = _split_normal_points(2 * _DRAWS, width * up, width * down, 0)[0]
+        points = proposal.points(2 * _DRAWS, 0)
         weights = np.exp(np.minimum(_spline(places, np.maximum(logs, -8), points.T.copy()), 0.5))
-        places = points
     totals = weights.cumsum()
-    draws = places[totals.searchsorted(_LEVELS * totals[-1])]
-    mixture = _mixture(nodes, -log_proposal - math.log(len(nodes)), draws)
-    return mixture._replace(is_rough=effective < _LEAST_EFFECTIVE)
+    draws = points[totals.searchsorted(_LEVELS * totals[-1])]
+    log_volumes = -proposal.log_density(places) - math.log(len(nodes))
+    return _mixture(nodes, places, log_volumes, draws)._replace(is_rough=effective < enough)
 
 
-def integrate(node_at: NodeAt, axes: int) -> Mixture:
+def _by_chains(integrand: Integrand, mode: Any, proposal: _SplitNormal, rough: Mixture) -> Mixture:
+    """Equally weighted nodes, from the state at the mode. ``rough`` is the proposal's sample."""
+
+    def evaluate(place: Array, near: Any) -> tuple[float, Array, Any]:
+        node, state = integrand.at(place, near)
+        return node.log_density, integrand.gradient(state), state
+
+    places, effective = sample_places(evaluate, len(proposal.up), mode)
+    count = max(_most_nodes(rough.nodes[0]), 2 * _LEAST_EFFECTIVE)
+    places = places[:: math.ceil(len(places) / count)]
+    nodes = [integrand.at(place, mode)[0] for place in places]
+    at_proposals = proposal.log_ratios(rough.nodes, rough.places)
+    log_integral = bridged_log_integral(at_proposals, proposal.log_ratios(nodes, places))
+    weights = np.full(len(nodes), 1 / len(nodes))
+    return Mixture(nodes, places, weights, log_integral, places, effective < _LEAST_EFFECTIVE)
+
+
+def integrate(integrand: Integrand, axes: int) -> Mixture:
     """Nodes and weights over this many wide axes."""
     if axes in _LATTICES:
-        return _lattice(node_at, axes)
-    centre, state = node_at(np.zeros(axes), None)
+        return _lattice(integrand, axes)
+    centre, mode = integrand.at(np.zeros(axes), None)
 
-    def from_centre(place: Array) -> Node:
-        return node_at(place, state)[0]
+    def from_mode(place: Array) -> Node:
+        return integrand.at(place, mode)[0]
 
     # Each half axis has the sd of the Gaussian that falls as far as the density does in two steps.
-    falls = [centre.log_density - from_centre(end).log_density for end in 2 * _star(axes)]
+    falls = [centre.log_density - from_mode(end).log_density for end in 2 * _star(axes)]
     up, down = np.sqrt(2 / np.clip(falls, 0.25, 50)).reshape(2, axes)
     if np.linalg.norm(up - down) < _MOST_ASYMMETRY:
-        return _composite(from_centre, centre, up, down)
-    return _importance_sampled(from_centre, up, down)
+        return _composite(from_mode, centre, up, down)
+    # This covers the tails, and in any number of axes leaves a Gaussian half the points effective.
+    width = 1 + 0.9 / math.sqrt(axes)
+    proposal = _SplitNormal(width * up, width * down)
+    sampled = _importance_sampled(from_mode, proposal)
+    return _by_chains(integrand, mode, proposal, sampled) if sampled.is_rough else sampled

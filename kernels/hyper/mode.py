@@ -12,7 +12,7 @@ from fastapprox.kernels.runtime.routines import routine
 from fastapprox.kernels.vectors import largest
 
 MOST_LOWERINGS = 3  # of the floors, after each of which the search goes on
-MOST_MEASURED = 50  # hyperparameters, each of which takes a fit to measure and several to average
+MOST_MEASURED = 250  # hyperparameters, each of which takes a fit to measure and several to average
 _ROUGH = 30  # times tol: a search may stop this far off, if Newton's step is to follow
 _NOISY = 20  # times tol, which is as near as trials that rest on draws can tell
 _NEGLIGIBLE = 1e-4  # a prior variance over a level's sampling variance, that might as well be zero

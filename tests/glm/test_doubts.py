@@ -134,10 +134,10 @@ def with_repeats(rows, repeats):
 
 
 @pytest.mark.parametrize("repeats", [0, 10])
-def test_levels_of_one_row_cannot_be_told_from_the_noise(repeats):
+def test_maximum_likelihood_cannot_tell_levels_of_one_row_from_the_noise(repeats):
     table = with_repeats(500, repeats)
     with pytest.warns(UserWarning, match=r"can hardly tell sd\(g\) from noise_sd"):
-        fa.fit(fa.Linear.from_formula("y ~ (1 | g)", table))
+        fa.fit(fa.Linear.from_formula("y ~ (1 | g)", table, prior=fa.Flat()))
     post = fa.fit(fa.Linear.from_formula("y ~ (1 | g)", table, noise_sd=1))
     assert abs(post.hyper.mean[0] - 1) < 3 * post.hyper.sd[0]
 

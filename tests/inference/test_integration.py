@@ -8,9 +8,24 @@ from scipy import special
 from fastapprox.inference.integration import Node, integrate
 
 
+class Integrand:
+    """From a function that gives the node at a place. Its state is that place."""
+
+    def __init__(self, node_at):
+        self.node_at = node_at
+
+    def at(self, place, near):
+        return self.node_at(place), place
+
+    def gradient(self, place):
+        here = self.node_at(place).log_density
+        moved = [self.node_at(z).log_density for z in place + 1e-6 * np.eye(len(place))]
+        return (np.array(moved) - here) / 1e-6
+
+
 @pytest.mark.parametrize("axes", [1, 2, 3, 5, 13])
 def test_a_standard_normal_is_exact(axes):
-    mixture = integrate(lambda z, _: (Node(-z @ z / 2, z, z, True), None), axes)
+    mixture = integrate(Integrand(lambda z: Node(-z @ z / 2, z, z, True)), axes)
     places = np.array([node.mean for node in mixture.nodes])
     assert mixture.log_integral == pytest.approx(axes * np.log(2 * np.pi) / 2, abs=1e-3)
     assert_allclose(places.T * mixture.weights @ places, np.eye(axes), atol=3e-3)
@@ -21,11 +36,11 @@ def test_a_standard_normal_is_exact(axes):
 def test_the_log_of_a_gamma_variable(axes, slack):
     """In sds of its mode's Gaussian, as a group sd with two or three levels would be."""
 
-    def conditional(z, _):
+    def conditional(z):
         logs = z / 3**0.5
-        return Node(3 * np.sum(logs - np.exp(logs)), np.exp(logs), z, True), None
+        return Node(3 * np.sum(logs - np.exp(logs)), np.exp(logs), z, True)
 
-    mixture = integrate(conditional, axes)
+    mixture = integrate(Integrand(conditional), axes)
     assert mixture.log_integral / axes == pytest.approx(
         special.gammaln(3) - 2.5 * np.log(3), abs=slack
     )
@@ -34,18 +49,27 @@ def test_the_log_of_a_gamma_variable(axes, slack):
     assert_allclose([values.mean(0), values.std(0) * 3**0.5], 1, 2 * slack)
 
 
-@pytest.mark.parametrize(("coupling", "is_rough"), [(0.25, False), (0.7, True)])
-def test_many_skewed_axes_take_more_points_or_say_that_they_are_too_few(coupling, is_rough):
-    """Each of ten logs of a gamma variable sets the sd of one normal, as in a funnel."""
+@pytest.mark.parametrize("coupling", [0.25, 0.4])
+def test_many_skewed_axes_take_more_points_or_chains(coupling):
+    mixture = integrate(funnels(coupling), 20)
+    assert len(mixture.nodes) > 256
+    assert not mixture.is_rough
+    assert_allclose(mixture.weights @ [node.mean for node in mixture.nodes], 1, 0.15)
+    each = special.gammaln(3) - 2.5 * np.log(3) + np.log(2 * np.pi) / 2
+    assert mixture.log_integral == pytest.approx(10 * each, abs=0.3)
 
-    def conditional(z, _):
+
+def test_chains_that_do_not_mix_say_so():
+    assert integrate(funnels(3.0), 20).is_rough
+
+
+def funnels(coupling):
+    """Each of ten logs of a gamma variable sets the sd of one normal."""
+
+    def conditional(z):
         logs = z[:10] / 3**0.5
         widths = np.exp(coupling * z[:10])
         log_density = np.sum(3 * (logs - np.exp(logs)) - (z[10:] / widths) ** 2 / 2)
-        return Node(log_density - np.log(widths).sum(), np.exp(logs), z, True), None
+        return Node(log_density - np.log(widths).sum(), np.exp(logs), z, True)
 
-    mixture = integrate(conditional, 20)
-    assert len(mixture.nodes) > 256
-    assert mixture.is_rough == is_rough
-    if not is_rough:
-        assert_allclose(mixture.weights @ [node.mean for node in mixture.nodes], 1, 0.15)
+    return Integrand(conditional)

@@ -163,10 +163,13 @@ class Relearning:
             return ()
         draws = draws_by_name(self.hyper)
         sds = [name for group in self.groups for name in sd_names(group) if name in draws]
-        logs = np.log([draws[name] for name in (*sds, dispersion.name)]).T
-        logs -= logs.mean(0)
-        explained = logs[:, :-1] @ np.linalg.lstsq(logs[:, :-1], logs[:, -1])[0]
-        if np.linalg.norm(explained) <= _CONFOUNDED * np.linalg.norm(logs[:, -1]):
+        # It is variances that trade against each other in a straight line.
+        of_groups = np.square([draws[name] for name in sds]).T
+        of_groups -= of_groups.mean(0)
+        own = np.exp(2 * dispersion.unconstrained(draws[dispersion.name]))
+        own -= own.mean()
+        explained = of_groups @ np.linalg.lstsq(of_groups, own)[0]
+        if np.linalg.norm(explained) <= _CONFOUNDED * np.linalg.norm(own):
             return ()
         return (_CONFOUNDED_WARNING.format(name=dispersion.name),)
 

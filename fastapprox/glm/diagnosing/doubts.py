@@ -55,11 +55,12 @@ def _interchangeable(objective: Regression, fit: Fit) -> str | None:
     )
 
 
-def _like_noise(objective: Regression) -> str | None:
+def _like_noise(objective: Regression, fit: Fit) -> str | None:
     """A warning, if so many of a factor's levels have one row that its variance passes for noise.
 
     The two log sds then lie along a curved ridge, about 1 / √(2n) thick. With ν repeated rows it is
-    1 / √ν long and bends by 1 / ν, and no straight axis follows it once that nears its thickness.
+    1 / √ν long and bends by 1 / ν, and no parabola fits it once that nears its thickness. The full
+    form integrates along the ridge, but only under a proper prior.
     """
     likelihood = objective.likelihood
     if not (objective.levels and likelihood.dispersion and likelihood.family.quadratic):
@@ -71,6 +72,8 @@ def _like_noise(objective: Regression) -> str | None:
     for term in objective.terms.terms:
         if not (term.is_group_term and (covariance := term.level_covariance)):
             continue
+        if term.hyperparameters[0].prior is not None and fit.form.name == "full":
+            continue
         positions = term.positions.reshape(-1, covariance.effects)
         if n - len(positions) >= fewest_repeats:
             continue
@@ -80,7 +83,7 @@ def _like_noise(objective: Regression) -> str | None:
             return (
                 f"Most levels have one row, so the rows can hardly tell {name} from noise_sd. "
                 "Their intervals, and those of the levels, may be far too narrow. Drop the term, "
-                "give noise_sd, or use fa.mcmc."
+                "give noise_sd, or use fa.mcmc with a proper group_prior."
             )
     return None
 
@@ -97,7 +100,7 @@ def doubts_about(objective: Regression, method: str, settings: Settings, fit: Fi
         yield doubt
     if doubt := _interchangeable(objective, fit):
         yield doubt
-    if doubt := _like_noise(objective):
+    if doubt := _like_noise(objective, fit):
         yield doubt
     if objective.levels and settings.covariance == "diagonal":
         yield (

@@ -23,10 +23,15 @@ from fastapprox.priors.hyperparameters import central_values, log_hyperprior
 _GRID = np.linspace(-9, 6, 601)  # of log σ / σ₀
 
 
-def uncertain_sds(table: Table, scoring: Scoring) -> Array:
-    """The positions of the prior's sds that have a hyperprior, and that the data leave wide."""
+def _averaged_sds(table: Table, among: Array) -> Array:
+    """The positions of the prior's sds that have a hyperprior, among those that are marked."""
     is_sd = (table.floor_is_zero > 0) & (table.empirical == 0)
-    return np.flatnonzero(is_sd & table.has_prior & (scoring.information < WIDE**-2))
+    return np.flatnonzero(is_sd & table.has_prior & among)
+
+
+def uncertain_sds(table: Table, scoring: Scoring) -> Array:
+    """The positions of those that Fisher's information leaves wide."""
+    return _averaged_sds(table, scoring.information < WIDE**-2)
 
 
 def _balanced_model(table: Table, scoring: Scoring, mode: Array, k: int) -> tuple[float, float]:
@@ -39,19 +44,32 @@ def _balanced_model(table: Table, scoring: Scoring, mode: Array, k: int) -> tupl
     return freedom, informed / freedom
 
 
-def matching_values(table: Table, scoring: Scoring, mode: Array, draws: Array) -> Array:
+def _matching_ratio(share: float, ratios: Array, noise: Array | float) -> float:
+    """The σ² / σ₀² at which a level's variance is its mean over draws of that and of the noise.
+
+    ``noise`` is the variance of the noise over its central value. A level's precision is
+    proportional to (1 - h) σ₀² / σ² + h / noise.
+    """
+    variance = np.mean(1 / ((1 - share) / ratios + share / noise))
+    return (1 - share) / max(1 / variance - share, 1e-12)
+
+
+def matching_values(table: Table, found: Information, mode: Array, draws: Array) -> Array:
     """Central values, at which a level's variance is about its mean over the rows of ``draws``.
 
-    In the balanced model that variance is proportional to σ² / t. So an sd's value is near its root
-    mean square where the rows say little of each level. It is never taken below its mean, since a
-    level also shares the intercept's uncertainty, which grows faster in σ.
+    An sd's value is near its root mean square where the rows say little of each level. It is not
+    taken below its mean, since a level also shares the intercept's uncertainty, which grows faster
+    in σ. But it is then lowered if the noise falls as it rises, since both cannot be large at once.
     """
     values = central_values(table, draws)
-    for k in uncertain_sds(table, scoring).tolist():
-        share = min(_balanced_model(table, scoring, mode, k)[1], 1 - 1e-6)
+    for k in _averaged_sds(table, draws.std(0) > WIDE).tolist():
+        share = min(_balanced_model(table, found.scoring, mode, k)[1], 1 - 1e-6)
         ratios = np.exp(2 * (draws[:, k] - mode[k]))
-        inverses = 1 / (1 - share + share * ratios)
-        values[k] = max(values[k], mode[k] + math.log(ratios @ inverses / inverses.sum()) / 2)
+        alone = _matching_ratio(share, ratios, 1.0)
+        values[k] = max(values[k], mode[k] + math.log(alone) / 2)
+        if found.is_linear and found.dispersion:
+            noise = np.exp(2 * (draws[:, -1] - values[-1]))
+            values[k] += min(math.log(_matching_ratio(share, ratios, noise) / alone), 0) / 2
     return values
 
 

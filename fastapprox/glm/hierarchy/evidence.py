@@ -138,6 +138,10 @@ class Evidence(ABC):
         ``guess`` is at its mean. Unlike `evaluate`, it raises if there is no fit.
         """
 
+    def hyper_gradient(self, trial: Trial) -> Array:
+        """The gradient in the hyperparameters, of a trial that `fit_at` may have made."""
+        return self.hyperparameters_in(trial.gradient)
+
     @abstractmethod
     def mean(self, trial: Trial) -> Array:
         """That of a trial's fit."""

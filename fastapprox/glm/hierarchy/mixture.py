@@ -18,6 +18,7 @@ from fastapprox.glm.hierarchy.balanced import balanced_draws, matching_values, s
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information
 from fastapprox.glm.hierarchy.evidence import Evidence
+from fastapprox.glm.hierarchy.ridge import Ridge
 from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.ascent import Trial
@@ -29,30 +30,6 @@ ROUGH = (
     "The hyperparameters are too many or too skewed to be averaged over well, so means may be off "
     "by 0.3 sd or more. Use fa.mcmc, or fewer correlated effects, as with || for |."
 )
-# A point on the wide axes, the coefficients' mean there, and its trial.
-_Visited = tuple[Array, Array, Trial]
-
-
-def _over_wide_axes(components: Components, axes: Axes) -> Mixture:
-    """Quadrature, in which each point's fit starts from that of a neighbour."""
-    peak = components.peak
-    top = components.evidence.hyperparameters_in(peak.x)
-    wide = slice(axes.narrow_count, None)
-    if axes.wide_count > 1:  # products over its many nodes would wake BLAS's threads, to no gain
-        limit_blas()
-
-    def component(place: Array, neighbour: _Visited | None) -> tuple[Node, _Visited]:
-        if neighbour is None:  # the first is the centre
-            node, trial = components.at_top()
-            return node, (place, node.mean, trial)
-        origin, guess, near = neighbour
-        if abs(origin).max() < 2:  # further out, the mean's rates at the mode no longer hold
-            guess = guess + axes.means[:, wide] @ (place - origin)
-        values = top + axes.values[:, wide] @ place
-        node, trial = components.at(values, guess, near, 3 * components.tol)
-        return node, (place, node.mean, trial)
-
-    return integrate(component, axes.wide_count)
 
 
 def _merged(mixture: Mixture) -> tuple[Node, Array]:
@@ -122,13 +99,16 @@ def averaged_fit(
     draws: Array | Later[Array]
     warnings: tuple[str, ...] = ()
     if axes.wide_count:
-        mixture = _over_wide_axes(components, axes)
+        if axes.wide_count > 1:  # products over its many nodes would wake BLAS's threads
+            limit_blas()
+        mixture = integrate(Ridge(components, axes), axes.wide_count)
         if mixture.is_rough:
             warnings = (ROUGH,)
-        draws = _narrow_draws(table, found, top, along) + mixture.draws @ axes.values[:, narrow:].T
+        draws = mixture.draws @ axes.values[:, narrow:].T + mixture.offsets()
+        draws += _narrow_draws(table, found, top, along)[: len(draws)]
         # Below its floor an sd is as good as zero, so draws may go there, but must not underflow.
         draws = np.clip(draws, table.low - 10, table.high)
-        central = matching_values(table, scoring, top, draws)
+        central = matching_values(table, found, top, draws)
         centre, trial = components.at(central, peak.mean, components.top, components.tol)
         merged, between = _merged(mixture)
         spread = np.hstack([between, spread])

@@ -166,6 +166,12 @@ class EvidenceByPasses(Evidence):
         value = solved.fit.log_evidence + log_hyperprior(self.table, x)[0].sum()
         return near._replace(x=x, value=value, state=State(near.state.scoring, solved))
 
+    def hyper_gradient(self, trial: Trial) -> Array:
+        """Without held coefficients `fit_at` leaves it out, so it is found now."""
+        if len(self.held):
+            return super().hyper_gradient(trial)
+        return self._trial(trial.x, trial.state.solved, 0.0).gradient
+
     def mean(self, trial: Trial) -> Array:
         """That of a trial's fit."""
         return trial.state.solved.fit.mean

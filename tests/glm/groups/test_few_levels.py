@@ -1,5 +1,7 @@
 """Linear models with few levels, against sums over their hyperparameters."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -83,18 +85,36 @@ def test_a_well_determined_noise_sd_has_the_mean_of_its_inverse_chi():
     assert post.hyper.mean[0] == pytest.approx(noise @ special.softmax(logs), rel=0.003)
 
 
-def test_sds_are_averaged_over_when_hyperparameters_are_too_many_to_measure():
+def test_ten_correlated_effects_are_integrated_over():
+    """Importance sampling fails on their 56 hyperparameters, so chains take over."""
     rng = np.random.default_rng(0)
-    g = np.arange(12).repeat(40)
+    g = np.arange(10).repeat(25)
     X = rng.normal(size=(len(g), 10))
     data = pd.DataFrame(X).add_prefix("x")
     terms = " + ".join(data)
-    slopes = rng.normal(size=(12, 10))
+    slopes = (rng.normal(size=(10, 10)) + rng.normal(size=(10, 1))) * rng.uniform(0.1, 0.7, 10)
+    data = data.assign(g=g, y=(X * slopes[g]).sum(1) + rng.normal(size=len(g)))
+    model = fa.Linear.from_formula(f"y ~ 0 + (0 + {terms} | g)", data)
+    with warnings.catch_warnings(action="error"):
+        post = fa.fit(model)
+    sample = fa.mcmc(model, ess=400)
+    # Both have the noise of a few hundred draws, and this is the worst of 100 and of 56.
+    assert_allclose((post.mean - sample.mean) / sample.sd, 0, atol=0.25)
+    assert_allclose((post.hyper.mean - sample.hyper.mean) / sample.hyper.sd, 0, atol=0.3)
+    assert_allclose(*(np.diff(each.hyper.interval(0.8)) for each in (post, sample)), rtol=0.25)
+
+
+def test_hyperparameters_that_are_too_many_to_measure_are_held_with_a_warning():
+    rng = np.random.default_rng(0)
+    g = np.arange(24).repeat(60)
+    X = rng.normal(size=(len(g), 22))
+    data = pd.DataFrame(X).add_prefix("x")
+    terms = " + ".join(data)
+    slopes = rng.normal(size=(24, 22))
     data = data.assign(g=g, y=(X * slopes[g]).sum(1) + 0.1 * rng.normal(size=len(g)))
     with pytest.warns(UserWarning, match="too many.*fa.mcmc"):
         post = fa.fit(fa.Linear.from_formula(f"y ~ 0 + (0 + {terms} | g)", data))
-    # The sd of twelve normal values is known to 1 / √24.
-    assert_allclose(post.hyper.sd[:10] / post.hyper.mean[:10], 24**-0.5, 0.5)
+    assert_allclose(post.hyper.mean[:22], np.sqrt(np.mean(slopes**2, 0)), 0.3)
 
 
 def test_a_chain_may_step_to_a_covariance_that_is_singular_to_rounding():

@@ -139,7 +139,7 @@ STATED = {
 }
 
 
-@pytest.mark.filterwarnings("error", "ignore:Most levels have one row")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("subjects", "sd", "priors"), [(300, 2, {}), (300, 0.2, {}), (20, 2, STATED)]
 )
