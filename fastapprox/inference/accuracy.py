@@ -51,12 +51,13 @@ def largest_shift(shift: Array, form: Form, centring: Centring) -> MeanError:
 
     An intercept counts both as reported and at the column means, where predictions depend on it.
     """
-    centred = np.abs(shift) / np.sqrt(form.variances())
-    reported = np.abs(centring.to_user(shift)) / np.sqrt(variances_in(form, centring))
-    sizes = np.maximum(centred, reported)
-    if not np.isfinite(sizes).all():
+    sizes = centred = reported = np.abs(shift) / np.sqrt(form.variances())
+    if centring.centre is not None:
+        reported = np.abs(centring.to_user(shift)) / np.sqrt(variances_in(form, centring))
+        sizes = np.maximum(centred, reported)
+    at = int(sizes.argmax())  # which is that of a NaN, if there is one
+    if not math.isfinite(sizes[at]):
         return MeanError(math.inf)
-    at = int(sizes.argmax())
     return MeanError(float(sizes[at]), at, bool(centred[at] > reported[at]))
 
 
@@ -89,10 +90,12 @@ class Accuracy:
         return self._error_by_differences(fit, limit, _STEP)
 
     def _error_by_differences(self, fit: Fit, limit: float, step: float) -> MeanError:
-        """From gradients at ``step`` sds from the mode."""
+        """From points at ``step`` sds from the mode: by the model's formula, or else gradients."""
+        if fit.mean_shift:
+            return largest_shift(fit.mean_shift(step), fit.form, Centring())
         dim = self.objective.dim
         for pairs in _PAIRS:
-            exact = dim <= pairs
+            exact = dim <= pairs + 2  # which is cheaper than the risk of another round
             if exact:
                 offsets = fit.form.square_root() * math.sqrt(dim)
             else:

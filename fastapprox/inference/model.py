@@ -201,6 +201,8 @@ class Fit:
     level_skew : ndarray or None
         How far the group effects' modes are from their means, to leading order and with the fixed
         effects given, if Laplace's integral over them found that.
+    mean_shift : callable or None
+        Gives the mean less this mode, to leading order, by differences over so many sds.
     conditional : Conditional or None
         For central values of the hyperparameters, before any averaging over them.
     carried : Conditional or None
@@ -230,6 +232,7 @@ class Fit:
     conditional: Conditional | None = None
     carried: Conditional | None = None
     level_skew: Array | None = None
+    mean_shift: Callable[[float], Array] | None = None
     warnings: tuple[str, ...] = ()
     pending: PendingRows | None = None
     remedy: str | None = None

@@ -11,6 +11,7 @@ from scipy.special import chdtri
 from fastapprox._errors import FitError, warn
 from fastapprox._types import Array
 from fastapprox.density.bounds import Bounds
+from fastapprox.density.curve.bending import MOST_PARAMETERS, mean_shift
 from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.curve.predictor import CurvePredictor
 from fastapprox.density.mode import laplace_evidence, name_direction
@@ -56,8 +57,18 @@ def laplace(objective: CurveObjective, settings: Settings) -> Fit:
         hyper = Hyper(["noise_sd"], noise[:1], noise[0] * _sd_ratios(degrees))
         predictor = replace(predictor, freedom=degrees, student=Student(degrees))
     notes = notes if converged else ["Another start may help."]
+    shift = None
+    if objective.dim <= MOST_PARAMETERS:
+        shift = functools.partial(mean_shift, objective, found, noise)
     return Fit(
-        found.x, form, evidence, converged, notes=tuple(notes), predictor=predictor, hyper=hyper
+        found.x,
+        form,
+        evidence,
+        converged,
+        notes=tuple(notes),
+        predictor=predictor,
+        hyper=hyper,
+        mean_shift=shift,
     )
 
 
@@ -157,7 +168,9 @@ def _mode(objective: CurveObjective, settings: Settings) -> tuple[Linearised, Ar
             return found, noise, degrees, converged
         ratio = _noise_ratio(objective, found, noise, degrees)
         if not len(prior.rows):  # The noise only scales the problem.
-            scaled = replace(found, root=found.root * ratio, residuals=found.residuals / ratio)
+            residuals = found.residuals / ratio
+            slopes = found.slopes / ratio
+            scaled = replace(found, root=found.root * ratio, residuals=residuals, slopes=slopes)
             return scaled, noise * ratio, degrees, converged
         if abs(math.log(ratio)) < settings.tol / 10 or not converged:
             return found, noise, degrees, converged
@@ -218,6 +231,8 @@ def _undetermined(objective: CurveObjective, found: Linearised) -> FitError:
 
 
 def _notes_on_bounds(objective: CurveObjective, found: Linearised) -> list[str]:
+    if not objective.function.is_bounded:
+        return []
     low, high = objective.function.box
     room = np.minimum(found.x - low, high - found.x) / np.linalg.norm(found.root, axis=1)
     notes = []

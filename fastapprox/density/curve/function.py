@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastapprox._arguments import FILL_OR_DROP, as_real
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.density.user_function import is_numerical
 from fastapprox.optimize.least_squares import jacobian
@@ -75,6 +76,11 @@ class CurveFunction:
                 "start where it is finite."
             )
         return cls(f, jac, x, size, box, values.dtype == np.float32)
+
+    @cached
+    def is_bounded(self) -> bool:
+        """Whether any parameter has a bound."""
+        return bool(np.isfinite(self.box).any())
 
     def __call__(self, theta: Array) -> Array:
         """Its values, in a new array; NaN where it is undefined."""

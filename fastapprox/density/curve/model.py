@@ -152,7 +152,7 @@ class Curve(Model):
         return conflict_with(seen, fit.mean, solve, len(self._objective.y))
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
-        bounded = np.isfinite(self._objective.function.box).any()
+        bounded = self._objective.function.is_bounded
         return Freed(self._objective, q) if bounded else super()._target(q, rng, marginalise)
 
 
