@@ -116,6 +116,11 @@ class Call(Expression):
         """Those of its arguments."""
         return tuple(name for argument in self.arguments for name in argument.columns)
 
+    @cached
+    def needs(self) -> Needs:
+        """Those of its arguments."""
+        return tuple(dict.fromkeys(need for argument in self.arguments for need in argument.needs))
+
     def evaluate(self, table: Table) -> Any:
         """Apply the function."""
         result = self._compute(table)
