@@ -13,7 +13,8 @@ def by_passes(monkeypatch):
 @pytest.fixture
 def as_many_rows(monkeypatch):
     """Keep no rows merely because they are few, so that small chains update as large ones do."""
-    monkeypatch.setattr(chain, "_FEWER_VALUES", 0)
+    for limit in ("_FEW_VALUES", "_QUICK_VALUES", "_MOST_BATCHES"):
+        monkeypatch.setattr(chain, limit, 0)
 
 
 @pytest.fixture

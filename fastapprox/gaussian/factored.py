@@ -51,11 +51,6 @@ class Factored(Precision):
     sd: Array
     log_det_whitener: float
 
-    def widened(self, factor: float) -> "Factored":
-        """With every sd times ``factor``."""
-        log_det = self.log_det_whitener - self.dim * float(np.log(factor))
-        return Factored(self.whitener / factor, factor * self.sd, log_det)
-
     @property
     def dim(self) -> int:
         """Number of coefficients."""

@@ -225,7 +225,7 @@ class PooledUpdate(PlainUpdate):
         return self._pooling.whole
 
     def first_prior(self, fit: Fit) -> First | Later[First]:
-        """In the unit of all the rows, if the fit pooled them."""
+        """That of all the rows, if the fit pooled them."""
         if cast(RegressionPredictor, fit.predictor).moments:
             return self._pooling.first_prior
         return self.first
@@ -287,7 +287,8 @@ def fitter_of_update(
 ) -> Fitter:
     """``with_dispersion`` gives a likelihood the dispersion that a first fit would learn."""
     if update.moments and update.first and objective.likelihood.dispersion:
-        pooling = Pooling(objective, update.moments, update.first, with_dispersion)
+        columns = update.predictor.encoding, update.predictor.constants
+        pooling = Pooling(objective, update.moments, update.first, with_dispersion, *columns)
         return PooledUpdate(objective, update, pooling)
     if update.relearning:
         return RelearningUpdate(objective, update, update.relearning)

@@ -1,14 +1,13 @@
 """The prior with which a chain of updates began, and to which forgetting returns."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.gaussian import Gaussian
 
 
@@ -27,7 +26,7 @@ class FirstPrior:
     blocks : tuple
         The positions and the precision of each set of fixed effects that correlate.
     unit : float or None
-        The unit of the linear predictor, if the prior is the default and so all in that unit.
+        The unit of the linear predictor, if the prior is the default.
     """
 
     mean: Array
@@ -42,13 +41,6 @@ class FirstPrior:
         whole = np.ones(len(self.sd))
         whole[positions] = factors
         return replace(self, mean=whole * self.mean, sd=whole * self.sd)
-
-    def in_unit(self, unit: float) -> "FirstPrior":
-        """The default prior with its sds in another unit."""
-        assert self.unit is not None
-        factor = unit / self.unit
-        blocks = tuple((at, cast(Factored, block).widened(factor)) for at, block in self.blocks)
-        return replace(self, sd=factor * self.sd, blocks=blocks, unit=unit)
 
 
 def first_of(prior: Any) -> FirstPrior | Gaussian | None:

@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fastapprox as fa
-from fastapprox.glm.building import chain
 from tests.oracles import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(These rows contradict|is biased)")
@@ -53,17 +52,43 @@ def test_sorted_batches_end_at_the_one_fit(build, formula):
     assert_is_one_fit(chained(build, formula, sorted_batches(formula)), build, formula)
 
 
-@pytest.mark.parametrize("few_values", [chain._FEW_VALUES, 0])
 @pytest.mark.parametrize(("build", "formula"), MEASURED)
-def test_the_first_batch_need_not_show_the_order(build, formula, few_values, monkeypatch):
-    monkeypatch.setattr(chain, "_FEW_VALUES", few_values)
+def test_the_first_batch_need_not_show_the_order(build, formula):
     post = chained(build, formula, sorted_batches(formula, shuffle_each=True))
     assert_is_one_fit(post, build, formula)
 
 
 @pytest.mark.usefixtures("as_many_rows")
-def test_many_rows_go_once_a_batch_agrees_with_them(monkeypatch):
-    monkeypatch.setattr(chain, "_FEW_VALUES", 0)
+@pytest.mark.parametrize(("build", "formula"), DISPERSED)
+def test_nor_need_a_large_one_if_it_learns_a_dispersion(build, formula):
+    test_the_first_batch_need_not_show_the_order(build, formula)
+
+
+@pytest.mark.parametrize("batches", [10, 30])
+def test_a_chain_of_few_batches_keeps_its_rows_for_a_late_outlier(batches):
+    """The Gaussian of a long-tailed column is no summary of its rows, however many they are."""
+    rng = np.random.default_rng(0)
+    X = rng.lognormal(size=(60_000, 3))
+    y = rng.poisson(np.exp(0.3 * np.log(X[:, 0])))
+    X[-1, 0] = 400
+    post = None
+    for rows in np.array_split(np.arange(len(y)), batches):
+        post = fa.laplace(fa.Poisson(X[rows], y[rows], prior=post))
+    assert_close(post, fa.laplace(fa.Poisson(X, y)), 0.01, None)
+
+
+def test_a_stream_of_small_batches_lets_its_rows_go():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 49))
+    y = rng.poisson(2, 3000)
+    post = fa.laplace(fa.Poisson(X[:1000], y[:1000]))
+    post = fa.laplace(fa.Poisson(X[1000:2990], y[1000:2990], prior=post))
+    assert post._record.pending
+    assert not fa.laplace(fa.Poisson(X[2990:], y[2990:], prior=post))._record.pending
+
+
+@pytest.mark.usefixtures("as_many_rows")
+def test_many_rows_go_once_a_batch_agrees_with_them():
     assert chained(fa.Gamma, "amount ~ x", [DATA[:400]])._record.pending
     assert not chained(fa.Gamma, "amount ~ x", [DATA[:400], DATA[400:]])._record.pending
 

@@ -270,3 +270,14 @@ def test_ordered_classes_count_their_events_as_two_classes_do():
     data = table("Ordinal", 400)
     sd = fa.laplace(fa.Ordinal(data.x, data.y)).prior.sd
     assert_allclose(sd, fa.laplace(fa.Logistic(data.x, data.y > 0)).prior.sd)
+
+
+def test_the_order_of_the_rows_does_not_change_the_room_for_collinear_columns():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=3000)
+    X = np.c_[x, x + 0.01 * rng.standard_t(3, 3000)]
+    y = rng.logistic(size=3000) < x
+    order = rng.permutation(3000)
+    sds = [fa.laplace(fa.Logistic(X[rows], y[rows])).prior.sd for rows in (slice(None), order)]
+    assert sds[0].min() > 100
+    assert_allclose(*sds, rtol=1e-6)

@@ -38,8 +38,9 @@ _WIDE = 2.0
 _FEW_EVENTS = 0.2
 _NARROW = 0.05
 _ORDINARY = 25  # over the observations: twice the variance that a fit with a fair signal has
-_FEW_VALUES = 2**16  # whose fit costs about as much as an update that learns hyperparameters
-_FEWER_VALUES = 2**14  # whose fit costs about as much as any other update
+_FEW_VALUES = 2**16  # whose copy adds little to a fit that may never be updated
+_QUICK_VALUES = 2**17  # whose fit takes about as long as a few small updates
+_MOST_BATCHES = 32  # of the latest one's size, which bounds an update's cost for each new row
 _KNOWN_NOISE = 50  # residual degrees of freedom, which give a noise sd to 10%
 _NO_CONFLICT = Conflict()
 
@@ -178,9 +179,11 @@ class Link(NamedTuple):
         learns = bool(objective.hyperparameters)
         if not learns and self.previous and self.previous.kept < 1:
             return False  # forgetting already lets go of what was learned far from here
-        if values <= (_FEW_VALUES if learns else _FEWER_VALUES):
-            return True
-        return self.batch.ends_unlike_start() if self.earlier else dispersion is not None
+        if self.earlier is None:
+            return values <= _FEW_VALUES or dispersion is not None
+        new = self.batch.rows.n - len(self.earlier.y)
+        is_quick = values <= _QUICK_VALUES or self.batch.rows.n <= _MOST_BATCHES * new
+        return is_quick or self.batch.ends_unlike_start()
 
     def _kept(self, fit: Fit, essential: bool) -> PendingRows:
         prior, intercept_prior, group_prior = self.stated

@@ -19,7 +19,9 @@ from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
+from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.first_prior import with_levels
+from fastapprox.glm.building.pooled_prior import default_from_moments
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.fitting.least_squares import root_of_moments, rows_with_moments
 from fastapprox.glm.likelihoods.family import Responses
@@ -33,9 +35,9 @@ from fastapprox.priors.first import FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import log_hyperprior, table_of
 from fastapprox.priors.prior import GaussianPrior
+from fastapprox.tabular.encoding import Encoding
 
 _LEAST_SHARE = 1e-10  # of a direction's precision, below which the rows' part is rounding
-_WIDER = 1.5  # the growth in the sd of y that shows the first batch to have been too narrow
 
 
 class RowMoments(NamedTuple):
@@ -145,12 +147,17 @@ class Pooling:
         The prior with which the chain began.
     with_noise : callable
         Gives a likelihood the noise sd to learn, under the prior that one fit would take.
+    encoding : Encoding or None
+    constants : ConstantColumns
+        Those that have yet to vary in any batch.
     """
 
     batch: Regression
     earlier: RowMoments
     first: FirstPrior | Gaussian
     with_noise: Callable[[Likelihood], Likelihood]
+    encoding: Encoding | None
+    constants: ConstantColumns
 
     @cached
     def moments(self) -> RowMoments:
@@ -161,17 +168,18 @@ class Pooling:
 
     @cached
     def first_prior(self) -> FirstPrior | Gaussian:
-        """The default prior is in units of the sd of y, which a sorted batch understates."""
-        first = self.first
-        unit = self._pooled[0].unit
-        if isinstance(first, FirstPrior) and first.unit and unit > _WIDER * first.unit:
-            return first.in_unit(unit)
-        return first
+        """The default prior is taken again, since sorted batches misstate all of its scales."""
+        if not (isinstance(self.first, FirstPrior) and self.first.unit):
+            return self.first
+        likelihood, table = self._pooled
+        X = self.batch.centring.gradient_to_user(table[:, :-1].T).T[:, likelihood.rows.intercept :]
+        return default_from_moments(X, likelihood, self.encoding, self.constants) or self.first
 
     @cached
     def whole(self) -> Regression:
         """All the rows, under the first prior."""
-        likelihood, extent = self._pooled
+        likelihood, table = self._pooled
+        extent = abs(table[:, :-1]).max(0)
         prior = GaussianPrior.from_gaussian(self._first_gaussian, self.batch.centring)
         likelihood = self.with_noise(likelihood)
         return replace(self.batch, likelihood=likelihood, prior=prior, extent=extent, density=None)
@@ -246,7 +254,7 @@ class Pooling:
 
     @cached
     def _pooled(self) -> tuple[Likelihood, Array]:
-        """The likelihood of a few rows with the moments of all, and the extent of their columns."""
+        """The likelihood of a few rows with the moments of all, and their centred table."""
         moments = self.moments
         table = moments.centred(self.batch.centring)
         rows, table, frequencies = rows_with_moments(
@@ -256,4 +264,4 @@ class Pooling:
         family = self.batch.likelihood.family
         data = Responses(y, frequencies)
         likelihood = Likelihood.of(rows, family, data, Outcome(y), frequencies, moments.weight)
-        return likelihood, abs(table[:, :-1]).max(0)
+        return likelihood, table

@@ -15,11 +15,12 @@ _FEW_ROWS = 1024  # up to which all are taken, so that their order cannot matter
 _LEAST_ROWS = 4 * MOST_DENSE
 _ROWS_WITH_A_FEATURE = 16
 _MOST_ENTRIES = 2**21
+_QUICK_ENTRIES = 2**17
 _FREE_PRODUCTS = 2**15  # of sparse entries, which take no longer than the calls around them
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def _size(rows: Rows, columns: Array, statistics: ColumnStatistics) -> int:
+def sample_size(rows: Rows, columns: Array, statistics: ColumnStatistics) -> int:
     """Enough rows to see the rarest column, as far as that costs a fraction of a pass."""
     if rows.n <= _FEW_ROWS and len(columns) <= MOST_DENSE:
         return rows.n
@@ -33,6 +34,11 @@ def _size(rows: Rows, columns: Array, statistics: ColumnStatistics) -> int:
         affordable = max(_FEW_ROWS, rows.n / 8, 8 * len(density))
         affordable = min(affordable, _MOST_ENTRIES / len(density))
     return int(max(_LEAST_ROWS, min(wanted, affordable)))
+
+
+def is_quick_in_full(rows: Rows, columns: Array) -> bool:
+    """Whether all the rows of these columns take a few milliseconds at most."""
+    return len(columns) <= MOST_DENSE and rows.n * len(columns) <= _QUICK_ENTRIES
 
 
 def _spread_evenly(n: int, size: int) -> Array:
@@ -51,10 +57,9 @@ def _matrix(block: Block, columns: Array) -> Matrix:
 
 
 def sample_of(
-    rows: Rows, columns: Array, statistics: ColumnStatistics, y: PerRow, weight: PerRow | None
+    rows: Rows, columns: Array, size: int, y: PerRow, weight: PerRow | None
 ) -> tuple[Matrix, Array]:
     """Some rows of these columns, and their weights. Dask's chunks do not change which."""
-    size = _size(rows, columns, statistics)
     chosen = _spread_evenly(rows.n, size) if size < rows.n else None
 
     def pick(first: int, y: Array, weight: Array | None) -> tuple[Array | slice, None]:

@@ -23,7 +23,7 @@ from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.building.default_prior.collinear import Levels, Sample, Widening, widenings
 from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, shared_unit
 from fastapprox.glm.building.default_prior.products import Spread, centred_products
-from fastapprox.glm.building.default_prior.sample import sample_of
+from fastapprox.glm.building.default_prior.sample import is_quick_in_full, sample_of, sample_size
 from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
@@ -150,12 +150,21 @@ class _Slopes:
         if not (levels := self._levels(len(chosen), crowding)):
             return []
         y, weight, _ = self.likelihood.data
-        X, weights = sample_of(self.design.rows, chosen, self.columns, y, weight)
-        if not len(weights):
-            return []
-        sample = Sample(X @ shear.inverse if shear else X, weights, self.likelihood.rows.intercept)
+        rows = self.design.rows
         at = as_index(chosen)
-        found = widenings(sample, self.spread.varied[at], sd[at], levels)
+
+        def found_in(size: int) -> list[Widening]:
+            X, weights = sample_of(rows, chosen, size, y, weight)
+            if not len(weights):
+                return []
+            X = X @ shear.inverse if shear else X
+            sample = Sample(X, weights, self.likelihood.rows.intercept)
+            return list(widenings(sample, self.spread.varied[at], sd[at], levels))
+
+        size = sample_size(rows, chosen, self.columns)
+        found = found_in(size)
+        if found and size < rows.n and is_quick_in_full(rows, chosen):
+            found = found_in(rows.n)  # so that the order of the rows cannot matter
         return [each._replace(columns=places[each.columns]) for each in found]
 
     def with_learned(
