@@ -304,12 +304,13 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
             "This density has no smooth peak, as a funnel or a kink has none, so even its best "
             "Gaussian may be poor. Use fa.mcmc."
         )
-    if not first.fit.converged:
-        return first
     accuracy = _accuracy_of(model)  # now that the fit has settled the prior
-    error = accuracy.laplace_error(first.fit, _ACCEPTED)
-    if error.size <= _ACCEPTED and not accuracy.misleads_laplace:
-        return first
+    if first.fit.converged:
+        error = accuracy.laplace_error(first.fit, _ACCEPTED)
+        if error.size <= _ACCEPTED and not accuracy.misleads_laplace:
+            return first
+    elif settings.max_iter or not first.fit.hyper:
+        return first  # but the integral over levels may fail by Laplace's method alone
 
     own = model._objective.centring
     mode = own.seen_from(first.fit.centring or own).from_user(first.fit.mean)
@@ -331,6 +332,8 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
             f"The posterior of {_name(model, skewed)} is too skewed for a Gaussian, so its sd and "
             "intervals may be poor. Use fa.mcmc."
         )
+    if not first.fit.converged:
+        return first
     return first.warning(
         "Laplace's approximation may be over 0.1 sd off here, and no better method succeeded with "
         "this covariance. Use fa.mcmc."

@@ -191,6 +191,11 @@ def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array
     if type(form) is Dense and not form.lower and form.dim <= _MOST_REFACTORED:
         given = map(np.ascontiguousarray, (form.root.T, positions, covariance, spread))
         return Dense(root_with_marginal(*given).T, False)
+    if len(positions) == form.dim:
+        order = positions.argsort()
+        total = covariance[order[:, None], order] + spread @ spread.T
+        # Run backwards, Cholesky's method gives an upper root, as a fit's own is.
+        return Dense(np.asfortranarray(cholesky(total[::-1, ::-1])[::-1, ::-1]), False)
     if spread.shape[1] > 2 * form.dim:  # the same product, from fewer columns
         spread = np.transpose(np.linalg.qr(spread.T, "r"))
     middle = np.eye(len(positions) + spread.shape[1])

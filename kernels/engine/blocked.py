@@ -17,7 +17,7 @@ from fastapprox.kernels.engine.factor import (
 )
 from fastapprox.kernels.runtime.jit import kernel
 from fastapprox.kernels.runtime.routines import routine
-from fastapprox.kernels.vectors import inverse, sum_of_logs
+from fastapprox.kernels.vectors import add_multiple, inverse, matrix_product, sum_of_logs
 
 
 @kernel
@@ -87,3 +87,38 @@ def multiplied(precision: Blocks, order: Array, columns: Array) -> Array:
     for k in range(columns.shape[1]):
         _put(columns, k, order, times(precision, _taken(columns, k, order)))
     return columns
+
+
+@kernel
+def covariance_among(factor: Factor, places: Array) -> Array:
+    """The inverse's block at these places among the blocks' own coefficients.
+
+    It is U S⁻¹ Uᵀ plus A⁻¹, where U has -Rᵀ above the identity.
+    """
+    _, q, levels = factor.panel.shape
+    first = q * levels
+    loadings = np.zeros((len(factor.core), len(places)))
+    for i, place in enumerate(places):
+        if place >= first:
+            loadings[place - first, i] = 1.0
+        else:
+            for c in range(len(factor.core)):
+                loadings[c, i] = -factor.panel[q + c, place // levels, place % levels]
+    halfway = matrix_product(factor.core, loadings)
+    out = np.zeros((len(places), len(places)))
+    rows = np.empty(first, np.int64)
+    rows.fill(-1)
+    for i, place in enumerate(places):
+        for c in range(len(factor.core)):
+            if loadings[c, i]:
+                add_multiple(out[i], loadings[c, i], halfway[c])
+        if place < first:
+            rows[place] = i
+    for level in range(levels):
+        for a in range(q):
+            for b in range(q):
+                i = rows[a * levels + level]
+                j = rows[b * levels + level]
+                if i >= 0 and j >= 0:
+                    out[i, j] += factor.panel[a, b, level]
+    return out

@@ -51,6 +51,15 @@ def test_a_small_root_is_made_anew_with_the_same_covariance(positions):
     assert_allclose(form.times(expected), np.eye(6), atol=1e-10)
 
 
+def test_a_marginal_of_all_the_coefficients_may_come_in_any_order():
+    order = RNG.permutation(70)
+    root, spread = RNG.normal(size=(70, 100)), RNG.normal(size=(70, 3))
+    base = Dense.from_precision(np.eye(70))
+    form = with_marginal(base, order, root[order] @ root[order].T, spread)
+    assert_allclose(form.root, np.triu(form.root))
+    assert_allclose(form.root @ form.root.T, root @ root.T + spread @ spread.T, atol=1e-10)
+
+
 def test_a_new_marginal_of_nearly_collinear_coefficients_keeps_its_narrow_directions():
     axes = np.linalg.qr(RNG.normal(size=(4, 4)))[0]
     base = Dense.from_precision(axes * [1, 1e3, 1e7, 1e10] @ axes.T)

@@ -105,7 +105,7 @@ def test_check_finds_an_accurate_fit_so():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_learned_prior(method):
-    X, y = problem()
+    X, y = problem(d=220)  # up to 200 coefficients, the mixture's covariance is held whole
     assert_same(*both(fa.Logistic, X, y, method, prior=fa.LearnedNormal()), 2e-3)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._errors import FitError
 from fastapprox._later import Later, unread
 from fastapprox._types import Array
@@ -255,20 +256,31 @@ class CompiledEvidence(Evidence):
     def inclusion(self, trial: Trial) -> None:
         """No coefficient can be zero."""
 
+    @property
+    def _has_whole_factor(self) -> bool:
+        """Whether the kernels' factor is over all coefficients, and not just the free ones."""
+        plan = self._layout.parts[0].plan
+        return plan.restricted or not plan.held
+
     def covariance_times(self, trial: Trial, vector: Array) -> Array:
         """The covariance of `solved` times a vector."""
-        plan = self._layout.parts[0].plan
-        if plan.held and not plan.restricted:  # the kernels' factor lacks the held ones
+        if not self._has_whole_factor:
             return super().covariance_times(trial, vector)
         factor = trial.state.result[0].factor
         return blocked.solved(factor, self._layout.positions[0], vector[:, None].copy())[:, 0]
 
     def covariance(self, trial: Trial, positions: Array) -> Array:
-        """Its block for some of the fixed effects, which are the held ones if there are any."""
-        if len(self.held):
+        """Its block at these positions, which begin with any held coefficients."""
+        if len(positions) == len(self.held):
             return trial.state.held_covariance
-        places = self._layout.structure.core.argsort()[positions]
-        return trial.state.result[0].factor.core[places[:, None], places]
+        if not self._has_whole_factor:
+            return super().covariance(trial, positions)
+        return blocked.covariance_among(trial.state.result[0].factor, self._places[positions])
+
+    @cached
+    def _places(self) -> Array:
+        """Where each of the regression's coefficients lies among the kernels'."""
+        return self._layout.structure.order.argsort()
 
     def held_directions(self, trial: Trial) -> Array:
         """All of them."""

@@ -77,4 +77,4 @@ def fit_compiled(objective: Regression, method: str, settings: Settings) -> Fit 
         fit = fit_around(evidence, peak, top)
     except FitError:
         return None
-    return fit if fit.converged or settings.max_iter else None
+    return fit if peak.converged or settings.max_iter else None

@@ -39,6 +39,11 @@ class Axes(NamedTuple):
         """How many come before the wide ones."""
         return self.values.shape[1] - self.wide_count
 
+    @property
+    def is_wide(self) -> Array:
+        """Marks the hyperparameters that the wide axes move far."""
+        return np.linalg.norm(self.values[:, self.narrow_count :], axis=1) > WIDE / 2
+
 
 def _towards_coordinates(axes: Array) -> Array:
     """The rotation that brings orthonormal columns nearest to axes of single hyperparameters.

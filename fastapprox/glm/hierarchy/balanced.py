@@ -19,6 +19,7 @@ from fastapprox.inference.integration import WIDE, normal_points
 from fastapprox.kernels.hyper.mode import informed_share
 from fastapprox.kernels.hyper.scoring import Scoring, Table
 from fastapprox.priors.hyperparameters import central_values, log_hyperprior
+from fastapprox.priors.prior import Prior
 
 _GRID = np.linspace(-9, 6, 601)  # of log σ / σ₀
 
@@ -54,7 +55,18 @@ def _matching_ratio(share: float, ratios: Array, noise: Array | float) -> float:
     return (1 - share) / max(1 / variance - share, 1e-12)
 
 
-def matching_values(table: Table, found: Information, mode: Array, draws: Array) -> Array:
+def _level_counts(prior: Prior) -> Array:
+    """For each of its sds, how many coefficients share it."""
+    counts = np.ones(len(prior.hyperparameters))
+    for term, own in prior.learned():
+        sds = sum(each.is_scale for each in term.hyperparameters)
+        counts[own] = prior.predictors * len(term.positions) / max(sds, 1)
+    return counts
+
+
+def matching_values(
+    prior: Prior, table: Table, found: Information, mode: Array, draws: Array
+) -> Array:
     """Central values, at which a level's variance is about its mean over the rows of ``draws``.
 
     An sd's value is near its root mean square where the rows say little of each level. It is not
@@ -62,8 +74,10 @@ def matching_values(table: Table, found: Information, mode: Array, draws: Array)
     in σ. But it is then lowered if the noise falls as it rises, since both cannot be large at once.
     """
     values = central_values(table, draws)
+    counts = _level_counts(prior)
     for k in _averaged_sds(table, draws.std(0) > WIDE).tolist():
-        share = min(_balanced_model(table, found.scoring, mode, k)[1], 1 - 1e-6)
+        # The levels' mean share. That of `_balanced_model` would be the best informed ones'.
+        share = min(found.scoring.informed[k] / counts[k], 1 - 1e-6)
         ratios = np.exp(2 * (draws[:, k] - mode[k]))
         alone = _matching_ratio(share, ratios, 1.0)
         values[k] = max(values[k], mode[k] + math.log(alone) / 2)

@@ -5,15 +5,50 @@ import math
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.evidence import Evidence
+from fastapprox.glm.objective import Regression
 from fastapprox.inference.integration import Node
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.peak import Peak
 from fastapprox.kernels.linalg import cholesky, inverse_cholesky
 from fastapprox.priors.hyperparameters import log_hyperprior
 
-_MOST_MATCHED = 200  # fixed effects whose covariance is the mixture's exactly
+_MOST_MATCHED = 200  # coefficients whose covariance is the mixture's exactly
+_LARGE = 8  # times the rows of an average level
+_MOST_LARGE = 16  # such levels of one term
+_LEAST_UNEXPLAINED = 1e-9  # share of a variance, below which a covariance has too few digits
 _MOST_STEPS = 20  # in the held coefficients, for one θ
+
+
+def _is_regular(covariance: Array) -> bool:
+    """Whether no coefficient is nearly determined by the others, as under a tiny noise."""
+    try:
+        unexplained = cholesky(covariance).diagonal() ** 2
+    except np.linalg.LinAlgError:
+        return False
+    return bool((unexplained > _LEAST_UNEXPLAINED * covariance.diagonal()).all())
+
+
+def _unlike_levels(objective: Regression, is_wide: Array, room: int) -> Array:
+    """The positions of group effects whose variance no central θ would give.
+
+    They are those of terms with a hyperparameter that ``is_wide``. Small terms are taken whole, and
+    of the others the few levels that have far more rows than most.
+    """
+    learned = objective.terms.learned()
+    terms = [term.positions for term, own in learned if term.is_group_term and is_wide[own].any()]
+    firsts = np.arange(0, objective.dim, objective.rows.p)[:, None]
+    room //= len(firsts)
+    chosen = np.empty(0, np.int64)
+    for positions in sorted(terms, key=len):
+        if len(chosen) + len(positions) > room and objective.density is not None:
+            shares = objective.density[positions - objective.rows.intercept]
+            largest = np.argsort(-shares, kind="stable")[:_MOST_LARGE]
+            positions = positions[largest[shares[largest] > _LARGE * shares.mean()]]
+        if len(chosen) + len(positions) <= room:
+            chosen = np.append(chosen, positions)
+    return (firsts + chosen).ravel()
 
 
 class Components:
@@ -28,10 +63,10 @@ class Components:
     tol : float
         That of the central fit, whose covariance the posterior keeps.
     matched : ndarray
-        The coefficients whose covariance each component keeps.
+        The coefficients whose covariance each component keeps. The measured ones come first.
     """
 
-    def __init__(self, evidence: Evidence, peak: Peak, top: Trial, wide: bool) -> None:
+    def __init__(self, evidence: Evidence, peak: Peak, top: Trial, axes: Axes) -> None:
         self.evidence = evidence
         self.peak = peak
         self.top = top
@@ -39,25 +74,37 @@ class Components:
         # The joint covariance gives the held coefficients unit curvature along their directions.
         # The measured one also has the determinant's, and is taken to be the same for every θ.
         count = peak.held_count
-        self._whitened_covariance = np.empty((0, 0))
+        self._excess = np.empty((0, 0))  # of their whitened covariance over the identity
         self._whitened_log_det = 0.0
         if count:
             root = inverse_cholesky(peak.hessian[:count, :count].copy())
-            self._whitened_covariance = root.T @ root
+            self._excess = root.T @ root - np.eye(count)
             self._whitened_log_det = 2 * sum(map(math.log, root.diagonal().tolist()))
-        self.matched = evidence.held[:count]
-        if wide and not count:
-            self.matched = evidence.objective.fixed_effects[:_MOST_MATCHED]
+        self._measured = evidence.held[:count]
+        self.matched = self._measured
+        if axes.wide_count:
+            self.matched = self._worth_matching(axes.is_wide)
 
-    def _covariance(self, trial: Trial) -> tuple[Array, Array]:
-        """The matched coefficients': as the trial has it, and with the measured curvature."""
-        if not len(self.matched):
+    def _worth_matching(self, is_wide: Array) -> Array:
+        """The fixed effects, and then the levels whose variances change most with θ."""
+        objective = self.evidence.objective
+        others = np.setdiff1d(objective.fixed_effects, self._measured, assume_unique=True)
+        fixed = np.append(self._measured, others[: max(_MOST_MATCHED - len(self._measured), 0)])
+        matched = np.append(fixed, _unlike_levels(objective, is_wide, _MOST_MATCHED - len(fixed)))
+        if len(matched) == len(fixed) or _is_regular(self.evidence.covariance(self.top, matched)):
+            return matched
+        return fixed
+
+    def _covariance(self, trial: Trial, positions: Array) -> tuple[Array, Array]:
+        """Of these coefficients: as the trial has it, and with the measured curvature."""
+        if not len(positions):
             return np.empty((0, 0)), np.empty((0, 0))
-        joint = self.evidence.covariance(trial, self.matched)
-        if not self._whitened_covariance.size:
+        joint = self.evidence.covariance(trial, positions)
+        if not (count := len(self._measured)):
             return joint, joint
-        root = cholesky(joint)
-        return joint, root @ self._whitened_covariance @ root.T
+        # These columns move the measured coefficients by one sd each, and the others follow.
+        moves = joint[:, :count] @ inverse_cholesky(joint[:count, :count].copy()).T
+        return joint, joint + moves @ self._excess @ moves.T
 
     def _newton_step(self, trial: Trial) -> tuple[Array, float]:
         """The step to the held coefficients' mode, with the others following, and its gain."""
@@ -65,12 +112,13 @@ class Components:
         gradient = np.zeros(self.evidence.objective.dim)
         gradient[held] = trial.gradient[: len(held)]
         step = self.evidence.covariance_times(trial, gradient)
-        if self._whitened_covariance.size:
-            joint, measured = self._covariance(trial)
-            # The gradient that the matched ones have once the others follow is replaced by that
-            # for which the joint covariance gives the measured one's step.
-            marginal = np.linalg.solve(joint, step[self.matched])
-            gradient[self.matched] += np.linalg.solve(joint, measured @ marginal) - marginal
+        if self._excess.size:
+            at = self._measured
+            joint, measured = self._covariance(trial, at)
+            # The gradient that the measured ones have once the others follow is replaced by that
+            # for which the joint covariance gives the step of their own curvature.
+            marginal = np.linalg.solve(joint, step[at])
+            gradient[at] += np.linalg.solve(joint, measured @ marginal) - marginal
             step = self.evidence.covariance_times(trial, gradient)
         return step, float(trial.gradient[: len(held)] @ step[held]) / 2
 
@@ -83,7 +131,7 @@ class Components:
             there, here = log_hyperprior(evidence.table, np.c_[values, inside])[0].sum(0)
             log_density += there - here
         log_density += evidence.correction(trial)
-        covariance = self._covariance(trial)[1]
+        covariance = self._covariance(trial, self.matched)[1]
         return Node(
             log_density, mean, covariance, evidence.converged(trial), evidence.inclusion(trial)
         )

@@ -167,8 +167,8 @@ class Evidence(ABC):
         return self.solved(trial).fit.form.solve(vector)
 
     def covariance(self, trial: Trial, positions: Array) -> Array:
-        """Its block for some of the fixed effects."""
-        return self.covariance_times(trial, units(self.objective.dim, positions))[positions]
+        """Its block at these positions."""
+        return self.solved(trial).fit.form.solve(units(self.objective.dim, positions))[positions]
 
     def held_directions(self, trial: Trial) -> Array:
         """Rows that move the first few held coefficients by one sd each, as the others follow.

@@ -29,7 +29,8 @@ from fastapprox.priors.hyperparameters import Hyperparameter, central_values
 
 _BEYOND_ROUNDING = (
     "No fit was found beside the hyperparameters' mode. The precision is singular to rounding if "
-    "a group sd is over a million times the noise. Make such a factor a fixed effect."
+    "a group sd is over a million times the noise, as when y is constant within each level. Make "
+    "such a factor a fixed effect, or fit one row for each level."
 )
 _HELD_NOTE = "This fit holds uncertain hyperparameters at their mode, so its sds are too small."
 
@@ -72,7 +73,7 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     measurement = peak.measured, peak.steps, peak.covariance
     rows = likelihood.dispersion, likelihood.total, likelihood.family.quadratic
     found = Information(top.state.scoring, *measurement, *rows)
-    fit, averaged = averaged_fit(Components(evidence, peak, top, axes.wide_count > 0), axes, found)
+    fit, averaged = averaged_fit(Components(evidence, peak, top, axes), axes, found)
     values = evidence.hyperparameters_in(peak.x)
     notes = on_limits = limit_notes(objective.hyperparameters, table, values)
 

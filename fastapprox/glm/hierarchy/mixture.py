@@ -1,8 +1,8 @@
 """The posterior averaged over the hyperparameters θ, which is a mixture, as one Gaussian.
 
 That Gaussian is the one for a central θ, with three changes. It has the mixture's mean. Its fixed
-effects have the components' average covariance. And the spread of the components' means is added,
-as a term of low rank.
+effects, and the levels of small group terms, have the components' average covariance. And the
+spread of the components' means is added, as a term of low rank.
 """
 
 import operator
@@ -41,7 +41,9 @@ def _merged(mixture: Mixture) -> tuple[Node, Array]:
     nodes = mixture.nodes
     means = np.array([node.mean for node in nodes])
     mean = weights @ means
-    within = np.array([node.covariance for node in nodes]).T @ weights
+    within = np.zeros(nodes[0].covariance.shape)
+    for weight, node in zip(weights.tolist(), nodes, strict=True):
+        within += weight * node.covariance
     converged = weights @ [not node.converged for node in nodes] < 0.01
     inclusion = None
     if nodes[0].inclusion is not None:
@@ -108,7 +110,7 @@ def averaged_fit(
         draws += _narrow_draws(table, found, top, along)[: len(draws)]
         # Below its floor an sd is as good as zero, so draws may go there, but must not underflow.
         draws = np.clip(draws, table.low - 10, table.high)
-        central = matching_values(table, found, top, draws)
+        central = matching_values(evidence.objective.terms, table, found, top, draws)
         centre, trial = components.at(central, peak.mean, components.top, components.tol)
         merged, between = _merged(mixture)
         spread = np.hstack([between, spread])
