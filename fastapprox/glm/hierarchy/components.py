@@ -165,6 +165,7 @@ class Components:
                 trial = moved
                 step = next_step
                 gain = next_gain
+                share = min(1.5 * share, 1.0)
             else:
                 share /= 2
         return self._node(values, trial, evidence.mean(trial))._replace(converged=False), trial

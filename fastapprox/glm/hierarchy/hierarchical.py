@@ -69,6 +69,8 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     objective = evidence.objective
     table = evidence.table
     axes = principal_axes(evidence, peak)
+    if not peak.converged:  # hundreds of fits around a point that is no mode would be wasted
+        axes = axes._replace(wide_count=0)
     likelihood = objective.likelihood
     measurement = peak.measured, peak.steps, peak.covariance
     rows = likelihood.dispersion, likelihood.total, likelihood.family.quadratic
