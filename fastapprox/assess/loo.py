@@ -31,6 +31,11 @@ from fastapprox.sampling import mcmc
 
 _MOST_LEVERAGE = 0.9  # beyond this, dividing a site out magnifies the approximation's error
 _MOST_MISFIT = 0.5  # sds
+_MOST_MISFIT_OF_MIXTURE = 2.0  # which only separated levels pass on real tables
+_UNBALANCED = (
+    "Unreliable: post was fitted to other data or another model, or else its levels are too skewed "
+    "for one Gaussian. Pass its own model, or the result of fa.mcmc."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -200,12 +205,29 @@ def _flatters(objective: Regression, post: Posterior, terms: _Terms) -> bool:
     return 0.3 * (terms.within - elpd) ** 2 / likelihood.total > se / 10
 
 
+def _is_mixture(objective: Regression) -> bool:
+    """Whether a fit averages over the sds of its prior."""
+    return any(each.prior is not None for each in objective.terms.hyperparameters)
+
+
+def _is_foreign(objective: Regression, post: Result, terms: _Terms) -> bool:
+    """Whether the rows are so far from balancing the prior that ``post`` is not their fit.
+
+    No one value of an uncertain hyperparameter balances it as their mixture does.
+    """
+    if terms.decisive:
+        return False
+    if objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2:
+        return False
+    return terms.misfit > (_MOST_MISFIT_OF_MIXTURE if _is_mixture(objective) else _MOST_MISFIT)
+
+
 def _left_out(model: Model, objective: Regression, post: Result) -> _Terms:
     """For any result of any regression."""
     if not isinstance(post, Posterior):
         return _Terms(*left_out_of_draws(objective, post))
     terms = _divided_out(objective, post, post)
-    if terms.misfit > _MOST_MISFIT and not terms.decisive:  # perhaps another model's posterior
+    if _is_foreign(objective, post, terms):
         return terms
     if _flatters(objective, post, terms):
         with quiet():  # the fit has given any doubts about the model
@@ -259,11 +281,11 @@ def loo(model: Model, post: Result) -> Loo:
         pointwise = own_rows(model, terms.pointwise)
         elpd, se = total_and_error(pointwise, own_rows(model, frequencies))
         spread = overdispersion(objective, post.mean)
-    # No one value of a very uncertain dispersion balances the prior as their mixture does.
-    vague = objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2
-    if post.converged and not terms.decisive and not vague and terms.misfit > _MOST_MISFIT:
-        raise _other_model()
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
+    if post.converged and _is_foreign(objective, post, terms):
+        if not _is_mixture(objective):
+            raise _other_model()
+        doubts.append(_UNBALANCED)
     if doubt := crowded(objective):
         doubts.append(f"Unreliable: {doubt}")
     if terms.decisive or not math.isfinite(elpd):

@@ -22,7 +22,7 @@ class NamedBlock(NamedTuple):
     Attributes
     ----------
     name, columns : str
-        As the formula wrote it, and by its columns alone: ``C(a):log(x)`` and ``a:x``.
+        As the formula has it, and by its columns alone: ``C(a):log(x)`` and ``a:x``.
     grouped : bool
         Whether they are group effects.
     positions : ndarray
@@ -92,6 +92,10 @@ class NamedBlocks:
         if found := [self._index[name] for name in spellings if name in self._index]:
             return np.array(found)
         if runs := [term.positions for term in self.terms if wanted in (term.name, term.columns)]:
+            return np.sort(np.concatenate(runs))
+        # A term's name has the usual spaces, whatever the formula had.
+        bare = wanted.replace(" ", "")
+        if runs := [term.positions for term in self.terms if term.name.replace(" ", "") == bare]:
             return np.sort(np.concatenate(runs))
         # Such as a network's "W1", or the "site" of dummies made beforehand; but "x1" is not "x10".
         for ends in ("[", "_:."):

@@ -217,3 +217,16 @@ def test_divergences_see_through_the_centring():
     for first in p, fa.Gaussian(p.mean, scale=p.sd):
         plain = (fa.Gaussian(each.mean, cov=each.cov) for each in (first, q))
         assert_allclose(fa.kl_divergence(first, q), fa.kl_divergence(*plain))
+
+
+@pytest.mark.filterwarnings("ignore:Laplace's approximation is biased")
+def test_a_given_group_sd_beside_a_column_in_large_units():
+    """The error estimate once took that column's slope for the first level."""
+    rng = np.random.default_rng(0)
+    g = np.arange(100) // 2
+    data = {"x": 1e4 * rng.normal(size=100), "g": g}
+    data["y"] = np.digitize(3 * rng.normal(size=50)[g] + rng.logistic(size=100), [-1, 1])
+    model = fa.Ordinal.from_formula("y ~ x + (1 | g)", data, prior={"g": fa.Normal(0, 3)})
+    (positions,) = model._objective.terms.given_effects
+    assert [model.names[j] for j in positions] == [f"g[{level}]" for level in range(50)]
+    assert fa.laplace(model).converged

@@ -107,3 +107,12 @@ def test_the_intercept_has_one_prior():
     assert_array_equal(fit({"intercept": prior}).mean, fit(None, intercept_prior=prior).mean)
     with pytest.raises(ValueError, match="intercept_prior is given too"):
         fit({"intercept": prior}, intercept_prior=prior)
+
+
+def test_a_term_is_found_whatever_its_spaces():
+    rng = np.random.default_rng(0)
+    data = {"x": rng.normal(size=50), "y": rng.normal(size=50)}
+    prior = {"poly(x,2)": fa.Normal(0, 0.5)}
+    post = fa.fit(fa.Linear.from_formula("y ~ poly(x,2)", data, prior=prior))
+    assert post.prior.sd.tolist() == [0.5, 0.5]
+    assert str(post.summary(terms="poly(x,2)")) == str(post.summary(terms="poly(x, 2)"))

@@ -42,6 +42,7 @@ def with_cutpoints(prior: Prior, count: int, widening: float) -> Prior:
         terms=(first, *others),
         defaults=prior.defaults + count - 1,
         autoscaled=prior.autoscaled + count - 1,
+        given_effects=tuple(effect + count - 1 for effect in prior.given_effects),
     )
 
 

@@ -29,8 +29,8 @@ from fastapprox.priors.hyperparameters import Hyperparameter, central_values
 
 _BEYOND_ROUNDING = (
     "No fit was found beside the hyperparameters' mode. The precision is singular to rounding if "
-    "a group sd is over a million times the noise, as when y is constant within each level. Make "
-    "such a factor a fixed effect, or fit one row for each level."
+    "a group sd is over a million times the noise, as when y is constant within each level or "
+    "the columns give it exactly. Make such a factor a fixed effect, or fit one row for each level."
 )
 _HELD_NOTE = "This fit holds uncertain hyperparameters at their mode, so its sds are too small."
 
