@@ -14,11 +14,12 @@ from fastapprox.glm.likelihoods.likelihood import Outcome
 from fastapprox.tabular.labels import declared_order, encode_labels
 
 RATES = "For rates, pass the counts as y, with offset=np.log(exposure)."
+_FEW_COUNTS = 256  # which take no longer than it would to make a table
 
 
 def by_count(function: Callable[[Array], Array], counts: Array) -> Array:
     """A costly function of whole numbers, looked up in a table where they are few."""
-    if counts.size and (largest := counts.max()) < counts.size / 2:
+    if counts.size > _FEW_COUNTS and (largest := counts.max()) < counts.size / 2:
         return function(np.arange(largest + 1))[counts.astype(np.intp)]
     return function(counts)
 

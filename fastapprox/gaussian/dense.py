@@ -94,7 +94,7 @@ class Dense(Rooted):
     def variances_along(self, direction: Array) -> Array:
         """The variance of each linear predictor at the row ``direction``."""
         white = direction @ self.root.reshape(-1, len(direction), self.dim)
-        return np.einsum("ij,ij->i", white, white)
+        return np.vecdot(white, white)
 
     def distance(self, move: Array) -> float:
         """The Mahalanobis length, which bounds the shift in every contrast."""

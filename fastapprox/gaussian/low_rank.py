@@ -9,10 +9,10 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.centring import Centring
-from fastapprox.gaussian.dense import Dense, triangular_solve
+from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.form import Form, Precision, Whitening, scaled, units
 from fastapprox.gaussian.split import Split
-from fastapprox.kernels.linalg import cholesky, eigh
+from fastapprox.kernels.linalg import cholesky, eigh, inverse_cholesky
 from fastapprox.kernels.marginal import root_with_marginal
 
 _NEGLIGIBLE = 1e-6  # a relative change in a variance
@@ -174,11 +174,16 @@ def with_precision(form: Form, N: Array, weights: Array) -> Form:
     return updated(form, solved, -axes / sizes @ axes.T)
 
 
+def _moves_and_whitener(form: Form, positions: Array) -> tuple[Array, Array]:
+    """`principal_moves`, and the inverse of their rows at these positions."""
+    columns = form.solve(units(form.dim, positions))
+    whitener = inverse_cholesky(columns[positions])
+    return columns @ whitener.T, whitener
+
+
 def principal_moves(form: Form, positions: Array) -> Array:
     """Columns that move these coefficients by one sd each, with the others following."""
-    columns = form.solve(units(form.dim, positions))
-    root = cholesky(columns[positions])
-    return triangular_solve(root, True, columns.T).T
+    return _moves_and_whitener(form, positions)[0]
 
 
 def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array) -> Form:
@@ -201,9 +206,7 @@ def with_marginal(form: Form, positions: Array, covariance: Array, spread: Array
     middle = np.eye(len(positions) + spread.shape[1])
     if not len(positions):
         return updated(form, spread, middle)
-    moves = principal_moves(form, positions)
-    root = moves[positions]
-    whitened = triangular_solve(root, True, triangular_solve(root, True, covariance).T)
+    moves, whitener = _moves_and_whitener(form, positions)
     own = slice(len(positions))
-    middle[own, own] = whitened - middle[own, own]
+    middle[own, own] = whitener @ covariance @ whitener.T - middle[own, own]
     return updated(form, np.concatenate([moves, spread], 1), middle)
