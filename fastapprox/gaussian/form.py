@@ -147,6 +147,11 @@ class Form(Precision):
     independent: ClassVar[bool] = False
 
     @property
+    def solves_by_passes(self) -> bool:
+        """Whether each solve takes many passes over the rows, and so costs as much as a fit."""
+        return self.name == "implicit"
+
+    @property
     def scale(self) -> Array | None:
         """The sds of independent entries or Σ's lower Cholesky factor, if the form holds one."""
         return None

@@ -13,6 +13,9 @@ from fastapprox.kernels.vectors import largest
 
 MOST_LOWERINGS = 3  # of the floors, after each of which the search goes on
 MOST_MEASURED = 250  # hyperparameters, each of which takes a fit to measure and several to average
+# The steps, in sds, by which the curvature is measured: in VI or EP, and at the least by Laplace.
+SWEEP_SPACING = 0.3
+LAPLACE_SPACING = 0.01
 _ROUGH = 30  # times tol: a search may stop this far off, if Newton's step is to follow
 _NOISY = 20  # times tol, which is as near as trials that rest on draws can tell
 _NEGLIGIBLE = 1e-4  # a prior variance over a level's sampling variance, that might as well be zero
@@ -146,9 +149,10 @@ def find_mode(evidence: Searchable) -> Mode:
     """Search from the first guesses."""
     search = evidence.search
     best = evidence.first()
-    spacing = 0.3
+    spacing = SWEEP_SPACING
     if not search.by_sweeps:  # with more data the curvature varies less: a longer step will do
-        spacing = min(max(1e-3 * math.sqrt(largest(best.state.scoring.information)), 0.01), 0.1)
+        spacing = 1e-3 * math.sqrt(largest(best.state.scoring.information))
+        spacing = min(max(spacing, LAPLACE_SPACING), 0.1)
     tol = search.tol
     accuracy = search.tol
     is_measured = len(search.table.low) <= MOST_MEASURED and not largest(search.table.empirical)

@@ -277,7 +277,7 @@ class Step:
         gradient = np.zeros(objective.dim)
         gradient[fixed] = first.penalty(mean_of(objective, self.fit))[1][fixed]
         gradient = between(objective, self.fit).gradient_to_user(gradient)
-        is_cheap = is_dense(form) or (len(fixed) <= MOST_COMPARED and form.name != "implicit")
+        is_cheap = is_dense(form) or (len(fixed) <= MOST_COMPARED and not form.solves_by_passes)
         if not is_cheap:
             return math.sqrt(np.mean(gradient[fixed] ** 2 / form.precision_diagonal()[fixed]))
         shift = form.solve(gradient)[fixed]

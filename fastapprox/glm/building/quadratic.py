@@ -90,7 +90,7 @@ def is_vague(objective: Regression, fit: Fit, variance: float) -> bool:
     """
     if objective.likelihood.family.quadratic:
         return False
-    if fit.form.name == "implicit":  # each step would cost as much as the fit's search
+    if fit.form.solves_by_passes:  # each step would cost as much as the fit's search
         return False
     if objective.dim <= _FEW_COEFFICIENTS and _is_plainly_narrower(objective, fit, variance):
         return False

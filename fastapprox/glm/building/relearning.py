@@ -19,6 +19,7 @@ from fastapprox.glm.building.groups import (
 )
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.named_blocks import group_blocks
+from fastapprox.kernels.hyper.mode import LAPLACE_SPACING, SWEEP_SPACING
 from fastapprox.kernels.hyper.scoring import EXPONENTIAL
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.correlated import Correlated
@@ -35,9 +36,6 @@ from fastapprox.tabular.groups import GroupTerm
 # a million times, and so does the rounding in their curvature.
 _REACH = 7.0
 _NO_WEIGHT = 1e-30
-# The steps, in sds, by which `find_mode` has the curvature measured: in VI or EP, and by Laplace.
-_SWEEP_SPACING = 0.3
-_LAPLACE_SPACING = 0.01
 # A dispersion with this multiple correlation moves by half an sd as the group sds move by one.
 _CONFOUNDED = 0.5
 _CONFOUNDED_WARNING = (
@@ -187,7 +185,7 @@ class Relearning:
             of_prior = log_hyperprior(table, values)[1] if covariance.size else 0.0
             return prior.earlier_gradient(values) + of_prior
 
-        spacing = _SWEEP_SPACING if self.averaged else _LAPLACE_SPACING
+        spacing = SWEEP_SPACING if self.averaged else LAPLACE_SPACING
         return Tilt.matching(gradient, mode, covariance, spacing).zero_at(prior.start)
 
     def _terms(self, p: int) -> Iterator[LearnedTerm]:

@@ -69,16 +69,12 @@ def laplace_error(objective: Regression, fit: Fit, limit: float) -> MeanError:
     if compiled and (found := _compiled_error(objective, likelihood, fit, limit)):
         return found
     variances = _variance_pass(likelihood.rows, objective.predictors, fit.form)
-    may_sample = not compiled and not _solves_by_passes(fit.form)  # a sample takes two solves
+    may_sample = not compiled and not fit.form.solves_by_passes  # a sample takes two solves
     if may_sample and (found := _sampled_error(objective, likelihood, fit, variances, limit)):
         return found
     family = likelihood.family
     gradient = skew_gradient(likelihood.rows, family, fit.mean, variances, likelihood.data)
     return _error_from(gradient, objective, fit)
-
-
-def _solves_by_passes(form: Form) -> bool:
-    return form.name == "implicit"
 
 
 def _is_wide(objective: Regression) -> bool:
@@ -136,7 +132,7 @@ def _error_from(gradient: Array, objective: Regression, fit: Fit) -> MeanError:
         return MeanError(math.inf)
     shift = fit.form.solve_roughly(gradient)
     centring = fit.centring or objective.centring
-    if _solves_by_passes(fit.form):  # an intercept's sd at the user's origin would take another
+    if fit.form.solves_by_passes:  # an intercept's sd at the user's origin would take another
         worst = largest_shift(shift, fit.form, Centring())
         worst = worst._replace(centred=worst.position in centring.intercepts(len(shift)))
     else:

@@ -11,7 +11,7 @@ from fastapprox._arguments import check_size, is_dask, is_sparse
 from fastapprox._immutable import immutable
 from fastapprox._later import on_use
 from fastapprox._types import Array
-from fastapprox.design.blocks import DenseBlock, read_block
+from fastapprox.design.blocks import read_block
 from fastapprox.design.inputs import (
     check_indexes,
     is_encoded_lazily,
@@ -24,10 +24,8 @@ from fastapprox.design.inputs import (
 from fastapprox.design.local import LocalRows
 from fastapprox.design.touched import Touched
 from fastapprox.gaussian.distribution import Distribution
-from fastapprox.gaussian.form import Form, Rooted
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.gaussian.pairs import projection_by_pairs
-from fastapprox.gaussian.projection import project, project_mean
+from fastapprox.gaussian.projection import project_mean
 from fastapprox.gaussian.scores import Scored
 from fastapprox.gaussian.student import Tails
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
@@ -38,6 +36,7 @@ from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.pooling import RowMoments
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
+from fastapprox.glm.predicting.moments import FEW, paired_moments, row_moments, score_moments
 from fastapprox.glm.predicting.new_rows import NewLevels, NewRows
 from fastapprox.glm.predicting.population import Population, over_populations
 from fastapprox.inference.cases import Cases, Parameters
@@ -52,9 +51,7 @@ from fastapprox.tabular.encoding import Encoded, Encoding
 from fastapprox.tabular.groups import GroupTerm
 
 _NARROW = 256  # columns up to which a few rows of dummies are quicker dense
-_FEW = 2**14  # entries of X so few that a pass's bookkeeping would cost more than its arithmetic
 _HELD = 2**22  # values in the covariances of the rows that are predicted at once
-_MOST_PAIRED = 4000  # coefficients, whose covariance matrix is then formed
 _WIDE = 1000  # columns beyond which a formula's design is given as a sparse matrix
 
 
@@ -309,18 +306,17 @@ class RegressionPredictor(Predictor):
         """
         scores = scores and self.predictors > 1 and isinstance(q._form, Scored)
         step = max(1, _HELD // self.predictors ** (1 if scores else 2))
+        sizes = self.intercept, self.predictors
+        moments = partial(score_moments, q, *sizes) if scores else partial(self._moments, q)
 
         def compute(new: NewRows) -> Array:
             if 0 < new.rows.n <= step:
-                return finish(*(self._score_moments if scores else self._moments)(q, new))
+                return finish(*moments(new))
             out = np.empty((new.rows.n, *shape))
             with using_threads():
-                if scores:
-                    moments: Callable[[NewRows], Any] = partial(self._score_moments, q)
-                else:
-                    moments = self._bulk_moments(q, len(out))
+                in_bulk = None if scores else paired_moments(q, *sizes, len(out))
                 for part in tiles(len(out), step=step):
-                    out[part] = finish(*moments(new.take(part)))
+                    out[part] = finish(*(in_bulk or moments)(new.take(part)))
             return out
 
         return self._over(compute, X, offset, groups)
@@ -346,7 +342,7 @@ class RegressionPredictor(Predictor):
         return map_rows(task, task(np.empty((0, self.width)), None, 0).shape[1:], matrix, offset)
 
     def _matrix(self, X: Any, groups: str) -> Encoded:
-        few = _FEW // (1 + self.width) if self.width < _NARROW and self.predictors == 1 else 0
+        few = FEW // (1 + self.width) if self.width < _NARROW and self.predictors == 1 else 0
         encoded = read_design(X, self.encoding, groups, few)
         self._check_width(encoded.matrix.shape, np.ndim(X) if type(X) is np.ndarray else 2)
         return encoded
@@ -392,44 +388,8 @@ class RegressionPredictor(Predictor):
             hint = " A 1-D X is one column; for one row, pass X[None, :]." if ndim == 1 else ""
             raise ValueError(f"X has {shape[1]} columns, but the model has {self.width}.{hint}")
 
-    def _bulk_moments(self, q: Gaussian, n: int) -> Callable[[NewRows], tuple[Array, Array]]:
-        """`_moments` for the blocks of ``n`` rows, a quicker way if classes outnumber columns."""
-        m = self.predictors
-        if not (isinstance(q._form, Rooted) and 2 * q.dim < m * m and q.dim < min(n, _MOST_PAIRED)):
-            return partial(self._moments, q)
-        by_pairs = projection_by_pairs(q, self.intercept, m)
-        return lambda new: new.completed(*by_pairs(new.rows))
-
-    def _score_moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
-        """Shapes (n, m) and (n, m + 1)."""
-        with using_threads(), np.errstate(invalid="ignore", over="ignore"):
-            return new.completed(*project(q, new.rows, self.intercept, self.predictors, True))
-
     def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
-        """Shapes (n,) and (n,); with m linear predictors, (n, m) and (n, m, m)."""
-        form = q._form
-        centre = q._centring.centre
-        block = new.rows.block
-        m = self.predictors
-        few = m == 1 and isinstance(block, DenseBlock) and block.entries <= _FEW
-        if few and (isinstance(form, Rooted) or (self.groups and form.name == "full")):
-            design = np.empty((new.rows.n, q.dim))
-            design[:, 0] = 1
-            np.subtract(
-                block.matrix(), 0.0 if centre is None else centre, out=design[:, self.intercept :]
-            )
-            if np.count_nonzero(np.isfinite(design)) == design.size:
-                return new.completed(design @ q._theta[:, None], _forms(form, design.T))
-        with using_threads(), np.errstate(invalid="ignore", over="ignore"):
-            return new.completed(*project(q, new.rows, self.intercept, m))
-
-
-def _forms(form: Form, columns: Array) -> Array:
-    """zᵀ Σ z for each column; a sum of squares keeps more digits, if there is a root."""
-    if isinstance(form, Rooted):
-        root = form.root_of(columns).T
-        return np.vecdot(root, root)
-    return np.maximum((columns * form.solve(columns)).sum(0), 0)
+        return row_moments(q, new, self.intercept, self.predictors, bool(self.groups))
 
 
 def _refuse_dask(X: Any) -> None:
