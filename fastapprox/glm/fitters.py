@@ -152,7 +152,7 @@ class PlainUpdate(Fitter):
 
     def _with_drift(self, fitted: Fitted, step: Step, drift: Drift) -> Fitted:
         fit, objective, predictor = fitted
-        is_default = isinstance(self.first, FirstPrior) and self.first.unit is not None
+        is_default = isinstance(self.first, FirstPrior) and self.first.is_default
         doubts = step.doubts(drift, self._first_prior(predictor) if is_default else None)
         fit = changed(fit, warnings=fit.warnings + doubts)
         drift = drift.mapped(objective.centring.gradient_to_user)
@@ -288,7 +288,9 @@ def fitter_of_update(
     """``with_dispersion`` gives a likelihood the dispersion that a first fit would learn."""
     if update.moments and update.first and objective.likelihood.dispersion:
         columns = update.predictor.encoding, update.predictor.constants
-        pooling = Pooling(objective, update.moments, update.first, with_dispersion, *columns)
+        pooling = Pooling(
+            objective, update.moments, update.first, with_dispersion, *columns, update.kept < 1
+        )
         return PooledUpdate(objective, update, pooling)
     if update.relearning:
         return RelearningUpdate(objective, update, update.relearning)

@@ -26,6 +26,11 @@ _LEVELS = (np.arange(_DRAWS) + 0.5) / _DRAWS  # the draws are the quantiles at t
 # For one wide axis and for two: the lattice's spacing in sds, and the fall in nats at its edge.
 _LATTICES = {1: (0.75, 7.0), 2: (1.0, 6.0)}
 _MOST_NODES = 400
+# A spline rings beside a steep fall, so log densities are floored for it, and its result is capped.
+_DEEPEST = 4  # times the lattice's fall
+_LEAST_LOG_WEIGHT = -8.0
+_MOST_OVERSHOOT = 0.5
+_FALLS = 0.25, 50.0  # over two sds of a half axis, which hold its width within 0.2 and 2.8 sds
 _RADIUS = 1.1  # of the composite design's sphere, in units of the root of its dimension
 # Columns of a Hadamard matrix that make a fractional factorial of resolution V (Sanchez and
 # Sanchez, 2005).
@@ -92,7 +97,7 @@ class Mixture(NamedTuple):
     def offsets(self) -> Array:
         """The nodes' offsets, interpolated to the draws, as rows."""
         offsets = np.array([node.offset for node in self.nodes])
-        if self.draws is self.places:  # as those of chains are
+        if np.array_equal(self.draws, self.places):  # the nodes of chains are the draws
             return offsets
         points = self.draws.T.copy()
         interpolated = np.zeros((offsets.shape[1], len(self.draws)))
@@ -182,7 +187,7 @@ def _lattice(integrand: Integrand, axes: int) -> Mixture:
             nodes[place] = nodes[place]._replace(converged=False)
     logs = np.array([node.log_density for node in nodes.values()]) - top
     places = spacing * np.array(list(nodes))
-    draws = _lattice_draws(places, np.maximum(logs, -4 * fall), spacing)
+    draws = _lattice_draws(places, np.maximum(logs, -_DEEPEST * fall), spacing)
     return _mixture(list(nodes.values()), places, axes * math.log(spacing), draws)
 
 
@@ -324,7 +329,8 @@ def _importance_sampled(node_at: Callable[[Array], Node], proposal: _SplitNormal
     if len(nodes) == count:
         # The nodes are too few for intervals, so their weights are interpolated to more points.
         points = proposal.points(2 * _DRAWS, 0)
-        weights = np.exp(np.minimum(_spline(places, np.maximum(logs, -8), points.T.copy()), 0.5))
+        floored = np.maximum(logs, _LEAST_LOG_WEIGHT)
+        weights = np.exp(np.minimum(_spline(places, floored, points.T.copy()), _MOST_OVERSHOOT))
     totals = weights.cumsum()
     draws = points[totals.searchsorted(_LEVELS * totals[-1])]
     log_volumes = -proposal.log_density(places) - math.log(len(nodes))
@@ -359,7 +365,7 @@ def integrate(integrand: Integrand, axes: int) -> Mixture:
 
     # Each half axis has the sd of the Gaussian that falls as far as the density does in two steps.
     falls = [centre.log_density - from_mode(end).log_density for end in 2 * _star(axes)]
-    up, down = np.sqrt(2 / np.clip(falls, 0.25, 50)).reshape(2, axes)
+    up, down = np.sqrt(2 / np.clip(falls, *_FALLS)).reshape(2, axes)
     if np.linalg.norm(up - down) < _MOST_ASYMMETRY:
         return _composite(from_mode, centre, up, down)
     # This covers the tails, and in any number of axes leaves a Gaussian half the points effective.

@@ -36,6 +36,11 @@ class FirstPrior:
     blocks: Blocks = ()
     unit: float | None = None
 
+    @property
+    def is_default(self) -> bool:
+        """Whether it took all its scales from the data."""
+        return self.unit is not None
+
     def scaled(self, positions: Array, factors: Array) -> "FirstPrior":
         """With these independent coefficients' means and sds times ``factors``."""
         whole = np.ones(len(self.sd))

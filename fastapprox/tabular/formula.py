@@ -25,7 +25,7 @@ from fastapprox.tabular.grammar import Term, Variable
 from fastapprox.tabular.group_checks import check_groups
 from fastapprox.tabular.groups import GroupTerm, learn_group
 from fastapprox.tabular.levels import as_level
-from fastapprox.tabular.origins import with_near_origin
+from fastapprox.tabular.origins import movable_variables, with_near_origin
 from fastapprox.tabular.parsed_formula import Demands, Formula, ParsedBar, parse_alone, parse_for
 from fastapprox.tabular.parsing import Parsed
 from fastapprox.tabular.products import Product, check_product_size
@@ -150,7 +150,7 @@ class _Learner:
         return self.reduced[variable]
 
     def _group(self, parsed: ParsedBar) -> GroupTerm:
-        bar, name, keys, label, also_fixed, movable = parsed
+        bar, name, keys, label, also_fixed = parsed
         for variable in also_fixed:
             # A trend beside a group term, as in year + (1 | year), is fine; dummies are not.
             if isinstance(self.full[variable], Categorical):
@@ -162,7 +162,7 @@ class _Learner:
             if isinstance(key, Python):
                 check_row_by_row(bar.group[position].text, key, self.table)
         products = self._products(bar.effects)
-        for variable in movable:
+        for variable in movable_variables(bar, self.spanning):
             products = with_near_origin(products, self.full[variable], self.table)
         return learn_group(name, keys, products, bar.correlated, label, self.table)
 

@@ -1,11 +1,12 @@
 """A new origin for the variable of a random slope, if it lies very far from zero.
 
 A level's intercept at zero is then a multiple of its slope to more digits than a float has, and
-their covariance is singular to rounding. Moving the origin changes no prediction.
+their covariance is singular to rounding. Under the default prior or a flat one, moving the origin
+changes no prediction.
 """
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 
 from fastapprox.tabular.expressions import Call, Constant
@@ -15,14 +16,19 @@ from fastapprox.tabular.products import Product
 from fastapprox.tabular.table import Table
 
 _FAR = 3000  # ranges from zero, which is about 10,000 sds of an evenly spread variable
+_EXTENT_OF_CONSTANT = 1.0  # such as the date of the first batch in a chain of updates
 
 
-def movable_variables(bar: Bar) -> tuple[Variable, ...]:
-    """Those whose origin does not change what the term means.
+@lru_cache(maxsize=256)
+def movable_variables(bar: Bar, spanning: frozenset[Variable]) -> tuple[Variable, ...]:
+    """Those whose origin does not change the span of the term's effects, which must be correlated.
 
-    The effects must be correlated, and each must also be there without the variable.
+    Each effect must also be there without the variable. Alone, any of the ``spanning`` variables
+    stands for an intercept, since its columns add up to one.
     """
     effects = set(map(frozenset, bar.effects))
+    if any(frozenset({variable}) in effects for variable in spanning):
+        effects.add(frozenset())
     variables = dict.fromkeys(chain(*bar.effects)) if bar.correlated else ()
     return tuple(v for v in variables if all(effect - {v} in effects for effect in effects))
 
@@ -39,9 +45,9 @@ def with_near_origin(
     if not isinstance(factor, Numeric) or factor.parts is not None:
         return products
     lows, highs = zip(*table.each(partial(_ends, factor)), strict=True)
-    extent = max(highs) - min(lows)
-    middle = min(lows) + extent / 2
-    if not 0 < _FAR * extent < abs(middle):
+    middle = (min(lows) + max(highs)) / 2
+    extent = max(highs) - min(lows) or _EXTENT_OF_CONSTANT
+    if _FAR * extent >= abs(middle):
         return products
     origin = round(middle, -math.floor(math.log10(extent)))
     name = f"I({factor.name} {'-' if origin > 0 else '+'} {abs(origin):.16g})"

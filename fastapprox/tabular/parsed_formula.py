@@ -13,7 +13,6 @@ from fastapprox.tabular.expressions import Column, Expression
 from fastapprox.tabular.factors import SAVED_INDEXES
 from fastapprox.tabular.gaps import Needs
 from fastapprox.tabular.grammar import Bar, Terms, Variable, expand, expand_alone, spelled
-from fastapprox.tabular.origins import movable_variables
 from fastapprox.tabular.parsing import Parsed, parse_column, parse_variable
 from fastapprox.tabular.table import Table
 
@@ -60,8 +59,6 @@ class ParsedBar(NamedTuple):
     label : str
     also_fixed : tuple of Variable
         The fixed terms that are the grouping factor itself, if the term has an intercept.
-    movable : tuple of Variable
-        Those of its slopes that may take another origin.
     """
 
     bar: Bar
@@ -69,7 +66,6 @@ class ParsedBar(NamedTuple):
     keys: tuple[Expression, ...]
     label: str
     also_fixed: tuple[Variable, ...]
-    movable: tuple[Variable, ...]
 
 
 class Formula:
@@ -134,8 +130,7 @@ class Formula:
         if () in bar.effects and len(keys) == 1:
             alone = [term[0] for term in self.terms.fixed if len(term) == 1]
             also_fixed = [each for each in alone if self.parsed[each].source == keys[0]]
-        movable = movable_variables(bar)
-        return ParsedBar(bar, ":".join(names), keys, _label(bar), tuple(also_fixed), movable)
+        return ParsedBar(bar, ":".join(names), keys, _label(bar), tuple(also_fixed))
 
 
 @lru_cache(maxsize=256)

@@ -145,3 +145,12 @@ def test_maximum_likelihood_cannot_tell_levels_of_one_row_from_the_noise(repeats
 def test_enough_repeated_rows_tell_levels_from_the_noise_in_silence():
     post = fa.fit(fa.Linear.from_formula("y ~ (1 | g)", with_repeats(500, 100)))
     assert (abs(post.hyper.mean - 1) < 3 * post.hyper.sd).all()
+
+
+@pytest.mark.parametrize("priors", [{"prior": fa.Flat()}, {"group_prior": fa.Flat()}])
+def test_nor_can_it_tell_them_from_a_shape(priors):
+    table = with_repeats(300, 0)
+    table["y"] = np.exp(table.y / 2)
+    with pytest.warns(UserWarning) as caught:
+        fa.laplace(fa.Gamma.from_formula("y ~ (1 | g)", table, **priors))
+    assert any("can hardly tell sd(g) from shape" in str(each.message) for each in caught)

@@ -148,3 +148,13 @@ def test_a_noise_sd_that_rises_by_chance_is_no_contradiction():
         x = rng.normal(size=40)
         with warnings.catch_warnings(action="error"):
             chained(x, x + rng.normal(size=40), 10)
+
+
+def test_the_prior_of_a_column_that_goes_quiet_does_not_widen_under_forgetting():
+    rng = np.random.default_rng(0)
+    post = None
+    for step in range(60):
+        X = rng.normal(size=(100, 2)) * [1, step < 2]
+        prior = post.forget(0.5) if step % 2 else post
+        post = fa.laplace(fa.Linear(X, X @ [1, 3] + rng.normal(size=100), prior=prior))
+    assert post.sd[2] == pytest.approx(2.5 * 11**0.5, rel=0.2)  # in sds of y, at the start

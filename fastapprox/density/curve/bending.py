@@ -32,6 +32,7 @@ def _differences(dim: int) -> tuple[Array, Array]:
     axes = np.eye(dim)
     steps = np.maximum(axes[firsts], axes[seconds])
     # A step along a and b leaves (Hₐₐ + Hᵦᵦ) / 2 + Hₐᵦ, and one along a alone leaves Hₐₐ / 2.
+    # So Hₐᵦ is a weighted sum over the steps, and these arrays have the axes (a, b, step).
     picks = np.zeros((dim, dim, len(steps)))
     picks[firsts, seconds] = picks[seconds, firsts] = np.eye(len(steps))
     alone = np.einsum("aas->as", picks)

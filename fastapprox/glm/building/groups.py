@@ -1,18 +1,18 @@
 """Group effects: their blocks of coefficients, their priors, and the prior of a new level."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.design.statistics import ColumnStatistics, product_statistics
+from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.block_diagonal import BlockDiagonal, Repeated
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.covariates import Covariates, covariates_of
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.priors.correlated import Correlated
@@ -24,8 +24,7 @@ from fastapprox.priors.shared import Uncorrelated
 from fastapprox.priors.stated import Flat, GroupPrior, Normal
 from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.encoding import TermEncoding
-from fastapprox.tabular.groups import INTERCEPT, GroupTerm
-from fastapprox.tabular.products import product_width
+from fastapprox.tabular.groups import GroupTerm
 
 Floats = list[float]
 _MOST_CORRELATED = 1 - 1e-13  # so that a covariance has a Cholesky factor
@@ -41,64 +40,6 @@ def correlation_names(term: GroupTerm) -> list[str]:
     effects = term.effects if term.correlated else ()
     pairs = [(earlier, later) for i, later in enumerate(effects) for earlier in effects[:i]]
     return [f"cor({earlier},{later}|{term.name})" for earlier, later in pairs]
-
-
-def _fixed_columns(term: GroupTerm, encoding: TermEncoding) -> list[int | None] | None:
-    """The column of X that each effect multiplies, or None for its intercept; if X has them all."""
-    found: list[int | None] = []
-    for product in term.products:
-        if not product:
-            found.append(None)
-        elif product in encoding.terms:
-            before = encoding.terms[: encoding.terms.index(product)]
-            start = sum(map(product_width, before))
-            found += range(start, start + product_width(product))
-        else:
-            return None
-    return found
-
-
-def _summed_over_levels(term: GroupTerm, first: int, likelihood: Likelihood) -> ColumnStatistics:
-    """Those of what each effect multiplies, by a pass over the term's columns from ``first``."""
-    rows = likelihood.rows
-    q = len(term.effects)
-    picks = np.zeros((rows.d, q))
-    for effect in range(q):
-        picks[first + effect : first + term.width : q, effect] = 1
-    return product_statistics(rows, likelihood.data.weight, picks)  # levels are never centred
-
-
-def _covariates(columns: ColumnStatistics, places: Iterable[int | None]) -> tuple[Floats, Floats]:
-    """The mean and scale of each of these columns. A constant's are 0 and 1, as are None's."""
-    means = []
-    steps = []
-    for j in places:
-        if j is not None and columns.high[j] > columns.low[j]:
-            means.append(columns.mean.item(j))
-            steps.append(columns.scale.item(j))
-        else:
-            means.append(0.0)
-            steps.append(1.0)
-    return means, steps
-
-
-def _bases(term: GroupTerm, means: Floats, sizes: Floats) -> tuple[Array, Array]:
-    """From standardised effects to the user's, and back.
-
-    A standardised effect is that of a covariate less its mean, over its size. Only a term that has
-    an intercept can take the means off.
-    """
-    q = len(means)
-    basis = np.zeros((q, q))
-    inverse = np.zeros((q, q))
-    intercept = term.effects.index(INTERCEPT) if INTERCEPT in term.effects else None
-    for k in range(q):
-        basis[k, k] = 1 / sizes[k]
-        inverse[k, k] = sizes[k]
-        if intercept is not None and k != intercept:
-            basis[intercept, k] = -means[k] / sizes[k]
-            inverse[intercept, k] = means[k] * sizes[intercept]
-    return basis, inverse
 
 
 def _scales(
@@ -119,23 +60,24 @@ def _group_term(
     positions: Array,
     stated: GroupPrior | Flat,
     unit: float,
-    means: Floats,
-    steps: Floats,
+    covariates: Covariates,
 ) -> PriorTerm:
-    """The prior of a term's effects, whose covariates have these means and typical steps."""
-    q = len(means)
-    sizes = map(math.hypot, means, steps)
+    """The prior of a term's effects."""
+    q = len(term.effects)
     if not term.correlated:
-        scales = _scales(term, stated, unit, steps, sizes)
+        scales = _scales(term, stated, unit, covariates.steps, covariates.sizes)
         return Uncorrelated(positions, scales, np.arange(term.width) % q)
     if isinstance(stated, Flat):
-        bases = _bases(term, means, [step / unit for step in steps])
+        bases = covariates.bases([step / unit for step in covariates.centred_steps])
         return Correlated.flat(positions, sd_names(term) + correlation_names(term), *bases)
     # Where a covariate is far from zero, a level's intercept is nearly a multiple of its slope. A
     # prior that takes the two for unrelated would then shrink the slopes to zero.
-    centred = stated.autoscale and INTERCEPT in term.effects
-    bases = _bases(term, means if centred else [0.0] * q, [1.0] * q)
-    scales = _scales(term, stated, unit, steps, steps if centred else sizes)
+    if stated.autoscale:
+        bases = covariates.bases([1.0] * q)
+        scales = _scales(term, stated, unit, covariates.centred_steps, covariates.centred_sizes)
+    else:
+        bases = np.eye(q), np.eye(q)
+        scales = _scales(term, stated, unit, covariates.steps, covariates.sizes)
     return Correlated.with_lkj(positions, scales, correlation_names(term), stated.lkj, *bases)
 
 
@@ -154,13 +96,10 @@ def group_terms(
                 f"({term.label}) has correlated effects, which a model with several linear "
                 "predictors cannot take. Write || for uncorrelated ones."
             )
-        if places := _fixed_columns(term, encoding):
-            means, steps = _covariates(columns, places)
-        else:
-            own = _summed_over_levels(term, start - likelihood.rows.intercept, likelihood)
-            means, steps = _covariates(own, range(len(term.effects)))
+        first = start - likelihood.rows.intercept
+        covariates = covariates_of(term, encoding, likelihood, columns, first)
         positions = np.arange(start, start + term.width)
-        terms.append(_group_term(term, positions, stated, likelihood.unit, means, steps))
+        terms.append(_group_term(term, positions, stated, likelihood.unit, covariates))
         start += term.width
     return terms
 

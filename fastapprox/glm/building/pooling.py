@@ -38,6 +38,7 @@ from fastapprox.priors.prior import GaussianPrior
 from fastapprox.tabular.encoding import Encoding
 
 _LEAST_SHARE = 1e-10  # of a direction's precision, below which the rows' part is rounding
+_LEAST_SQUARES = 1e-10  # of standardised residuals, so that an exact fit has a logarithm
 
 
 class RowMoments(NamedTuple):
@@ -150,6 +151,8 @@ class Pooling:
     encoding : Encoding or None
     constants : ConstantColumns
         Those that have yet to vary in any batch.
+    forgets : bool
+        Whether the earlier rows have just lost weight.
     """
 
     batch: Regression
@@ -158,6 +161,7 @@ class Pooling:
     with_noise: Callable[[Likelihood], Likelihood]
     encoding: Encoding | None
     constants: ConstantColumns
+    forgets: bool
 
     @cached
     def moments(self) -> RowMoments:
@@ -168,12 +172,17 @@ class Pooling:
 
     @cached
     def first_prior(self) -> FirstPrior | Gaussian:
-        """The default prior is taken again, since sorted batches misstate all of its scales."""
-        if not (isinstance(self.first, FirstPrior) and self.first.unit):
+        """The default prior is taken again, since sorted batches misstate all of its scales.
+
+        Once rows are being forgotten it stays, as if it had been stated. A column that had gone
+        quiet would otherwise lose its scale, and its prior would widen without end.
+        """
+        if not (isinstance(self.first, FirstPrior) and self.first.is_default):
             return self.first
         likelihood, table = self._pooled
         X = self.batch.centring.gradient_to_user(table[:, :-1].T).T[:, likelihood.rows.intercept :]
-        return default_from_moments(X, likelihood, self.encoding, self.constants) or self.first
+        first = default_from_moments(X, likelihood, self.encoding, self.constants) or self.first
+        return replace(first, unit=None) if self.forgets else first
 
     @cached
     def whole(self) -> Regression:
@@ -220,7 +229,7 @@ class Pooling:
         first = self._first
         count = self.earlier.weight
         residuals = self._earlier_table @ np.append(q._theta, -1) / math.exp(log_sd)
-        squares = max(float(residuals @ residuals), _LEAST_SHARE)
+        squares = max(float(residuals @ residuals), _LEAST_SQUARES)
         loss = count * (log_sd + LOG_2PI / 2) + squares / 2
         loss += float(first.penalty(q._theta)[0]) + first.constant
         at_sd = (q.dim * LOG_2PI - q._form.log_det) / 2 - loss

@@ -60,10 +60,11 @@ def _like_noise(objective: Regression, fit: Fit) -> str | None:
 
     The two log sds then lie along a curved ridge, about 1 / √(2n) thick. With ν repeated rows it is
     1 / √ν long and bends by 1 / ν, and no parabola fits it once that nears its thickness. The full
-    form integrates along the ridge, but only under a proper prior.
+    form integrates along the ridge, but only if both have a proper prior.
     """
     likelihood = objective.likelihood
-    if not (objective.levels and likelihood.dispersion and likelihood.family.quadratic):
+    noise = likelihood.dispersion
+    if not (objective.levels and noise):
         return None
     if objective.leading_prior.sd is None:  # an update, whose earlier rows count too
         return None
@@ -72,7 +73,8 @@ def _like_noise(objective: Regression, fit: Fit) -> str | None:
     for term in objective.terms.terms:
         if not (term.is_group_term and (covariance := term.level_covariance)):
             continue
-        if term.hyperparameters[0].prior is not None and fit.form.name == "full":
+        is_proper = term.hyperparameters[0].prior is not None and noise.prior is not None
+        if is_proper and fit.form.name == "full":
             continue
         positions = term.positions.reshape(-1, covariance.effects)
         if n - len(positions) >= fewest_repeats:
@@ -81,9 +83,9 @@ def _like_noise(objective: Regression, fit: Fit) -> str | None:
         if has_intercept:
             name = term.hyperparameters[0].name
             return (
-                f"Most levels have one row, so the rows can hardly tell {name} from noise_sd. "
+                f"Most levels have one row, so the rows can hardly tell {name} from {noise.name}. "
                 "Their intervals, and those of the levels, may be far too narrow. Drop the term, "
-                "give noise_sd, or use fa.mcmc with a proper group_prior."
+                f"give {noise.name}, or use the default priors and the full covariance."
             )
     return None
 

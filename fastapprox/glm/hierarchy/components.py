@@ -1,4 +1,8 @@
-"""The components of the posterior's mixture: the fit for any value of the hyperparameters θ."""
+"""The components of the posterior's mixture: the fit for any value of the hyperparameters θ.
+
+Under Laplace's method the fixed effects are *held* in each trial, so a component must also move
+them to their mode. Those whose curvature the search *measured* are given that curvature.
+"""
 
 import math
 
@@ -38,7 +42,7 @@ def _unlike_levels(objective: Regression, is_wide: Array, room: int) -> Array:
     """
     learned = objective.terms.learned()
     terms = [term.positions for term, own in learned if term.is_group_term and is_wide[own].any()]
-    firsts = np.arange(0, objective.dim, objective.rows.p)[:, None]
+    firsts = np.arange(0, objective.dim, objective.rows.p)[:, None]  # of each linear predictor
     room //= len(firsts)
     chosen = np.empty(0, np.int64)
     for positions in sorted(terms, key=len):
@@ -152,7 +156,8 @@ class Components:
         if not len(evidence.held):
             return self._node(values, trial, evidence.mean(trial)), trial
 
-        # The last step's own error is a small part of its length.
+        # The last step is taken without a fit. Its error is about a hundredth of its length, which
+        # must be under half an sd for that to hold.
         close = max(min(100 * tol * trial.state.scoring.sensitivity, 0.5), 0.02)
         share = 1.0
         step, gain = self._newton_step(trial)

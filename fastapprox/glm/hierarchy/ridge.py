@@ -19,6 +19,7 @@ from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.priors.hyperparameters import log_hyperprior
 
 _MOST_STEPS = 12
+_LOOSER = 3  # than the central fit, since the errors of many nodes average out
 _NEAR = 1.0  # sds, within which Newton's step is taken with no further fit
 _LONGEST_STEP = 0.5  # in a log sd
 _LEAST_CURVATURE = 1e-3  # of that at the mode
@@ -57,12 +58,16 @@ class Ridge:
         followed = ~axes.values[~evidence.table.has_prior, :count].any(0)
         self._narrow = axes.values[:, :count][:, followed]
         self._narrow_means = axes.means[:, :count][:, followed]
-        self._level = np.zeros(self._narrow.shape[1])
+        node, trial = components.at_top()
+        node = node._replace(offset=np.zeros(len(self._top)))
+        count = self._narrow.shape[1]
+        self._mode = Visited(np.zeros(axes.wide_count), node, trial, np.eye(count))
+        self._slopes_at_mode = self._baseline() if count else np.empty(0)
 
     def at(self, place: Array, near: Visited | None) -> tuple[Node, Visited]:
-        """The node at this place, from a neighbour's fit. The first is the mode's."""
+        """The node at this place, from a neighbour's fit. With no neighbour it is the mode's."""
         if near is None:
-            return self._at_mode(place)
+            return self._mode.node, self._mode
         guess = near.node.mean
         if abs(near.place).max() < 2:  # further out, the mean's rates at the mode no longer hold
             guess = guess + self._wide_means @ (place - near.place)
@@ -75,22 +80,19 @@ class Ridge:
         """That of the log density along the wide axes."""
         return self._gradient(visited) @ self._wide
 
-    def _at_mode(self, place: Array) -> tuple[Node, Visited]:
-        node, trial = self._components.at_top()
-        node = node._replace(offset=np.zeros(len(self._top)))
-        mode = Visited(place, node, trial, np.eye(len(self._level)))
-        if self._narrow.size:
-            # The slopes at the mode are not zero if the evidence has a correction. The trial lies
-            # a little way off, along axes that have unit curvature.
-            gap = self._evidence.hyperparameters_in(trial.x) - self._top
-            in_sds = np.linalg.lstsq(np.hstack([self._narrow, self._wide]), gap)[0]
-            self._level = self._slopes(mode) + in_sds[: len(self._level)]
-        return node, mode
+    def _baseline(self) -> Array:
+        """The slopes along the narrow axes at the mode: those of the evidence's correction.
+
+        The mode's trial lies a little way off, along axes that have unit curvature.
+        """
+        gap = self._evidence.hyperparameters_in(self._mode.trial.x) - self._top
+        in_sds = np.linalg.lstsq(np.hstack([self._narrow, self._wide]), gap)[0]
+        return self._gradient(self._mode) @ self._narrow + in_sds[: self._narrow.shape[1]]
 
     def _fit(self, place: Array, offset: Array, guess: Array, near: Visited) -> Visited:
         values = self._top + self._wide @ place + offset
         components = self._components
-        node, trial = components.at(values, guess, near.trial, 3 * components.tol)
+        node, trial = components.at(values, guess, near.trial, _LOOSER * components.tol)
         return Visited(place, node._replace(offset=offset), trial, near.spread)
 
     def _gradient(self, visited: Visited) -> Array:
@@ -105,7 +107,7 @@ class Ridge:
 
     def _slopes(self, visited: Visited) -> Array:
         """Of the log density along the narrow axes."""
-        return self._gradient(visited) @ self._narrow - self._level
+        return self._gradient(visited) @ self._narrow - self._slopes_at_mode
 
     def _moved(self, here: Visited, step: Array) -> Visited:
         """The fit after this step along the narrow axes."""
@@ -120,7 +122,10 @@ class Ridge:
         return turn / np.maximum(curvatures, _LEAST_CURVATURE) @ turn.T
 
     def _climbed(self, here: Visited) -> Visited:
-        """At the mode along the narrow axes, by Newton's method, and with their volume."""
+        """At the mode along the narrow axes, by Newton's method, and with their volume.
+
+        Where the ridge is straight no step is needed, and the neighbour's covariance still holds.
+        """
         slopes = self._slopes(here)
         for _ in range(_MOST_STEPS):
             step = here.spread @ slopes

@@ -95,3 +95,46 @@ def test_a_far_slope_may_be_any_expression():
     post = fa.fit(fa.Linear.from_formula(formula, data))
     assert "I(" in post.names[-1]
     assert fa.fit(fa.Linear.from_formula(formula, data, prior=post)).converged
+
+
+def daily(origin):
+    rng = np.random.default_rng(0)
+    g, day = np.indices((20, 12)).reshape(2, -1)
+    y = rng.normal(size=20)[g] + (0.3 + 0.2 * rng.normal(size=20)[g]) * day + rng.normal(size=240)
+    return pd.DataFrame(
+        {"g": g, "day": day, "t": origin + day, "y": y, "f": rng.choice([*"ab"], 240)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("effects", "origin"),
+    [
+        ("0 + f + t", 2026),
+        ("0 + f + t", 20_260_101),
+        ("t * f", 2026),
+        ("t * f", 20_260_101),
+        ("0 + f + f:t", 2026),
+        ("t + I(t**2)", 200),
+    ],
+)
+def test_products_and_dummies_leave_the_origin_free(effects, origin):
+    near, far = (
+        fa.fit(fa.Linear.from_formula(f"y ~ t + ({effects} | g)", data)).linear_predictor(data)
+        for data in (daily(0), daily(origin))
+    )
+    assert_allclose((far[0] - near[0]) / near[1], 0, atol=0.02)
+    assert_allclose(far[1], near[1], rtol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("origin", [2026, 20_260_101])
+@pytest.mark.parametrize("keeps_rows", [True, False])
+def test_a_chain_may_begin_with_a_single_date(origin, keeps_rows):
+    def chained(data):
+        first = fa.fit(fa.Linear.from_formula("y ~ t + (t | g)", data[data.day == 0]))
+        first = first if keeps_rows else first.without_rows()
+        return fa.fit(fa.Linear.from_formula("y ~ t + (t | g)", data[data.day > 0], prior=first))
+
+    near, far = chained(daily(0)), chained(daily(origin))
+    assert far.hyper.mean[1] == pytest.approx(near.hyper.mean[1], rel=0.02)
+    assert far.sd[1] == pytest.approx(near.sd[1], rel=0.02)

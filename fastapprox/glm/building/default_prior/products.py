@@ -17,7 +17,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.design.statistics import ColumnStatistics
-from fastapprox.tabular.encoding import TermEncoding
+from fastapprox.kernels import default_prior as kernels
 from fastapprox.tabular.expressions import Call, Constant, Expression
 from fastapprox.tabular.factors import Categorical, Factor
 from fastapprox.tabular.products import Product
@@ -46,6 +46,14 @@ class Spread(NamedTuple):
     scale: Array
     share: Array
     varied: Array
+
+
+def spread_of(columns: ColumnStatistics) -> Spread:
+    """That of these columns as they are."""
+    width = len(columns.scale)
+    spread = Spread(columns.scale, np.empty(width), np.empty(width, bool))
+    kernels.spreads(columns.table, columns.weight, *spread)
+    return spread
 
 
 class Centred(NamedTuple):
@@ -140,14 +148,14 @@ def _columns(term: Product) -> list[tuple[_Column, float]]:
 class _Span:
     """Finds a column as a combination of those that the model has."""
 
-    def __init__(self, encoding: TermEncoding, intercept: bool) -> None:
-        self.columns = [column for term in encoding.terms for column in _columns(term)]
+    def __init__(self, terms: Sequence[Product], intercept: bool) -> None:
+        self.columns = [column for term in terms for column in _columns(term)]
         self._own = {column: {j: 1 / size} for j, (column, size) in enumerate(self.columns)}
         if intercept:
             self._own[_Column(frozenset(), frozenset())] = {_ONE: 1.0}
         self._levels = {
             factor.name: factor.levels
-            for term in encoding.terms
+            for term in terms
             for factor in term
             if isinstance(factor, Categorical) and factor.contrasts is None
         }
@@ -264,13 +272,18 @@ def _needs_centring(term: Product, intercept: bool) -> bool:
     return any(powers.total() > 1 for _, powers in numeric)
 
 
+def needs_centring(terms: Sequence[Product], intercept: bool) -> bool:
+    """Whether centring could change more than the intercept, in any of these terms."""
+    return any(_needs_centring(term, intercept) for term in terms)
+
+
 def centred_products(
-    encoding: TermEncoding, intercept: bool, columns: ColumnStatistics, spread: Spread
+    terms: Sequence[Product], intercept: bool, columns: ColumnStatistics, spread: Spread
 ) -> Centred:
     """The columns once their variables are centred."""
-    if not any(_needs_centring(term, intercept) for term in encoding.terms):
+    if not needs_centring(terms, intercept):
         return Centred(spread)
-    span = _Span(encoding, intercept)
+    span = _Span(terms, intercept)
     variables = {}
     for name in _movable(span):
         if alone := span.find(_Column(frozenset(), frozenset({(name, 1)}))):

@@ -22,7 +22,7 @@ from fastapprox.design.pattern import Entries
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.building.default_prior.collinear import Levels, Sample, Widening, widenings
 from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, shared_unit
-from fastapprox.glm.building.default_prior.products import Spread, centred_products
+from fastapprox.glm.building.default_prior.products import centred_products, spread_of
 from fastapprox.glm.building.default_prior.sample import is_quick_in_full, sample_of, sample_size
 from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -83,16 +83,14 @@ class _Slopes:
         self.columns = columns
         family = likelihood.family
         self.events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
-        width = design.rows.d
-        self.spread = Spread(columns.scale, np.empty(width), np.empty(width, bool))
-        kernels.spreads(columns.table, columns.weight, *self.spread)
+        self.spread = spread_of(columns)
         self.products: Entries | None = None
         self.has_constant = False
 
     def centre_products(self, encoding: TermEncoding) -> None:
         """Unless dense ones so outnumber the rows that only independent slopes can be fitted."""
         rows = self.likelihood.rows
-        centred = centred_products(encoding, rows.intercept, self.columns, self.spread)
+        centred = centred_products(encoding.terms, rows.intercept, self.columns, self.spread)
         products = centred.entries
         most = max(rows.n, _MOST_WIDE_PRODUCTS)
         if products is None or rows.sparse or len(set(products.j.tolist())) <= most:
