@@ -1,5 +1,7 @@
 """What a group term's effects multiply: the covariates' means, scales and centring."""
 
+import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.groups import INTERCEPT, GroupTerm
 from fastapprox.tabular.products import product_width
+
+_identity = cache(np.eye)  # which is only read
 
 
 class Covariates(NamedTuple):
@@ -42,9 +46,7 @@ class Covariates(NamedTuple):
     @property
     def sizes(self) -> list[float]:
         """The typical size of each, about zero."""
-        return [
-            (mean**2 + step**2) ** 0.5 for mean, step in zip(self.means, self.steps, strict=True)
-        ]
+        return list(map(math.hypot, self.means, self.steps))
 
     @property
     def centred_sizes(self) -> list[float]:
@@ -56,16 +58,16 @@ class Covariates(NamedTuple):
 
     def bases(self, sizes: list[float]) -> tuple[Array, Array]:
         """From the effects of the centred covariates over these sizes to the user's, and back."""
-        # The centred covariates have the effects (I + N) u, where N raises an effect's degree.
-        shear = np.zeros((len(sizes), len(sizes)))
+        # The centred covariates have the effects (I + N) u, where N lowers a covariate's degree.
+        q = len(sizes)
+        shear = np.zeros((q, q))
         if self.intercept is not None:
             shear[self.intercept] = self.means
-        identity = np.eye(len(sizes))
+        identity = _identity(q)
         basis = identity - shear
         if self.products is not None:
             shear[self.products.i, self.products.j] = self.products.values
-            basis = identity
-            for _ in sizes:  # the series I - N + N² - ... ends
+            for _ in range(q):  # the series I - N + N² - ... ends
                 basis = identity - shear @ basis
         scales = np.array(sizes)
         return basis / scales, scales[:, None] * (identity + shear)

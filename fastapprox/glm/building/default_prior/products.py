@@ -266,6 +266,8 @@ def _lower_terms(powers: Powers, variables: dict[str, _Variable]) -> Iterator[tu
 
 def _needs_centring(term: Product, intercept: bool) -> bool:
     """False if centring its variables could change nothing but the intercept."""
+    if intercept and len(term) == 1 and not isinstance(term[0].source, Call):
+        return False
     numeric = [each for factor in term for each in _monomials(factor) or ()]
     if len(term) > 1 or not intercept:
         return bool(numeric)
