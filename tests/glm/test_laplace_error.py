@@ -87,6 +87,20 @@ class TestManyRows:
         assert_allclose(estimated(model, 0.1), expected, rtol=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:Laplace.s approximation is biased")
+def test_many_rare_columns_show_a_gross_error_in_the_intercept():
+    rng = np.random.default_rng(0)
+    X = sparse.csr_array((np.ones(40_000), (np.arange(40_000), rng.integers(800, size=40_000))))
+    model = fa.Logistic(X, rng.logistic(size=40_000) < -2.5, prior=fa.Normal(0, 2))
+    fit = model._fit("laplace", Settings("auto", 1e-4, None, None, lazy_rng(0)))
+    error = laplace_error(model._objective, fit, 0.5)
+    mode, better = fa.laplace(model), fa.ep(model)
+    at_means = np.append(1, X.mean(0))
+    gap = at_means @ (mode.mean - better.mean) / np.sqrt(at_means @ mode.cov @ at_means)
+    assert (error.position, error.centred) == (0, True)
+    assert error.size == pytest.approx(abs(gap), rel=0.25)
+
+
 def test_draws_stand_in_for_the_variances_of_long_rows():
     X, y = simulate("Logistic", 2000, 150, signal=2.0)
     model = fa.Logistic(X, y)

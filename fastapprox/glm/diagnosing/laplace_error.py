@@ -41,6 +41,8 @@ from fastapprox.kernels import laplace_error as kernel
 from fastapprox.kernels.runtime.jit import frozen
 
 _LEAST_SAMPLE = 2000  # rows, outside the kernel
+_MANY_SUSPECTS = 200  # columns
+_GROSS = 1.0  # sds, past which no size is reported
 _DRAWS = 12
 _TINY = 30_000  # entries
 _CHEAP = 1e6  # entries that are not worth threads
@@ -213,7 +215,13 @@ def _sampled_error(
     suspects = np.where(objective.extent[: rows.p] * sds > limit / 2, sds, 0.0)
     if not suspects.any():
         return settled(one_in_each_run)
-    # So it takes every row that one sd of such columns moves far, unless those are too many.
+    # Many such columns add up in the intercept, where a sample can show the error to be gross.
+    if rows.intercept and np.count_nonzero(suspects) > _MANY_SUSPECTS:
+        halves = rows.on_sample(partial(one_in_each_run, stride), use, *likelihood.data)
+        shift, noise = abs(fit.form.solve(np.column_stack(halves))[0]) / sds[0]
+        if shift > _GROSS and kernel.is_settled(shift, noise, _GROSS):
+            return MeanError(float(shift), 0, centred=True)
+    # Otherwise it takes every row that one sd of them moves far, unless those are too many.
     bias, slopes = rows.inward(suspects)
 
     def mark(count: Sums, block: Block) -> Array:
