@@ -19,7 +19,6 @@ from fastapprox.inference.warm_up import warm_up
 
 _WARM_UP_STEPS = 200
 _LENGTH = 32  # of each chain
-_BRIDGE_ITERATIONS = 50
 
 # From a place and the state of a fit near it: the log density, its gradient, and the new state.
 Evaluate = Callable[[Array, Any], tuple[float, Array, Any]]
@@ -71,17 +70,18 @@ def bridged_log_integral(at_proposals: Array, at_draws: Array) -> float:
     Both arguments are logs of its ratio to a proposal's density: at points from that proposal, and
     at draws from the density itself.
     """
+    from scipy.optimize import bisect
     from scipy.special import expit
 
     # Pooled, a point comes from the density with the chance expit(its log ratio - threshold). The
     # estimate is the threshold at which those chances add up to the number of draws.
     pooled = np.concatenate([at_proposals, at_draws])
-    low = pooled.min() - 10
-    high = pooled.max() + 10
-    for _ in range(_BRIDGE_ITERATIONS):
-        threshold = (low + high) / 2
-        if expit(pooled - threshold).sum() > len(at_draws):
-            low = threshold
-        else:
-            high = threshold
-    return float(threshold) + math.log(len(at_draws) / len(at_proposals))
+
+    def excess(threshold: float) -> float:
+        return expit(pooled - threshold).sum() - len(at_draws)
+
+    # About as many points lie above it as there are draws. The extremes would be no bracket, since
+    # a tail's log density may be -1e27.
+    low, high = np.sort(pooled)[len(at_proposals) - 1 : len(at_proposals) + 1]
+    threshold = bisect(excess, low - 10, high + 10)
+    return threshold + math.log(len(at_draws) / len(at_proposals))

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from fastapprox.inference.integration import Node, integrate
+from fastapprox.inference.marginal_chains import bridged_log_integral
 
 
 class Integrand:
@@ -61,6 +62,13 @@ def test_many_skewed_axes_take_more_points_or_chains(coupling):
 
 def test_chains_that_do_not_mix_say_so():
     assert integrate(funnels(3.0), 20).is_rough
+
+
+@pytest.mark.parametrize("depth", [1e3, 1e27, 1e300])
+def test_proposals_far_out_in_a_tail_leave_the_integral_right(depth):
+    """The density is e³ times the proposal's on half of its mass, and next to zero on the rest."""
+    found = bridged_log_integral(np.repeat([3, -depth], 128), np.full(512, 3.0))
+    assert found == pytest.approx(3 - np.log(2))
 
 
 def funnels(coupling):
