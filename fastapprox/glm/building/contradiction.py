@@ -74,7 +74,7 @@ def conflict_with_refitted(earlier: FitRecord, objective: Regression, fit: Fit) 
     # A column that was constant had a prior in arbitrary units.
     constant = cast(Any, earlier.predictor).constants.positions
     moves[np.isin(column - (objective.rows.p - objective.width), constant)] = 0
-    if len(now) > MOST_COMPARED or "implicit" in (q._form.name, fit.form.name):
+    if len(now) > MOST_COMPARED or q._form.solves_by_passes or fit.form.solves_by_passes:
         moves = moves[:1]  # the intercept's, if there is one
         variances = np.maximum(_first_variance(q._form), _first_variance(fit.form))
     else:

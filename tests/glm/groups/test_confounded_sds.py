@@ -46,10 +46,10 @@ def two_sds(y, g, means, known=0.0):
 
 
 @pytest.mark.parametrize(("rows", "repeats"), [(200, 0), (200, 10), (5000, 0), (5000, 20)])
-@pytest.mark.parametrize("by_passes", [False, True])
-def test_levels_of_one_row(rows, repeats, by_passes, monkeypatch):
-    if by_passes:
-        monkeypatch.setattr("fastapprox.glm.engine.fit_compiled", lambda *_: None)
+@pytest.mark.parametrize("passes", [False, True])
+def test_levels_of_one_row(rows, repeats, passes, request):
+    if passes:
+        request.getfixturevalue("by_passes")
     rng = np.random.default_rng(0)
     g = mostly_single(rng, rows, repeats)
     y = rng.normal(size=rows)[g] + rng.normal(size=rows)
