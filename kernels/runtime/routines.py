@@ -27,12 +27,17 @@ _INLINED = set[Callable[..., Any]]()
 
 
 class _Unoptimised(codegen.JITCodeLibrary):
-    """IR that can be linked into a kernel, but is never run by itself."""
+    """IR that can be linked into a kernel, but is never run by itself.
+
+    It holds none of its callees, which would then be copied once for every ancestor.
+    """
 
     def finalize(self) -> None:
-        for library in dict.fromkeys(self._linking_libraries):
-            self._final_module.link_in(library._get_module_for_linking(), preserve=True)
         self._finalized = True
+
+    def with_callees(self) -> list[codegen.JITCodeLibrary]:
+        """All that a caller must link."""
+        return [self, *dict.fromkeys(self._linking_libraries)]
 
 
 class _Whole(codegen.JITCodeLibrary):
@@ -102,7 +107,7 @@ def _register(name: Callable[..., Any], function: Callable[..., Any]) -> None:
         values: Sequence[ir.Value],
     ) -> ir.Value:
         result = _translate(function, signature.args)
-        context.add_linking_libs([result.library])
+        context.add_linking_libs(result.library.with_callees())
         return context.call_internal(builder, result.fndesc, signature, values)
 
 
