@@ -152,26 +152,31 @@ def sum_of_logs(x: Array) -> float:
 
 @routine
 def inverse(matrix: Array, size: int) -> tuple[Array, Array]:
-    """The inverse of a positive definite matrix's leading block, by Gauss and Jordan's method.
+    """The inverse of a positive definite matrix's leading block, by the sweep operator.
 
     Only the lower triangle is read. The second result has the pivots, whose product is the
     determinant. If one is not positive, then the block was not positive definite.
+
+    Each sweep adds an outer product, which is symmetric to the last bit. Plain Gauss-Jordan rounds
+    the two triangles differently, and a quadratic form in one of them then errs by the square of
+    the condition number.
     """
     out = np.empty((size, size))
     for i in range(size):
         for j in range(i + 1):
-            out[i, j] = out[j, i] = matrix[i, j]
+            out[i, j] = out[j, i] = -matrix[i, j]
     pivots = np.empty(size)
+    scaled = np.empty(size)
     for k in range(size):
-        pivots[k] = out[k, k]
-        out[k, k] = 1.0
+        pivots[k] = -out[k, k]
+        scale = 1 / math.sqrt(pivots[k])
         for j in range(size):
-            out[k, j] /= pivots[k]
+            scaled[j] = scale * out[k, j]
         for i in range(size):
-            if i != k:
-                multiple = out[i, k]
-                out[i, k] = 0.0
-                add_multiple(out[i], -multiple, out[k])
+            add_multiple(out[i], scaled[i], scaled)
+        for j in range(size):
+            out[k, j] = out[j, k] = scale * scaled[j]
+        out[k, k] = 1 / pivots[k]
     return out, pivots
 
 

@@ -15,6 +15,8 @@ from fastapprox.kernels.vectors import add_multiple, dot, largest, plus, product
 
 _LONGEST = 1.5  # the furthest that a local model is trusted, in a bounded coordinate
 _MEMORY = 20  # secants
+_LEAST_SHARE = 1e-3  # of the guessed step's gain, that secants may leave
+_LEAST_DAMPING = 1e-6  # at which a search is up against points that have no value
 
 
 class Trial(NamedTuple):
@@ -155,7 +157,8 @@ def _step(
         by_secants = _inverse_hessian_times(function, best, secants, inner)
         correction = plus(by_secants, -1.0, function.precondition(best, inner))
         corrected = plus(step, 1.0, product(correction, secant_mask))
-        if dot(corrected, gradient) > 0:
+        # A secant over a minute step shows only rounding, and could pass any point for the top.
+        if dot(corrected, gradient) > _LEAST_SHARE * dot(step, gradient):
             step = corrected
     for k in range(len(x)):
         step[k] = min(max(step[k], limits.low[k] - x[k]), limits.high[k] - x[k])
@@ -213,6 +216,8 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
         trial = function.evaluate(_moved(best.x, share, step, limits), best, accuracy)
         if not math.isfinite(trial.value):
             damping /= 3
+            if damping < _LEAST_DAMPING:
+                break
             continue
 
         fall = best.value - trial.value

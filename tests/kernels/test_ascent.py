@@ -40,3 +40,22 @@ def test_ascent_does_not_crawl_up_a_convex_slope():
     best, converged = ascend(function, evaluate(np.array([-0.6])), limits)
     assert converged and len(steps) < 20
     assert_allclose(best.x, 2, atol=1e-4)
+
+
+def test_a_slope_that_ends_at_a_wall_is_no_maximum():
+    """The steps towards it shrink until their secants are all rounding."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+
+        def evaluate(x, near=None, accuracy=0, rng=rng):
+            value = x[0] if x[0] < 0.7 else np.nan
+            return Trial(x, value, 0.0, 0.0, 1 + 1e-3 * rng.normal(size=1), np.ones(1), None)
+
+        steps = []
+        function = SimpleNamespace(
+            evaluate=evaluate, precondition=lambda _, g: 1.0 * g, report=steps.append
+        )
+        limits = Limits(np.array([-9.0]), np.array([9.0]), 1e-3, 1, 200)
+        best, converged = ascend(function, evaluate(np.zeros(1)), limits)
+        assert not converged and len(steps) < 100
+        assert_allclose(best.x, 0.7, atol=1e-3)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fastapprox.kernels import linalg
-from fastapprox.kernels.vectors import cholesky, dots, eigen
+from fastapprox.kernels.vectors import cholesky, dots, eigen, inverse
 
 
 @numba.njit
@@ -33,3 +33,15 @@ def test_an_indefinite_matrix_has_eigenvalues_but_no_factor():
     assert not np.isfinite(upper).all()
     with pytest.raises(np.linalg.LinAlgError):
         linalg.inverse_cholesky(matrix)
+
+
+def test_leverages_keep_their_digits_beside_a_redundant_column():
+    """Their sum is the rank. Gauss and Jordan's method gave it to the square of the condition."""
+    X = np.random.default_rng(0).normal(size=(40, 12))
+    X[:, 3] = X[:, :3].sum(1)
+    X[:, 7] = X[:, 4:7].sum(1)
+    precision = 1e8 * X.T @ X + np.eye(12)
+    covariance, pivots = numba.njit(lambda matrix: inverse(matrix, 12))(precision)
+    assert (covariance == covariance.T).all()
+    assert 1e8 * np.vecdot(X @ covariance, X).sum() == pytest.approx(10, abs=1e-3)
+    assert np.log(pivots).sum() == pytest.approx(np.linalg.slogdet(precision)[1], abs=1e-3)
