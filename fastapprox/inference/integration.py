@@ -359,6 +359,8 @@ def _by_chains(integrand: Integrand, mode: Any, proposal: _SplitNormal, rough: M
 
     def evaluate(place: Array, near: Any) -> tuple[float, Array, Any]:
         node, state = integrand.at(place, near)
+        if not node.converged:  # the chain's later fits would start from it, and fail too
+            raise FitError("A fit did not converge.")
         return node.log_density, integrand.gradient(state), state
 
     places, effective = sample_places(evaluate, len(proposal.up), mode)

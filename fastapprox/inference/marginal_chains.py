@@ -38,7 +38,7 @@ class _Marginal(Target):
         for chain, place in enumerate(position.T):
             try:
                 log_density, slopes, state = self._evaluate(place, self._states[chain])
-            except FitError:  # the covariance is singular to rounding, far out in a tail
+            except FitError:  # far out in a tail, as where the covariance is singular to rounding
                 continue
             loss[chain] = -log_density
             gradient[:, chain] = -slopes

@@ -36,6 +36,8 @@ class Settings:
         Laplace's covariance, if ``start`` is known to be the mode and nothing else is learned.
     mean_field : bool
         Whether `fit` has found that mean-field VI will do for the means.
+    integrates : bool
+        False for a pilot, to which the fit at the hyperparameters' mode is enough.
     """
 
     covariance: str
@@ -47,6 +49,7 @@ class Settings:
     report: Callable[[float], None] = field(default=lambda distance: None)
     start_form: Form | None = None
     mean_field: bool = False
+    integrates: bool = True
 
     @property
     def rng(self) -> np.random.Generator:

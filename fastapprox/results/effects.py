@@ -117,6 +117,7 @@ class Means:
         parameters = self.parameters.first(4 if few else self.parameters.draws)
         outputs = cases.outputs(parameters)
 
+        @np.errstate(over="ignore", invalid="ignore")
         def part(rows: slice) -> Array:
             return np.tensordot(factors[rows], cases.means(outputs(rows)), 1)
 

@@ -25,6 +25,7 @@ from fastapprox.kernels.vectors import (
 
 _LEAST_CURVATURE = 0.01  # along directions that are one first-guess sd long
 _LEAST_INFORMATION = 0.02  # with less, a flat prior leaves a hyperparameter no Gaussian shape
+_MOST_LOSS = 2.0  # nats, past which the last step is taken back
 
 
 class Rates(NamedTuple):
@@ -217,6 +218,16 @@ def _changes_sds(search: Search, move: Array) -> bool:
 
 
 @routine
+def _inside(search: Search, x: Array) -> Array:
+    """A copy with each hyperparameter within its limits."""
+    inside = x.copy()
+    held = len(search.extent)
+    for k in range(len(x) - held):
+        inside[held + k] = min(max(x[held + k], search.table.low[k]), search.table.high[k])
+    return inside
+
+
+@routine
 def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
     """Measure the curvature and take a last Newton's step.
 
@@ -235,7 +246,6 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
         step.fill(0.0)
     add_multiple(step, 1.0, matrix_times(covariance, rates.correction))
     move = times_matrix(step, directions)
-    x = plus(best.x, 1.0, move)
     mean = plus(evidence.mean(best), 1.0, times_matrix(step, rates.mean))
     held_step = step.copy()
     held_step[len(step) - len(measured) :].fill(0.0)
@@ -243,12 +253,14 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
     value = best.value + dot(best.gradient, move) / 2 if rates.found else math.nan
 
     top = best
+    x = plus(best.x, 1.0, move)
     if rates.found and _changes_sds(search, move):
-        inside = x.copy()
-        held = len(search.extent)
-        for k in range(len(x) - held):
-            inside[held + k] = min(max(x[held + k], search.table.low[k]), search.table.high[k])
-        top = evidence.fit_at(inside, best, mean, fit_tolerance(best, 3 * search.tol))
+        top = evidence.fit_at(_inside(search, x), best, mean, fit_tolerance(best, 3 * search.tol))
+        # Under separation the evidence is level on one side and a wall on the other, so even a
+        # small part of an sd can lose millions of nats.
+        if top.value < best.value - best.error - _MOST_LOSS:
+            top = best
+            x = best.x
         mean = conditional = evidence.mean(top)
         value = top.value
     peak = Peak(

@@ -60,6 +60,20 @@ def test_many_skewed_axes_take_more_points_or_chains(coupling):
     assert mixture.log_integral == pytest.approx(10 * each, abs=0.3)
 
 
+def test_chains_do_not_go_on_from_a_fit_that_failed():
+    """Here a fit fails far out, and so does every fit that starts from one that failed."""
+
+    class Fragile(Integrand):
+        def at(self, place, near):
+            if abs(place).max() > 8 or (near is not None and abs(near).max() > 8):
+                return Node(-1e7, np.zeros(10), place, False), np.full(20, 9.0)
+            return super().at(place, near)
+
+    mixture = integrate(Fragile(funnels(0.5).node_at), 20)
+    assert not mixture.is_rough
+    assert_allclose(mixture.weights @ [node.mean for node in mixture.nodes], 1, 0.2)
+
+
 def test_chains_that_do_not_mix_say_so():
     assert integrate(funnels(3.0), 20).is_rough
 

@@ -72,6 +72,7 @@ class RegressionAccuracy(Accuracy):
     def _of_interest(self) -> Array:
         return self.objective.fixed_effects
 
+    @np.errstate(all="ignore")  # an overflow counts as too skewed
     def _skewness(self, fit: Fit, positions: Array) -> Array:
         """The size of these coefficients' skewness.
 

@@ -41,8 +41,9 @@ _VAST = 1e3, 1e7  # limits on a pilot's factor, which must grow with the rows to
 
 
 def _pilot(objective: Regression) -> Fit | None:
+    settings = Settings("auto", 1e-3, None, None, lazy_rng(0), integrates=False)
     try:
-        fit = fit_any_size(objective, "laplace", Settings("auto", 1e-3, None, None, lazy_rng(0)))
+        fit = fit_any_size(objective, "laplace", settings)
     except ValueError:  # a FitError, or no form for "auto" where the user has named one
         return None
     return fit if fit.converged else None

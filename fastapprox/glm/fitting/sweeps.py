@@ -168,8 +168,8 @@ def iterate(
     next_residual = residual * (2 * math.sqrt(dim * widest) + 100 * widest)
     distance = residual + next_residual
     gains = list[float]()
-    easy = max(next_residual, dim * residual**2) <= tol < distance and settings.max_iter != 1
-    if easy and finish and (last := finish(current)):
+    is_easy = next_residual <= tol < distance and residual <= math.sqrt(tol / dim)
+    if is_easy and settings.max_iter != 1 and finish and (last := finish(current)):
         settings.report(distance)
         current = last
         distance = next_residual

@@ -31,7 +31,8 @@ from fastapprox.priors.hyperparameters import Hyperparameter, central_values
 _BEYOND_ROUNDING = (
     "No fit was found beside the hyperparameters' mode. The precision is singular to rounding if "
     "a group sd is over a million times the noise, as when y is constant within each level or "
-    "the columns give it exactly. Make such a factor a fixed effect, or fit one row for each level."
+    "the columns give it exactly. Make such a factor a fixed effect, fit one row for each level, "
+    "or drop any column that is made from y."
 )
 _ROUNDED_RATIO = 1e5
 _SECOND_MODE = (
@@ -71,6 +72,21 @@ def _swamps_noise(objective: Regression, table: Table, values: Array) -> bool:
     return max(of_groups, default=of_noise) - of_noise > math.log(_ROUNDED_RATIO)
 
 
+def _refuse_if_blocked(evidence: Evidence, top: Trial) -> None:
+    """Raise if the search stopped where less noise would make the precision singular to rounding.
+
+    The data then swamp the prior of columns that are collinear, and a fit there names those.
+    """
+    objective = evidence.objective
+    if _swamps_noise(objective, evidence.table, evidence.hyperparameters_in(top.x)):
+        raise FitError(_BEYOND_ROUNDING)
+    noise = objective.likelihood.dispersion
+    if noise and noise.essential and top.gradient[-1] < 0:
+        quieter = top.x.copy()
+        quieter[-1] = max(quieter[-1] - 1, noise.low)
+        evidence.fit_at(quieter, top, evidence.mean(top), evidence.settings.tol)
+
+
 def _misses_second_mode(peak: Peak, draws: Array | Later[Array]) -> bool:
     if not len(peak.second_mode):
         return False
@@ -93,12 +109,13 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     objective = evidence.objective
     table = evidence.table
     values = evidence.hyperparameters_in(peak.x)
+    if not (peak.converged and math.isfinite(peak.value)):
+        _refuse_if_blocked(evidence, top)
     if not math.isfinite(peak.value):
         raise FitError(_BEYOND_ROUNDING)
-    if not peak.converged and _swamps_noise(objective, table, values):
-        raise FitError(_BEYOND_ROUNDING)
     axes = principal_axes(evidence, peak)
-    if not peak.converged:  # hundreds of fits around a point that is no mode would be wasted
+    # Hundreds of fits around a point that is no mode would be wasted.
+    if not (peak.converged and evidence.settings.integrates):
         axes = axes._replace(wide_count=0)
     likelihood = objective.likelihood
     measurement = peak.measured, peak.steps, peak.covariance

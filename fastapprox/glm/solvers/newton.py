@@ -101,6 +101,7 @@ class Factoring(Solver):
             raise failures.singular(objective, point.x, step)
         return Steering(factor)
 
+    @np.errstate(over="ignore", invalid="ignore")  # a step that overflows is taken back
     def search(
         self,
         objective: Regression,
