@@ -45,6 +45,9 @@ from fastapprox.kernels.vectors import (
 )
 
 START_TOL = 0.03  # of the fit at the hyperparameters' first guesses
+# Of the joint mode, whose search must fail under separation. A probit's steps then shrink as 1 / η,
+# and would pass for converged at a looser one.
+JOINT_TOL = 0.003
 
 
 class Part(NamedTuple):
@@ -255,7 +258,7 @@ class LaplaceEvidence(NamedTuple):
         plan = boxed(Plan(0, False, False, part.plan.quadratic, False))  # nothing is held
         lengths = np.empty(MOST_STEPS)
         w, _, steps = coefficient_mode(
-            part.design, prior, link, plan, self.start, START_TOL, lengths
+            part.design, prior, link, plan, self.start, JOINT_TOL, lengths
         )
         if not steps:
             w.fill(math.nan)

@@ -15,7 +15,7 @@ from fastapprox.kernels.vectors import add_multiple, dot, largest, plus, product
 
 _LONGEST = 1.5  # the furthest that a local model is trusted, in a bounded coordinate
 _MEMORY = 20  # secants
-_LEAST_SHARE = 1e-3  # of the guessed step's gain, that secants may leave
+_MOST_OVERRULED = 20  # times tol: the guessed distance at which secants may still end a search
 _LEAST_DAMPING = 1e-6  # at which a search is up against points that have no value
 
 
@@ -157,8 +157,7 @@ def _step(
         by_secants = _inverse_hessian_times(function, best, secants, inner)
         correction = plus(by_secants, -1.0, function.precondition(best, inner))
         corrected = plus(step, 1.0, product(correction, secant_mask))
-        # A secant over a minute step shows only rounding, and could pass any point for the top.
-        if dot(corrected, gradient) > _LEAST_SHARE * dot(step, gradient):
+        if dot(corrected, gradient) > 0:
             step = corrected
     for k in range(len(x)):
         step[k] = min(max(step[k], limits.low[k] - x[k]), limits.high[k] - x[k])
@@ -172,6 +171,12 @@ def _longest_bounded(step: Array, limits: Limits) -> float:
         if limits.low[k] > -math.inf:
             longest = max(longest, abs(step[k]))
     return longest
+
+
+@routine
+def _distance(best: Trial, step: Array, limits: Limits) -> float:
+    """``sds_per_unit`` holds only locally, so a long step also counts by its squared length."""
+    return 2 * max(largest(product(step, best.sds_per_unit)), _longest_bounded(step, limits) ** 2)
 
 
 @routine
@@ -197,9 +202,14 @@ def ascend(function: Function, best: Trial, limits: Limits) -> tuple[Trial, bool
     loosest = math.inf  # accuracy. Far from the maximum, a rough evaluation will do.
     for iteration in range(limits.most):
         step, secant_mask = _step(function, best, secants, limits)
+        if secants.known and _distance(best, step, limits) <= limits.tol:
+            # A secant that shows only rounding could pass any point for the maximum.
+            guessed = _step(function, best, no_secants, limits)[0]
+            if _distance(best, guessed, limits) > _MOST_OVERRULED * limits.tol:
+                step = guessed
+                secants = no_secants
         longest = _longest_bounded(step, limits)
-        # ``sds_per_unit`` holds only locally, so a long step also counts by its squared length.
-        distance = 2 * max(largest(product(step, best.sds_per_unit)), longest**2)
+        distance = _distance(best, step, limits)
         function.report(distance)
         if not math.isfinite(best.value + dot(step, best.gradient)):
             break

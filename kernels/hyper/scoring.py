@@ -151,7 +151,8 @@ def scoring_step(is_scale: bool, has_prior: bool, gradient: float, information: 
 def _coupled_steps(score: Score, gradient: Array, gain: Array, blocked: Array) -> Array:
     """The inverse of the information's correlations, scaled by the gains.
 
-    The coupling holds only nearby, so it is weakened until no step is longer than 1.
+    The coupling holds only nearby, so it is weakened until the matrix is positive definite and no
+    step is longer than 1.
     """
     count = len(score.coupling)
     steps = np.zeros((count, count))
@@ -162,7 +163,7 @@ def _coupled_steps(score: Score, gradient: Array, gain: Array, blocked: Array) -
                 coupled = scale > 0 and not (blocked[k] or blocked[m])
                 steps[k, m] = (1 - ridge) * score.coupling[k, m] / scale if coupled else 0.0
             steps[k, k] = 1.0
-        steps = inverse(steps, count)[0]
+        steps, pivots = inverse(steps, count)
         for k in range(count):
             for m in range(count):
                 steps[k, m] *= math.sqrt(gain[k] * gain[m])
@@ -170,7 +171,7 @@ def _coupled_steps(score: Score, gradient: Array, gain: Array, blocked: Array) -
         for k, step in enumerate(matrix_times(steps, gradient)):
             if not blocked[k] and largest(score.coupling[k]) > 0:
                 longest = max(longest, abs(step))
-        if longest < 1:
+        if longest < 1 and pivots[-1] > 0:  # after a pivot that is not positive, all are NaN
             break
     return steps
 

@@ -26,6 +26,7 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.engine import blocked, entries
 from fastapprox.kernels.engine.evidence import (
+    JOINT_TOL,
     START_TOL,
     Part,
     Result,
@@ -57,7 +58,7 @@ def _joint_mode(layout: Layout, values: Array, start: Array) -> Array | None:
     part = layout.parts[0]
     positions = layout.positions[0]
     free = part._replace(plan=part.plan._replace(held=0, restricted=False))
-    result = entries.by_laplace(free, values, point_alone(start[positions]), START_TOL)
+    result = entries.by_laplace(free, values, point_alone(start[positions]), JOINT_TOL)
     if not math.isfinite(result.sums.log_evidence):
         return None
     start = start.copy()
