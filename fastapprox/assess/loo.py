@@ -13,6 +13,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.assess.loo_dispersion import learned_precision
 from fastapprox.assess.loo_groups import fits_given_sds, has_uncertain_groups, without_row
 from fastapprox.assess.loo_of_draws import left_out_of_draws
+from fastapprox.assess.loo_refits import by_refits, can_refit
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.ordinal.objective import OrdinalRegression
@@ -52,7 +53,8 @@ class Loo:
         Each row's term, for one copy of it: ``elpd`` is their sum times the weights. Lazy if
         ``X`` is a Dask array.
     reliable : bool
-        False if the fit did not converge, or a row all but decides its own prediction.
+        False if the fit did not converge, or a row all but decides its own prediction and could
+        not be refitted.
     """
 
     elpd: float
@@ -134,6 +136,10 @@ class _Terms(NamedTuple):
     marks: PerRow | None = None
     misfit: float = 0.0
 
+    def marking(self, marks: Array) -> "_Terms":
+        """With these as the decisive rows."""
+        return self._replace(marks=marks, decisive=np.count_nonzero(marks))
+
 
 def _scan(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:
     """Divide each row's site out of ``q``, which is ``post`` or one of the fits that it mixes."""
@@ -210,16 +216,19 @@ def _is_mixture(objective: Regression) -> bool:
     return any(each.prior is not None for each in objective.terms.hyperparameters)
 
 
-def _is_foreign(objective: Regression, post: Result, terms: _Terms) -> bool:
-    """Whether the rows are so far from balancing the prior that ``post`` is not their fit.
+def _is_unbalanced(objective: Regression, post: Result, terms: _Terms) -> bool:
+    """Whether the rows are far from balancing the prior.
 
     No one value of an uncertain hyperparameter balances it as their mixture does.
     """
-    if terms.decisive:
-        return False
     if objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2:
         return False
     return terms.misfit > (_MOST_MISFIT_OF_MIXTURE if _is_mixture(objective) else _MOST_MISFIT)
+
+
+def _is_foreign(objective: Regression, post: Result, terms: _Terms) -> bool:
+    """Whether ``post`` is not these rows' fit. The site of a decisive row may only be wrong."""
+    return not terms.decisive and _is_unbalanced(objective, post, terms)
 
 
 def _left_out(model: Model, objective: Regression, post: Result) -> _Terms:
@@ -236,8 +245,27 @@ def _left_out(model: Model, objective: Regression, post: Result) -> _Terms:
     if has_uncertain_groups(objective, post):
         fits = fits_given_sds(objective, post)
         logs = [_divided_out(given, post, q).pointwise for given, q in fits]
-        return terms._replace(pointwise=without_row(logs, objective.observations.frequencies))
-    return terms
+        pointwise, decides = without_row(logs, objective.observations.frequencies)
+        terms = terms._replace(pointwise=pointwise)
+        if terms.marks is not None:
+            terms = terms.marking(np.maximum(terms.marks, decides))
+    return _refitted(objective, post, terms)
+
+
+def _refitted(objective: Regression, post: Posterior, terms: _Terms) -> _Terms:
+    """With a fit of its own for each row that all but decides its prediction."""
+    if terms.marks is None or not terms.decisive:
+        return terms
+    if _is_unbalanced(objective, post, terms) or not can_refit(objective, post, terms.decisive):
+        return terms
+    positions = np.flatnonzero(terms.marks)
+    densities = by_refits(objective, post.method, positions)
+    found = np.isfinite(densities)
+    pointwise = terms.pointwise.copy()
+    pointwise[positions[found]] = densities[found]
+    marks = terms.marks.copy()
+    marks[positions[found]] = 0
+    return terms._replace(pointwise=pointwise).marking(marks)
 
 
 def _decisive_rows(terms: _Terms, model: Model) -> str:
@@ -257,9 +285,9 @@ def loo(model: Model, post: Result) -> Loo:
     """Leave-one-out cross-validation, with no refit for each row, and in linear memory.
 
     A weighted row loses one copy; a row with ``trials`` goes whole. A dispersion and group sds
-    are learned without the row. For `Softmax` with few rows a coefficient, where VI would flatter
-    the model, it weighs the draws of `mcmc`. The result says if Poisson or binomial counts are
-    overdispersed.
+    are learned without the row. Only the few rows that all but decide their own prediction are
+    refitted. For `Softmax` with few rows a coefficient, where VI would flatter the model, it weighs
+    the draws of `mcmc`. The result says if Poisson or binomial counts are overdispersed.
 
     Parameters
     ----------

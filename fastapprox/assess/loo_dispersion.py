@@ -27,7 +27,7 @@ _LEAST_LEFT = 1e-6
 _BINS = 12
 _DRAWS = 1000
 _WIDEST = 0.5  # sd of a log dispersion, beyond which no normal curve describes its likelihood
-_LEAST_EFFECTIVE = 0.2  # of the posterior's draws, once they are weighed to remove a row
+LEAST_EFFECTIVE = 0.2  # of the posterior's draws, once they are weighed to remove a row
 
 LogDensity = Callable[[float], Array]  # each row's, at a log λ
 
@@ -116,7 +116,7 @@ class _Histogram(Precision):
             return logsumexp(power * gains, axis=0, b=self.shares[:, None])
 
         effective = np.exp(2 * log_moment(-part) - log_moment(-2 * part))
-        return log_moment(1 - part) - log_moment(-part), effective < _LEAST_EFFECTIVE
+        return log_moment(1 - part) - log_moment(-part), effective < LEAST_EFFECTIVE
 
 
 def learned_precision(

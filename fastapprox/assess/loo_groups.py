@@ -12,6 +12,7 @@ from scipy.special import logsumexp
 
 from fastapprox._arguments import lazy_rng
 from fastapprox._types import Array
+from fastapprox.assess.loo_dispersion import LEAST_EFFECTIVE
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.fitting.ep import ep
 from fastapprox.glm.fitting.laplace import laplace
@@ -63,8 +64,16 @@ def fits_given_sds(objective: Regression, post: Posterior) -> Iterator[tuple[Reg
         yield given, Gaussian._of(fit.mean, fit.form, fit.centring or objective.centring)
 
 
-def without_row(log_densities: Sequence[Array], frequencies: Array | None) -> Array:
-    """From each row's log density given the others, under each of those fits."""
+def without_row(log_densities: Sequence[Array], frequencies: Array | None) -> tuple[Array, Array]:
+    """From each row's log density given the others, under each of those fits.
+
+    The second result says whether the row all but decides the sds.
+    """
     logs = np.array(log_densities)
     part = 1.0 if frequencies is None else np.minimum(frequencies, 1)
-    return logsumexp((1 - part) * logs, axis=0) - logsumexp(-part * logs, axis=0)
+
+    def log_sum(power: Array | float) -> Array:
+        return logsumexp(power * logs, axis=0)
+
+    effective = np.exp(2 * log_sum(-part) - log_sum(-2 * part)) / len(logs)
+    return log_sum(1 - part) - log_sum(-part), ~(effective >= LEAST_EFFECTIVE) & (part > 0)

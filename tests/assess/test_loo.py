@@ -85,10 +85,10 @@ def test_implicit_and_monte_carlo_fits_give_the_same():
         assert fa.loo(model, post).elpd == pytest.approx(expected, abs=1)
 
 
-def test_a_row_that_decides_its_own_prediction_is_flagged():
+def test_a_row_without_which_there_is_no_fit_is_flagged():
     X, y = simulate("Poisson", 50, 2)
     y[0] = 500
-    model = fa.Poisson(np.c_[X, np.arange(50) == 0], y, prior=fa.Normal(0, 10))
+    model = fa.Poisson(np.c_[X, np.arange(50) == 0], y, prior=fa.Flat())
     result = fa.loo(model, fa.laplace(model))
     assert not result.reliable and "row 0 " in str(result)
 

@@ -134,6 +134,20 @@ class Likelihood:
             dispersion=learned or self.dispersion,
         )
 
+    def reweighted(self, frequencies: Array) -> "Likelihood":
+        """With other frequencies for rows in memory, in the same `units`."""
+        weight = frequencies if self.trials is None else frequencies * self.trials
+        outcome = Outcome(self.data.y, None, self.trials, self.constants)
+        other = changed(
+            self,
+            data=self.data._replace(weight=weight),
+            frequencies=frequencies,
+            total=float(weight.sum()),
+            constant=Later(_summed_constant, self.rows, outcome, frequencies),
+            merged=None,
+        )
+        return other if self.merged is None else other.with_family(self.dispersed)
+
     def at(self, value: float) -> "Likelihood":
         """For this value of the hyperparameter ``dispersion``. Nothing changes below its floor."""
         assert self.dispersion is not None
