@@ -69,7 +69,7 @@ def read_formula(
     if not kept.in_memory:
         kept = _surveyed(kept, parsed, encoding)
     y = kept.per_row(partial(_values, parsed.terms.response.text, parsed.response))
-    encoding = encoding or _Learner(parsed, kept).encoding()
+    encoding = encoding or _Learner(parsed, kept, columns).encoding()
     per_row = {name: per_row_argument(name, value, kept) for name, value in columns.items()}
     dropped = table.total - kept.total
     declared = parsed.response.categories(kept)
@@ -112,9 +112,10 @@ def _surveyed(table: Table, formula: Formula, encoding: Encoding | None) -> Tabl
 class _Learner:
     """Learns each variable once from the training rows, however many terms it is in."""
 
-    def __init__(self, formula: Formula, table: Table) -> None:
+    def __init__(self, formula: Formula, table: Table, arguments: Mapping[str, object]) -> None:
         self.formula = formula
         self.table = table
+        self.arguments = arguments
         self.full: dict[Variable, Factor] = {}
         self.reduced: dict[Variable, Factor] = {}
         spanning = []
@@ -163,7 +164,7 @@ class _Learner:
                 check_row_by_row(bar.group[position].text, key, self.table)
         products = self._products(bar.effects)
         for variable in movable_variables(bar, self.spanning):
-            products = with_near_origin(products, self.full[variable], self.table)
+            products = with_near_origin(products, self.full[variable], self.table, self.arguments)
         return learn_group(name, keys, products, bar.correlated, label, self.table)
 
     def _offset(self, variable: Variable) -> Numeric:

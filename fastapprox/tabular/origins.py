@@ -6,9 +6,13 @@ changes no prediction.
 """
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from itertools import chain
 
+import numpy as np
+
+from fastapprox.tabular.complete import per_row_argument
 from fastapprox.tabular.expressions import Call, Constant
 from fastapprox.tabular.factors import Factor, Numeric
 from fastapprox.tabular.grammar import Bar, Variable
@@ -33,21 +37,30 @@ def movable_variables(bar: Bar, spanning: frozenset[Variable]) -> tuple[Variable
     return tuple(v for v in variables if all(effect - {v} in effects for effect in effects))
 
 
-def _ends(factor: Numeric, table: Table) -> tuple[float, float]:
+def _ends(factor: Numeric, arguments: Mapping[str, object], table: Table) -> tuple[float, float]:
+    """Over the rows that count, since padding often has a time of zero."""
     values = factor.read(table).values
+    counted = np.ones(len(values), bool)
+    for name in ("weights", "trials"):
+        counts = per_row_argument(name, arguments.get(name), table)
+        if counts is not None and np.size(counts) == len(values):  # the model checks any other
+            counted &= np.ravel(counts) != 0
+    values = values[counted]
+    if not len(values):
+        return math.inf, -math.inf
     return values.item(values.argmin()), values.item(values.argmax())
 
 
 def with_near_origin(
-    products: tuple[Product, ...], factor: Factor, table: Table
+    products: tuple[Product, ...], factor: Factor, table: Table, arguments: Mapping[str, object]
 ) -> tuple[Product, ...]:
     """If the factor is far, it loses a round number amid its values, and its name says so."""
     if not isinstance(factor, Numeric) or factor.parts is not None:
         return products
-    lows, highs = zip(*table.each(partial(_ends, factor)), strict=True)
+    lows, highs = zip(*table.each(partial(_ends, factor, arguments)), strict=True)
     middle = (min(lows) + max(highs)) / 2
     extent = max(highs) - min(lows) or _EXTENT_OF_CONSTANT
-    if _FAR * extent >= abs(middle):
+    if not math.isfinite(middle) or _FAR * extent >= abs(middle):
         return products
     origin = round(middle, -math.floor(math.log10(extent)))
     name = f"I({factor.name} {'-' if origin > 0 else '+'} {abs(origin):.16g})"

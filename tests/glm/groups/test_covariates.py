@@ -78,6 +78,18 @@ def test_the_names_of_a_far_slope_show_its_origin(as_frame):
     assert_allclose(*([each.mean, each.sd] for each in effects), rtol=0.05)
 
 
+@pytest.mark.parametrize("argument", ["weights", "trials"])
+def test_padding_at_time_zero_does_not_hold_the_origin(argument):
+    data = sleep(1.7e9).assign(counts=1)
+    padded = pd.concat([data, data[:100].assign(t=0, counts=0, slow=0)], ignore_index=True)
+    formula = "slow ~ t + (t | Subject)"
+    post = fa.ep(fa.Logistic.from_formula(formula, padded, **{argument: "counts"}))
+    expected = fa.ep(fa.Logistic.from_formula(formula, data))
+    assert_allclose(post.predict(data), expected.predict(data), atol=0.005)
+    lazy = fa.Logistic.from_formula(formula, dd.from_pandas(padded, 3), **{argument: "counts"})
+    assert list(lazy.names) == list(expected.names)
+
+
 @pytest.mark.parametrize(
     ("term", "moves"),
     [("t * odd | g", True), ("t + t:odd | g", False), ("0 + t | g", False), ("t || g", False)],
