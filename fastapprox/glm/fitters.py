@@ -22,8 +22,9 @@ from fastapprox.glm.updating.correction import Correction, is_correctable, is_wo
 from fastapprox.glm.updating.drift import Drift, Step
 from fastapprox.glm.updating.first_prior import as_first
 from fastapprox.glm.updating.given_sds import given_sds
+from fastapprox.glm.updating.learning import Learning
 from fastapprox.glm.updating.pooling import Pooling
-from fastapprox.glm.updating.relearning import Relearning, holding, levels_at, without_batch
+from fastapprox.glm.updating.relearning import Relearning, levels_at
 from fastapprox.glm.updating.update import Update
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
@@ -147,8 +148,11 @@ class PlainUpdate(Fitter):
         earlier = self._update.drift
         if earlier is None:
             return fitted
-        step = Step.of(fitted.objective, fitted.fit, fitted.predictor.leading)
+        step = self._step(fitted)
         return self._with_drift(fitted, step, step.added_to(earlier))
+
+    def _step(self, fitted: Fitted) -> Step:
+        return Step.of(fitted.objective, fitted.fit, fitted.predictor.leading)
 
     def _with_drift(self, fitted: Fitted, step: Step, drift: Drift) -> Fitted:
         fit, objective, predictor = fitted
@@ -239,36 +243,42 @@ class RelearningUpdate(PlainUpdate):
         self._relearning = relearning
 
     @cached
-    def _learning(self) -> Regression:
+    def _learning(self) -> Learning:
         return self._relearning.learning(self.objective)
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """With the group sds free."""
         if not _is_full(settings):
             return super().fit(method, settings, predictor)
-        learning = self._learning
+        learning = self._learning.whole
         fit = fit_regression(learning, method, settings)
         unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
         predictor = changed(predictor, unseen=unseen, given_sds=given_sds(learning, fit))
         log_evidence = fit.log_evidence - self._earlier_log_evidence
         warnings = fit.warnings + self._relearning.doubts(learning)
         fit = changed(fit, log_evidence=log_evidence, warnings=warnings)
+        learning = self._learning.quadratic
         fitted = self._checked(Fitted(fit, learning, predictor))
         # The batch's own likelihood has a dispersion's last posterior, to judge a contradiction by.
         return fitted._replace(objective=replace(learning, likelihood=self.objective.likelihood))
 
+    def _step(self, fitted: Fitted) -> Step:
+        if fitted.objective is self.objective:  # the sds were held
+            return super()._step(fitted)
+        return self._learning.step(fitted.fit, fitted.predictor.leading)
+
     @cached
     def _earlier_log_evidence(self) -> float:
         """The mass of the prior, which has the earlier rows' likelihood as a factor."""
-        known = self._relearning.log_evidence(self._learning)
+        known = self._relearning.log_evidence(self._learning.whole)
         if known is not None:
             return known
         settings = Settings("auto", 1e-3, None, None, lazy_rng(0))
-        return fit_regression(without_batch(self._learning), "laplace", settings).log_evidence
+        return fit_regression(self._learning.earlier(), "laplace", settings).log_evidence
 
     def under(self, hyper: Hyper | None) -> Regression:
         """With the group sds held at their means."""
-        return holding(self._learning, hyper) if hyper else self.objective
+        return self._learning.holding(hyper) if hyper else self.objective
 
     def after_sampling(
         self, q: Gaussian, drawn: Hyper, predictor: RegressionPredictor

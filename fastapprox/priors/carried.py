@@ -16,7 +16,7 @@ In a linear model the quadratic is exact. In any other, the evidence takes a `Ti
 import math
 from collections.abc import Callable
 from dataclasses import field, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from fastapprox._errors import FitError
 from fastapprox._immutable import immutable
 from fastapprox._later import changed
 from fastapprox._types import Array
+from fastapprox.design.curvature import Curvature
+from fastapprox.design.local import LocalRows
 from fastapprox.design.pattern import Entries, Pattern, find_pattern
 from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
@@ -35,15 +37,41 @@ from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.split import Split
+from fastapprox.kernels import linalg
 from fastapprox.kernels.hyper.scoring import Score, dispersion_information
 from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.terms import Moments
 from fastapprox.priors.tilt import Tilt
 
+_UNHINDERED = 2.0  # the factor by which a new σ may raise the rows' weight before the barrier
 _LOST = (
     "The earlier rows' curvature is lost to rounding at a noise sd or group sd so far from theirs. "
     "Fit all the rows at once, or save the chain with keep_rows=True."
 )
+
+
+class Sites(NamedTuple):
+    """Quadratics in some rows' linear predictors: their summed value, slopes and curvatures."""
+
+    rows: LocalRows
+    loss: float
+    slope: Array
+    tau: Array
+
+    @property
+    def curvature(self) -> Curvature:
+        """Their Hessian."""
+        return Curvature(self.rows, self.tau)
+
+    def entries(self) -> Entries:
+        """Its lower triangle, before `Rows.shift` is subtracted."""
+        from scipy import sparse
+
+        Z = self.rows.block.matrix()
+        if self.rows.intercept:
+            Z = sparse.hstack([np.ones((self.rows.n, 1)), Z], format="csr")
+        lower = sparse.tril(Z.T @ sparse.diags_array(self.tau) @ Z, format="coo")
+        return Entries(lower.row.astype(np.int64), lower.col.astype(np.int64), lower.data)
 
 
 @immutable(eq=False)
@@ -84,6 +112,10 @@ class CarriedPrior(Prior):
         The model's, in which all of these are.
     tilt : Tilt or None
         What the quadratic's log evidence lacks, before any forgetting.
+    replaced : Sites or None
+        At the posterior's mean, a part of the quadratic that L leaves to rows of the model.
+    deficit : float
+        How far L can fall below zero.
     """
 
     posterior: GaussianPrior
@@ -98,6 +130,8 @@ class CarriedPrior(Prior):
     rows: Rows
     centring: Centring
     tilt: Tilt | None = None
+    replaced: Sites | None = None
+    deficit: float = 0.0
     _last: dict[bytes, GaussianPrior] = field(default_factory=dict, init=False)
 
     def at(self, values: Array) -> GaussianPrior:
@@ -132,27 +166,68 @@ class CarriedPrior(Prior):
         """With another k and tilt, on which none of the matrices that it has made depend."""
         return changed(self, kept=kept, tilt=tilt, _last={})
 
+    def with_deficit(self, deficit: float) -> Self:
+        """Likewise."""
+        return changed(self, deficit=deficit, _last={})
+
     def noise_score(self, values: Array, moments: Moments, batch: Score) -> Score:
         """That of log σ, from the batch's: the earlier rows add 2 t E[L] - k n c′ to the slope."""
         form = moments.form
-        loss = self.loss_at(moments.mean)
+        loss, slope = self.loss_at(moments.mean)
+        loss -= float(slope @ (moments.mean - moments.corrected)) / 2
         # The prior, the batch and the earlier rows share tr(P Σ), which is the dimension.
-        of_prior = _trace(self._known_split, form) + _trace_of(self._group_entries(values), form)
-        leverage = form.dim - of_prior - batch.informed
+        leverage = form.dim - self._prior_trace(values, form) - batch.informed
         weight = self.kept * self.weight
         of_constant = self.kept * self._noise_constant(values[-1])[1]
         gradient = batch.gradient + 2 * self._factor(values) * loss + leverage - of_constant
-        gradient += self._tilt_gradient(values)[-1]
+        gradient += self._tilt_gradient(values)[-1] - self._barrier(values[-1])[1]
         expected = batch.information + 2 * np.maximum(weight - leverage, 0)
         information = np.array([dispersion_information(expected.item(), gradient.item())])
         return Score(gradient, information, batch.sds_per_unit, batch.informed + leverage)
 
-    def loss_at(self, w: Array) -> float:
-        """L."""
+    def loss_at(self, w: Array) -> tuple[float, Array]:
+        """L and its gradient."""
         move = w - self.posterior.mean
-        bend = self.posterior.precision.times(move) - self.prior.precision.times(move)
+        bend = self.hessian_times(move)
         loss, slope = self._loss
-        return loss + float((slope + bend / 2) @ move)
+        return loss + float((slope + bend / 2) @ move), slope + bend
+
+    def hessian_times(self, vector: Array) -> Array:
+        """That of L."""
+        product = self.posterior.precision.times(vector) - self.prior.precision.times(vector)
+        if self.replaced:
+            product -= self.replaced.curvature.times(vector)
+        return product
+
+    def informed(self, values: Array) -> float:
+        """How many coefficients the earlier rows decide there: the trace of t H Σ."""
+        q = self.at(values).source
+        assert q is not None
+        return q.dim - self._prior_trace(values, q._form)
+
+    def _prior_trace(self, values: Array, form: Form) -> float:
+        return _trace(self._known_split, form) + _trace_of(self._group_entries(values), form)
+
+    def hessian_rows(self, positions: Array) -> Any:
+        """Some of the Hessian of L, as a SciPy array, before `Rows.shift` is subtracted."""
+        from scipy import sparse
+
+        if self._sparse is None:
+            lower = self._dense[0]
+            part = linalg.mirror(lower.copy())[positions]
+            if self.rows.shift is not None:
+                part[:, 1:] += np.outer(part[:, 0], self.rows.shift)
+            return sparse.csr_array(part)
+        i, j, values = self._sparse[1]
+        half = sparse.csr_array((np.where(i == j, values / 2, values), (i, j)), (self.rows.p,) * 2)
+        return (half + half.T)[positions]
+
+    def _barrier(self, log_noise: float) -> tuple[float, float]:
+        """A loss that keeps the evidence bounded as σ vanishes, and its derivative in log σ."""
+        assert self.log_noise is not None
+        growth = max(math.exp(2 * (self.log_noise - log_noise)) / _UNHINDERED, 1.0)
+        size = self.kept * self.deficit * _UNHINDERED
+        return size * (growth - 1) ** 2 / growth, -2 * size * (growth - 1 / growth)
 
     def _tilt_gradient(self, values: Array) -> Array:
         if self.tilt is None:
@@ -178,6 +253,10 @@ class CarriedPrior(Prior):
         loss = log_prior + self.posterior.constant - self.log_evidence
         if self.log_noise is not None:
             loss -= self._noise_constant(self.log_noise)[0]
+        if sites := self.replaced:
+            return loss - sites.loss, -pull - sites.rows.transposed_times(sites.slope[:, None])[
+                :, 0
+            ]
         return loss, -pull
 
     def _product(self, values: Array) -> GaussianPrior:
@@ -193,7 +272,7 @@ class CarriedPrior(Prior):
 
         least = factor * loss + float(penalty + start @ shrinkage / 2 - gradient @ step / 2)
         if self.log_noise is not None:
-            least += self.kept * self._noise_constant(values[-1])[0]
+            least += self.kept * self._noise_constant(values[-1])[0] + self._barrier(values[-1])[0]
         if self.tilt is not None:
             least -= self.kept * self.tilt.value(values)
         log_det = self.known.precision.log_det + self._group_log_det(values)
@@ -240,6 +319,8 @@ class CarriedPrior(Prior):
         self.posterior.precision.add_precision(posterior)
         self.prior.precision.add_precision(prior)
         self.known.precision.add_precision(known)
+        if self.replaced:
+            prior += np.tril(self.replaced.curvature.matrix())
         return posterior - prior, known
 
     @cached
@@ -253,6 +334,8 @@ class CarriedPrior(Prior):
         if posterior is None or prior is None or known is None:
             return None
         hessian = _difference(posterior, prior)
+        if self.replaced:
+            hessian = _joined(hessian, self.replaced._replace(tau=-self.replaced.tau).entries())
         every = _joined(hessian, known.entries, self._group_entries(self.start))
         pattern = find_pattern(self.rows, every, np.asarray(known.thin.any(1)), np.inf)
         return None if pattern is None else (pattern, hessian, known)

@@ -289,6 +289,7 @@ RECORDS = {
             "chance": REAL,
             "log_noise": REAL,
             "first_share": REAL,
+            "count": Added(REAL, 0.0),
         },
         sound=lambda drift: drift.chance >= 0 and len(drift.lag) == len(drift.gradient),
     ),
@@ -381,10 +382,12 @@ RECORDS = {
             "log_evidence_given": REAL,
             "log_evidence": REAL,
             "is_exact": FLAG,
+            "skew": Added(VECTOR, np.empty(0)),
         },
         sound=lambda given: (
             len(given.names) == len(given.values) == len(given.hyperpriors)
             and len(given.covariance) in (0, len(given.names) ** 2)
+            and len(given.skew) in (0, given.distribution.dim)
             and len(given.roots) == len(given.bases)
             and (given.hyperpriors > 0).all()
         ),

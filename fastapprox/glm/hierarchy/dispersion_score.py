@@ -72,7 +72,11 @@ def dispersion_score(
             slope = derivative(family, _Rows(y, frequency, eta, variance, shift, sites))
             leverage = family.terms(eta, y)[2] * variance
             information = 2 * family.noise_share(eta) ** 2 * np.maximum(1 - leverage, 1e-4)
-            total += [weighted(part, frequency).sum() for part in (slope, information, leverage)]
+            total[:2] += [weighted(part, frequency).sum() for part in (slope, information)]
+            if sites is None:
+                total[2] += weighted(leverage, frequency).sum()
+            else:
+                total[2] += sites.reshape(len(y), -1)[:, 0] @ variance
 
     work = Pass(step, lambda: np.zeros(3), cost=4, extra=20)
     variances = fit.form.row_variances(rows)

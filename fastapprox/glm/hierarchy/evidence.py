@@ -16,6 +16,7 @@ from fastapprox.inference.settings import Settings
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.mode import Mode, Search, fit_tolerance, value_error
 from fastapprox.kernels.hyper.peak import Rates, differences
+from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.hyperparameters import table_of
 
 _MOST_ITERATIONS = 200
@@ -30,6 +31,8 @@ def held_effects(objective: Regression) -> Array:
     Those are the fixed effects whose prior is known, column by column. Their joint mode with the
     group effects would be biased however many levels there are, since each has few rows.
     """
+    if isinstance(objective.terms, CarriedPrior):
+        return objective.fixed_effects
     if not objective.levels or objective.leading_prior.sd is None:
         return NONE_HELD
     known = [term.positions for term in objective.terms.terms if not term.hyperparameters]

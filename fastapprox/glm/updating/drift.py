@@ -5,8 +5,10 @@ A row enters the Gaussian as a quadratic, taken at the linear predictor of that 
 is off by up to about τ u² / 2. Summed over the rows, that is a gradient which the chain lacks. The
 precisions give Σ τ u² with no rows, and a chain carries it from step to step.
 
-One fit would also weigh the earlier rows by the latest dispersion, and take the default prior's
-scales from all the rows. Each of the three is a term of the error, in posterior sds.
+That is the first term of a series, which says nothing where the predictors were uncertain by 1 or
+more, as those of separated rows are. One fit would also weigh the earlier rows by the latest
+dispersion, and take the default prior's scales from all the rows. Each of the four is a term of the
+error, in posterior sds.
 """
 
 import math
@@ -30,11 +32,7 @@ from fastapprox.priors.prior import GaussianPrior
 _ALARMING = 0.5  # sds, as for Laplace's own error
 _FEW_EVENTS = 2  # as Σ τ, which is about the number of rows in the rarer class
 _MANY_ROWS = 50  # a stream of smaller batches is warned of, and not stopped
-# With less curvature than this the earlier rows were nearly separated. A batch of this many rows
-# then left one update in three over half an sd off, however little it moved the posterior.
-_NEARLY_SEPARATED = 5
-_SOME_ROWS = 20
-_ERROR_IF_SEPARATED = 0.6
+_TINY = 1e-12
 _UNBOUNDED = (
     "These rows cannot update prior. Its Gaussian is a poor summary of the earlier rows, which "
     "were separated or without some class, and it no longer has them. Shuffle the rows so that "
@@ -60,6 +58,8 @@ class Drift(NamedTuple):
         The change in the log of the noise's sd, averaged over the rows.
     first_share : float
         The share of the rows from which the first prior took its scales.
+    count : float
+        How many rows there are.
     """
 
     gradient: Array
@@ -68,6 +68,7 @@ class Drift(NamedTuple):
     chance: float = 0.0
     log_noise: float = 0.0
     first_share: float = 1.0
+    count: float = 0.0
 
     def mapped(self, change: Callable[[Array], Array]) -> "Drift":
         """With its two vectors in other coordinates."""
@@ -80,7 +81,7 @@ class ChainError(NamedTuple):
     curvature: float = 0.0
     dispersion: float = 0.0
     prior: float = 0.0
-    separation: float = 0.0
+    vagueness: float = 0.0
 
     @property
     def size(self) -> float:
@@ -94,7 +95,7 @@ class ChainError(NamedTuple):
             "the posterior has moved far from where its Gaussian took them",
             "their weight in its Gaussian rests on another shape or noise_sd",
             "the default prior took its scales from the first of them alone",
-            "its Gaussian is a poor summary of them, since their outcomes were nearly separated",
+            "its Gaussian is a poor summary of them, since they were few or nearly separated",
         )
         # The estimate is the first term of a series, and overshoots once it is large.
         size = f"about {self.size:.1f} sd" if self.size < 1 else "an sd or more"
@@ -168,6 +169,27 @@ class Step:
         directions = min(objective.dim, objective.rows.n * objective.predictors)
         return -directions * math.expm1(-gain / directions)
 
+    @property
+    def leverage(self) -> float:
+        """Σ τ v over the earlier rows, where v is the variance of a linear predictor.
+
+        It is the number of directions in which the batch adds its share of the precision, as far
+        as the rows, and not the prior, inform the coefficients.
+        """
+        count = min(self.chance / max(self.batch_share, _TINY), self.directions)
+        return count**2 / self.directions
+
+    @property
+    def batch_share(self) -> float:
+        """Of Σ τ."""
+        before, after = self.curvatures
+        return 1 - before / after
+
+    @property
+    def directions(self) -> float:
+        """How many there are in which the earlier rows' quadratic can be off."""
+        return self.objective.dim
+
     @cached
     def curvatures(self) -> tuple[float, float]:
         """Σ τ before the batch and after it: the precision of the least known intercept."""
@@ -183,14 +205,6 @@ class Step:
         """
         before = self._curvature(self.origin.precision)
         return before < _FEW_EVENTS and self.objective.observations.total > _MANY_ROWS
-
-    @property
-    def _follows_separated(self) -> bool:
-        """Whether the earlier rows had little curvature, in a loss that is not quadratic."""
-        observations = self.objective.observations
-        if observations.family.quadratic or observations.dispersion:
-            return False
-        return self.curvatures[0] < _NEARLY_SEPARATED and observations.total >= _SOME_ROWS
 
     def _curvature(self, precision: Precision) -> float:
         if len(self.intercepts):
@@ -210,6 +224,7 @@ class Step:
             earlier.chance + self.chance,
             (earlier.log_noise + self.noise_move) * before / after,
             earlier.first_share * before / after,
+            earlier.count + self.objective.observations.rows.n,
         )
 
     def beyond_chance(self, square: float, chance: float) -> float:
@@ -219,7 +234,7 @@ class Step:
         its chi-squared sd, as far as the rows, and not the prior, inform the coefficients.
         """
         count = max(len(self.intercepts), 1)
-        informed = min(chance / self.objective.dim, 1.0)
+        informed = min(chance / self.directions, 1.0)
         return max((square - chance) / count, informed * math.sqrt(2 * chance / count))
 
     def in_sds(self, square: float) -> float:
@@ -258,8 +273,18 @@ class Step:
         # A wrong weight changes the sds, and leaves undone that share of each move.
         dispersion = math.expm1(self.reweighting(drift)) * moves.max(initial=1.0)
         curvature = self._curvature_error(drift, fixed, precisions, moves)
-        separation = _ERROR_IF_SEPARATED if self._follows_separated else 0.0
-        return ChainError(curvature, dispersion, prior, separation)
+        return ChainError(curvature, dispersion, prior, self._vagueness(drift))
+
+    def _vagueness(self, drift: Drift) -> float:
+        """The root of u² / 2, for the moves u that this batch could give the earlier predictors.
+
+        Where that is 1, the curvatures were open to a factor of e, wherever the posterior ends.
+        The batch's share is counted in rows, since separated ones add next to no curvature.
+        """
+        if self.objective.likelihood.family.quadratic:
+            return 0.0
+        share = self.objective.observations.rows.n / drift.count
+        return math.sqrt(share * self.leverage / self.curvatures[0] / 2)
 
     def _curvature_error(
         self, drift: Drift, fixed: Array, precisions: Array, moves: Array

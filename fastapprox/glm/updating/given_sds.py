@@ -51,6 +51,8 @@ class GivenSds:
     is_exact : bool
         Whether the Gaussian, less the chain's first prior, is the rows' loss, and any dispersion
         only scales that.
+    skew : ndarray
+        After Laplace's method, the levels' modes less the Gaussian's mean; otherwise empty.
     """
 
     distribution: Gaussian
@@ -64,6 +66,7 @@ class GivenSds:
     log_evidence_given: float
     log_evidence: float
     is_exact: bool
+    skew: Array
 
     @property
     def as_draws(self) -> dict[str, Array]:
@@ -100,7 +103,7 @@ def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
     is_exact = family.quadratic or (likelihood.dispersion and likelihood.dispersed.scales_loss)
     if isinstance(prior, CarriedPrior):
         weight += prior.kept * prior.weight
-        is_exact = prior.tilt is None or prior.log_noise is not None
+        is_exact = prior.log_noise is not None or (family.quadratic and prior.tilt is None)
     return Later(
         _given_sds,
         Gaussian._of(mean, form, fit.centring or objective.centring),
@@ -113,6 +116,7 @@ def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
         log_density,
         unread(fit, "log_evidence"),
         bool(is_exact),
+        np.empty(0) if fit.level_skew is None else fit.level_skew,
         family,
         likelihood.merged,
     )
@@ -137,6 +141,7 @@ def _given_sds(
     log_density: float,
     log_evidence: float,
     is_exact: bool,
+    skew: Array,
     family: Family,
     merged: Array | None,
 ) -> GivenSds:
@@ -168,4 +173,5 @@ def _given_sds(
         log_density - log_prior + left_out,
         log_evidence + left_out,
         is_exact,
+        skew,
     )

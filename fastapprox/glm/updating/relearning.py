@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastapprox._later import changed
 from fastapprox._types import Array
 from fastapprox.glm.building.groups import (
     NewLevel,
@@ -18,8 +17,9 @@ from fastapprox.glm.building.groups import (
 )
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.updating.given_sds import GivenSds
+from fastapprox.glm.updating.learning import Learning, under, weighs_by_noise
+from fastapprox.glm.updating.level_rows import level_rows, suits_level_rows
 from fastapprox.inference.named_blocks import group_blocks
-from fastapprox.inference.noise import BINARY
 from fastapprox.kernels.hyper.mode import LAPLACE_SPACING, SWEEP_SPACING
 from fastapprox.kernels.hyper.scoring import EXPONENTIAL
 from fastapprox.priors.carried import CarriedPrior
@@ -37,21 +37,12 @@ from fastapprox.tabular.groups import GroupTerm
 # How far one batch may move a log sd. If that is the noise's, the earlier rows' weight grows up to
 # a million times, and so does the rounding in their curvature.
 _REACH = 7.0
-_FREE = 4.0  # in a log sd, over its last value and its prior mean
-_NO_WEIGHT = 1e-30
 # A dispersion with this multiple correlation moves by half an sd as the group sds move by one.
 _CONFOUNDED = 0.5
 _CONFOUNDED_WARNING = (
     "This update may be off by an sd or more from one fit to all the rows: prior no longer has the "
     "earlier rows, and they could not tell {name} from the group sds, as when levels have one or "
     "two rows each. Start with a larger batch, give {name}, or save the chain with keep_rows=True."
-)
-_WIDE = 0.75  # the linear predictors' mean variance
-_VAGUE = 0.35  # an sd's posterior sd, over its mean
-_OPEN_SCALE_WARNING = (
-    "This update may be off by an sd or more from one fit to all the rows: prior no longer has the "
-    "earlier rows, and their levels had too few binary outcomes for a Gaussian to stand for them. "
-    "Start with a larger batch, or save the chain with keep_rows=True."
 )
 
 
@@ -108,8 +99,10 @@ class Relearning:
     given : GivenSds
     hyper : Hyper
         The earlier posterior's.
-    averaged : bool
-        Whether that is by VI or EP.
+    method : str
+        Likewise.
+    skew : ndarray
+        That of ``given``, with any new levels.
     groups : tuple of GroupTerm
     posterior, prior, known, flat_count, kept
         As in `CarriedPrior`.
@@ -117,7 +110,8 @@ class Relearning:
 
     given: GivenSds
     hyper: Hyper
-    averaged: bool
+    method: str
+    skew: Array
     groups: Sequence[GroupTerm]
     posterior: GaussianPrior
     prior: GaussianPrior
@@ -125,7 +119,7 @@ class Relearning:
     flat_count: int
     kept: float
 
-    def learning(self, objective: Regression) -> Regression:
+    def learning(self, objective: Regression) -> Learning:
         """The objective of all the rows, under the chain's first priors for the group terms."""
         given = self.given
         likelihood = objective.likelihood
@@ -135,16 +129,29 @@ class Relearning:
         if noise and given.is_exact:
             log_noise = float(noise.unconstrained(given.values[-1]))
             row_constant = likelihood.dispersed.row_constant
-            weighed = replace(prior, log_noise=log_noise, row_constant=row_constant)
-            if is_exact or _stays_positive(weighed):
-                prior = weighed
-                low = max(noise.low, log_noise - _REACH)
-                mean = given.hyperpriors[-1]
-                noise = replace(noise, start=log_noise, low=low, prior=mean, density=EXPONENTIAL)
-                likelihood = likelihood.with_family(likelihood.dispersed.at(log_noise), noise)
-        prior = prior.with_weight(self.kept, None if is_exact else self._tilt(prior, noise))
-        start = np.append(prior.start, [noise.start] if noise else [])
-        return replace(objective, likelihood=likelihood, prior=prior.at(start), terms=prior)
+            prior = replace(prior, log_noise=log_noise, row_constant=row_constant)
+            low = max(noise.low, log_noise - _REACH)
+            mean = given.hyperpriors[-1]
+            noise = replace(noise, start=log_noise, low=low, prior=mean, density=EXPONENTIAL)
+            likelihood = likelihood.with_family(likelihood.dispersed.at(log_noise), noise)
+        fitted = self._fitted_values(prior)
+        rows = None
+        # A level's mean response says nothing of a dispersion, unless that only scales the loss.
+        if suits_level_rows(objective) and (given.is_exact or not noise):
+            rows = level_rows(prior, fitted, likelihood, self.method, self.skew, self.groups)
+        tilt = None if is_exact or rows else self._tilt(prior, noise).zero_at(fitted)
+        informed = prior.informed(fitted) - (rows.leverage if rows else 0.0)
+        prior = prior.with_weight(self.kept, tilt)
+        return Learning(
+            under(prior, replace(objective, likelihood=likelihood)), rows, max(informed, 0.0)
+        )
+
+    def _fitted_values(self, prior: CarriedPrior) -> Array:
+        """Those of the earlier Gaussian, with any dispersion that weighs its rows."""
+        table = table_of(prior.hyperparameters)
+        values = _unconstrained(prior, self.given.names, self.given.values)
+        noise = [] if prior.log_noise is None else [prior.log_noise]
+        return np.append(values.clip(table.low, table.high), noise)
 
     def _carried(self, objective: Regression) -> CarriedPrior:
         """The earlier rows' quadratic, with the weight that it was fitted with."""
@@ -166,17 +173,15 @@ class Relearning:
         given = self.given
         if self.kept < 1 or len(learning.hyperparameters) != len(given.names):
             return None
-        if learning.likelihood.dispersion and not _weighs_by_noise(learning):
+        if learning.likelihood.dispersion and not weighs_by_noise(learning):
             return None
         return given.log_evidence if math.isfinite(given.log_evidence) else None
 
     def doubts(self, learning: Regression) -> tuple[str, ...]:
         """A warning if the group sds were tied to something that their update takes as fixed."""
         dispersion = learning.likelihood.dispersion
-        if dispersion and not _weighs_by_noise(learning) and self._is_confounded(dispersion):
+        if dispersion and not weighs_by_noise(learning) and self._is_confounded(dispersion):
             return (_CONFOUNDED_WARNING.format(name=dispersion.name),)
-        if learning.likelihood.family.noise == BINARY and self._has_open_scale(learning):
-            return (_OPEN_SCALE_WARNING,)
         return ()
 
     @property
@@ -185,19 +190,6 @@ class Relearning:
         draws = draws_by_name(self.hyper)
         names = [name for group in self.groups for name in sd_names(group) if name in draws]
         return np.column_stack([draws[name] for name in names])
-
-    def _has_open_scale(self, learning: Regression) -> bool:
-        """Whether the earlier rows left both the group sds and their own linear predictors vague.
-
-        With a few binary rows a level, all coefficients grow with those sds. A quadratic holds them
-        at one size. The predictors' mean variance is the informed coefficients over Σ τ.
-        """
-        sds = self._sd_draws
-        if not (learning.rows.intercept and (sds.std(0) > _VAGUE * sds.mean(0)).any()):
-            return False
-        posterior = self.posterior.precision
-        informed = np.sum(1 - posterior.variances() * self.prior.precision.precision_diagonal())
-        return bool(informed / posterior.precision_diagonal()[0] > _WIDE)
 
     def _is_confounded(self, dispersion: Dispersion) -> bool:
         """Whether this, whose prior is to be independent of the group sds, was not."""
@@ -214,11 +206,9 @@ class Relearning:
         given = self.given
         hyperparameters = prior.hyperparameters
         mode = _unconstrained(prior, self.hyper.names, self.hyper.mode)
-        start = prior.start
         if noise and prior.log_noise is not None:
             hyperparameters = (*hyperparameters, noise)
             mode = np.append(mode, noise.unconstrained(self.hyper.mode[-1]))
-            start = np.append(start, noise.start)
         table = table_of(hyperparameters)
         covariance = given.covariance
         if covariance.size:
@@ -229,9 +219,9 @@ class Relearning:
             of_prior = log_hyperprior(table, values)[1] if covariance.size else 0.0
             return prior.earlier_gradient(values) + of_prior
 
-        spacing = SWEEP_SPACING if self.averaged else LAPLACE_SPACING
+        spacing = LAPLACE_SPACING if self.method == "laplace" else SWEEP_SPACING
         mode = mode.clip(table.low, table.high)
-        return Tilt.matching(gradient, mode, table.is_scale, covariance, spacing).zero_at(start)
+        return Tilt.matching(gradient, mode, table.is_scale, covariance, spacing)
 
     def _terms(self, p: int) -> Iterator[LearnedTerm]:
         """The learned group terms, as in the first fit."""
@@ -252,7 +242,11 @@ class Relearning:
             yield Correlated.with_lkj(positions, scales, pairs, shape, basis, np.linalg.inv(basis))
 
     def _started(self, term: LearnedTerm) -> LearnedTerm:
-        """With a search that starts where the last one ended."""
+        """With a search that starts where the last one ended, or at larger sds.
+
+        A second mode is sought at a fixed distance over the start, which is too near if an sd has
+        collapsed. So none starts below a first fit's guess.
+        """
         starts = _unconstrained(term, self.given.names, self.given.values).tolist()
         return replace(term, hyperparameters=tuple(map(_starting_at, term.hyperparameters, starts)))
 
@@ -267,52 +261,5 @@ def _unconstrained(of: Prior | LearnedTerm, names: Sequence[str], natural: Array
 def _starting_at(usual: Hyperparameter, start: float) -> Hyperparameter:
     if usual.is_scale:
         usual = replace(usual, high=max(usual.high, start + _REACH))
+        start = min(max(start, usual.start), start + _REACH)
     return replace(usual, start=min(max(start, usual.low), usual.high))
-
-
-def _stays_positive(prior: CarriedPrior) -> bool:
-    """Whether the rows' quadratic is above zero, as a deviance is, even with free group effects.
-
-    If not, the evidence would grow without end as the dispersion vanished.
-    """
-    assert prior.log_noise is not None
-    wide = [
-        max(each.start, math.log(each.prior or 1)) + _FREE if each.is_scale else 0.0
-        for each in prior.hyperparameters
-    ]
-    return prior.loss_at(prior.at(np.array([*wide, prior.log_noise])).mean) > 0
-
-
-def _weighs_by_noise(learning: Regression) -> bool:
-    return isinstance(learning.terms, CarriedPrior) and learning.terms.log_noise is not None
-
-
-def holding(learning: Regression, hyper: Hyper) -> Regression:
-    """With the prior's hyperparameters at the means that a fit to ``learning`` found.
-
-    Those include a noise sd that weighs the earlier rows.
-    """
-    at = [hyper.names.index(each.name) for each in learning.hyperparameters]
-    held = learning.at(learning.unconstrained(hyper.mean[at]))
-    likelihood = learning.likelihood
-    if _weighs_by_noise(learning):
-        likelihood = changed(held.likelihood, dispersion=None)
-    prior = GaussianPrior(held.prior.mean, held.prior.precision, source=held.prior.source)
-    return replace(learning, likelihood=likelihood, prior=prior, terms=Prior(()))
-
-
-def without_batch(learning: Regression) -> Regression:
-    """The objective of the earlier rows alone, less a dispersion whose prior has a mass of 1."""
-    likelihood = learning.likelihood
-    rows = likelihood.rows
-    weight = rows.place(rows.map(lambda y: np.full(len(y), _NO_WEIGHT), (), likelihood.data.y))
-    likelihood = changed(
-        likelihood,
-        data=likelihood.data._replace(weight=weight),
-        frequencies=weight,
-        total=_NO_WEIGHT * rows.n,
-        constant=0.0,
-        merged=None,
-        dispersion=likelihood.dispersion if _weighs_by_noise(learning) else None,
-    )
-    return replace(learning, likelihood=likelihood)

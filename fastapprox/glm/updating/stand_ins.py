@@ -59,7 +59,6 @@ class StandIns:
         The batch's, for its family and its dispersion.
     Z : ndarray of shape (points, dim)
     offset : float
-        The batch's mean offset, which stands for those of the earlier rows.
     gradient : ndarray of shape (dim,)
     curvature : float
         Σ τ.
@@ -80,9 +79,7 @@ class StandIns:
         """The intercept comes first. It raises LinAlgError if the rows have no curvature."""
         if not hessian[0, 0] > 0:
             raise np.linalg.LinAlgError("the rows have no curvature")
-        rows = likelihood.rows
-        offsets = likelihood.data.offset
-        offset = 0.0 if offsets is None else rows.sum(np.sum, offsets) / rows.n
+        offset = mean_offset(likelihood)
         return cls(likelihood, _points(hessian), offset, gradient, hessian[0, 0], before)
 
     def quadratic_at(self, at: Expansion) -> tuple[Array, Array]:
@@ -141,6 +138,12 @@ class StandIns:
             return self._family(at).terms(self._eta(at), self._y)[1:]
         variances = np.maximum(np.vecdot(self.Z @ at.covariance, self.Z), 0)
         return self._family(at).expected(self._eta(at), variances, self._y)[1:]
+
+
+def mean_offset(likelihood: Likelihood) -> float:
+    """That of a batch, which stands for those of the earlier rows."""
+    offsets = likelihood.data.offset
+    return 0.0 if offsets is None else likelihood.rows.sum(np.sum, offsets) / likelihood.rows.n
 
 
 @lru_cache(maxsize=1)

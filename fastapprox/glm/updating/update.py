@@ -1,5 +1,6 @@
 """An earlier posterior as a regression's prior."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -11,7 +12,8 @@ from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.building.groups import NewLevel, is_learned, with_new_levels
+from fastapprox.glm.building.groups import NewLevel, draws_by_name, is_learned, with_new_levels
+from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.glm.updating.drift import Drift
 from fastapprox.glm.updating.pooling import RowMoments, is_dense, moments_behind
@@ -96,6 +98,7 @@ def update_from(
 
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
+    count = float(getattr(q, "n_obs", None) or 0)
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
         values = given.as_draws
@@ -108,8 +111,10 @@ def update_from(
         priors = _first_priors(scaled, widened, values, centring)
         flat_count = now.predictors * int(np.isinf(first.sd).sum())
         posterior = as_prior(conditional, levels)
+        skew = _with_new_levels(given.skew, earlier, now, len(posterior.mean))
+        method = cast(Any, q).method
         relearning = Relearning(
-            given, hyper, averaged, now.groups, posterior, *priors, flat_count, kept
+            given, hyper, method, skew, now.groups, posterior, *priors, flat_count, kept
         )
 
     constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
@@ -122,6 +127,9 @@ def update_from(
     drift = None
     if is_posterior and kept == 1:
         drift = _earlier_drift(earlier, now, centring, len(prior.mean))
+        if earlier.drift is None:
+            log_noise = 0.0 if relearning else _noise_lag(earlier, hyper)
+            drift = drift._replace(log_noise=log_noise, count=count)
     return Update(
         prior, reported, predictor, hyper, first, relearning, moments, kept, drift, averaged
     )
@@ -148,17 +156,37 @@ def _earlier_drift(
     """In these coordinates, with none for new group levels."""
     if earlier.drift is None:
         return Drift(np.zeros(dim), np.zeros(dim))
+
+    def placed(gradient: Array) -> Array:
+        return centring.gradient_from_user(_with_new_levels(gradient, earlier, now, dim))
+
+    return earlier.drift.mapped(placed)
+
+
+def _noise_lag(earlier: RegressionPredictor, hyper: Hyper) -> float:
+    """The mean log of a learned noise sd, less the log of the one that weighs a first fit's rows.
+
+    Their covariance is an average over the noise's variance, so that one is its root mean square.
+    """
+    draws = draws_by_name(hyper).get(earlier.dispersion_name or "") if hyper else None
+    if draws is None or not isinstance(earlier.family, Dispersed):
+        return 0.0
+    logs = np.log(draws) / earlier.family.exponent
+    return -math.log(np.exp(2 * (logs - logs.mean())).mean()) / 2
+
+
+def _with_new_levels(
+    values: Array, earlier: RegressionPredictor, now: RegressionPredictor, dim: int
+) -> Array:
+    """From a value for each earlier coefficient, or for none, with zeros for the rest."""
     old = np.ones((now.predictors, dim // now.predictors), bool)
     blocks = group_blocks(now.groups, old.shape[1])
     for (_, block), before in zip(blocks, earlier.groups, strict=True):
         old[:, block[len(before.levels) :]] = False
-
-    def placed(gradient: Array) -> Array:
-        padded = np.zeros(dim)
-        padded[old.ravel()] = gradient
-        return centring.gradient_from_user(padded)
-
-    return earlier.drift.mapped(placed)
+    padded = np.zeros(dim)
+    if len(values):
+        padded[old.ravel()] = values
+    return padded
 
 
 def _earlier_moments(

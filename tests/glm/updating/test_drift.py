@@ -172,3 +172,20 @@ def test_the_loss_of_a_corrected_update_does_not_depend_on_earlier_fits():
     with warnings.catch_warnings(action="ignore"):
         post = fa.ep(used)
     assert used.loss(post.mean) == fresh.loss(post.mean)
+
+
+@in_silence
+def test_a_small_first_batch_keeps_its_weight_under_an_uncertain_shape():
+    y = np.random.default_rng(3).gamma(1000, np.exp(ETA[:20]) / 1000)
+    first = fa.fit(fa.Gamma(X[:7], y[:7])).without_rows()
+    post = fa.fit(fa.Gamma(X[7:20], y[7:], prior=first))
+    assert distance(post, fa.fit(fa.Gamma(X[:20], y))) < 0.05
+
+
+@in_silence
+def test_wide_rows_under_a_narrow_prior_are_silent():
+    wide = np.random.default_rng(0).normal(size=(200, 400))
+    y = wide[:, :9].sum(1) > 0
+    prior = fa.Normal(0, 0.1)
+    post = chained(fa.Logistic, wide, y, 4, post=prior)
+    assert distance(post, fa.fit(fa.Logistic(wide, y, prior=prior))) < 0.1
