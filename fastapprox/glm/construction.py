@@ -264,6 +264,7 @@ class Construction(Model):
             constants=constants,
             arguments=arguments.updated(given) if given else arguments,
             uninformed=uninformed,
+            weight=likelihood.total,
         )
 
         prior: GaussianPrior | Later[GaussianPrior] = Later(terms.at_start)

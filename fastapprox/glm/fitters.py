@@ -157,7 +157,8 @@ class PlainUpdate(Fitter):
     def _with_drift(self, fitted: Fitted, step: Step, drift: Drift) -> Fitted:
         fit, objective, predictor = fitted
         is_default = isinstance(self.first, FirstPrior) and self.first.is_default
-        doubts = step.doubts(drift, self._first_prior(predictor) if is_default else None)
+        default_prior = self._first_prior(predictor) if is_default else None
+        doubts = step.doubts(drift, predictor.weight, default_prior)
         fit = changed(fit, warnings=fit.warnings + doubts)
         drift = drift.mapped(objective.centring.gradient_to_user)
         return Fitted(fit, objective, changed(predictor, drift=drift))

@@ -254,9 +254,8 @@ class CarriedPrior(Prior):
         if self.log_noise is not None:
             loss -= self._noise_constant(self.log_noise)[0]
         if sites := self.replaced:
-            return loss - sites.loss, -pull - sites.rows.transposed_times(sites.slope[:, None])[
-                :, 0
-            ]
+            of_sites = sites.rows.transposed_times(sites.slope[:, None])[:, 0]
+            return loss - sites.loss, -pull - of_sites
         return loss, -pull
 
     def _product(self, values: Array) -> GaussianPrior:

@@ -240,6 +240,7 @@ _REGRESSION = {
     "moments": Added(Maybe(OneOf("row_moments")), None),
     "drift": Added(Maybe(OneOf("drift")), None),
     "touched": Added(Maybe(OneOf("touched")), None),
+    "weight": Added(REAL, 0.0),
 }
 
 RECORDS = {
@@ -289,7 +290,6 @@ RECORDS = {
             "chance": REAL,
             "log_noise": REAL,
             "first_share": REAL,
-            "count": Added(REAL, 0.0),
         },
         sound=lambda drift: drift.chance >= 0 and len(drift.lag) == len(drift.gradient),
     ),
@@ -383,6 +383,7 @@ RECORDS = {
             "log_evidence": REAL,
             "is_exact": FLAG,
             "skew": Added(VECTOR, np.empty(0)),
+            "offset": Added(REAL, 0.0),
         },
         sound=lambda given: (
             len(given.names) == len(given.values) == len(given.hyperpriors)

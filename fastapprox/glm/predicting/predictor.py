@@ -88,6 +88,8 @@ class RegressionPredictor(Predictor):
         How far an update is from where the earlier rows entered its Gaussian.
     touched : Touched or None
         Where its columns are among the user's, if the model left out empty ones.
+    weight : float
+        Of all the rows of its chain of updates; zero in a file that does not say.
     """
 
     noun = "coefficient"
@@ -109,6 +111,7 @@ class RegressionPredictor(Predictor):
     moments: RowMoments | None = None
     drift: Drift | None = None
     touched: Touched | None = None
+    weight: float = 0.0
 
     @property
     def model_name(self) -> str:  # type: ignore[override]

@@ -58,8 +58,6 @@ class Drift(NamedTuple):
         The change in the log of the noise's sd, averaged over the rows.
     first_share : float
         The share of the rows from which the first prior took its scales.
-    count : float
-        How many rows there are.
     """
 
     gradient: Array
@@ -68,7 +66,6 @@ class Drift(NamedTuple):
     chance: float = 0.0
     log_noise: float = 0.0
     first_share: float = 1.0
-    count: float = 0.0
 
     def mapped(self, change: Callable[[Array], Array]) -> "Drift":
         """With its two vectors in other coordinates."""
@@ -224,7 +221,6 @@ class Step:
             earlier.chance + self.chance,
             (earlier.log_noise + self.noise_move) * before / after,
             earlier.first_share * before / after,
-            earlier.count + self.objective.observations.rows.n,
         )
 
     def beyond_chance(self, square: float, chance: float) -> float:
@@ -250,15 +246,20 @@ class Step:
         share = wider.typical_share(likelihood.share[0])  # of the variance, the dispersion's part
         return -math.log(1 - share + share * math.exp(-2 * abs(drift.log_noise)))
 
-    def doubts(self, drift: Drift, default_prior: GaussianPrior | None) -> tuple[str, ...]:
+    def doubts(
+        self, drift: Drift, weight: float, default_prior: GaussianPrior | None
+    ) -> tuple[str, ...]:
         """A warning if the `error` is large. It raises if the result would mean nothing."""
-        error = self.error(drift, default_prior)
+        error = self.error(drift, weight, default_prior)
         if error.curvature > 1 and self._overturns_bound:
             raise ValueError(_UNBOUNDED)
         return (error.message,) if error.size > _ALARMING else ()
 
-    def error(self, drift: Drift, default_prior: GaussianPrior | None) -> ChainError:
-        """``drift`` is that after this step; the chain's first prior is given if it is default."""
+    def error(self, drift: Drift, weight: float, default_prior: GaussianPrior | None) -> ChainError:
+        """After this step the chain has ``drift``, and rows of this ``weight``.
+
+        Its first prior is given if that is the default.
+        """
         objective = self.objective
         fixed = objective.fixed_effects
         prior = 0.0
@@ -273,9 +274,9 @@ class Step:
         # A wrong weight changes the sds, and leaves undone that share of each move.
         dispersion = math.expm1(self.reweighting(drift)) * moves.max(initial=1.0)
         curvature = self._curvature_error(drift, fixed, precisions, moves)
-        return ChainError(curvature, dispersion, prior, self._vagueness(drift))
+        return ChainError(curvature, dispersion, prior, self._vagueness(weight))
 
-    def _vagueness(self, drift: Drift) -> float:
+    def _vagueness(self, weight: float) -> float:
         """The root of u² / 2, for the moves u that this batch could give the earlier predictors.
 
         Where that is 1, the curvatures were open to a factor of e, wherever the posterior ends.
@@ -283,7 +284,7 @@ class Step:
         """
         if self.objective.likelihood.family.quadratic:
             return 0.0
-        share = self.objective.observations.rows.n / drift.count
+        share = self.objective.observations.total / weight
         return math.sqrt(share * self.leverage / self.curvatures[0] / 2)
 
     def _curvature_error(

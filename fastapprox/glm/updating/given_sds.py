@@ -15,6 +15,7 @@ from fastapprox.glm.building.groups import is_learned
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.objective import Regression
+from fastapprox.glm.updating.stand_ins import mean_offset
 from fastapprox.inference.model import Fit
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.correlated import Correlated
@@ -53,6 +54,8 @@ class GivenSds:
         only scales that.
     skew : ndarray
         After Laplace's method, the levels' modes less the Gaussian's mean; otherwise empty.
+    offset : float
+        The rows' mean offset.
     """
 
     distribution: Gaussian
@@ -67,6 +70,7 @@ class GivenSds:
     log_evidence: float
     is_exact: bool
     skew: Array
+    offset: float
 
     @property
     def as_draws(self) -> dict[str, Array]:
@@ -117,6 +121,7 @@ def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
         unread(fit, "log_evidence"),
         bool(is_exact),
         np.empty(0) if fit.level_skew is None else fit.level_skew,
+        mean_offset(likelihood),
         family,
         likelihood.merged,
     )
@@ -142,6 +147,7 @@ def _given_sds(
     log_evidence: float,
     is_exact: bool,
     skew: Array,
+    offset: float,
     family: Family,
     merged: Array | None,
 ) -> GivenSds:
@@ -174,4 +180,5 @@ def _given_sds(
         log_evidence + left_out,
         is_exact,
         skew,
+        offset,
     )

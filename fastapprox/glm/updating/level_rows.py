@@ -27,7 +27,6 @@ from fastapprox.glm.building.batch import Batch
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.updating.stand_ins import mean_offset
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.pending import PendingRows
 from fastapprox.priors.carried import CarriedPrior, Sites
@@ -68,10 +67,11 @@ class LevelRows(NamedTuple):
         own = rows.centred(False, None, None)
         X = self._as_given(objective)
         weight = prior.kept * self.weight
-        offsets = None if offset is None else np.full(len(weight), self.offset)
+        offsets = np.full(len(weight), self.offset) if self.offset else None
         earlier = PendingRows(X, self.y, weight, None, offsets, None, None, None, False, 0.0)
         batch = Batch(own, y, likelihood.frequencies, likelihood.trials, offset)
         batch = batch.after(earlier, (), ())
+        batch.rows.sparse = rows.sparse  # which Dask's rows would learn only from a pass
         rows = batch.rows.centred(rows.intercept, objective.centring.centre, objective.centring.far)
         likelihood = changed(
             likelihood,
@@ -116,12 +116,13 @@ def level_rows(
     likelihood: Likelihood,
     method: str,
     skew: Array,
+    offset: float,
     groups: Sequence[GroupTerm],
 ) -> LevelRows | None:
     """For the factor with the most levels; None if no level has a row.
 
-    ``likelihood`` is the batch's, at the earlier dispersion. ``values`` and ``method`` are the
-    earlier fit's, and ``skew`` leads from its mean to where it took the rows' slopes.
+    ``likelihood`` is the batch's, at the earlier dispersion. ``values``, ``method`` and the mean
+    ``offset`` are the earlier fit's, and ``skew`` leads from its mean to where it took the slopes.
     """
     rows = prior.rows
     blocks = [block for term, block in group_blocks(groups, rows.p) if not term.products[0]]
@@ -135,7 +136,6 @@ def level_rows(
         return LocalRows(read_block(part[:, int(rows.intercept) :]), rows.intercept, rows.shift)
 
     means = design(Z)
-    offset = mean_offset(likelihood)
     eta = means.times(prior.posterior.mean + skew)[:, 0] + offset
     form: Any = prior.at(values).precision
     # The rows' slope balances the prior's, both where it was taken and at the mean.

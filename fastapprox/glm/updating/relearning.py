@@ -138,7 +138,9 @@ class Relearning:
         rows = None
         # A level's mean response says nothing of a dispersion, unless that only scales the loss.
         if suits_level_rows(objective) and (given.is_exact or not noise):
-            rows = level_rows(prior, fitted, likelihood, self.method, self.skew, self.groups)
+            rows = level_rows(
+                prior, fitted, likelihood, self.method, self.skew, given.offset, self.groups
+            )
         tilt = None if is_exact or rows else self._tilt(prior, noise).zero_at(fitted)
         informed = prior.informed(fitted) - (rows.leverage if rows else 0.0)
         prior = prior.with_weight(self.kept, tilt)

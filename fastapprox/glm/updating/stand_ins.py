@@ -17,6 +17,7 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
+from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 
@@ -79,7 +80,7 @@ class StandIns:
         """The intercept comes first. It raises LinAlgError if the rows have no curvature."""
         if not hessian[0, 0] > 0:
             raise np.linalg.LinAlgError("the rows have no curvature")
-        offset = mean_offset(likelihood)
+        offset = mean_offset(likelihood)  # the batch's stands for the earlier rows'
         return cls(likelihood, _points(hessian), offset, gradient, hessian[0, 0], before)
 
     def quadratic_at(self, at: Expansion) -> tuple[Array, Array]:
@@ -141,9 +142,16 @@ class StandIns:
 
 
 def mean_offset(likelihood: Likelihood) -> float:
-    """That of a batch, which stands for those of the earlier rows."""
-    offsets = likelihood.data.offset
-    return 0.0 if offsets is None else likelihood.rows.sum(np.sum, offsets) / likelihood.rows.n
+    """Over the rows, by their weights."""
+    _, weights, offsets = likelihood.data
+    if offsets is None:
+        return 0.0
+
+    def sums(offset: Array, weight: Array | None) -> Array:
+        return weighted(np.array([offset, np.ones(len(offset))]), weight).sum(1)
+
+    total, count = likelihood.rows.sum(sums, offsets, weights)
+    return float(total / count)
 
 
 @lru_cache(maxsize=1)

@@ -98,7 +98,7 @@ def update_from(
 
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
-    count = float(getattr(q, "n_obs", None) or 0)
+    weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
         values = given.as_draws
@@ -119,7 +119,7 @@ def update_from(
 
     constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
     reported = Gaussian._of(q._theta, q._form, q._centring)
-    predictor = replace(now, constants=constants, unseen=earlier.unseen)
+    predictor = replace(now, constants=constants, unseen=earlier.unseen, weight=weight + now.weight)
     moments = None
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
@@ -127,9 +127,8 @@ def update_from(
     drift = None
     if is_posterior and kept == 1:
         drift = _earlier_drift(earlier, now, centring, len(prior.mean))
-        if earlier.drift is None:
-            log_noise = 0.0 if relearning else _noise_lag(earlier, hyper)
-            drift = drift._replace(log_noise=log_noise, count=count)
+        if earlier.drift is None and not relearning:
+            drift = drift._replace(log_noise=_noise_lag(earlier, hyper))
     return Update(
         prior, reported, predictor, hyper, first, relearning, moments, kept, drift, averaged
     )
