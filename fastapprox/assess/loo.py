@@ -138,7 +138,7 @@ class _Terms(NamedTuple):
 
     def marking(self, marks: Array) -> "_Terms":
         """With these as the decisive rows."""
-        return self._replace(marks=marks, decisive=np.count_nonzero(marks))
+        return self._replace(marks=marks, decisive=int(np.count_nonzero(marks)))
 
 
 def _scan(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:

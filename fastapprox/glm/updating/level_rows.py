@@ -88,7 +88,7 @@ class LevelRows(NamedTuple):
         from scipy import sparse
 
         rows = objective.rows
-        X = self.sites.rows.block.matrix()
+        X: Any = self.sites.rows.block.matrix()
         if (centre := objective.centring.centre) is not None:
             subtracted = centre if rows.shift is None else centre - rows.shift
             X = X + sparse.csr_array(np.ones((len(self.y), 1))) @ sparse.csr_array(subtracted[None])
