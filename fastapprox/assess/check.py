@@ -174,11 +174,11 @@ def _corrected_draws(
     return points.T, np.full(draws, 1 / draws)
 
 
-def _as_if_concave(objective: Objective) -> bool:
+def _as_if_concave(objective: Objective, fixed: bool) -> bool:
     """Whether it is log-concave, but for a dispersion that very many rows pin down."""
     if isinstance(objective, Regression) and objective.rows.n > _MANY_ROWS * objective.dim:
-        return objective.log_concave or (not objective.levels and objective.integrates)
-    return objective.log_concave
+        return fixed or not objective.levels
+    return fixed and objective.log_concave
 
 
 def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) -> Check:
@@ -207,8 +207,8 @@ def check(model: Model, post: Gaussian, *, draws: int = 4000, seed: Seed = 0) ->
     rng = as_rng(seed)
     work = (model._n_obs or 1) * post.dim
     # The weights are those of fixed hyperparameters, and only a log-concave tail hides nothing.
-    fixed = not model._objective.integrates
-    concave = _as_if_concave(model._objective)
+    fixed = not model._integrates(post)
+    concave = _as_if_concave(model._objective, fixed)
     with using_threads():
         limit_blas()
         weighed = weigh(objective, post, draws, work * draws > _COSTLY, rng)

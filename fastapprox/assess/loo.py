@@ -308,7 +308,7 @@ def loo(model: Model, post: Result) -> Loo:
         p_loo = terms.within - total_and_error(terms.pointwise, frequencies)[0]
         pointwise = own_rows(model, terms.pointwise)
         elpd, se = total_and_error(pointwise, own_rows(model, frequencies))
-        spread = overdispersion(objective, post.mean)
+        spread = overdispersion(cast(Regression, model._whole()._objective), post.mean)
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
     if post.converged and _is_foreign(objective, post, terms):
         if not _is_mixture(objective):

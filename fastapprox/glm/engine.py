@@ -8,7 +8,6 @@ from fastapprox._later import changed
 from fastapprox.gaussian.implicit import Implicit
 from fastapprox.glm.compiled.route import fit_compiled
 from fastapprox.glm.diagnosing.doubts import doubts_about
-from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
 from fastapprox.glm.fitting.ep import ep
 from fastapprox.glm.fitting.laplace import laplace
 from fastapprox.glm.fitting.least_squares import condensed, least_squares
@@ -120,13 +119,6 @@ def fit_regression(objective: Regression, name: str, settings: Settings) -> Fit:
     fit = fit_compiled(objective, name, settings) or _fit_by_passes(objective, name, settings)
     refuse_exact_fit(objective, fit)
     centring = fit.centring or objective.centring
-    notes = overdispersion_of(objective, fit)
     doubts = tuple(doubts_about(objective, name, settings, fit))
     error = math.hypot(fit.log_evidence_se, objective.leading_prior.precision.log_det_se / 2)
-    return changed(
-        fit,
-        centring=centring,
-        log_evidence_se=error,
-        notes=fit.notes + notes,
-        warnings=fit.warnings + doubts,
-    )
+    return changed(fit, centring=centring, log_evidence_se=error, warnings=fit.warnings + doubts)

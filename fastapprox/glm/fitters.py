@@ -8,7 +8,6 @@ from fastapprox._arguments import lazy_rng
 from fastapprox._cached import cached
 from fastapprox._later import Later, changed, unread
 from fastapprox._types import Array
-from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
@@ -81,9 +80,9 @@ class Fitter:
         return self.under(hyper)
 
     def after_sampling(
-        self, q: Gaussian, drawn: Hyper, predictor: RegressionPredictor
+        self, drawn: Hyper, predictor: RegressionPredictor
     ) -> tuple[RegressionPredictor, Hyper]:
-        """The predictor and hyperparameters of chains that started from ``q``."""
+        """The predictor and hyperparameters that go with the chains' draws."""
         return predictor, drawn if self.objective.hyperparameters else self.earlier
 
     def first_prior(self, fit: Fit) -> First | Later[First]:
@@ -281,12 +280,17 @@ class RelearningUpdate(PlainUpdate):
         """With the group sds held at their means."""
         return self._learning.holding(hyper) if hyper else self.objective
 
+    def to_sample(self, hyper: Hyper | None) -> Regression:
+        """With the group sds free."""
+        return self._learning.whole if hyper else self.objective
+
     def after_sampling(
-        self, q: Gaussian, drawn: Hyper, predictor: RegressionPredictor
+        self, drawn: Hyper, predictor: RegressionPredictor
     ) -> tuple[RegressionPredictor, Hyper]:
-        """The chains held the group sds that ``q`` learned."""
-        record = q._record  # type: ignore[attr-defined]
-        return replace(predictor, unseen=record.predictor.unseen), record.hyper._updated(drawn)
+        """With the prior that the drawn sds give a new level."""
+        hyper = self.earlier._updated(drawn)
+        unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(hyper))
+        return replace(predictor, unseen=unseen), hyper
 
 
 def _is_full(settings: Settings) -> bool:

@@ -17,6 +17,7 @@ from fastapprox.glm.building.groups import NewLevel, new_levels
 from fastapprox.glm.building.prior import as_used, with_spikes
 from fastapprox.glm.construction import Construction
 from fastapprox.glm.diagnosing.freedom import satterthwaite
+from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
 from fastapprox.glm.fitters import FirstFit, Fitter, fitter_of_update
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
@@ -88,7 +89,8 @@ class RegressionModel(Construction):
         if learned:
             predictor = changed(predictor, **learned)
         hyper = self._fitter.earlier._updated(fit.hyper)
-        return changed(fit, prior=prior, predictor=predictor, hyper=hyper)
+        notes = fit.notes + overdispersion_of(objective, fit)
+        return changed(fit, prior=prior, predictor=predictor, hyper=hyper, notes=notes)
 
     def _first_prior(self, fit: Fit) -> First | Later[First]:
         return self._fitter.first_prior(fit)
@@ -97,6 +99,9 @@ class RegressionModel(Construction):
     def _rough_method(self) -> str:
         self._objective.terms.refuse_spikes("fa.mcmc")
         return "ep" if "ep" in self._served and starts_by_ep(self._objective) else "laplace"
+
+    def _integrates(self, q: Gaussian) -> bool:
+        return self._fitter.to_sample(getattr(q, "hyper", None)).integrates
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         self._objective.terms.refuse_spikes("fa.mcmc or fa.check")
@@ -119,7 +124,7 @@ class RegressionModel(Construction):
     ) -> tuple[Predictor, Hyper, object]:
         objective = self._objective
         prior = value_of(self._prior)
-        predictor, hyper = self._fitter.after_sampling(q, hyper, self._predictor)
+        predictor, hyper = self._fitter.after_sampling(hyper, self._predictor)
         if objective.terms.hyperparameters and hyper:
             values = objective.central_values(hyper)
             prior = as_used(objective.prior_at(values), predictor.width) or prior

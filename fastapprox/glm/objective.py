@@ -81,6 +81,7 @@ class Regression(Objective):
     levels: int = 0
     rows: Rows = field(init=False)
     predictors: int = field(init=False)
+    log_concave = True
 
     def __post_init__(self) -> None:
         self.rows = self.likelihood.rows
@@ -91,11 +92,6 @@ class Regression(Objective):
     def integrates(self) -> bool:
         """Whether the posterior averages over some hyperparameter."""
         return any(map(integrable, self.hyperparameters))
-
-    @cached
-    def log_concave(self) -> bool:
-        """It is, given the hyperparameters."""
-        return not self.integrates
 
     @cached
     def proper(self) -> bool:

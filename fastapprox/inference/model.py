@@ -44,7 +44,8 @@ class Objective(ABC):
     proper : bool
         False if part of the prior is flat, which makes every evidence NaN.
     log_concave : bool
-        Whether the posterior is known to be, so that it has one mode and light tails.
+        Whether the posterior is known to be, given any hyperparameters, so that it has one mode and
+        light tails.
     integrates : bool
         Whether the posterior averages over hyperparameters that this loss holds fixed.
     """
@@ -292,6 +293,10 @@ class Model(ABC):
     def _rough_method(self) -> str:
         """The method that gives a sampler its start."""
         return "laplace"
+
+    def _integrates(self, q: Gaussian) -> bool:
+        """Whether the posterior that ``q`` approximates averages over some hyperparameter."""
+        return self._objective.integrates
 
     def _target(self, q: Gaussian, rng: np.random.Generator, marginalise: bool) -> Target:
         """The posterior for a sampler, which if ``marginalise`` may have fewer coordinates."""

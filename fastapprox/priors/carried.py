@@ -10,13 +10,14 @@ the summed weight n, and c(σ) is what a row's loss leaves out, their log likeli
 
     -t L(w) - k n c(σ),   where t = k σ₀² / σ².
 
-In a linear model the quadratic is exact. In any other, the evidence takes a `Tilt`.
+In a linear model the quadratic is exact. In any other, rows of the model replace a part of it
+(`Sites`), or else the evidence takes a `Tilt`.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -32,6 +33,13 @@ from fastapprox.design.rows import Rows
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.coupled import coupled_entries
 from fastapprox.gaussian.dense import Dense
+from fastapprox.gaussian.entries import (
+    difference,
+    entries_trace,
+    joined,
+    split_trace,
+    symmetric_times,
+)
 from fastapprox.gaussian.exchangeable import Exchangeable
 from fastapprox.gaussian.form import LOG_2PI, Form
 from fastapprox.gaussian.gaussian import Gaussian
@@ -39,7 +47,7 @@ from fastapprox.gaussian.sparse import Sparse
 from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
 from fastapprox.kernels.hyper.scoring import Score, dispersion_information
-from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.priors.prior import GaussianPrior, JointLoss, Prior
 from fastapprox.priors.terms import Moments
 from fastapprox.priors.tilt import Tilt
 
@@ -148,8 +156,8 @@ class CarriedPrior(Prior):
     def score(self, values: Array, moments: Moments) -> Score:
         """That of all the rows, which are more than the batch has."""
         score = super().score(values, replace(moments, rows=len(moments.mean)))
-        tilt = self._tilt_gradient(values)[: len(score.gradient)]
-        return score._replace(gradient=score.gradient + tilt)
+        of_tilt = self._free_of_coefficients(values)[1][: len(score.gradient)]
+        return score._replace(gradient=score.gradient - of_tilt)
 
     def earlier_gradient(self, values: Array) -> Array:
         """That of the earlier rows' log evidence in θ, and in any log σ that weighs them."""
@@ -161,6 +169,11 @@ class CarriedPrior(Prior):
             return gradient
         no_batch = Score(*np.zeros((4, 1)))
         return np.append(gradient, self.noise_score(values, moments, no_batch).gradient)
+
+    def relative_to(self, other: "CarriedPrior", values: Array) -> GaussianPrior:
+        """Its Gaussian there, with the mass divided by that of ``other``."""
+        own, theirs = cast(_WithMass, self.at(values)), cast(_WithMass, other.at(values))
+        return replace(own, log_mass=own.log_mass - theirs.log_mass)
 
     def with_weight(self, kept: float, tilt: Tilt | None) -> Self:
         """With another k and tilt, on which none of the matrices that it has made depend."""
@@ -178,19 +191,33 @@ class CarriedPrior(Prior):
         # The prior, the batch and the earlier rows share tr(P Σ), which is the dimension.
         leverage = form.dim - self._prior_trace(values, form) - batch.informed
         weight = self.kept * self.weight
-        of_constant = self.kept * self._noise_constant(values[-1])[1]
-        gradient = batch.gradient + 2 * self._factor(values) * loss + leverage - of_constant
-        gradient += self._tilt_gradient(values)[-1] - self._barrier(values[-1])[1]
+        gradient = batch.gradient + 2 * self._factor(values) * loss + leverage
+        gradient -= self._free_of_coefficients(values)[1][-1]
         expected = batch.information + 2 * np.maximum(weight - leverage, 0)
         information = np.array([dispersion_information(expected.item(), gradient.item())])
         return Score(gradient, information, batch.sds_per_unit, batch.informed + leverage)
 
-    def loss_at(self, w: Array) -> tuple[float, Array]:
-        """L and its gradient."""
+    def apart_from_sampled(self, given: GaussianPrior) -> JointLoss:
+        """The earlier rows' loss and the known prior's, since all its terms are sampled."""
+
+        def loss(theta: Array, values: Array) -> tuple[Array, Array, Array]:
+            penalties, pulls = self.known.penalty(theta.T)
+            losses, slopes = self.loss_at(theta.T)
+            factors = np.array([self._factor(each) for each in values.T])
+            offsets, rates = zip(*map(self._free_of_coefficients, values.T), strict=True)
+            by_values = np.transpose(rates)
+            if self.log_noise is not None:
+                by_values[-1] -= 2 * factors * losses
+            return penalties + factors * losses + offsets, pulls.T + factors * slopes.T, by_values
+
+        return loss
+
+    def loss_at(self, w: Array) -> tuple[Any, Array]:
+        """L and its gradient: at a point, or at each row."""
         move = w - self.posterior.mean
-        bend = self.hessian_times(move)
+        bend = self.hessian_times(move.T).T
         loss, slope = self._loss
-        return loss + float((slope + bend / 2) @ move), slope + bend
+        return loss + np.vecdot(slope + bend / 2, move), slope + bend
 
     def hessian_times(self, vector: Array) -> Array:
         """That of L."""
@@ -206,7 +233,9 @@ class CarriedPrior(Prior):
         return q.dim - self._prior_trace(values, q._form)
 
     def _prior_trace(self, values: Array, form: Form) -> float:
-        return _trace(self._known_split, form) + _trace_of(self._group_entries(values), form)
+        return split_trace(self._known_split, form) + entries_trace(
+            self._group_entries(values), form
+        )
 
     def hessian_rows(self, positions: Array) -> Any:
         """Some of the Hessian of L, as a SciPy array, before `Rows.shift` is subtracted."""
@@ -229,10 +258,18 @@ class CarriedPrior(Prior):
         size = self.kept * self.deficit * _UNHINDERED
         return size * (growth - 1) ** 2 / growth, -2 * size * (growth - 1 / growth)
 
-    def _tilt_gradient(self, values: Array) -> Array:
-        if self.tilt is None:
-            return np.zeros(len(values))
-        return self.kept * self.tilt.gradient(values)
+    def _free_of_coefficients(self, values: Array) -> tuple[float, Array]:
+        """The earlier rows' loss less t L(w), and its gradient in ``values``."""
+        loss = 0.0
+        gradient = np.zeros(len(values))
+        if self.tilt is not None:
+            loss -= self.kept * self.tilt.value(values)
+            gradient[: len(self.tilt.mode)] -= self.kept * self.tilt.gradient(values)
+        if self.log_noise is not None:
+            of_noise = self.kept * self._noise_constant(values[-1])[:2] + self._barrier(values[-1])
+            loss += of_noise[0]
+            gradient[-1] += of_noise[1]
+        return loss, gradient
 
     def _factor(self, values: Array) -> float:
         """T."""
@@ -265,15 +302,12 @@ class CarriedPrior(Prior):
         start = self.posterior.mean
         loss, slope = self._loss
         penalty, pull = self.known.penalty(start)
-        shrinkage = _product_with(entries, start)
+        shrinkage = symmetric_times(entries, start)
         gradient = factor * slope + pull + shrinkage
         step = form.solve(gradient)
 
         least = factor * loss + float(penalty + start @ shrinkage / 2 - gradient @ step / 2)
-        if self.log_noise is not None:
-            least += self.kept * self._noise_constant(values[-1])[0] + self._barrier(values[-1])[0]
-        if self.tilt is not None:
-            least -= self.kept * self.tilt.value(values)
+        least += self._free_of_coefficients(values)[0]
         log_det = self.known.precision.log_det + self._group_log_det(values)
         log_mass = (log_det - form.log_det + self.flat_count * LOG_2PI) / 2 - least
         q = Gaussian._of(start - step, form, self.centring)
@@ -288,7 +322,7 @@ class CarriedPrior(Prior):
             lower = term.matrices.entries(term.weights(values[own])[0])
             lower = coupled_entries(lower, len(term.positions), self.predictors)
             parts.append(Entries(at[lower.i], at[lower.j], lower.values))
-        return _joined(*parts)
+        return joined(*parts)
 
     def _group_log_det(self, values: Array) -> float:
         """The log of its determinant."""
@@ -308,7 +342,7 @@ class CarriedPrior(Prior):
             return Dense.from_precision(lower)
         pattern, entries, split = self._sparse
         entries = entries._replace(values=factor * entries.values)
-        split = split._replace(entries=_joined(entries, split.entries, groups))
+        split = split._replace(entries=joined(entries, split.entries, groups))
         return Sparse.from_gram(pattern, np.zeros(pattern.length), split, self.rows.shift)
 
     @cached
@@ -332,10 +366,10 @@ class CarriedPrior(Prior):
         known = self.known.precision.split(self.rows.shift)
         if posterior is None or prior is None or known is None:
             return None
-        hessian = _difference(posterior, prior)
+        hessian = difference(posterior, prior)
         if self.replaced:
-            hessian = _joined(hessian, self.replaced._replace(tau=-self.replaced.tau).entries())
-        every = _joined(hessian, known.entries, self._group_entries(self.start))
+            hessian = joined(hessian, self.replaced._replace(tau=-self.replaced.tau).entries())
+        every = joined(hessian, known.entries, self._group_entries(self.start))
         pattern = find_pattern(self.rows, every, np.asarray(known.thin.any(1)), np.inf)
         return None if pattern is None else (pattern, hessian, known)
 
@@ -345,44 +379,3 @@ class CarriedPrior(Prior):
         split = self.known.precision.split()
         assert split is not None
         return split
-
-
-def _joined(*parts: Entries) -> Entries:
-    """Those of the sum."""
-    return Entries(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _product_with(lower: Entries, vector: Array) -> Array:
-    """A symmetric matrix times a vector, from its lower triangle."""
-    i, j, values = lower
-    product = np.bincount(i, values * vector[j], len(vector))
-    return product + np.bincount(j, np.where(i == j, 0, values) * vector[i], len(vector))
-
-
-def _difference(a: Split, b: Split) -> Entries:
-    """A - B. Their thin parts are as a rule the same, the intercept's prior, and then add none."""
-    entries = _joined(a.entries, b.entries._replace(values=-b.entries.values))
-    thin = np.hstack([a.thin, b.thin])
-    signs = np.repeat([1.0, -1.0], [a.thin.shape[1], b.thin.shape[1]])
-    products = thin.T @ thin
-    if (abs(products * signs @ products) <= 1e-12 * abs(products) @ abs(products)).all():
-        return entries
-    at = np.flatnonzero(thin.any(1))
-    i, j = (at[index] for index in np.tril_indices(len(at)))
-    return _joined(entries, Entries(i, j, (thin[i] * thin[j]) @ signs))
-
-
-def _trace_of(lower: Entries, form: Form) -> float:
-    """tr(A Σ), from the lower triangle of A."""
-    i, j, values = lower
-    diagonal = i == j
-    trace = values[diagonal] @ form.variances()[i[diagonal]]
-    if not diagonal.all():
-        trace += 2 * values[~diagonal] @ form.entries(i[~diagonal], j[~diagonal])
-    return float(trace)
-
-
-def _trace(split: Split, form: Form) -> float:
-    thin = split.thin
-    of_thin = np.vdot(thin, form.solve(thin)) if thin.size else 0.0
-    return _trace_of(split.entries, form) + float(of_thin)

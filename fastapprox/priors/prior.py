@@ -1,6 +1,6 @@
 """A prior as a sum of terms, and the Gaussian that it is once its hyperparameters are given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import field, replace
 from typing import Any
 
@@ -26,6 +26,9 @@ from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.spike_slab import Spiked
 from fastapprox.priors.terms import Fixed, Moments, PriorTerm
+
+# From columns of coefficients and of hyperparameters, to a loss for each and its gradients in both.
+JointLoss = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
 @immutable(eq=False)
@@ -216,6 +219,23 @@ class Prior:
     def score(self, values: Array, moments: Moments) -> Score:
         """The evidence's dependence on the hyperparameters."""
         return joined_scores(term.score(own, moments) for term, own in self.split(values))
+
+    def apart_from_sampled(self, given: GaussianPrior) -> JointLoss:
+        """Its loss without the terms that a sampler moves. ``given`` holds any other values."""
+        sampled = [term for term, _ in self.learned() if term.is_sampled]
+        if sampled:
+            assert given.sd is not None
+            sd = given.sd.copy()
+            for term in sampled:
+                sd[term.positions] = np.inf
+            blocks = tuple(block for block in given.blocks if sd[block[0][0]] < np.inf)
+            given = GaussianPrior.from_blocks(given.mean, sd, blocks)
+
+        def loss(theta: Array, values: Array) -> tuple[Array, Array, Array]:
+            penalties, pulls = given.penalty(theta.T)
+            return penalties, pulls.T, np.zeros(values.shape)
+
+        return loss
 
     def natural(self, values: Array) -> Array:
         """Hyperparameters on the scale that users see."""

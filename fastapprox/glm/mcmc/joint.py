@@ -1,7 +1,5 @@
 """The joint posterior of a regression's coefficients and hyperparameters, for a sampler."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from fastapprox._types import Array
@@ -14,24 +12,10 @@ from fastapprox.inference.target import Points, Target
 from fastapprox.priors.dispersion import integrable
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import central_values, log_hyperprior, table_of
-from fastapprox.priors.learned import LearnedTerm
-from fastapprox.priors.prior import GaussianPrior
 
 _FEW_SPARE = 10  # rows for each coefficient, below which the noise's sd is very uncertain
 _MOST_WORK = 2e10  # in the singular value decomposition that then pays
 _FARTHEST = 50.0  # from an unconstrained hyperparameter's reference, lest its powers overflow
-
-
-def _flat_on(prior: GaussianPrior, terms: Collection[LearnedTerm]) -> GaussianPrior:
-    """The prior without these terms."""
-    if not terms:
-        return prior
-    assert prior.sd is not None
-    sd = prior.sd.copy()
-    for term in terms:
-        sd[term.positions] = np.inf
-    blocks = tuple(block for block in prior.blocks if sd[block[0][0]] < np.inf)
-    return GaussianPrior.from_blocks(prior.mean, sd, blocks)
 
 
 class Joint(Target):
@@ -59,7 +43,7 @@ class Joint(Target):
         self._between = given.centring.seen_from(q._centring)
         self._moves = list(moves_of(given, self._reference, q))
         self._terms = {term: own for term, own in given.terms.learned() if term.is_sampled}
-        self._prior = _flat_on(given.prior, self._terms)
+        self._rest_of_prior = given.terms.apart_from_sampled(given.prior)
         dispersed = given.likelihood.dispersion and self._sampled[-1]
         self._dispersed = AtDispersions(given.likelihood) if dispersed else None
         self._scaling = None
@@ -122,10 +106,11 @@ class Joint(Target):
         parts = [move.apply(theta, found[move.term].weights) for move in self._moves]
 
         log_prior, slope, _ = log_hyperprior(self._table, values)
-        loss, pulls = self._likelihood_at(theta, values, by_values := -slope)
-        penalties, prior_pulls = self._prior.penalty(theta.T)
+        penalties, prior_pulls, by_values = self._rest_of_prior(theta, values)
+        by_values -= slope
+        loss, pulls = self._likelihood_at(theta, values, by_values)
         loss = loss + penalties - log_prior.sum(0)
-        pulls = np.add(pulls, prior_pulls.T, order="C")
+        pulls = np.add(pulls, prior_pulls, order="C")
         # Each term adds ½ Σ wₖ uᵀ Sₖ u - ½ log det Q, in every linear predictor.
         m = objective.predictors
         shape = m, objective.rows.p, -1

@@ -17,7 +17,6 @@ from fastapprox.gaussian.implicit import Operator
 from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.diagnosing.doubts import crowded
-from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
 from fastapprox.glm.engine import fit_regression, refuse_exact_fit
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.mean_field import costs
@@ -285,8 +284,7 @@ def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
         if objective.rows.sparse and not (_can_hold_rows(objective) or _exact_solver(objective)):
             raise _no_sound_form(objective)
         found = _sweep(objective, settings, mode=method == "laplace")
-        fit = _with_learned(_finished(found, settings), found)
-        return replace(fit, notes=fit.notes + overdispersion_of(objective, fit))
+        return _with_learned(_finished(found, settings), found)
 
     if not _starts_fit(objective, method):
         return _without_mean_field(objective, method, settings)

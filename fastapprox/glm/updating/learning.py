@@ -14,7 +14,7 @@ from fastapprox.glm.updating.quadratic import mean_of
 from fastapprox.inference.model import Fit
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.hyper import Hyper
-from fastapprox.priors.prior import GaussianPrior, Prior
+from fastapprox.priors.prior import Prior
 
 _NO_WEIGHT = 1e-30
 
@@ -49,8 +49,7 @@ class Learning:
     def step(self, fit: Fit, leading: int) -> Step:
         """From the earlier fit to this one, as far as a quadratic had to follow it."""
         step = Step.of(self.quadratic, fit, leading)
-        rest = self.whole.terms
-        assert isinstance(rest, CarriedPrior)
+        rest = _carried(self.whole)
         move = mean_of(step.objective, step.fit) - rest.posterior.mean
         parts = step.objective, step.fit, move, step.noise_move, step.intercepts, step.origin
         return _RelearnedStep(*parts, rest, self.informed)
@@ -62,18 +61,18 @@ class Learning:
         """
         whole = self.whole
         at = [hyper.names.index(each.name) for each in whole.hyperparameters]
-        held = whole.at(whole.unconstrained(hyper.mean[at]))
+        values = whole.unconstrained(hyper.mean[at])
         likelihood = whole.likelihood
         if weighs_by_noise(whole):
-            likelihood = changed(held.likelihood, dispersion=None)
-        prior = GaussianPrior(held.prior.mean, held.prior.precision, source=held.prior.source)
+            likelihood = changed(likelihood.at(values[-1]), dispersion=None)
+        # Divided by the earlier rows' evidence, it and the levels' rows have a mass of about 1.
+        prior = _carried(whole).relative_to(_carried(self.quadratic), values)
         return replace(whole, likelihood=likelihood, prior=prior, terms=Prior(()))
 
     def _completed(self, objective: Regression) -> Regression:
         if self.rows:
             objective = self.rows.before(objective)
-        prior = objective.terms
-        assert isinstance(prior, CarriedPrior)
+        prior = _carried(objective)
         if weighs_by_noise(objective) and not objective.likelihood.family.quadratic:
             prior = prior.with_deficit(_deficit(prior))
         return under(prior, objective)
@@ -117,6 +116,11 @@ def under(prior: CarriedPrior, objective: Regression) -> Regression:
 def weighs_by_noise(objective: Regression) -> bool:
     """Whether the dispersion that it learns is the earlier rows' too."""
     return isinstance(objective.terms, CarriedPrior) and objective.terms.log_noise is not None
+
+
+def _carried(objective: Regression) -> CarriedPrior:
+    assert isinstance(objective.terms, CarriedPrior)
+    return objective.terms
 
 
 def _deficit(prior: CarriedPrior) -> float:

@@ -185,7 +185,7 @@ def test_a_linear_update_can_be_checked_and_sampled():
     data, formula = panel(30, 4), "y ~ x + (1 | g)"
     first = laplace(fa.Linear.from_formula(formula, data[:30]))
     model = fa.Linear.from_formula(formula, data[30:], prior=first)
-    post, sample = fa.fit(model), fa.mcmc(model, ess=400)
+    post, sample = fa.fit(model), fa.mcmc(model, ess=10_000)
     assert_allclose((sample.mean - post.mean) / post.sd, 0, atol=0.25)
     assert_hyper_near(sample, post, 0.05)
     assert fa.check(model, post).reliable
