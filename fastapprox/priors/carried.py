@@ -172,8 +172,22 @@ class CarriedPrior(Prior):
 
     def relative_to(self, other: "CarriedPrior", values: Array) -> GaussianPrior:
         """Its Gaussian there, with the mass divided by that of ``other``."""
-        own, theirs = cast(_WithMass, self.at(values)), cast(_WithMass, other.at(values))
-        return replace(own, log_mass=own.log_mass - theirs.log_mass)
+        own = cast(_WithMass, self.at(values))
+        return replace(own, log_mass=own.log_mass - other.log_mass(values))
+
+    def log_mass(self, values: Array) -> float:
+        """The earlier rows' log evidence, given the hyperparameters."""
+        return cast(_WithMass, self.at(values)).log_mass
+
+    def limited(self, position: int, high: float) -> Self:
+        """With this upper limit for one of its hyperparameters."""
+        every = list(self.hyperparameters)
+        every[position] = replace(every[position], high=high)
+        terms = [
+            replace(term, hyperparameters=tuple(every[k] for k in own))
+            for term, own in self.learned()
+        ]
+        return replace(self, terms=tuple(terms))
 
     def with_weight(self, kept: float, tilt: Tilt | None) -> Self:
         """With another k and tilt, on which none of the matrices that it has made depend."""

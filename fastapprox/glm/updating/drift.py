@@ -20,7 +20,7 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
-from fastapprox.gaussian.form import Precision
+from fastapprox.gaussian.form import Precision, units
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.updating.contradiction import MOST_COMPARED, at_fitted_values
 from fastapprox.glm.updating.pooling import is_dense
@@ -267,14 +267,30 @@ class Step:
             prior = (1 - drift.first_share) * self._shrinkage(default_prior, fixed)
         if len(fixed) > MOST_COMPARED:  # among so many, some rare column is always far off
             fixed = self.intercepts
-        # Of each coefficient, in its sds with the others held.
-        precisions = objective.prior.precision.precision_diagonal()[fixed]
-        moves = abs(drift.gradient[fixed]) / np.sqrt(precisions)
+        precisions, gradient = self._about_weighted_means(drift.gradient, fixed)
+        moves = abs(gradient) / np.sqrt(precisions)  # in sds, with the other slopes held
 
         # A wrong weight changes the sds, and leaves undone that share of each move.
         dispersion = math.expm1(self.reweighting(drift)) * moves.max(initial=1.0)
         curvature = self._curvature_error(drift, fixed, precisions, moves)
         return ChainError(curvature, dispersion, prior, self._vagueness(weight))
+
+    def _about_weighted_means(self, gradient: Array, fixed: Array) -> tuple[Array, Array]:
+        """The precisions of these coefficients and their gradient, with the intercepts free.
+
+        That centres each column as the curvatures weigh it. About any other centre, a level that
+        the earlier rows separated would borrow the intercept's precision.
+        """
+        precision = self.objective.prior.precision
+        diagonal = precision.precision_diagonal()[fixed]
+        intercepts = self.intercepts
+        is_slope = ~np.isin(fixed, intercepts)
+        if not (len(intercepts) and is_slope.any()):
+            return diagonal, gradient[fixed]
+        columns = precision.times(units(len(gradient), intercepts))
+        means = is_slope[:, None] * np.linalg.lstsq(columns[intercepts], columns[fixed].T)[0].T
+        left = np.maximum(diagonal - np.vecdot(means, columns[fixed]), _TINY * diagonal)
+        return left, gradient[fixed] - means @ gradient[intercepts]
 
     def _vagueness(self, weight: float) -> float:
         """The root of u² / 2, for the moves u that this batch could give the earlier predictors.

@@ -37,6 +37,7 @@ from fastapprox.tabular.groups import GroupTerm
 # How far one batch may move a log sd. If that is the noise's, the earlier rows' weight grows up to
 # a million times, and so does the rounding in their curvature.
 _REACH = 7.0
+_FAR = 5  # steps in a log sd from its start, which pass where a search for a second mode begins
 # A dispersion with this multiple correlation moves by half an sd as the group sds move by one.
 _CONFOUNDED = 0.5
 _CONFOUNDED_WARNING = (
@@ -144,6 +145,8 @@ class Relearning:
         tilt = None if is_exact or rows else self._tilt(prior, noise).zero_at(fitted)
         informed = prior.informed(fitted) - (rows.leverage if rows else 0.0)
         prior = prior.with_weight(self.kept, tilt)
+        if tilt:
+            prior = _short_of_false_modes(prior, fitted)
         return Learning(
             under(prior, replace(objective, likelihood=likelihood)), rows, max(informed, 0.0)
         )
@@ -251,6 +254,24 @@ class Relearning:
         """
         starts = _unconstrained(term, self.given.names, self.given.values).tolist()
         return replace(term, hyperparameters=tuple(map(_starting_at, term.hyperparameters, starts)))
+
+
+def _short_of_false_modes(prior: CarriedPrior, fitted: Array) -> CarriedPrior:
+    """With each sd limited to under any mode that outdoes the one which the earlier fit found.
+
+    An outlier's loss is nearly straight, so its quadratic falls a long way, and a huge sd would let
+    its level follow. The earlier fit looked for higher modes, so this one is the quadratic's own.
+    """
+    table = table_of(prior.hyperparameters)
+    for k in np.flatnonzero(table.is_scale).tolist():
+        logs = np.append(fitted[k], table.start[k] + np.arange(_FAR)).clip(max=table.high[k])
+        points = np.tile(fitted, (len(logs), 1))
+        points[:, k] = logs
+        heights = log_hyperprior(table, points.T[: len(table.start)])[0].sum(0)
+        heights += [prior.log_mass(values) for values in points]
+        if valley := heights[: heights.argmax() + 1].argmin():
+            prior = prior.limited(k, float(logs[valley]))
+    return prior
 
 
 def _unconstrained(of: Prior | LearnedTerm, names: Sequence[str], natural: Array) -> Array:
