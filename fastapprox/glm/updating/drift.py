@@ -31,7 +31,8 @@ from fastapprox.priors.prior import GaussianPrior
 
 _ALARMING = 0.5  # sds, as for Laplace's own error
 _FEW_EVENTS = 2  # as Σ τ, which is about the number of rows in the rarer class
-_MANY_ROWS = 50  # a stream of smaller batches is warned of, and not stopped
+_MANY_ROWS = 50  # a stream soon makes up for fewer, so it is warned of, and not stopped
+_MANY_TIMES = 5
 _TINY = 1e-12
 _UNBOUNDED = (
     "These rows cannot update prior. Its Gaussian is a poor summary of the earlier rows, which "
@@ -193,15 +194,21 @@ class Step:
         before = self._curvature(self.objective.prior.precision)
         return before, max(before, self._curvature(self.fit.form))
 
-    @property
-    def _overturns_bound(self) -> bool:
-        """Whether the batch is large, and the earlier rows had next to no curvature.
+    def _overturns_bound(self, error: float, weight: float) -> bool:
+        """Whether the earlier rows had next to no curvature, and the batch outweighs that.
 
         Such rows lack a class or are separated. They only bound the coefficients on one side, and
-        their Gaussian shows neither where that bound is nor how many they are.
+        their Gaussian shows neither where that bound is nor how many they are. A class that is
+        merely rare brings little curvature. But so does a batch that has only the other of two.
         """
         before = self._curvature(self.origin.precision)
-        return before < _FEW_EVENTS and self.objective.observations.total > _MANY_ROWS
+        if before >= _FEW_EVENTS or error <= _ALARMING:
+            return False
+        size = self.objective.observations.total
+        if len(self.intercepts) <= 1 and size > _MANY_ROWS and error > 1:
+            return True
+        brings_more = self.curvatures[1] > max(_FEW_EVENTS, _MANY_TIMES * before)
+        return brings_more and weight - size > _MANY_ROWS
 
     def _curvature(self, precision: Precision) -> float:
         if len(self.intercepts):
@@ -251,7 +258,7 @@ class Step:
     ) -> tuple[str, ...]:
         """A warning if the `error` is large. It raises if the result would mean nothing."""
         error = self.error(drift, weight, default_prior)
-        if error.curvature > 1 and self._overturns_bound:
+        if self._overturns_bound(error.curvature, weight):
             raise ValueError(_UNBOUNDED)
         return (error.message,) if error.size > _ALARMING else ()
 

@@ -27,6 +27,10 @@ def chained(method, build, X, y, size, post=None, **options):
     return post
 
 
+def without_rows(model):
+    return fa.fit(model).without_rows()
+
+
 def kept(post):
     pending = post._record.pending
     return 0 if pending is None else len(pending.y)
@@ -359,3 +363,32 @@ def test_the_regressors_learn_from_sorted_counts(name):
     for rows in np.split(np.arange(500), 10):
         online.partial_fit(X[rows], y[rows])
     assert_allclose(online.predict(X), estimator().fit(X, y).predict(X), atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
+@pytest.mark.parametrize("family", ["Logistic", "Probit"])
+def test_small_sorted_batches_without_rows_are_refused_too(family):
+    X, y = in_order(family, 400)
+    with pytest.raises(ValueError, match="keep_rows=True"):
+        chained(without_rows, getattr(fa, family), X, y, 30, classes=[0, 1])
+
+
+@pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
+@pytest.mark.parametrize("build", [fa.Ordinal, fa.Softmax])
+def test_a_rare_class_that_comes_late_does_not_stop_a_chain(build):
+    X, y = simulate("Logistic", 800, 2)
+    y = y.astype(int)
+    y[700] = 2
+    post = chained(without_rows, build, X, y, 200, classes=[0, 1, 2])
+    whole = fa.fit(build(X, y))
+    new = X[:50]
+    assert_allclose(post.predict(new), whole.predict(new), atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
+def test_a_stream_of_rare_events_is_not_stopped():
+    X = np.random.default_rng(0).normal(size=(6000, 1))
+    y = np.arange(6000) % 150 == 149
+    post = chained(without_rows, fa.Logistic, X, y, 40, classes=[False, True])
+    whole = fa.fit(fa.Logistic(X, y))
+    assert_allclose((post.mean - whole.mean) / whole.sd, 0, atol=0.5)
