@@ -186,7 +186,9 @@ class CorrectedUpdate(PlainUpdate):
 
         if is_worth_correcting(step, earlier):
             first = self._first_prior(predictor)
-            correction = Correction(given, earlier, first, self._update.averaged)
+            weight = predictor.weight - given.observations.total
+            averages = self._update.averaged, method != "laplace"
+            correction = Correction(given, earlier, first, weight, *averages)
             if corrected := correction.settled(step, refit):
                 fit = changed(corrected.fit, log_evidence=unread(plain.fit, "log_evidence"))
                 fitted = Fitted(fit, corrected.objective, predictor)

@@ -62,14 +62,18 @@ class Correction:
     earlier : Drift
     first : GaussianPrior
         The prior with which the chain began.
-    averaged : bool
-        Whether the earlier posterior averaged its rows' loss, as VI and EP do.
+    weight : float
+        The earlier rows'.
+    averaged, averages : bool
+        Whether the earlier posterior averaged its rows' loss, as VI and EP do; and this fit.
     """
 
     objective: Regression
     earlier: Drift
     first: GaussianPrior
+    weight: float
     averaged: bool
+    averages: bool
 
     def settled(self, step: Step, refit: Callable[[Regression, Array], Fit]) -> Step | None:
         """The corrected ``step``, or None if the rounds fail. ``refit`` takes a starting point."""
@@ -122,7 +126,7 @@ class Correction:
     def _expansion_after(self, step: Step) -> Expansion:
         mean = self.objective.prior.mean + step.move
         covariance = None
-        if self.averaged:
+        if self.averages:
             covariance = covariance_times(step.objective, step.fit, np.eye(len(mean)))
         return Expansion(mean, covariance, step.noise_move)
 
@@ -160,7 +164,8 @@ class Correction:
         before = Expansion(mean, covariance if self.averaged else None, -self.earlier.log_noise)
         gradient = prior.penalty(mean)[1] - self.first.penalty(mean)[1]
         hessian = precision - self._first_precision
-        return StandIns.of(self.objective.likelihood, gradient, hessian, before)
+        stand_ins = StandIns.of(self.objective.likelihood, gradient, hessian, before)
+        return stand_ins.counting(self.weight, covariance)
 
     @cached
     def _precision(self) -> Array:

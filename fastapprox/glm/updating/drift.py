@@ -23,6 +23,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.form import Precision, units
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.updating.contradiction import MOST_COMPARED, at_fitted_values
+from fastapprox.glm.updating.overturning import refuse_overturning
 from fastapprox.glm.updating.pooling import is_dense
 from fastapprox.glm.updating.quadratic import between, mean_of, mean_square
 from fastapprox.inference.model import Fit
@@ -31,15 +32,7 @@ from fastapprox.priors.prior import GaussianPrior
 
 _ALARMING = 0.5  # sds, as for Laplace's own error
 _FEW_EVENTS = 2  # as Σ τ, which is about the number of rows in the rarer class
-_MANY_ROWS = 50  # a stream soon makes up for fewer, so it is warned of, and not stopped
-_MANY_TIMES = 5
 _TINY = 1e-12
-_UNBOUNDED = (
-    "These rows cannot update prior. Its Gaussian is a poor summary of the earlier rows, which "
-    "were separated or without some class, and it no longer has them. Shuffle the rows so that "
-    "each batch has every class, fit them all at once, or save a chain of up to 16 MB with "
-    "save(path, keep_rows=True)."
-)
 
 
 class Drift(NamedTuple):
@@ -194,22 +187,6 @@ class Step:
         before = self._curvature(self.objective.prior.precision)
         return before, max(before, self._curvature(self.fit.form))
 
-    def _overturns_bound(self, error: float, weight: float) -> bool:
-        """Whether the earlier rows had next to no curvature, and the batch outweighs that.
-
-        Such rows lack a class or are separated. They only bound the coefficients on one side, and
-        their Gaussian shows neither where that bound is nor how many they are. A class that is
-        merely rare brings little curvature. But so does a batch that has only the other of two.
-        """
-        before = self._curvature(self.origin.precision)
-        if before >= _FEW_EVENTS or error <= _ALARMING:
-            return False
-        size = self.objective.observations.total
-        if len(self.intercepts) <= 1 and size > _MANY_ROWS and error > 1:
-            return True
-        brings_more = self.curvatures[1] > max(_FEW_EVENTS, _MANY_TIMES * before)
-        return brings_more and weight - size > _MANY_ROWS
-
     def _curvature(self, precision: Precision) -> float:
         if len(self.intercepts):
             return float(precision.precision_diagonal()[self.intercepts].min())
@@ -258,9 +235,12 @@ class Step:
     ) -> tuple[str, ...]:
         """A warning if the `error` is large. It raises if the result would mean nothing."""
         error = self.error(drift, weight, default_prior)
-        if self._overturns_bound(error.curvature, weight):
-            raise ValueError(_UNBOUNDED)
-        return (error.message,) if error.size > _ALARMING else ()
+        if error.size <= _ALARMING:
+            return ()
+        if self._curvature(self.origin.precision) < _FEW_EVENTS:
+            mean = mean_of(self.objective, self.fit)
+            refuse_overturning(self.objective, self.origin.mean, mean, weight)
+        return (error.message,)
 
     def error(self, drift: Drift, weight: float, default_prior: GaussianPrior | None) -> ChainError:
         """After this step the chain has ``drift``, and rows of this ``weight``.

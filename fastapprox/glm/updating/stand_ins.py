@@ -9,7 +9,7 @@ if the columns are Gaussian. Nothing is stored: the points come from the posteri
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from fastapprox.glm.likelihoods.pointwise import Pointwise
 
 _PAIRS = 128  # of opposite points, beyond one pair for each column
 _ROUNDING = 1e-12  # of a column's mean square, below which its variance is none
+_MISCOUNT = 0.2  # in the log of the rows' number
 
 
 class Expansion(NamedTuple):
@@ -82,6 +83,27 @@ class StandIns:
             raise np.linalg.LinAlgError("the rows have no curvature")
         offset = mean_offset(likelihood)  # the batch's stands for the earlier rows'
         return cls(likelihood, _points(hessian), offset, gradient, hessian[0, 0], before)
+
+    def counting(self, weight: float, covariance: Array) -> "StandIns":
+        """Averaged over that share of ``covariance`` with which they have the rows' ``weight``.
+
+        With few events the linear predictors are vague, and a row's curvature depends on how it
+        was averaged by a factor of a thousand. A chain mixes methods, so only the count tells.
+        """
+        from scipy.optimize import brentq
+
+        def averaged(share: float) -> StandIns:
+            return replace(self, before=self.before._replace(covariance=share * covariance))
+
+        def miscount(stand_ins: StandIns) -> float:
+            return math.log(stand_ins._weight.sum() / weight)
+
+        if abs(miscount(self)) < _MISCOUNT:
+            return self
+        ends = averaged(0.0), averaged(1.0)
+        if miscount(ends[0]) * miscount(ends[1]) > 0:
+            return min(ends, key=lambda end: abs(miscount(end)))
+        return averaged(brentq(lambda share: miscount(averaged(share)), 0, 1, xtol=1e-3))
 
     def quadratic_at(self, at: Expansion) -> tuple[Array, Array]:
         """The gradient and the Hessian."""

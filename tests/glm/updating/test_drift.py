@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -204,3 +205,16 @@ def test_overturning_a_separated_level_warns_however_its_column_is_centred():
     with pytest.warns(UserWarning, match=f"{OFF}.*has moved far"):
         post = fa.fit(fa.Probit.from_formula(formula, data[192:216], prior=post))
     assert distance(post, whole) > 1
+
+
+@pytest.mark.filterwarnings(f"ignore:({OFF}|The posterior of)")
+@pytest.mark.parametrize("build", [fa.Logistic, fa.Probit, fa.Poisson])
+@pytest.mark.parametrize("size", [40, 500])
+def test_a_stream_that_starts_with_no_event_ends_near_one_fit(build, size):
+    # Its first rows once counted thousands of times over, which left it 7 sds off; or it raised.
+    y = np.arange(N) % 100 == 99
+    y[:500] = False
+    y[2500:] |= np.arange(500) % 100 == 49
+    options = {} if build is fa.Poisson else {"classes": [0, 1]}
+    post = chained(partial(build, **options), X, y.astype(int), N // size)
+    assert distance(post, fa.fit(build(X, y.astype(int)))) < 0.5

@@ -2,6 +2,7 @@
 
 import pickle
 
+import dask.array
 import numpy as np
 import pandas as pd
 import pytest
@@ -386,9 +387,23 @@ def test_a_rare_class_that_comes_late_does_not_stop_a_chain(build):
 
 
 @pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
-def test_a_stream_of_rare_events_is_not_stopped():
-    X = np.random.default_rng(0).normal(size=(6000, 1))
-    y = np.arange(6000) % 150 == 149
-    post = chained(without_rows, fa.Logistic, X, y, 40, classes=[False, True])
-    whole = fa.fit(fa.Logistic(X, y))
-    assert_allclose((post.mean - whole.mean) / whole.sd, 0, atol=0.5)
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array, dask.array.from_array])
+@pytest.mark.parametrize("family", ["Logistic", "Poisson", "Softmax", "Ordinal"])
+def test_overturning_is_seen_in_any_family_and_storage(family, storage):
+    X = np.random.default_rng(0).normal(size=(400, 2))
+    y = np.concatenate([np.zeros(200, int), 10 * (np.arange(200) % 2)])
+    options = {} if family == "Poisson" else {"classes": [0, 10]}
+    build = getattr(fa, family)
+    first = without_rows(build(X[:200], y[:200], **options))
+    with pytest.raises(ValueError, match="keep_rows=True"):
+        fa.fit(build(storage(X[200:]), y[200:], prior=first))
+
+
+@pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
+def test_a_first_event_of_large_weight_is_not_refused():
+    X = np.random.default_rng(0).normal(size=(400, 1))
+    y = np.arange(400) == 399
+    first = without_rows(fa.Logistic(X[:360], y[:360], weights=5, classes=[False, True]))
+    post = fa.fit(fa.Logistic(X[360:], y[360:], weights=5, prior=first))
+    whole = fa.fit(fa.Logistic(X, y, weights=5))
+    assert post.predict(X).mean() == pytest.approx(whole.predict(X).mean(), rel=0.5)
