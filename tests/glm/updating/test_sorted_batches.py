@@ -388,15 +388,23 @@ def test_a_rare_class_that_comes_late_does_not_stop_a_chain(build):
 
 @pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
 @pytest.mark.parametrize("storage", [np.asarray, sparse.csr_array, dask.array.from_array])
-@pytest.mark.parametrize("family", ["Logistic", "Poisson", "Softmax", "Ordinal"])
+@pytest.mark.parametrize("family", ["Logistic", "Softmax", "Ordinal"])
 def test_overturning_is_seen_in_any_family_and_storage(family, storage):
     X = np.random.default_rng(0).normal(size=(400, 2))
-    y = np.concatenate([np.zeros(200, int), 10 * (np.arange(200) % 2)])
-    options = {} if family == "Poisson" else {"classes": [0, 10]}
+    y = np.concatenate([np.zeros(200, int), np.arange(200) % 2])
     build = getattr(fa, family)
-    first = without_rows(build(X[:200], y[:200], **options))
+    first = without_rows(build(X[:200], y[:200], classes=[0, 1]))
     with pytest.raises(ValueError, match="keep_rows=True"):
         fa.fit(build(storage(X[200:]), y[200:], prior=first))
+
+
+@pytest.mark.filterwarnings("ignore:(These rows|The posterior of)")
+def test_counts_that_follow_only_zeros_need_no_refusal():
+    X = np.random.default_rng(0).normal(size=(400, 2))
+    y = np.concatenate([np.zeros(200), np.arange(200) % 2])
+    first = without_rows(fa.Poisson(X[:200], y[:200]))
+    post = fa.fit(fa.Poisson(X[200:], y[200:], prior=first))
+    assert_close(post, fa.fit(fa.Poisson(X, y)), 0.25, None)
 
 
 @pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
