@@ -16,6 +16,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
+from fastapprox.glm.hierarchy.hierarchical import TWO_MODES
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.inference.progress import Progress
@@ -155,6 +156,8 @@ def _trouble(run: Run, names: Sequence[str]) -> str:
 def _doubts_about_model(objective: Regression, hyper: Hyper, mean: Array) -> tuple[str, ...]:
     """What every method says of this model, however exactly it is fitted."""
     notes = hyper._notes if objective.hyperparameters else ()
+    if TWO_MODES in hyper._notes:
+        warn(TWO_MODES)
     if doubt := crowded(objective):
         warn(doubt)
         notes += (doubt,)

@@ -265,6 +265,7 @@ class Construction(Model):
             arguments=arguments.updated(given) if given else arguments,
             uninformed=uninformed,
             weight=likelihood.total,
+            typical_offset=likelihood.typical_offset(),
         )
 
         prior: GaussianPrior | Later[GaussianPrior] = Later(terms.at_start)

@@ -186,9 +186,7 @@ class CorrectedUpdate(PlainUpdate):
 
         if is_worth_correcting(step, earlier):
             first = self._first_prior(predictor)
-            weight = predictor.weight - given.observations.total
-            averages = self._update.averaged, method != "laplace"
-            correction = Correction(given, earlier, first, weight, *averages)
+            correction = Correction(given, self._update, earlier, first, method)
             if corrected := correction.settled(step, refit):
                 fit = changed(corrected.fit, log_evidence=unread(plain.fit, "log_evidence"))
                 fitted = Fitted(fit, corrected.objective, predictor)
@@ -252,17 +250,17 @@ class RelearningUpdate(PlainUpdate):
         """With the group sds free."""
         if not _is_full(settings):
             return super().fit(method, settings, predictor)
-        learning = self._learning.whole
-        fit = fit_regression(learning, method, settings)
+        whole = self._learning.whole
+        fit = fit_regression(whole, method, settings)
         unseen = levels_at(predictor.groups, predictor.unseen, draws_by_name(fit.hyper))
-        predictor = changed(predictor, unseen=unseen, given_sds=given_sds(learning, fit))
+        predictor = changed(predictor, unseen=unseen, given_sds=given_sds(whole, fit))
         log_evidence = fit.log_evidence - self._earlier_log_evidence
-        warnings = fit.warnings + self._relearning.doubts(learning)
+        warnings = fit.warnings + self._relearning.doubts(whole)
         fit = changed(fit, log_evidence=log_evidence, warnings=warnings)
-        learning = self._learning.quadratic
-        fitted = self._checked(Fitted(fit, learning, predictor))
+        quadratic = self._learning.quadratic
+        fitted = self._checked(Fitted(fit, quadratic, predictor))
         # The batch's own likelihood has a dispersion's last posterior, to judge a contradiction by.
-        return fitted._replace(objective=replace(learning, likelihood=self.objective.likelihood))
+        return fitted._replace(objective=replace(quadratic, likelihood=self.objective.likelihood))
 
     def _step(self, fitted: Fitted) -> Step:
         if fitted.objective is self.objective:  # the sds were held

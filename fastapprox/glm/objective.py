@@ -81,7 +81,7 @@ class Regression(Objective):
     levels: int = 0
     rows: Rows = field(init=False)
     predictors: int = field(init=False)
-    log_concave = True
+    log_concave = True  # given the hyperparameters
 
     def __post_init__(self) -> None:
         self.rows = self.likelihood.rows

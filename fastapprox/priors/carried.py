@@ -194,7 +194,7 @@ class CarriedPrior(Prior):
         return changed(self, kept=kept, tilt=tilt, _last={})
 
     def with_deficit(self, deficit: float) -> Self:
-        """Likewise."""
+        """With another deficit, on which no matrix depends either."""
         return changed(self, deficit=deficit, _last={})
 
     def noise_score(self, values: Array, moments: Moments, batch: Score) -> Score:
@@ -286,7 +286,7 @@ class CarriedPrior(Prior):
         return loss, gradient
 
     def _factor(self, values: Array) -> float:
-        """T."""
+        """The factor t on the earlier rows' loss."""
         if self.log_noise is None:
             return self.kept
         return self.kept * math.exp(2 * (self.log_noise - values[-1]))

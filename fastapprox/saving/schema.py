@@ -241,6 +241,7 @@ _REGRESSION = {
     "drift": Added(Maybe(OneOf("drift")), None),
     "touched": Added(Maybe(OneOf("touched")), None),
     "weight": Added(REAL, 0.0),
+    "typical_offset": Added(Maybe(REAL), None),
 }
 
 RECORDS = {
@@ -383,7 +384,6 @@ RECORDS = {
             "log_evidence": REAL,
             "is_exact": FLAG,
             "skew": Added(VECTOR, np.empty(0)),
-            "offset": Added(REAL, 0.0),
         },
         sound=lambda given: (
             len(given.names) == len(given.values) == len(given.hyperpriors)

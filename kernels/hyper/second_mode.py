@@ -1,4 +1,4 @@
-"""A look for a second mode of the evidence, at a larger sd than the first mode has.
+"""A look for a second mode of the evidence, at another sd than the first mode has.
 
 If a column's effect within levels is not its effect between them, the evidence has a mode for each.
 In one the slope is that between levels, and the noise or a finer term takes up the misfit. In the
@@ -7,6 +7,8 @@ falls into the first, though that may be hundreds of nats the lower.
 
 So sds are probed, each by one trial at which its effects are all but free. With one mode, that
 leaves everything else where it was, as in Hausman's test. If it does not, a search starts there.
+More rarely the first search ends at the large sd, so one that has stayed large is probed at a small
+value too.
 """
 
 import math
@@ -24,14 +26,18 @@ _MOST_ALONE = 4  # sds that have a probe of their own
 _WIDER = 3  # in a log sd: how far over its first guess a probe lies
 _LARGE = 1.0  # how far over it the freed effects must spread, to be worth a search
 _COLLAPSED = 0.5  # and how far under it an sd has collapsed
+_NARROWER = 2.0  # how far under it the probe of a large sd lies
 _LEAST_GAIN = 2.0  # nats
+_IN_REACH = 15.0  # nats under the mode, from which a search at small sds may still come near it
+_UNDERSTATED = 3.0  # how many times one step may understate the gain of far held coefficients
 _ROUGH = 1.0  # sds
 _MOST_ROUGH_STEPS = 10
 _DISTINCT = 1.0  # in an unconstrained hyperparameter
 _LEAST_RISE = 0.01  # nats, within which two points may lie on one level ridge
+_STOPPED_SHORT = 1.0  # nats, by which a search with a loose tolerance may end under its mode
 _NEARLY_AS_HIGH = 3.0  # nats
 
-MOST_ASCENTS = (_MOST_ALONE + 1) * (_WIDER + 1)
+MOST_ASCENTS = (_MOST_ALONE + 1) * (_WIDER + 1) + 2
 
 
 class Probed(Function, Protocol):
@@ -112,12 +118,17 @@ def _is_promising(evidence: Probed, table: Table, probe: Trial, freed: Array) ->
 
 
 @routine
+def _roughly(low: Array, high: Array, limits: Limits) -> Limits:
+    return Limits(low, high, _ROUGH, _ROUGH, min(limits.most, _MOST_ROUGH_STEPS))
+
+
+@routine
 def _descended(evidence: Probed, start: Trial, freed: Array, limits: Limits) -> tuple[Trial, bool]:
     """A search in which the freed sds fall by steps, so that it passes over no mode."""
     held = len(start.x) - len(freed)
     wide = start.x
     low = limits.low.copy()
-    roughly = Limits(low, limits.high, _ROUGH, _ROUGH, min(limits.most, _MOST_ROUGH_STEPS))
+    roughly = _roughly(low, limits.high, limits)
     for fall in range(_WIDER):
         for k in range(len(freed)):
             if freed[k]:
@@ -140,6 +151,50 @@ def _from_probe(
     if not (math.isfinite(probe.value) and _is_promising(evidence, table, probe, freed)):
         return best, True
     return _descended(evidence, evidence.evaluate(wide, best, math.inf), freed, limits)
+
+
+@routine
+def _largest_sd(table: Table, values: Array) -> int:
+    """The position of the sd that is furthest over its first guess; -1 if all have collapsed."""
+    largest = -1
+    excess = -_COLLAPSED
+    for k in range(len(values)):
+        if table.floor_is_zero[k] and values[k] - table.start[k] > excess:
+            largest = k
+            excess = values[k] - table.start[k]
+    return largest
+
+
+@routine
+def _from_small_sd(
+    evidence: Probed, table: Table, best: Trial, limits: Limits
+) -> tuple[Trial, bool]:
+    """The same from a probe at which the largest sd is small, and any dispersion takes it up."""
+    held = len(best.x) - len(table.start)
+    k = _largest_sd(table, best.x[held:])
+    if k < 0:
+        return best, True
+    narrow = best.x.copy()
+    narrow[held + k] = max(table.start[k] - _NARROWER, table.low[k])
+    if _has_dispersion(table):
+        together = math.log(math.exp(2 * best.x[held + k]) + math.exp(2 * best.x[-1])) / 2
+        narrow[-1] = max(min(together, table.start[-1]), best.x[-1])
+    probe = evidence.probe(narrow, best)
+    if not math.isfinite(probe.value):
+        return best, True
+    gain = _gain(evidence, table, probe, np.zeros(len(table.start)))
+    if held:
+        gain *= _UNDERSTATED
+    if probe.value + gain < best.value - _IN_REACH:
+        return best, True
+    # The sd stays small until the rest has moved, or their misfit would drive it back up.
+    high = limits.high.copy()
+    high[held + k] = narrow[held + k]
+    roughly = _roughly(limits.low, high, limits)
+    start = ascend(evidence, evidence.evaluate(narrow, best, math.inf), roughly)[0]
+    if start.value < best.value - _IN_REACH:
+        return best, True
+    return ascend(evidence, start, limits)
 
 
 @routine
@@ -176,9 +231,16 @@ def highest_mode(
     held = len(best.x) - len(table.start)
     runner_up = np.empty(0)
     probes = _probes(table, best.x[held:])
-    for k in range(len(probes)):
-        other, converged = _from_probe(evidence, table, best, probes[k], limits)
-        if not (math.isfinite(other.value) and _are_distinct(table, best, other)):
+    for k in range(len(probes) + 1):
+        if k < len(probes):
+            other, converged = _from_probe(evidence, table, best, probes[k], limits)
+        else:
+            other, converged = _from_small_sd(evidence, table, best, limits)
+        if not math.isfinite(other.value):
+            continue
+        if not _are_distinct(table, best, other):
+            if converged and other.value > best.value + _STOPPED_SHORT:
+                best = other
             continue
         rise = _rise(table, best, other)
         if rise > _LEAST_RISE:

@@ -8,6 +8,7 @@ import numpy as np
 from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.blocks import NO_PLACES
+from fastapprox.gaussian.draws import Draws
 from fastapprox.inference.named_blocks import NamedBlocks
 from fastapprox.inference.names import INTERCEPT, Names
 from fastapprox.priors.stated import Flat, LearnedNormal, Normal, SpikeSlab
@@ -21,6 +22,8 @@ def check_kind(name: str, value: object, kinds: Any, listed: str) -> None:
     """Raise unless the argument is an instance of ``kinds``, which ``listed`` spells out."""
     if not isinstance(value, kinds):
         hint = " Add the parentheses." if isinstance(value, type) else ""
+        if isinstance(value, Draws):
+            raise TypeError(f"{name} cannot be the draws of fa.mcmc. Pass the result of fa.fit.")
         raise TypeError(f"{name} must be {listed}, not {value!r:.80}.{hint}")
 
 

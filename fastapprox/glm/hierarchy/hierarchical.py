@@ -40,6 +40,10 @@ _SECOND_MODE = (
     "both. The usual cause is a column whose effect within levels is not that between them. Add "
     "its mean in each level as another column."
 )
+TWO_MODES = (
+    "The hyperparameters have two modes of like height. Markov chains may stay in one of them, or "
+    "weigh them wrongly."
+)
 _REACHED = 0.5  # in every unconstrained hyperparameter: a draw this near to a mode is in its basin
 _HELD_NOTE = "This fit holds uncertain hyperparameters at their mode, so its sds are too small."
 
@@ -153,7 +157,7 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         Later(natural, mode),
         Later(natural, draws),
         Later(confidence_draws, natural, table, found, draws),
-        on_limits,
+        on_limits + (TWO_MODES,) * (evidence.has_hyperprior and len(peak.second_mode) > 0),
     )
     used = None  # an earlier posterior is shown as it was given
     if objective.terms.hyperparameters and objective.leading_prior.sd is not None:

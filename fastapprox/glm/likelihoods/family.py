@@ -1,6 +1,7 @@
 """What a regression's likelihood must supply. Each family is one file in ``families/``."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from fastapprox.inference.noise import Noise
 from fastapprox.kernels.link import NOTHING
 
 FAMILIES: dict[str, type["Family"]] = {}  # by the name that saved files hold
+# From a function of the offsets to its weighted mean over some rows.
+OffsetAverage = Callable[[Callable[[Array], Array]], float]
 
 
 class Responses(NamedTuple):
@@ -169,6 +172,10 @@ class Family(ABC):
         self, block: Block, eta: Array, variance: Array, data: Responses, gradient: Array
     ) -> tuple[float, Array]:
         """As `at_point`, but expected over Gaussian linear predictors; see `site_variances`."""
+
+    def typical_offset(self, average: OffsetAverage) -> float:
+        """The one offset that best stands for those of many rows."""
+        return average(np.asarray)
 
     def on_points(self, level: int, seed: int) -> "Family":
         """The family that averages on another set of points, four times as many at each level."""

@@ -159,6 +159,18 @@ class Likelihood:
         y, frequency = self.merged
         return self.dispersed.at(value).constant_terms(y) @ frequency
 
+    def typical_offset(self) -> float:
+        """See `Family.typical_offset`."""
+        _, weights, offsets = self.data
+        if offsets is None:
+            return 0.0
+
+        def average(function: Callable[[Array], Array]) -> float:
+            total = self.rows.sum(lambda o, w: weighted(function(o), w).sum(), offsets, weights)
+            return float(total) / self.total
+
+        return self.family.typical_offset(average)
+
     def precisions(self) -> PerRow:
         """Each row's weighted curvature, for a quadratic loss."""
         family = self.pointwise

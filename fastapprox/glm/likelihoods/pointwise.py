@@ -10,7 +10,7 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.design.rows import CACHED, Rows
 from fastapprox.gaussian.gaussian import normal_quantile
-from fastapprox.glm.likelihoods.family import Family, LeftOut, Responses, weighted
+from fastapprox.glm.likelihoods.family import Family, LeftOut, OffsetAverage, Responses, weighted
 from fastapprox.kernels import link, quadrature
 from fastapprox.kernels.draws import FEWEST, add_losses, add_sparse_losses
 from fastapprox.kernels.link import NOTHING, NOWHERE, Link
@@ -18,6 +18,7 @@ from fastapprox.kernels.responses import moments
 from fastapprox.kernels.runtime.jit import frozen
 
 _MOST_STEPS = 50
+_MOST_LOG = 600.0  # whose exponential can still be summed
 
 
 class Pointwise(Family):
@@ -206,6 +207,11 @@ class LogLink(Pointwise):
     def predictor_for(self, share: float, weight: float) -> float:
         """Log rate, with half an event added."""
         return math.log(share + 0.5 / weight)
+
+    def typical_offset(self, average: OffsetAverage) -> float:
+        """The log of the mean exposure."""
+        mean = super().typical_offset(average)
+        return mean + math.log(average(lambda offset: np.exp(np.minimum(offset - mean, _MOST_LOG))))
 
 
 class Match(NamedTuple):

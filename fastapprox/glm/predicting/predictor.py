@@ -89,7 +89,9 @@ class RegressionPredictor(Predictor):
     touched : Touched or None
         Where its columns are among the user's, if the model left out empty ones.
     weight : float
-        Of all the rows of its chain of updates; zero in a file that does not say.
+        The summed frequencies times trials of its chain's rows; zero in a file that does not say.
+    typical_offset : float or None
+        Those rows'; see `Family.typical_offset`. None in a file that does not say.
     """
 
     noun = "coefficient"
@@ -112,6 +114,7 @@ class RegressionPredictor(Predictor):
     drift: Drift | None = None
     touched: Touched | None = None
     weight: float = 0.0
+    typical_offset: float | None = None
 
     @property
     def model_name(self) -> str:  # type: ignore[override]

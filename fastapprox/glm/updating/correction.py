@@ -23,6 +23,7 @@ from fastapprox.glm.updating.drift import Drift, Step
 from fastapprox.glm.updating.pooling import is_dense, precision_matrix
 from fastapprox.glm.updating.quadratic import covariance_times
 from fastapprox.glm.updating.stand_ins import Expansion, StandIns
+from fastapprox.glm.updating.update import Update
 from fastapprox.inference.model import Fit
 from fastapprox.priors.prior import GaussianPrior
 
@@ -59,21 +60,19 @@ class Correction:
     ----------
     objective : Regression
         Under the earlier posterior.
+    update : Update
     earlier : Drift
     first : GaussianPrior
         The prior with which the chain began.
-    weight : float
-        The earlier rows'.
-    averaged, averages : bool
-        Whether the earlier posterior averaged its rows' loss, as VI and EP do; and this fit.
+    method : str
+        This fit's.
     """
 
     objective: Regression
+    update: Update
     earlier: Drift
     first: GaussianPrior
-    weight: float
-    averaged: bool
-    averages: bool
+    method: str
 
     def settled(self, step: Step, refit: Callable[[Regression, Array], Fit]) -> Step | None:
         """The corrected ``step``, or None if the rounds fail. ``refit`` takes a starting point."""
@@ -126,7 +125,7 @@ class Correction:
     def _expansion_after(self, step: Step) -> Expansion:
         mean = self.objective.prior.mean + step.move
         covariance = None
-        if self.averages:
+        if self.method != "laplace":
             covariance = covariance_times(step.objective, step.fit, np.eye(len(mean)))
         return Expansion(mean, covariance, step.noise_move)
 
@@ -161,11 +160,12 @@ class Correction:
         precision = self._precision
         covariance = Dense.from_precision(precision.copy()).solve(np.eye(len(precision)))
         mean = prior.mean - covariance @ self.earlier.lag
-        before = Expansion(mean, covariance if self.averaged else None, -self.earlier.log_noise)
+        update = self.update
+        before = Expansion(mean, covariance if update.averaged else None, -self.earlier.log_noise)
         gradient = prior.penalty(mean)[1] - self.first.penalty(mean)[1]
         hessian = precision - self._first_precision
-        stand_ins = StandIns.of(self.objective.likelihood, gradient, hessian, before)
-        return stand_ins.counting(self.weight, covariance)
+        stand_ins = StandIns.of(self.objective.likelihood, gradient, hessian, update.offset, before)
+        return stand_ins.counting(update.weight, covariance)
 
     @cached
     def _precision(self) -> Array:

@@ -15,7 +15,6 @@ from fastapprox.glm.building.groups import is_learned
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.objective import Regression
-from fastapprox.glm.updating.stand_ins import mean_offset
 from fastapprox.inference.model import Fit
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.correlated import Correlated
@@ -45,7 +44,7 @@ class GivenSds:
     covariance : ndarray
         The entries of that of the unconstrained values, at their mode; none if a prior was flat.
     weight : float
-        The rows' summed weight.
+        The rows' summed frequencies times trials.
     log_evidence_given, log_evidence : float
         Of all the chain's rows: at ``values``, and over all hyperparameters, which may be NaN.
         If ``is_exact``, they leave out the factor that depends on the responses alone.
@@ -54,8 +53,6 @@ class GivenSds:
         only scales that.
     skew : ndarray
         After Laplace's method, the levels' modes less the Gaussian's mean; otherwise empty.
-    offset : float
-        The rows' mean offset.
     """
 
     distribution: Gaussian
@@ -70,7 +67,6 @@ class GivenSds:
     log_evidence: float
     is_exact: bool
     skew: Array
-    offset: float
 
     @property
     def as_draws(self) -> dict[str, Array]:
@@ -121,7 +117,6 @@ def given_sds(objective: Regression, fit: Fit) -> Later[GivenSds] | None:
         unread(fit, "log_evidence"),
         bool(is_exact),
         np.empty(0) if fit.level_skew is None else fit.level_skew,
-        mean_offset(likelihood),
         family,
         likelihood.merged,
     )
@@ -147,7 +142,6 @@ def _given_sds(
     log_evidence: float,
     is_exact: bool,
     skew: Array,
-    offset: float,
     family: Family,
     merged: Array | None,
 ) -> GivenSds:
@@ -180,5 +174,4 @@ def _given_sds(
         log_evidence + left_out,
         is_exact,
         skew,
-        offset,
     )

@@ -39,7 +39,7 @@ class Learning:
 
     @cached
     def whole(self) -> Regression:
-        """The one to fit."""
+        """The objective to fit: the levels' rows, the batch, and the rest of the quadratic."""
         return self._completed(self.quadratic)
 
     def earlier(self) -> Regression:

@@ -121,7 +121,7 @@ def level_rows(
 ) -> LevelRows | None:
     """For the factor with the most levels; None if no level has a row.
 
-    ``likelihood`` is the batch's, at the earlier dispersion. ``values``, ``method`` and the mean
+    ``likelihood`` is the batch's, at the earlier dispersion. ``values``, ``method`` and the
     ``offset`` are the earlier fit's, and ``skew`` leads from its mean to where it took the slopes.
     """
     rows = prior.rows
@@ -130,7 +130,7 @@ def level_rows(
     means_of = (_mean_rows(prior, block) for block in blocks)
     if (first := next(filter(None, means_of), None)) is None:
         return None
-    effects, tau, Z = first
+    intercepts, tau, Z = first
 
     def design(part: Any) -> LocalRows:
         return LocalRows(read_block(part[:, int(rows.intercept) :]), rows.intercept, rows.shift)
@@ -139,9 +139,9 @@ def level_rows(
     eta = means.times(prior.posterior.mean + skew)[:, 0] + offset
     form: Any = prior.at(values).precision
     # The rows' slope balances the prior's, both where it was taken and at the mean.
-    pull = prior.prior.penalty(prior.posterior.mean)[1][effects]
-    pull_of_skew = prior.prior.precision.times(skew)[effects]
-    site = np.array([-pull[:, 0] - pull_of_skew[:, 0], tau])
+    pull = prior.prior.penalty(prior.posterior.mean)[1][intercepts]
+    pull_of_skew = prior.prior.precision.times(skew)[intercepts]
+    site = np.array([-pull - pull_of_skew, tau])
     variance = form.row_variances(means)
     levels = _Levels(likelihood.pointwise, method, eta, variance, site)
     with np.errstate(all="ignore"):  # a level whose rows are far in a tail has no match
@@ -149,14 +149,16 @@ def level_rows(
     found = np.isfinite(loss) & (weight < _MOST_WEIGHT * prior.weight)
     if not found.any():
         return None
-    loss += np.vecdot(skew[effects], pull + pull_of_skew / 2)
-    loss, slope, tau, weight = _SHARE * np.array([loss, -pull[:, 0], tau, weight])[:, found]
-    sites = Sites(design(Z[found]), float(loss.sum()), slope, tau)
-    return LevelRows(sites, y[found], weight, offset, float(tau @ variance[found]))
+    # From the mode back to the mean, along which the slope is minus the prior's pull.
+    loss += means.times(skew)[:, 0] * (pull + pull_of_skew / 2)
+    slope = -_SHARE * pull[found]
+    sites = Sites(design(Z[found]), _SHARE * float(loss[found].sum()), slope, _SHARE * tau[found])
+    leverage = float(sites.tau @ variance[found])
+    return LevelRows(sites, y[found], _SHARE * weight[found], offset, leverage)
 
 
 def _mean_rows(prior: CarriedPrior, block: Array) -> tuple[Array, Array, Any] | None:
-    """For the levels that have a row: their part of ``block``, τ̄, and z̄ before `Rows.shift`.
+    """For the levels that have a row: their intercepts' positions, τ̄, and z̄ before `Rows.shift`.
 
     None if the Hessian ties these levels to each other, as the mean rows of a crossed factor do.
     So a chain stays with its first factor.
@@ -177,7 +179,7 @@ def _mean_rows(prior: CarriedPrior, block: Array) -> tuple[Array, Array, Any] | 
     narrow = np.diff(Z.indptr) <= _MOST_COLUMNS
     if not narrow.any():
         return None
-    return block[informed][narrow], tau[informed][narrow], Z[narrow]
+    return intercepts[informed][narrow], tau[informed][narrow], Z[narrow]
 
 
 class _Levels(NamedTuple):

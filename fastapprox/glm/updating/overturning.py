@@ -31,12 +31,17 @@ def refuse_overturning(objective: Regression, before: Array, after: Array, weigh
 
     ``before`` and ``after`` are the means, and ``weight`` is that of all the chain's rows.
     """
-    size = objective.observations.total
-    if weight - size <= _FEW_ROWS:
+    likelihood = objective.observations
+    size = likelihood.total
+    # With offsets, the earlier rows may only have had less exposure.
+    if weight - size <= _FEW_ROWS or likelihood.data.offset is not None:
         return
     surprises = _surprises(objective, before, after)
     # The first is always in the latest batch, so it shows nothing, whatever its weight.
-    if (size / weight) ** (surprises.sum() - surprises.max()) < _UNLIKELY:
+    share = (surprises.sum() - surprises.max()) / size
+    # A heavy row is one chance event, unless the rows are so few that they must be counts.
+    count = share * min(size, max(likelihood.rows.n, _FEW_ROWS))
+    if (size / weight) ** count < _UNLIKELY:
         raise ValueError(_OVERTURNED)
 
 
@@ -44,13 +49,12 @@ def _surprises(objective: Regression, before: Array, after: Array) -> Array:
     """The weight of each row that the update makes far more likely, and zero for the others."""
     losses_of = objective.losses_of(objective.centring.to_user(np.column_stack([before, after])))
 
-    def step(_: Sums, block: Block, y: Array, offset: Any, copies: Any, trials: Any) -> Array:
+    def step(_: Sums, block: Block, y: Array, copies: Any, trials: Any) -> Array:
         with np.errstate(all="ignore"):  # a row of no weight may overflow
-            earlier, now = weighted(losses_of(block, y, offset).T, trials)
+            earlier, now = weighted(losses_of(block, y, None).T, trials)
             return weighted(np.where(earlier - now > _SURPRISE, 1.0, 0.0), copies)
 
     likelihood = objective.observations
-    y, _, offset = likelihood.data
     work = Pass(step, per_row=(), cost=2, extra=2 * objective.predictors)
-    vectors = y, offset, likelihood.frequencies, likelihood.trials
+    vectors = likelihood.data.y, likelihood.frequencies, likelihood.trials
     return np.asarray(likelihood.rows.scan(work, *vectors)[1])

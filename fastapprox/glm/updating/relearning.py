@@ -104,6 +104,8 @@ class Relearning:
         Likewise.
     skew : ndarray
         That of ``given``, with any new levels.
+    offset : float
+        The earlier rows' typical one.
     groups : tuple of GroupTerm
     posterior, prior, known, flat_count, kept
         As in `CarriedPrior`.
@@ -113,6 +115,7 @@ class Relearning:
     hyper: Hyper
     method: str
     skew: Array
+    offset: float
     groups: Sequence[GroupTerm]
     posterior: GaussianPrior
     prior: GaussianPrior
@@ -140,7 +143,7 @@ class Relearning:
         # A level's mean response says nothing of a dispersion, unless that only scales the loss.
         if suits_level_rows(objective) and (given.is_exact or not noise):
             rows = level_rows(
-                prior, fitted, likelihood, self.method, self.skew, given.offset, self.groups
+                prior, fitted, likelihood, self.method, self.skew, self.offset, self.groups
             )
         tilt = None if is_exact or rows else self._tilt(prior, noise).zero_at(fitted)
         informed = prior.informed(fitted) - (rows.leverage if rows else 0.0)

@@ -17,7 +17,6 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
-from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 
@@ -76,12 +75,16 @@ class StandIns:
 
     @classmethod
     def of(
-        cls, likelihood: Likelihood, gradient: Array, hessian: Array, before: Expansion
+        cls,
+        likelihood: Likelihood,
+        gradient: Array,
+        hessian: Array,
+        offset: float,
+        before: Expansion,
     ) -> "StandIns":
         """The intercept comes first. It raises LinAlgError if the rows have no curvature."""
         if not hessian[0, 0] > 0:
             raise np.linalg.LinAlgError("the rows have no curvature")
-        offset = mean_offset(likelihood)  # the batch's stands for the earlier rows'
         return cls(likelihood, _points(hessian), offset, gradient, hessian[0, 0], before)
 
     def counting(self, weight: float, covariance: Array) -> "StandIns":
@@ -161,19 +164,6 @@ class StandIns:
             return self._family(at).terms(self._eta(at), self._y)[1:]
         variances = np.maximum(np.vecdot(self.Z @ at.covariance, self.Z), 0)
         return self._family(at).expected(self._eta(at), variances, self._y)[1:]
-
-
-def mean_offset(likelihood: Likelihood) -> float:
-    """Over the rows, by their weights."""
-    _, weights, offsets = likelihood.data
-    if offsets is None:
-        return 0.0
-
-    def sums(offset: Array, weight: Array | None) -> Array:
-        return weighted(np.array([offset, np.ones(len(offset))]), weight).sum(1)
-
-    total, count = likelihood.rows.sum(sums, offsets, weights)
-    return float(total / count)
 
 
 @lru_cache(maxsize=1)

@@ -52,6 +52,8 @@ class Update(NamedTuple):
         forgetting, since one fit is then not meant to suit all the rows.
     averaged : bool
         Whether the earlier fit averaged its rows' loss over the posterior, as VI and EP do.
+    weight, offset : float
+        The earlier rows' summed weight, after any forgetting, and their typical offset.
     """
 
     prior: GaussianPrior
@@ -64,6 +66,8 @@ class Update(NamedTuple):
     kept: float
     drift: Drift | None
     averaged: bool
+    weight: float
+    offset: float
 
 
 def earlier_predictor(prior: object) -> RegressionPredictor | None:
@@ -99,6 +103,9 @@ def update_from(
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
+    # The batch's stands for that of a file which does not say.
+    batch_offset = now.typical_offset or 0.0
+    offset = batch_offset if earlier.typical_offset is None else earlier.typical_offset
     relearning = None
     if (given := earlier.given_sds) and isinstance(first, FirstPrior):
         values = given.as_draws
@@ -114,12 +121,22 @@ def update_from(
         skew = _with_new_levels(given.skew, earlier, now, len(posterior.mean))
         method = cast(Any, q).method
         relearning = Relearning(
-            given, hyper, method, skew, now.groups, posterior, *priors, flat_count, kept
+            given, hyper, method, skew, offset, now.groups, posterior, *priors, flat_count, kept
         )
 
     constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
     reported = Gaussian._of(q._theta, q._form, q._centring)
-    predictor = replace(now, constants=constants, unseen=earlier.unseen, weight=weight + now.weight)
+    offsets = np.array([offset, batch_offset])
+    shares = np.array([weight, now.weight]) / (weight + now.weight)
+    predictor = replace(
+        now,
+        constants=constants,
+        unseen=earlier.unseen,
+        weight=weight + now.weight,
+        typical_offset=now.family.typical_offset(
+            lambda function: float(function(offsets) @ shares)
+        ),
+    )
     moments = None
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
@@ -129,9 +146,8 @@ def update_from(
         drift = _earlier_drift(earlier, now, centring, len(prior.mean))
         if earlier.drift is None and not relearning:
             drift = drift._replace(log_noise=_noise_lag(earlier, hyper))
-    return Update(
-        prior, reported, predictor, hyper, first, relearning, moments, kept, drift, averaged
-    )
+    rows = averaged, weight, offset
+    return Update(prior, reported, predictor, hyper, first, relearning, moments, kept, drift, *rows)
 
 
 def _first_priors(

@@ -218,3 +218,18 @@ def test_a_stream_that_starts_with_no_event_ends_near_one_fit(build, size):
     options = {} if build is fa.Poisson else {"classes": [0, 1]}
     post = chained(partial(build, **options), X, y.astype(int), N // size)
     assert distance(post, fa.fit(build(X, y.astype(int)))) < 0.5
+
+
+@pytest.mark.filterwarnings(f"ignore:({OFF}|The posterior of)")
+def test_a_first_batch_with_little_exposure_and_no_event_counts_for_little(tmp_path):
+    def saved(post):
+        post.save(tmp_path / "post.npz")
+        return fa.load(tmp_path / "post.npz")
+
+    offset = np.log(np.repeat([0.01, 1, 1], 1000))
+    y = np.random.default_rng(0).poisson(np.exp(ETA - 2 + offset))
+    y[:1000] = 0
+    post = None
+    for rows in np.split(np.arange(N), 3):
+        post = saved(fa.fit(fa.Poisson(X[rows], y[rows], offset=offset[rows], prior=post)))
+    assert distance(post, fa.fit(fa.Poisson(X, y, offset=offset))) < 0.2

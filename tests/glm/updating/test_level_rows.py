@@ -78,3 +78,17 @@ def test_a_second_mode_that_only_later_rows_favour_is_found():
         post = chained(fa.fit, fa.Gamma, formula, data)
     whole = fa.fit(fa.Gamma.from_formula(formula, data))
     assert_allclose((post.hyper.mean - whole.hyper.mean)[:3] / whole.hyper.sd[:3], 0, atol=1)
+
+
+def test_laplace_evidences_add_up_with_two_factors():
+    data = rdatasets.data("lme4", "grouseticks").sample(frac=1, random_state=2)
+    formula = "TICKS ~ YEAR + HEIGHT + (1 | BROOD) + (1 | INDEX)"
+    evidences = []
+
+    def noted(post):
+        evidences.append(post.log_evidence)
+        return post.without_rows()
+
+    noted(chained(fa.laplace, fa.Poisson, formula, data, noted))
+    whole = fa.laplace(fa.Poisson.from_formula(formula, data))
+    assert sum(evidences) == pytest.approx(whole.log_evidence, abs=0.5)

@@ -1,6 +1,7 @@
 """An update of a group model with no rows kept is sampled and assessed as one fit would be."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -70,3 +71,22 @@ def test_the_levels_rows_do_not_hide_overdispersion():
     for result in post, fa.loo(update, post), fa.mcmc(update, ess=200):
         ratio = re.search(r"variance\sis\s([\d.]+)\stimes", str(result))
         assert float(ratio[1]) == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:This update")
+@pytest.mark.parametrize("seed", [3, 8])
+def test_loo_takes_a_probit_update_for_its_own(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"x": rng.normal(size=200), "g": rng.integers(20, size=200)})
+    data["y"] = 0.3 * data.x + rng.normal(0, 0.4, 20)[data.g] - 1.5 > rng.normal(size=200)
+    build = partial(fa.Probit.from_formula, "y ~ x + (1 | g)", classes=[False, True])
+    first = fa.fit(build(data[:100]))
+    with_rows, without = (build(data[100:], prior=each) for each in (first, first.without_rows()))
+    expected = fa.loo(with_rows, fa.fit(with_rows))
+    assert fa.loo(without, fa.fit(without)).elpd == pytest.approx(expected.elpd, abs=1.5)
+
+
+def test_draws_as_a_prior_are_refused_with_the_remedy():
+    sample = fa.mcmc(fa.Logistic([1, 2, 3, 4], [0, 1, 0, 1]), ess=100)
+    with pytest.raises(TypeError, match=r"draws of fa\.mcmc\. Pass the result of fa\.fit"):
+        fa.Logistic([1, 2], [0, 1], prior=sample)

@@ -408,9 +408,9 @@ def test_counts_that_follow_only_zeros_need_no_refusal():
 
 
 @pytest.mark.filterwarnings("ignore:(This update|These rows|The posterior of)")
-def test_a_first_event_of_large_weight_is_not_refused():
+def test_two_first_events_of_large_weight_are_not_refused():
     X = np.random.default_rng(0).normal(size=(400, 1))
-    y = np.arange(400) == 399
+    y = np.arange(400) >= 398
     first = without_rows(fa.Logistic(X[:360], y[:360], weights=5, classes=[False, True]))
     post = fa.fit(fa.Logistic(X[360:], y[360:], weights=5, prior=first))
     whole = fa.fit(fa.Logistic(X, y, weights=5))
