@@ -212,10 +212,8 @@ def _flatters(objective: Regression, post: Posterior, terms: _Terms) -> bool:
     return 0.3 * (terms.within - elpd) ** 2 / likelihood.total > se / 10
 
 
-def _is_mixture(objective: Regression, post: Result) -> bool:
-    """Whether it averages over the sds of its prior, which an update's objective holds."""
-    if objective.levels and not objective.terms.terms:
-        return bool(post.hyper.sd.any())
+def _is_mixture(objective: Regression) -> bool:
+    """Whether a fit averages over the sds of its prior."""
     return any(each.prior is not None for each in objective.terms.hyperparameters)
 
 
@@ -226,9 +224,7 @@ def _is_unbalanced(objective: Regression, post: Result, terms: _Terms) -> bool:
     """
     if objective.likelihood.dispersion and post.hyper.sd[-1] > post.hyper.mean[-1] / 2:
         return False
-    return terms.misfit > (
-        _MOST_MISFIT_OF_MIXTURE if _is_mixture(objective, post) else _MOST_MISFIT
-    )
+    return terms.misfit > (_MOST_MISFIT_OF_MIXTURE if _is_mixture(objective) else _MOST_MISFIT)
 
 
 def _is_foreign(objective: Regression, post: Result, terms: _Terms) -> bool:
@@ -316,7 +312,7 @@ def loo(model: Model, post: Result) -> Loo:
         spread = overdispersion(cast(Regression, model._whole()._objective), post.mean)
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]
     if post.converged and _is_foreign(objective, post, terms):
-        if not _is_mixture(objective, post):
+        if not _is_mixture(objective):
             raise _other_model()
         doubts.append(_UNBALANCED)
     if doubt := crowded(objective):

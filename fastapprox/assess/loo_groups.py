@@ -34,7 +34,7 @@ def has_uncertain_groups(objective: Regression, post: Posterior) -> bool:
     rows = objective.observations.rows
     if not (objective.levels and rows.in_memory and rows.n <= _MOST_ROWS):
         return False
-    if objective.terms.spiked or post.covariance != "full" or objective.prior.sd is None:
+    if objective.terms.spiked or post.covariance != "full":
         return False
     return any(each.prior is not None for each in objective.terms.hyperparameters)
 

@@ -277,12 +277,10 @@ class RelearningUpdate(PlainUpdate):
         return fit_regression(self._learning.earlier(), "laplace", settings).log_evidence
 
     def under(self, hyper: Hyper | None) -> Regression:
-        """With the group sds held at their means."""
-        return self._learning.holding(hyper) if hyper else self.objective
-
-    def to_sample(self, hyper: Hyper | None) -> Regression:
-        """With the group sds free."""
-        return self._learning.whole if hyper else self.objective
+        """With the group sds free, if a fit has said where they are."""
+        if hyper and self._learning.whole.is_learned_in(hyper):
+            return self._learning.given_earlier(hyper)
+        return self.objective
 
     def after_sampling(
         self, drawn: Hyper, predictor: RegressionPredictor

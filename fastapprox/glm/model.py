@@ -109,8 +109,7 @@ class RegressionModel(Construction):
         hyper = getattr(q, "hyper", None)
         objective = self._fitter.to_sample(hyper)
         if objective.integrates:
-            names = [each.name for each in objective.hyperparameters]
-            if not hyper or hyper.names[-len(names) :] != names:
+            if not (hyper and objective.is_learned_in(hyper)):
                 raise ValueError(
                     "This model has hyperparameters, of which that Gaussian knows nothing. Pass a "
                     "fit to this model, such as fa.laplace(model)."
@@ -167,13 +166,12 @@ class RegressionModel(Construction):
         hyper = getattr(q, "hyper", None)
         found = getattr(q, "prior", None)
         objective = self._fitter.under(hyper)
-        names = [each.name for each in objective.hyperparameters]
-        if names and hyper and hyper.names[-len(names) :] == names:
+        if hyper and objective.is_learned_in(hyper):
             return objective.at(objective.central_values(hyper))
         d = objective.width
         sd = objective.prior.sd
         if (
-            names
+            objective.hyperparameters
             and not objective.likelihood.dispersion
             and isinstance(found, Normal)
             and np.shape(found.sd) == (d,)

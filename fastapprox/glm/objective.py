@@ -175,6 +175,11 @@ class Regression(Objective):
         last = [dispersion.unconstrained(natural[..., -1:])] if dispersion else []
         return np.concatenate([self.terms.unconstrained(natural), *last], -1)
 
+    def is_learned_in(self, hyper: Hyper) -> bool:
+        """Whether it has hyperparameters, and they are the last of these."""
+        names = [each.name for each in self.hyperparameters]
+        return bool(names) and hyper.names[-len(names) :] == names
+
     def unconstrained_draws(self, hyper: Hyper) -> Array:
         """As rows, those of this objective's hyperparameters: the last of any that a chain has."""
         return self.unconstrained(hyper._draws._points[-len(self.hyperparameters) :].T)

@@ -124,6 +124,8 @@ class CarriedPrior(Prior):
         At the posterior's mean, a part of the quadratic that L leaves to rows of the model.
     deficit : float
         How far L can fall below zero.
+    log_divisor : float
+        Of the earlier rows' likelihood.
     """
 
     posterior: GaussianPrior
@@ -140,6 +142,7 @@ class CarriedPrior(Prior):
     tilt: Tilt | None = None
     replaced: Sites | None = None
     deficit: float = 0.0
+    log_divisor: float = 0.0
     _last: dict[bytes, GaussianPrior] = field(default_factory=dict, init=False)
 
     def at(self, values: Array) -> GaussianPrior:
@@ -170,10 +173,9 @@ class CarriedPrior(Prior):
         no_batch = Score(*np.zeros((4, 1)))
         return np.append(gradient, self.noise_score(values, moments, no_batch).gradient)
 
-    def relative_to(self, other: "CarriedPrior", values: Array) -> GaussianPrior:
-        """Its Gaussian there, with the mass divided by that of ``other``."""
-        own = cast(_WithMass, self.at(values))
-        return replace(own, log_mass=own.log_mass - other.log_mass(values))
+    def divided_by(self, log_divisor: float) -> Self:
+        """With another divisor, on which none of the matrices that it has made depend."""
+        return changed(self, log_divisor=log_divisor, _last={})
 
     def log_mass(self, values: Array) -> float:
         """The earlier rows' log evidence, given the hyperparameters."""
@@ -190,7 +192,7 @@ class CarriedPrior(Prior):
         return replace(self, terms=tuple(terms))
 
     def with_weight(self, kept: float, tilt: Tilt | None) -> Self:
-        """With another k and tilt, on which none of the matrices that it has made depend."""
+        """With another k and tilt, on which no matrix depends either."""
         return changed(self, kept=kept, tilt=tilt, _last={})
 
     def with_deficit(self, deficit: float) -> Self:
@@ -274,7 +276,7 @@ class CarriedPrior(Prior):
 
     def _free_of_coefficients(self, values: Array) -> tuple[float, Array]:
         """The earlier rows' loss less t L(w), and its gradient in ``values``."""
-        loss = 0.0
+        loss = self.log_divisor
         gradient = np.zeros(len(values))
         if self.tilt is not None:
             loss -= self.kept * self.tilt.value(values)

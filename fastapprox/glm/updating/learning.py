@@ -14,7 +14,6 @@ from fastapprox.glm.updating.quadratic import mean_of
 from fastapprox.inference.model import Fit
 from fastapprox.priors.carried import CarriedPrior
 from fastapprox.priors.hyper import Hyper
-from fastapprox.priors.prior import Prior
 
 _NO_WEIGHT = 1e-30
 
@@ -54,20 +53,11 @@ class Learning:
         parts = step.objective, step.fit, move, step.noise_move, step.intercepts, step.origin
         return _RelearnedStep(*parts, rest, self.informed)
 
-    def holding(self, hyper: Hyper) -> Regression:
-        """With the prior's hyperparameters at the means that a fit found.
-
-        Those include a noise sd that weighs the earlier rows.
-        """
+    def given_earlier(self, hyper: Hyper) -> Regression:
+        """`whole`, over the earlier rows' evidence at these sds, so its ELBO is the batch's."""
         whole = self.whole
-        at = [hyper.names.index(each.name) for each in whole.hyperparameters]
-        values = whole.unconstrained(hyper.mean[at])
-        likelihood = whole.likelihood
-        if weighs_by_noise(whole):
-            likelihood = changed(likelihood.at(values[-1]), dispersion=None)
-        # Divided by the earlier rows' evidence, it and the levels' rows have a mass of about 1.
-        prior = _carried(whole).relative_to(_carried(self.quadratic), values)
-        return replace(whole, likelihood=likelihood, prior=prior, terms=Prior(()))
+        log_evidence = _carried(self.quadratic).log_mass(whole.central_values(hyper))
+        return under(_carried(whole).divided_by(log_evidence), whole)
 
     def _completed(self, objective: Regression) -> Regression:
         if self.rows:

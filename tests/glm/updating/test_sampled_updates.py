@@ -1,6 +1,7 @@
 """An update of a group model with no rows kept is sampled and assessed as one fit would be."""
 
 import re
+import warnings
 from functools import partial
 
 import numpy as np
@@ -84,6 +85,18 @@ def test_loo_takes_a_probit_update_for_its_own(seed):
     with_rows, without = (build(data[100:], prior=each) for each in (first, first.without_rows()))
     expected = fa.loo(with_rows, fa.fit(with_rows))
     assert fa.loo(without, fa.fit(without)).elpd == pytest.approx(expected.elpd, abs=1.5)
+
+
+@pytest.mark.parametrize("family", ["Linear", "Gamma", "Poisson"])
+def test_loo_of_an_update_allows_for_what_each_row_says_of_the_sds(family):
+    data = table(0.3)[:80].copy()
+    data.loc[79, family] = 3 * data[family].max()
+    build = partial(getattr(fa, family).from_formula, f"{family} ~ x + (1 | g)")
+    first = fa.fit(build(data[:40]))
+    with_rows, without = (build(data[40:], prior=each) for each in (first, first.without_rows()))
+    with warnings.catch_warnings(action="ignore"):
+        expected = fa.loo(with_rows, fa.fit(with_rows))
+        assert fa.loo(without, fa.fit(without)).elpd == pytest.approx(expected.elpd, abs=1)
 
 
 def test_draws_as_a_prior_are_refused_with_the_remedy():
