@@ -173,9 +173,9 @@ class CarriedPrior(Prior):
         no_batch = Score(*np.zeros((4, 1)))
         return np.append(gradient, self.noise_score(values, moments, no_batch).gradient)
 
-    def divided_by(self, log_divisor: float) -> Self:
-        """With another divisor, on which none of the matrices that it has made depend."""
-        return changed(self, log_divisor=log_divisor, _last={})
+    def varied(self, **fields: Any) -> Self:
+        """With another k, tilt, deficit or divisor, on which none of its matrices depends."""
+        return changed(self, **fields, _last={})
 
     def log_mass(self, values: Array) -> float:
         """The earlier rows' log evidence, given the hyperparameters."""
@@ -190,14 +190,6 @@ class CarriedPrior(Prior):
             for term, own in self.learned()
         ]
         return replace(self, terms=tuple(terms))
-
-    def with_weight(self, kept: float, tilt: Tilt | None) -> Self:
-        """With another k and tilt, on which no matrix depends either."""
-        return changed(self, kept=kept, tilt=tilt, _last={})
-
-    def with_deficit(self, deficit: float) -> Self:
-        """With another deficit, on which no matrix depends either."""
-        return changed(self, deficit=deficit, _last={})
 
     def noise_score(self, values: Array, moments: Moments, batch: Score) -> Score:
         """That of log σ, from the batch's: the earlier rows add 2 t E[L] - k n c′ to the slope."""
@@ -249,9 +241,8 @@ class CarriedPrior(Prior):
         return q.dim - self._prior_trace(values, q._form)
 
     def _prior_trace(self, values: Array, form: Form) -> float:
-        return split_trace(self._known_split, form) + entries_trace(
-            self._group_entries(values), form
-        )
+        of_groups = entries_trace(self._group_entries(values), form)
+        return split_trace(self._known_split, form) + of_groups
 
     def hessian_rows(self, positions: Array) -> Any:
         """Some of the Hessian of L, as a SciPy array, before `Rows.shift` is subtracted."""

@@ -53,11 +53,8 @@ class OrdinalRegression(Regression):
         return replace(other, likelihood=replace(self.likelihood, constant=constant))
 
     def _with_intercepts(self, theta: Array) -> Array:
-        of = self.observed
-        shift = 0.0
-        if of.data.offset is not None:
-            shift = of.rows.sum(lambda o, w: weighted(o, w).sum(), of.data.offset, of.frequencies)
-        theta[: self.factors.count] = marginal_cutpoints(self.factors.weights) + shift / of.total
+        shift = self.observed.typical_offset()
+        theta[: self.factors.count] = marginal_cutpoints(self.factors.weights) + shift
         return theta
 
     def losses_of(self, points: Array) -> Any:

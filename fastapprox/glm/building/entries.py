@@ -21,9 +21,9 @@ ON_BLOCK = "fa.Normal, fa.Flat, fa.LearnedNormal, fa.SpikeSlab"
 def check_kind(name: str, value: object, kinds: Any, listed: str) -> None:
     """Raise unless the argument is an instance of ``kinds``, which ``listed`` spells out."""
     if not isinstance(value, kinds):
-        hint = " Add the parentheses." if isinstance(value, type) else ""
         if isinstance(value, Draws):
             raise TypeError(f"{name} cannot be the draws of fa.mcmc. Pass the result of fa.fit.")
+        hint = " Add the parentheses." if isinstance(value, type) else ""
         raise TypeError(f"{name} must be {listed}, not {value!r:.80}.{hint}")
 
 

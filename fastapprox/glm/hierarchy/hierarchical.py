@@ -92,8 +92,6 @@ def _refuse_if_blocked(evidence: Evidence, top: Trial) -> None:
 
 
 def _misses_second_mode(peak: Peak, draws: Array | Later[Array]) -> bool:
-    if not len(peak.second_mode):
-        return False
     return bool(abs(value_of(draws) - peak.second_mode).max(1).min() > _REACHED)
 
 
@@ -133,7 +131,8 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         raise
     notes = on_limits = limit_notes(objective.hyperparameters, table, values)
 
-    if evidence.has_hyperprior and _misses_second_mode(peak, averaged):
+    has_two_modes = evidence.has_hyperprior and len(peak.second_mode) > 0
+    if has_two_modes and _misses_second_mode(peak, averaged):
         fit = changed(fit, warnings=(*fit.warnings, _SECOND_MODE))
 
     log_evidence = fit.log_evidence
@@ -157,7 +156,7 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         Later(natural, mode),
         Later(natural, draws),
         Later(confidence_draws, natural, table, found, draws),
-        on_limits + (TWO_MODES,) * (evidence.has_hyperprior and len(peak.second_mode) > 0),
+        (*on_limits, TWO_MODES) if has_two_modes else on_limits,
     )
     used = None  # an earlier posterior is shown as it was given
     if objective.terms.hyperparameters and objective.leading_prior.sd is not None:

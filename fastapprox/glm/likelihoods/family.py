@@ -39,6 +39,16 @@ class Responses(NamedTuple):
         )
 
 
+def offset_average(rows: Rows, data: Responses, total: float) -> OffsetAverage:
+    """Over these rows, which have offsets and the summed weight ``total``."""
+
+    def average(function: Callable[[Array], Array]) -> float:
+        summed = rows.sum(lambda o, w: weighted(function(o), w).sum(), data.offset, data.weight)
+        return float(summed) / total
+
+    return average
+
+
 def response_column(y: PerRow) -> PerRow:
     """The responses, without any further values for each row."""
     return y if y.ndim == 1 else y[:, 0]

@@ -12,7 +12,13 @@ from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
 from fastapprox.glm.likelihoods.dispersed import Dispersed
-from fastapprox.glm.likelihoods.family import Family, Responses, linear_predictor, weighted
+from fastapprox.glm.likelihoods.family import (
+    Family,
+    Responses,
+    linear_predictor,
+    offset_average,
+    weighted,
+)
 from fastapprox.glm.likelihoods.pointwise import Pointwise
 from fastapprox.kernels.pairs import Pairs, at_pairs
 from fastapprox.priors.dispersion import Dispersion
@@ -161,15 +167,9 @@ class Likelihood:
 
     def typical_offset(self) -> float:
         """See `Family.typical_offset`."""
-        _, weights, offsets = self.data
-        if offsets is None:
+        if self.data.offset is None:
             return 0.0
-
-        def average(function: Callable[[Array], Array]) -> float:
-            total = self.rows.sum(lambda o, w: weighted(function(o), w).sum(), offsets, weights)
-            return float(total) / self.total
-
-        return self.family.typical_offset(average)
+        return self.family.typical_offset(offset_average(self.rows, self.data, self.total))
 
     def precisions(self) -> PerRow:
         """Each row's weighted curvature, for a quadratic loss."""

@@ -10,7 +10,14 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import TILED_COLUMNS, Block, DenseBlock
 from fastapprox.design.rows import CACHED, Rows
 from fastapprox.gaussian.gaussian import normal_quantile
-from fastapprox.glm.likelihoods.family import Family, LeftOut, OffsetAverage, Responses, weighted
+from fastapprox.glm.likelihoods.family import (
+    Family,
+    LeftOut,
+    OffsetAverage,
+    Responses,
+    offset_average,
+    weighted,
+)
 from fastapprox.kernels import link, quadrature
 from fastapprox.kernels.draws import FEWEST, add_losses, add_sparse_losses
 from fastapprox.kernels.link import NOTHING, NOWHERE, Link
@@ -88,11 +95,11 @@ class Pointwise(Family):
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
         """An intercept that fits the responses roughly, with no slopes."""
         level = self.predictor_for(float(share[0]), total)
-        _, weight, offset = data
+        offset = data.offset
         if offset is None:
             return np.array([level])
         # Whether an offset's mean, its largest value or neither matters depends on the family.
-        mean = rows.sum(lambda o, w: weighted(o, w).sum(), offset, weight) / total
+        mean = offset_average(rows, data, total)(np.asarray)
         levels = level - np.array([0, mean, rows.max(lambda o: o, offset)])
         if np.ptp(levels) < 0.1:
             return levels[1:2]

@@ -57,14 +57,14 @@ class Learning:
         """`whole`, over the earlier rows' evidence at these sds, so its ELBO is the batch's."""
         whole = self.whole
         log_evidence = _carried(self.quadratic).log_mass(whole.central_values(hyper))
-        return under(_carried(whole).divided_by(log_evidence), whole)
+        return under(_carried(whole).varied(log_divisor=log_evidence), whole)
 
     def _completed(self, objective: Regression) -> Regression:
         if self.rows:
             objective = self.rows.before(objective)
         prior = _carried(objective)
         if weighs_by_noise(objective) and not objective.likelihood.family.quadratic:
-            prior = prior.with_deficit(_deficit(prior))
+            prior = prior.varied(deficit=_deficit(prior))
         return under(prior, objective)
 
 

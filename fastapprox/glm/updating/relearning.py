@@ -147,7 +147,7 @@ class Relearning:
             )
         tilt = None if is_exact or rows else self._tilt(prior, noise).zero_at(fitted)
         informed = prior.informed(fitted) - (rows.leverage if rows else 0.0)
-        prior = prior.with_weight(self.kept, tilt)
+        prior = prior.varied(kept=self.kept, tilt=tilt)
         if tilt:
             prior = _short_of_false_modes(prior, fitted)
         return Learning(

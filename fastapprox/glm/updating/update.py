@@ -146,8 +146,20 @@ def update_from(
         drift = _earlier_drift(earlier, now, centring, len(prior.mean))
         if earlier.drift is None and not relearning:
             drift = drift._replace(log_noise=_noise_lag(earlier, hyper))
-    rows = averaged, weight, offset
-    return Update(prior, reported, predictor, hyper, first, relearning, moments, kept, drift, *rows)
+    return Update(
+        prior,
+        reported,
+        predictor,
+        hyper,
+        first,
+        relearning,
+        moments,
+        kept,
+        drift,
+        averaged,
+        weight,
+        offset,
+    )
 
 
 def _first_priors(
