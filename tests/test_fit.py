@@ -135,6 +135,14 @@ def test_a_one_sided_posterior_names_the_sampler():
     assert "fa.mcmc" in str(post)
 
 
+def test_levels_whose_outcomes_are_all_alike_name_the_sampler():
+    """The sampler's band for such a level's probability ends at 0.12, and the Gaussian's at 0.4."""
+    g = np.arange(240) // 8
+    data = {"g": g, "x": np.random.default_rng(0).normal(size=240), "y": g % 2}
+    with pytest.warns(UserWarning, match=r"'g\[\d+\]' is too skewed.*fa.mcmc"):
+        fa.fit(fa.Logistic.from_formula("y ~ x + (1 | g)", data))
+
+
 def test_a_doubt_is_given_once():
     with pytest.warns(UserWarning) as caught:
         fa.fit(public("cbpp"), covariance="diagonal", tol=0.03)

@@ -14,6 +14,7 @@ from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.objective import Regression
+from fastapprox.glm.updating.contradiction import conflict_in_noise
 from fastapprox.inference.settings import Settings
 from fastapprox.results.posterior import Posterior
 
@@ -44,7 +45,10 @@ def by_refits(objective: Regression, method: str, positions: Array) -> Array:
             fit = fit_regression(reweighted, method, settings)
         except FitError:  # as when the row alone informs a coefficient whose prior is flat
             return math.nan
-        return fit.log_evidence if fit.converged else math.nan
+        # An update's prior for a dispersion is log-normal, which the earlier rows' tails are not.
+        if not fit.converged or conflict_in_noise(reweighted, fit).is_significant:
+            return math.nan
+        return fit.log_evidence
 
     def with_copies(row: int, copies: float) -> float:
         if copies == frequencies[row]:

@@ -137,17 +137,19 @@ class Accuracy:
         moves = np.abs(centring.to_user(fit.mean) - mode) / np.sqrt(
             variances_in(fit.form, centring)
         )
-        moved = self._of_interest()
-        moved = moved[moves[moved] > _LEAST_MOVE]
-        if not len(moved):
-            return None
-        suspects = moved[np.argsort(-moves[moved])[:_MOST_SUSPECTS]]
-        skewness = self._skewness(fit, suspects)
-        return None if skewness.max() <= _MOST_SKEWNESS else int(suspects[skewness.argmax()])
+        for positions in self._by_importance():
+            moved = positions[moves[positions] > _LEAST_MOVE]
+            if not len(moved):
+                continue
+            suspects = moved[np.argsort(-moves[moved])[:_MOST_SUSPECTS]]
+            skewness = self._skewness(fit, suspects)
+            if not skewness.max() <= _MOST_SKEWNESS:  # or it is NaN
+                return int(suspects[skewness.argmax()])
+        return None
 
-    def _of_interest(self) -> Array:
-        """The positions of the coefficients whose intervals matter."""
-        return np.arange(self.objective.dim)
+    def _by_importance(self) -> Sequence[Array]:
+        """The coefficients' positions, in sets of which the first matters most to users."""
+        return [np.arange(self.objective.dim)]
 
     @np.errstate(all="ignore")
     def _skewness(self, fit: Fit, positions: Array) -> Array:

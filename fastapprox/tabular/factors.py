@@ -170,7 +170,10 @@ class Categorical(HasLevels):
 
     def _unknown(self, label: Level, row: int, table: Table) -> ValueError:
         alike = [level for level in self.levels if fold_loosely(level) == fold_loosely(label)]
-        remedy = "Correct or drop such rows; only a group term, (1 | g), allows new levels."
+        remedy = (
+            "Correct or drop such rows, or list every level in the first fit's formula, as "
+            "C(f, levels=[...]). Only a group term, (1 | g), allows new levels."
+        )
         return ValueError(
             f"{table.argument} has the level {label!r} in {table.row(row)} of {self.name!r}, but "
             f"the model knows only {listing(self.levels)}. "

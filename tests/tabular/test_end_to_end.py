@@ -210,6 +210,19 @@ def test_an_unseen_random_level_comes_from_its_prior(data, convert):
         post.predict(convert(new.assign(site="z")))
 
 
+def test_the_remedy_for_a_level_that_the_first_batch_lacks_works(data):
+    batches = data[data.site != "c"], data[data.site == "c"]
+
+    def chain(formula):
+        first = fa.fit(fa.Logistic.from_formula(formula, batches[0]))
+        return fa.fit(fa.Logistic.from_formula(formula, batches[1], prior=first))
+
+    with pytest.raises(ValueError, match=r"first fit's formula, as C\(f, levels="):
+        chain("y ~ x + site")
+    one = fa.fit(fa.Logistic.from_formula("y ~ x + site", data))
+    assert_allclose(chain("y ~ x + C(site, levels=['a', 'b', 'c'])").mean, one.mean, atol=1e-2)
+
+
 def test_a_contrast_may_name_levels_alone(data):
     post = fa.laplace(fa.Logistic.from_formula("y ~ x + site", data, random=["shop"]))
     short = post.contrast([{"b": 1, "c": -1}, {"s3": 1}])

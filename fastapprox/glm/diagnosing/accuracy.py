@@ -69,8 +69,10 @@ class RegressionAccuracy(Accuracy):
         """The error of a converged fit by Laplace's method. Under ``limit`` it may be a bound."""
         return laplace_error(self.objective, fit, limit)
 
-    def _of_interest(self) -> Array:
-        return self.objective.fixed_effects
+    def _by_importance(self) -> Sequence[Array]:
+        """A skewed group effect leaves the fixed ones sound, but not its own level's bands."""
+        fixed = self.objective.fixed_effects
+        return fixed, np.delete(np.arange(self.objective.dim), fixed)
 
     @np.errstate(all="ignore")  # an overflow counts as too skewed
     def _skewness(self, fit: Fit, positions: Array) -> Array:

@@ -20,7 +20,7 @@ from fastapprox.kernels.hyper.scoring import NORMAL
 MOST_COMPARED = 256  # fixed effects, beyond which their variances cost too much
 
 
-def _conflict_in_noise(objective: Regression, fit: Fit) -> Conflict:
+def conflict_in_noise(objective: Regression, fit: Fit) -> Conflict:
     """By the change in the log of the noise's sd, if its prior is an earlier posterior."""
     dispersion = objective.likelihood.dispersion
     if not (dispersion and dispersion.prior and dispersion.density == NORMAL):
@@ -39,7 +39,7 @@ def at_fitted_values(objective: Regression, fit: Fit) -> tuple[Regression, Fit]:
 
 def conflict_with_prior(objective: Regression, fit: Fit) -> Conflict:
     """In the coefficients; or in a dispersion, which can take up all of a contradiction."""
-    conflict = _conflict_in_noise(objective, fit)
+    conflict = conflict_in_noise(objective, fit)
     if conflict.is_gross:
         return conflict
     objective, fit = at_fitted_values(objective, fit)
