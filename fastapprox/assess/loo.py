@@ -2,26 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._errors import quiet
 from fastapprox._layout import paragraphs
-from fastapprox._types import Array, PerRow
-from fastapprox.assess.loo_dispersion import learned_precision
-from fastapprox.assess.loo_groups import fits_given_sds, has_uncertain_groups, without_row
+from fastapprox._types import PerRow
+from fastapprox.assess.loo_groups import count_of_fits, fits_given_sds, without_row
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.assess.loo_refits import by_refits, can_refit
-from fastapprox.design.blocks import Block
-from fastapprox.design.rows import Pass, Sums
-from fastapprox.families.ordinal.objective import OrdinalRegression
-from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.assess.loo_sites import LooTerms, divided_out
 from fastapprox.gaussian.scores import Scored
 from fastapprox.glm.diagnosing.doubts import crowded
 from fastapprox.glm.diagnosing.overdispersion import overdispersion
-from fastapprox.glm.likelihoods.family import linear_predictor, weighted
+from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
@@ -30,7 +26,6 @@ from fastapprox.results.posterior import Posterior
 from fastapprox.results.result import Result
 from fastapprox.sampling import mcmc
 
-_MOST_LEVERAGE = 0.9  # beyond this, dividing a site out magnifies the approximation's error
 _MOST_MISFIT = 0.5  # sds
 _MOST_MISFIT_OF_MIXTURE = 2.0  # which only separated levels pass on real tables
 _UNBALANCED = (
@@ -114,92 +109,7 @@ def _other_model() -> ValueError:
     return ValueError("post was fitted to other data or another model. Pass its own, or refit.")
 
 
-class _Terms(NamedTuple):
-    """What leaving each row out gives.
-
-    Attributes
-    ----------
-    pointwise : per-row values
-    within : float
-        The in-sample log density.
-    decisive : int
-        How many rows all but decide their own prediction.
-    marks : per-row values or None
-        Not zero for those rows.
-    misfit : float
-        How far the mean is from that of a fit to these rows, in sds.
-    """
-
-    pointwise: PerRow
-    within: float
-    decisive: int
-    marks: PerRow | None = None
-    misfit: float = 0.0
-
-    def marking(self, marks: Array) -> "_Terms":
-        """With these as the decisive rows."""
-        return self._replace(marks=marks, decisive=int(np.count_nonzero(marks)))
-
-
-def _scan(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:
-    """Divide each row's site out of ``q``, which is ``post`` or one of the fits that it mixes."""
-    likelihood = objective.likelihood
-    family = likelihood.family
-    m = objective.predictors
-    method = post.method
-    centring = q._centring
-    rows = objective.rows
-    if centring is not objective.centring:
-        rows = rows.centred(rows.intercept, centring.centre, centring.far)
-    bias, slopes = rows.inward(q._theta, m)
-    constants = likelihood.constants
-    variances = q._form.row_variances(rows, m)
-    precision = learned_precision(objective, post, variances)
-
-    def step(total: Sums, block: Block, v: Array, y: Array, offset: Any, *counts: Any) -> Array:
-        copies, trials = (np.ones(len(y)) if count is None else count for count in counts)
-        part = np.minimum(copies, 1)
-        with np.errstate(all="ignore"):  # a row of no weight may overflow
-            eta = linear_predictor(block, bias, slopes, offset)
-            terms = family.left_out(method, eta, v, y, trials, part)
-            without = terms.without
-            decisive = terms.leverage > _MOST_LEVERAGE
-            if precision:
-                gain, decides = precision.correction(eta, v, terms, y, part)
-                without = without + gain
-                decisive |= decides
-            decisive |= ~np.isfinite(without) & (copies > 0)
-        constant = constants(y, trials) if constants else 0.0
-        total[0] += float(weighted(terms.within - constant, copies).sum())
-        total[1] += int(np.count_nonzero(decisive))
-        block.add_transposed(terms.slope * np.maximum(copies, 1)[:, None], total[2])
-        return np.column_stack([without - constant, decisive])
-
-    shape = rows.d + 1, m
-    y, _, offset = likelihood.data
-    work = Pass(step, lambda: Sums([0.0, 0, np.zeros(shape)]), (2,), cost=4, extra=20 * m * m)
-    vectors = variances, y, offset, likelihood.frequencies, likelihood.trials
-    (within, decisive, sums), found = rows.scan(work, *vectors)
-    # In the model that was fitted, the sites balance the prior at the mean.
-    between = objective.centring.seen_from(centring)
-    prior = objective.prior
-    pull = between.gradient_to_user(prior.precision.times(between.from_user(q._theta) - prior.mean))
-    pull = pull + rows.outward(sums, m)[:, 0]
-    if spiked := objective.terms.spiked:  # whose own sites, which are not kept, balance the rest
-        pull[spiked.positions] = 0
-    misfit = math.sqrt(abs(pull @ q._form.solve(pull)) / post.dim)
-    return _Terms(objective.rows.place(found[:, 0]), within, decisive, found[:, 1], misfit)
-
-
-def _divided_out(objective: Regression, post: Posterior, q: Gaussian) -> _Terms:
-    """As `_scan`, for any regression."""
-    by_row = _scan(objective, post, q)
-    if isinstance(objective, OrdinalRegression):  # whose observations each have several rows
-        return _Terms(*objective.left_out(q, post.method, _MOST_LEVERAGE), None, by_row.misfit)
-    return by_row
-
-
-def _flatters(objective: Regression, post: Posterior, terms: _Terms) -> bool:
+def _flatters(objective: Regression, post: Posterior, terms: LooTerms) -> bool:
     """Whether VI's `elpd` for several classes is too high by a tenth of its standard error.
 
     VI's variances are too small by a share that grows with the rows' leverage, p_loo / n, and so
@@ -217,7 +127,7 @@ def _is_mixture(objective: Regression) -> bool:
     return any(each.prior is not None for each in objective.terms.hyperparameters)
 
 
-def _is_unbalanced(objective: Regression, post: Result, terms: _Terms) -> bool:
+def _is_unbalanced(objective: Regression, post: Result, terms: LooTerms) -> bool:
     """Whether the rows are far from balancing the prior.
 
     No one value of an uncertain hyperparameter balances it as their mixture does.
@@ -227,25 +137,25 @@ def _is_unbalanced(objective: Regression, post: Result, terms: _Terms) -> bool:
     return terms.misfit > (_MOST_MISFIT_OF_MIXTURE if _is_mixture(objective) else _MOST_MISFIT)
 
 
-def _is_foreign(objective: Regression, post: Result, terms: _Terms) -> bool:
+def _is_foreign(objective: Regression, post: Result, terms: LooTerms) -> bool:
     """Whether ``post`` is not these rows' fit. The site of a decisive row may only be wrong."""
     return not terms.decisive and _is_unbalanced(objective, post, terms)
 
 
-def _left_out(model: Model, objective: Regression, post: Result) -> _Terms:
+def _left_out(model: Model, objective: Regression, post: Result) -> LooTerms:
     """For any result of any regression."""
     if not isinstance(post, Posterior):
-        return _Terms(*left_out_of_draws(objective, post))
-    terms = _divided_out(objective, post, post)
+        return LooTerms(*left_out_of_draws(objective, post))
+    terms = divided_out(objective, post, post)
     if _is_foreign(objective, post, terms):
         return terms
     if _flatters(objective, post, terms):
         with quiet():  # the fit has given any doubts about the model
             draws = mcmc(model, start=post, progress=False)
-        return _Terms(*left_out_of_draws(objective, draws)) if draws.converged else terms
-    if has_uncertain_groups(objective, post):
-        fits = fits_given_sds(objective, post)
-        logs = [_divided_out(given, post, q).pointwise for given, q in fits]
+        return LooTerms(*left_out_of_draws(objective, draws)) if draws.converged else terms
+    if count := count_of_fits(objective, post, terms.has_skewed_levels):
+        fits = fits_given_sds(objective, post, count)
+        logs = [divided_out(given, post, q).pointwise for given, q in fits]
         pointwise, decides = without_row(logs, objective.observations.frequencies)
         terms = terms._replace(pointwise=pointwise)
         if terms.marks is not None:
@@ -253,7 +163,7 @@ def _left_out(model: Model, objective: Regression, post: Result) -> _Terms:
     return _refitted(objective, post, terms)
 
 
-def _refitted(objective: Regression, post: Posterior, terms: _Terms) -> _Terms:
+def _refitted(objective: Regression, post: Posterior, terms: LooTerms) -> LooTerms:
     """With a fit of its own for each row that all but decides its prediction."""
     if terms.marks is None or not terms.decisive:
         return terms
@@ -269,7 +179,7 @@ def _refitted(objective: Regression, post: Posterior, terms: _Terms) -> _Terms:
     return terms._replace(pointwise=pointwise).marking(marks)
 
 
-def _decisive_rows(terms: _Terms, model: Model) -> str:
+def _decisive_rows(terms: LooTerms, model: Model) -> str:
     """A sentence that names them by their positions in the user's data."""
     marks = own_rows(model, terms.marks)
     if marks is None or not marks.any():

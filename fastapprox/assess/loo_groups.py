@@ -23,33 +23,43 @@ from fastapprox.inference.settings import Settings
 from fastapprox.results.posterior import Posterior
 
 _FITS = 32
+_FEW_FITS = 4
 _TOL = 0.01
 # The one Gaussian costs `elpd` a few nats however many the rows, while its standard error grows as
 # their root. Beyond this many, the first is under a tenth of the second.
 _MOST_ROWS = 1000
 
 
-def has_uncertain_groups(objective: Regression, post: Posterior) -> bool:
-    """Whether the fit averaged over group sds, on so few rows that this shows in `elpd`."""
+def count_of_fits(objective: Regression, post: Posterior, has_skewed_levels: bool) -> int:
+    """How many values of the group sds are worth a fit; 0 if the one Gaussian will do.
+
+    With skewed levels its mean is a corrected one, at which EP's sites do not balance the prior.
+    """
     rows = objective.observations.rows
-    if not (objective.levels and rows.in_memory and rows.n <= _MOST_ROWS):
-        return False
+    if not (objective.levels and rows.in_memory):
+        return 0
     if objective.terms.spiked or post.covariance != "full":
-        return False
-    return any(each.prior is not None for each in objective.terms.hyperparameters)
+        return 0
+    if all(each.prior is None for each in objective.terms.hyperparameters):
+        return 0
+    if rows.n <= _MOST_ROWS:
+        return _FITS
+    return _FEW_FITS if has_skewed_levels else 0
 
 
-def _representatives(draws: Array) -> Array:
+def _representatives(draws: Array, count: int) -> Array:
     """A few of these rows, stratified on the widest column and given each column's mean and sd."""
     order = np.argsort(draws[:, draws.std(0).argmax()], kind="stable")
-    chosen = draws[order[(2 * np.arange(_FITS) + 1) * len(draws) // (2 * _FITS)]]
+    chosen = draws[order[(2 * np.arange(count) + 1) * len(draws) // (2 * count)]]
     stretch = draws.std(0) / np.maximum(chosen.std(0), 1e-300)
     return draws.mean(0) + (chosen - chosen.mean(0)) * stretch
 
 
-def fits_given_sds(objective: Regression, post: Posterior) -> Iterator[tuple[Regression, Gaussian]]:
+def fits_given_sds(
+    objective: Regression, post: Posterior, count: int
+) -> Iterator[tuple[Regression, Gaussian]]:
     """Equally weighted objectives and their fits. Any dispersion stays as the objective has it."""
-    values = _representatives(objective.unconstrained_draws(post.hyper))
+    values = _representatives(objective.unconstrained_draws(post.hyper), count)
     if objective.likelihood.dispersion:
         values[:, -1] = objective.central_values(post.hyper)[-1]
     name = "laplace" if objective.likelihood.family.quadratic else post.method

@@ -1,5 +1,6 @@
 """An ordinal model's objective, and what leaving an observation out does to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastapprox.families.ordinal.cutpoint_prior import log_normaliser
 from fastapprox.families.ordinal.design import Factors
 from fastapprox.families.ordinal.probabilities import Cutpoints, Logits, between, centred_rows
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.hierarchy.factorised import Factorised, RowSites
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
@@ -74,7 +76,9 @@ class OrdinalRegression(Regression):
 
         return losses
 
-    def left_out(self, q: Gaussian, method: str, most: float) -> tuple[PerRow, float, int]:
+    def left_out(
+        self, q: Gaussian, method: str, most: float, skewed: Sequence[Factorised]
+    ) -> tuple[PerRow, float, int]:
         """Pointwise terms, the in-sample density, and the rows whose leverage is over ``most``."""
         count = self.factors.count
         cutpoints = Cutpoints.of(q, count)
@@ -88,9 +92,12 @@ class OrdinalRegression(Regression):
             eta = rows.times(theta)[:, 0] + (0.0 if offset is None else offset)
             logits = cutpoints.logits(rows, eta, form.row_variances(rows))
             with np.errstate(all="ignore"):  # a row of no weight may overflow
-                without, within, leverage = _divided_out(
+                without, within, leverage, sides = _divided_out(
                     method, logits, self.factors, y, np.minimum(copies, 1)
                 )
+                for each in skewed:
+                    factor = each.parts.factor
+                    without += each.gains(factor.members(rows.times(factor.picks)), sides)
             total[0] += float(weighted(within, copies).sum())
             total[1] += int(np.count_nonzero(leverage > most))
             return without
@@ -102,10 +109,10 @@ class OrdinalRegression(Regression):
 
 def _divided_out(
     method: str, logits: Logits, factors: Factors, y: Array, part: Array
-) -> tuple[Array, Array, Array]:
-    """An observation's log densities without it and with it, and its leverage.
+) -> tuple[Array, Array, Array, list[RowSites]]:
+    """An observation's log densities without it and with it, its leverage, and its two sites.
 
-    Its two logistic sites go together. They bear on the log odds on each side of its class.
+    Those logistic sites go together. They bear on the log odds on each side of its class.
     """
     n, count = logits.mean.shape
     k = y.astype(np.intp)
@@ -119,10 +126,12 @@ def _divided_out(
     covariance[:, [0, 1], [0, 1]] = variance
 
     labels = np.tile([1.0, 0.0], n)
-    powers = np.column_stack([~first, ~last]) * part[:, None]
-    tau, slope = LogisticFamily().site(
-        method, mean.ravel(), variance.ravel(), labels, powers.ravel()
-    )
+    is_bounded = np.column_stack([~first, ~last]).ravel() * 1.0
+    powers = is_bounded * part.repeat(2)
+    family = LogisticFamily()
+    tau, slope = family.site(method, mean.ravel(), variance.ravel(), labels, powers)
+    vectors = labels, is_bounded, powers, mean.ravel(), variance.ravel(), tau, slope
+    sites = [RowSites(family, *(each[side::2] for each in vectors)) for side in range(2)]
     held = covariance * tau.reshape(n, 1, 2)
     half = np.trace(held, 0, 1, 2) / 2
     leverage = half + np.sqrt(np.maximum(half**2 - np.linalg.det(held), 0))
@@ -142,4 +151,4 @@ def _divided_out(
     variation = np.minimum(gap_variance * log_slope**2, 1 / shape)
     gap_part = np.log1p(-part * variation) + part * log_slope * (move[:, 0] - move[:, 1])
     without = log_density(mean + move, spread.diagonal(0, 1, 2)) + gap_part
-    return without, log_density(mean, variance), leverage
+    return without, log_density(mean, variance), leverage, sites

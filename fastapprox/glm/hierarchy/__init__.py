@@ -10,9 +10,9 @@
     hierarchical.py  those steps in turn
 
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
-`glm.compiled` does it in kernels. `level_correction.py` adds what the evidence of EP or VI lacks,
-the latter by `level_quadrature.py`. `steered.py` spares most of the factors where those are costly,
-and `dispersion_score.py` has the gradient in a dispersion.
+`glm.compiled` does it in kernels. `level_correction.py` adds what EP lacks, by `factorised.py` and
+`own_parts.py`, and what VI lacks, by `level_quadrature.py`. `steered.py` spares most of the factors
+where those are costly, and `dispersion_score.py` has the gradient in a dispersion.
 
 What the evidence integrates over depends on the method:
 

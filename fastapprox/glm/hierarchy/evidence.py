@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import numpy as np
 
@@ -21,8 +20,17 @@ from fastapprox.priors.hyperparameters import table_of
 
 _MOST_ITERATIONS = 200
 
-# What the value of a trial by EP is known to lack, which its gradient leaves out.
-Correction = Callable[[Trial], float]
+
+class Correction:
+    """What a method's fit is known to lack, which a trial's gradient leaves out: here nothing."""
+
+    def __call__(self, trial: Trial) -> float:
+        """That of the log evidence."""
+        return 0.0
+
+    def mean_shift(self, trial: Trial) -> Array | float:
+        """That of the mean."""
+        return 0.0
 
 
 def held_effects(objective: Regression) -> Array:
@@ -96,7 +104,7 @@ class Evidence(ABC):
         most = settings.max_iter or _MOST_ITERATIONS
         by_sweeps = method != "laplace"
         self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
-        self.correction: Correction = lambda trial: 0.0
+        self.correction = Correction()
         by_likelihood = not self.has_hyperprior and any(not h.empirical for h in hyperparameters)
         self.restricted = len(held) > 0 and not by_likelihood
         self.maximises_jointly |= len(held) > 0

@@ -98,7 +98,7 @@ def _misses_second_mode(peak: Peak, draws: Array | Later[Array]) -> bool:
 def find_peak(evidence: Evidence) -> tuple[Peak, Trial]:
     """The search and the curvature at its end, run by Python."""
     mode = find_mode(evidence)
-    evidence.correction = correction_for(evidence, mode.trial) or evidence.correction
+    evidence.correction = correction_for(evidence, mode.trial)
     return measure_peak(evidence, mode)
 
 

@@ -1,0 +1,248 @@
+"""What EP misses among the rows of a level, by Cseke and Heskes's factorised correction (2011).
+
+The exact posterior is proportional to q Π εᵢ(ηᵢ), where q is EP's Gaussian and εᵢ is a row's tilted
+density over q's. Each εᵢ has mean 1, so only rows whose linear predictors correlate contribute:
+above all those of one level. So each level's product is integrated over its own part, by
+quadrature, and the rest of each ηᵢ is taken to be independent.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastapprox._cached import cached
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block
+from fastapprox.design.rows import CACHED, Pass, Sums
+from fastapprox.glm.hierarchy.own_parts import Members, OwnParts
+from fastapprox.glm.likelihoods.family import linear_predictor
+from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
+from fastapprox.kernels import quadrature
+
+# Nodes along each axis, for one, two and three axes. Leaving a row out widens the integrand.
+FOR_EVIDENCE = 16, 8, 5
+FOR_LEAVING_OUT = 16, 12, 8
+_LEAST_WEIGHT = 1e-12  # of a node
+_LEAST_LOG = -1e3
+
+
+def is_worth_correcting(parts: OwnParts, rows: int) -> bool:
+    """Whether the correction could move a group sd by enough to pay for a pass over so many rows.
+
+    Against exact quadrature, the bias in a log sd grows about as the fourth power of the own parts'
+    variance, and that sd is known to one over the root of the levels.
+    """
+    return parts.variance**4 * math.sqrt(len(parts.axes)) > 0.5 + rows / 1e5
+
+
+def log_means(logs: Array, weights: Array) -> Array:
+    """The log of each row's weighted mean of exp(``logs``)."""
+    largest = logs.max(1)
+    return largest + np.log(np.exp(logs - largest[:, None]) @ weights / weights.sum())
+
+
+def _normalised(logs: Array, weights: Array) -> Array:
+    """Each row's weights times exp(``logs``), scaled to sum to 1."""
+    return weights * np.exp(logs - log_means(logs, weights)[:, None])
+
+
+@cache
+def _product_rule(axes: int, order: int) -> tuple[Array, Array]:
+    """Gauss and Hermite's nodes for a standard normal, as rows, and their weights."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    grid = np.array(list(product(range(order), repeat=axes)))
+    shares = (weights / weights.sum())[grid].prod(1)
+    kept = shares > _LEAST_WEIGHT
+    return nodes[grid[kept]], shares[kept] / shares[kept].sum()
+
+
+class RowSites(NamedTuple):
+    """Some rows, with the site of one copy of each.
+
+    Attributes
+    ----------
+    family : Pointwise
+    y, trials : ndarray
+    power : ndarray
+        That of the likelihood which the site stands for.
+    eta, variance : ndarray
+        The mean and variance of each linear predictor.
+    tau, slope : ndarray
+        The site's curvature, and its slope at ``eta``.
+    """
+
+    family: Pointwise
+    y: Array
+    trials: Array
+    power: Array
+    eta: Array
+    variance: Array
+    tau: Array
+    slope: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Factorised:
+    """EP's fit, seen from the levels of one factor.
+
+    Attributes
+    ----------
+    likelihood : Likelihood
+    mean : ndarray
+    sites : per-row values
+        The curvature of all a row's copies, and their slope at the mean.
+    variances : per-row values
+        Of the linear predictors.
+    parts : OwnParts
+    orders : sequence of int
+        `FOR_EVIDENCE` or `FOR_LEAVING_OUT`.
+    tol : float
+    """
+
+    likelihood: Likelihood
+    mean: Array
+    sites: PerRow
+    variances: PerRow
+    parts: OwnParts
+    orders: Sequence[int]
+    tol: float
+
+    def log_correction(self) -> float:
+        """What EP's log evidence lacks: Σ log E[Π εᵢ] over the levels."""
+        return float(log_means(self._log_products, self._weights).sum())
+
+    def gradient(self) -> Array:
+        """The posterior mean of the gradient of Σ log εᵢ.
+
+        By Stein's lemma, q's covariance times this is what EP's mean lacks.
+        """
+        posterior = _normalised(self._log_products, self._weights)
+
+        def add(sums: Array, block: Block, rows: RowSites, copies: Array) -> None:
+            members = self._members_of(block)
+            logs, slopes = self._log_ratios(members, rows, rows.power)
+            # Under the row's own εᵢ alone the mean slope is zero, but for the rule's error.
+            excess = posterior[members.levels] - _normalised(logs, self._weights)
+            slope = np.where(rows.power > 0, copies * np.vecdot(excess, slopes), 0.0)
+            block.add_transposed(slope[:, None], sums)
+
+        design = self.likelihood.rows
+        return design.outward(self._scan(add, lambda: np.zeros((design.d + 1, 1)))[0])[:, 0]
+
+    def left_out_gains(self) -> PerRow:
+        """`gains` for all the rows, where each is an observation."""
+
+        def step(_: Sums, block: Block, rows: RowSites, copies: Array) -> Array:
+            return self.gains(self._members_of(block), [rows])
+
+        return self._scan(step, Sums, ())[1]
+
+    def gains(self, members: Members, factors: Sequence[RowSites]) -> Array:
+        """What the others in its level add to each observation's log density under its cavity.
+
+        That density is E[likelihood / site] over E[1 / site], and their εᵢ weigh both means. An
+        observation's likelihood is the product of its rows in the ``factors``.
+        """
+        of_others = self._log_products[members.levels]
+        with_it = np.zeros(of_others.shape)
+        without_it = np.zeros(of_others.shape)
+        for rows in factors:
+            of_others -= self._log_factors(members, rows)
+            with_it += self._log_ratios(members, rows, rows.trials)[0]
+            without_it += self._log_ratios(members, rows, np.zeros(len(rows.y)))[0]
+
+        def log_density(logs: Array | float) -> Array:
+            weights = self._weights
+            return log_means(logs + with_it, weights) - log_means(logs + without_it, weights)
+
+        return log_density(of_others) - log_density(0.0)  # in which the rule's own error cancels
+
+    @cached
+    def _members_of(self) -> Callable[[Block], Members]:
+        return self.parts.factor.reader(self.likelihood)
+
+    @cached
+    def _rule(self) -> tuple[Array, Array]:
+        axes = self.parts.axes.shape[2]
+        return _product_rule(axes, self.orders[axes - 1])
+
+    @property
+    def _weights(self) -> Array:
+        return self._rule[1]
+
+    @cached
+    def _log_products(self) -> Array:
+        """The log of Π εᵢ over each level's rows, at each node."""
+
+        def add(sums: Array, block: Block, rows: RowSites, copies: Array) -> None:
+            members = self._members_of(block)
+            members.add_by_level(self._log_factors(members, rows), copies, sums)
+
+        shape = 1 + len(self.parts.axes), len(self._weights)
+        return self._scan(add, lambda: np.zeros(shape))[0][1:]
+
+    def _scan(
+        self,
+        use: Callable[[Any, Block, RowSites, Array], Array | None],
+        zero: Callable[[], Any],
+        per_row: tuple[int, ...] | None = None,
+    ) -> tuple[Any, PerRow]:
+        """A `Pass` whose step is also given the block's sites, and how many each row has."""
+        likelihood = self.likelihood
+        family = likelihood.pointwise
+        at_mean = likelihood.rows.inward(self.mean)
+
+        def step(
+            total: Any, block: Block, sites: Array, variance: Array, y: Array, *optional: Any
+        ) -> Array | None:
+            offset, *counts = optional
+            frequency, trials = (np.ones(len(y)) if each is None else each for each in counts)
+            copies = np.maximum(frequency, 1)
+            power = trials * frequency / copies
+            tau, slope = sites.T / copies
+            eta = linear_predictor(block, *at_mean, offset)
+            rows = RowSites(family, y, trials, power, eta, variance, tau, slope)
+            with np.errstate(all="ignore"):  # a row of no weight may overflow
+                return use(total, block, rows, copies)
+
+        nodes = len(self._weights)
+        work = Pass(step, zero, per_row, cost=3 * nodes, entries=4 * CACHED, extra=11 * nodes)
+        y, _, offset = likelihood.data
+        counts = likelihood.frequencies, likelihood.trials
+        return likelihood.rows.scan(work, self.sites, self.variances, y, offset, *counts)
+
+    def _log_factors(self, members: Members, rows: RowSites) -> Array:
+        """For each row and node, log E[εᵢ] given that node."""
+        logs = self._log_ratios(members, rows, rows.power)[0]
+        logs = np.fmax(logs - log_means(logs, self._weights)[:, None], _LEAST_LOG)
+        return np.where(rows.power[:, None] > 0, logs, 0.0)
+
+    def _log_ratios(self, members: Members, rows: RowSites, power: Array) -> tuple[Array, Array]:
+        """For each row and node, log E[likelihood to this power / site], and its slope in η.
+
+        The first lacks a constant for each row. Given the node, η is Gaussian. Over the site that
+        is a cavity times a factor, and the likelihood's mean over a cavity is EP's tilted mass.
+        """
+        loadings = self.parts.loadings(members)
+        moves = self._rule[0] @ loadings.T
+        rest = np.maximum(rows.variance - np.vecdot(loadings, loadings), 0)
+        gap, cavity_variance = cavity(rest, rows.tau, rows.slope)
+        # The cavity's mean is linear in the move, and the factor's log is quadratic.
+        rate = 1 + cavity_variance * rows.tau
+        means = rows.eta + gap + rate * moves
+        variances, y, powers = (
+            np.concatenate([each] * len(moves)) for each in (cavity_variance, rows.y, power)
+        )
+        error = quadrature.row_error(self.tol, self.likelihood.total)
+        link = rows.family.integrand
+        tilted = quadrature.tilted(link, means.ravel(), variances, y, powers, error=error)
+        log_masses, loss_slopes, _ = tilted.reshape(3, *means.shape)
+        site_slopes = rows.slope + rows.tau * moves
+        logs = log_masses + rate * moves * (rows.slope + site_slopes) / 2
+        return logs.T, (rate * (site_slopes - loss_slopes)).T

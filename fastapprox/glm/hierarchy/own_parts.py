@@ -1,0 +1,132 @@
+"""The part of each level's effects that no other coefficient explains, in a fit by sites.
+
+Given all other coefficients, a level's effects have the precision of their prior plus Σ τ z zᵀ over
+its rows. They are written as standard normal along the axes on which the rows have the largest
+share of that. Those axes do not depend on the origin or the units of a slope's variable.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, SparseBlock
+from fastapprox.design.rows import Pass
+from fastapprox.gaussian.form import Precision
+from fastapprox.glm.hierarchy.level_quadrature import level_blocks
+from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.glm.objective import Regression
+from fastapprox.kernels.runtime.jit import frozen
+
+_MOST_AXES = 3  # since a product rule's nodes grow as this power
+
+
+class Members(NamedTuple):
+    """Some rows, as one factor sees them.
+
+    Attributes
+    ----------
+    levels : ndarray of shape (rows,)
+    entries : ndarray of shape (rows, effects)
+        Those in its level's columns. A row with none counts as the first level's.
+    """
+
+    levels: Array
+    entries: Array
+
+    def add_by_level(self, values: Array, weights: Array, sums: Array) -> None:
+        """Add each row's weighted ``values`` to ``sums``: to its first row, and to its level's."""
+        starts = frozen(np.arange(len(values) + 1))
+        weights = frozen(np.ascontiguousarray(weights))
+        SparseBlock(starts, self.levels, weights, len(sums) - 1).add_transposed(values, sums)
+
+
+class Factor(NamedTuple):
+    """A group term.
+
+    Attributes
+    ----------
+    positions : ndarray of shape (levels, effects)
+    picks : ndarray of shape (dim, 2 × effects)
+        Z times these has each row's entries, and then those times its level.
+    """
+
+    positions: Array
+    picks: Array
+
+    def members(self, products: Array) -> Members:
+        """From some rows times the `picks`."""
+        entries, numbered = np.split(products, 2, 1)
+        squares = np.vecdot(entries, entries)
+        levels = np.vecdot(entries, numbered) / np.where(squares > 0, squares, 1)
+        return Members(frozen(levels.round().astype(np.uint32)), entries)
+
+    def reader(self, likelihood: Likelihood) -> Callable[[Block], Members]:
+        """For the blocks of this likelihood's rows."""
+        bias, slopes = likelihood.rows.inward(self.picks)
+        return lambda block: self.members(block.times(bias, slopes))
+
+
+def learned_factors(objective: Regression) -> Iterator[Factor]:
+    """The group terms whose covariance is learned."""
+    for term in objective.terms.terms:
+        if term.is_group_term and term.level_covariance:
+            effects = term.level_covariance.effects
+            positions = term.positions.reshape(-1, effects)
+            picks = np.zeros((objective.dim, 2 * effects))
+            picks[positions, np.arange(effects)] = 1
+            picks[positions, effects + np.arange(effects)] = np.arange(len(positions))[:, None]
+            yield Factor(positions, picks)
+
+
+class OwnParts(NamedTuple):
+    """Of all the levels of one factor.
+
+    Attributes
+    ----------
+    factor : Factor
+    axes : ndarray of shape (levels, effects, axes)
+        How far a level's effects move for one sd along each.
+    variance : float
+        What they add to a row's linear predictor, averaged within levels and then over them.
+    """
+
+    factor: Factor
+    axes: Array
+    variance: float
+
+    @classmethod
+    def of(
+        cls, factor: Factor, likelihood: Likelihood, prior: Precision, sites: PerRow
+    ) -> "OwnParts":
+        """``sites`` has each row's curvature in its first column."""
+        count, effects = factor.positions.shape
+        members_of = factor.reader(likelihood)
+
+        def add(sums: Array, block: Block, sites: Array, weights: Array | None) -> None:
+            members = members_of(block)
+            entries = members.entries
+            products = (entries[:, :, None] * entries[:, None]).reshape(len(entries), -1)
+            values = np.column_stack([entries.any(1), products])
+            members.add_by_level(values, np.maximum(sites[:, 0], 0), sums[0])
+            members.add_by_level(
+                values, np.ones(len(sites)) if weights is None else weights, sums[1]
+            )
+
+        work = Pass(add, lambda: np.zeros((2, count + 1, 1 + effects**2)), extra=3 * effects**2)
+        sums = likelihood.rows.scan(work, sites, likelihood.frequencies)[0][:, 1:]
+        of_rows, squares = sums[:, :, 1:].reshape(2, count, effects, effects)
+        sizes = sums[1, :, 0]
+
+        roots = np.linalg.inv(
+            np.linalg.cholesky(of_rows + level_blocks(prior, factor.positions))
+        ).mT
+        rotations = np.linalg.eigh(roots.mT @ of_rows @ roots).eigenvectors
+        axes = roots @ rotations[:, :, -_MOST_AXES:]
+        variances = (axes * (squares @ axes)).sum((1, 2)) / np.where(sizes > 0, sizes, 1)
+        return cls(factor, axes, float(variances.mean()))
+
+    def loadings(self, members: Members) -> Array:
+        """How far these rows' linear predictors move for one sd along each axis of their level."""
+        return np.einsum("re,rea->ra", members.entries, self.axes[members.levels])
