@@ -12,8 +12,7 @@ from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass, Sums
 from fastapprox.families.ordinal.objective import OrdinalRegression
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.hierarchy.factorised import FOR_LEAVING_OUT, Factorised, is_worth_correcting
-from fastapprox.glm.hierarchy.own_parts import OwnParts, learned_factors
+from fastapprox.glm.hierarchy.factorised import Factorised, SiteFit, corrections
 from fastapprox.glm.likelihoods.family import linear_predictor, weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
@@ -117,13 +116,8 @@ def _skewed_factors(
         return np.column_stack([leverage / np.where(variance > 0, variance, 1), slope])
 
     sites = likelihood.rows.map(sites_of, (2,), found, variances)
-    prior = objective.prior.precision
-    parts = [OwnParts.of(each, likelihood, prior, sites) for each in learned_factors(objective)]
-    return [
-        Factorised(likelihood, mean, sites, variances, each, FOR_LEAVING_OUT, _TOL)
-        for each in parts
-        if is_worth_correcting(each, likelihood.rows.n)
-    ]
+    fit = SiteFit(likelihood, objective.prior.precision, mean, sites, variances, _TOL)
+    return [each.for_leaving_out() for each in corrections(objective, fit)]
 
 
 def divided_out(objective: Regression, post: Posterior, q: Gaussian) -> LooTerms:

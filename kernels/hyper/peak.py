@@ -244,7 +244,8 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
     step = matrix_times(covariance, matrix_times(directions, best.gradient))
     if dot(step, step) > len(step):  # the search came far nearer, so the parabola does not hold
         step.fill(0.0)
-    add_multiple(step, 1.0, matrix_times(covariance, rates.correction))
+    for_correction = matrix_times(covariance, rates.correction)
+    add_multiple(step, 1.0, for_correction)
     move = times_matrix(step, directions)
     mean = plus(evidence.mean(best), 1.0, times_matrix(step, rates.mean))
     held_step = step.copy()
@@ -257,8 +258,10 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
     if rates.found and _changes_sds(search, move):
         top = evidence.fit_at(_inside(search, x), best, mean, fit_tolerance(best, 3 * search.tol))
         # Under separation the evidence is level on one side and a wall on the other, so even a
-        # small part of an sd can lose millions of nats.
-        if top.value < best.value - best.error - _MOST_LOSS:
+        # small part of an sd can lose millions of nats. A trial's value also lacks what the
+        # correction gains, which on large data is many nats.
+        corrected = top.value + dot(for_correction, rates.correction)
+        if corrected < best.value - best.error - _MOST_LOSS:
             top = best
             x = best.x
         mean = conditional = evidence.mean(top)

@@ -8,7 +8,7 @@ quadrature, and the rest of each ηᵢ is taken to be independent.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -19,26 +19,21 @@ from fastapprox._cached import cached
 from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
-from fastapprox.glm.hierarchy.own_parts import Members, OwnParts
+from fastapprox.gaussian.form import Precision
+from fastapprox.glm.hierarchy.own_parts import Factor, Members, OwnParts, learned_factors
 from fastapprox.glm.likelihoods.family import linear_predictor
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
+from fastapprox.glm.objective import Regression
 from fastapprox.kernels import quadrature
 
-# Nodes along each axis, for one, two and three axes. Leaving a row out widens the integrand.
-FOR_EVIDENCE = 16, 8, 5
-FOR_LEAVING_OUT = 16, 12, 8
+# The most nodes along each axis, for one, two and three axes. Without a row, a level is wider.
+_MOST_ORDERS = 16, 8, 5
+_ORDERS_WITHOUT_ROW = 16, 12, 8
 _LEAST_WEIGHT = 1e-12  # of a node
 _LEAST_LOG = -1e3
-
-
-def is_worth_correcting(parts: OwnParts, rows: int) -> bool:
-    """Whether the correction could move a group sd by enough to pay for a pass over so many rows.
-
-    Against exact quadrature, the bias in a log sd grows about as the fourth power of the own parts'
-    variance, and that sd is known to one over the root of the levels.
-    """
-    return parts.variance**4 * math.sqrt(len(parts.axes)) > 0.5 + rows / 1e5
+# Of `Factorised.size`. On simulated sets the fixed effects moved by up to four times that, in sds.
+_NEGLIGIBLE = 0.03
 
 
 def log_means(logs: Array, weights: Array) -> Array:
@@ -87,31 +82,57 @@ class RowSites(NamedTuple):
     slope: Array
 
 
-@dataclass(frozen=True, eq=False)
-class Factorised:
-    """EP's fit, seen from the levels of one factor.
+class SiteFit(NamedTuple):
+    """EP's fit for given hyperparameters.
 
     Attributes
     ----------
     likelihood : Likelihood
+    prior : Precision
     mean : ndarray
     sites : per-row values
         The curvature of all a row's copies, and their slope at the mean.
     variances : per-row values
         Of the linear predictors.
-    parts : OwnParts
-    orders : sequence of int
-        `FOR_EVIDENCE` or `FOR_LEAVING_OUT`.
     tol : float
     """
 
     likelihood: Likelihood
+    prior: Precision
     mean: Array
     sites: PerRow
     variances: PerRow
-    parts: OwnParts
-    orders: Sequence[int]
     tol: float
+
+    def own_parts(self, factor: Factor) -> OwnParts:
+        """Those of this factor's levels."""
+        return OwnParts.of(factor, self.likelihood, self.prior, self.sites)
+
+
+@dataclass(frozen=True, eq=False)
+class Factorised:
+    """The correction for the levels of one factor, with ``order`` nodes along each axis."""
+
+    fit: SiteFit
+    parts: OwnParts
+    order: int
+
+    def at(self, fit: SiteFit) -> "Factorised":
+        """For other hyperparameters. The order stays, so that the result is smooth in them."""
+        return Factorised(fit, fit.own_parts(self.parts.factor), self.order)
+
+    def for_leaving_out(self) -> "Factorised":
+        """With the nodes that `gains` needs."""
+        return replace(self, order=_ORDERS_WITHOUT_ROW[self.parts.axis_count - 1])
+
+    @property
+    def size(self) -> float:
+        """About the sds by which it moves the log of the group sd.
+
+        Each level's term changes by about itself for a unit of that log.
+        """
+        total = float(abs(log_means(self._log_products, self._weights)).sum())
+        return total / math.sqrt(self.parts.information) if self.parts.information else 0.0
 
     def log_correction(self) -> float:
         """What EP's log evidence lacks: Σ log E[Π εᵢ] over the levels."""
@@ -132,7 +153,7 @@ class Factorised:
             slope = np.where(rows.power > 0, copies * np.vecdot(excess, slopes), 0.0)
             block.add_transposed(slope[:, None], sums)
 
-        design = self.likelihood.rows
+        design = self.fit.likelihood.rows
         return design.outward(self._scan(add, lambda: np.zeros((design.d + 1, 1)))[0])[:, 0]
 
     def left_out_gains(self) -> PerRow:
@@ -165,12 +186,11 @@ class Factorised:
 
     @cached
     def _members_of(self) -> Callable[[Block], Members]:
-        return self.parts.factor.reader(self.likelihood)
+        return self.parts.factor.reader(self.fit.likelihood)
 
     @cached
     def _rule(self) -> tuple[Array, Array]:
-        axes = self.parts.axes.shape[2]
-        return _product_rule(axes, self.orders[axes - 1])
+        return _product_rule(self.parts.axis_count, self.order)
 
     @property
     def _weights(self) -> Array:
@@ -194,9 +214,9 @@ class Factorised:
         per_row: tuple[int, ...] | None = None,
     ) -> tuple[Any, PerRow]:
         """A `Pass` whose step is also given the block's sites, and how many each row has."""
-        likelihood = self.likelihood
+        likelihood = self.fit.likelihood
         family = likelihood.pointwise
-        at_mean = likelihood.rows.inward(self.mean)
+        at_mean = likelihood.rows.inward(self.fit.mean)
 
         def step(
             total: Any, block: Block, sites: Array, variance: Array, y: Array, *optional: Any
@@ -215,7 +235,7 @@ class Factorised:
         work = Pass(step, zero, per_row, cost=3 * nodes, entries=4 * CACHED, extra=11 * nodes)
         y, _, offset = likelihood.data
         counts = likelihood.frequencies, likelihood.trials
-        return likelihood.rows.scan(work, self.sites, self.variances, y, offset, *counts)
+        return likelihood.rows.scan(work, self.fit.sites, self.fit.variances, y, offset, *counts)
 
     def _log_factors(self, members: Members, rows: RowSites) -> Array:
         """For each row and node, log E[εᵢ] given that node."""
@@ -239,10 +259,21 @@ class Factorised:
         variances, y, powers = (
             np.concatenate([each] * len(moves)) for each in (cavity_variance, rows.y, power)
         )
-        error = quadrature.row_error(self.tol, self.likelihood.total)
+        error = quadrature.row_error(self.fit.tol, self.fit.likelihood.total)
         link = rows.family.integrand
         tilted = quadrature.tilted(link, means.ravel(), variances, y, powers, error=error)
         log_masses, loss_slopes, _ = tilted.reshape(3, *means.shape)
         site_slopes = rows.slope + rows.tau * moves
         logs = log_masses + rate * moves * (rows.slope + site_slopes) / 2
         return logs.T, (rate * (site_slopes - loss_slopes)).T
+
+
+def corrections(objective: Regression, fit: SiteFit) -> list[Factorised]:
+    """One for each of the objective's factors where it is not negligible."""
+    found = []
+    for factor in learned_factors(objective):
+        parts = fit.own_parts(factor)
+        # Four nodes are exact for the leading term, of two rows' skews. Wide levels need more.
+        order = min(6 + round(4 * math.sqrt(parts.variance)), _MOST_ORDERS[parts.axis_count - 1])
+        found.append(Factorised(fit, parts, order))
+    return [each for each in found if each.size > _NEGLIGIBLE]

@@ -12,9 +12,9 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Correction, Evidence
 from fastapprox.glm.hierarchy.factorised import (
-    FOR_EVIDENCE,
     Factorised,
-    is_worth_correcting,
+    SiteFit,
+    corrections,
     log_means,
 )
 from fastapprox.glm.hierarchy.level_quadrature import (
@@ -23,8 +23,6 @@ from fastapprox.glm.hierarchy.level_quadrature import (
     learned_effects,
     spherical_radial_rule,
 )
-from fastapprox.glm.hierarchy.own_parts import OwnParts, learned_factors
-from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.solver import Solved
 from fastapprox.kernels.hyper.ascent import Trial
@@ -48,34 +46,31 @@ class _OfEp(Correction):
 
     def __init__(self, evidence: Evidence, best: Trial) -> None:
         self._evidence = evidence
-        self._factors = list(learned_factors(evidence.objective))
-        rows = evidence.objective.rows.n
-        parts = self._own_parts(best)[1]
-        self._factors = [each.factor for each in parts if is_worth_correcting(each, rows)]
+        self._latest = best, corrections(evidence.objective, self._site_fit(best))
 
     def __call__(self, trial: Trial) -> float:
-        return sum(each.log_correction() for each in self._factorised(trial))
+        return sum(each.log_correction() for each in self._at(trial))
 
     def mean_shift(self, trial: Trial) -> Array | float:
-        if not self._factors:
-            return 0.0
-        gradient = np.sum([each.gradient() for each in self._factorised(trial)], 0)
-        return self._evidence.covariance_times(trial, gradient)
+        gradients = [each.gradient() for each in self._at(trial)]
+        return self._evidence.covariance_times(trial, np.sum(gradients, 0)) if gradients else 0.0
 
-    def _own_parts(self, trial: Trial) -> tuple[Likelihood, list[OwnParts]]:
+    def _at(self, trial: Trial) -> list[Factorised]:
+        latest, terms = self._latest
+        if terms and trial is not latest:
+            fit = self._site_fit(trial)
+            terms = [each.at(fit) for each in terms]
+            self._latest = trial, terms
+        return terms
+
+    def _site_fit(self, trial: Trial) -> SiteFit:
         given = self._evidence.objective.at(trial.x)
-        sites = self._evidence.solved(trial).warm.sites()
-        arguments = given.likelihood, given.prior.precision, sites
-        return given.likelihood, [OwnParts.of(factor, *arguments) for factor in self._factors]
-
-    def _factorised(self, trial: Trial) -> list[Factorised]:
-        if not self._factors:
-            return []
         fit, warm = self._evidence.solved(trial)
-        likelihood, parts = self._own_parts(trial)
-        fitted = likelihood, fit.mean, warm.sites(), fit.form.row_variances(likelihood.rows)
+        variances = fit.form.row_variances(given.rows)
         tol = self._evidence.settings.tol
-        return [Factorised(*fitted, each, FOR_EVIDENCE, tol) for each in parts]
+        return SiteFit(
+            given.likelihood, given.prior.precision, fit.mean, warm.sites(), variances, tol
+        )
 
 
 class _OfVi(Correction):

@@ -90,11 +90,14 @@ class OwnParts(NamedTuple):
         How far a level's effects move for one sd along each.
     variance : float
         What they add to a row's linear predictor, averaged within levels and then over them.
+    information : float
+        Fisher's, on the log of a common scale of the factor's effects.
     """
 
     factor: Factor
     axes: Array
     variance: float
+    information: float
 
     @classmethod
     def of(
@@ -122,10 +125,15 @@ class OwnParts(NamedTuple):
         roots = np.linalg.inv(
             np.linalg.cholesky(of_rows + level_blocks(prior, factor.positions))
         ).mT
-        rotations = np.linalg.eigh(roots.mT @ of_rows @ roots).eigenvectors
+        shares, rotations = np.linalg.eigh(roots.mT @ of_rows @ roots)
         axes = roots @ rotations[:, :, -_MOST_AXES:]
         variances = (axes * (squares @ axes)).sum((1, 2)) / np.where(sizes > 0, sizes, 1)
-        return cls(factor, axes, float(variances.mean()))
+        return cls(factor, axes, float(variances.mean()), 2 * float(np.square(shares).sum()))
+
+    @property
+    def axis_count(self) -> int:
+        """As many as a level has effects, up to three."""
+        return self.axes.shape[2]
 
     def loadings(self, members: Members) -> Array:
         """How far these rows' linear predictors move for one sd along each axis of their level."""
