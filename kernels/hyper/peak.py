@@ -242,9 +242,10 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
     hessian, covariance = _definite(rates.hessian)
 
     step = matrix_times(covariance, matrix_times(directions, best.gradient))
-    if dot(step, step) > len(step):  # the search came far nearer, so the parabola does not hold
-        step.fill(0.0)
     for_correction = matrix_times(covariance, rates.correction)
+    # The search came far nearer, with or without the correction, so the parabola does not hold.
+    if dot(step, step) > len(step) + 2 * dot(for_correction, for_correction):
+        step.fill(0.0)
     add_multiple(step, 1.0, for_correction)
     move = times_matrix(step, directions)
     mean = plus(evidence.mean(best), 1.0, times_matrix(step, rates.mean))

@@ -28,8 +28,8 @@ from fastapprox.glm.objective import Regression
 from fastapprox.kernels import quadrature
 
 # The most nodes along each axis, for one, two and three axes. Without a row, a level is wider.
-_MOST_ORDERS = 16, 8, 5
-_ORDERS_WITHOUT_ROW = 16, 12, 8
+_MOST_ORDERS = 24, 8, 5
+_ORDERS_WITHOUT_ROW = 24, 12, 8
 _LEAST_WEIGHT = 1e-12  # of a node
 _LEAST_LOG = -1e3
 # Of `Factorised.size`. On simulated sets the fixed effects moved by up to four times that, in sds.
@@ -274,6 +274,6 @@ def corrections(objective: Regression, fit: SiteFit) -> list[Factorised]:
     for factor in learned_factors(objective):
         parts = fit.own_parts(factor)
         # Four nodes are exact for the leading term, of two rows' skews. Wide levels need more.
-        order = min(6 + round(4 * math.sqrt(parts.variance)), _MOST_ORDERS[parts.axis_count - 1])
+        order = min(4 + round(9 * math.sqrt(parts.variance)), _MOST_ORDERS[parts.axis_count - 1])
         found.append(Factorised(fit, parts, order))
     return [each for each in found if each.size > _NEGLIGIBLE]

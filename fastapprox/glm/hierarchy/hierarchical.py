@@ -44,6 +44,8 @@ TWO_MODES = (
     "The hyperparameters have two modes of like height. Markov chains may stay in one of them, or "
     "weigh them wrongly."
 )
+_NEAR = 2.0  # sds
+_MOST_FURTHER_STEPS = 4
 _REACHED = 0.5  # in every unconstrained hyperparameter: a draw this near to a mode is in its basin
 _HELD_NOTE = "This fit holds uncertain hyperparameters at their mode, so its sds are too small."
 
@@ -99,7 +101,14 @@ def find_peak(evidence: Evidence) -> tuple[Peak, Trial]:
     """The search and the curvature at its end, run by Python."""
     mode = find_mode(evidence)
     evidence.correction = correction_for(evidence, mode.trial)
-    return measure_peak(evidence, mode)
+    peak, top = measure_peak(evidence, mode)
+    # The step for a correction leaves out its curvature, and so falls short by a tenth or so.
+    for _ in range(_MOST_FURTHER_STEPS):
+        if (abs(top.x - mode.trial.x) * top.sds_per_unit < _NEAR).all():
+            break
+        mode = mode._replace(trial=evidence.evaluate(top.x, top, mode.accuracy))
+        peak, top = measure_peak(evidence, mode)
+    return peak, top
 
 
 def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:

@@ -1,0 +1,138 @@
+"""With thousands of levels, the posterior is the likelihood's Gaussian, which quadrature gives.
+
+EP's bias then spans many sds, unless its correction is right.
+"""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special
+
+import fastapprox as fa
+
+pytestmark = pytest.mark.filterwarnings("ignore:The posterior of 'g.* is too skewed")
+
+
+def panel(levels, size, sd, slope_sd=0.0, seed=0):
+    rng = np.random.default_rng(seed)
+    g = np.arange(levels).repeat(size)
+    x = rng.normal(size=len(g))
+    own = rng.normal(size=(2, levels))[:, g]
+    eta = -1.5 + x / 2 + sd * own[0] + slope_sd * own[1] * x
+    latent = eta + rng.logistic(size=len(g))
+    counts = rng.poisson(np.exp(eta.clip(max=10)))
+    rank = np.digitize(latent, [0, 1])
+    return pd.DataFrame({"g": g, "x": x, "y": 1 * (latent > 0), "rank": rank, "k": counts})
+
+
+NODES = np.linspace(-5, 5, 51)
+
+
+def logistic(data, t):
+    """Each row's log likelihood at each node of its level's effects, and the nodes' log weights."""
+    x = data.x.to_numpy()[:, None]
+    u, v = NODES, np.zeros(1)
+    if len(t) == 4:
+        u, v = (each.ravel() for each in np.meshgrid(*[NODES[::2]] * 2))
+    eta = t[0] + t[1] * x + t[2] * u + t[-1] * v * x
+    return special.log_expit((2 * data.y.to_numpy()[:, None] - 1) * eta), -(u * u + v * v) / 2
+
+
+def poisson(data, t):
+    eta = t[0] + t[1] * data.x.to_numpy()[:, None] + t[2] * NODES
+    k = data.k.to_numpy()[:, None]
+    return k * eta - np.exp(eta) - special.gammaln(k + 1), -(NODES**2) / 2
+
+
+def ordinal(data, t):
+    eta = t[2] * data.x.to_numpy()[:, None] + t[3] * NODES
+    edges = np.r_[-np.inf, t[:2], np.inf]
+    rank = data["rank"].to_numpy()[:, None]
+    share = special.expit(edges[rank + 1] - eta) - special.expit(edges[rank] - eta)
+    return np.log(share), -(NODES**2) / 2
+
+
+def by_level(oracle, data, t):
+    logs, log_weights = oracle(data, t)
+    return logs.reshape(data.g.nunique(), -1, logs.shape[1]).sum(1) + log_weights
+
+
+def estimates(post):
+    count = sum("g[" not in name for name in post.names)
+    return np.r_[post.mean[:count], post.hyper.mean], np.r_[post.sd[:count], post.hyper.sd]
+
+
+def step_to_maximum(oracle, data, t, sds):
+    """In sds, by the outer product of the levels' scores."""
+    moves = 0.1 * np.diag(sds)
+    above, below = (
+        np.array([special.logsumexp(by_level(oracle, data, point), 1) for point in points])
+        for points in (t + moves, t - moves)
+    )
+    scores = (above - below) / 0.2
+    return np.linalg.solve(scores @ scores.T, scores.sum(1))
+
+
+CASES = {
+    "binary": (fa.Logistic, "y ~ x + (1 | g)", logistic, (2000, 4, 2)),
+    "ordinal": (fa.Ordinal, "rank ~ x + (1 | g)", ordinal, (2000, 4, 2)),
+    "slopes": (fa.Logistic, "y ~ x + (x || g)", logistic, (1000, 6, 1.5, 1.5)),
+    "rare counts": (fa.Poisson, "k ~ x + (1 | g)", poisson, (5000, 4, 0.6)),
+    "a far step": (fa.Logistic, "y ~ x + (1 | g)", logistic, (10_000, 2, 3)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_fit_is_at_the_exact_maximum(case):
+    family, formula, oracle, shape = CASES[case]
+    data = panel(*shape)
+    post = fa.fit(family.from_formula(formula, data))
+    assert abs(step_to_maximum(oracle, data, *estimates(post))).max() < 0.2
+
+
+@pytest.mark.parametrize("case", ["binary", "ordinal", "slopes"])
+def test_loo_is_that_of_exact_quadrature(case):
+    """Held at their estimates, the parameters flatter the oracle by about a nat each."""
+    family, formula, oracle, shape = CASES[case]
+    data = panel(*shape)
+    model = family.from_formula(formula, data)
+    post = fa.fit(model)
+    t = estimates(post)[0]
+    levels = by_level(oracle, data, t)[data.g]
+    exact = special.logsumexp(levels, 1) - special.logsumexp(levels - oracle(data, t)[0], 1)
+    result = fa.loo(model, post)
+    assert result.elpd == pytest.approx(exact.sum() - len(t), abs=3)
+    assert np.std(result.pointwise - exact) < 0.02
+
+
+def test_the_origin_of_a_slope_changes_no_prediction():
+    data = panel(150, 6, 2.5, 1.5)
+    found = []
+    for rows in data, data.assign(x=12 * data.x + 2000):
+        post = fa.fit(fa.Logistic.from_formula("y ~ x + (x | g)", rows))
+        found.append(post.linear_predictor(rows))
+    assert_allclose(found[0], found[1], atol=0.02)
+
+
+def test_weights_and_trials_stand_for_their_rows():
+    data = panel(300, 6, 2.5)
+    data["x"] = 1 * (data.x > 0)
+    counted = data.groupby(["g", "x", "y"]).size().reset_index(name="n")
+    ignored = counted[:5].assign(n=0, x=1e4)
+    totals = data.groupby(["g", "x"]).y.agg(y="sum", n="size").reset_index()
+    models = [
+        fa.Logistic.from_formula("y ~ x + (1 | g)", rows, prior=fa.Normal(0, 2), **options)
+        for rows, options in [
+            (data, {}),
+            (pd.concat([counted, ignored]), {"weights": "n"}),
+            (totals, {"trials": "n"}),
+        ]
+    ]
+    posts = [fa.fit(model) for model in models]
+    (mean, sd), *others = map(estimates, posts)
+    for other, _ in others:
+        assert_allclose((other - mean) / sd, 0, atol=0.05)
+    assert fa.loo(models[1], posts[1]).elpd == pytest.approx(
+        fa.loo(models[0], posts[0]).elpd, abs=1
+    )
