@@ -119,6 +119,11 @@ class Bounds(Predictor):
                 names[i] = f"logit({above if low == 0 else f'({above})'} / {high - low:g})"
         return names
 
+    def are_distant(self, z: Array) -> Array:
+        """Marks the parameters that have a finite limit of greater size than their value."""
+        limits = np.nan_to_num([self.low, self.high], posinf=0, neginf=0)
+        return abs(limits).max(0) > abs(self.constrain(z))
+
     def too_distant(self, i: int) -> ValueError:
         """The error for limits whose transform has too few digits for a parameter's density."""
         return ValueError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.density.bounds import Bounds
 from fastapprox.density.user_function import UserFunction
@@ -63,6 +64,8 @@ class DensityObjective(Objective):
     def at_draws(self, draws: Array, gradient: bool) -> tuple[Array, Array | None]:
         """The loss at each row of ``draws``, and if asked its gradient."""
         losses = self._loss(draws)
+        if self._bounded and np.isfinite(losses).all():
+            self._refuse_infinite(draws)
         if not gradient:
             return losses, None
         if self._grad is not None:
@@ -118,14 +121,23 @@ class DensityObjective(Objective):
         line = self.differences.along(theta, direction[None])
         return self._guess * line.scales(np.zeros(1), loss, np.ones(1))
 
+    @np.errstate(all="ignore")
     def check_resolution(self, theta: Array) -> None:
         """Refuse bounds so far from the posterior that their transform rounds it away."""
         if not self._bounded:
             return
         coarse = self.scales(theta) < _LEAST_RESOLUTION * np.spacing(np.abs(theta))
-        for i in self._bounds.constrained_names():
-            if coarse[i]:
-                raise self._bounds.too_distant(i)
+        if (rounded := coarse & self._bounds.are_distant(theta)).any():
+            raise self._bounds.too_distant(int(rounded.argmax()))
+
+    def _refuse_infinite(self, draws: Array) -> None:
+        """For draws that have a density, although a parameter may have overflowed in them all."""
+        if (infinite := np.isinf(self._bounds.constrain(draws.min(0)))).any():
+            name = self._bounds.names[infinite.argmax()]
+            raise FitError(
+                f"The density does not fall as {name} grows without limit, so it has no finite "
+                "integral. Give that parameter a proper prior, or bounds at both ends."
+            )
 
     def _value(self, theta: Array) -> float:
         return float(self._loss(theta[None])[0])

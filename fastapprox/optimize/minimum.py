@@ -26,6 +26,8 @@ _RESTART = 100
 # A scale has collapsed if it has shrunk by this factor, and spans no more than so many floats.
 _COLLAPSE = 1e-6
 _FEWEST_FLOATS = 1e6
+_LONG_PROBE = 0.25
+_LEAST_RISE = 0.1  # over that length, as a share of what the Hessian says
 
 
 class Smooth(Protocol):
@@ -286,6 +288,12 @@ class Minimiser:
         rises = line.second(np.zeros_like(x), self.point.loss, np.full_like(x, size))
         if (wrong := _unlike(rises, size**2)).any():
             raise self._diagnosis(spectrum.within(wrong))
+        # A Hessian from the loss alone takes steps about as long as that, so a kink may pass.
+        if line.gradient is None:
+            steps = _LONG_PROBE / np.sqrt(abs(spectrum.hessian.diagonal()))
+            rises = self.function.differences.second(x, self.point.loss, steps)
+            if (wrong := rises < _LEAST_RISE * _LONG_PROBE**2).any():
+                raise NotQuadratic(np.flatnonzero(wrong))
 
     def _diagnosis(self, direction: Array) -> NoMinimum:
         """Blame the axes that are not quadratic by themselves, if any, and else ``direction``.
