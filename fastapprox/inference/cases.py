@@ -8,6 +8,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.inference.noise import Noise
 from fastapprox.kernels.linalg import tiles
+from fastapprox.kernels.runtime.threads import run, using_threads
 
 _BLOCK = 2**17  # values in a block of rows by draws, which stays in cache
 
@@ -79,6 +80,11 @@ class Cases(NamedTuple):
     def blocks(self, draws: int) -> list[slice]:
         """Runs of rows whose values at so many draws are small."""
         return tiles(self.n, step=max(8, _BLOCK // (draws * max(self.shape, default=1))))
+
+    def by_blocks(self, draws: int, compute: Callable[[slice], Array]) -> Array:
+        """Values for all the rows, from those for each of the `blocks`, which threads share."""
+        with using_threads():
+            return np.concatenate(run(compute, self.blocks(draws) or [slice(0, 0)]))
 
     def dispersion_at(self, hyper: dict[str, Array]) -> Any:
         """One for each draw, a column with one for each row, a number, or None if there is none."""

@@ -14,7 +14,7 @@ from fastapprox.tabular.assign import assigned
 from fastapprox.tabular.columns import labelled
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.expressions import Column
-from fastapprox.tabular.factors import Categorical, sorted_levels
+from fastapprox.tabular.factors import Categorical, evaluate, sorted_levels
 from fastapprox.tabular.table import Table, is_frame
 
 
@@ -31,6 +31,8 @@ class RawColumn(NamedTuple):
         The position of the level with which the others are compared.
     grouping : bool
         Whether it only tells the level of a group term.
+    has_steps : bool
+        Whether it is a number that some term turns into labels, as a comparison does.
     replaced : callable
         From a value for each row, to the rows with those.
     """
@@ -41,6 +43,7 @@ class RawColumn(NamedTuple):
     levels: tuple[Any, ...] | None = None
     reference: int = 0
     grouping: bool = False
+    has_steps: bool = False
 
     def held_at(self, value: Any) -> Any:
         """The rows with this value in every one."""
@@ -107,7 +110,18 @@ def _of_frame(X: Any, name: str, encoding: Encoding | None, offset: str | None) 
         return found._replace(levels=(False, True))
     if found.values.dtype.kind == "O":  # text that only an expression reads
         return found._replace(levels=sorted_levels(name, Column(name), table, declared=True))
-    return found
+    return found._replace(has_steps=_has_steps(name, encoding, table))
+
+
+def _has_steps(name: str, encoding: Encoding | None, table: Table) -> bool:
+    terms = encoding.terms if isinstance(encoding, TermEncoding) else ()
+    return any(
+        isinstance(factor, Categorical)
+        or evaluate(factor.name, factor.source, table).values.dtype.kind == "b"
+        for term in terms
+        for factor in term
+        if name in factor.source.columns
+    )
 
 
 def _of_array(X: Any, column: Any, encoding: Encoding | None, axis: int) -> RawColumn:

@@ -26,6 +26,11 @@ _EVALUATIONS = 10**8
 _POPULATION_COST = 25  # evaluations, for a row's integral over group effects
 _NEW_LEVELS = 4096  # an average over so many is as steady as one over more
 _STEP = 1e-5  # of a central difference, in the column's sds
+_STEPS = "A term jumps in this column, which a slope leaves out. To count it, pass values=(a, b)."
+_FAR_DRAWS = (
+    "A few far draws carry the mean and sd, so read the interval. The usual cause is a curve that "
+    "is taken far beyond its own level's rows: pass only rows that could have had each value."
+)
 
 
 class Effect:
@@ -108,9 +113,8 @@ class Means:
         """Of shape (rows, classes or 1, draws)."""
         draws = self.parameters.draws
         outputs = cases.outputs(self.parameters.first(draws))
-        with using_threads():
-            blocks = run(lambda rows: cases.means(outputs(rows)), cases.blocks(draws))
-        return np.concatenate(blocks).reshape(cases.n, -1, draws)
+        means = cases.by_blocks(draws, lambda rows: cases.means(outputs(rows)))
+        return means.reshape(cases.n, -1, draws)
 
     def total(self, cases: Cases, factors: Array, few: bool = False) -> Array:
         """The rows' sum times ``factors``: (classes or 1, draws), or with ``few`` at four draws."""
@@ -124,7 +128,10 @@ class Means:
         with using_threads():
             total = sum(run(part, cases.blocks(parameters.draws)))
         if not np.isfinite(total).all():
-            raise ValueError("X has values so large that predictions overflow. Leave them out.")
+            raise ValueError(
+                "Predictions overflow at some rows of X, which at this value of the column lie far "
+                "from all the training rows. Pass only rows that could have had it."
+            )
         return np.reshape(total, (-1, parameters.draws))
 
 
@@ -240,6 +247,13 @@ def quantity(record: FitRecord, count: int) -> tuple[str, list[Any]]:
     return f"P({classes[-1]})" if classes else "the mean response", classes[-1:]
 
 
+def _has_far_draws(draws: Array) -> bool:
+    """Whether some row's sd is more than the width of its 95% interval, and not a quarter of it."""
+    low, high = np.quantile(draws, [0.025, 0.975], axis=1)
+    with np.errstate(over="ignore"):
+        return bool((draws.std(1) > high - low).any())
+
+
 def effect(record: FitRecord, question: Question, values: Any) -> Effect:
     """The slope of a numeric column, or else the differences between values."""
     column = question.column
@@ -249,6 +263,8 @@ def effect(record: FitRecord, question: Question, values: Any) -> Effect:
         kind = "Slope of"
         names = [column.name]
         draws = _slope(means, question)[:, None]
+        if column.has_steps:
+            remarks.append(_STEPS)
         if np.array_equal(np.unique(column.values), [0, 1]):
             remarks.append("The column holds only 0 and 1. For the difference, pass values=(0, 1).")
     else:
@@ -263,6 +279,8 @@ def effect(record: FitRecord, question: Question, values: Any) -> Effect:
     title = f"{kind} {spoken}, {question.phrase}"
     q = record.distribution
     draws = draws.reshape(len(names), -1)
+    if _has_far_draws(draws):
+        remarks.append(_FAR_DRAWS)
     student = None
     if isinstance(q, Gaussian) and q._student:
         student = q._student.of_quantities(means.parameters.theta, draws)

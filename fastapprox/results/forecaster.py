@@ -11,6 +11,7 @@ from fastapprox.inference.record import FitRecord
 from fastapprox.results import scoring
 from fastapprox.results.effects import Effect, Question, effect
 from fastapprox.results.intervals import interval_of
+from fastapprox.results.log_densities import log_densities
 from fastapprox.results.predictions import FromDraws, draw_means, draw_observations
 from fastapprox.results.rows import read_trials, with_noise_sds
 
@@ -42,7 +43,8 @@ class Forecaster(Distribution):
         X : array_like, sparse matrix, data frame or Dask array
             Frames are matched by column name. Dask input gives a lazy array.
         offset : array_like or float, optional
-            Added to the linear predictor. If the model's offset named a column, so does this.
+            Added to the linear predictor. If the model's offset named a column, so does this. A
+            formula's ``offset(...)`` is computed from ``X``.
         groups : {"fitted", "new", "zero"}
             What stands for the group effects. "fitted": a known level's own, and for a new one
             their prior. "new": that prior, for every level. "zero": nothing, as for a typical
@@ -70,7 +72,8 @@ class Forecaster(Distribution):
         X, trials, offset, groups
             As for `simulate`.
         y : array_like of shape (n,)
-            Numbers, counts or the labels of classes.
+            Numbers, counts or the labels of classes. They are values of a formula's response as it
+            is written: for ``log(price) ~ x``, the logs.
 
         Returns
         -------
@@ -82,7 +85,7 @@ class Forecaster(Distribution):
         observed = scoring.read_observations(self._record, cases, X, y, counts)
         if observed.dtype.kind == "f":
             normal = self._normal_outputs
-            return scoring.log_densities(self._record, cases, observed, counts, normal)
+            return log_densities(self._record, cases, observed, counts, normal)
         return scoring.log_probabilities(self.predict(X, offset=offset, groups=groups), observed)
 
     def mutual_information(self, X: Any, *, offset: Any = None, groups: str = "fitted") -> Array:

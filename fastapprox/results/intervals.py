@@ -14,7 +14,6 @@ from scipy.special import ndtri
 from fastapprox._types import Array
 from fastapprox.inference.cases import Cases
 from fastapprox.inference.record import FitRecord
-from fastapprox.kernels.runtime.threads import run, using_threads
 from fastapprox.results.predictions import estimated_noise, of_rows, representative, student_ratios
 
 _POINTS = 8192
@@ -76,7 +75,6 @@ def interval_of(record: FitRecord, level: float, normal: bool) -> Callable[[Case
             with np.errstate(over="ignore"):
                 return np.sort(observe(cases.means(outputs(rows))))[:, ends]
 
-        with using_threads():
-            return np.concatenate(run(block, cases.blocks(count)))
+        return cases.by_blocks(count, block)
 
     return compute

@@ -13,7 +13,7 @@ from fastapprox.gaussian.draws import central
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.linalg import tiles
-from fastapprox.kernels.runtime.threads import run, using_threads
+from fastapprox.kernels.runtime.threads import using_threads
 
 _HELD = 2**24  # values in the draws of the coefficients that are held at once
 _DRAWS = 4000
@@ -134,9 +134,7 @@ class FromDraws(NamedTuple):
         def compute(cases: Cases) -> Array:
             outputs = cases.outputs(parameters.first(parameters.draws))
             link = cases.linear if linear else cases.means
-            blocks = cases.blocks(parameters.draws) or [slice(0, 0)]
-            with using_threads():
-                return np.concatenate(run(lambda rows: statistic(link(outputs(rows))), blocks))
+            return cases.by_blocks(parameters.draws, lambda rows: statistic(link(outputs(rows))))
 
         return predictor.over_cases(compute, q, X, offset, groups)
 

@@ -7,10 +7,13 @@ from scipy.special import chdtrc, fdtrc
 
 from fastapprox._arguments import check_square_size
 from fastapprox._errors import warn
-from fastapprox.gaussian.student import joint_freedom
+from fastapprox.gaussian.student import Student, joint_freedom
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.results.noise_tail import NoiseTail
 from fastapprox.results.selection import estimable, random_levels, select
+
+_LEAST_FREEDOM = 3  # with which a t has a covariance
 
 
 class JointTest(NamedTuple):
@@ -23,7 +26,7 @@ class JointTest(NamedTuple):
     df : int
         The number of coefficients, less those that the data do not inform.
     pvalue : float
-        From the chi-squared distribution; for least squares and REML, from the F distribution.
+        From the chi-squared distribution; with a learned noise sd or shape, from the F one.
     """
 
     statistic: float
@@ -32,6 +35,12 @@ class JointTest(NamedTuple):
 
     def __repr__(self) -> str:
         return f"JointTest(statistic={self.statistic:.4g}, df={self.df}, pvalue={self.pvalue:.3g})"
+
+
+def _of_learned_noise(record: FitRecord) -> Student | None:
+    """The t for which a Gaussian stands that is averaged over an uncertain noise."""
+    tail = NoiseTail.of(record)
+    return Student.of_draws(max(2 * tail.shape, _LEAST_FREEDOM)) if tail else None
 
 
 def joint_test(record: FitRecord, term: Any) -> JointTest:
@@ -68,7 +77,7 @@ def joint_test(record: FitRecord, term: Any) -> JointTest:
             "more draws."
         )
     statistic = float(scores @ scores)
-    if not (student := marginal._student):
+    if not (student := marginal._student or _of_learned_noise(record)):
         return JointTest(statistic, df, float(chdtrc(df, statistic)))
     uncorrelated = np.linalg.svd(root, full_matrices=False)[0]
     freedom = joint_freedom(student.mapped(uncorrelated).entry_freedoms(np.arange(df)))

@@ -98,7 +98,7 @@ def test_offsets_enter_the_draws():
     post, X = fitted("poisson")
     plain = post.predict_draws(X, 4, seed=0)
     assert_allclose(post.predict_draws(X.assign(days=2 * X.days), 4, seed=0), 2 * plain)
-    assert_allclose(post.predict_draws(X, 4, seed=0, offset=np.log(X.days)), plain * X.days.values)
+    assert_allclose(post.predict_draws(X, 4, seed=0, offset=-np.log(X.days)), plain / X.days.values)
 
 
 def test_trials_give_binomial_counts():
@@ -138,7 +138,7 @@ def test_refusals():
         fa.laplace(curve(noise_sd=np.linspace(0.2, 0.4, 40))).predict_interval([1.0])
 
 
-@pytest.mark.parametrize("offset", [-6, -1, 0, 2, 3.2, 6, 12])
+@pytest.mark.parametrize("offset", [-6, -1, None, 2, 3.2, 6, 12])
 def test_an_interval_for_a_count_is_that_of_the_exact_mixture(offset):
     post, X = fitted("poisson")
     mean, sd = post.linear_predictor(X, offset=offset)

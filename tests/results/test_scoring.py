@@ -139,3 +139,41 @@ def test_other_models_score_their_labels_too(kind):
     expected = np.log(post.predict(X[:3])[[0, 1, 2], y[:3]])
     assert post.log_predictive(X[:3], y[:3]) == pytest.approx(expected)
     assert post.predict(X[:3], average=False).sum(1) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("sds", [2, 6, 40, 1000])
+@pytest.mark.parametrize(
+    ("method", "prior", "share"),
+    [(fa.fit, fa.Flat(), 0.005), (fa.fit, None, 0.1), (fa.mcmc, None, 0.2)],
+)
+def test_an_outlier_has_student_s_density(method, prior, share, sds):
+    """The default prior is slight, but the tail's exponent is read from quantiles of its draws."""
+    y = ETA + np.random.default_rng(1).normal(size=80)
+    design = np.c_[np.ones(80), X]
+    weights, squares = np.linalg.lstsq(design, y)[:2]
+    row = np.r_[1, NEW[1]]
+    scale = np.sqrt(squares[0] / 77 * (1 + row @ np.linalg.solve(design.T @ design, row)))
+    new = row @ weights + sds * scale
+    found = method(fa.Linear(X, y, prior=prior)).log_predictive(NEW[1:2], [new])
+    assert found[0] == pytest.approx(stats.t.logpdf(new, 77, row @ weights, scale), rel=share)
+
+
+def test_an_outlier_of_a_gamma_has_the_density_of_quadrature():
+    y = np.random.default_rng(1).gamma(20, 1 / 20, 60)
+    post = fa.fit(fa.Gamma(np.ones(60), y, intercept=False, prior=fa.Normal(0, 10)))
+    means = np.exp(np.linspace(-1, 1.5, 400))[:, None, None]
+    shapes = np.geomspace(0.2, 100, 400)[:, None]
+    logs = stats.gamma.logpdf(np.r_[y, 15], shapes, scale=means / shapes)
+    exact = logsumexp(logs.sum(2)) - logsumexp(logs[..., :-1].sum(2))
+    assert post.log_predictive([1.0], [15])[0] == pytest.approx(exact, rel=0.15)
+
+
+def test_a_formula_s_offset_is_not_added_to_unawares():
+    data = pd.DataFrame({"x": X[:, 0], "t": 3.0, "k": np.arange(80) % 4, "more": 0.5})
+    post = fa.fit(fa.Poisson.from_formula("k ~ x + offset(log(t))", data))
+    for offset in 0, np.log(data.t):
+        with pytest.raises(ValueError, match="does not replace it"):
+            post.predict(data, offset=offset)
+    assert post.predict(data.assign(t=1)) == pytest.approx(post.predict(data) / 3)
+    both = fa.fit(fa.Poisson.from_formula("k ~ x + offset(log(t))", data, offset="more"))
+    assert both.predict(data, offset=0) == pytest.approx(both.predict(data) / np.exp(0.5))

@@ -119,3 +119,12 @@ def test_a_split_plot_has_the_tests_of_its_analysis_of_variance():
 def test_a_group_sd_of_zero_leaves_the_residual_freedom():
     post, _ = mixed("Yield ~ (1 | Batch)", "lme4", "Dyestuff2")
     assert_freedom(post.interval()[:1], post.sd[:1], 29)
+
+
+def test_a_small_analysis_of_variance_is_an_f_test_under_the_default_prior():
+    """The chi-squared p-value is a hundred times smaller."""
+    g = np.repeat(list("abcdef"), 2)
+    y = np.random.default_rng(3).normal(size=12) + 4 * (g == "a")
+    post = fa.fit(fa.Linear.from_formula("y ~ g", {"y": y, "g": g}))
+    exact = stats.f_oneway(*y.reshape(6, 2)).pvalue
+    assert exact / 2 < post.joint_test("g").pvalue < 2 * exact

@@ -360,6 +360,8 @@ class RegressionPredictor(Predictor):
         levels = []
         if offset is not None and rows.n:
             given = per_row_numbers(offset, "offset", rows, signed=True)
+            if total is not None and not (self.offset or self.unnamed_offset):
+                _refuse_as_replacement(given, total)
             total = given if total is None else total + given
         terms = itertools.zip_longest(self.groups, unseen, self.unseen)
         for k, (term, found, prior) in enumerate(terms):
@@ -396,6 +398,15 @@ class RegressionPredictor(Predictor):
 
     def _moments(self, q: Gaussian, new: NewRows) -> tuple[Array, Array]:
         return row_moments(q, new, self.intercept, self.predictors, bool(self.groups))
+
+
+def _refuse_as_replacement(given: Array, of_formula: Array) -> None:
+    """An offset of zero, or a copy of the formula's, can only be meant to take its place."""
+    if of_formula.any() and (not given.any() or np.allclose(given, of_formula)):
+        raise ValueError(
+            "offset= is added to the formula's offset(...), and does not replace it. Leave it out, "
+            "and change that term's column in X: for rates, set the exposure to 1."
+        )
 
 
 def _refuse_dask(X: Any) -> None:
