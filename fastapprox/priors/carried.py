@@ -48,7 +48,7 @@ from fastapprox.gaussian.split import Split
 from fastapprox.kernels import linalg
 from fastapprox.kernels.hyper.scoring import Score, dispersion_information
 from fastapprox.priors.prior import GaussianPrior, JointLoss, Prior
-from fastapprox.priors.terms import Moments
+from fastapprox.priors.terms import Moments, PriorTerm
 from fastapprox.priors.tilt import Tilt
 
 _UNHINDERED = 2.0  # the factor by which a new σ may raise the rows' weight before the barrier
@@ -59,9 +59,13 @@ _LOST = (
 
 
 class Sites(NamedTuple):
-    """Quadratics in some rows' linear predictors: their summed value, slopes and curvatures."""
+    """Quadratics in some rows' linear predictors: their summed value, slopes and curvatures.
+
+    Each row is one level's, and ``intercepts`` has the position of that level's intercept.
+    """
 
     rows: LocalRows
+    intercepts: Array
     loss: float
     slope: Array
     tau: Array
@@ -176,6 +180,13 @@ class CarriedPrior(Prior):
     def varied(self, **fields: Any) -> Self:
         """With another k, tilt, deficit or divisor, on which none of its matrices depends."""
         return changed(self, **fields, _last={})
+
+    def partitions(self) -> list[PriorTerm]:
+        """A row that stands for one factor's level lies in many levels of any other."""
+        terms = super().partitions()
+        if not self.replaced:
+            return terms
+        return [term for term in terms if self.replaced.intercepts[0] in term.positions]
 
     def log_mass(self, values: Array) -> float:
         """The earlier rows' log evidence, given the hyperparameters."""

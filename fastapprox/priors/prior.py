@@ -167,6 +167,10 @@ class Prior:
         known = (term for term in self.terms if isinstance(term, FixedCorrelated))
         return next((term for term in known if term.positions[0] in self.defaults), None)
 
+    def partitions(self) -> list[PriorTerm]:
+        """The learned group terms in which no row, and no prior, ties two levels together."""
+        return [term for term in self.terms if term.is_group_term and term.level_covariance]
+
     def learned(self) -> Iterator[tuple[LearnedTerm, Array]]:
         """Each term that has hyperparameters, with their positions among all."""
         for term, own in self.split(np.arange(len(self.hyperparameters))):

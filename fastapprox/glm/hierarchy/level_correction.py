@@ -34,7 +34,7 @@ def correction_for(evidence: Evidence, best: Trial) -> Correction:
     """It is zero unless this is the model's best method, and could move a group sd by enough."""
     objective = evidence.objective
     best_method = "ep" if objective.predictors == 1 else "vi"
-    if evidence.method != best_method or not objective.levels or objective.prior.sd is None:
+    if evidence.method != best_method or not objective.levels:
         return Correction()
     if not evidence.smooth:
         return Correction()

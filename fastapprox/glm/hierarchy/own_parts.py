@@ -70,8 +70,8 @@ class Factor(NamedTuple):
 
 def learned_factors(objective: Regression) -> Iterator[Factor]:
     """The group terms whose covariance is learned."""
-    for term in objective.terms.terms:
-        if term.is_group_term and term.level_covariance:
+    for term in objective.terms.partitions():
+        if term.level_covariance:
             effects = term.level_covariance.effects
             positions = term.positions.reshape(-1, effects)
             picks = np.zeros((objective.dim, 2 * effects))

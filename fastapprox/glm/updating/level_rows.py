@@ -152,7 +152,13 @@ def level_rows(
     # From the mode back to the mean, along which the slope is minus the prior's pull.
     loss += means.times(skew)[:, 0] * (pull + pull_of_skew / 2)
     slope = -_SHARE * pull[found]
-    sites = Sites(design(Z[found]), _SHARE * float(loss[found].sum()), slope, _SHARE * tau[found])
+    sites = Sites(
+        design(Z[found]),
+        intercepts[found],
+        _SHARE * float(loss[found].sum()),
+        slope,
+        _SHARE * tau[found],
+    )
     leverage = float(sites.tau @ variance[found])
     return LevelRows(sites, y[found], _SHARE * weight[found], offset, leverage)
 
