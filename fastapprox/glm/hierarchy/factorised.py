@@ -42,7 +42,7 @@ def log_means(logs: Array, weights: Array) -> Array:
     return largest + np.log(np.exp(logs - largest[:, None]) @ weights / weights.sum())
 
 
-def _normalised(logs: Array, weights: Array) -> Array:
+def normalised(logs: Array, weights: Array) -> Array:
     """Each row's weights times exp(``logs``), scaled to sum to 1."""
     return weights * np.exp(logs - log_means(logs, weights)[:, None])
 
@@ -143,13 +143,13 @@ class Factorised:
 
         By Stein's lemma, q's covariance times this is what EP's mean lacks.
         """
-        posterior = _normalised(self._log_products, self._weights)
+        posterior = normalised(self._log_products, self._weights)
 
         def add(sums: Array, block: Block, rows: RowSites, copies: Array) -> None:
             members = self._members_of(block)
             logs, slopes = self._log_ratios(members, rows, rows.power)
             # Under the row's own εᵢ alone the mean slope is zero, but for the rule's error.
-            excess = posterior[members.levels] - _normalised(logs, self._weights)
+            excess = posterior[members.levels] - normalised(logs, self._weights)
             slope = np.where(rows.power > 0, copies * np.vecdot(excess, slopes), 0.0)
             block.add_transposed(slope[:, None], sums)
 

@@ -7,6 +7,9 @@ EP does not serve several linear predictors, so there VI is corrected. Its evide
 its divergence from the posterior, which grows with the group sd, and is mostly a sum over levels.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from fastapprox._types import Array
@@ -16,6 +19,7 @@ from fastapprox.glm.hierarchy.factorised import (
     SiteFit,
     corrections,
     log_means,
+    normalised,
 )
 from fastapprox.glm.hierarchy.level_quadrature import (
     Levels,
@@ -23,8 +27,6 @@ from fastapprox.glm.hierarchy.level_quadrature import (
     learned_effects,
     spherical_radial_rule,
 )
-from fastapprox.glm.objective import Regression
-from fastapprox.glm.solvers.solver import Solved
 from fastapprox.kernels.hyper.ascent import Trial
 
 _NEGLIGIBLE = 0.1  # standard errors
@@ -87,26 +89,53 @@ class _OfVi(Correction):
         ]
 
     def __call__(self, trial: Trial) -> float:
-        if not self._effects:
-            return 0.0
-        given = self._evidence.objective.at(trial.x)
-        solved = self._evidence.solved(trial)
-        return sum(_vi_divergence(given, solved, effect) for effect in self._effects)
+        return sum(each.divergence() for each in self._at(trial))
+
+    def mean_shift(self, trial: Trial) -> Array | float:
+        gradients = [each.gradient() for each in self._at(trial)]
+        return self._evidence.covariance_times(trial, np.sum(gradients, 0)) if gradients else 0.0
+
+    def _at(self, trial: Trial) -> Iterator["_Remainders"]:
+        for effect in self._effects:
+            likelihood = self._evidence.objective.likelihood
+            fit = self._evidence.solved(trial).fit
+            yield _Remainders.of(Levels.of(likelihood, fit.mean, fit.form, effect))
 
 
-def _vi_divergence(objective: Regression, solved: Solved, effect: Array) -> float:
-    """Σ log E exp(-r) over the levels, where r is what VI's parabola leaves of a level's loss.
+class _Remainders(NamedTuple):
+    """What VI's parabola leaves of each level's loss: r, of shape (levels, points).
 
-    That parabola is the least-squares one under VI's own Gaussian. Finding it again at the points
-    takes out what the other coefficients' variance adds to it.
+    The exact posterior is proportional to VI's Gaussian times exp(-r). That parabola is the
+    least-squares one under the Gaussian. Finding it again at the points takes out what the other
+    coefficients' variance adds to it.
     """
-    m = objective.predictors
-    # The even part of a parabola has m (m + 1) / 2 terms, and needs more directions than that.
-    points, weights = spherical_radial_rule(m, m + 2)
-    levels = Levels.of(objective.likelihood, solved.fit.mean, solved.fit.form, effect)
-    losses = levels.losses(points)
-    i, j = np.tril_indices(m)
-    terms = np.column_stack([np.ones(len(points)), points, points[:, i] * points[:, j]])
-    weighed = terms * weights[:, None]
-    parabolas = terms @ np.linalg.solve(terms.T @ weighed, (losses @ weighed).T)
-    return float(log_means(parabolas.T - losses, weights).sum())
+
+    levels: Levels
+    points: Array
+    weights: Array
+    values: Array
+
+    @classmethod
+    def of(cls, levels: Levels) -> "_Remainders":
+        m = levels.positions.shape[1]
+        # The even part of a parabola has m (m + 1) / 2 terms, and needs more directions than that.
+        points, weights = spherical_radial_rule(m, m + 2)
+        losses = levels.losses(points)
+        i, j = np.tril_indices(m)
+        terms = np.column_stack([np.ones(len(points)), points, points[:, i] * points[:, j]])
+        weighed = terms * weights[:, None]
+        parabolas = terms @ np.linalg.solve(terms.T @ weighed, (losses @ weighed).T)
+        return cls(levels, points, weights, losses - parabolas.T)
+
+    def divergence(self) -> float:
+        """Σ log E exp(-r) over the levels."""
+        return float(log_means(-self.values, self.weights).sum())
+
+    def gradient(self) -> Array:
+        """The posterior mean of that of -Σ r: of the parabolas' gradient, less the loss's.
+
+        The first is linear, so its mean is that of the loss's under weights with the same mean.
+        """
+        posterior = normalised(-self.values, self.weights)
+        linear = self.weights * (1 + posterior @ self.points @ self.points.T)
+        return self.levels.gradient(self.points, linear - posterior)

@@ -7,7 +7,7 @@ so that the rule's errors cancel over the levels. With m = 1 it is Gauss-Hermite
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -105,30 +105,65 @@ class Levels(NamedTuple):
 
     def losses(self, points: Array) -> Array:
         """That of each level's rows at each point, of shape (levels, points)."""
-        parts = tiles(len(points), step=max(1, _MOST_OFFSETS // len(self.mean)))
-        return np.hstack([self._losses(points[part]) for part in parts])
+        return np.hstack([self._losses(points[part]) for part in self._parts(points)])
+
+    def gradient(self, points: Array, weights: Array) -> Array:
+        """A softmax loss's, summed over the points with each level's ``weights`` for them."""
+        parts = self._parts(points)
+        return np.sum([self._gradient(points[part], weights[:, part]) for part in parts], 0)
+
+    def _parts(self, points: Array) -> list[slice]:
+        return tiles(len(points), step=max(1, _MOST_OFFSETS // len(self.mean)))
 
     def _losses(self, points: Array) -> Array:
+        family = self.likelihood.family
+
+        def add(sums: Array, block: Block, eta: Array, y: Array, factors: Array) -> None:
+            with np.errstate(all="ignore"):
+                losses = np.fmin(family.losses(eta, y), _MOST_LOSS)
+            block.add_transposed(factors[:, None] * losses, sums)
+
+        sums = self._scan(add, points, len(points))
+        return self.likelihood.rows.outward(sums)[self.positions[:, 0]]
+
+    def _gradient(self, points: Array, weights: Array) -> Array:
         rows = self.likelihood.rows
         family = self.likelihood.family
         m = family.predictors
+        table = np.zeros((rows.p, len(points)))
+        table[self.positions[:, 0]] = weights
+        at_table = rows.inward(table)
+
+        def add(sums: Array, block: Block, eta: Array, y: Array, factors: Array) -> None:
+            is_observed = y[:, None] == np.arange(1, m + 1)
+            slopes = family.means(eta)[:, 1:] - is_observed[:, :, None]
+            own_weights = factors[:, None] * block.times(*at_table)
+            block.add_transposed(np.vecdot(slopes, own_weights[:, None]), sums)
+
+        return rows.outward(self._scan(add, points, m), m)[:, 0]
+
+    def _scan(self, add: Callable[..., None], points: Array, columns: int) -> Array:
+        """The sums of ``add(sums, block, eta, y, factors)``, for linear predictors at the points.
+
+        A factor is the row's weight over its entry in its level's column, since any product with
+        that column multiplies by the entry.
+        """
+        rows = self.likelihood.rows
+        m = self.likelihood.family.predictors
         at_points = rows.inward(self.mean[:, None] + self.offsets(points), m)
         picks = np.zeros(rows.p)
         picks[self.positions[:, 0]] = 1
         at_picks = rows.inward(picks)
 
-        def add(sums: Array, block: Block, y: Array, weight: Array | None, offset: Array) -> None:
+        def step(sums: Array, block: Block, y: Array, weight: Array | None, offset: Array) -> None:
             eta = block.times(*at_points).reshape(len(y), m, -1)
             if offset is not None:
                 eta += offset[:, None, None]
-            with np.errstate(all="ignore"):
-                losses = weighted(np.fmin(family.losses(eta, y), _MOST_LOSS).T, weight).T
-            # The transposed product multiplies by each row's entry in its level's column.
-            entries = block.times(*at_picks)
-            shares = np.divide(losses, entries, out=np.zeros(losses.shape), where=entries != 0)
-            block.add_transposed(shares, sums)
+            entries = block.times(*at_picks)[:, 0]
+            factors = np.divide(1, entries, out=np.zeros(len(y)), where=entries != 0)
+            add(sums, block, eta, y, weighted(factors, weight))
 
-        shape = rows.d + 1, len(points)
+        shape = rows.d + 1, columns
         width = m * len(points)
-        work = Pass(add, lambda: np.zeros(shape), cost=width, entries=4 * CACHED, extra=3 * width)
-        return rows.outward(rows.scan(work, *self.likelihood.data)[0])[self.positions[:, 0]]
+        work = Pass(step, lambda: np.zeros(shape), cost=width, entries=4 * CACHED, extra=3 * width)
+        return rows.scan(work, *self.likelihood.data)[0]
