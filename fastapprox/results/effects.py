@@ -129,8 +129,8 @@ class Means:
             total = sum(run(part, cases.blocks(parameters.draws)))
         if not np.isfinite(total).all():
             raise ValueError(
-                "Predictions overflow at some rows of X, which at this value of the column lie far "
-                "from all the training rows. Pass only rows that could have had it."
+                "At this value of the column, some rows of X lie so far from the training rows "
+                "that predictions overflow. Pass only rows that could have had it."
             )
         return np.reshape(total, (-1, parameters.draws))
 

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -21,16 +23,18 @@ from fastapprox.priors.hyperparameters import table_of
 _MOST_ITERATIONS = 200
 
 
-class Correction:
-    """What a method's fit is known to lack, which a trial's gradient leaves out: here nothing."""
+class Correction(Protocol):
+    """A part of what a method's fit is known to lack, which a trial's gradient leaves out."""
 
-    def __call__(self, trial: Trial) -> float:
-        """That of the log evidence."""
-        return 0.0
+    def log_correction(self) -> float:
+        """Of the log evidence."""
 
-    def mean_shift(self, trial: Trial) -> Array | float:
-        """That of the mean."""
-        return 0.0
+    def gradient(self) -> Array:
+        """The fit's covariance times this is that of the mean."""
+
+
+# From an evidence and one of its trials to all such parts.
+Corrector = Callable[["Evidence", Trial], Sequence[Correction]]
 
 
 def held_effects(objective: Regression) -> Array:
@@ -83,8 +87,8 @@ class Evidence(ABC):
         standard errors then come from its whole Hessian, even under a flat prior.
     smooth : bool
         Whether the gradient is exact enough to be differenced.
-    correction : Correction
-        It is zero until the mode is found, where its worth can be judged.
+    corrector : Corrector or None
+        There is none until the mode is found, where its worth can be judged.
     """
 
     maximises_jointly = False
@@ -104,7 +108,7 @@ class Evidence(ABC):
         most = settings.max_iter or _MOST_ITERATIONS
         by_sweeps = method != "laplace"
         self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
-        self.correction = Correction()
+        self.corrector: Corrector | None = None
         by_likelihood = not self.has_hyperprior and any(not h.empirical for h in hyperparameters)
         self.restricted = len(held) > 0 and not by_likelihood
         self.maximises_jointly |= len(held) > 0
@@ -173,6 +177,18 @@ class Evidence(ABC):
     def inclusion(self, trial: Trial) -> Array | None:
         """As `Fit.inclusion`."""
         return self.solved(trial).fit.inclusion
+
+    def correction(self, trial: Trial) -> float:
+        """What a trial's value lacks."""
+        return sum(each.log_correction() for each in self._corrections(trial))
+
+    def mean_shift(self, trial: Trial) -> Array | float:
+        """What its mean lacks."""
+        gradients = [each.gradient() for each in self._corrections(trial)]
+        return self.covariance_times(trial, np.sum(gradients, 0)) if gradients else 0.0
+
+    def _corrections(self, trial: Trial) -> Sequence[Correction]:
+        return self.corrector(self, trial) if self.corrector else ()
 
     def is_noisy(self, trial: Trial) -> bool:
         """Whether a trial's fit rests on random draws, or on points that stand for them."""

@@ -16,7 +16,7 @@ from fastapprox.glm.hierarchy.axes import principal_axes
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information, confidence_draws
 from fastapprox.glm.hierarchy.evidence import Evidence
-from fastapprox.glm.hierarchy.level_correction import correction_for
+from fastapprox.glm.hierarchy.level_correction import corrector_for
 from fastapprox.glm.hierarchy.mixture import ROUGH, averaged_fit
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.integration import WIDE
@@ -100,7 +100,7 @@ def _misses_second_mode(peak: Peak, draws: Array | Later[Array]) -> bool:
 def find_peak(evidence: Evidence) -> tuple[Peak, Trial]:
     """The search and the curvature at its end, run by Python."""
     mode = find_mode(evidence)
-    evidence.correction = correction_for(evidence, mode.trial)
+    evidence.corrector = corrector_for(evidence, mode.trial)
     peak, top = measure_peak(evidence, mode)
     # The step for a correction leaves out its curvature, and so falls short by a tenth or so.
     for _ in range(_MOST_FURTHER_STEPS):

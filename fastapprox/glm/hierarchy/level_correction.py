@@ -1,4 +1,4 @@
-"""A correction to the evidence, for the rows that share a level.
+"""Corrections to the evidence and the mean, for the rows that share a level.
 
 With a few skewed rows in each level, EP's group sds are too small. `factorised.py` has what its
 evidence and its mean lack.
@@ -7,13 +7,15 @@ EP does not serve several linear predictors, so there VI is corrected. Its evide
 its divergence from the posterior, which grows with the group sd, and is mostly a sum over levels.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.glm.hierarchy.evidence import Correction, Evidence
+from fastapprox.glm.hierarchy.evidence import Corrector, Evidence
 from fastapprox.glm.hierarchy.factorised import (
     Factorised,
     SiteFit,
@@ -24,82 +26,73 @@ from fastapprox.glm.hierarchy.factorised import (
 from fastapprox.glm.hierarchy.level_quadrature import (
     Levels,
     error_bound,
-    learned_effects,
     spherical_radial_rule,
 )
+from fastapprox.glm.hierarchy.own_parts import learned_factors
+from fastapprox.glm.objective import Regression
 from fastapprox.kernels.hyper.ascent import Trial
 
 _NEGLIGIBLE = 0.1  # standard errors
+_MOST_TOGETHER = 8  # coefficients of a level. The rule has about 8 points for each pair of them.
 
 
-def correction_for(evidence: Evidence, best: Trial) -> Correction:
-    """It is zero unless this is the model's best method, and could move a group sd by enough."""
+def corrector_for(evidence: Evidence, best: Trial) -> Corrector | None:
+    """None unless this is the model's best method, and that is off by enough at the mode."""
     objective = evidence.objective
     best_method = "ep" if objective.predictors == 1 else "vi"
-    if evidence.method != best_method or not objective.levels:
-        return Correction()
-    if not evidence.smooth:
-        return Correction()
-    return _OfEp(evidence, best) if best_method == "ep" else _OfVi(evidence, best)
+    if evidence.method != best_method or not objective.levels or not evidence.smooth:
+        return None
+    if best_method == "ep":
+        terms = corrections(objective, _site_fit(evidence, best))
+        return _OfEp(best, terms) if terms else None
+    diagonal = evidence.solved(best).fit.form.precision_diagonal()
+    skewed = [
+        effects
+        for effects in _integrated_together(objective)
+        if error_bound(objective, diagonal, effects.ravel()) > _NEGLIGIBLE
+    ]
+    return partial(_of_vi, skewed) if skewed else None
 
 
-class _OfEp(Correction):
-    """A sum over the factors that need it at the mode ``best``."""
+@dataclass(eq=False)
+class _OfEp:
+    """The terms of the latest trial, which is often asked about again."""
 
-    def __init__(self, evidence: Evidence, best: Trial) -> None:
-        self._evidence = evidence
-        self._latest = best, corrections(evidence.objective, self._site_fit(best))
+    trial: Trial
+    terms: list[Factorised]
 
-    def __call__(self, trial: Trial) -> float:
-        return sum(each.log_correction() for each in self._at(trial))
-
-    def mean_shift(self, trial: Trial) -> Array | float:
-        gradients = [each.gradient() for each in self._at(trial)]
-        return self._evidence.covariance_times(trial, np.sum(gradients, 0)) if gradients else 0.0
-
-    def _at(self, trial: Trial) -> list[Factorised]:
-        latest, terms = self._latest
-        if terms and trial is not latest:
-            fit = self._site_fit(trial)
-            terms = [each.at(fit) for each in terms]
-            self._latest = trial, terms
-        return terms
-
-    def _site_fit(self, trial: Trial) -> SiteFit:
-        given = self._evidence.objective.at(trial.x)
-        fit, warm = self._evidence.solved(trial)
-        variances = fit.form.row_variances(given.rows)
-        tol = self._evidence.settings.tol
-        return SiteFit(
-            given.likelihood, given.prior.precision, fit.mean, warm.sites(), variances, tol
-        )
+    def __call__(self, evidence: Evidence, trial: Trial) -> list[Factorised]:
+        if trial is not self.trial:
+            fit = _site_fit(evidence, trial)
+            self.terms = [each.at(fit) for each in self.terms]
+            self.trial = trial
+        return self.terms
 
 
-class _OfVi(Correction):
-    """A sum over the group effects that need it at the mode ``best``."""
+def _site_fit(evidence: Evidence, trial: Trial) -> SiteFit:
+    given = evidence.objective.at(trial.x)
+    fit, warm = evidence.solved(trial)
+    variances = fit.form.row_variances(given.rows)
+    tol = evidence.settings.tol
+    return SiteFit(given.likelihood, given.prior.precision, fit.mean, warm.sites(), variances, tol)
 
-    def __init__(self, evidence: Evidence, best: Trial) -> None:
-        self._evidence = evidence
-        objective = evidence.objective
-        diagonal = evidence.solved(best).fit.form.precision_diagonal()
-        self._effects = [
-            effect
-            for effect in learned_effects(objective)
-            if error_bound(objective, diagonal, effect) > _NEGLIGIBLE
-        ]
 
-    def __call__(self, trial: Trial) -> float:
-        return sum(each.divergence() for each in self._at(trial))
+def _integrated_together(objective: Regression) -> Iterator[Array]:
+    """Positions (levels, effects): a term's intercepts with its few slopes, or else each alone."""
+    rows = objective.rows
+    for positions, picks in learned_factors(objective):
+        effects = positions.shape[1]
+        is_few = effects > 1 and effects * objective.predictors <= _MOST_TOGETHER
+        if is_few and not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks[: rows.p, 0])):
+            yield positions
+        else:
+            yield from positions.T[:, :, None]
 
-    def mean_shift(self, trial: Trial) -> Array | float:
-        gradients = [each.gradient() for each in self._at(trial)]
-        return self._evidence.covariance_times(trial, np.sum(gradients, 0)) if gradients else 0.0
 
-    def _at(self, trial: Trial) -> Iterator["_Remainders"]:
-        for effect in self._effects:
-            likelihood = self._evidence.objective.likelihood
-            fit = self._evidence.solved(trial).fit
-            yield _Remainders.of(Levels.of(likelihood, fit.mean, fit.form, effect))
+def _of_vi(skewed: Sequence[Array], evidence: Evidence, trial: Trial) -> list["_Remainders"]:
+    fit = evidence.solved(trial).fit
+    likelihood = evidence.objective.likelihood
+    return [_Remainders.of(Levels.of(likelihood, fit.mean, fit.form, each)) for each in skewed]
 
 
 class _Remainders(NamedTuple):
@@ -127,7 +120,7 @@ class _Remainders(NamedTuple):
         parabolas = terms @ np.linalg.solve(terms.T @ weighed, (losses @ weighed).T)
         return cls(levels, points, weights, losses - parabolas.T)
 
-    def divergence(self) -> float:
+    def log_correction(self) -> float:
         """Σ log E exp(-r) over the levels."""
         return float(log_means(-self.values, self.weights).sum())
 

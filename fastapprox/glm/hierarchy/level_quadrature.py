@@ -73,14 +73,15 @@ def level_blocks(precision: Precision, positions: Array) -> Array:
 
 
 class Levels(NamedTuple):
-    """One effect in every level, given all other coefficients.
+    """One effect in every level, or a few, given all other coefficients.
 
     Attributes
     ----------
     likelihood : Likelihood
     mean : ndarray of shape (dim,)
-    positions : ndarray of shape (levels, m)
-    roots : ndarray of shape (levels, m, m)
+    positions : ndarray of shape (levels, k)
+        Each effect has one for each of the m linear predictors.
+    roots : ndarray of shape (levels, k, k)
         Each takes a standard normal point to its level's offset from the mean.
     """
 
@@ -90,9 +91,13 @@ class Levels(NamedTuple):
     roots: Array
 
     @classmethod
-    def of(cls, likelihood: Likelihood, mean: Array, form: Form, effect: Array) -> "Levels":
-        """For the effect that has these positions in the first linear predictor."""
-        positions = effect[:, None] + np.arange(0, len(mean), likelihood.rows.p)
+    def of(cls, likelihood: Likelihood, mean: Array, form: Form, effects: Array) -> "Levels":
+        """For the effects with these positions in the first linear predictor, level by level.
+
+        Of several, the first must have an entry in every row.
+        """
+        positions = effects[..., None] + np.arange(0, len(mean), likelihood.rows.p)
+        positions = positions.reshape(len(effects), -1)
         roots = np.linalg.inv(np.linalg.cholesky(level_blocks(form, positions))).mT
         count, m = positions.shape
         return cls(likelihood, mean, positions, roots @ _rotations(count, m, 1))

@@ -130,7 +130,7 @@ def averaged_fit(
     fit = evidence.solved(trial).fit
     averaged = changed(
         fit,
-        mean=merged.mean + evidence.correction.mean_shift(trial),
+        mean=merged.mean + evidence.mean_shift(trial),
         form=with_marginal(fit.form, components.matched, merged.covariance, spread),
         log_evidence=merged.log_density + axes.log_volume + narrow * LOG_2PI / 2,
         converged=centre.converged and merged.converged,

@@ -59,8 +59,8 @@ def by_level(oracle, data, t):
 
 
 def estimates(post):
-    count = sum("g[" not in name for name in post.names)
-    return np.r_[post.mean[:count], post.hyper.mean], np.r_[post.sd[:count], post.hyper.sd]
+    fixed = np.array(["g[" not in name for name in post.names])
+    return np.r_[post.mean[fixed], post.hyper.mean], np.r_[post.sd[fixed], post.hyper.sd]
 
 
 def step_to_maximum(oracle, data, t, sds):
@@ -104,6 +104,40 @@ def test_loo_is_that_of_exact_quadrature(case):
     result = fa.loo(model, post)
     assert result.elpd == pytest.approx(exact.sum() - len(t), abs=3)
     assert np.std(result.pointwise - exact) < 0.02
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("case", ["binary", "rare counts"])
+def test_a_chain_without_its_rows_ends_at_the_exact_maximum(case, shuffled):
+    family, formula, oracle, shape = CASES[case]
+    data = panel(*shape)
+    rows = data.sample(frac=1, random_state=0) if shuffled else data
+    post = None
+    for batch in np.array_split(np.arange(len(data)), 3):
+        post = fa.fit(family.from_formula(formula, rows.iloc[batch], prior=post)).without_rows()
+    assert abs(step_to_maximum(oracle, data, *estimates(post))).max() < 0.3
+
+
+# By fa.mcmc with ess=3000: the means and sds of the fixed effects and the group sds.
+SAMPLED = {
+    2000: [[-0.945, 0.555, -1.862, 0.956, 2.795], [0.077, 0.042, 0.087, 0.05, 0.079]],
+    300: [[-1.274, 0.502, -1.858, 0.956, 2.978, 1.436], [0.201, 0.13, 0.216, 0.142, 0.176, 0.126]],
+}
+
+
+@pytest.mark.parametrize(("levels", "slope_sd"), [(2000, 0.0), (300, 1.0)])
+def test_a_softmax_has_the_sampler_s_means(levels, slope_sd):
+    rng = np.random.default_rng(0)
+    g = np.arange(levels).repeat(8 if slope_sd else 4)
+    x = rng.normal(size=(len(g), 1))
+    own = rng.normal(size=(2, levels, 3))[:, g]
+    scores = [0, -1, -2] + x * [0, 0.5, 1] + 2 * own[0] + slope_sd * x * own[1]
+    data = {"g": g, "x": x[:, 0], "y": (scores + rng.gumbel(size=scores.shape)).argmax(1)}
+    formula = "y ~ x + (x || g)" if slope_sd else "y ~ x + (1 | g)"
+    mean, sd = np.array(SAMPLED[levels])
+    errors = (estimates(fa.fit(fa.Softmax.from_formula(formula, data)))[0] - mean) / sd
+    assert abs(errors[:4]).max() < 0.15
+    assert abs(errors[4:]).max() < 0.4
 
 
 def test_the_origin_of_a_slope_changes_no_prediction():
