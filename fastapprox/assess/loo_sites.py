@@ -80,9 +80,8 @@ def _scan(
         constant = constants(y, trials) if constants else 0.0
         total[0] += float(weighted(terms.within - constant, copies).sum())
         total[1] += int(np.count_nonzero(decisive))
-        of_all_copies = (
-            np.column_stack([terms.leverage, terms.slope]) * np.maximum(copies, 1)[:, None]
-        )
+        of_all_copies = np.column_stack([terms.leverage, terms.slope])
+        of_all_copies *= np.maximum(copies, 1)[:, None]
         block.add_transposed(of_all_copies[:, 1:], total[2])
         return np.column_stack([without - constant, decisive, of_all_copies[:, :2]])
 

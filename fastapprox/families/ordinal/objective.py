@@ -96,8 +96,8 @@ class OrdinalRegression(Regression):
                     method, logits, self.factors, y, np.minimum(copies, 1)
                 )
                 for each in skewed:
-                    factor = each.parts.factor
-                    without += each.gains(factor.members(rows.times(factor.picks)), sides)
+                    grouping = each.parts.grouping
+                    without += each.gains(grouping.members(rows.times(grouping.picks)), sides)
             total[0] += float(weighted(within, copies).sum())
             total[1] += int(np.count_nonzero(leverage > most))
             return without

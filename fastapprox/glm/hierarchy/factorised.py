@@ -20,7 +20,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import Precision
-from fastapprox.glm.hierarchy.own_parts import Factor, Members, OwnParts, learned_factors
+from fastapprox.glm.hierarchy.own_parts import Grouping, Members, OwnParts, learned_groupings
 from fastapprox.glm.likelihoods.family import linear_predictor
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
@@ -104,9 +104,9 @@ class SiteFit(NamedTuple):
     variances: PerRow
     tol: float
 
-    def own_parts(self, factor: Factor) -> OwnParts:
+    def own_parts(self, grouping: Grouping) -> OwnParts:
         """Those of this factor's levels."""
-        return OwnParts.of(factor, self.likelihood, self.prior, self.sites)
+        return OwnParts.of(grouping, self.likelihood, self.prior, self.sites)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +119,7 @@ class Factorised:
 
     def at(self, fit: SiteFit) -> "Factorised":
         """For other hyperparameters. The order stays, so that the result is smooth in them."""
-        return Factorised(fit, fit.own_parts(self.parts.factor), self.order)
+        return Factorised(fit, fit.own_parts(self.parts.grouping), self.order)
 
     def for_leaving_out(self) -> "Factorised":
         """With the nodes that `gains` needs."""
@@ -186,7 +186,7 @@ class Factorised:
 
     @cached
     def _members_of(self) -> Callable[[Block], Members]:
-        return self.parts.factor.reader(self.fit.likelihood)
+        return self.parts.grouping.reader(self.fit.likelihood)
 
     @cached
     def _rule(self) -> tuple[Array, Array]:
@@ -271,8 +271,8 @@ class Factorised:
 def corrections(objective: Regression, fit: SiteFit) -> list[Factorised]:
     """One for each of the objective's factors where it is not negligible."""
     found = []
-    for factor in learned_factors(objective):
-        parts = fit.own_parts(factor)
+    for grouping in learned_groupings(objective):
+        parts = fit.own_parts(grouping)
         # Four nodes are exact for the leading term, of two rows' skews. Wide levels need more.
         order = min(4 + round(9 * math.sqrt(parts.variance)), _MOST_ORDERS[parts.axis_count - 1])
         found.append(Factorised(fit, parts, order))

@@ -28,7 +28,7 @@ from fastapprox.glm.hierarchy.level_quadrature import (
     error_bound,
     spherical_radial_rule,
 )
-from fastapprox.glm.hierarchy.own_parts import learned_factors
+from fastapprox.glm.hierarchy.own_parts import learned_groupings
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels.hyper.ascent import Trial
 
@@ -80,7 +80,7 @@ def _site_fit(evidence: Evidence, trial: Trial) -> SiteFit:
 def _integrated_together(objective: Regression) -> Iterator[Array]:
     """Positions (levels, effects): a term's intercepts with its few slopes, or else each alone."""
     rows = objective.rows
-    for positions, picks in learned_factors(objective):
+    for positions, picks in learned_groupings(objective):
         effects = positions.shape[1]
         is_few = effects > 1 and effects * objective.predictors <= _MOST_TOGETHER
         if is_few and not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks[: rows.p, 0])):

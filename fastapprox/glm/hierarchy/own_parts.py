@@ -42,7 +42,7 @@ class Members(NamedTuple):
         SparseBlock(starts, self.levels, weights, len(sums) - 1).add_transposed(values, sums)
 
 
-class Factor(NamedTuple):
+class Grouping(NamedTuple):
     """A group term.
 
     Attributes
@@ -68,7 +68,7 @@ class Factor(NamedTuple):
         return lambda block: self.members(block.times(bias, slopes))
 
 
-def learned_factors(objective: Regression) -> Iterator[Factor]:
+def learned_groupings(objective: Regression) -> Iterator[Grouping]:
     """The group terms whose covariance is learned."""
     for term in objective.terms.partitions():
         if term.level_covariance:
@@ -77,7 +77,31 @@ def learned_factors(objective: Regression) -> Iterator[Factor]:
             picks = np.zeros((objective.dim, 2 * effects))
             picks[positions, np.arange(effects)] = 1
             picks[positions, effects + np.arange(effects)] = np.arange(len(positions))[:, None]
-            yield Factor(positions, picks)
+            yield Grouping(positions, picks)
+
+
+def _level_moments(
+    grouping: Grouping, likelihood: Likelihood, sites: PerRow
+) -> tuple[Array, Array]:
+    """For each level, Σ τ z zᵀ over its rows' entries z, and the mean of z zᵀ."""
+    count, effects = grouping.positions.shape
+    members_of = grouping.reader(likelihood)
+
+    def add(sums: Array, block: Block, sites: Array, frequencies: Array | None) -> None:
+        members = members_of(block)
+        entries = members.entries
+        products = (entries[:, :, None] * entries[:, None]).reshape(len(entries), -1)
+        values = np.column_stack([entries.any(1), products])
+        copies = np.ones(len(sites)) if frequencies is None else frequencies
+        members.add_by_level(values, np.maximum(sites[:, 0], 0), sums[0])
+        members.add_by_level(values, copies, sums[1])
+
+    work = Pass(add, lambda: np.zeros((2, count + 1, 1 + effects**2)), extra=3 * effects**2)
+    by_curvature, by_copies = likelihood.rows.scan(work, sites, likelihood.frequencies)[0][:, 1:]
+    sizes = by_copies[:, :1]
+    means = by_copies[:, 1:] / np.where(sizes > 0, sizes, 1)
+    shape = count, effects, effects
+    return by_curvature[:, 1:].reshape(shape), means.reshape(shape)
 
 
 class OwnParts(NamedTuple):
@@ -85,7 +109,7 @@ class OwnParts(NamedTuple):
 
     Attributes
     ----------
-    factor : Factor
+    grouping : Grouping
     axes : ndarray of shape (levels, effects, axes)
         How far a level's effects move for one sd along each.
     variance : float
@@ -94,41 +118,23 @@ class OwnParts(NamedTuple):
         Fisher's, on the log of a common scale of the factor's effects.
     """
 
-    factor: Factor
+    grouping: Grouping
     axes: Array
     variance: float
     information: float
 
     @classmethod
     def of(
-        cls, factor: Factor, likelihood: Likelihood, prior: Precision, sites: PerRow
+        cls, grouping: Grouping, likelihood: Likelihood, prior: Precision, sites: PerRow
     ) -> "OwnParts":
         """``sites`` has each row's curvature in its first column."""
-        count, effects = factor.positions.shape
-        members_of = factor.reader(likelihood)
-
-        def add(sums: Array, block: Block, sites: Array, weights: Array | None) -> None:
-            members = members_of(block)
-            entries = members.entries
-            products = (entries[:, :, None] * entries[:, None]).reshape(len(entries), -1)
-            values = np.column_stack([entries.any(1), products])
-            members.add_by_level(values, np.maximum(sites[:, 0], 0), sums[0])
-            members.add_by_level(
-                values, np.ones(len(sites)) if weights is None else weights, sums[1]
-            )
-
-        work = Pass(add, lambda: np.zeros((2, count + 1, 1 + effects**2)), extra=3 * effects**2)
-        sums = likelihood.rows.scan(work, sites, likelihood.frequencies)[0][:, 1:]
-        of_rows, squares = sums[:, :, 1:].reshape(2, count, effects, effects)
-        sizes = sums[1, :, 0]
-
-        roots = np.linalg.inv(
-            np.linalg.cholesky(of_rows + level_blocks(prior, factor.positions))
-        ).mT
+        of_rows, mean_squares = _level_moments(grouping, likelihood, sites)
+        precisions = of_rows + level_blocks(prior, grouping.positions)
+        roots = np.linalg.inv(np.linalg.cholesky(precisions)).mT
         shares, rotations = np.linalg.eigh(roots.mT @ of_rows @ roots)
         axes = roots @ rotations[:, :, -_MOST_AXES:]
-        variances = (axes * (squares @ axes)).sum((1, 2)) / np.where(sizes > 0, sizes, 1)
-        return cls(factor, axes, float(variances.mean()), 2 * float(np.square(shares).sum()))
+        variances = (axes * (mean_squares @ axes)).sum((1, 2))
+        return cls(grouping, axes, float(variances.mean()), 2 * float(np.square(shares).sum()))
 
     @property
     def axis_count(self) -> int:
