@@ -157,7 +157,7 @@ def _left_out(model: Model, objective: Regression, post: Result) -> LooTerms:
         fits = fits_given_sds(objective, post, count)
         logs = [divided_out(given, post, q).pointwise for given, q in fits]
         pointwise, decides = without_row(logs, objective.observations.frequencies)
-        terms = terms._replace(pointwise=pointwise)
+        terms = terms._replace(pointwise=objective.observations.rows.place(pointwise))
         if terms.marks is not None:
             terms = terms.marking(np.maximum(terms.marks, decides))
     return _refitted(objective, post, terms)

@@ -36,13 +36,13 @@ def count_of_fits(objective: Regression, post: Posterior, has_skewed_levels: boo
     With skewed levels its mean is a corrected one, at which EP's sites do not balance the prior.
     """
     rows = objective.observations.rows
-    if not (objective.levels and rows.in_memory):
+    if not objective.levels:
         return 0
     if objective.terms.spiked or post.covariance != "full":
         return 0
     if all(each.prior is None for each in objective.terms.hyperparameters):
         return 0
-    if rows.n <= _MOST_ROWS:
+    if rows.in_memory and rows.n <= _MOST_ROWS:
         return _FITS
     return _FEW_FITS if has_skewed_levels else 0
 
@@ -80,7 +80,7 @@ def without_row(log_densities: Sequence[Array], frequencies: Array | None) -> tu
     The second result says whether the row all but decides the sds.
     """
     logs = np.array(log_densities)
-    part = 1.0 if frequencies is None else np.minimum(frequencies, 1)
+    part = 1.0 if frequencies is None else np.minimum(np.asarray(frequencies), 1)
 
     def log_sum(power: Array | float) -> Array:
         return logsumexp(power * logs, axis=0)

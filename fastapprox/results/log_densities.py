@@ -22,6 +22,7 @@ _ZOOMS = 4
 _REACH = 40.0  # sds of the linear predictor, or units of a log precision, in which a peak is sought
 _NEGLIGIBLE = 20.0  # a fall in the log integrand
 _DISPERSIONS = round(1 / SHARE)  # quantiles of an uncertain dispersion, of which one is in its tail
+_FAR = 3.5  # sds
 _TELLING = 0.05  # the tail's share of a row's density, past which it needs more than that
 
 
@@ -110,6 +111,8 @@ def log_densities(
             return total
         in_tail = tail.holds(dispersion)
         far = logsumexp(logs[:, in_tail], axis=1) > total + np.log(_TELLING)
+        if cases.noise is NORMAL:  # whose linear predictor may hide the noise in all but the tail
+            far |= abs(y - mean) > _FAR * np.hypot(sd, np.median(dispersion))
         if far.any():
             of_tail = _over_tail(record, cases, tail, y[far], mean[far], sd[far])
             total[far] = np.logaddexp(logsumexp(logs[far][:, ~in_tail], axis=1), of_tail)

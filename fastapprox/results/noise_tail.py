@@ -1,7 +1,10 @@
-"""The tail of a learned dispersion's posterior, toward more noise than any of its draws has.
+"""The tail of a learned dispersion's posterior toward more noise, which its draws cut short.
 
 An outlier's density and a small p-value both rest on it. The precision λ is 1 / noise_sd², or the
 shape. Its tail is taken to be a gamma distribution's, which it is exactly in least squares.
+
+That holds only where the residuals measure the dispersion. If it trades against a group sd, or adds
+little to a count's own variance, it is vague and yet bounded, and no coefficient's sd follows it.
 """
 
 import math
@@ -13,10 +16,21 @@ from scipy.special import gammaincinv, gammaln
 from fastapprox._types import Array
 from fastapprox.inference.record import FitRecord
 from fastapprox.results.predictions import estimated_noise
+from fastapprox.results.selection import random_levels
 
 SHARE = 1 / 64  # of the posterior that lies in the tail
 _POWERS = {"noise_sd": -2.0, "shape": 1.0}  # that take each dispersion to λ
 _LOG_SHAPES = -3.0, 30.0
+_LEAST_FREEDOM = (
+    1 / 3
+)  # of the dispersion, as a share of the residuals'. Pairs of rows give a half.
+
+
+def _residual_freedom(record: FitRecord) -> float:
+    """The observations of the whole chain, less the fixed effects."""
+    observations = record.kept * getattr(record.predictor, "weight", 0.0) or record.n_obs or 0
+    levels = sum(map(len, random_levels(record).values()))
+    return observations - (record.distribution.dim - levels)
 
 
 class NoiseTail(NamedTuple):
@@ -35,7 +49,7 @@ class NoiseTail(NamedTuple):
 
     @classmethod
     def of(cls, record: FitRecord) -> "NoiseTail | None":
-        """None if the dispersion is given, or held at one value."""
+        """None if the dispersion is given, held at one value, or hardly measured by the rows."""
         from scipy.optimize import brentq
 
         if freedom := record.predictor.freedom:
@@ -53,6 +67,8 @@ class NoiseTail(NamedTuple):
         if not excess(_LOG_SHAPES[0]) < 0 < excess(_LOG_SHAPES[1]):
             return None
         shape = math.exp(brentq(excess, *_LOG_SHAPES, xtol=1e-6))
+        if not 0 < _LEAST_FREEDOM * _residual_freedom(record) <= 2 * shape:
+            return None
         return cls(name, shape, gammaincinv(shape, 0.5) / median)
 
     def quantile(self, share: float) -> float:

@@ -26,7 +26,7 @@ class JointTest(NamedTuple):
     df : int
         The number of coefficients, less those that the data do not inform.
     pvalue : float
-        From the chi-squared distribution; with a learned noise sd or shape, from the F one.
+        From the chi-squared distribution; from the F one if the residuals measure a dispersion.
     """
 
     statistic: float

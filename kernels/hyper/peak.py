@@ -74,6 +74,8 @@ class Peak(NamedTuple):
         Minus the second derivatives in z, and their inverse.
     mean_rates : ndarray
         The derivatives in z of the fit's mean, as rows.
+    correction_rates : ndarray
+        Those of the evidence's correction.
     second_mode : ndarray
         As in `Mode`.
     """
@@ -88,6 +90,7 @@ class Peak(NamedTuple):
     hessian: Array
     covariance: Array
     mean_rates: Array
+    correction_rates: Array
     second_mode: Array
 
     @property
@@ -278,6 +281,7 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
         hessian,
         covariance,
         rates.mean,
+        rates.correction,
         mode.second_mode,
     )
     return peak, top

@@ -177,3 +177,13 @@ def test_a_formula_s_offset_is_not_added_to_unawares():
     assert post.predict(data.assign(t=1)) == pytest.approx(post.predict(data) / 3)
     both = fa.fit(fa.Poisson.from_formula("k ~ x + offset(log(t))", data, offset="more"))
     assert both.predict(data, offset=0) == pytest.approx(both.predict(data) / np.exp(0.5))
+
+
+def test_a_dispersion_that_the_rows_hardly_measure_has_no_long_tail():
+    """Counts that are nearly Poisson leave the shape vague, but rule out a small one."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=3000)
+    y = rng.poisson(np.exp(1 + 0.03 * x))
+    post, plain = (fa.fit(family(x, y)) for family in (fa.NegativeBinomial, fa.Poisson))
+    assert post.joint_test("x0").pvalue == pytest.approx(plain.joint_test("x0").pvalue, rel=0.3)
+    assert post.log_predictive([0.0], [100])[0] < -100

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.evidence import Evidence
@@ -22,6 +23,7 @@ _MOST_MATCHED = 200  # coefficients whose covariance is the mixture's exactly
 _LARGE = 8  # times the rows of an average level
 _MOST_LARGE = 16  # such levels of one term
 _LEAST_UNEXPLAINED = 1e-9  # share of a variance, below which a covariance has too few digits
+_FEW_AXES = 1  # that are wide. Two take a lattice of about a hundred nodes.
 _MOST_STEPS = 20  # in the held coefficients, for one θ
 
 
@@ -86,6 +88,7 @@ class Components:
             self._whitened_log_det = 2 * sum(map(math.log, root.diagonal().tolist()))
         self._measured = evidence.held[:count]
         self.matched = self._measured
+        self._has_many_nodes = axes.wide_count > _FEW_AXES
         if axes.wide_count:
             self.matched = self._worth_matching(axes.is_wide)
 
@@ -126,6 +129,18 @@ class Components:
             step = self.evidence.covariance_times(trial, gradient)
         return step, float(trial.gradient[: len(held)] @ step[held]) / 2
 
+    def _correction(self, trial: Trial) -> float:
+        """The evidence's. It takes as long as ten fits, so over many nodes its tangent serves."""
+        if not self._has_many_nodes:
+            return self.evidence.correction(trial)
+        peak = self.peak
+        moves = self.evidence.hyperparameters_in(trial.x - self.top.x)[peak.measured] / peak.steps
+        return self._correction_at_top + float(peak.correction_rates[peak.held_count :] @ moves)
+
+    @cached
+    def _correction_at_top(self) -> float:
+        return self.evidence.correction(self.top)
+
     def _node(self, values: Array, trial: Trial, mean: Array, gain: float = 0.0) -> Node:
         """The component that a trial stands for, if a last step would add ``gain`` to its value."""
         evidence = self.evidence
@@ -134,7 +149,7 @@ class Components:
         if values.tolist() != inside.tolist():  # past a limit, only the hyperprior still changes
             there, here = log_hyperprior(evidence.table, np.c_[values, inside])[0].sum(0)
             log_density += there - here
-        log_density += evidence.correction(trial)
+        log_density += self._correction(trial)
         covariance = self._covariance(trial, self.matched)[1]
         return Node(
             log_density, mean, covariance, evidence.converged(trial), evidence.inclusion(trial)

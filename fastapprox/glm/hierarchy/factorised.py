@@ -129,7 +129,8 @@ class Factorised:
     def size(self) -> float:
         """About the sds by which it moves the log of the group sd.
 
-        Each level's term changes by about itself for a unit of that log.
+        A level's term grows about as a low power of that sd, so its slope in the log is about its
+        own size. A slope g moves the mode by g / √information sds.
         """
         total = float(abs(log_means(self._log_products, self._weights)).sum())
         return total / math.sqrt(self.parts.information) if self.parts.information else 0.0

@@ -49,7 +49,8 @@ class Grouping(NamedTuple):
     ----------
     positions : ndarray of shape (levels, effects)
     picks : ndarray of shape (dim, 2 × effects)
-        Z times these has each row's entries, and then those times its level.
+        Z times the first half has each row's entries in its level's columns. The second half
+        multiplies those by the level's number, so that the ratio finds it in any storage.
     """
 
     positions: Array
