@@ -106,7 +106,7 @@ class SiteFit(NamedTuple):
 
     def own_parts(self, grouping: Grouping) -> OwnParts:
         """Those of this factor's levels."""
-        return OwnParts.of(grouping, self.likelihood, self.prior, self.sites)
+        return OwnParts.of(grouping, self.likelihood, self.prior, self.sites, self.variances)
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,7 +250,7 @@ class Factorised:
         The first lacks a constant for each row. Given the node, η is Gaussian. Over the site that
         is a cavity times a factor, and the likelihood's mean over a cavity is EP's tilted mass.
         """
-        loadings = self.parts.loadings(members)
+        loadings = self.parts.loadings(members, rows.tau, rows.variance)
         moves = self._rule[0] @ loadings.T
         rest = np.maximum(rows.variance - np.vecdot(loadings, loadings), 0)
         gap, cavity_variance = cavity(rest, rows.tau, rows.slope)

@@ -140,6 +140,18 @@ def test_a_softmax_has_the_sampler_s_means(levels, slope_sd):
     assert abs(errors[4:]).max() < 0.4
 
 
+def test_loo_with_two_skewed_factors():
+    """The reference is from the sampler's draws, with each row's two levels integrated out."""
+    rng = np.random.default_rng(14)
+    g = np.arange(2400) // 8
+    x = rng.normal(size=2400)
+    h = rng.integers(300, size=2400)
+    eta = x - 2 + 2 * rng.normal(size=300)[g] + 2 * rng.normal(size=300)[h]
+    data = {"y": 1 * (eta + rng.logistic(size=2400) > 0), "x": x, "g": g, "h": h}
+    model = fa.Logistic.from_formula("y ~ x + (1 | g) + (1 | h)", data)
+    assert fa.loo(model, fa.fit(model)).elpd == pytest.approx(-940.1, abs=4)
+
+
 def test_the_origin_of_a_slope_changes_no_prediction():
     data = panel(150, 6, 2.5, 1.5)
     found = []
