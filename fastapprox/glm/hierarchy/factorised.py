@@ -27,6 +27,7 @@ from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels import quadrature
 
+_LEAST_ORDER = 4  # nodes, which are exact for the leading term: that of two rows' skews
 # The most nodes along each axis, for one, two and three axes. Without a row, a level is wider.
 _MOST_ORDERS = 24, 8, 5
 _ORDERS_WITHOUT_ROW = 24, 12, 8
@@ -274,7 +275,7 @@ def corrections(objective: Regression, fit: SiteFit) -> list[Factorised]:
     found = []
     for grouping in learned_groupings(objective):
         parts = fit.own_parts(grouping)
-        # Four nodes are exact for the leading term, of two rows' skews. Wide levels need more.
-        order = min(4 + round(9 * math.sqrt(parts.variance)), _MOST_ORDERS[parts.axis_count - 1])
-        found.append(Factorised(fit, parts, order))
-    return [each for each in found if each.size > _NEGLIGIBLE]
+        if Factorised(fit, parts, _LEAST_ORDER).size > _NEGLIGIBLE:
+            order = _LEAST_ORDER + round(9 * math.sqrt(parts.variance))  # wide levels need more
+            found.append(Factorised(fit, parts, min(order, _MOST_ORDERS[parts.axis_count - 1])))
+    return found
