@@ -136,7 +136,7 @@ def test_a_one_sided_posterior_names_the_sampler():
 
 
 def test_levels_whose_outcomes_are_all_alike_name_the_sampler():
-    """The sampler's band for such a level's probability ends at 0.12, and the Gaussian's at 0.4."""
+    """The sampler's band for such a level's probability ends at 0.13, and the Gaussian's at 0.5."""
     g = np.arange(240) // 8
     data = {"g": g, "x": np.random.default_rng(0).normal(size=240), "y": g % 2}
     with pytest.warns(UserWarning, match=r"'g\[\d+\]' is too skewed.*fa.mcmc"):

@@ -122,9 +122,10 @@ def test_a_group_sd_of_zero_leaves_the_residual_freedom():
 
 
 def test_a_small_analysis_of_variance_is_an_f_test_under_the_default_prior():
-    """The chi-squared p-value is a hundred times smaller."""
     g = np.repeat(list("abcdef"), 2)
-    y = np.random.default_rng(3).normal(size=12) + 4 * (g == "a")
+    y = np.random.default_rng(3).normal(size=12) + 10 * (g == "a")
     post = fa.fit(fa.Linear.from_formula("y ~ g", {"y": y, "g": g}))
     exact = stats.f_oneway(*y.reshape(6, 2)).pvalue
-    assert exact / 2 < post.joint_test("g").pvalue < 2 * exact
+    found = post.joint_test("g")
+    assert exact / 2 < found.pvalue < 2 * exact
+    assert stats.chi2.sf(found.statistic, found.df) < exact / 10
