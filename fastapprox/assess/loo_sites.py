@@ -1,7 +1,6 @@
 """Leave-one-out densities from a Gaussian fit, by dividing each row's site out of it."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,11 +121,8 @@ def _skewed_factors(
 def divided_out(objective: Regression, post: Posterior, q: Gaussian) -> LooTerms:
     """Divide each row's site out of ``q``, which is ``post`` or one of the fits that it mixes."""
     likelihood = objective.likelihood
-    centring = q._centring
-    if centring is not objective.centring:
-        rows = likelihood.rows
-        rows = rows.centred(rows.intercept, centring.centre, centring.far)
-        likelihood = replace(likelihood, rows=rows)
+    if q._centring is not objective.centring:
+        likelihood = likelihood.centred(q._centring)
     variances = q._form.row_variances(likelihood.rows, objective.predictors)
     terms, found = _scan(objective, likelihood, post, q, variances)
     skewed = []

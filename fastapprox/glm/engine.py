@@ -43,8 +43,7 @@ def _in_priors_coordinates(objective: Regression) -> Regression:
     extent = objective.extent.copy()
     if (shift := objective.centring.seen_from(centring).centre) is not None:
         extent[1:] += abs(shift)
-    rows = rows.centred(rows.intercept, centring.centre, centring.far)
-    likelihood = replace(objective.likelihood, rows=rows)
+    likelihood = objective.likelihood.centred(centring)
     prior = GaussianPrior.from_gaussian(source, centring)
     return replace(objective, likelihood=likelihood, prior=prior, extent=extent, centring=centring)
 

@@ -61,11 +61,11 @@ _LOST = (
 class Sites(NamedTuple):
     """Quadratics in some rows' linear predictors: their summed value, slopes and curvatures.
 
-    Each row is one level's, and ``intercepts`` has the position of that level's intercept.
+    The rows are one factor's levels, and ``position`` is that of one of its coefficients.
     """
 
     rows: LocalRows
-    intercepts: Array
+    position: int
     loss: float
     slope: Array
     tau: Array
@@ -186,7 +186,7 @@ class CarriedPrior(Prior):
         terms = super().partitions()
         if not self.replaced:
             return terms
-        return [term for term in terms if self.replaced.intercepts[0] in term.positions]
+        return [term for term in terms if self.replaced.position in term.positions]
 
     def log_mass(self, values: Array) -> float:
         """The earlier rows' log evidence, given the hyperparameters."""

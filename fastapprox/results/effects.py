@@ -26,7 +26,7 @@ _EVALUATIONS = 10**8
 _POPULATION_COST = 25  # evaluations, for a row's integral over group effects
 _NEW_LEVELS = 4096  # an average over so many is as steady as one over more
 _STEP = 1e-5  # of a central difference, in the column's sds
-_STEPS = "A term jumps in this column, which a slope leaves out. To count it, pass values=(a, b)."
+_JUMPS = "A term jumps in this column, which a slope leaves out. To count it, pass values=(a, b)."
 _FAR_DRAWS = (
     "A few far draws carry the mean and sd, so read the interval. The usual cause is a curve that "
     "is taken far beyond its own level's rows: pass only rows that could have had each value."
@@ -264,7 +264,7 @@ def effect(record: FitRecord, question: Question, values: Any) -> Effect:
         names = [column.name]
         draws = _slope(means, question)[:, None]
         if column.has_steps:
-            remarks.append(_STEPS)
+            remarks.append(_JUMPS)
         if np.array_equal(np.unique(column.values), [0, 1]):
             remarks.append("The column holds only 0 and 1. For the difference, pass values=(0, 1).")
     else:

@@ -103,12 +103,18 @@ def log_densities(
         given = of_rows(dispersion, rows) if trials is None else trials[rows, None]
         return np.asarray(0.0 if given is None else given)
 
-    def averaged(logs: Array, dispersion: Any, y: Array, mean: Array, sd: Array) -> Array:
-        """From the log densities under equally likely parameters, which are on the last axis."""
+    def averaged(
+        logs: Array, dispersion: Any, y: Array, moments: Callable[[], tuple[Array, Array]]
+    ) -> Array:
+        """From the log densities under equally likely parameters, which are on the last axis.
+
+        Only a tail needs the ``moments``: the linear predictors' means and sds.
+        """
         logs = logs - np.log(logs.shape[1])
         total = logsumexp(logs, axis=1)
         if tail is None:
             return total
+        mean, sd = moments()
         in_tail = tail.holds(dispersion)
         far = logsumexp(logs[:, in_tail], axis=1) > total + np.log(_TELLING)
         if cases.noise is NORMAL:  # whose linear predictor may hide the noise in all but the tail
@@ -128,7 +134,7 @@ def log_densities(
             own = outputs(rows)
             logs = density(y[rows, None], cases.means(own), third_argument(drawn, rows))
             linear = cases.linear(own)
-            return averaged(logs, drawn, y[rows], linear.mean(1), linear.std(1))
+            return averaged(logs, drawn, y[rows], lambda: (linear.mean(1), linear.std(1)))
 
         return cases.by_blocks(parameters.draws, from_draws)
 
@@ -138,6 +144,6 @@ def log_densities(
     def from_moments(rows: slice) -> Array:
         third = third_argument(dispersion, rows)
         logs = _over_normal(cases, y[rows], mean[rows], sd[rows, None] * ratios, third)
-        return averaged(logs, dispersion, y[rows], mean[rows], sd[rows])
+        return averaged(logs, dispersion, y[rows], lambda: (mean[rows], sd[rows]))
 
     return cases.by_blocks(len(ratios) * _NODES, from_moments)

@@ -21,9 +21,8 @@ from fastapprox.results.selection import random_levels
 SHARE = 1 / 64  # of the posterior that lies in the tail
 _POWERS = {"noise_sd": -2.0, "shape": 1.0}  # that take each dispersion to λ
 _LOG_SHAPES = -3.0, 30.0
-_LEAST_FREEDOM = (
-    1 / 3
-)  # of the dispersion, as a share of the residuals'. Pairs of rows give a half.
+# Of the dispersion, as a share of the residuals'. Levels of two rows give a half.
+_LEAST_FREEDOM = 1 / 3
 
 
 def _residual_freedom(record: FitRecord) -> float:

@@ -16,6 +16,7 @@ from fastapprox.glm.hierarchy.level_quadrature import (
     error_bound,
     learned_effects,
     level_blocks,
+    normalised,
     spherical_radial_rule,
 )
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -71,8 +72,7 @@ def _largest_shift(levels: Levels, prior: GaussianPrior, is_learned: bool) -> fl
     linear = slopes @ points.T
     quadratic = curvatures.reshape(count, -1) @ products.T
     logs = np.vecdot(points, points) / 2 - levels.losses(points) - linear - quadratic / 2
-    exact = weights * np.exp(logs - logs.max(1, keepdims=True))
-    exact /= exact.sum(1, keepdims=True)
+    exact = normalised(logs, weights)
     first = exact @ points
     second = np.vecdot(exact, quadratic)
 

@@ -3,7 +3,6 @@
 It is the gradient of ½ log det P, and the mean is near mode - Σ g.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,7 @@ def likelihood_of(objective: Regression, fit: Fit) -> Likelihood:
     if likelihood.dispersion:
         likelihood = likelihood.at(float(likelihood.dispersion.unconstrained(fit.hyper.mode[-1])))
     if fit.centring is not None and fit.centring is not objective.centring:
-        rows = likelihood.rows
-        rows = rows.centred(rows.intercept, fit.centring.centre, fit.centring.far)
-        likelihood = replace(likelihood, rows=rows)
+        likelihood = likelihood.centred(fit.centring)
     return likelihood
 
 

@@ -130,7 +130,7 @@ class Components:
         return step, float(trial.gradient[: len(held)] @ step[held]) / 2
 
     def _correction(self, trial: Trial) -> float:
-        """The evidence's. It takes as long as ten fits, so over many nodes its tangent serves."""
+        """The evidence's. It costs more than the fit, so over many nodes its tangent serves."""
         if not self._has_many_nodes:
             return self.evidence.correction(trial)
         peak = self.peak

@@ -20,6 +20,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import Precision
+from fastapprox.glm.hierarchy.level_quadrature import log_means, normalised
 from fastapprox.glm.hierarchy.own_parts import Grouping, Members, OwnParts, learned_groupings
 from fastapprox.glm.likelihoods.family import linear_predictor
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -35,17 +36,6 @@ _LEAST_WEIGHT = 1e-12  # of a node
 _LEAST_LOG = -1e3
 # Of `Factorised.size`. On simulated sets the fixed effects moved by up to four times that, in sds.
 _NEGLIGIBLE = 0.03
-
-
-def log_means(logs: Array, weights: Array) -> Array:
-    """The log of each row's weighted mean of exp(``logs``)."""
-    largest = logs.max(1)
-    return largest + np.log(np.exp(logs - largest[:, None]) @ weights / weights.sum())
-
-
-def normalised(logs: Array, weights: Array) -> Array:
-    """Each row's weights times exp(``logs``), scaled to sum to 1."""
-    return weights * np.exp(logs - log_means(logs, weights)[:, None])
 
 
 @cache
@@ -176,8 +166,11 @@ class Factorised:
         with_it = np.zeros(of_others.shape)
         without_it = np.zeros(of_others.shape)
         for rows in factors:
-            of_others -= self._log_factors(members, rows)
-            with_it += self._log_ratios(members, rows, rows.trials)[0]
+            logs = self._log_ratios(members, rows, rows.power)[0]
+            of_others -= self._log_factors(rows, logs)
+            if not np.array_equal(rows.power, rows.trials):  # as with a weight under 1
+                logs = self._log_ratios(members, rows, rows.trials)[0]
+            with_it += logs
             without_it += self._log_ratios(members, rows, np.zeros(len(rows.y)))[0]
 
         def log_density(logs: Array | float) -> Array:
@@ -204,7 +197,8 @@ class Factorised:
 
         def add(sums: Array, block: Block, rows: RowSites, copies: Array) -> None:
             members = self._members_of(block)
-            members.add_by_level(self._log_factors(members, rows), copies, sums)
+            logs = self._log_ratios(members, rows, rows.power)[0]
+            members.add_by_level(self._log_factors(rows, logs), copies, sums)
 
         shape = 1 + len(self.parts.axes), len(self._weights)
         return self._scan(add, lambda: np.zeros(shape))[0][1:]
@@ -239,9 +233,8 @@ class Factorised:
         counts = likelihood.frequencies, likelihood.trials
         return likelihood.rows.scan(work, self.fit.sites, self.fit.variances, y, offset, *counts)
 
-    def _log_factors(self, members: Members, rows: RowSites) -> Array:
-        """For each row and node, log E[εᵢ] given that node."""
-        logs = self._log_ratios(members, rows, rows.power)[0]
+    def _log_factors(self, rows: RowSites, logs: Array) -> Array:
+        """For each row and node, log E[εᵢ] given that node, from its `_log_ratios`."""
         logs = np.fmax(logs - log_means(logs, self._weights)[:, None], _LEAST_LOG)
         return np.where(rows.power[:, None] > 0, logs, 0.0)
 

@@ -16,16 +16,12 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Corrector, Evidence
-from fastapprox.glm.hierarchy.factorised import (
-    Factorised,
-    SiteFit,
-    corrections,
-    log_means,
-    normalised,
-)
+from fastapprox.glm.hierarchy.factorised import Factorised, SiteFit, corrections
 from fastapprox.glm.hierarchy.level_quadrature import (
     Levels,
     error_bound,
+    log_means,
+    normalised,
     spherical_radial_rule,
 )
 from fastapprox.glm.hierarchy.own_parts import learned_groupings

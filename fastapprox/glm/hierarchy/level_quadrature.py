@@ -46,10 +46,21 @@ def spherical_radial_rule(m: int, frames: int) -> tuple[Array, Array]:
     return points.reshape(-1, m), weights / weights.sum()
 
 
+def log_means(logs: Array, weights: Array) -> Array:
+    """The log of each row's weighted mean of exp(``logs``)."""
+    largest = logs.max(1)
+    return largest + np.log(np.exp(logs - largest[:, None]) @ weights / weights.sum())
+
+
+def normalised(logs: Array, weights: Array) -> Array:
+    """Each row's weights times exp(``logs``), scaled to sum to 1."""
+    return weights * np.exp(logs - log_means(logs, weights)[:, None])
+
+
 def learned_effects(objective: Regression) -> Iterator[Array]:
     """For each group effect whose sd is learned, its position in every level."""
-    for term in objective.terms.terms:
-        if term.is_group_term and term.level_covariance:
+    for term in objective.terms.partitions():
+        if term.level_covariance:
             yield from term.positions.reshape(-1, term.level_covariance.effects).T
 
 

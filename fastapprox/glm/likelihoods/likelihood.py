@@ -11,6 +11,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import TILED_COLUMNS, Block
 from fastapprox.design.curvature import Gram
 from fastapprox.design.rows import CACHED, Pass, Rows, Sums
+from fastapprox.gaussian.centring import Centring
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.family import (
     Family,
@@ -123,6 +124,11 @@ class Likelihood:
             location=location,
             unit=unit,
         )
+
+    def centred(self, centring: Centring) -> "Likelihood":
+        """With its rows in these coordinates."""
+        rows = self.rows
+        return changed(self, rows=rows.centred(rows.intercept, centring.centre, centring.far))
 
     def with_family(self, family: Dispersed, learned: Dispersion | None = None) -> "Likelihood":
         """With the same family at another value of its dispersion, which may be ``learned``."""

@@ -154,7 +154,7 @@ def level_rows(
     slope = -_SHARE * pull[found]
     sites = Sites(
         design(Z[found]),
-        intercepts[found],
+        int(intercepts[0]),
         _SHARE * float(loss[found].sum()),
         slope,
         _SHARE * tau[found],
