@@ -152,6 +152,23 @@ def test_a_regression_is_drawn_on_the_scale_of_its_columns(data):
     assert_allclose(post.logpdf(post.mean) - post.logpdf(inner), np.log(2), atol=0.1)
 
 
+def test_the_exact_density_of_a_mean_is_student_s():
+    y = np.array([21.0, 21.0, 22.8, 21.4, 18.7])
+    model = fa.Linear.from_formula("y ~ 1", {"y": y}, prior=fa.Flat(), intercept_prior=fa.Flat())
+    x, height = plot.density(model, fa.fit(model)).collections[0].get_paths()[0].vertices.T
+    exact = stats.t(4, y.mean(), stats.sem(y))
+    assert_allclose(height[height > 0], exact.pdf(x[height > 0]), rtol=0.02)
+
+
+def test_the_exact_contours_follow_a_thin_ridge():
+    rng = np.random.default_rng(0)
+    year = np.arange(1860, 1960)
+    model = fa.Poisson(year, rng.poisson(3, 100))
+    post = fa.fit(model)
+    inner = plot.density(model, post).collections[0].get_paths()[1].vertices
+    assert_allclose(post.logpdf(post.mean) - post.logpdf(inner), np.log(2), atol=0.1)
+
+
 def test_mistakes(data, post):
     with pytest.raises(ValueError, match=r"4 columns of X vary\. Pass along="):
         plot.predictive(post, data)

@@ -10,6 +10,7 @@ import numpy as np
 from fastapprox._arguments import lazy_rng
 from fastapprox._cached import cached
 from fastapprox._later import Later, changed, unread, value_of
+from fastapprox._types import Array
 from fastapprox.gaussian.draws import Draws
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.student import Student
@@ -19,6 +20,7 @@ from fastapprox.glm.construction import Construction
 from fastapprox.glm.diagnosing.freedom import satterthwaite
 from fastapprox.glm.diagnosing.overdispersion import overdispersion_of
 from fastapprox.glm.fitters import FirstFit, Fitter, fitter_of_update
+from fastapprox.glm.hierarchy.on_grid import integrated_loss
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
 from fastapprox.glm.objective import Regression
@@ -117,6 +119,15 @@ class RegressionModel(Construction):
             return Joint(objective, hyper, rng)
         fixed: Any = self._objective_of(q)
         return quickest_target(fixed, q) if marginalise else Whitened(fixed, q)
+
+    def _marginal_loss(self, q: Gaussian, points: Array) -> Array:
+        self._objective.terms.refuse_spikes("a plot of it")
+        self._settle_prior()
+        hyper = getattr(q, "hyper", None)
+        objective = self._fitter.to_sample(hyper)
+        if hyper and objective.integrates and objective.is_learned_in(hyper):
+            return integrated_loss(objective, hyper, points)
+        return super()._marginal_loss(q, points)
 
     def _after_sampling(
         self, q: Gaussian, draws: Draws, hyper: Hyper, rng: np.random.Generator

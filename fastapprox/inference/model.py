@@ -74,6 +74,10 @@ class Objective(ABC):
         assert gradient is not None
         return float(loss[0]), gradient[0]
 
+    def at_user_points(self, points: Array) -> Array:
+        """The loss at each column of ``points``, which are on the user's scale."""
+        return self.at_draws(np.ascontiguousarray(self.centring.from_user(points).T), False)[0]
+
     def hyper_given(self, draws: Array, rng: np.random.Generator) -> Hyper:
         """The hyperparameters that this loss integrates out, given draws (as rows) of the rest."""
         return _NO_HYPER
@@ -288,6 +292,10 @@ class Model(ABC):
     def _objective_of(self, q: Gaussian) -> Objective:
         """The objective that ``q`` approximates: a learned prior takes the values ``q`` found."""
         return self._fixed_objective()
+
+    def _marginal_loss(self, q: Gaussian, points: Array) -> Array:
+        """At each column of ``points``, minus the log of the posterior that ``q`` approximates."""
+        return self._objective_of(q).at_user_points(points)
 
     @property
     def _rough_method(self) -> str:

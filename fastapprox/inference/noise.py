@@ -31,6 +31,11 @@ class Noise(ABC):
     parameter: ClassVar[str | None] = None
     dtype: ClassVar[type] = np.int64
 
+    @property
+    def is_continuous(self) -> bool:
+        """Whether y has a density, and not probabilities."""
+        return self.dtype is np.float64
+
     @abstractmethod
     def draw(self, mean: Array, dispersion: Any, rng: np.random.Generator) -> Array:
         """One observation for each row and draw; a class is given by its position."""

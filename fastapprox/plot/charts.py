@@ -1,4 +1,4 @@
-"""Pictures of a fit: its coefficients, convergence and density."""
+"""Pictures of a fit: its coefficients, and its convergence."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,16 +8,11 @@ import numpy as np
 from fastapprox._arguments import as_fraction
 from fastapprox._errors import require
 from fastapprox._types import Array
-from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.inference.model import Model, as_model
-from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.plot.axes import MOST_MARKS, axes_or_new, legend
+from fastapprox.plot.axes import MOST_MARKS, axes_or_new, labelled, legend
 from fastapprox.results.result import Result
 from fastapprox.results.selection import intercepts, random_levels, select, uninformed
 
 _MOST_LABELS = 60
-_METHODS = {"laplace": "Laplace", "vi": "VI", "ep": "EP", "mcmc": "MCMC"}
-_LEVELS = (0.95, 0.5)
 
 
 def coefficients(
@@ -50,7 +45,7 @@ def coefficients(
     -------
     matplotlib.axes.Axes
     """
-    posts = _labelled([post], Result, "post")
+    posts = labelled([post], Result, "post")
     level = as_fraction(level, "level")
     chosen = [_chosen(one, terms) for one in posts.values()]
     means: dict[str, float] = {}
@@ -130,7 +125,7 @@ def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: A
     -------
     matplotlib.axes.Axes
     """
-    posts = _labelled([post], Result, "post")
+    posts = labelled([post], Result, "post")
     ax = axes_or_new(ax)
     for label, one in posts.items():
         distances = np.maximum(
@@ -143,108 +138,3 @@ def convergence(post: Result | Iterable[Result] | Mapping[str, Result], *, ax: A
     ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     legend(ax)
     return ax
-
-
-def density(
-    model: Model,
-    *posts: Gaussian | Iterable[Gaussian] | Mapping[str, Gaussian],
-    ax: Any = None,
-) -> Any:
-    """A model's exact posterior, normalised on a grid, beside Gaussian approximations.
-
-    With two parameters, each is drawn as the contours that hold 50% and 95% of its mass. The grid
-    grows from the approximations until the density has died away, so it can miss a distant mode.
-
-    Parameters
-    ----------
-    model : Density or any other model
-        With one or two parameters. Bounded ones are shown on their transformed scale.
-    *posts : Gaussian, or a list or dict of them
-        A dict's keys label them.
-    ax : matplotlib.axes.Axes, optional
-
-    Returns
-    -------
-    matplotlib.axes.Axes
-    """
-    if as_model(model).dim > 2:
-        raise ValueError(
-            f"density draws models with one or two parameters, and this one has {model.dim}. "
-            "For more, fa.check(model, post) measures the approximation."
-        )
-    gaussians = _labelled(posts, Gaussian, "posts")
-    for label, q in gaussians.items():
-        if q.dim != model.dim:
-            raise ValueError(f"{label!r} has {q.dim} parameters, but the model has {model.dim}.")
-    axes, exact = _on_grid(model, list(gaussians.values()))
-    ax = axes_or_new(ax)
-    ax.set_xlabel(model.names[0], parse_math=False)
-    if model.dim == 1:
-        (x,) = axes
-        ax.fill_between(x, exact / np.trapezoid(exact, x), color="0.82", lw=0, label="exact")
-        for label, q in gaussians.items():
-            ax.plot(x, np.exp(q.logpdf(x[:, None])), label=label)
-        ax.set(ylabel="density", ylim=(0, None), xlim=(x[0], x[-1]))
-    else:
-        ordered = np.sort(exact, axis=None)[::-1]
-        heights = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), _LEVELS)]
-        ax.contourf(*axes, exact.T, [*heights, 2], colors=["0.88", "0.72"])
-        ax.fill([], [], color="0.8", label="exact")
-        angles = np.linspace(0, 2 * np.pi, 200)
-        circle = np.stack([np.cos(angles), np.sin(angles)])
-        for label, q in gaussians.items():
-            ring = (np.diag(q.scale) if q.scale.ndim == 1 else q.scale) @ circle
-            outer, inner = (q.mean[:, None] + np.sqrt(-2 * np.log1p(-m)) * ring for m in _LEVELS)
-            (line,) = ax.plot(*inner, label=label)
-            ax.plot(*outer, color=line.get_color(), linewidth=1)
-        ax.set_ylabel(model.names[1], parse_math=False)
-    legend(ax, title=None if model.dim == 1 else "50% and 95% regions")
-    return ax
-
-
-def _on_grid(model: Model, gaussians: list[Gaussian]) -> tuple[list[Array], Array]:
-    """Each parameter's grid, and the density there relative to its peak."""
-    objective = model._objective_of(gaussians[0])
-    low = np.min([q.mean - 3.5 * q.sd for q in gaussians], axis=0)
-    high = np.max([q.mean + 3.5 * q.sd for q in gaussians], axis=0)
-    for _ in range(8):
-        axes = list(np.linspace(low, high, 801 if model.dim == 1 else 151).T)
-        points = np.stack(np.meshgrid(*axes, indexing="ij"))
-        theta = objective.centring.from_user(points.reshape(model.dim, -1))
-        with using_threads():
-            loss = objective.at_draws(np.ascontiguousarray(theta.T), False)[0]
-        if not np.isfinite(loss.min()):
-            raise ValueError("The model's density is zero wherever posts have mass. Pass its fits.")
-        exact = np.exp(loss.min() - loss).reshape(points.shape[1:])
-        edges = np.array([[exact.take(e, j).max() for j in range(model.dim)] for e in (0, -1)])
-        if (edges < 2e-3).all():
-            break
-        more = (edges >= 2e-3) * (high - low) / 4
-        low = low - more[0]
-        high = high + more[1]
-    return axes, exact
-
-
-def _labelled(given: Iterable[Any], kind: type, argument: str) -> dict[str, Any]:
-    """Single results, lists and dicts as one dict, labelled by method where they have no key."""
-    pairs: list[tuple[Any, Any]] = []
-    for item in given:
-        if isinstance(item, Mapping):
-            pairs += item.items()
-        else:
-            pairs += [(None, one) for one in (item if isinstance(item, list | tuple) else [item])]
-    if not pairs:
-        raise ValueError(f"{argument} is empty. Pass a fit, such as fa.laplace(model).")
-    result: dict[str, Any] = {}
-    for key, one in pairs:
-        if not isinstance(one, kind):
-            wanted = "Posterior" if kind is Result else kind.__name__
-            raise TypeError(
-                f"{argument} must be a {wanted}, such as fa.laplace(model) returns, not "
-                f"{type(one).__name__}."
-            )
-        label = _METHODS.get(getattr(one, "method", ""), "Gaussian") if key is None else str(key)
-        if key is None and getattr(one, "covariance", None) == "diagonal":
-            label += ", diagonal"
-        result[f"{label} ({len(result) + 1})" if label in result else label] = one
-    return result

@@ -1,5 +1,6 @@
 """Rows in which one column runs over its range while the others stay at typical values."""
 
+from datetime import date
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from fastapprox._arguments import is_sparse, listing
 from fastapprox._types import Array
 from fastapprox.design.inputs import read_design
-from fastapprox.results.columns import factors, group_levels
+from fastapprox.results.columns import factors, group_levels, has_steps
 from fastapprox.results.levels import key_columns
 from fastapprox.results.result import Result
 from fastapprox.results.rows import remembered_counts
@@ -98,7 +99,9 @@ def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any)
     name = _choose(along if along is None else str(along), varies)
     orders = _orders(encoding)
     labelled = {
-        key for key, values in present.items() if key in orders or values.dtype.kind in "Ob"
+        key
+        for key, values in present.items()
+        if key in orders or (values.dtype.kind in "Ob" and not are_times(values))
     }
     if name in labelled:
         rank = {level: position for position, level in enumerate(orders.get(name, ()))}
@@ -111,10 +114,12 @@ def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any)
         jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
         observed = np.where(codes < 0, np.nan, codes + jitter)
     else:
-        finite = numbers(name, ArrayColumn(present[name]), table)
         observed = table.values(name)
         levels = None
-        values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
+        values = grid = occurring(present[name])
+        if not (are_times(grid) or has_steps(name, encoding, table)):
+            finite = numbers(name, ArrayColumn(present[name]), table)
+            values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
     held = {}
     for key, own in present.items():
         typical = _mode if key in labelled else _median
@@ -122,6 +127,19 @@ def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any)
     chosen = (name, *(key for key in varies if not varies[key]))
     rows = pd.DataFrame({**held, name: values})
     return Grid(name, rows, grid, observed, counts > 0, chosen, levels)
+
+
+def are_times(values: Array) -> bool:
+    """Whether they are dates or durations. Those with a time zone are held as objects."""
+    return values.dtype.kind in "mM" or isinstance(values[0], date)
+
+
+def occurring(values: Array) -> Array:
+    """The distinct values in order; or of many, evenly spaced quantiles, which keep common ones."""
+    if len(distinct := np.unique(values)) <= _POINTS:
+        return distinct
+    ranks = np.linspace(0, len(values) - 1, _POINTS).round().astype(np.intp)
+    return np.unique(np.sort(values)[ranks])
 
 
 def _only_grouping(encoding: Encoding | None) -> set[str]:

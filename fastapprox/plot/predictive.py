@@ -6,6 +6,7 @@ import numpy as np
 
 from fastapprox._arguments import as_fraction, listing
 from fastapprox._types import Array
+from fastapprox.design.inputs import check_indexes
 from fastapprox.gaussian.draws import central
 from fastapprox.plot.axes import (
     MOST_MARKS,
@@ -44,6 +45,7 @@ def predictive(
         label, by the model's weights; set a column to a constant to hold it elsewhere.
     y : array_like, optional
         Responses to draw at the rows of ``X``. Successes are drawn as shares of their trials.
+        They are as a formula writes them: for ``log(price) ~ x``, the logs.
     along : str or int, optional
         The column's name, or in an array its position. Needed if several columns vary.
     level : float
@@ -63,6 +65,7 @@ def predictive(
     level = as_fraction(level, "level")
     if offset is not None and np.ndim(offset):
         raise ValueError("offset must be one number, which holds along the whole curve.")
+    check_indexes(X=X, y=y)
     X, vectors, _ = complete_rows(post._predictor, X, y=y)
     y = vectors["y"]
     path = grid_along(post, X, along)

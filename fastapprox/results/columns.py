@@ -110,10 +110,11 @@ def _of_frame(X: Any, name: str, encoding: Encoding | None, offset: str | None) 
         return found._replace(levels=(False, True))
     if found.values.dtype.kind == "O":  # text that only an expression reads
         return found._replace(levels=sorted_levels(name, Column(name), table, declared=True))
-    return found._replace(has_steps=_has_steps(name, encoding, table))
+    return found._replace(has_steps=has_steps(name, encoding, table))
 
 
-def _has_steps(name: str, encoding: Encoding | None, table: Table) -> bool:
+def has_steps(name: str, encoding: Encoding | None, table: Table) -> bool:
+    """Whether some term turns this numeric column into labels, as a comparison does."""
     terms = encoding.terms if isinstance(encoding, TermEncoding) else ()
     return any(
         isinstance(factor, Categorical)

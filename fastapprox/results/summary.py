@@ -124,7 +124,7 @@ class Summary:
         if self._exp:
             rows = [row[:2] + row[3:] for row in rows]
         if self._sign:
-            positive = hyper._draws._positive(np.arange(len(rows)))
+            positive = hyper._for_intervals._positive(np.arange(len(rows)))
             rows = [[*row, f"{share:.3f}"] for row, share in zip(rows, positive, strict=True)]
         if len(hyper) > _MOST_ROWS:
             rows.append([f"{GAP} {len(hyper) - _MOST_ROWS:,} more, in post.hyper"])

@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+import fastapprox as fa
 from fastapprox import plot
 from tests.results.fits import fitted, trial
 
@@ -19,8 +20,61 @@ def test_calibration_shows_each_bin_s_means(kind, y):
     if y == "ill":
         expected = stats.binomtest(first.y.sum(), len(first)).proportion_ci(0.9)
     else:
-        expected = stats.norm.interval(0.9, first.y.mean(), stats.sem(first.y - first.predicted))
+        size = max((first.y - first.predicted).var() / first.y.mean(), 1)
+        freedom = 2 * first.y.sum() / size + np.array([0, 2])
+        expected = size * stats.chi2.ppf([0.05, 0.95], freedom) / 2 / len(first)
     assert_allclose(ax.collections[0].get_segments()[0][:, 1], expected)
+
+
+def test_calibration_s_intervals_hold_for_rare_counts():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=2000)
+    y = rng.poisson(np.exp(1.5 * x - 4))
+    ax = plot.calibration(fa.fit(fa.Poisson(x, y)), x, y)
+    ends = np.array(ax.collections[0].get_segments())
+    assert ax.lines[0].get_ydata()[0] == 0
+    assert_allclose(ends[0, :, 1], [0, -np.log(0.025) / 200])
+    assert ((ends[:, 0, 1] < ends[:, 0, 0]) & (ends[:, 0, 0] < ends[:, 1, 1])).sum() >= 9
+
+
+def test_calibration_s_intervals_for_measurements_are_student_s():
+    x = np.arange(8.0)
+    y = np.array([0.3, 0.9, 2.6, 2.8, 4.4, 4.7, 6.5, 6.6])
+    post = fa.fit(fa.Linear(x, y))
+    ends = plot.calibration(post, x, y, bins=2).collections[0].get_segments()[0][:, 1]
+    error = stats.sem((y - post.predict(x))[:4])
+    assert_allclose(ends, stats.t.interval(0.95, 3, y[:4].mean(), error))
+
+
+def test_responses_whose_index_differs_are_refused():
+    post, data = fitted("poisson")[0], trial()
+    with pytest.raises(ValueError, match="indexes of X and y differ"):
+        plot.predictive(post, data.sort_values("age"), data.visits, along="age")
+
+
+@pytest.mark.parametrize("draw", [plot.effect, lambda *given: plot.predictive(*given[:2])])
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_curve_shows_a_term_that_picks_out_one_value(draw, whole):
+    rng = np.random.default_rng(0)
+    hours = np.where(rng.random(1000) < 0.1, 40, rng.uniform(1, 70, 1000).round(0 if whole else 3))
+    data = pd.DataFrame({"hours": hours, "y": 5 * (hours == 40) + rng.normal(size=1000)})
+    post = fa.fit(fa.Linear.from_formula("y ~ hours + I(hours == 40)", data))
+    x, y = draw(post, data, "hours").lines[0].get_data()
+    assert_allclose(y, 5 * (x == 40), atol=0.3)
+    assert 40 in x
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_a_curve_runs_along_dates_or_holds_them(zone):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"day": pd.date_range("2020", periods=700, tz=zone), "x": rng.random(700)})
+    data["y"] = data.day.dt.month + data.x + rng.normal(size=700) / 10
+    post = fa.fit(fa.Linear.from_formula("y ~ x + C(day.dt.month)", data))
+    for ax in plot.predictive(post, data, data.y, along="day"), plot.effect(post, data, "day"):
+        days, y = ax.lines[0].get_data()
+        assert_allclose(y, pd.DatetimeIndex(days).month + 0.5, atol=0.1)
+    x, y = plot.predictive(post, data, along="x").lines[0].get_data()
+    assert np.ptp(y - x) < 0.1
 
 
 def test_calibration_has_a_line_for_each_class_and_one_bin_for_equal_rows():
