@@ -11,7 +11,7 @@ from fastapprox._arguments import listing
 from fastapprox._errors import require
 from fastapprox._layout import Layout
 from fastapprox._types import PerRow
-from fastapprox.assess.loo import loo, own_rows, regression_of, total_and_error
+from fastapprox.assess.loo import Loo, loo, own_rows, regression_of, total_and_error
 from fastapprox.glm.diagnosing.laplace_error import laplace_error
 from fastapprox.glm.likelihoods.family import response_column
 from fastapprox.inference.model import Fit, Model
@@ -19,6 +19,7 @@ from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.result import Result
 
 _MOST_ERROR = 0.2  # in sds, of a fit by Laplace's method that is set beside another method's
+_HIGHEST_LOG_DENSITY = math.log(0.8)  # that of a normal with an sd of a half
 
 
 class _Line(NamedTuple):
@@ -95,6 +96,27 @@ def _is_poor_laplace(model: Any, post: Any) -> bool:
         return laplace_error(model._whole()._objective, fit, _MOST_ERROR).size > _MOST_ERROR
 
 
+def _refuse_unlike_units(
+    models: Mapping[Any, tuple[Model, Result]], results: Mapping[Any, Loo]
+) -> None:
+    """Raise if densities are set beside probabilities, and cannot stand for them.
+
+    A normal density's values at the whole numbers sum to about 1 only if its sd is over a half.
+    """
+    continuous = [
+        name
+        for name, pair in models.items()
+        if regression_of(*pair).likelihood.family.noise.is_continuous
+    ]
+    peaked = [name for name in continuous if results[name].pointwise.max() > _HIGHEST_LOG_DENSITY]
+    if peaked and len(continuous) < len(models):
+        raise ValueError(
+            f"In {listing(peaked)} y has a density, and in other models a probability. Where the "
+            "noise is so small beside the step between whole numbers, the two cannot be compared. "
+            "Compare the squared errors of their predictions on held-out rows."
+        )
+
+
 def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     """Rank regressions by evidence and by leave-one-out cross-validation.
 
@@ -133,6 +155,7 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
                     f"{name!r} is large enough to mislead. Use fa.fit, or one method for all."
                 )
     results = {name: loo(*pair) for name, pair in models.items()}
+    _refuse_unlike_units(models, results)
     ranked = sorted(results, key=lambda name: -results[name].elpd)
     most = np.fmax.reduce([post.log_evidence for _, post in pairs])
     lines = {}

@@ -106,6 +106,19 @@ def test_refusals():
         fa.loo(density, fa.laplace(density))
 
 
+def test_compare_sets_a_density_beside_probabilities_only_where_it_stands_for_them():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=500)
+
+    def table(family, y):
+        models = {"linear": fa.Linear(x, y), "own": family(x, y)}
+        return fa.compare({name: (each, fa.fit(each)) for name, each in models.items()}).to_pandas()
+
+    with pytest.raises(ValueError, match="In 'linear' y has a density"):
+        table(fa.Logistic, 1 * (x - 3 > rng.logistic(size=500)))
+    assert table(fa.Poisson, rng.poisson(np.exp(2 + x))).index[0] == "own"
+
+
 def test_compare_pairs_the_errors():
     X, y = simulate("Logistic", 500, 3, signal=3)
     models = {"small": fa.Logistic(X[:, :1], y), "<whole>": fa.Logistic(X, y)}
