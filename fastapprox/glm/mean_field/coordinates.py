@@ -1,7 +1,7 @@
 """The coordinates in which a mean field is independent, and the design as seen in them.
 
-For dense rows they lie along the principal axes, where little correlation is left to ignore.
-Sparse rows would fill in if they were rotated, so they keep their columns.
+They lie along the principal axes, where little correlation is left to ignore. But sparse rows fill
+in when they are rotated, so large or very sparse ones keep their columns.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from fastapprox.design.rows import Pass, Rows
 from fastapprox.design.squares import add_transposed_squares, squares_times, transposed_squares
 from fastapprox.gaussian.kronecker import Axes, Kronecker
 from fastapprox.gaussian.scores import Scored, Scores
+from fastapprox.glm.mean_field.costs import rotates
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels import linalg
 from fastapprox.kernels.runtime.jit import frozen
@@ -130,7 +131,7 @@ class Coordinates:
     def of(cls, objective: Regression) -> "Coordinates":
         """Those that suit the objective's rows."""
         rows = objective.rows
-        if rows.sparse:
+        if not rotates(objective):
             return cls(rows, Reader(rows.intercept, rows.shift))
         axes = _principal_axes(objective)
         if not isinstance(rows, LocalRows) or _is_mapped(objective.observations.rows):

@@ -18,6 +18,9 @@ _PAIR_POINTS = 8000  # VI's averages for each row and pair of classes, in all it
 _PRODUCTS = 60  # with the rows, in a mean-field fit
 _CLASS_POINTS = 8000  # its averages for each row and class
 _ROWS_FOR_LAPLACE = 20  # for each coefficient; with fewer, the mode is seldom near the mean
+# A sparse X that is rotated has at most this many cells in all, and for each stored entry.
+_MOST_FILLED = 2**26
+_CELLS_PER_ENTRY = 8
 _SMALL = 1e7  # rows times the square of the coefficients
 
 
@@ -34,7 +37,7 @@ def obstacle(objective: Regression) -> str | None:
         return "a flat prior"
     if objective.terms.spiked:
         return "a prior that is not normal"
-    if objective.likelihood.dispersion and not objective.rows.sparse and objective.prior.source:
+    if objective.likelihood.dispersion and objective.prior.source and rotates(objective):
         return "a dispersion in an update"  # whose γ no one set of axes gives
     return None
 
@@ -56,15 +59,38 @@ def factor_cost(objective: Regression, size: int) -> float:
     return products + core_cost(size)
 
 
+def _rotated_cost(objective: Regression) -> float:
+    n = objective.rows.n
+    p = objective.rows.p
+    classes = objective.predictors + 1
+    rotation = 2 * n * p**2 + 8 * p**3
+    return rotation + n * (_PRODUCTS * p * max(classes, 8) + _CLASS_POINTS * classes)
+
+
+def _cost_by_columns(objective: Regression) -> float:
+    rows = objective.rows
+    products = _PRODUCTS * SPARSE_COST * (rows.entries + 4 * touched_columns(objective))
+    return (objective.predictors + 1) * (products + _CLASS_POINTS * rows.n)
+
+
+def rotates(objective: Regression) -> bool:
+    """Whether the field lies along the principal axes, and not the columns.
+
+    The columns are the more accurate where they are rare, as words are. Other sparse rows are
+    rotated as dense ones would be, if that costs little.
+    """
+    rows = objective.rows
+    if not rows.sparse:
+        return True
+    cells = rows.n * rows.p
+    if cells > min(_CELLS_PER_ENTRY * rows.entries, _MOST_FILLED):
+        return False
+    return _rotated_cost(objective) <= max(BRIEF / 4, _cost_by_columns(objective))
+
+
 def mean_field_cost(objective: Regression) -> float:
     """That of a whole fit."""
-    rows = objective.rows
-    p = touched_columns(objective)
-    classes = objective.predictors + 1
-    if rows.sparse:
-        return classes * (_PRODUCTS * SPARSE_COST * (rows.entries + 4 * p) + _CLASS_POINTS * rows.n)
-    rotation = 2 * rows.n * p**2 + 8 * p**3
-    return rotation + rows.n * (_PRODUCTS * p * max(classes, 8) + _CLASS_POINTS * classes)
+    return _rotated_cost(objective) if rotates(objective) else _cost_by_columns(objective)
 
 
 def is_slow(objective: Regression, method: str, patience: float) -> bool:

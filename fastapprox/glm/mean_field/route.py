@@ -88,7 +88,7 @@ def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
     learned = True
     if objective.hyperparameters or not mode:
         sweeper = Sweeper(objective, passes, averaged=True)
-        if objective.rows.sparse and not objective.rows.intercept:
+        if not (passes.coordinates.axes or objective.rows.intercept):
             # Columns that are not centred, and any cutpoints, cancel along a direction that the
             # field takes to be stiff. A rough solve would leave it out.
             sweeper = replace(sweeper, residual=sweeper.residual**2)
@@ -141,7 +141,7 @@ def _exact_solver(objective: Regression) -> Solver | None:
 def _no_sound_form(objective: Regression) -> ValueError:
     """The refusal where only the field is left, whose sds may be far too small."""
     kronecker = ""
-    if not objective.rows.sparse:
+    if costs.rotates(objective):
         kronecker = ", the Kronecker form's sds are far too small on these rows"
     return ValueError(
         f"No form gives sound sds here: {objective.dim:,} coefficients have no full covariance "
@@ -160,7 +160,7 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     fit = Fit(found.mean, field, sweeper.log_evidence(point), found.converged, error)
     if settings.covariance == "kronecker":
         return fit
-    if objective.predictors > 1 and not objective.rows.sparse:
+    if objective.predictors > 1 and costs.rotates(objective):
         stalled = not found.converged and settings.max_iter is None
         if not stalled and sweeper.variance_ratio(point) <= _MOST_VARIANCE_RATIO:
             return fit
@@ -173,8 +173,8 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     if inverse:
         form = inverse[0]
     elif _can_hold_rows(objective):
-        one_sparse = objective.rows.sparse and objective.predictors == 1
-        for_rows = point.cavity_scores() if one_sparse else field
+        by_columns = objective.predictors == 1 and not costs.rotates(objective)
+        for_rows = point.cavity_scores() if by_columns else field
         curvature = _held_curvature(objective.rows, point.rows.tau)
         form = Deferred(Operator(objective.prior.precision, curvature), for_rows)
         if settings.mean_field:  # which leaves the draws until an sd is read
@@ -224,9 +224,9 @@ def _with_learned(fit: Fit, found: _Found) -> Fit:
 
 
 def _check_kronecker(objective: Regression) -> None:
-    obstacle = (
-        "a sparse X, or large factors" if objective.rows.sparse else costs.obstacle(objective)
-    )
+    obstacle = costs.obstacle(objective)
+    if not costs.rotates(objective):
+        obstacle = "a large or very sparse X, or large factors"
     if obstacle:
         raise ValueError(f'covariance="kronecker" does not serve {obstacle}. Use "auto".')
     check_square_size(objective.rows.p, 'covariance="kronecker"', 'Use "auto", or fewer columns.')
@@ -280,8 +280,8 @@ def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
         return _without_mean_field(objective, method, settings)
 
     if _is_whole_fit(objective, method, settings):
-        # Dense rows may yet suit the Kronecker form, which only their fit can tell.
-        if objective.rows.sparse and not (_can_hold_rows(objective) or _exact_solver(objective)):
+        # Rotated rows may yet suit the Kronecker form, which only their fit can tell.
+        if not (costs.rotates(objective) or _can_hold_rows(objective) or _exact_solver(objective)):
             raise _no_sound_form(objective)
         found = _sweep(objective, settings, mode=method == "laplace")
         return _with_learned(_finished(found, settings), found)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import sparse, stats
 from scipy.special import entr, softmax
+from sklearn.datasets import load_digits
 
 import fastapprox as fa
 from fastapprox import _arguments
@@ -243,6 +244,7 @@ def test_auto_refuses_where_no_form_has_sound_sds(impatient, kind, monkeypatch):
     monkeypatch.setattr(route, "sparse_solver", lambda *_: None)
     monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
     if kind is sparse.csr_matrix:
+        monkeypatch.setattr(costs, "_MOST_FILLED", 0)
         monkeypatch.setattr(passes.Passes, "of", lambda *_: pytest.fail("The fit began."))
     with pytest.raises(ValueError, match=r'too large to gather.*covariance="diagonal"'):
         fa.fit(lazy)
@@ -278,7 +280,7 @@ def test_working_arrays_past_the_size_limit_are_refused_before_any_pass(monkeypa
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: fa.Softmax(sparse.csr_array(X), Y), "sparse X"),
+        (lambda: fa.Softmax(sparse.eye_array(600, 40), Y), "sparse X"),
         (lambda: fa.Softmax(X, Y, prior=fa.Flat()), "flat prior"),
         (lambda: fa.Logistic(X, Y > 1), "no kronecker form for Logistic"),
         (lambda: fa.Softmax(np.eye(3, 20_001), [0, 1, 2]), "20,002 x 20,002"),
@@ -287,3 +289,18 @@ def test_working_arrays_past_the_size_limit_are_refused_before_any_pass(monkeypa
 def test_what_it_does_not_serve_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
         fa.fit(model(), covariance="kronecker")
+
+
+@pytest.mark.filterwarnings("ignore:.*constant")
+def test_a_well_filled_sparse_matrix_has_the_dense_one_s_fit(tmp_path):
+    pixels, digit = load_digits(return_X_y=True)
+    stored = sparse.csr_array(pixels)
+    dense = fa.fit(fa.Softmax(pixels[:1500], digit[:1500]))
+    fa.fit(fa.Softmax(stored[:1500], digit[:1500])).save(tmp_path / "post.npz")
+    post = fa.load(tmp_path / "post.npz")
+    assert post.hyper.mode == pytest.approx(dense.hyper.mode, rel=0.01)
+    assert post.predict(stored[1500:]) == pytest.approx(dense.predict(pixels[1500:]), abs=0.01)
+
+    full = fa.vi(fa.Softmax(pixels[1500:], digit[1500:], prior=post), covariance="full")
+    post = fa.fit(fa.Softmax(stored[1500:], digit[1500:], prior=post))
+    assert abs((post.mean - full.mean) / full.sd).max() < 0.3
