@@ -10,9 +10,15 @@
     hierarchical.py  those steps in turn
 
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
-`glm.compiled` does it in kernels. `level_correction.py` adds what EP lacks, by `factorised.py` and
-`own_parts.py`, and what VI lacks, by `level_quadrature.py`. `steered.py` spares most of the factors
-where those are costly, and `dispersion_score.py` has the gradient in a dispersion.
+`glm.compiled` does it in kernels. `steered.py` spares most of the factors where those are costly,
+and `dispersion_score.py` has the gradient in a dispersion. `on_grid.py` serves plots.
+
+`level_correction.py` adds what VI lacks, by `level_quadrature.py`, and what EP lacks:
+
+    groupings.py     the level of each row, and which factors are nested
+    own_parts.py     the part of their linear predictors that a level's rows share
+    factorised.py    the integral over that part
+    nesting.py       the messages between nested levels, which `mehler.py` computes
 
 What the evidence integrates over depends on the method:
 

@@ -3,14 +3,13 @@
 The exact posterior is proportional to q Π εᵢ(ηᵢ), where q is EP's Gaussian and εᵢ is a row's tilted
 density over q's. Each εᵢ has mean 1, so only rows whose linear predictors correlate contribute:
 above all those of one level. So each level's product is integrated over its own part, by
-quadrature, and the rest of each ηᵢ is taken to be independent.
+quadrature, and the rest of each ηᵢ is taken to be independent. Nested factors are integrated
+together: see `nesting.py`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +19,10 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import CACHED, Pass, Sums
 from fastapprox.gaussian.form import Precision
-from fastapprox.glm.hierarchy.level_quadrature import log_means, normalised
-from fastapprox.glm.hierarchy.own_parts import Grouping, Members, OwnParts, learned_groupings
+from fastapprox.glm.hierarchy.groupings import Grouping, Members, innermost, learned_groupings
+from fastapprox.glm.hierarchy.level_quadrature import hermite_rule, log_means, normalised
+from fastapprox.glm.hierarchy.nesting import propagated
+from fastapprox.glm.hierarchy.own_parts import OwnParts
 from fastapprox.glm.likelihoods.family import linear_predictor
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.likelihoods.pointwise import Pointwise, cavity
@@ -31,21 +32,10 @@ from fastapprox.kernels import quadrature
 _LEAST_ORDER = 4  # nodes, which are exact for the leading term: that of two rows' skews
 # The most nodes along each axis, for one, two and three axes. Without a row, a level is wider.
 _MOST_ORDERS = 24, 8, 5
-_ORDERS_WITHOUT_ROW = 24, 12, 8
-_LEAST_WEIGHT = 1e-12  # of a node
+_ORDERS_WITHOUT_ROW = 64, 12, 8
 _LEAST_LOG = -1e3
 # Of `Factorised.size`. On simulated sets the fixed effects moved by up to four times that, in sds.
 _NEGLIGIBLE = 0.03
-
-
-@cache
-def _product_rule(axes: int, order: int) -> tuple[Array, Array]:
-    """Gauss and Hermite's nodes for a standard normal, as rows, and their weights."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
-    grid = np.array(list(product(range(order), repeat=axes)))
-    shares = (weights / weights.sum())[grid].prod(1)
-    kept = shares > _LEAST_WEIGHT
-    return nodes[grid[kept]], shares[kept] / shares[kept].sum()
 
 
 class RowSites(NamedTuple):
@@ -123,19 +113,19 @@ class Factorised:
         A level's term grows about as a low power of that sd, so its slope in the log is about its
         own size. A slope g moves the mode by g / √information sds.
         """
-        total = float(abs(log_means(self._log_products, self._weights)).sum())
+        total = float(abs(self._propagated[0]).sum())
         return total / math.sqrt(self.parts.information) if self.parts.information else 0.0
 
     def log_correction(self) -> float:
         """What EP's log evidence lacks: Σ log E[Π εᵢ] over the levels."""
-        return float(log_means(self._log_products, self._weights).sum())
+        return float(self._propagated[0].sum())
 
     def gradient(self) -> Array:
         """The posterior mean of the gradient of Σ log εᵢ.
 
         By Stein's lemma, q's covariance times this is what EP's mean lacks.
         """
-        posterior = normalised(self._log_products, self._weights)
+        posterior = normalised(self._propagated[1], self._weights)
 
         def add(sums: Array, block: Block, rows: RowSites, copies: Array) -> None:
             members = self._members_of(block)
@@ -162,7 +152,7 @@ class Factorised:
         That density is E[likelihood / site] over E[1 / site], and their εᵢ weigh both means. An
         observation's likelihood is the product of its rows in the ``factors``.
         """
-        of_others = self._log_products[members.levels]
+        of_others = self._propagated[1][members.levels]
         with_it = np.zeros(of_others.shape)
         without_it = np.zeros(of_others.shape)
         for rows in factors:
@@ -185,15 +175,15 @@ class Factorised:
 
     @cached
     def _rule(self) -> tuple[Array, Array]:
-        return _product_rule(self.parts.axis_count, self.order)
+        return hermite_rule(self.parts.axis_count, self.order)
 
     @property
     def _weights(self) -> Array:
         return self._rule[1]
 
     @cached
-    def _log_products(self) -> Array:
-        """The log of Π εᵢ over each level's rows, at each node."""
+    def _propagated(self) -> tuple[Array, Array]:
+        """`propagated`, from the log of Π εᵢ over each level's rows at each node."""
 
         def add(sums: Array, block: Block, rows: RowSites, copies: Array) -> None:
             members = self._members_of(block)
@@ -201,7 +191,8 @@ class Factorised:
             members.add_by_level(self._log_factors(rows, logs), copies, sums)
 
         shape = 1 + len(self.parts.axes), len(self._weights)
-        return self._scan(add, lambda: np.zeros(shape))[0][1:]
+        log_products = self._scan(add, lambda: np.zeros(shape))[0][1:]
+        return propagated(log_products, self.parts.axis_count, self.order, self.parts.ties)
 
     def _scan(
         self,
@@ -266,7 +257,7 @@ class Factorised:
 def corrections(objective: Regression, fit: SiteFit) -> list[Factorised]:
     """One for each of the objective's factors where it is not negligible."""
     found = []
-    for grouping in learned_groupings(objective):
+    for grouping in innermost(learned_groupings(objective), fit.likelihood):
         parts = fit.own_parts(grouping)
         if Factorised(fit, parts, _LEAST_ORDER).size > _NEGLIGIBLE:
             order = _LEAST_ORDER + round(9 * math.sqrt(parts.variance))  # wide levels need more

@@ -17,6 +17,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Corrector, Evidence
 from fastapprox.glm.hierarchy.factorised import Factorised, SiteFit, corrections
+from fastapprox.glm.hierarchy.groupings import learned_groupings
 from fastapprox.glm.hierarchy.level_quadrature import (
     Levels,
     error_bound,
@@ -24,7 +25,6 @@ from fastapprox.glm.hierarchy.level_quadrature import (
     normalised,
     spherical_radial_rule,
 )
-from fastapprox.glm.hierarchy.own_parts import learned_groupings
 from fastapprox.glm.objective import Regression
 from fastapprox.kernels.hyper.ascent import Trial
 
@@ -76,7 +76,7 @@ def _site_fit(evidence: Evidence, trial: Trial) -> SiteFit:
 def _integrated_together(objective: Regression) -> Iterator[Array]:
     """Positions (levels, effects): a term's intercepts with its few slopes, or else each alone."""
     rows = objective.rows
-    for positions, picks in learned_groupings(objective):
+    for positions, picks, *_ in learned_groupings(objective):
         effects = positions.shape[1]
         is_few = effects > 1 and effects * objective.predictors <= _MOST_TOGETHER
         if is_few and not rows.max(lambda x: abs(x[:, 0] - 1), rows.times(picks[: rows.p, 0])):

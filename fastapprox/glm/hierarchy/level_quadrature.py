@@ -9,6 +9,7 @@ so that the rule's errors cancel over the levels. With m = 1 it is Gauss-Hermite
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,14 @@ _MOST_LOSS = 1e100  # in place of one that overflowed
 def _rotations(count: int, m: int, seed: int) -> Array:
     """Uniformly random orthogonal matrices, but for the signs of their columns."""
     return np.linalg.qr(np.random.default_rng(seed).standard_normal((count, m, m))).Q
+
+
+@cache
+def hermite_rule(axes: int, order: int) -> tuple[Array, Array]:
+    """Gauss and Hermite's nodes for a standard normal, as rows, and their weights."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    grid = np.array(list(product(range(order), repeat=axes)))
+    return nodes[grid], (weights / weights.sum())[grid].prod(1)
 
 
 @cache

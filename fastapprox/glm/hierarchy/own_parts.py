@@ -7,81 +7,18 @@ independent. The effects are then written as standard normal along the axes that
 most. Those do not depend on the origin or the units of a slope's variable.
 """
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, SparseBlock
+from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Pass
 from fastapprox.gaussian.form import Precision
-from fastapprox.glm.hierarchy.level_quadrature import level_blocks
+from fastapprox.glm.hierarchy.groupings import Grouping, Members
+from fastapprox.glm.hierarchy.nesting import Tie, Totals
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.glm.objective import Regression
-from fastapprox.kernels.runtime.jit import frozen
-
-_MOST_AXES = 3  # since a product rule's nodes grow as this power
-
-
-class Members(NamedTuple):
-    """Some rows, as one factor sees them.
-
-    Attributes
-    ----------
-    levels : ndarray of shape (rows,)
-    entries : ndarray of shape (rows, effects)
-        Those in its level's columns. A row with none counts as the first level's.
-    """
-
-    levels: Array
-    entries: Array
-
-    def add_by_level(self, values: Array, weights: Array, sums: Array) -> None:
-        """Add each row's weighted ``values`` to ``sums``: to its first row, and to its level's."""
-        starts = frozen(np.arange(len(values) + 1))
-        weights = frozen(np.ascontiguousarray(weights))
-        SparseBlock(starts, self.levels, weights, len(sums) - 1).add_transposed(values, sums)
-
-
-class Grouping(NamedTuple):
-    """A group term.
-
-    Attributes
-    ----------
-    positions : ndarray of shape (levels, effects)
-    picks : ndarray of shape (dim, 2 × effects)
-        Z times the first half has each row's entries in its level's columns. The second half
-        multiplies those by the level's number, so that the ratio finds it in any storage.
-    """
-
-    positions: Array
-    picks: Array
-
-    def members(self, products: Array) -> Members:
-        """From some rows times the `picks`."""
-        entries, numbered = np.split(products, 2, 1)
-        squares = np.vecdot(entries, entries)
-        levels = np.vecdot(entries, numbered) / np.where(squares > 0, squares, 1)
-        return Members(frozen(levels.round().astype(np.uint32)), entries)
-
-    def reader(self, likelihood: Likelihood) -> Callable[[Block], Members]:
-        """For the blocks of this likelihood's rows."""
-        bias, slopes = likelihood.rows.inward(self.picks)
-        return lambda block: self.members(block.times(bias, slopes))
-
-
-def learned_groupings(objective: Regression) -> Iterator[Grouping]:
-    """The group terms whose covariance is learned."""
-    for term in objective.terms.partitions():
-        if term.level_covariance:
-            effects = term.level_covariance.effects
-            positions = term.positions.reshape(-1, effects)
-            picks = np.zeros((objective.dim, 2 * effects))
-            picks[positions, np.arange(effects)] = 1
-            picks[positions, effects + np.arange(effects)] = np.arange(len(positions))[:, None]
-            yield Grouping(positions, picks)
 
 
 def _along(axes: Array, members: Members) -> Array:
@@ -113,6 +50,8 @@ class OwnParts(NamedTuple):
         What they add to a row's linear predictor, averaged within levels and then over them.
     information : float
         Fisher's, on the log of a common scale of the factor's effects.
+    ties : list of Tie
+        With the factors around it. Its effects then stand for its totals.
     """
 
     grouping: Grouping
@@ -120,6 +59,7 @@ class OwnParts(NamedTuple):
     given_others: Array
     variance: float
     information: float
+    ties: list[Tie]
 
     @classmethod
     def of(
@@ -131,21 +71,13 @@ class OwnParts(NamedTuple):
         variances: PerRow,
     ) -> "OwnParts":
         """``sites`` has the curvature of all a row's copies in its first column."""
-        of_prior = level_blocks(prior, grouping.positions)
         moments = partial(_level_moments, grouping, likelihood, sites, variances)
-
-        def axes_and_shares(of_rows: Array) -> tuple[Array, Array]:
-            roots = np.linalg.inv(np.linalg.cholesky(of_rows + of_prior)).mT
-            shares, rotations = np.linalg.eigh(roots.mT @ of_rows @ roots)
-            return roots @ rotations[:, :, -_MOST_AXES:], shares
-
-        given_others = axes_and_shares(moments(None)[0])[0]
+        given_others = Totals.of(grouping, prior, moments(None)[0]).axes
         of_rows, mean_squares = moments(given_others)
-        axes, shares = axes_and_shares(of_rows)
+        _, axes, shares, ties = Totals.of(grouping, prior, of_rows)
         variance = (axes * (mean_squares @ axes)).sum((1, 2)).mean()
-        return cls(
-            grouping, axes, given_others, float(variance), 2 * float(np.square(shares).sum())
-        )
+        information = 2 * np.square(shares).sum()
+        return cls(grouping, axes, given_others, float(variance), float(information), ties)
 
     @property
     def axis_count(self) -> int:
@@ -169,7 +101,8 @@ def _level_moments(
 
     With the axes ``given_others``, each τ counts by its `_transmitted` share.
     """
-    count, effects = grouping.positions.shape
+    count = len(grouping.positions)
+    effects = grouping.width
     members_of = grouping.reader(likelihood)
 
     def add(sums: Array, block: Block, sites: Array, variance: Array, copies: Array | None) -> None:

@@ -91,10 +91,16 @@ def test_fit_is_at_the_exact_maximum(case):
     assert abs(step_to_maximum(oracle, data, *estimates(post))).max() < 0.2
 
 
-@pytest.mark.parametrize("case", ["binary", "ordinal", "slopes"])
+WIDE = {
+    "wide binary": (fa.Logistic, "y ~ x + (1 | g)", logistic, (1000, 4, 5)),
+    "pairs of counts": (fa.Poisson, "k ~ x + (1 | g)", poisson, (2000, 2, 1.3)),
+}
+
+
+@pytest.mark.parametrize("case", ["binary", "ordinal", "slopes", *WIDE])
 def test_loo_is_that_of_exact_quadrature(case):
     """Held at their estimates, the parameters flatter the oracle by about a nat each."""
-    family, formula, oracle, shape = CASES[case]
+    family, formula, oracle, shape = (CASES | WIDE)[case]
     data = panel(*shape)
     model = family.from_formula(formula, data)
     post = fa.fit(model)
