@@ -67,10 +67,12 @@ def fit(
     """
     accuracy = _accuracy_of(as_model(model))
     method = accuracy.first_method(covariance)
+    if method not in model._served:  # as a softmax of two classes has no EP
+        method = "vi"
     settings = _settings(model, method, covariance, tol, max_iter, start, seed)
     with using_threads(_thread_count(threads)):
         if method != "laplace":
-            run = _run(model, method, changed(settings, mean_field=method == "vi"), progress)
+            run = _direct_run(model, method, changed(settings, mean_field=True), progress)
         elif accuracy.asks_for_mode:
             run = _checked_laplace(model, settings, progress)
         else:
@@ -291,6 +293,15 @@ def _described(model: Model, error: MeanError) -> str:
 
 def _name(model: Model, position: int) -> str:
     return repr(model._lazy_names[position])
+
+
+def _direct_run(model: Model, method: str, settings: Settings, progress: bool | str) -> _Run:
+    """With no Laplace first. If EP does not settle, VI takes over where it serves the model."""
+    run = _run(model, method, settings, progress)
+    is_stuck = method == "ep" and not (run.fit.converged or settings.max_iter)
+    if is_stuck and run.fit.inclusion is None:
+        return _run(model, "vi", settings, progress)
+    return run
 
 
 def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:

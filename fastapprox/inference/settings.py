@@ -35,7 +35,7 @@ class Settings:
     start_form : Form or None
         Laplace's covariance, if ``start`` is known to be the mode and nothing else is learned.
     mean_field : bool
-        Whether `fit` has found that mean-field VI will do for the means.
+        Whether `fit` has found that a mean field will do for the means.
     integrates : bool
         False for a pilot, to which the fit at the hyperparameters' mode is enough.
     """

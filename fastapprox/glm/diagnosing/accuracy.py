@@ -11,6 +11,7 @@ from fastapprox.gaussian.form import units
 from fastapprox.glm.diagnosing.laplace_error import laplace_error
 from fastapprox.glm.diagnosing.skew import likelihood_of
 from fastapprox.glm.mean_field.costs import suits_fit
+from fastapprox.glm.mean_field.sites import best_method
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError
 from fastapprox.inference.model import Fit
@@ -51,7 +52,7 @@ class RegressionAccuracy(Accuracy):
         if self.objective.terms.spiked:
             return "ep"
         if covariance == "kronecker" or (covariance == "auto" and suits_fit(self.objective)):
-            return "vi"
+            return best_method(self.objective)
         return "laplace"
 
     def better_methods(self, laplace: Fit) -> Sequence[str]:

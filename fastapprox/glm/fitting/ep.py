@@ -57,17 +57,11 @@ def _sweep(
         shift = linear_predictor(block, *at_move, None)
         tau = sites[:, 0]
         slope = sites[:, 1] + sites[:, 0] * shift
-        # A row of frequency w is w identical sites, of which the cavity lacks one.
-        copies = np.ones(len(y)) if count is None else np.maximum(count, 1)
-        power = copies if weight is None else weight / copies
         with np.errstate(all="ignore"):  # a sweep that overflows is taken back
-            new = family.matched_site(eta, v, tau / copies, slope / copies, y, power)
-            widening = np.log(np.divide(new.spread, v, out=np.ones(len(v)), where=v > 0))
-            total[0] += float(copies @ new.log_integral + (copies @ widening + new.gap @ slope) / 2)
-            new_tau = copies * new.tau
-            new_slope = copies * new.slope
-            block.add_transposed((new_slope - slope)[:, None], total[1])
-            return np.stack([new_tau, new_slope - new_tau * shift], 1)
+            new = family.matched_sites(eta, v, tau, slope, y, count, weight)
+            total[0] += float(new.log_evidence.sum())
+            block.add_transposed((new.slope - slope)[:, None], total[1])
+            return np.stack([new.tau, new.slope - new.tau * shift], 1)
 
     shape = (rows.d + 1, 1)
     entries = CACHED * (4 if rows.sparse else 1)

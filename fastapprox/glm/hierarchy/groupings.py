@@ -124,7 +124,7 @@ def _overlap(outer: Grouping, inner: Grouping, likelihood: Likelihood) -> _Overl
     def add(sums: Sums, block: Block) -> None:
         outside = outer_of(block)
         inside = inner_of(block)
-        is_member = inside.entries.any(1)
+        is_member = np.asarray(inside.entries.any(1))
         inside.add_by_level(np.vander(outside.levels * 1.0, 3, True), is_member, sums[0])
         sums[1] += (outside.entries[:, :, None] != inside.entries[:, None]).sum(0)
         sums[2] += np.count_nonzero(outside.entries.any(1) != is_member)

@@ -47,6 +47,11 @@ class Piece:
         """Z² V, where the square is that of each entry."""
         return squares_times(self._rows, V)(self._rows.block)
 
+    def fourth_powers_times(self, V: Array) -> Array:
+        """Z⁴ V, with sparse columns left uncentred, which changes little where they are rare."""
+        uncentred = LocalRows(self._rows.block.squared(), self._rows.intercept)
+        return squares_times(uncentred, V)(uncentred.block)
+
     def squares_transposed(self, factors: Array) -> Array:
         """Z²ᵀ factors."""
         sums = np.zeros((2, self._rows.d + 1, factors.shape[1]))

@@ -17,7 +17,7 @@ from fastapprox._types import Array, PerRow
 from fastapprox.design.curvature import Curvature
 from fastapprox.glm.mean_field.point import MOST_PRODUCTS, Point
 from fastapprox.glm.mean_field.scales import LONGEST_STEP, squares_and_informed
-from fastapprox.glm.mean_field.sweeps import MOST_SWEEPS, Outcome, Sweeper
+from fastapprox.glm.mean_field.sweeps import Outcome, Sweeper
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.settings import Settings
 from fastapprox.optimize.conjugate_gradients import conjugate_gradients
@@ -117,7 +117,7 @@ def learn_dispersion(sweeper: Sweeper, start: Array, settings: Settings) -> tupl
     last_steps = np.zeros(len(point.field.values))
     damping = 1.0
     converged = False
-    for _ in range(settings.max_iter or MOST_SWEEPS):
+    for _ in range(settings.max_iter or sweeper.passes.most_sweeps):
         point, distance = sweeper.step(point)
         trace, square = _hat_traces(point, signs)
         field = point.field._replace(scores=point.matched)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -35,21 +35,29 @@ class Expected(NamedTuple):
     ----------
     loss : float
     gradient : ndarray of shape (dim,)
-    precisions : ndarray of shape (K, p)
-        The curvature in each class's score, along each coordinate.
+    curvatures, precisions : ndarray of shape (K, p)
+        The curvature in each class's score along each coordinate, and what the field is to take
+        for it. Only in EP do they differ.
     tau : per-row values
         As `Curvature` takes them.
     own_slope, own_information : float
         If a dispersion is learned, the loss's derivative in it, and Fisher's information for it
         given the coefficients.
+    sites : per-row values or None
+        In EP, each row's τ, and its site's slope at zero. See `sites.py`.
+    excess_log_det : float
+        What EP's estimate of the log determinant of the precision adds to the field's.
     """
 
     loss: float
     gradient: Array
+    curvatures: Array
     precisions: Array
     tau: PerRow
     own_slope: float
     own_information: float
+    sites: PerRow | None = None
+    excess_log_det: float = 0.0
 
 
 @functools.lru_cache(4)
@@ -121,6 +129,11 @@ class Passes:
     likelihood: Likelihood
     point_sets: PerRow | None
     points: int = 16
+    most_sweeps: ClassVar[int] = 200
+    most_learning: ClassVar[int] = 200  # of those, that move the scales
+    # The nats that a sweep may lose for each informed coefficient. On the fixed points, the
+    # curvature is not quite the ELBO's slope in the variances.
+    slack: ClassVar[float] = 0.005
 
     @classmethod
     def of(cls, objective: Regression) -> "Passes":
@@ -135,6 +148,15 @@ class Passes:
         return replace(self, likelihood=self.likelihood.at(values[-1]))
 
     @property
+    def takes_share(self) -> bool:
+        """Whether the field overcounts columns that come together. See `scales.py`."""
+        return self.coordinates.axes is None
+
+    def steps_left(self, informed: float) -> float:
+        """How many times a scale's latest step is left: they shrink by about half in a sweep."""
+        return 2.0
+
+    @property
     def loss_scale(self) -> float:
         """The factor that a dispersion puts on the loss, if that is all it does."""
         return self.likelihood.family.loss_scale
@@ -142,8 +164,20 @@ class Passes:
     def _columns(self, vector: Array) -> Array:
         return np.ascontiguousarray(vector.reshape(self.likelihood.family.predictors, -1).T)
 
-    def expected(self, mean: Array, scores: Scores | None) -> Expected:
-        """The expectation under N(mean, scores); without ``scores``, the values at ``mean``."""
+    def expected(
+        self, mean: Array, scores: Scores, prior: Array, last: Expected | None
+    ) -> Expected:
+        """The expectation under N(mean, scores).
+
+        Only EP needs the ``prior``'s precisions, and the ``last`` pass.
+        """
+        return self._averaged(mean, scores)
+
+    def at_mean(self, mean: Array) -> Expected:
+        """The same with no variances."""
+        return self._averaged(mean, None)
+
+    def _averaged(self, mean: Array, scores: Scores | None) -> Expected:
         family = self.likelihood.family
         learned = self.likelihood.dispersed if self.likelihood.dispersion else None
         count = self.points if scores else max(LANES, 2)  # without variances, all points agree
@@ -184,7 +218,7 @@ class Passes:
         totals, tau = self.coordinates.scan(work, classes, self.point_sets, *self.likelihood.data)
         loss, gradient, precisions, own = totals
         precisions = np.broadcast_to(precisions.T, (predictors + 1, p))
-        return Expected(loss, gradient.T.ravel(), precisions, tau, *own.tolist())
+        return Expected(loss, gradient.T.ravel(), precisions, precisions, tau, *own.tolist())
 
     def curvature_times(self, tau: PerRow, vector: Array, mixing: float = 0.0) -> Array:
         """Zᵀ W Z times a vector. Over two classes, `times_mixed_curvature` takes ``mixing``."""

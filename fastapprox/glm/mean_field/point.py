@@ -48,6 +48,13 @@ class Point:
         return Scores.matching(self.rows.precisions + self.prior.precisions)
 
     @cached
+    def conditional(self) -> Scores:
+        """Those of each coordinate given the others, which precondition solves."""
+        if self.rows.curvatures is self.rows.precisions:
+            return self.matched
+        return Scores.matching(self.rows.curvatures + self.prior.precisions)
+
+    @cached
     def informed(self) -> float:
         """The field's effective number of coefficients, but at least one."""
         left = np.vdot(self.prior.precisions, self.matched.score_variances)
@@ -77,11 +84,11 @@ class Point:
     def solve(
         self, white: Array, residual: float, mixing: float = 0.0, most: int = MOST_PRODUCTS
     ) -> Array:
-        """(Rᵀ H R)⁻¹ white, for the Hessian H and the root R of the matched variances.
+        """(Rᵀ H R)⁻¹ white, for the Hessian H and the root R of the conditional variances.
 
         It may leave the share ``residual`` of its squared residual.
         """
-        scores = self.matched
+        scores = self.conditional
 
         def times(columns: Array) -> Array:
             move = scores.color(columns[:, 0])

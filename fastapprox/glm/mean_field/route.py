@@ -23,6 +23,7 @@ from fastapprox.glm.mean_field import costs
 from fastapprox.glm.mean_field.dispersion import learn_dispersion
 from fastapprox.glm.mean_field.passes import Passes
 from fastapprox.glm.mean_field.point import Field, Point
+from fastapprox.glm.mean_field.sites import SitePasses, best_method
 from fastapprox.glm.mean_field.sweeps import Sweeper
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import sparse_solver
@@ -71,8 +72,27 @@ def _held(objective: Regression, values: Array) -> Regression:
     return replace(given, likelihood=changed(given.likelihood, dispersion=None), terms=Prior(()))
 
 
-def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
-    """Mean-field VI, or the ``mode``. VI learns any scales, since the mode would misjudge them."""
+def _run(
+    objective: Regression, passes: Passes, method: str, start: Array, settings: Settings
+) -> _Found:
+    """The sweeps of one method, which learn any hyperparameters."""
+    kind = SitePasses if method == "ep" else Passes
+    passes = kind(passes.coordinates, objective.likelihood, passes.point_sets)
+    sweeper = Sweeper(objective, passes, averaged=method != "laplace")
+    if sweeper.averaged and not (passes.coordinates.axes or objective.rows.intercept):
+        # Columns that are not centred, and any cutpoints, cancel along a direction that the
+        # field takes to be stiff. A rough solve would leave it out.
+        sweeper = replace(sweeper, residual=sweeper.residual**2)
+    sd = 0.0
+    if objective.likelihood.dispersion:
+        (field, point, converged), sd = learn_dispersion(sweeper, start, settings)
+    else:
+        field, point, converged = sweeper.run(start, settings)
+    return _Found(objective, sweeper, field, point, field.values, sd, converged)
+
+
+def _first_run(objective: Regression, settings: Settings, method: str) -> tuple[_Found, str]:
+    """The sweeps that learn any scales, and their method: VI, if EP does not settle on those."""
     limit_blas()
     remedy = "Use fewer columns, or merge the rare classes."
     check_size(
@@ -82,28 +102,25 @@ def _sweep(objective: Regression, settings: Settings, mode: bool) -> _Found:
     start = objective.start()
     if settings.start is not None and objective.is_good_start(settings.start):
         start = settings.start
+    if method == "laplace" and objective.hyperparameters:  # as the mode would misjudge them
+        method = best_method(objective)
+    found = _run(objective, passes, method, start, settings)
+    if method == "ep" and objective.hyperparameters and not (found.converged or settings.max_iter):
+        return _run(objective, passes, "vi", start, settings), "vi"
+    return found, method
 
-    values = np.zeros(0)
-    sd = 0.0
-    learned = True
-    if objective.hyperparameters or not mode:
-        sweeper = Sweeper(objective, passes, averaged=True)
-        if not (passes.coordinates.axes or objective.rows.intercept):
-            # Columns that are not centred, and any cutpoints, cancel along a direction that the
-            # field takes to be stiff. A rough solve would leave it out.
-            sweeper = replace(sweeper, residual=sweeper.residual**2)
-        if objective.likelihood.dispersion:
-            (field, point, learned), sd = learn_dispersion(sweeper, start, settings)
-        else:
-            field, point, learned = sweeper.run(start, settings)
-        values = field.values
-        if not mode:
-            return _Found(objective, sweeper, field, point, values, sd, learned)
-        start = passes.coordinates.to_coefficients(field.mean)
-    held = _held(objective, values)
-    sweeper = Sweeper(held, replace(passes, likelihood=held.likelihood), averaged=False)
-    field, point, converged = sweeper.run(start, settings)
-    return _Found(objective, sweeper, field, point, values, sd, learned and converged)
+
+def _sweep(objective: Regression, settings: Settings, method: str) -> _Found:
+    """By this method, at the scales that the first run learns."""
+    first, learner = _first_run(objective, settings, method)
+    if learner == method:
+        return first
+    held = _held(objective, first.values)
+    last = _run(held, first.sweeper.passes, method, first.mean, settings)
+    converged = first.converged and last.converged
+    return replace(
+        first, sweeper=last.sweeper, field=last.field, point=last.point, converged=converged
+    )
 
 
 def _can_hold_rows(objective: Regression) -> bool:
@@ -173,8 +190,8 @@ def _finished(found: _Found, settings: Settings) -> Fit:
     if inverse:
         form = inverse[0]
     elif _can_hold_rows(objective):
-        by_columns = objective.predictors == 1 and not costs.rotates(objective)
-        for_rows = point.cavity_scores() if by_columns else field
+        overcounts = objective.predictors == 1 and sweeper.passes.takes_share
+        for_rows = point.cavity_scores() if overcounts else field
         curvature = _held_curvature(objective.rows, point.rows.tau)
         form = Deferred(Operator(objective.prior.precision, curvature), for_rows)
         if settings.mean_field:  # which leaves the draws until an sd is read
@@ -183,7 +200,7 @@ def _finished(found: _Found, settings: Settings) -> Fit:
         raise _no_sound_form(objective)
     # For a quadratic loss, the determinants are all that the evidences differ by.
     prior = objective.prior.precision
-    excess = field.log_det - form.log_det
+    excess = field.log_det + point.rows.excess_log_det - form.log_det
     earlier_excess = prior.without_solves().log_det - prior.log_det
     evidence = fit.log_evidence + (excess - earlier_excess) / 2
     error = math.hypot(error, form.log_det_se / 2)
@@ -283,11 +300,15 @@ def fit_any_size(objective: Regression, method: str, settings: Settings) -> Fit:
         # Rotated rows may yet suit the Kronecker form, which only their fit can tell.
         if not (costs.rotates(objective) or _can_hold_rows(objective) or _exact_solver(objective)):
             raise _no_sound_form(objective)
-        found = _sweep(objective, settings, mode=method == "laplace")
+        found = _sweep(objective, settings, method)
         return _with_learned(_finished(found, settings), found)
 
     if not _starts_fit(objective, method):
         return _without_mean_field(objective, method, settings)
-    found = _sweep(objective, replace(settings, max_iter=None), _steers(objective, method))
+    unlimited = replace(settings, max_iter=None)
+    if _steers(objective, method):
+        found = _sweep(objective, unlimited, method)
+    else:
+        found = _first_run(objective, unlimited, best_method(objective))[0]
     settings = replace(settings, start=found.mean, start_form=None)
     return _with_learned(fit_regression(_held(objective, found.values), method, settings), found)

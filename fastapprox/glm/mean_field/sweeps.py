@@ -1,4 +1,4 @@
-"""Mean-field VI, in which the prior's scales move along with the Gaussian.
+"""Mean-field VI or EP, in which the prior's scales move along with the Gaussian.
 
 One sweep is a pass for the rows' expected loss, and then
 
@@ -30,7 +30,6 @@ from fastapprox.inference.settings import Settings
 from fastapprox.optimize.anderson import Anderson
 from fastapprox.priors.hyperparameters import limits
 
-MOST_SWEEPS = 200
 _SWEEPS_ON_FEW_POINTS = 20
 _MOST_POINTS = 256
 _MOST_HALVINGS = 30
@@ -70,19 +69,24 @@ class Sweeper:
     def _prior_at(self, values: Array) -> FieldPrior:
         return FieldPrior.of(self.objective.prior_at(values), self.passes.coordinates)
 
-    def evaluate(self, field: Field, share: float = 1.0) -> Point:
-        """One pass over the rows."""
-        scores = Scores(share * field.scores.score_variances) if self.averaged else None
+    def evaluate(self, field: Field, share: float = 1.0, near: Point | None = None) -> Point:
+        """One pass over the rows. EP's sites start from those of ``near``."""
         passes = self.passes.at(field.values)
-        rows = passes.expected(field.mean, scores)
-        return Point(field, passes, rows, self._prior_at(field.values), share)
+        prior = self._prior_at(field.values)
+        if self.averaged:
+            scores = Scores(share * field.scores.score_variances)
+            last = near.rows if near else None
+            rows = passes.expected(field.mean, scores, prior.precisions, last)
+        else:
+            rows = passes.at_mean(field.mean)
+        return Point(field, passes, rows, prior, share)
 
     def first(self, start: Array) -> Point:
         """At these coefficients, with the variances that the curvature there gives."""
         mean = self.passes.coordinates.from_coefficients(start)
         values = np.array([each.start for each in self.objective.hyperparameters])
         passes = self.passes.at(values)
-        rows = passes.expected(mean, None)
+        rows = passes.at_mean(mean)
         prior = self._prior_at(values)
         scores = Scores.matching(rows.precisions + prior.precisions)
         return Point(Field(mean, scores, values), passes, rows, prior)
@@ -123,7 +127,7 @@ class Sweeper:
         One solve gives it, for their sum in sds with random signs. A solve that is slow to converge
         marks a poor field already, so it is cut short, and the ratio is then a lower bound.
         """
-        form = self.passes.coordinates.form(point.matched)
+        form = self.passes.coordinates.form(point.conditional)
         signs = np.random.default_rng(0).choice([-1.0, 1.0], form.dim)
         white = form.root_of(signs / np.sqrt(form.variances()))
         solved = point.solve(white, _RATIO_RESIDUAL, most=_RATIO_PRODUCTS)
@@ -131,9 +135,9 @@ class Sweeper:
 
     def _proposal(self, point: Point, learns: bool) -> tuple[Field, float]:
         """The field that one sweep gives, and the length of its Newton step in sds."""
-        white = -point.matched.color_transpose(point.rows.gradient + point.penalty[1])
+        white = -point.conditional.color_transpose(point.rows.gradient + point.penalty[1])
         solved = point.solve(white, self.residual, _MIXING)
-        mean = point.field.mean + point.matched.color(solved)
+        mean = point.field.mean + point.conditional.color(solved)
         length = math.sqrt(max(float(white @ solved), 0))
         if not (learns and len(point.field.values)):
             return Field(mean, point.matched, point.field.values), length
@@ -145,7 +149,10 @@ class Sweeper:
         factor = self.passes.at(values).loss_scale / point.passes.loss_scale
         scores = Scores.matching(factor * point.rows.precisions + prior.precisions)
         # The rows' gradient balanced the old prior's, and the dispersion has scaled it.
-        mean = mean - scores.solve(prior.penalty(mean)[1] - factor * point.prior.penalty(mean)[1])
+        conditional = Scores.matching(factor * point.rows.curvatures + prior.precisions)
+        mean = mean - conditional.solve(
+            prior.penalty(mean)[1] - factor * point.prior.penalty(mean)[1]
+        )
         return Field(mean, scores, values)
 
     def step(self, point: Point) -> tuple[Point, float]:
@@ -162,15 +169,14 @@ class Sweeper:
             return length
         log_sds = (proposal.scores.log_variances - point.field.scores.log_variances) / 2
         largest = max(length, float(np.linalg.norm(log_sds))) / math.sqrt(point.informed)
-        # The scales' steps shrink by about half in a sweep, so twice the latest is left.
-        return max(largest, 2 * float(np.abs(proposal.values - point.field.values).max(initial=0)))
+        step = float(np.abs(proposal.values - point.field.values).max(initial=0))
+        return max(largest, self.passes.steps_left(point.informed) * step)
 
     def _reached(self, point: Point, target: Array) -> Point | None:
         """The point at ``target``, unless it is lower than this one."""
-        # On the fixed points the curvature is not quite the ELBO's slope in the variances.
-        slack = 0.1 + 0.005 * point.informed if self.averaged else 0.1
+        slack = 0.1 + self.passes.slack * point.informed if self.averaged else 0.1
         with np.errstate(over="ignore", invalid="ignore"):
-            trial = self.evaluate(self._unpacked(target), point.share)
+            trial = self.evaluate(self._unpacked(target), point.share, point)
             return trial if self._height(trial) >= self._height(point) - slack else None
 
     def _shortened(self, point: Point, here: Array, target: Array) -> Point | None:
@@ -203,7 +209,7 @@ class Sweeper:
         """
         sweeper = self
         point = self.first(start)
-        left = settings.max_iter or MOST_SWEEPS
+        left = settings.max_iter or self.passes.most_sweeps
         sampled = self.averaged and self.objective.predictors > 1
         while sampled and sweeper.passes.points < _MOST_POINTS and left > _SWEEPS_ON_FEW_POINTS:
             outcome = sweeper._settled(point, settings, _SWEEPS_ON_FEW_POINTS)
@@ -219,12 +225,12 @@ class Sweeper:
         measured_at = np.full(len(point.field.values), np.inf)
         for sweep in range(most):
             moved = np.abs(point.field.values - measured_at).max(initial=0)
-            if sweep > 1 and moved > _STALE and not self.passes.coordinates.axes:
+            if sweep > 1 and moved > _STALE and self.passes.takes_share:
                 measured_at = point.field.values
                 point = self.evaluate(point.field, informed_share(point))
                 history = None
             # The first point says nothing of the scales, and its loss is not yet the averaged one.
-            proposal, length = self._proposal(point, learns=sweep > 0)
+            proposal, length = self._proposal(point, learns=0 < sweep < self.passes.most_learning)
             distance = self._distance(point, proposal, length)
             settings.report(distance)
             if sweep and distance <= self.tolerance(settings.tol):
@@ -244,8 +250,9 @@ class Sweeper:
                 reached = self._reached(point, latest[1])
             if reached is None:
                 history = None
-                if not sweep and self.averaged:  # The first point's height left out the variances.
-                    point = self.evaluate(point.field, point.share)
+                # The first point's height left out the variances, and EP's lags behind its sites.
+                if self.averaged:
+                    point = self.evaluate(point.field, point.share, point)
                 reached = self._shortened(point, *latest)
             if reached is None:
                 break

@@ -257,7 +257,7 @@ def test_ordered_classes_are_near_ep(monkeypatch):
     rng = np.random.default_rng(0)
     y = np.digitize(X @ rng.normal(0, 0.6, WIDTH) + rng.logistic(size=1000), np.arange(-3, 4))
     post = fa.fit(fa.Ordinal(X, y))
-    assert (post.method, post.covariance) == ("vi", "implicit")
+    assert (post.method, post.covariance) == ("ep", "implicit")
     monkeypatch.setattr(costs, "is_slow", lambda *_: False)
     exact = fa.ep(fa.Ordinal(X[:, WORDS].toarray(), y))
     kept = np.append(np.arange(7), WORDS + 7)
