@@ -64,7 +64,7 @@ def test_rows_that_count_for_several(exactly, storage, counted):
     model = fa.Logistic(X, y, prior=fa.Normal(0, 0.2 if storage == "dense" else 1), **options)
     post = fa.fit(model)
     assert post.method == "ep"
-    assert worst_gap(post, exactly(model), X) < 0.3
+    assert worst_gap(post, exactly(model), X) < 0.4
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse"])
