@@ -132,10 +132,21 @@ class BlockDiagonal(Precision):
         return Entries(*map(np.concatenate, zip(*entries, strict=True)))
 
     def split(self, *shifts: Array | None) -> Split | None:
-        """Part by part where one is an earlier posterior, which alone the shifts may then touch."""
+        """Part by part where one is not sparse. Shifts must stay in an earlier posterior's."""
         if (whole := super().split(*shifts)) is not None:
             return whole
-        given = [shift for shift in shifts if shift is not None]
+        with_intercept = next(
+            part for at, part in zip(self.positions, self.parts, strict=True) if 0 in at[:1]
+        )
+        if with_intercept.sparse() is None:
+            return self._joined_splits([shift for shift in shifts if shift is not None])
+        if (apart := self._joined_splits([])) is None:
+            return None
+        # The last term has no part in the intercept, so a shift leaves it as it is.
+        sheared = Split.plain(apart.entries, apart.thin).sheared(*shifts)
+        return sheared and sheared.plus(apart.outside, apart.weights)
+
+    def _joined_splits(self, given: list[Array]) -> Split | None:
         entries = []
         thin = list[Array]()
         outside = list[Array]()

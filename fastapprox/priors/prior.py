@@ -17,6 +17,7 @@ from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
+from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.form import LOG_2PI, Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.recentred import Recentred
@@ -163,9 +164,10 @@ class Prior:
 
     @property
     def tied(self) -> FixedCorrelated | None:
-        """The term of the default slopes that correlate, if there are any."""
+        """The term of the default slopes that products or collinearity tie together, if any."""
         known = (term for term in self.terms if isinstance(term, FixedCorrelated))
-        return next((term for term in known if term.positions[0] in self.defaults), None)
+        factored = (term for term in known if isinstance(term.block, Factored))
+        return next((term for term in factored if term.positions[0] in self.defaults), None)
 
     def partitions(self) -> list[PriorTerm]:
         """The learned group terms in which no row, and no prior, ties two levels together."""

@@ -314,7 +314,10 @@ RECORDS = {
     ),
     "block": Record(
         tuple,
-        {"positions": _INDICES, "precision": OneOf("factored", "repeated", "sparse_precision")},
+        {
+            "positions": _INDICES,
+            "precision": OneOf("factored", "low_rank", "repeated", "sparse_precision"),
+        },
         lambda positions, precision: (positions, precision),
         lambda block: {"positions": block[0], "precision": block[1]},
         lambda block: len(block[0]) == block[1].dim > 0,

@@ -274,8 +274,8 @@ class _Assembly:
         self.provisional = default.provisional
         if default.tied:
             self.terms.append(default.tied)
-        if default.learned:
-            self.terms.append(default.learned)
+        if default.rest:
+            self.terms.append(default.rest)
         if default.own_scale is None:
             self.autoscaled.append(self.defaults)
         else:

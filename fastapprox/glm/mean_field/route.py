@@ -39,6 +39,7 @@ from fastapprox.priors.hyperparameters import log_hyperprior, table_of
 from fastapprox.priors.prior import Prior
 
 _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
+_LOOSEST_LEARNING = 1e-3  # a tol
 _WORKING_VECTORS = 24  # of the coefficients' length, which the sweeps hold at once
 _LOW_EVIDENCE = "The log evidence is a mean field's, which correlated columns leave low."
 
@@ -102,8 +103,11 @@ def _first_run(objective: Regression, settings: Settings, method: str) -> tuple[
     start = objective.start()
     if settings.start is not None and objective.is_good_start(settings.start):
         start = settings.start
-    if method == "laplace" and objective.hyperparameters:  # as the mode would misjudge them
-        method = best_method(objective)
+    if objective.hyperparameters:
+        # A rough fit, as a sampler's start is, must still have the prior that any other would.
+        settings = replace(settings, tol=min(settings.tol, _LOOSEST_LEARNING))
+        if method == "laplace":  # as the mode would misjudge them
+            method = best_method(objective)
     found = _run(objective, passes, method, start, settings)
     if method == "ep" and objective.hyperparameters and not (found.converged or settings.max_iter):
         return _run(objective, passes, "vi", start, settings), "vi"

@@ -147,7 +147,7 @@ class Factoring(Solver):
             if converged or count >= search.most:
                 break
 
-            rate = min(length / last, 0.99) if last < math.inf and not fresh else 0.25
+            rate = min(length / last, 0.99) if 0 < last < math.inf and not fresh else 0.25
             passes_left = math.log(max(drift / tol, 1)) / -math.log(max(rate, 1e-3))
             pays = (age >= max(1, min(cost / 2, 20)) and passes_left > cost + 2) or (
                 fresh and cost < 2

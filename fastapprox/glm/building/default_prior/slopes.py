@@ -7,7 +7,8 @@
 
 So the slopes are β = M⁻¹ D B z for standard normal z, where M, D and B come from those steps. Most
 designs need neither M nor B, and keep independent slopes. Where those are too many for the data to
-pin each one, their common scale is learned (`learned.py`).
+pin each one, their common scale is learned (`learned.py`). The dummies of a large factor get room
+in a few more directions (`factors.py`).
 """
 
 import math
@@ -21,20 +22,28 @@ from fastapprox.design.inputs import Design
 from fastapprox.design.pattern import Entries
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.building.default_prior.collinear import Levels, Sample, Widening, widenings
+from fastapprox.glm.building.default_prior.factors import (
+    LargeFactors,
+    large_factors,
+    takes_intercept,
+)
 from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, shared_unit
 from fastapprox.glm.building.default_prior.products import centred_products, spread_of
 from fastapprox.glm.building.default_prior.sample import is_quick_in_full, sample_of, sample_size
 from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
+from fastapprox.priors.factor_levels import LearnedLevels, with_directions
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.shared import SharedScales
+from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.encoding import TermEncoding
 
 _NARROW = 0.05  # an eigenvalue of the columns' correlations
 _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
+_OF_LEVELS = "sd(levels)"
 
 
 class DefaultPrior(NamedTuple):
@@ -46,8 +55,8 @@ class DefaultPrior(NamedTuple):
         For each column of X; it holds for those outside ``tied``.
     tied : FixedCorrelated or None
         The term of the slopes that correlate.
-    learned : SharedScales or None
-        The term of the independent slopes, if their scale is learned.
+    rest : PriorTerm or None
+        The term of the others, if their scale is learned or they are a large factor's.
     own_scale : ndarray or None
         Marks the columns whose prior takes their own scale; None if all do. A product takes that of
         its centred variables, and an empty column may take that of the others.
@@ -57,7 +66,7 @@ class DefaultPrior(NamedTuple):
 
     sd: Array
     tied: FixedCorrelated | None = None
-    learned: SharedScales | None = None
+    rest: PriorTerm | None = None
     own_scale: Array | None = None
     provisional: bool = False
 
@@ -90,7 +99,8 @@ class _Slopes:
     def centre_products(self, encoding: TermEncoding) -> None:
         """Unless dense ones so outnumber the rows that only independent slopes can be fitted."""
         rows = self.likelihood.rows
-        centred = centred_products(encoding.terms, rows.intercept, self.columns, self.spread)
+        intercept = rows.intercept or takes_intercept(encoding, self.likelihood)
+        centred = centred_products(encoding.terms, intercept, self.columns, self.spread)
         products = centred.entries
         most = max(rows.n, _MOST_WIDE_PRODUCTS)
         if products is None or rows.sparse or len(set(products.j.tolist())) <= most:
@@ -182,8 +192,10 @@ class _Slopes:
                 sd = widths / shared
                 prior = prior._replace(own_scale=_not_empty(self.columns, at))
         positions = free + likelihood.rows.intercept
-        width = float(widths.mean(where=self.columns.nonzero[at] > 0))
-        return prior._replace(learned=learned_term(name, positions, sd, width, spread, crowding))
+        # The levels' sd is reported as it is, and that of other slopes for a column of scale 1.
+        shown = sd if name == _OF_LEVELS else widths
+        width = float(shown.mean(where=self.columns.nonzero[at] > 0))
+        return prior._replace(rest=learned_term(name, positions, sd, width, spread, crowding))
 
 
 def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
@@ -191,6 +203,22 @@ def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
     marks = np.ones(len(columns.nonzero), bool)
     marks[among] = columns.nonzero[among] > 0
     return marks
+
+
+def _with_room(prior: DefaultPrior, large: LargeFactors, free: Array, first: int) -> DefaultPrior:
+    """With the directions of these factors, whose dummies are among the ``free`` columns."""
+    sd = prior.sd[free]
+    references = large.references[free]
+    moves = large.moves[free]
+    if isinstance(learned := prior.rest, SharedScales):
+        units = np.broadcast_to(learned.units, sd.shape)
+        scaled = references * np.median(units[references.any(1)])
+        given = learned.positions, learned.hyperparameters, learned.labels, units
+        return prior._replace(rest=LearnedLevels(*given, scaled=scaled, fixed=moves))
+    at = references.any(1)
+    directions = np.hstack([references * np.median(sd[at]), moves])
+    block = with_directions(sd[at], directions[at])
+    return prior._replace(rest=FixedCorrelated(free[at] + first, np.zeros(block.dim), block))
 
 
 def default_prior(
@@ -229,7 +257,11 @@ def default_prior(
         prior = DefaultPrior(sd, term, None, own_scale, slopes.has_constant)
         free = np.delete(chosen, tied)
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
-    if not crowding.learning:
-        return prior
     name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
-    return slopes.with_learned(prior, free, widths, crowding, name)
+    large = large_factors(design.encoding, likelihood, columns, sd, free, fixed)
+    if large and not Crowding.of(likelihood, columns, np.setdiff1d(free, large.columns)).learning:
+        free = large.columns
+        name = _OF_LEVELS
+    if crowding.learning:
+        prior = slopes.with_learned(prior, free, widths, crowding, name)
+    return _with_room(prior, large, free, likelihood.rows.intercept) if large else prior
