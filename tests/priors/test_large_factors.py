@@ -65,9 +65,9 @@ def test_the_reference_level_changes_no_prediction(size):
 
 
 def test_the_learned_sd_maximises_the_evidence():
-    data = panel(120, 3)
+    data = panel(180, 3)
     post = fa.laplace(fa.Linear.from_formula("y ~ x + C(g)", data, noise_sd=1))
-    dummies = np.eye(120)[data.g]
+    dummies = np.eye(180)[data.g]
     x = data.x.to_numpy()
     wide = np.column_stack([np.ones(len(x)), x, data.groupby("g").x.transform("mean")])
 
