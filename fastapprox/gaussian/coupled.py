@@ -7,8 +7,9 @@ import numpy as np
 from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
-from fastapprox.gaussian.exchangeable import coupling, mixed, uncoupled
+from fastapprox.gaussian.exchangeable import coupling, mixed, uncoupled, uncoupling_root
 from fastapprox.gaussian.form import Precision
+from fastapprox.gaussian.split import Split
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +62,22 @@ class Coupled(Precision):
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
         apart = np.vstack([self.one.noise(rng, k) for _ in range(self.predictors)])
-        return mixed(np.linalg.cholesky(self._inverse), apart)
+        return mixed(uncoupling_root(self.predictors), apart)
 
     def sparse(self) -> Entries | None:
         """P's lower triangle."""
         lower = self.one.sparse()
         return None if lower is None else coupled_entries(lower, self.one.dim, self.predictors)
+
+    def split(self, *shifts: Array | None) -> Split | None:
+        """From that of one linear predictor, whose last term must have no part in the intercept."""
+        if (one := self.one.split()) is None:
+            return None
+        root = uncoupling_root(self.predictors)
+        entries = coupled_entries(one.entries, self.one.dim, self.predictors)
+        sheared = Split.plain(entries, np.kron(root, one.thin)).sheared(*shifts)
+        weights = np.tile(one.weights, self.predictors)
+        return sheared and sheared.plus(np.kron(root, one.outside), weights)
 
 
 def coupled_entries(lower: Entries, size: int, predictors: int) -> Entries:

@@ -17,6 +17,11 @@ def coupling(predictors: int) -> Array:
     return (np.eye(predictors) + 1) / 2
 
 
+def uncoupling_root(predictors: int) -> Array:
+    """The lower Cholesky factor of the `coupling`'s inverse."""
+    return np.linalg.cholesky(np.linalg.inv(coupling(predictors)))
+
+
 def mixed(matrix: Array, V: Array) -> Array:
     """(matrix ⊗ I) V."""
     return V if len(matrix) == 1 else (matrix @ V.reshape(len(matrix), -1)).reshape(V.shape)
@@ -91,4 +96,4 @@ class Exchangeable(Precision):
 
     def noise(self, rng: np.random.Generator, k: int) -> Array:
         """``k`` draws of mean zero whose covariance is P."""
-        return mixed(np.linalg.cholesky(self._inverse), self._apart.noise(rng, k))
+        return mixed(uncoupling_root(self.predictors), self._apart.noise(rng, k))

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.exchangeable import uncoupling_root
 from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.kernels.hyper.scoring import Score
 from fastapprox.priors.shared import SharedScales
@@ -21,7 +22,7 @@ def with_directions(sd: Array, directions: Array) -> LowRank:
 
 @dataclass(frozen=True, eq=False)
 class LearnedLevels(SharedScales):
-    """Σ = σ² (diag(units²) + R Rᵀ) + U Uᵀ, for one linear predictor. No sampler moves σ.
+    """Σ = σ² (diag(units²) + R Rᵀ) + U Uᵀ. No sampler moves σ.
 
     Attributes
     ----------
@@ -55,17 +56,19 @@ class LearnedLevels(SharedScales):
         pulls = prior.times(self.fixed)
         # A is diag(1 / own) less the outer product of these columns.
         lost = prior.directions / own[:, None] * np.sqrt(prior.change / (1 + prior.change))
-        thin = np.zeros((len(moments.mean), lost.shape[1] + pulls.shape[1]))
+        m = moments.predictors
+        thin = np.zeros((len(moments.mean) // m, lost.shape[1] + pulls.shape[1]))
         thin[self.positions] = np.hstack([lost, pulls])
+        thin = np.kron(uncoupling_root(m), thin)
 
-        squares = np.sum(moments.squares[self.positions] / own)
+        squares = m * np.sum(moments.squares[self.positions] / own)
         squares -= (moments.corrected @ thin) @ (moments.mean @ thin)
-        left = np.sum(moments.variances[self.positions] / own)
+        left = m * np.sum(moments.variances[self.positions] / own)
         left -= np.vdot(thin, moments.form.solve(thin))
-        count = len(own) - float(np.vdot(self.fixed, pulls))
+        count = m * (len(own) - float(np.vdot(self.fixed, pulls)))
         informed = max(count - left, 1e-12)
         # Both are as if all levels were informed alike.
-        information = 2 * informed**2 / min(count, moments.rows)
+        information = 2 * informed**2 / min(count, m * moments.rows)
         sds_per_unit = 1 + 2 * math.sqrt(abs(squares * left)) / count
         parts = squares - informed, information, sds_per_unit, informed
         return Score(*(np.array([each]) for each in parts))

@@ -6,11 +6,13 @@ for the other gives the row's true variance v, and the curvature t by which it i
 
     v = u / (1 + (τ - μ) u),    t = μ + (τ - μ) v / u.
 
-On the principal axes the field is exact if all rows have one curvature, so μ is that one (Opper and
-Winther, Phys. Rev. E 64, 2001), as the axes that the row lies along have it. Along the columns, a
-row's t narrows each of its coefficients apart. Then μ is t times the sum of their squared shares of
-u, which is exact for a row of one entry, and tends to zero for a row of many. That takes columns to
-share few rows, and fails for copies of common ones.
+See Opper and Winther, Phys. Rev. E 64, 2001. What μ is depends on the field's coordinates:
+
+- On the principal axes, the field would be exact if all rows had one curvature. Each axis's
+  variance implies a value of that, and μ is their mean, weighted by the axes' shares of u.
+- Along the columns, a row's t narrows each of its coefficients apart. Then μ is t times the sum of
+  their squared shares of u. That is exact for a row of one entry, and tends to zero for a row of
+  many. It takes any two columns to share few rows, and so fails for copies of common ones.
 """
 
 import math
@@ -33,7 +35,7 @@ from fastapprox.glm.objective import Regression
 _MOST_LEVERAGE = 0.98  # μ u, which at 1 would leave the row's cavity flat
 _COMMON = 5  # rows that have a column
 _MOST_COPIES = 0.25
-_LEAST_SIZE = 1e-12
+_TINY = 1e-12
 _MOST_STEPS = 20  # of the sites in one pass
 _SETTLED = 0.2  # a site's change, in sds of its row
 
@@ -149,7 +151,7 @@ class SitePasses(Passes):
         spread = variances[:, None]
         if is_rotated:
             informed = np.maximum(1 - prior[-1] * variances, 0)
-            spread = np.column_stack([variances, informed / np.maximum(self._sizes, _LEAST_SIZE)])
+            spread = np.column_stack([variances, informed / np.maximum(self._sizes, _TINY)])
 
         def step(total: Sums, block: Block, sites: Any, count: Any, *data: Any) -> Array:
             y, weight, offset = data
@@ -158,7 +160,7 @@ class SitePasses(Passes):
             if offset is not None:
                 eta += offset
             products = piece.squares_times(spread).astype(np.float64)
-            u = products[:, 0]
+            u = np.maximum(products[:, 0], _TINY)  # as a row of zeros has none
             if sites is None:
                 _, slope, tau = weighted(family.expected(eta, u, y), weight)
             else:

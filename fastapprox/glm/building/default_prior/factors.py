@@ -24,7 +24,8 @@ from fastapprox.tabular.factors import Categorical, Factor
 from fastapprox.tabular.products import product_width
 
 _LARGE = 32  # dummies
-_MOST_OTHERS = 64  # columns, each of whose directions costs a solve in every factorisation
+# In all linear predictors together. Each direction costs a solve in every factorisation.
+_MOST_DIRECTIONS = 64
 _INTERCEPT = 10.0  # its default sd
 _ROUNDING = 1e-9  # of a level's mean, in its column's scale
 
@@ -67,7 +68,7 @@ def takes_intercept(encoding: TermEncoding, likelihood: Likelihood) -> bool:
     """Whether a large factor that is in no other term has a dummy for every level."""
     names = [factor.name for term in encoding.terms for factor in term]
     alone = (term[0] for term in encoding.terms if len(term) == 1)
-    return likelihood.family.predictors == 1 and any(
+    return likelihood.family.predictors <= _MOST_DIRECTIONS and any(
         _is_large(each) and each.width == len(each.levels) and names.count(each.name) == 1
         for each in alone
     )
@@ -102,12 +103,13 @@ def large_factors(
         return None
     rows = likelihood.rows
     factors = _dummies(encoding, np.isin(np.arange(fixed), free))
-    if not factors or likelihood.family.predictors > 1:
+    predictors = likelihood.family.predictors
+    if not factors or predictors > _MOST_DIRECTIONS:
         return None
     dummies = np.concatenate(factors)
     others = np.setdiff1d(np.arange(fixed), dummies)
     at_origin = float(np.linalg.norm(columns.mean[others] * sd[others]))
-    if len(others) > _MOST_OTHERS:
+    if predictors * len(others) > _MOST_DIRECTIONS:
         others = others[:0]
 
     weights = likelihood.data.weight
