@@ -117,6 +117,13 @@ def test_it_is_saved_passed_back_and_updated(size, tmp_path):
         assert abs((other.mean - post.mean) / post.sd).max() < 0.05
 
 
+def test_an_update_that_lacks_the_earlier_rows_means_warns():
+    data = panel(1200, 4)
+    first = fa.fit(fa.Linear.from_formula("y ~ x + C(g)", data[:2400])).without_rows()
+    with pytest.warns(UserWarning, match="default prior took its scales from the first"):
+        fa.fit(fa.Linear.from_formula("y ~ x + C(g)", data[2400:], prior=first))
+
+
 def test_the_sampler_has_the_prior_that_a_mean_field_learns(monkeypatch):
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)
     model = fa.Logistic.from_formula("event ~ x + C(g)", panel(200, 6))

@@ -300,6 +300,14 @@ class Step:
         in_all = self.beyond_chance(drift.square, drift.chance)
         return self.in_sds(max(in_all, in_one_column))
 
+    def _density(self, fixed: Array) -> Array:
+        """The share of the batch's rows in which each of these columns is not zero."""
+        rows = self.objective.rows
+        density = np.ones(rows.p)
+        if self.objective.density is not None:
+            density[int(rows.intercept) :] = self.objective.density
+        return density[fixed % rows.p]
+
     def _skewness(self, fixed: Array, precisions: Array) -> Array:
         """Roughly that of these columns, and at least 1. It multiplies the error of a slope's move.
 
@@ -308,22 +316,29 @@ class Step:
         """
         objective = self.objective
         rows = objective.rows
-        density = np.ones(rows.p)
-        if objective.density is not None:
-            density[int(rows.intercept) :] = objective.density
-        density = np.where(density > 0, density, 1.0)[fixed % rows.p]
+        density = self._density(fixed)
+        density = np.where(density > 0, density, 1.0)
         extremes = objective.extent[fixed] * np.sqrt(self.curvatures[0] / precisions)
         return np.maximum(density**-0.5, (extremes - math.sqrt(2 * math.log(rows.n))) / 2)
 
     def _shrinkage(self, first: GaussianPrior, fixed: Array) -> float:
-        """The sds by which the first prior holds back the worst fixed effect, or a typical one."""
+        """The sds by which the first prior holds back the worst fixed effect.
+
+        Among very many it is a typical one; or a common column's, which adds up the pull on all
+        the levels of a large factor.
+        """
         objective = self.objective
         form = self.fit.form
         gradient = np.zeros(objective.dim)
         gradient[fixed] = first.penalty(mean_of(objective, self.fit))[1][fixed]
         gradient = between(objective, self.fit).gradient_to_user(gradient)
-        is_cheap = is_dense(form) or (len(fixed) <= MOST_COMPARED and not form.solves_by_passes)
-        if not is_cheap:
-            return math.sqrt(np.mean(gradient[fixed] ** 2 / form.precision_diagonal()[fixed]))
-        shift = form.solve(gradient)[fixed]
-        return float((abs(shift) / np.sqrt(form.variances()[fixed])).max(initial=0))
+        if is_dense(form) or (len(fixed) <= MOST_COMPARED and not form.solves_by_passes):
+            shift = form.solve(gradient)[fixed]
+            return float((abs(shift) / np.sqrt(form.variances()[fixed])).max(initial=0))
+        typical = math.sqrt(np.mean(gradient[fixed] ** 2 / form.precision_diagonal()[fixed]))
+        common = fixed[self._density(fixed) > 0.5]
+        if form.solves_by_passes or not 0 < len(common) <= MOST_COMPARED:
+            return typical
+        columns = form.solve(units(objective.dim, common))
+        shifts = gradient @ columns / np.sqrt(columns[common].diagonal())
+        return max(typical, float(abs(shifts).max()))
