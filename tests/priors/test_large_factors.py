@@ -95,6 +95,28 @@ def test_the_learned_sd_maximises_the_evidence():
     assert post.hyper.mode[0] == pytest.approx(best, rel=0.005)
 
 
+def test_many_other_columns_do_not_overfit():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(3300, 40))).add_prefix("x")
+    g = np.arange(3300) % 100
+    y = X.x0 / 2 + rng.normal(0, 0.5, 100)[g] > rng.logistic(size=3300)
+    X["g"] = [f"level {each}" for each in g]
+    post = fa.fit(fa.Logistic(X[:300], y[:300]))
+    assert -post.log_predictive(X[300:], y[300:]).mean() < 0.71
+
+
+def test_a_level_with_no_rows_keeps_the_slope_of_a_column_that_is_constant_in_levels():
+    rng = np.random.default_rng(0)
+    g = np.arange(1200) % 300
+    c = rng.normal(size=300)[g]
+    data = pd.DataFrame({"g": g, "c": c, "y": 2 * c + rng.normal(size=300)[g] / 2})
+    data["y"] += rng.normal(size=1200)
+    formula = f"y ~ c + C(g, levels={list(range(300))})"
+    with pytest.warns(UserWarning, match="constant columns"):
+        post = fa.fit(fa.Linear.from_formula(formula, data[g < 250]))
+    assert_allclose(post.predict(data[g >= 250]), 2 * c[g >= 250], atol=0.4)
+
+
 def test_beside_a_group_term():
     data = panel(150, 6).assign(k=np.random.default_rng(1).integers(8, size=900))
     alone = slope(fa.fit(fa.Logistic.from_formula("event ~ x + C(g)", data)))

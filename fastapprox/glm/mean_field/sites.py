@@ -37,6 +37,7 @@ _COMMON = 5  # rows that have a column
 _MOST_COPIES = 0.25
 _TINY = 1e-12
 _MOST_STEPS = 20  # of the sites in one pass
+_UNDAMPED = 3  # of those
 _SETTLED = 0.2  # a site's change, in sds of its row
 
 
@@ -89,15 +90,17 @@ def _settled(
     slope = slope.copy()
     losses = np.empty(len(eta))
     at: Any = slice(None)
-    for _ in range(_MOST_STEPS):
+    for count in range(_MOST_STEPS):
         ratio = 1 + (tau[at] - mu[at]) * u[at]
         v = u[at] / ratio
         own: Any = [each if each is None else each[at] for each in data]
         new = family.matched_sites(eta[at], v, tau[at], slope[at], *own)
         losses[at] = (np.log(ratio) + mu[at] * u[at]) / 2 - new.log_evidence
         change = abs(new.slope - slope[at]) * np.sqrt(v) + abs(new.tau - tau[at]) * v
-        tau[at] = new.tau
-        slope[at] = new.slope
+        # The copies of a weighted row all move at once, and so can overshoot to and fro.
+        share = min(_UNDAMPED / (count + 1), 1.0)
+        tau[at] += share * (new.tau - tau[at])
+        slope[at] += share * (new.slope - slope[at])
         if not len(at := np.arange(len(eta))[at][~(change < _SETTLED)]):
             break
     losses[at] = np.inf

@@ -92,3 +92,10 @@ def test_rows_of_zeros_with_no_intercept(exactly, storage):
     X = sparse.diags_array(1.0 * (np.arange(400) > 5)) @ X
     post = fa.fit(fa.Poisson(X, rng.poisson(np.exp(eta + 1)), intercept=False))
     assert (post.method, post.converged) == ("ep", True)
+
+
+def test_heavily_weighted_rows_settle(exactly):
+    X, eta, rng = simulate("sparse", 400, 600)
+    y = eta + rng.logistic(size=400) > -1.5
+    post = fa.fit(fa.Logistic(X, y, weights=np.full(400, 100), prior=fa.Normal(0, 8)))
+    assert (post.method, post.converged) == ("ep", True)

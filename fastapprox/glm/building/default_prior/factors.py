@@ -19,6 +19,7 @@ from fastapprox.design.curvature import Curvature
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.form import units
 from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.tabular.encoding import Encoding, TermEncoding
 from fastapprox.tabular.factors import Categorical, Factor
 from fastapprox.tabular.products import product_width
@@ -27,7 +28,9 @@ _LARGE = 32  # dummies
 # In all linear predictors together. Each direction costs a solve in every factorisation.
 _MOST_DIRECTIONS = 64
 _INTERCEPT = 10.0  # its default sd
-_ROUNDING = 1e-9  # of a level's mean, in its column's scale
+_LEVELS_FOR_EACH = 4  # direction, which leaves enough to learn their sd from
+_MOST_BETWEEN = 0.9999  # of a variance
+_ROUNDING = 1e-12  # likewise
 
 
 class LargeFactors(NamedTuple):
@@ -74,17 +77,42 @@ def takes_intercept(encoding: TermEncoding, likelihood: Likelihood) -> bool:
     )
 
 
-def _along_means(sums: Array, counts: Array, total: float) -> Array:
-    """From the sums of centred columns in the levels that have dummies, to moves of those."""
+def _whitened_sums(likelihood: Likelihood, columns: ColumnStatistics, others: Array) -> Array:
+    """Each column's weighted products with uncorrelated combinations of the ``others``.
+
+    Those are centred, and have variance 1. For a dummy, the products are their sums in its level.
+    """
+    rows = likelihood.rows
+    if not 0 < likelihood.family.predictors * len(others) <= _MOST_DIRECTIONS:
+        return np.zeros((rows.d, 0))
+    weights = likelihood.data.weight
+    if weights is None:
+        weights = rows.map(lambda y: np.ones(len(y)), (), likelihood.data.y)
+    scale = columns.scale[others]
+    picks = units(rows.p, others + rows.intercept) / scale
+    products = Curvature(rows, weights).times(picks)[rows.intercept :]
+    if not rows.intercept:  # so that no column is centred
+        products -= columns.weight * np.outer(columns.mean, columns.mean[others] / scale)
+    variances, axes = np.linalg.eigh(products[others] / scale[:, None] / columns.weight)
+    varies = variances > _ROUNDING
+    return products @ (axes[:, varies] / np.sqrt(variances[varies]))
+
+
+def _along_means(sums: Array, counts: Array, total: float, most: int) -> Array:
+    """Moves of a factor's dummies, each of which spreads the levels' effects by 1.
+
+    They follow the level means of the combinations that vary most between levels, which are the
+    canonical variates. One that is constant within levels has its own slope to follow them, and a
+    second would leave that undetermined.
+    """
     sums = np.vstack([-sums.sum(0), sums])  # with the reference level first
     counts = np.append(total - counts.sum(), counts)
     means = sums / np.where(counts > _ROUNDING * total, counts, np.inf)[:, None]
-    axes, lengths, _ = np.linalg.svd(means - means.mean(0), full_matrices=False)
-    root = math.sqrt(len(means))
-    axes = axes[:, lengths > _ROUNDING * root]
-    if 2 * axes.shape[1] > len(means):  # which would leave too few levels to learn their sd from
-        axes = axes[:, :0]
-    return root * (axes[1:] - axes[0])
+    between, variates = np.linalg.eigh(means.T @ sums / total)
+    variates = variates[:, (between > _ROUNDING) & (between < _MOST_BETWEEN)][:, ::-1]
+    means = means @ variates[:, : min(most, len(means) // _LEVELS_FOR_EACH)]
+    moves = np.linalg.qr(means - means.mean(0)).Q * math.sqrt(len(means))
+    return moves[1:] - moves[0]
 
 
 def large_factors(
@@ -93,41 +121,33 @@ def large_factors(
     columns: ColumnStatistics,
     sd: Array,
     free: Array,
-    fixed: int,
+    events: float,
 ) -> LargeFactors | None:
-    """Among the ``free`` columns, which are some of the first ``fixed``; None if there are none.
+    """Among the ``free`` columns; None if there are none.
 
-    ``sd`` is each column's under the fixed default.
+    ``sd`` has the fixed effects' under the fixed default. ``events`` are one linear predictor's.
     """
     if len(free) < _LARGE or not isinstance(encoding, TermEncoding):
         return None
     rows = likelihood.rows
-    factors = _dummies(encoding, np.isin(np.arange(fixed), free))
-    predictors = likelihood.family.predictors
-    if not factors or predictors > _MOST_DIRECTIONS:
+    factors = _dummies(encoding, np.isin(np.arange(len(sd)), free))
+    if not factors or likelihood.family.predictors > _MOST_DIRECTIONS:
         return None
     dummies = np.concatenate(factors)
-    others = np.setdiff1d(np.arange(fixed), dummies)
-    at_origin = float(np.linalg.norm(columns.mean[others] * sd[others]))
-    if predictors * len(others) > _MOST_DIRECTIONS:
-        others = others[:0]
-
-    weights = likelihood.data.weight
-    if weights is None:
-        weights = rows.map(lambda y: np.ones(len(y)), (), likelihood.data.y)
-    picks = units(rows.p, others + rows.intercept) / columns.scale[others]
-    products = (Curvature(rows, weights).times(picks) if len(others) else picks)[rows.intercept :]
+    others = np.setdiff1d(np.arange(len(sd)), dummies)
+    sums = _whitened_sums(likelihood, columns, others)
     counts = columns.mean * columns.weight
-    if not rows.intercept:  # so that no column is centred
-        products -= np.outer(counts, columns.mean[others] / columns.scale[others])
+    # No learned scale shrinks these directions, so the data must pin them.
+    most = max(int(events / PLENTY / len(factors)), 1)
+
     references = np.zeros((rows.d, len(factors)))
     moves = []
     for k, own in enumerate(factors):
         references[own, k] = 1
-        along = _along_means(products[own], counts[own], columns.weight)
-        along *= np.median(sd[own])
+        along = np.median(sd[own]) * _along_means(sums[own], counts[own], columns.weight, most)
         if not rows.intercept and math.isclose(counts[own].sum(), columns.weight):
             # Their common mean is then the linear predictor at the other columns' origin.
+            at_origin = np.linalg.norm(columns.mean[others] * sd[others])
             common = math.hypot(_INTERCEPT * likelihood.unit, likelihood.location, at_origin)
             along = np.column_stack([along, np.full(len(own), common)])
         moves.append(np.zeros((rows.d, along.shape[1])))

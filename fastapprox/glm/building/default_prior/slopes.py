@@ -43,6 +43,7 @@ _NARROW = 0.05  # an eigenvalue of the columns' correlations
 _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
+_EVENTS_TO_PIN = 25  # for each slope beside large factors, which then needs no learned scale
 _OF_LEVELS = "sd(levels)"
 
 
@@ -258,8 +259,8 @@ def default_prior(
         free = np.delete(chosen, tied)
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
     name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
-    large = large_factors(design.encoding, likelihood, columns, sd, free, fixed)
-    if large and not Crowding.of(likelihood, columns, np.setdiff1d(free, large.columns)).learning:
+    large = large_factors(design.encoding, likelihood, columns, sd[:fixed], free, slopes.events)
+    if large and slopes.events >= _EVENTS_TO_PIN * (len(free) - len(large.columns)):
         free = large.columns
         name = _OF_LEVELS
     if crowding.learning:
