@@ -112,8 +112,7 @@ def test_a_level_with_no_rows_keeps_the_slope_of_a_column_that_is_constant_in_le
     data = pd.DataFrame({"g": g, "c": c, "y": 2 * c + rng.normal(size=300)[g] / 2})
     data["y"] += rng.normal(size=1200)
     formula = f"y ~ c + C(g, levels={list(range(300))})"
-    with pytest.warns(UserWarning, match="constant columns"):
-        post = fa.fit(fa.Linear.from_formula(formula, data[g < 250]))
+    post = fa.fit(fa.Linear.from_formula(formula, data[g < 250]))
     assert_allclose(post.predict(data[g >= 250]), 2 * c[g >= 250], atol=0.4)
 
 

@@ -37,7 +37,6 @@ _COMMON = 5  # rows that have a column
 _MOST_COPIES = 0.25
 _TINY = 1e-12
 _MOST_STEPS = 20  # of the sites in one pass
-_UNDAMPED = 3  # of those
 _SETTLED = 0.2  # a site's change, in sds of its row
 
 
@@ -89,8 +88,10 @@ def _settled(
     tau = tau.copy()
     slope = slope.copy()
     losses = np.empty(len(eta))
+    shares = np.ones(len(eta))
+    last_steps = np.zeros(len(eta))
     at: Any = slice(None)
-    for count in range(_MOST_STEPS):
+    for _ in range(_MOST_STEPS):
         ratio = 1 + (tau[at] - mu[at]) * u[at]
         v = u[at] / ratio
         own: Any = [each if each is None else each[at] for each in data]
@@ -98,9 +99,11 @@ def _settled(
         losses[at] = (np.log(ratio) + mu[at] * u[at]) / 2 - new.log_evidence
         change = abs(new.slope - slope[at]) * np.sqrt(v) + abs(new.tau - tau[at]) * v
         # The copies of a weighted row all move at once, and so can overshoot to and fro.
-        share = min(_UNDAMPED / (count + 1), 1.0)
-        tau[at] += share * (new.tau - tau[at])
-        slope[at] += share * (new.slope - slope[at])
+        step = new.slope - slope[at]
+        shares[at] *= np.where(step * last_steps[at] < 0, 0.5, 1.0)
+        last_steps[at] = step
+        tau[at] += shares[at] * (new.tau - tau[at])
+        slope[at] += shares[at] * step
         if not len(at := np.arange(len(eta))[at][~(change < _SETTLED)]):
             break
     losses[at] = np.inf

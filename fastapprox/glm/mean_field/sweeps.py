@@ -177,7 +177,7 @@ class Sweeper:
         slack = 0.1 + self.passes.slack * point.informed if self.averaged else 0.1
         with np.errstate(over="ignore", invalid="ignore"):
             trial = self.evaluate(self._unpacked(target), point.share, point)
-            return trial if self._height(trial) >= self._height(point) - slack else None
+            return trial if self._height(trial) > self._height(point) - slack else None
 
     def _shortened(self, point: Point, here: Array, target: Array) -> Point | None:
         """The first point high enough on the way back from ``target``."""
