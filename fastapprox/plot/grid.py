@@ -116,8 +116,9 @@ def _of_frame(post: Result, table: Table, encoding: Encoding | None, along: Any)
     else:
         observed = table.values(name)
         levels = None
-        values = grid = occurring(present[name])
-        if not (are_times(grid) or has_steps(name, encoding, table)):
+        if are_times(present[name]) or has_steps(name, encoding, table):
+            values = grid = occurring(present[name])
+        else:
             finite = numbers(name, ArrayColumn(present[name]), table)
             values = grid = np.linspace(finite.min(), finite.max(), _POINTS)
     held = {}

@@ -12,6 +12,7 @@ from fastapprox.design.blocks import NO_PLACES, as_index
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.default_prior.intercept import default_intercept
 from fastapprox.glm.building.default_prior.slopes import default_prior
 from fastapprox.glm.building.entries import ON_BLOCK, Entry, OnBlock, check_kind, entries_of
 from fastapprox.glm.building.groups import group_terms
@@ -35,7 +36,6 @@ _ON_GROUPS = GroupPrior | Flat | None
 _DEFAULT_ON_GROUPS = GroupPrior(autoscale=True)
 _MOST_AVERAGED_ALONE = 4
 _LEARNED_WIDTH = 2.5  # the mean of a learned sd's exponential prior, over its typical value
-_INTERCEPT_WIDTH = 10.0
 
 
 class Stated(NamedTuple):
@@ -108,7 +108,7 @@ def _intercept(stated: Stated, likelihood: Likelihood) -> tuple[float, float]:
         prior = stated.slopes[INTERCEPT]
         check_kind(f"prior[{INTERCEPT!r}]", prior, Normal | Flat, "fa.Normal or fa.Flat()")
     if prior is None and not isinstance(stated.slopes, Flat):
-        return likelihood.location, _INTERCEPT_WIDTH * likelihood.unit
+        return default_intercept(likelihood)
     if not isinstance(prior, Normal):
         return 0.0, np.inf
     if np.size(prior.mean) != 1 or np.size(prior.sd) != 1:

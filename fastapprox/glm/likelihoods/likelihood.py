@@ -177,6 +177,12 @@ class Likelihood:
             return 0.0
         return self.family.typical_offset(offset_average(self.rows, self.data, self.total))
 
+    def row_weights(self) -> PerRow:
+        """Each row's weight, which is 1 if none were given."""
+        if self.data.weight is not None:
+            return self.data.weight
+        return self.rows.map(lambda y: np.ones(len(y)), (), self.data.y)
+
     def precisions(self) -> PerRow:
         """Each row's weighted curvature, for a quadratic loss."""
         family = self.pointwise

@@ -170,19 +170,25 @@ class Pointwise(Family):
         return Match(new_tau, pull - new_tau * (gap - spread * pull), log_integral, gap, spread)
 
     def matched_sites(
-        self, mean: Array, variance: Array, tau: Array, slope: Array, y: Array, *counts: Any
-    ) -> "Sites":
-        """`matched_site` for rows with the ``counts`` frequencies and weights, which may be None.
+        self,
+        mean: Array,
+        variance: Array,
+        tau: Array,
+        slope: Array,
+        y: Array,
+        frequencies: Array | None,
+        weights: Array | None,
+    ) -> "MatchedSites":
+        """`matched_site` for rows that may have frequencies and weights.
 
         A row of frequency w is w identical sites, of which the cavity lacks one.
         """
-        frequencies, weights = counts
         copies = np.ones(len(y)) if frequencies is None else np.maximum(frequencies, 1)
         power = copies if weights is None else weights / copies
         new = self.matched_site(mean, variance, tau / copies, slope / copies, y, power)
         widening = np.log(np.divide(new.spread, variance, out=np.ones(len(y)), where=variance > 0))
         log_evidence = copies * (new.log_integral + widening / 2) + new.gap * slope / 2
-        return Sites(copies * new.tau, copies * new.slope, log_evidence)
+        return MatchedSites(copies * new.tau, copies * new.slope, log_evidence)
 
     def site(
         self, method: str, mean: Array, variance: Array, y: Array, power: Array
@@ -236,7 +242,7 @@ class LogLink(Pointwise):
         return mean + math.log(average(lambda offset: np.exp(np.minimum(offset - mean, _MOST_LOG))))
 
 
-class Sites(NamedTuple):
+class MatchedSites(NamedTuple):
     """Some rows' new sites, and their terms of EP's log evidence under the old ones."""
 
     tau: Array

@@ -197,11 +197,8 @@ def _principal_axes(objective: Regression) -> Axes:
 
     An earlier posterior is the same prior plus earlier data, so it joins the new rows.
     """
-    rows = objective.rows
-    weight = objective.likelihood.data.weight
-    if weight is None:
-        weight = rows.map(lambda y: np.ones(len(y)), (), objective.likelihood.data.y)
-    pooled = _TYPICAL_CURVATURE * linalg.mirror(Curvature(rows, weight).matrix())
+    gram = Curvature(objective.rows, objective.likelihood.row_weights()).matrix()
+    pooled = _TYPICAL_CURVATURE * linalg.mirror(gram)
     pooled += objective.prior.precision.pooled(objective.predictors)
     units = _units(objective)
     return Axes(units, np.linalg.eigh(pooled * units * units[:, None])[1])

@@ -6,7 +6,7 @@ for the other gives the row's true variance v, and the curvature t by which it i
 
     v = u / (1 + (τ - μ) u),    t = μ + (τ - μ) v / u.
 
-See Opper and Winther, Phys. Rev. E 64, 2001. What μ is depends on the field's coordinates:
+What μ is depends on the field's coordinates:
 
 - On the principal axes, the field would be exact if all rows had one curvature. Each axis's
   variance implies a value of that, and μ is their mean, weighted by the axes' shares of u.

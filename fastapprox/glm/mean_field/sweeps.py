@@ -148,8 +148,10 @@ class Sweeper:
         prior = self._prior_at(values)
         factor = self.passes.at(values).loss_scale / point.passes.loss_scale
         scores = Scores.matching(factor * point.rows.precisions + prior.precisions)
+        conditional = scores
+        if point.rows.curvatures is not point.rows.precisions:
+            conditional = Scores.matching(factor * point.rows.curvatures + prior.precisions)
         # The rows' gradient balanced the old prior's, and the dispersion has scaled it.
-        conditional = Scores.matching(factor * point.rows.curvatures + prior.precisions)
         mean = mean - conditional.solve(
             prior.penalty(mean)[1] - factor * point.prior.penalty(mean)[1]
         )

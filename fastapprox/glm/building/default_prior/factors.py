@@ -5,8 +5,8 @@ grow in number. So the reference gets an effect of its own, which moves all the 
 
 They also say that the levels' effects are unrelated to the other columns, and so leave differences
 between levels to those columns' slopes. But a factor is put in a model to adjust for just those. So
-the effects may follow the other columns' means in each level, as in Mundlak (1978), and the slopes
-are then those within levels.
+the effects may follow the other columns' means in each level, which is Mundlak's device, and the
+slopes are then those within levels.
 """
 
 import math
@@ -18,6 +18,7 @@ from fastapprox._types import Array
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.form import units
+from fastapprox.glm.building.default_prior.intercept import default_intercept
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.tabular.encoding import Encoding, TermEncoding
@@ -27,7 +28,6 @@ from fastapprox.tabular.products import product_width
 _LARGE = 32  # dummies
 # In all linear predictors together. Each direction costs a solve in every factorisation.
 _MOST_DIRECTIONS = 64
-_INTERCEPT = 10.0  # its default sd
 _LEVELS_FOR_EACH = 4  # direction, which leaves enough to learn their sd from
 _MOST_BETWEEN = 0.9999  # of a variance
 _ROUNDING = 1e-12  # likewise
@@ -85,12 +85,9 @@ def _whitened_sums(likelihood: Likelihood, columns: ColumnStatistics, others: Ar
     rows = likelihood.rows
     if not 0 < likelihood.family.predictors * len(others) <= _MOST_DIRECTIONS:
         return np.zeros((rows.d, 0))
-    weights = likelihood.data.weight
-    if weights is None:
-        weights = rows.map(lambda y: np.ones(len(y)), (), likelihood.data.y)
     scale = columns.scale[others]
     picks = units(rows.p, others + rows.intercept) / scale
-    products = Curvature(rows, weights).times(picks)[rows.intercept :]
+    products = Curvature(rows, likelihood.row_weights()).times(picks)[rows.intercept :]
     if not rows.intercept:  # so that no column is centred
         products -= columns.weight * np.outer(columns.mean, columns.mean[others] / scale)
     variances, axes = np.linalg.eigh(products[others] / scale[:, None] / columns.weight)
@@ -148,7 +145,7 @@ def large_factors(
         if not rows.intercept and math.isclose(counts[own].sum(), columns.weight):
             # Their common mean is then the linear predictor at the other columns' origin.
             at_origin = np.linalg.norm(columns.mean[others] * sd[others])
-            common = math.hypot(_INTERCEPT * likelihood.unit, likelihood.location, at_origin)
+            common = math.hypot(*default_intercept(likelihood), at_origin)
             along = np.column_stack([along, np.full(len(own), common)])
         moves.append(np.zeros((rows.d, along.shape[1])))
         moves[-1][own] = along
