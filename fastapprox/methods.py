@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_count, as_fraction, lazy_rng
 from fastapprox._errors import ConvergenceWarning, FitError, warn
-from fastapprox._later import changed, unread
+from fastapprox._later import Later, changed, unread
 from fastapprox._types import Seed
 from fastapprox.density.curve.accuracy import CurveAccuracy
 from fastapprox.density.curve.objective import CurveObjective
@@ -77,7 +77,7 @@ def fit(
             run = _checked_laplace(model, settings, progress)
         else:
             run = _accurate_run(model, settings, progress)
-    return _reported(model, run)
+        return _reported(model, run)
 
 
 def laplace(
@@ -130,8 +130,7 @@ def laplace(
     """
     settings = _settings(model, "laplace", covariance, tol, max_iter, start, seed)
     with using_threads(_thread_count(threads)):
-        run = _checked_laplace(model, settings, progress)
-    return _reported(model, run)
+        return _reported(model, _checked_laplace(model, settings, progress))
 
 
 def vi(
@@ -165,8 +164,7 @@ def vi(
     draws = None if draws is None else as_count(draws, "draws")
     settings = _settings(model, "vi", covariance, tol, max_iter, start, seed, draws)
     with using_threads(_thread_count(threads)):
-        run = _run(model, "vi", settings, progress)
-    return _reported(model, run)
+        return _reported(model, _run(model, "vi", settings, progress))
 
 
 def ep(
@@ -195,8 +193,7 @@ def ep(
     """
     settings = _settings(model, "ep", covariance, tol, max_iter, start, seed)
     with using_threads(_thread_count(threads)):
-        run = _run(model, "ep", settings, progress)
-    return _reported(model, run)
+        return _reported(model, _run(model, "ep", settings, progress))
 
 
 def _check_pairing(model: Model, method: str, covariance: str) -> None:
@@ -364,9 +361,19 @@ def _reported(model: Model, run: _Run) -> Posterior:
 
 def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -> Posterior:
     """A fit as users see it; ``history`` has each iteration's distance to the answer."""
+    gaussian = Gaussian._of(fit.mean, fit.form, fit.centring or model._objective.centring)
+    record = Later(_record, model, method, fit, history, gaussian)
+    # Most of a record serves updates and files, and it would add a sixth to a small fit's time.
+    return Posterior._around(gaussian, record) if model._is_light else posterior_of(record())
+
+
+def _record(
+    model: Model, method: str, fit: Fit, history: list[float], gaussian: Gaussian
+) -> FitRecord:
     objective = model._objective
-    record = FitRecord(
-        distribution=Gaussian._of(fit.mean, fit.form, fit.centring or objective.centring),
+    fit = model._completed(fit)
+    return FitRecord(
+        distribution=gaussian,
         names=model._lazy_names,
         predictor=fit.predictor or model._predictor,
         hyper=fit.hyper,
@@ -385,4 +392,3 @@ def build_posterior(model: Model, method: str, fit: Fit, history: list[float]) -
         first_prior=model._first_prior(fit),
         pending=fit.pending,
     )
-    return posterior_of(record)

@@ -18,6 +18,7 @@ from fastapprox.tabular.matrix import MixedMatrix
 
 TILED_COLUMNS = 400  # beyond this, BLAS multiplies faster than our kernels
 _STAGED = 2**17  # entries converted at a time, so that they are still in cache when used
+MOST_COPIED = 2**14  # entries, up to which a block never shares the user's array
 NO_PLACES = frozen(np.empty(0, np.int64))
 _NATIVE = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -448,5 +449,6 @@ def read_block(matrix: Any) -> Block:
         return _sparse_block(matrix)
     if matrix.size <= _STAGED:
         # Converting a small array once beats converting it in every pass, or compiling for it.
-        matrix = frozen(np.ascontiguousarray(matrix, np.float64))
+        copy = matrix.size <= MOST_COPIED or None
+        matrix = frozen(np.array(matrix, np.float64, order="C", copy=copy))
     return DenseBlock(matrix, frozen(np.zeros(matrix.shape[1])))

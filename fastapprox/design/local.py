@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from fastapprox._types import Array, PerRow
-from fastapprox.design.blocks import Block, DenseBlock
+from fastapprox.design.blocks import MOST_COPIED, Block, DenseBlock, SparseBlock
 from fastapprox.design.rows import CACHED, VECTOR_ROWS, Pass, Rows, Sums
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.kernels.runtime.threads import run, thread_count
@@ -54,6 +54,11 @@ class LocalRows(Rows):
         self.n, self.d = block.shape
         self.entries = block.entries
         self.sparse = not isinstance(block, DenseBlock)
+
+    @property
+    def is_light(self) -> bool:
+        """`read_block` has copied a small array, and a mixed block is made from a frame."""
+        return self.entries + self.n <= MOST_COPIED and not isinstance(self.block, SparseBlock)
 
     def scan(self, work: Pass, *vectors: PerRow | None) -> tuple[Any, PerRow]:
         """Make one pass; return the total and the per-row values."""

@@ -142,6 +142,11 @@ class Rows(ABC):
         return self.sparse
 
     @property
+    def is_light(self) -> bool:
+        """Whether the rows are few, and no later change to the user's data can reach them."""
+        return False
+
+    @property
     def p(self) -> int:
         """Columns of Z."""
         return self.d + self.intercept

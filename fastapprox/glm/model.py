@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from fastapprox.glm.hierarchy.on_grid import integrated_loss
 from fastapprox.glm.mcmc.joint import Joint
 from fastapprox.glm.mcmc.targets import quickest_target, starts_by_ep
 from fastapprox.glm.objective import Regression
+from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.glm.updating.given_sds import given_sds
 from fastapprox.inference.model import Fit, Objective, Predictor
 from fastapprox.inference.settings import Settings
@@ -72,6 +73,18 @@ class RegressionModel(Construction):
         fit, objective, predictor = self._fitter.fit(method, settings, self._predictor)
         self._objective = self._fitter.objective  # whose prior a first fit may have widened
         self._prior = self._fitter.prior
+        fit = self._link.checked(objective, fit)
+        if earlier := self._fitter.earlier:
+            fit = changed(fit, hyper=earlier._updated(fit.hyper))
+        return changed(fit, objective=objective, predictor=predictor)
+
+    @property
+    def _is_light(self) -> bool:
+        return self._link.batch.rows.is_light
+
+    def _completed(self, fit: Fit) -> Fit:
+        objective = cast(Regression, fit.objective)
+        predictor = cast(RegressionPredictor, fit.predictor)
         given = unread(predictor, "given_sds")
         if predictor.groups and not given:  # while the evidence is still that of all the rows
             given = given_sds(objective, fit)
@@ -90,9 +103,8 @@ class RegressionModel(Construction):
             learned["student"] = satterthwaite(objective, fit) if levels else Student(freedom)
         if learned:
             predictor = changed(predictor, **learned)
-        hyper = self._fitter.earlier._updated(fit.hyper)
         notes = fit.notes + overdispersion_of(objective, fit)
-        return changed(fit, prior=prior, predictor=predictor, hyper=hyper, notes=notes)
+        return changed(fit, prior=prior, predictor=predictor, notes=notes)
 
     def _first_prior(self, fit: Fit) -> First | Later[First]:
         return self._fitter.first_prior(fit)

@@ -197,6 +197,8 @@ class Fit:
         The prior as used, if the fit learned it.
     predictor : Predictor or None
         Replaces the model's, if the fit learned part of it.
+    objective : Objective or None
+        That of the model's own rows, for which a regression's fit stands.
     centring : Centring or None
         Replaces the objective's, if the fit ran in other coordinates.
     hyper : Hyper
@@ -216,6 +218,8 @@ class Fit:
         Each coefficient's probability of not being zero, if the prior lets any be.
     warnings : tuple of str
         Sentences for the summary that are also warned of, once the fit is known to be the last.
+    contradicts_prior : bool
+        Whether the rows conflict with a Gaussian prior by more than chance.
     pending : PendingRows or None
         The rows for which the Gaussian cannot stand in an update.
     remedy : str or None
@@ -227,11 +231,12 @@ class Fit:
     log_evidence: on_use[float] = on_use()
     converged: bool = True
     log_evidence_se: float = 0.0
-    notes: tuple[str, ...] = ()
+    notes: on_use[tuple[str, ...]] = on_use(())
     prior: on_use[object] = on_use(None)
     predictor: Predictor | None = None
+    objective: Objective | None = None
     centring: Centring | None = None
-    hyper: Hyper = _NO_HYPER
+    hyper: on_use[Hyper] = on_use(_NO_HYPER)
     hyper_covariance: on_use[Array | None] = on_use(None)
     inclusion: Array | None = None
     conditional: Conditional | None = None
@@ -239,6 +244,7 @@ class Fit:
     level_skew: Array | None = None
     mean_shift: Callable[[float], Array] | None = None
     warnings: tuple[str, ...] = ()
+    contradicts_prior: bool = False
     pending: PendingRows | None = None
     remedy: str | None = None
 
@@ -276,6 +282,15 @@ class Model(ABC):
     @abstractmethod
     def _fit(self, method: str, settings: Settings) -> Fit:
         """Apply one of the methods that it serves."""
+
+    @property
+    def _is_light(self) -> bool:
+        """Whether a result may keep it alive: it is small, and shares no array with the user."""
+        return False
+
+    def _completed(self, fit: Fit) -> Fit:
+        """With all that a result needs besides the Gaussian and the warnings."""
+        return fit
 
     def _first_prior(self, fit: Fit) -> First | Later[First]:
         """The prior that began the chain of updates which ends in this fit."""

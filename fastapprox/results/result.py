@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike
 from fastapprox._arguments import as_flag, as_vector, check_size, listing
 from fastapprox._cached import cached
 from fastapprox._labelled import by_label
+from fastapprox._later import Later, value_of
 from fastapprox._types import Array
+from fastapprox.gaussian.distribution import Distribution
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.priors.hyper import Hyper
@@ -29,6 +31,16 @@ def _of_record(name: str) -> Any:
     return property(attrgetter(f"_record.{name}"))
 
 
+def from_record(name: str, path: str) -> Any:
+    """The attribute ``name``, which is fetched from this path in the record on first use."""
+
+    def fetch(result: "Result") -> Any:
+        return attrgetter(path)(result._record)
+
+    fetch.__name__ = name
+    return cached(fetch)
+
+
 class Result(Forecaster):
     """A fit's record, with the methods that users call. Subclasses add the distribution's class."""
 
@@ -42,17 +54,27 @@ class Result(Forecaster):
     hyper: Hyper = _of_record("hyper")
     _names: Sequence[str] = _of_record("names")
 
+    # The means and sds need no record, so a small fit may leave that until it is read.
+    _distribution: Distribution
+    _given: FitRecord | Later[FitRecord]
+    _held = from_record("_held", "distribution")
+    _labels = from_record("_labels", "names")
+    _predictor = from_record("_predictor", "predictor")
+    _student = from_record("_student", "distribution._student")
+
+    @classmethod
+    def _around(cls, distribution: Distribution, record: FitRecord | Later[FitRecord]) -> Self:
+        result = object.__new__(cls)
+        vars(result).update(vars(distribution), _distribution=distribution, _given=record)
+        return result
+
     @classmethod
     def _wrap(cls, record: FitRecord) -> Self:
-        result = object.__new__(cls)
-        vars(result).update(
-            vars(record.distribution),
-            _record=record,
-            _held=record.distribution,
-            _labels=record.names,
-            _predictor=record.predictor,
-        )
-        return result
+        return cls._around(record.distribution, record)
+
+    @cached
+    def _record(self) -> FitRecord:  # type: ignore[override]
+        return value_of(self._given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._wrap, (self._record,)
@@ -81,7 +103,7 @@ class Result(Forecaster):
     @cached
     def sd(self) -> Array:
         """Each coefficient's standard deviation, of shape (dim,)."""
-        return self._held.sd  # found once, for the summary too
+        return self._distribution.sd  # found once, for the summary too
 
     @cached
     def inclusion(self) -> Array:

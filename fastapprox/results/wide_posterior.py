@@ -20,6 +20,7 @@ from fastapprox.inference.names import Names
 from fastapprox.inference.record import FitRecord
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.results.posterior import Posterior
+from fastapprox.results.result import from_record
 from fastapprox.results.widening import widened, widened_names
 
 
@@ -46,16 +47,6 @@ def _row_by_row(method: Callable[..., Any]) -> Any:
 def _of_narrow(name: str) -> Any:
     """An attribute that does not depend on the columns."""
     return property(attrgetter(f"_narrow.{name}"))
-
-
-def _of_whole(read: Callable[[Any], Any], name: str) -> Any:
-    """An attribute that comes from the record of all the columns, on first use."""
-
-    def compute(self: "WidePosterior") -> Any:
-        return read(self._record)
-
-    compute.__name__ = name
-    return cached(compute)
 
 
 class WidePosterior(Posterior):
@@ -93,12 +84,12 @@ class WidePosterior(Posterior):
     n_obs = _of_narrow("n_obs")
     classes = _of_narrow("classes")
     hyper = _of_narrow("hyper")
+    _student = None  # only a flat prior gives one, and that leaves no column out
 
-    _held = _of_whole(lambda record: record.distribution, "_held")
-    _predictor = _of_whole(lambda record: record.predictor, "_predictor")
-    _theta = _of_whole(lambda record: record.distribution._theta, "_theta")
-    _form = _of_whole(lambda record: record.distribution._form, "_form")
-    _centring = _of_whole(lambda record: record.distribution._centring, "_centring")
+    _distribution = from_record("_distribution", "distribution")
+    _theta = from_record("_theta", "distribution._theta")
+    _form = from_record("_form", "distribution._form")
+    _centring = from_record("_centring", "distribution._centring")
 
     predict = _row_by_row(Posterior.predict)
     predict_band = _row_by_row(Posterior.predict_band)

@@ -72,6 +72,8 @@ class Evidence(ABC):
         Of the hyperparameters. A search may lower the floors in it.
     has_hyperprior : bool
         Whether any of them has a prior that is not flat.
+    has_flat : bool
+        Whether any has a flat prior, and is not held by empirical Bayes.
     search : Search
     constant : float or Later
         What every trial's value lacks.
@@ -103,13 +105,17 @@ class Evidence(ABC):
         self.settings = settings
         hyperparameters = objective.hyperparameters
         self.table = table_of(hyperparameters)
-        self.has_hyperprior = any(each.prior is not None for each in hyperparameters)
+        self.has_hyperprior = False
+        self.has_flat = False
+        for each in hyperparameters:
+            self.has_hyperprior |= each.prior is not None
+            self.has_flat |= each.prior is None and not each.empirical
         self.held = held
         most = settings.max_iter or _MOST_ITERATIONS
         by_sweeps = method != "laplace"
         self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
         self.corrector: Corrector | None = None
-        by_likelihood = not self.has_hyperprior and any(not h.empirical for h in hyperparameters)
+        by_likelihood = self.has_flat and not self.has_hyperprior
         self.restricted = len(held) > 0 and not by_likelihood
         self.maximises_jointly |= len(held) > 0
 

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from fastapprox.kernels.hyper.peak import Peak, measure_peak
 from fastapprox.kernels.hyper.scoring import Table
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.hyperparameters import Hyperparameter, central_values
+from fastapprox.priors.prior import Prior
 
 _BEYOND_ROUNDING = (
     "No fit was found beside the hyperparameters' mode. The precision is singular to rounding if "
@@ -63,7 +65,31 @@ def limit_notes(
 
 
 def _with_flat_at_mode(table: Table, draws: Array, mode: Array) -> Array:
-    return np.where(table.has_prior, draws, mode)
+    return np.where(table.has_prior, draws, np.clip(mode, table.low, table.high))
+
+
+def _hyper(
+    objective: Regression,
+    table: Table,
+    found: Information,
+    mode: Array,
+    draws: Later[Array],
+    has_two_modes: bool,
+    on_limits: tuple[str, ...],
+) -> Hyper:
+    natural = objective.natural
+    return Hyper(
+        [each.name for each in objective.hyperparameters],
+        Later(natural, Later(np.clip, mode, table.low, table.high)),
+        Later(natural, draws),
+        Later(confidence_draws, natural, table, found, draws),
+        (*on_limits, TWO_MODES) if has_two_modes else on_limits,
+    )
+
+
+def _prior_used(terms: Prior, width: int, table: Table, draws: Array) -> object:
+    """A level's prior sd, averaged over the hyperparameters, is the root mean square of theirs."""
+    return as_used(terms.at(central_values(table, draws, 2)), width)
 
 
 def _swamps_noise(objective: Regression, table: Table, values: Array) -> bool:
@@ -138,8 +164,8 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         if _swamps_noise(objective, table, values):
             raise FitError(_BEYOND_ROUNDING) from None
         raise
-    notes = on_limits = limit_notes(objective.hyperparameters, table, values)
 
+    notes = fit.notes
     has_two_modes = evidence.has_hyperprior and len(peak.second_mode) > 0
     if has_two_modes and _misses_second_mode(peak, averaged):
         fit = changed(fit, warnings=(*fit.warnings, _SECOND_MODE))
@@ -153,31 +179,23 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
             if table.has_prior.sum() > MOST_MEASURED:
                 fit = changed(fit, warnings=(*fit.warnings, ROUGH))
             else:
-                notes += (_HELD_NOTE,)
-    if any(each.prior is None and not each.empirical for each in objective.hyperparameters):
+                notes = (_HELD_NOTE, *notes)
+    if evidence.has_flat:
         log_evidence = math.nan
 
-    natural = objective.natural
-    mode = Later(np.clip, values, table.low, table.high)
-    draws = Later(_with_flat_at_mode, table, averaged, mode)
-    hyper = Hyper(
-        [each.name for each in objective.hyperparameters],
-        Later(natural, mode),
-        Later(natural, draws),
-        Later(confidence_draws, natural, table, found, draws),
-        (*on_limits, TWO_MODES) if has_two_modes else on_limits,
-    )
+    on_limits = Later(limit_notes, objective.hyperparameters, table, values)
+    draws = Later(_with_flat_at_mode, table, averaged, values)
+    # Bound by `partial`, the draws stay unread. A `Later` computes its own arguments.
+    hyper = Later(partial(_hyper, objective, table, found, values, draws, has_two_modes), on_limits)
     used = None  # an earlier posterior is shown as it was given
     if objective.terms.hyperparameters and objective.leading_prior.sd is not None:
-        # A level's prior sd, averaged over the hyperparameters, is the root mean square of theirs.
-        prior = Later(objective.terms.at, Later(central_values, table, draws, 2))
-        used = Later(as_used, prior, objective.width)
+        used = Later(_prior_used, objective.terms, objective.width, table, draws)
     return changed(
         fit,
         prior=used,
         log_evidence=Later(operator.add, log_evidence, evidence.constant),
         converged=peak.converged and fit.converged,
-        notes=notes + fit.notes,
+        notes=Later(operator.add, on_limits, notes),
         hyper=hyper,
         hyper_covariance=Later(found.inverse),
     )

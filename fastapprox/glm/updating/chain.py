@@ -42,7 +42,6 @@ _FEW_VALUES = 2**16  # whose copy adds little to a fit that may never be updated
 _QUICK_VALUES = 2**17  # whose fit takes about as long as a few small updates
 _MOST_BATCHES = 32  # of the latest one's size, which bounds an update's cost for each new row
 _KNOWN_NOISE = 50  # residual degrees of freedom, which give a noise sd to 10%
-_NO_CONFLICT = Conflict()
 
 
 class Link(NamedTuple):
@@ -75,6 +74,8 @@ class Link(NamedTuple):
         posterior = stated.slopes
         predictor = earlier_predictor(posterior)
         if predictor is None:
+            if isinstance(posterior, Mapping):  # which the user may go on to change
+                stated = stated._replace(slopes=dict(posterior))
             return cls(batch, stated, None, None, classes)
         pending = posterior._record.pending
         if pending:
@@ -85,18 +86,24 @@ class Link(NamedTuple):
             stated = Stated(prior, pending.intercept_prior, pending.group_prior)
         return cls(batch, stated, posterior._record, pending, classes)
 
+    def checked(self, objective: Regression, fit: Fit) -> Fit:
+        """The fit with any conflict between its rows and the earlier ones."""
+        conflict = self._conflict(objective, fit)
+        if not (conflict and conflict.is_significant):
+            return fit
+        if conflict.is_gross or leaves_quadratic(objective, fit):
+            fit = changed(fit, warnings=(*fit.warnings, conflict.message))
+        return changed(fit, contradicts_prior=True)
+
     def finished(self, objective: Regression, fit: Fit) -> Fit:
         """The fit with the rows to keep, and its evidence given the earlier rows."""
-        conflict = self._conflict(objective, fit)
-        if conflict.is_gross or (conflict.is_significant and leaves_quadratic(objective, fit)):
-            fit = changed(fit, warnings=(*fit.warnings, conflict.message))
-        if pending := self._pending(objective, fit, conflict):
+        if pending := self._pending(objective, fit):
             fit = changed(fit, pending=pending)
         if self.earlier:
             fit = changed(fit, log_evidence=fit.log_evidence - self.earlier.log_evidence)
         return fit
 
-    def _conflict(self, objective: Regression, fit: Fit) -> Conflict:
+    def _conflict(self, objective: Regression, fit: Fit) -> Conflict | None:
         if isinstance(self.stated.slopes, Gaussian):
             return conflict_with_prior(objective, fit)
         # Essential rows were kept because later ones are expected to overturn them.
@@ -104,18 +111,18 @@ class Link(NamedTuple):
             conflict = conflict_with_refitted(self.previous, objective, fit)
             if conflict.is_gross:
                 return conflict
-        return _NO_CONFLICT
+        return None
 
     @property
     def _follows_essential(self) -> bool:
         return self.earlier is not None and self.earlier.essential
 
-    def _pending(self, objective: Regression, fit: Fit, conflict: Conflict) -> PendingRows | None:
+    def _pending(self, objective: Regression, fit: Fit) -> PendingRows | None:
         rows = self.batch.rows
         values = rows.entries + rows.n
         if values > MOST_VALUES or objective.terms.spiked:  # which cannot be updated
             return None
-        if self._is_unsettled(objective, fit, conflict):
+        if self._is_unsettled(objective, fit):
             return self._kept(fit, True)
         learns = bool(objective.hyperparameters)
         is_precaution = self._is_precaution(objective, fit, values)
@@ -126,7 +133,7 @@ class Link(NamedTuple):
             return self._kept(fit, objective.likelihood.total > objective.dim)
         return self._kept(fit, False) if is_precaution else None
 
-    def _is_unsettled(self, objective: Regression, fit: Fit, conflict: Conflict) -> bool:
+    def _is_unsettled(self, objective: Regression, fit: Fit) -> bool:
         """Whether the batch looks like one of several that are sorted by their responses."""
         likelihood = objective.likelihood
         if self.earlier:
@@ -141,7 +148,7 @@ class Link(NamedTuple):
             if measured and not yields_moments(objective, fit) and self.batch.is_monotone():
                 return True
             return self._is_one_sided(objective, fit)
-        if likelihood.family.quadratic or not conflict.is_significant:
+        if likelihood.family.quadratic or not fit.contradicts_prior:
             return False
         return self._is_one_sided(objective, fit)
 
@@ -187,8 +194,6 @@ class Link(NamedTuple):
 
     def _kept(self, fit: Fit, essential: bool) -> PendingRows:
         prior, intercept_prior, group_prior = self.stated
-        if isinstance(prior, Mapping):
-            prior = dict(prior)
         prior = getattr(prior, "_record", prior)
         priors = prior, intercept_prior, group_prior
         X, y, frequencies, trials, offset = self.batch.copied()
