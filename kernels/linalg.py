@@ -106,6 +106,22 @@ def inverse_cholesky(A: Array, factor: Array | None = None) -> Array:
     return A
 
 
+@kernel
+def row_squares(matrix: Array) -> Array:
+    """Each row's squared length, from one pass in the order of memory."""
+    rows, columns = matrix.shape
+    out = np.zeros(rows)
+    if matrix.flags.f_contiguous:
+        for j in range(columns):
+            for i in range(rows):
+                out[i] += matrix[i, j] * matrix[i, j]
+    else:
+        for i in range(rows):
+            for j in range(columns):
+                out[i] += matrix[i, j] * matrix[i, j]
+    return out
+
+
 def triangular_times(T: Array, lower: bool, V: Array, step: int = TILE) -> Array:
     """T @ V, skipping the tiles of T that are zero."""
     if len(T) <= step:

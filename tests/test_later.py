@@ -53,6 +53,39 @@ def live_rows():
     return sum(issubclass(type(each), Rows) for each in gc.get_objects())
 
 
+@pytest.mark.parametrize("rows", [60, 6000], ids=["copied", "shared"])
+def test_later_changes_to_the_arguments_reach_nothing_in_a_result(rows):
+    """As when a bootstrap fills one buffer again and again, and reads its fits afterwards."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 3))
+    y = rng.poisson(np.exp(X[:, 0] + rng.normal(size=rows))).astype(float)
+    weights = rng.integers(1, 3, rows).astype(float)
+    prior = {"x0": fa.Normal(0, 0.1)}
+
+    def fitted():
+        return fa.laplace(fa.Poisson(X, y, weights=weights, prior=prior))
+
+    def read(post):
+        update = fa.laplace(fa.Poisson(np.eye(3), [1, 2, 3], prior=post))
+        return str(post), post.log_evidence, update.mean.tolist()
+
+    expected = read(fitted())
+    assert "overdispersed" in expected[0]
+    post = fitted()
+    X[:] = y[:] = weights[:] = 1
+    prior["x0"] = fa.Normal(5, 1)
+    assert read(post) == expected
+
+
+def test_a_result_lets_go_of_a_small_model_once_it_is_read_and_of_a_large_one_at_once():
+    before = live_rows()
+    small = fa.laplace(fa.Linear.from_formula("real ~ x", frame(0)))
+    assert small.converged
+    large = fa.laplace(fa.Linear.from_formula("real ~ x", pd.concat([frame(0)] * 30)))
+    assert live_rows() <= before
+    np.testing.assert_allclose(large.mean, small.mean, atol=0.01)
+
+
 def test_no_unread_field_keeps_the_rows_alive():
     cases = [
         (fa.Poisson, "count ~ x", None),

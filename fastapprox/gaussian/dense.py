@@ -11,6 +11,7 @@ from fastapprox.design import variances
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.gaussian.form import Precision, Rooted, units
 from fastapprox.kernels import linalg
+from fastapprox.kernels.runtime.jit import frozen
 
 
 def triangular_solve(T: Array, lower: bool, V: Array) -> Array:
@@ -89,7 +90,7 @@ class Dense(Rooted):
 
     def variances(self) -> Array:
         """The diagonal of Σ."""
-        return np.einsum("ij,ij->i", self.root, self.root)
+        return linalg.row_squares(frozen(self.root))
 
     def variances_along(self, direction: Array) -> Array:
         """The variance of each linear predictor at the row ``direction``."""

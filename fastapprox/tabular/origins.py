@@ -12,6 +12,7 @@ from itertools import chain
 
 import numpy as np
 
+from fastapprox._types import Array
 from fastapprox.tabular.complete import per_row_argument
 from fastapprox.tabular.expressions import Call, Constant
 from fastapprox.tabular.factors import Factor, Numeric
@@ -40,12 +41,13 @@ def movable_variables(bar: Bar, spanning: frozenset[Variable]) -> tuple[Variable
 def _ends(factor: Numeric, arguments: Mapping[str, object], table: Table) -> tuple[float, float]:
     """Over the rows that count, since padding often has a time of zero."""
     values = factor.read(table).values
-    counted = np.ones(len(values), bool)
-    for name in ("weights", "trials"):
-        counts = per_row_argument(name, arguments.get(name), table)
+    counted: Array | bool = True
+    for name in arguments.keys() & {"weights", "trials"}:
+        counts = per_row_argument(name, arguments[name], table)
         if counts is not None and np.size(counts) == len(values):  # the model checks any other
-            counted &= np.ravel(counts) != 0
-    values = values[counted]
+            counted = counted & (np.ravel(counts) != 0)
+    if counted is not True:
+        values = values[counted]
     if not len(values):
         return math.inf, -math.inf
     return values.item(values.argmin()), values.item(values.argmax())

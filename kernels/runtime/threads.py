@@ -28,12 +28,13 @@ class _Team:
     cancelled = False
     busy = False
     _blas = os.cpu_count() or 1  # the limit that it holds
-    _limits: ExitStack | None = None  # made on need, which a small fit never has
+    # These are made on need, which a small fit never has.
+    _at_exit: ExitStack | None = None
+    _helpers: list[threading.Thread] | None = None
+    jobs: SimpleQueue[Callable[[], None] | None]
 
     def __init__(self, count: int | None) -> None:
         self._size = count
-        self._helpers: list[threading.Thread] = []
-        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def __enter__(self) -> None:
         self.limit_blas(self._size or allowed_cores())
@@ -43,13 +44,8 @@ class _Team:
     def __exit__(self, *_: object) -> None:
         _local.team = self._outer
         self.cancelled = True
-        self.jobs.put(None)
-        try:
-            for helper in self._helpers:
-                helper.join()
-        finally:
-            if self._limits:
-                self._limits.close()
+        if self._at_exit:
+            self._at_exit.close()
 
     def size(self) -> int:
         """Asked only on need, which a small fit never has."""
@@ -61,18 +57,30 @@ class _Team:
         if count < self._blas:
             self.size()  # before our own limit hides the user's
             self._blas = count
-            self._limits = self._limits or ExitStack()
-            self._limits.enter_context(blas.limited(count))
+            self._exits().enter_context(blas.limited(count))
+
+    def _exits(self) -> ExitStack:
+        self._at_exit = self._at_exit or ExitStack()
+        return self._at_exit
 
     def recruit(self, wanted: int) -> int:
         """Start up to ``wanted`` helpers, and say how many there are."""
         self.limit_blas(1)
+        if self._helpers is None:
+            self._helpers = []
+            self.jobs = SimpleQueue()
+            self._exits().callback(self._dismiss, self._helpers)
         with suppress(RuntimeError):  # the system has no thread to spare: the caller does the work
             while len(self._helpers) < wanted:
                 helper = threading.Thread(target=self._serve, name="fastapprox", daemon=True)
                 helper.start()
                 self._helpers.append(helper)
         return min(wanted, len(self._helpers))
+
+    def _dismiss(self, helpers: list[threading.Thread]) -> None:
+        self.jobs.put(None)
+        for helper in helpers:
+            helper.join()
 
     def _serve(self) -> None:
         _local.team = self

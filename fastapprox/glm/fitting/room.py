@@ -79,8 +79,11 @@ class Room:
     def of(cls, objective: Regression, default_intercept: bool) -> "Room | None":
         """None, unless some coefficient has a default prior of fixed scale."""
         terms = objective.terms
-        intercepts = objective.rows.p - objective.width if default_intercept else 0
-        occupied = int(np.count_nonzero(_density(objective)[: objective.width - objective.levels]))
+        width = objective.width
+        intercepts = objective.rows.p - width if default_intercept else 0
+        if not (intercepts or len(terms.defaults)):
+            return None
+        occupied = int(np.count_nonzero(_density(objective)[: width - objective.levels]))
         defaults = intercepts + min(len(terms.defaults), occupied)
         if not 0 < objective.predictors * defaults <= _MOST_COEFFICIENTS:
             return None
