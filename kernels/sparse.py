@@ -279,6 +279,14 @@ def transpose_times(
 
 
 @kernel
+def shift_squares(shift: Array, plain: Array, squares: Array) -> None:
+    """Turn sums of x² into those of (x - shift)², by those of x. Both have the shape (d + 1, k)."""
+    for j in range(len(shift)):
+        for c in range(plain.shape[1]):
+            squares[j + 1, c] += shift[j] * (shift[j] * plain[0, c] - 2 * plain[j + 1, c])
+
+
+@kernel
 def add_gram(starts: Array, columns: Array, values: Array, tau: Array, out: Array) -> None:
     """Add the lower triangle of Zᵀ diag(τ) Z to ``out``."""
     index = pointer(columns, 0)

@@ -273,7 +273,7 @@ class Curvature:
         shape = 2, rows.d + 1, self.predictors
 
         def step(total: Array, block: Block, tau: Array) -> None:
-            add_transposed_squares(block, shifted, weights(tau), total)
+            add_transposed_squares(block, block.squared(), shifted, weights(tau), total)
 
         work = Pass(step, lambda: np.zeros(shape), cost=3, total_size=2 * rows.d * shape[2])
         return transposed_squares(rows, rows.scan(work, self.tau)[0]).T.ravel()

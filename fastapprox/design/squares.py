@@ -10,29 +10,36 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.design.blocks import Block
 from fastapprox.design.rows import Rows
+from fastapprox.kernels.runtime.jit import frozen
+from fastapprox.kernels.sparse import shift_squares
 
 
-def squares_times(rows: Rows, V: Array) -> Callable[[Block], Array]:
-    """From a block of ``rows`` to its squared design times ``V`` (p, k), which is not negative."""
+def squares_times(rows: Rows, V: Array) -> Callable[..., Array]:
+    """From a block of ``rows`` to its squared design times ``V`` (p, k), which is not negative.
+
+    A caller that has the block's `squared` already may pass that too.
+    """
     V = np.ascontiguousarray(V)
     bias = V[0] if rows.intercept else np.zeros(V.shape[1])
     slopes = V[rows.intercept :]
     if rows.shift is None:
-        return lambda block: block.squared().times(bias, slopes)
+        return lambda block, squared=None: (squared or block.squared()).times(bias, slopes)
     constant = rows.shift**2 @ slopes
     crossed = -2 * rows.shift[:, None] * slopes
 
-    def multiply(block: Block) -> Array:
-        products = block.squared().times(bias, slopes)
+    def multiply(block: Block, squared: Block | None = None) -> Array:
+        products = (squared or block.squared()).times(bias, slopes)
         products += block.times(constant, crossed)
         return np.maximum(products, 0, out=products)
 
     return multiply
 
 
-def add_transposed_squares(block: Block, shifted: bool, factors: Array, sums: Array) -> None:
+def add_transposed_squares(
+    block: Block, squared: Block, shifted: bool, factors: Array, sums: Array
+) -> None:
     """Add one block's part to ``sums`` (2, d + 1, k), which `transposed_squares` completes."""
-    block.squared().add_transposed(factors, sums[0])
+    squared.add_transposed(factors, sums[0])
     if shifted:
         block.add_transposed(factors, sums[1])
 
@@ -41,6 +48,5 @@ def transposed_squares(rows: Rows, sums: Array) -> Array:
     """The squared design's transpose times factors that are not negative, of shape (p, k)."""
     squares, plain = sums
     if rows.shift is not None:
-        shift = rows.shift[:, None]
-        squares[1:] += shift * (shift * plain[0] - 2 * plain[1:])
+        shift_squares(frozen(rows.shift), plain, squares)
     return np.maximum(squares[not rows.intercept :], 0)

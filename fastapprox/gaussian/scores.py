@@ -76,7 +76,9 @@ class Scores(Scored, Rooted):
         Of all members q, it has the least KL(q ‖ p) from any Gaussian p that has them.
         """
         if len(precisions) == 2:
-            return cls(np.stack([np.zeros(precisions.shape[1]), 1 / precisions[1]]))
+            variances = np.zeros(precisions.shape)
+            np.reciprocal(precisions[1], out=variances[1])
+            return cls(variances)
         matched = np.empty(precisions.shape[::-1])
         match_diagonal(frozen(np.ascontiguousarray(precisions.T)), matched)
         return cls(np.ascontiguousarray(1 / matched.T))

@@ -67,6 +67,14 @@ class SharedScales(LearnedTerm):
         """With its coefficients ``own`` at ``positions``."""
         return replace(self, positions=positions, labels=self.labels[own], units=self._units[own])
 
+    def _by_label(self, operation: np.ufunc, values: Array) -> Array:
+        """For each sd, the operation's result over zero and its coefficients' values."""
+        out = np.zeros(len(self.hyperparameters))
+        if len(out) == 1:  # scattered to one place, each step would wait for the one before
+            return operation.reduce(values, keepdims=True, initial=0.0)
+        operation.at(out, self.labels, values)
+        return out
+
     def score(self, values: Array, moments: Moments) -> Score:
         """MacKay's: the evidence is level where Σ mean² / prior variance = Σ informed share.
 
@@ -74,7 +82,7 @@ class SharedScales(LearnedTerm):
         """
 
         def total(each: Array) -> Array:
-            return moments.predictors * np.bincount(self.labels, each, len(self.hyperparameters))
+            return moments.predictors * self._by_label(np.add, each)
 
         prior = self.sds(values) ** 2
         squares = moments.squares[self.positions] / prior
@@ -86,8 +94,8 @@ class SharedScales(LearnedTerm):
             total(shares**2), informed**2 / (moments.rows * moments.predictors)
         )
         # A unit of log sd moves a mean by 2 × left × itself, and a log posterior sd by ``left``.
-        sds_per_unit = np.zeros(len(self.hyperparameters))
-        np.maximum.at(sds_per_unit, self.labels, np.maximum(2 * np.sqrt(abs(squares * left)), left))
+        moves = np.maximum(2 * np.sqrt(abs(squares * left)), left)
+        sds_per_unit = self._by_label(np.maximum, moves)
         gradient = np.where(informed > 1e-12, total(squares) - informed, 0.0)
         return Score(gradient, information, sds_per_unit, informed)
 

@@ -33,6 +33,10 @@ class Piece:
     def __init__(self, rows: LocalRows) -> None:
         self._rows = rows
 
+    @cached
+    def _squared(self) -> Block:
+        return self._rows.block.squared()
+
     def times(self, U: Array) -> Array:
         """Z U."""
         return self._rows.block.times(*self._rows.inward(U))
@@ -45,17 +49,18 @@ class Piece:
 
     def squares_times(self, V: Array) -> Array:
         """Z² V, where the square is that of each entry."""
-        return squares_times(self._rows, V)(self._rows.block)
+        return squares_times(self._rows, V)(self._rows.block, self._squared)
 
     def fourth_powers_times(self, V: Array) -> Array:
         """Z⁴ V, with sparse columns left uncentred, which changes little where they are rare."""
-        uncentred = LocalRows(self._rows.block.squared(), self._rows.intercept)
+        uncentred = LocalRows(self._squared, self._rows.intercept)
         return squares_times(uncentred, V)(uncentred.block)
 
     def squares_transposed(self, factors: Array) -> Array:
         """Z²ᵀ factors."""
         sums = np.zeros((2, self._rows.d + 1, factors.shape[1]))
-        add_transposed_squares(self._rows.block, self._rows.shift is not None, factors, sums)
+        shifted = self._rows.shift is not None
+        add_transposed_squares(self._rows.block, self._squared, shifted, factors, sums)
         return transposed_squares(self._rows, sums)
 
 

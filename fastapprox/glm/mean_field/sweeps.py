@@ -246,7 +246,8 @@ class Sweeper:
                 history = Anderson(history.vectors[2 - 2 * _MIXED_SWEEPS :]).extended(
                     *latest, products
                 )
-            reached = self._reached(point, history.weights() @ np.array(history.vectors))
+            # With no damping, only the images have weight.
+            reached = self._reached(point, history.weights()[1::2] @ history.vectors[1::2])
             if reached is None and len(history.vectors) > 2:
                 history = Anderson(latest)
                 reached = self._reached(point, latest[1])
@@ -289,5 +290,8 @@ def _scales(point: Point) -> Array:
 
 
 def _residual_products(scales: Array, *vectors: Array) -> Array:
-    residuals = np.subtract(vectors[1::2], vectors[::2]) * scales
+    residuals = np.empty((len(vectors) // 2, len(scales)))
+    for residual, x, image in zip(residuals, vectors[::2], vectors[1::2], strict=True):
+        np.subtract(image, x, out=residual)
+    residuals *= scales
     return residuals @ residuals.T
