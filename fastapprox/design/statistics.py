@@ -75,6 +75,11 @@ class ColumnStatistics:
         """The weight of the rows where it is not zero."""
         return self.table[kernels.NONZERO]
 
+    def share_at_high(self, columns: Array) -> Array:
+        """Of the weight, in each of these two-valued columns."""
+        low = self.low[columns]
+        return (self.mean[columns] - low) / (self.high[columns] - low)
+
     @cached
     def survey(self) -> Survey:
         """What the checks on a model's columns ask."""

@@ -37,14 +37,17 @@ class LearnedLevels(SharedScales):
     def level_covariance(self) -> None:
         """Its coefficients are not independent."""
 
+    def _directions(self, values: Array) -> Array:
+        return np.hstack([math.exp(values[0]) * self.scaled, self.fixed])
+
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds."""
-        return np.sqrt(self.precision(values).variances())
+        directions = self._directions(values)
+        return np.sqrt(super().sds(values) ** 2 + np.vecdot(directions, directions))
 
     def precision(self, values: Array) -> LowRank:  # type: ignore[override]
         """Its precision Q."""
-        directions = np.hstack([math.exp(values[0]) * self.scaled, self.fixed])
-        return with_directions(super().sds(values), directions)
+        return with_directions(super().sds(values), self._directions(values))
 
     def score(self, values: Array, moments: Moments) -> Score:
         """MacKay's, with A = Q - Q U Uᵀ Q in place of Q, since U does not move with σ.

@@ -10,22 +10,21 @@ slopes are then those within levels.
 """
 
 import math
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.curvature import Curvature
+from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.form import units
+from fastapprox.glm.building.default_prior.dummies import LARGE, is_large, large_dummies
 from fastapprox.glm.building.default_prior.intercept import default_intercept
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels.default_prior import PLENTY
-from fastapprox.tabular.encoding import Encoding, TermEncoding
-from fastapprox.tabular.factors import Categorical, Factor
-from fastapprox.tabular.products import product_width
+from fastapprox.tabular.encoding import TermEncoding
 
-_LARGE = 32  # dummies
 # In all linear predictors together. Each direction costs a solve in every factorisation.
 _MOST_DIRECTIONS = 64
 _LEVELS_FOR_EACH = 4  # direction, which leaves enough to learn their sd from
@@ -40,31 +39,18 @@ class LargeFactors(NamedTuple):
     ----------
     columns : ndarray
         Their dummies.
+    steps : ndarray of shape (d,)
+        How far each dummy rises in its own level, which is 1 unless the user has rescaled it.
     references : ndarray of shape (d, factors)
-        For each factor, a 1 at its dummies.
+        For each factor, the move of its dummies that raises every level but the reference by 1.
     moves : ndarray of shape (d, k)
         Of the dummies, by one prior sd along each of the other directions.
     """
 
     columns: Array
+    steps: Array
     references: Array
     moves: Array
-
-
-def _is_large(factor: Factor) -> TypeGuard[Categorical]:
-    return isinstance(factor, Categorical) and not factor.contrasts and factor.width >= _LARGE
-
-
-def _dummies(encoding: TermEncoding, is_free: Array) -> list[Array]:
-    """The columns of each large factor that stands alone in a term."""
-    found = []
-    stop = 0
-    for term in encoding.terms:
-        columns = np.arange(stop, stop + product_width(term))
-        stop += len(columns)
-        if len(term) == 1 and _is_large(term[0]) and is_free[columns].all():
-            found.append(columns)
-    return found
 
 
 def takes_intercept(encoding: TermEncoding, likelihood: Likelihood) -> bool:
@@ -72,7 +58,7 @@ def takes_intercept(encoding: TermEncoding, likelihood: Likelihood) -> bool:
     names = [factor.name for term in encoding.terms for factor in term]
     alone = (term[0] for term in encoding.terms if len(term) == 1)
     return likelihood.family.predictors <= _MOST_DIRECTIONS and any(
-        _is_large(each) and each.width == len(each.levels) and names.count(each.name) == 1
+        is_large(each) and each.width == len(each.levels) and names.count(each.name) == 1
         for each in alone
     )
 
@@ -113,7 +99,7 @@ def _along_means(sums: Array, counts: Array, total: float, most: int) -> Array:
 
 
 def large_factors(
-    encoding: Encoding | None,
+    design: Design,
     likelihood: Likelihood,
     columns: ColumnStatistics,
     sd: Array,
@@ -124,29 +110,32 @@ def large_factors(
 
     ``sd`` has the fixed effects' under the fixed default. ``events`` are one linear predictor's.
     """
-    if len(free) < _LARGE or not isinstance(encoding, TermEncoding):
+    if len(free) < LARGE or likelihood.family.predictors > _MOST_DIRECTIONS:
         return None
     rows = likelihood.rows
-    factors = _dummies(encoding, np.isin(np.arange(len(sd)), free))
-    if not factors or likelihood.family.predictors > _MOST_DIRECTIONS:
+    factors = large_dummies(design, likelihood.data.weight, columns, free, rows.intercept)
+    if not factors:
         return None
     dummies = np.concatenate(factors)
-    others = np.setdiff1d(np.arange(len(sd)), dummies)
-    sums = _whitened_sums(likelihood, columns, others)
-    counts = columns.mean * columns.weight
+    varies = columns.high > columns.low  # as the dummy of an empty level does not
+    others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
+    steps = np.where(varies, columns.high - columns.low, 1.0)
+    sums = _whitened_sums(likelihood, columns, others) / steps[:, None]
+    counts = (columns.mean - columns.low * varies) / steps * columns.weight
     # No learned scale shrinks these directions, so the data must pin them.
     most = max(int(events / PLENTY / len(factors)), 1)
 
     references = np.zeros((rows.d, len(factors)))
     moves = []
     for k, own in enumerate(factors):
-        references[own, k] = 1
-        along = np.median(sd[own]) * _along_means(sums[own], counts[own], columns.weight, most)
+        references[own, k] = 1 / steps[own]
+        along = _along_means(sums[own], counts[own], columns.weight, most)
+        along *= np.median(sd[own] * steps[own])
         if not rows.intercept and math.isclose(counts[own].sum(), columns.weight):
             # Their common mean is then the linear predictor at the other columns' origin.
             at_origin = np.linalg.norm(columns.mean[others] * sd[others])
             common = math.hypot(*default_intercept(likelihood), at_origin)
             along = np.column_stack([along, np.full(len(own), common)])
         moves.append(np.zeros((rows.d, along.shape[1])))
-        moves[-1][own] = along
-    return LargeFactors(dummies, references, np.hstack(moves))
+        moves[-1][own] = along / steps[own, None]
+    return LargeFactors(dummies, steps, references, np.hstack(moves))

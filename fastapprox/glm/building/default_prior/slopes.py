@@ -44,7 +44,6 @@ _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
 _EVENTS_TO_PIN = 25  # for each slope beside large factors, which then needs no learned scale
-_OF_LEVELS = "sd(levels)"
 
 
 class DefaultPrior(NamedTuple):
@@ -176,27 +175,39 @@ class _Slopes:
             found = found_in(rows.n)  # so that the order of the rows cannot matter
         return [each._replace(columns=places[each.columns]) for each in found]
 
+    def are_pinned(self, others: int) -> bool:
+        """Whether so many slopes beside large factors keep the fixed default.
+
+        They do if a model has left out empty columns. The one that stands for those must be
+        independent of the rest.
+        """
+        return self.events >= _EVENTS_TO_PIN * others or self.design.numbered is not None
+
+    def learned(
+        self, name: str, free: Array, widths: Array, sd: Array, shown: Array, crowding: Crowding
+    ) -> SharedScales | None:
+        """The ``free`` columns' term with a learned scale, reported in the units of ``shown``."""
+        at = as_index(free)
+        variance = np.einsum("j,j,j->", self.spread.share[at], widths[at], widths[at])
+        if not (spread := math.sqrt(variance) / self.likelihood.unit):
+            return None
+        positions = free + self.likelihood.rows.intercept
+        width = float(shown[at].mean(where=self.columns.nonzero[at] > 0))
+        return learned_term(name, positions, sd, width, spread, crowding)
+
     def with_learned(
         self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
     ) -> DefaultPrior:
-        """With a learned scale for the ``free`` columns, if they alone are too many to pin."""
-        likelihood = self.likelihood
+        """With one learned scale for all the ``free`` columns: that for a column of scale 1."""
         at = as_index(free)
-        widths = widths[at]
-        variance = np.einsum("j,j,j->", self.spread.share[at], widths, widths)
-        if not (spread := math.sqrt(variance) / likelihood.unit):
-            return prior
-        sd = prior.sd[at]
+        shared = None
         if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
             shared = shared_unit(self.spread.scale[at], self.columns, at, crowding)
-            if shared is not None:
-                sd = widths / shared
-                prior = prior._replace(own_scale=_not_empty(self.columns, at))
-        positions = free + likelihood.rows.intercept
-        # The levels' sd is reported as it is, and that of other slopes for a column of scale 1.
-        shown = sd if name == _OF_LEVELS else widths
-        width = float(shown.mean(where=self.columns.nonzero[at] > 0))
-        return prior._replace(rest=learned_term(name, positions, sd, width, spread, crowding))
+        sd = prior.sd[at] if shared is None else widths[at] / shared
+        term = self.learned(name, free, widths, sd, widths, crowding)
+        if term and shared is not None:
+            prior = prior._replace(own_scale=_not_empty(self.columns, at))
+        return prior._replace(rest=term)
 
 
 def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
@@ -211,13 +222,14 @@ def _with_room(prior: DefaultPrior, large: LargeFactors, free: Array, first: int
     sd = prior.sd[free]
     references = large.references[free]
     moves = large.moves[free]
+    at = references.any(1)
+    steps = large.steps[free][at]
     if isinstance(learned := prior.rest, SharedScales):
         units = np.broadcast_to(learned.units, sd.shape)
-        scaled = references * np.median(units[references.any(1)])
+        scaled = references * np.median(units[at] * steps)
         given = learned.positions, learned.hyperparameters, learned.labels, units
         return prior._replace(rest=LearnedLevels(*given, scaled=scaled, fixed=moves))
-    at = references.any(1)
-    directions = np.hstack([references * np.median(sd[at]), moves])
+    directions = np.hstack([references * np.median(sd[at] * steps), moves])
     block = with_directions(sd[at], directions[at])
     return prior._replace(rest=FixedCorrelated(free[at] + first, np.zeros(block.dim), block))
 
@@ -258,11 +270,15 @@ def default_prior(
         prior = DefaultPrior(sd, term, None, own_scale, slopes.has_constant)
         free = np.delete(chosen, tied)
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
-    name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
-    large = large_factors(design.encoding, likelihood, columns, sd[:fixed], free, slopes.events)
-    if large and slopes.events >= _EVENTS_TO_PIN * (len(free) - len(large.columns)):
-        free = large.columns
-        name = _OF_LEVELS
-    if crowding.learning:
+    large = large_factors(design, likelihood, columns, sd[:fixed], free, slopes.events)
+    if large and slopes.are_pinned(len(free) - len(large.columns)):
+        free = np.sort(large.columns)
+        if crowding.learning:
+            levels = slopes.learned(
+                "sd(levels)", free, widths, sd[free], sd * large.steps, crowding
+            )
+            prior = prior._replace(rest=levels)
+    elif crowding.learning:
+        name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
         prior = slopes.with_learned(prior, free, widths, crowding, name)
     return _with_room(prior, large, free, likelihood.rows.intercept) if large else prior

@@ -1,0 +1,114 @@
+"""Which columns are the dummies of a large factor: by the formula, or else by their values.
+
+Dummies that the user made are two-valued columns that come one after the other, and of which no row
+has two. That is how ``get_dummies`` and ``OneHotEncoder`` leave them, whether or not a scaler follows.
+"""
+
+from typing import Self, TypeGuard
+
+import numpy as np
+
+from fastapprox._types import Array, PerRow
+from fastapprox.design.blocks import Block, DenseBlock
+from fastapprox.design.inputs import Design
+from fastapprox.design.rows import Pass, Rows
+from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.kernels.columns import VARIED
+from fastapprox.tabular.encoding import TermEncoding
+from fastapprox.tabular.factors import Categorical, Factor
+from fastapprox.tabular.products import product_width
+
+LARGE = 32  # dummies
+# Beside more columns than these, as among words, the data are no panel, and are not searched.
+_MOST_OTHERS = 64
+# Rare columns may share no row by chance. A factor's would share this many if they were independent.
+_LEAST_OVERLAPS = 10
+
+
+def is_large(factor: Factor) -> TypeGuard[Categorical]:
+    """Whether it is coded by so many dummies that they need more room."""
+    return isinstance(factor, Categorical) and not factor.contrasts and factor.width >= LARGE
+
+
+class _Overlaps:
+    """For each column, the ``latest`` before it that is also at its ``high`` in some row; or -1."""
+
+    def __init__(self, high: Array) -> None:
+        self.high = high
+        self.latest = np.full(len(high), -1)
+
+    def add(self, block: Block, weight: Array | None) -> None:
+        if isinstance(block, DenseBlock):
+            rows, columns = np.nonzero(np.equal(block.X, self.high))
+        else:
+            entries = block.matrix().tocoo()
+            is_high = entries.data == self.high[entries.col]
+            rows = entries.row[is_high]
+            columns = entries.col[is_high].astype(np.intp)
+        follows = rows[1:] == rows[:-1]
+        if weight is not None:
+            follows &= weight[rows[1:]] > 0
+        np.maximum.at(self.latest, columns[1:][follows], columns[:-1][follows])
+
+    def __iadd__(self, other: Self) -> Self:
+        np.maximum(self.latest, other.latest, out=self.latest)
+        return self
+
+
+def _first_of_runs(rows: Rows, weight: PerRow | None, high: Array, candidates: Array) -> Array:
+    """For each candidate, where the longest run begins that ends with it and shares no row."""
+    highs = np.full(rows.d, np.nan)
+    highs[candidates] = high[candidates]
+    work = Pass(_Overlaps.add, lambda: _Overlaps(highs), cost=2, total_size=rows.d)
+    latest = rows.scan(work, weight)[0].latest[candidates]
+    return np.maximum.accumulate(candidates.searchsorted(latest, "right"))
+
+
+def _recognised(
+    rows: Rows, weight: PerRow | None, columns: ColumnStatistics, candidates: Array
+) -> list[Array]:
+    """The long runs among these two-valued columns, from those that cover the most rows."""
+    before = np.append(0, np.cumsum(columns.share_at_high(candidates)))
+    if not (before[LARGE:] - before[:-LARGE] < 1 + 1e-9).any():
+        return []
+    firsts = _first_of_runs(rows, weight, columns.high, candidates)
+    stops = np.arange(1, len(candidates) + 1)
+    covered = before[stops] - before[firsts]
+    is_longest = np.append(firsts[1:] > firsts[:-1], True)
+    (ends,) = np.nonzero(is_longest & (rows.n * covered**2 / 2 >= _LEAST_OVERLAPS))
+    is_left = np.ones(len(candidates), bool)
+    found = []
+    for end in ends[np.argsort(-covered[ends], kind="stable")].tolist():
+        run = slice(firsts[end], stops[end])
+        if np.count_nonzero(is_left[run]) >= LARGE:
+            found.append(candidates[run][is_left[run]])
+            is_left[run] = False
+    return found
+
+
+def large_dummies(
+    design: Design, weight: PerRow | None, columns: ColumnStatistics, free: Array, intercept: bool
+) -> list[Array]:
+    """The columns of each large factor that stands alone, and lies among the ``free`` ones."""
+    is_left = np.zeros(design.rows.d, bool)
+    is_left[free] = True
+    declared = []
+    stop = 0
+    for term in design.encoding.terms if isinstance(design.encoding, TermEncoding) else ():
+        own = np.arange(stop, stop + product_width(term))
+        stop += len(own)
+        if len(term) == 1 and is_large(term[0]) and is_left[own].all():
+            declared.append(own)
+        if any(isinstance(factor, Categorical) for factor in term):
+            is_left[own] = False
+
+    is_left &= columns.high > columns.low
+    is_candidate = is_left & (columns.table[VARIED] == 0) & (columns.high != 0)
+    if not intercept:  # which would otherwise take up the low values
+        is_candidate &= columns.low == 0
+    count = np.count_nonzero(is_left)
+    (candidates,) = is_candidate.nonzero()
+    if len(candidates) < max(LARGE, count - _MOST_OTHERS):
+        return declared
+    found = _recognised(design.rows, weight, columns, candidates)
+    return declared + found if count - sum(map(len, found)) <= _MOST_OTHERS else declared
