@@ -75,6 +75,11 @@ class ColumnStatistics:
         """The weight of the rows where it is not zero."""
         return self.table[kernels.NONZERO]
 
+    @property
+    def is_two_valued(self) -> Array:
+        """Marks the columns that take just two values."""
+        return (self.high > self.low) & (self.table[kernels.VARIED] == 0)
+
     def share_at_high(self, columns: Array) -> Array:
         """Of the weight, in each of these two-valued columns."""
         low = self.low[columns]

@@ -18,7 +18,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.glm.updating.chain import Link
 from fastapprox.glm.updating.correction import Correction, is_correctable, is_worth_correcting
-from fastapprox.glm.updating.drift import Drift, Step
+from fastapprox.glm.updating.drift import DefaultPrior, Drift, Step
 from fastapprox.glm.updating.first_prior import as_first
 from fastapprox.glm.updating.given_sds import given_sds
 from fastapprox.glm.updating.learning import Learning
@@ -155,8 +155,9 @@ class PlainUpdate(Fitter):
 
     def _with_drift(self, fitted: Fitted, step: Step, drift: Drift) -> Fitted:
         fit, objective, predictor = fitted
-        is_default = isinstance(self.first, FirstPrior) and self.first.is_default
-        default_prior = self._first_prior(predictor) if is_default else None
+        default_prior = None
+        if isinstance(self.first, FirstPrior) and self.first.is_default:
+            default_prior = DefaultPrior(self._first_prior(predictor), self.first.dummies)
         doubts = step.doubts(drift, predictor.weight, default_prior)
         fit = changed(fit, warnings=fit.warnings + doubts)
         drift = drift.mapped(objective.centring.gradient_to_user)

@@ -9,6 +9,7 @@ from fastapprox._types import Array
 from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.low_rank import LowRank
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,12 @@ class FirstPrior:
     def is_default(self) -> bool:
         """Whether it took all its scales from the data."""
         return self.unit is not None
+
+    @property
+    def dummies(self) -> Array:
+        """The positions of the slopes that share the directions of large factors."""
+        own = [positions for positions, block in self.blocks if isinstance(block, LowRank)]
+        return np.concatenate([np.empty(0, np.int64), *own])
 
     def scaled(self, positions: Array, factors: Array) -> "FirstPrior":
         """With these independent coefficients' means and sds times ``factors``."""

@@ -204,11 +204,21 @@ def test_it_is_saved_passed_back_and_updated(size, tmp_path):
         assert abs((other.mean - post.mean) / post.sd).max() < 0.05
 
 
-def test_an_update_that_lacks_the_earlier_rows_means_warns():
+@pytest.mark.parametrize(("family", "y"), [(fa.Linear, "y"), (fa.Logistic, "event")])
+def test_an_update_that_lacks_the_earlier_rows_means_warns(family, y):
     data = panel(1200, 4)
-    first = fa.fit(fa.Linear.from_formula("y ~ x + C(g)", data[:2400])).without_rows()
+    first = fa.fit(family.from_formula(f"{y} ~ x + C(g)", data[:2400])).without_rows()
     with pytest.warns(UserWarning, match="default prior took its scales from the first"):
-        fa.fit(fa.Linear.from_formula("y ~ x + C(g)", data[2400:], prior=first))
+        fa.fit(family.from_formula(f"{y} ~ x + C(g)", data[2400:], prior=first))
+
+
+def test_an_update_keeps_the_room_of_the_user_s_own_dummies():
+    data = panel(50, 4)
+    X = own_dummies(data)
+    whole = fa.fit(fa.Linear(X, data.y))
+    first = fa.fit(fa.Linear(X[:100], data.y[:100])).without_rows()
+    chain = fa.fit(fa.Linear(X[100:], data.y[100:], prior=first))
+    assert abs((chain.mean - whole.mean) / whole.sd).max() < 0.2
 
 
 def test_the_sampler_has_the_prior_that_a_mean_field_learns(monkeypatch):

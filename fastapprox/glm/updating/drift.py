@@ -33,6 +33,7 @@ from fastapprox.priors.prior import GaussianPrior
 _ALARMING = 0.5  # sds, as for Laplace's own error
 _FEW_EVENTS = 2  # as Σ τ, which is about the number of rows in the rarer class
 _TINY = 1e-12
+_MOST_BETWEEN = 0.99  # of a column's variance
 
 
 class Drift(NamedTuple):
@@ -64,6 +65,13 @@ class Drift(NamedTuple):
     def mapped(self, change: Callable[[Array], Array]) -> "Drift":
         """With its two vectors in other coordinates."""
         return self._replace(gradient=change(self.gradient), lag=change(self.lag))
+
+
+class DefaultPrior(NamedTuple):
+    """A chain's ``first`` prior, and the positions of any large factors' ``dummies`` in it."""
+
+    first: GaussianPrior
+    dummies: Array
 
 
 class ChainError(NamedTuple):
@@ -231,7 +239,7 @@ class Step:
         return -math.log(1 - share + share * math.exp(-2 * abs(drift.log_noise)))
 
     def doubts(
-        self, drift: Drift, weight: float, default_prior: GaussianPrior | None
+        self, drift: Drift, weight: float, default_prior: DefaultPrior | None
     ) -> tuple[str, ...]:
         """A warning if the `error` is large. It raises if the result would mean nothing."""
         error = self.error(drift, weight, default_prior)
@@ -242,7 +250,7 @@ class Step:
             refuse_overturning(self.objective, self.origin.mean, mean, weight)
         return (error.message,)
 
-    def error(self, drift: Drift, weight: float, default_prior: GaussianPrior | None) -> ChainError:
+    def error(self, drift: Drift, weight: float, default_prior: DefaultPrior | None) -> ChainError:
         """After this step the chain has ``drift``, and rows of this ``weight``.
 
         Its first prior is given if that is the default.
@@ -251,7 +259,10 @@ class Step:
         fixed = objective.fixed_effects
         prior = 0.0
         if default_prior is not None:
-            prior = (1 - drift.first_share) * self._shrinkage(default_prior, fixed)
+            first, dummies = default_prior
+            prior = (1 - drift.first_share) * self._shrinkage(first, fixed)
+            if len(dummies):
+                prior = max(prior, self._confounding(first, dummies))
         if len(fixed) > MOST_COMPARED:  # among so many, some rare column is always far off
             fixed = self.intercepts
         precisions, gradient = self._about_weighted_means(drift.gradient, fixed)
@@ -320,6 +331,37 @@ class Step:
         density = np.where(density > 0, density, 1.0)
         extremes = objective.extent[fixed] * np.sqrt(self.curvatures[0] / precisions)
         return np.maximum(density**-0.5, (extremes - math.sqrt(2 * math.log(rows.n))) / 2)
+
+    def _confounding(self, first: GaussianPrior, dummies: Array) -> float:
+        """The sds by which a slope would move, if a large factor's effects followed its column.
+
+        The first prior lets them follow the first rows' means in each level, and one fit's would
+        take all the rows'. Freeing a direction u takes q qᵀ / uᵀq from the precision, for the first
+        prior's q = Q u. By Sherman and Morrison's formula, that moves the mean m along Σ q.
+        """
+        objective = self.objective
+        form = self.fit.form
+        fixed = objective.fixed_effects
+        is_common = self._density(fixed) > 0.5
+        common = fixed[is_common & ~np.isin(fixed, self.intercepts)]
+        if form.solves_by_passes or form.independent or len(common) > MOST_COMPARED:
+            return 0.0
+        levels = fixed[~is_common & np.isin(fixed % objective.rows.p, dummies)]
+        # The rows' part of the precision has each level's weight, and its sum of each column.
+        weights = (form.precision_diagonal() - first.precision.precision_diagonal())[levels]
+        picks = units(objective.dim, common)
+        sums = form.times(picks) - first.precision.times(picks)
+        means = np.zeros(picks.shape)
+        means[levels] = sums[levels] / np.where(weights > 0, weights, np.inf)[:, None]
+        # The effects do not follow a column that is constant within levels.
+        varies = np.vecdot(means.T, sums.T) < _MOST_BETWEEN * sums[common].diagonal()
+
+        pulls = first.precision.times(means)
+        moves = form.solve(pulls)
+        left = np.maximum(np.vecdot((means - moves).T, pulls.T), _TINY)
+        shifts = moves[common].diagonal() * ((mean_of(objective, self.fit) - first.mean) @ pulls)
+        sds = np.sqrt(form.solve(picks)[common].diagonal())
+        return float(abs(shifts / left / sds).max(initial=0, where=varies))
 
     def _shrinkage(self, first: GaussianPrior, fixed: Array) -> float:
         """The sds by which the first prior holds back the worst fixed effect.

@@ -181,7 +181,10 @@ class Pooling:
             return self.first
         likelihood, table = self._pooled
         X = self.batch.centring.gradient_to_user(table[:, :-1].T).T[:, likelihood.rows.intercept :]
-        first = default_from_moments(X, likelihood, self.encoding, self.constants) or self.first
+        first = default_from_moments(X, likelihood, self.encoding, self.constants)
+        # Moments do not show which of an array's columns are dummies.
+        if first is None or len(first.dummies) < len(self.first.dummies):
+            first = self.first
         return replace(first, unit=None) if self.forgets else first
 
     @cached

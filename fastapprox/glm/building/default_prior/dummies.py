@@ -1,7 +1,7 @@
 """Which columns are the dummies of a large factor: by the formula, or else by their values.
 
 Dummies that the user made are two-valued columns that come one after the other, and of which no row
-has two. That is how ``get_dummies`` and ``OneHotEncoder`` leave them, whether or not a scaler follows.
+has two at the higher value. That is how encoders leave them, whether or not a scaler follows.
 """
 
 from typing import Self, TypeGuard
@@ -13,7 +13,6 @@ from fastapprox.design.blocks import Block, DenseBlock
 from fastapprox.design.inputs import Design
 from fastapprox.design.rows import Pass, Rows
 from fastapprox.design.statistics import ColumnStatistics
-from fastapprox.kernels.columns import VARIED
 from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.factors import Categorical, Factor
 from fastapprox.tabular.products import product_width
@@ -21,7 +20,7 @@ from fastapprox.tabular.products import product_width
 LARGE = 32  # dummies
 # Beside more columns than these, as among words, the data are no panel, and are not searched.
 _MOST_OTHERS = 64
-# Rare columns may share no row by chance. A factor's would share this many if they were independent.
+# Rare columns may share no row by chance. Were a factor's independent, they would share this many.
 _LEAST_OVERLAPS = 10
 
 
@@ -103,7 +102,7 @@ def large_dummies(
             is_left[own] = False
 
     is_left &= columns.high > columns.low
-    is_candidate = is_left & (columns.table[VARIED] == 0) & (columns.high != 0)
+    is_candidate = is_left & columns.is_two_valued & (columns.high != 0)
     if not intercept:  # which would otherwise take up the low values
         is_candidate &= columns.low == 0
     count = np.count_nonzero(is_left)

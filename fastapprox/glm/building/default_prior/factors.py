@@ -117,11 +117,12 @@ def large_factors(
     if not factors:
         return None
     dummies = np.concatenate(factors)
-    varies = columns.high > columns.low  # as the dummy of an empty level does not
     others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
-    steps = np.where(varies, columns.high - columns.low, 1.0)
+    # A formula's dummy may have one value, if its level is empty; or many, in rows made of moments.
+    is_binary = columns.is_two_valued
+    steps = np.where(is_binary, columns.high - columns.low, 1.0)
     sums = _whitened_sums(likelihood, columns, others) / steps[:, None]
-    counts = (columns.mean - columns.low * varies) / steps * columns.weight
+    counts = (columns.mean - columns.low * is_binary) / steps * columns.weight
     # No learned scale shrinks these directions, so the data must pin them.
     most = max(int(events / PLENTY / len(factors)), 1)
 
