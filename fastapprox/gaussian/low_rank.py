@@ -26,6 +26,7 @@ class LowRank(Form):
     Attributes
     ----------
     base : Form
+        In a prior, of which nothing asks for solves or draws, it may be any `Precision`.
     directions : ndarray of shape (dim, rank)
         U.
     change : ndarray of shape (rank,)
@@ -68,6 +69,12 @@ class LowRank(Form):
         """``k`` draws of mean zero, as columns."""
         whitening = self.whitening()
         return whitening.color(whitening.draw(rng, k))
+
+    def noise(self, rng: np.random.Generator, k: int) -> Array:
+        """``k`` draws of mean zero whose covariance is P, by shrinking the base's."""
+        noise = self.base.noise(rng, k)
+        shrinkage = 1 / np.sqrt(1 + self.change) - 1
+        return noise + self._pulls @ scaled(shrinkage, self.directions.T @ noise)
 
     def whitening(self) -> Whitening:
         """The base's, followed by a stretch along each direction."""

@@ -298,7 +298,7 @@ RECORDS = {
     ),
     "low_rank": Record(
         LowRank,
-        {"base": FORM, "directions": MATRIX, "change": VECTOR},
+        {"base": OneOf(*FORM.tags, "factored"), "directions": MATRIX, "change": VECTOR},
         sound=lambda form: form.directions.shape == (form.dim, len(form.change)),
     ),
     "repeated": Record(

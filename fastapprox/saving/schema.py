@@ -20,6 +20,7 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.chains import Chains
 from fastapprox.gaussian.form import Form
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.gaussian.student import Satterthwaite, Student
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.groups import NewLevel
@@ -73,7 +74,11 @@ def _gaussian_parts(q: Gaussian) -> dict[str, Any]:
 
 
 def _gaussian_is_sound(q: Gaussian) -> bool:
-    return q._form.dim == q.dim > 0 and centring_fits(q._centring, q.dim)
+    base = q._form
+    while isinstance(base, LowRank):  # which only in a prior may rest on a mere precision
+        base = base.base
+    fits = q._form.dim == q.dim > 0 and centring_fits(q._centring, q.dim)
+    return fits and isinstance(base, Form)
 
 
 def _labels(classes: tuple[Any, ...] | None) -> Array | None:

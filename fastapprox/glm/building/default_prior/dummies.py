@@ -4,7 +4,7 @@ Dummies that the user made are two-valued columns that come one after the other,
 has two at the higher value. That is how encoders leave them, whether or not a scaler follows.
 """
 
-from typing import Self, TypeGuard
+from typing import NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -15,13 +15,31 @@ from fastapprox.design.rows import Pass, Rows
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.tabular.encoding import TermEncoding
 from fastapprox.tabular.factors import Categorical, Factor
-from fastapprox.tabular.products import product_width
+from fastapprox.tabular.products import Product, product_width
 
 LARGE = 32  # dummies
 # Beside more columns than these, as among words, the data are no panel, and are not searched.
 _MOST_OTHERS = 64
 # Rare columns may share no row by chance. Were a factor's independent, they would share this many.
 _LEAST_OVERLAPS = 10
+_MOST_RUNS = 8  # in one product
+
+
+class Dummies(NamedTuple):
+    """Runs of columns that have one for each level of a large factor, but for any reference.
+
+    Attributes
+    ----------
+    alone, in_products : list of ndarray
+        The dummies themselves; and the dummies times some other column.
+    lows, steps : ndarray of shape (d,)
+        A dummy's value outside its level, and its rise there: 0 and 1, unless the user rescaled it.
+    """
+
+    alone: list[Array]
+    in_products: list[Array]
+    lows: Array
+    steps: Array
 
 
 def is_large(factor: Factor) -> TypeGuard[Categorical]:
@@ -85,29 +103,52 @@ def _recognised(
     return found
 
 
-def large_dummies(
-    design: Design, weight: PerRow | None, columns: ColumnStatistics, free: Array, intercept: bool
+def _runs_in(term: Product, columns: Array) -> list[Array]:
+    """Those of a term's columns that differ only in the level of its one large factor."""
+    axes = [axis for axis, factor in enumerate(term) if is_large(factor)]
+    if len(axes) != 1 or len(columns) > _MOST_RUNS * term[axes[0]].width:
+        return []
+    table = columns.reshape([factor.width for factor in term], order="F")
+    return list(np.moveaxis(table, axes[0], -1).reshape(-1, term[axes[0]].width))
+
+
+def _of_the_user(
+    rows: Rows, weight: PerRow | None, columns: ColumnStatistics, among: Array, intercept: bool
 ) -> list[Array]:
-    """The columns of each large factor that stands alone, and lies among the ``free`` ones."""
+    """The factors that the user has encoded, among the columns that are marked."""
+    varies = among & (columns.high > columns.low)
+    is_candidate = varies & columns.is_two_valued & (columns.high != 0)
+    if not intercept:  # which would otherwise take up the low values
+        is_candidate &= columns.low == 0
+    count = np.count_nonzero(varies)
+    (candidates,) = is_candidate.nonzero()
+    if len(candidates) < max(LARGE, count - _MOST_OTHERS):
+        return []
+    found = _recognised(rows, weight, columns, candidates)
+    return found if count - sum(map(len, found)) <= _MOST_OTHERS else []
+
+
+def large_dummies(
+    design: Design, weight: PerRow | None, columns: ColumnStatistics, chosen: Array, intercept: bool
+) -> Dummies:
+    """Those that lie among the ``chosen`` columns."""
     is_left = np.zeros(design.rows.d, bool)
-    is_left[free] = True
-    declared = []
+    is_left[chosen] = True
+    alone: list[Array] = []
+    in_products: list[Array] = []
     stop = 0
     for term in design.encoding.terms if isinstance(design.encoding, TermEncoding) else ():
         own = np.arange(stop, stop + product_width(term))
         stop += len(own)
-        if len(term) == 1 and is_large(term[0]) and is_left[own].all():
-            declared.append(own)
+        if is_left[own].all():
+            (alone if len(term) == 1 else in_products).extend(_runs_in(term, own))
         if any(isinstance(factor, Categorical) for factor in term):
             is_left[own] = False
 
-    is_left &= columns.high > columns.low
-    is_candidate = is_left & columns.is_two_valued & (columns.high != 0)
-    if not intercept:  # which would otherwise take up the low values
-        is_candidate &= columns.low == 0
-    count = np.count_nonzero(is_left)
-    (candidates,) = is_candidate.nonzero()
-    if len(candidates) < max(LARGE, count - _MOST_OTHERS):
-        return declared
-    found = _recognised(design.rows, weight, columns, candidates)
-    return declared + found if count - sum(map(len, found)) <= _MOST_OTHERS else declared
+    lows = np.zeros(design.rows.d)
+    steps = np.ones(design.rows.d)
+    for own in _of_the_user(design.rows, weight, columns, is_left, intercept):
+        alone.append(own)
+        lows[own] = columns.low[own]
+        steps[own] = columns.high[own] - columns.low[own]
+    return Dummies(alone, in_products, lows, steps)

@@ -2,6 +2,7 @@
 
 Independent dummies pin the reference level to the mean of the others, ever more tightly as they
 grow in number. So the reference gets an effect of its own, which moves all the contrasts together.
+In a product with the factor, it gets a slope of its own likewise.
 
 They also say that the levels' effects are unrelated to the other columns, and so leave differences
 between levels to those columns' slopes. But a factor is put in a model to adjust for just those. So
@@ -33,18 +34,18 @@ _ROUNDING = 1e-12  # likewise
 
 
 class LargeFactors(NamedTuple):
-    """Those whose dummies have independent default priors so far.
+    """The directions in which their slopes get room, once any products are centred.
 
     Attributes
     ----------
     columns : ndarray
-        Their dummies.
+        Their dummies, and those dummies' products.
     steps : ndarray of shape (d,)
-        How far each dummy rises in its own level, which is 1 unless the user has rescaled it.
-    references : ndarray of shape (d, factors)
-        For each factor, the move of its dummies that raises every level but the reference by 1.
+        As in `Dummies`.
+    references : ndarray of shape (d, runs)
+        The moves by one prior sd of every level but the reference, under the fixed default.
     moves : ndarray of shape (d, k)
-        Of the dummies, by one prior sd along each of the other directions.
+        Those along each of the other directions.
     """
 
     columns: Array
@@ -103,35 +104,35 @@ def large_factors(
     likelihood: Likelihood,
     columns: ColumnStatistics,
     sd: Array,
-    free: Array,
+    chosen: Array,
     events: float,
 ) -> LargeFactors | None:
-    """Among the ``free`` columns; None if there are none.
+    """Among the ``chosen`` columns; None if there are none.
 
     ``sd`` has the fixed effects' under the fixed default. ``events`` are one linear predictor's.
     """
-    if len(free) < LARGE or likelihood.family.predictors > _MOST_DIRECTIONS:
+    if len(chosen) < LARGE or likelihood.family.predictors > _MOST_DIRECTIONS:
         return None
     rows = likelihood.rows
-    factors = large_dummies(design, likelihood.data.weight, columns, free, rows.intercept)
-    if not factors:
+    alone, in_products, lows, steps = large_dummies(
+        design, likelihood.data.weight, columns, chosen, rows.intercept
+    )
+    if not (runs := alone + in_products):
         return None
-    dummies = np.concatenate(factors)
-    others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
-    # A formula's dummy may have one value, if its level is empty; or many, in rows made of moments.
-    is_binary = columns.is_two_valued
-    steps = np.where(is_binary, columns.high - columns.low, 1.0)
-    sums = _whitened_sums(likelihood, columns, others) / steps[:, None]
-    counts = (columns.mean - columns.low * is_binary) / steps * columns.weight
-    # No learned scale shrinks these directions, so the data must pin them.
-    most = max(int(events / PLENTY / len(factors)), 1)
+    references = np.zeros((rows.d, len(runs)))
+    typical = [float(np.median(sd[own] * steps[own])) for own in runs]
+    for k, own in enumerate(runs):
+        references[own, k] = typical[k] / steps[own]
 
-    references = np.zeros((rows.d, len(factors)))
-    moves = []
-    for k, own in enumerate(factors):
-        references[own, k] = 1 / steps[own]
-        along = _along_means(sums[own], counts[own], columns.weight, most)
-        along *= np.median(sd[own] * steps[own])
+    dummies = np.sort(np.concatenate(runs))
+    others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
+    sums = _whitened_sums(likelihood, columns, others) / steps[:, None]
+    counts = (columns.mean - lows) / steps * columns.weight
+    # No learned scale shrinks these directions, so the data must pin them.
+    most = max(int(events / PLENTY / max(len(alone), 1)), 1)
+    moves = [np.zeros((rows.d, 0))]
+    for k, own in enumerate(alone):
+        along = typical[k] * _along_means(sums[own], counts[own], columns.weight, most)
         if not rows.intercept and math.isclose(counts[own].sum(), columns.weight):
             # Their common mean is then the linear predictor at the other columns' origin.
             at_origin = np.linalg.norm(columns.mean[others] * sd[others])

@@ -218,20 +218,24 @@ def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
 
 
 def _with_room(prior: DefaultPrior, large: LargeFactors, free: Array, first: int) -> DefaultPrior:
-    """With the directions of these factors, whose dummies are among the ``free`` columns."""
+    """With these factors' directions among the ``free`` columns, which are not tied."""
+    at = np.isin(free, large.columns)
+    if not at.any():
+        return prior
     sd = prior.sd[free]
-    references = large.references[free]
-    moves = large.moves[free]
-    at = references.any(1)
-    steps = large.steps[free][at]
+    references = _not_zero(large.references[free])
+    moves = _not_zero(large.moves[free])
     if isinstance(learned := prior.rest, SharedScales):
         units = np.broadcast_to(learned.units, sd.shape)
-        scaled = references * np.median(units[at] * steps)
+        scaled = references * np.median(units[at] / sd[at])
         given = learned.positions, learned.hyperparameters, learned.labels, units
         return prior._replace(rest=LearnedLevels(*given, scaled=scaled, fixed=moves))
-    directions = np.hstack([references * np.median(sd[at] * steps), moves])
-    block = with_directions(sd[at], directions[at])
+    block = with_directions(sd[at], np.hstack([references, moves])[at])
     return prior._replace(rest=FixedCorrelated(free[at] + first, np.zeros(block.dim), block))
+
+
+def _not_zero(directions: Array) -> Array:
+    return directions[:, directions.any(0)]
 
 
 def default_prior(
@@ -257,11 +261,13 @@ def default_prior(
         shear = Shear.among(slopes.products, chosen)
     crowding = Crowding.of(likelihood, columns, chosen)
     found = slopes.widenings(chosen, shear, sd, crowding)
+    large = large_factors(design, likelihood, columns, sd[:fixed], chosen, slopes.events)
 
     prior = DefaultPrior(sd)
     free = chosen
     if shear or found:
-        tied, precision = tied_slopes(shear, sd[chosen], found)
+        directions = np.hstack([large.references, large.moves])[chosen] if large else None
+        tied, precision = tied_slopes(shear, sd[chosen], found, directions)
         positions = chosen[tied] + likelihood.rows.intercept
         term = FixedCorrelated(positions, np.zeros(len(tied)), precision)
         own_scale = np.ones(len(sd), bool)
@@ -270,9 +276,8 @@ def default_prior(
         prior = DefaultPrior(sd, term, None, own_scale, slopes.has_constant)
         free = np.delete(chosen, tied)
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
-    large = large_factors(design, likelihood, columns, sd[:fixed], free, slopes.events)
-    if large and slopes.are_pinned(len(free) - len(large.columns)):
-        free = np.sort(large.columns)
+    if large and slopes.are_pinned(len(np.setdiff1d(free, large.columns))):
+        free = np.intersect1d(free, large.columns)
         if crowding.learning:
             levels = slopes.learned(
                 "sd(levels)", free, widths, sd[free], sd * large.steps, crowding

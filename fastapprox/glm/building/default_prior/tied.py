@@ -1,13 +1,15 @@
 """The precision of the slopes β = M⁻¹ D B z, of which `slopes.py` finds the three factors."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
 from fastapprox.gaussian.factored import MOST_DENSE, Factored, Matrix, square_matrix
+from fastapprox.gaussian.form import Precision
+from fastapprox.gaussian.low_rank import updated
 from fastapprox.glm.building.default_prior.collinear import Widening
 
 
@@ -56,9 +58,12 @@ def _stretch(found: Sequence[Widening], size: int, power: int) -> Matrix:
 
 
 def tied_slopes(
-    shear: Shear | None, sd: Array, found: Sequence[Widening]
-) -> tuple[Array, Factored]:
-    """The slopes that M or B touches, and their precision. They are independent of the others."""
+    shear: Shear | None, sd: Array, found: Sequence[Widening], directions: Array | None
+) -> tuple[Array, Precision]:
+    """The slopes that M or B touches, and their precision. They are independent of the others.
+
+    The centred slopes among them also vary along any ``directions``, whose columns are one sd long.
+    """
     size = len(sd)
     touched = np.zeros(size, bool)
     log_det = 0.0
@@ -81,4 +86,8 @@ def tied_slopes(
     whitener = whitener[tied][:, tied]
     if len(tied) <= MOST_DENSE < size:
         whitener = whitener.toarray()
-    return tied, Factored(whitener, marginal_sd, -log_det)
+    precision: Any = Factored(whitener, marginal_sd, -log_det)
+    if directions is None:
+        return tied, precision
+    moves = (shear.inverse @ directions if shear else directions)[tied]
+    return tied, updated(precision, moves, np.eye(moves.shape[1]))
