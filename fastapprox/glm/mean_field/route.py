@@ -40,6 +40,7 @@ from fastapprox.priors.prior import Prior
 
 _MOST_VARIANCE_RATIO = 1.6  # at which the Kronecker form's sds are a fifth too small
 _LOOSEST_LEARNING = 1e-3  # a tol
+_FINE_RESIDUAL = 1e-7
 _WORKING_VECTORS = 24  # of the coefficients' length, which the sweeps hold at once
 _LOW_EVIDENCE = "The log evidence is a mean field's, which correlated columns leave low."
 
@@ -84,6 +85,10 @@ def _run(
         # Columns that are not centred, and any cutpoints, cancel along a direction that the
         # field takes to be stiff. A rough solve would leave it out.
         sweeper = replace(sweeper, residual=sweeper.residual**2)
+    if objective.prior.blocks and not passes.coordinates.axes:
+        # Such a prior has room where columns cancel, as a factor's dummies do in all levels but the
+        # reference. The gradient along that direction is tiny, however many sds are left to go.
+        sweeper = replace(sweeper, residual=_FINE_RESIDUAL)
     sd = 0.0
     if objective.likelihood.dispersion:
         (field, point, converged), sd = learn_dispersion(sweeper, start, settings)
