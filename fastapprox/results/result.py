@@ -73,7 +73,7 @@ class Result(Forecaster):
         return cls._around(record.distribution, record)
 
     @cached
-    def _record(self) -> FitRecord:  # type: ignore[override]
+    def _record(self) -> FitRecord:
         return value_of(self._given)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -258,6 +258,30 @@ def test_an_update_keeps_the_room_of_the_user_s_own_dummies():
     assert abs((chain.mean - whole.mean) / whole.sd).max() < 0.2
 
 
+def test_a_mean_field_finds_the_reference_level():
+    data = panel(3000, 6)
+    post = fa.fit(fa.Logistic.from_formula("event ~ x + C(g)", data))
+    full = fa.ep(fa.Logistic.from_formula("event ~ x + C(g)", data, prior=post.prior))
+    assert abs((post.mean - full.mean) / full.sd).max() < 0.15
+
+
+@pytest.mark.parametrize("family", [fa.Logistic, fa.Ordinal, fa.Softmax])
+def test_levels_of_some_dozen_rows_do_not_inflate_a_slope(family):
+    data = panel(1000, 30)
+    data["kind"] = data.event.astype(int)
+    post = fa.fit(family.from_formula("kind ~ x + C(g)", data))
+    assert abs(post.mean[1] - 0.5) < 2 * post.sd[1]
+
+
+def test_a_few_levels_that_stand_out_are_not_pooled_away():
+    rng = np.random.default_rng(0)
+    g = np.arange(6000) % 150
+    data = pd.DataFrame({"g": g, "y": 2 * (g % 30 == 1) > rng.logistic(size=6000)})
+    post = fa.fit(fa.Logistic.from_formula("y ~ C(g)", data))
+    effects = post.linear_predictor(data[:150])[0]
+    assert effects[1::30].mean() - np.median(effects) > 1.3
+
+
 def test_the_sampler_has_the_prior_that_a_mean_field_learns(monkeypatch):
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)
     model = fa.Logistic.from_formula("event ~ x + C(g)", panel(200, 6))

@@ -120,7 +120,7 @@ def _of_the_user(
     is_candidate = varies & columns.is_two_valued & (columns.high != 0)
     if not intercept:  # which would otherwise take up the low values
         is_candidate &= columns.low == 0
-    count = np.count_nonzero(varies)
+    count = int(np.count_nonzero(varies))
     (candidates,) = is_candidate.nonzero()
     if len(candidates) < max(LARGE, count - _MOST_OTHERS):
         return []

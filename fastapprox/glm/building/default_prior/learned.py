@@ -14,11 +14,16 @@ from fastapprox._types import Array
 from fastapprox.design.blocks import as_index
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.likelihoods.likelihood import Likelihood
+from fastapprox.inference.noise import BINARY, CLASSES
+from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.priors.shared import SharedScales
 
 # This pair, like `Family.crowded`, spans both stages: the learning begins at its geometric mean.
 _EVENTS_FOR_EACH = 14.0, 3.5
+_EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
+# With a smaller sd, a few levels that stand out would be pooled with the many that do not.
+_LEAST_POOLED = 0.75
 _MOST_WIDENING = 10.0  # of the sd, over the fixed default
 _EVENTS_TO_DOUBLE = 300
 _MOST_NARROWING = 1000.0
@@ -34,11 +39,14 @@ class Crowding(NamedTuple):
         From 0 to 1.
     coefficients, events : float
         The slopes that some row informs, and the events in all the rows.
+    pooling : float
+        From 0 to 1: how far the sd of a factor's levels may fall, even if the degree is low.
     """
 
     degree: float = 0.0
     coefficients: float = 0.0
     events: float = 0.0
+    pooling: float = 0.0
 
     @classmethod
     def of(cls, likelihood: Likelihood, columns: ColumnStatistics, chosen: Array) -> "Crowding":
@@ -54,6 +62,20 @@ class Crowding(NamedTuple):
             _between(events / coefficients, *_EVENTS_FOR_EACH),
         )
         return cls(degree, coefficients, events)
+
+    def of_levels(self, likelihood: Likelihood, count: int) -> "Crowding":
+        """For so many dummies of large factors, whose scale alone is to be learned.
+
+        With classes, a free effect for each level inflates the other slopes by a share of about one
+        over its events. That is the incidental parameter problem, and in sds it grows with the
+        levels. A prior that suits the levels removes it.
+        """
+        family = likelihood.family
+        if family.noise not in (BINARY, CLASSES):
+            return self
+        events = max(likelihood.total * family.noise.events(likelihood.share), 1.0)
+        pooling = _between(events / (family.predictors * count), *_EVENTS_TO_POOL)
+        return self._replace(events=events, pooling=pooling)
 
     @property
     def widening(self) -> float:
@@ -103,7 +125,8 @@ def learned_term(
     """
     detectable = (2 * crowding.coefficients) ** 0.25 / math.sqrt(crowding.events)
     lowest = min(max(detectable / spread, 1 / _MOST_NARROWING), 1.0)
-    low = default * lowest**crowding.learning
+    pooled = min(_LEAST_POOLED / default, 1.0)
+    low = default * min(lowest**crowding.learning, pooled**crowding.pooling)
     highest = min(1 + crowding.events / _EVENTS_TO_DOUBLE, _MOST_WIDENING)
     high = default * highest**crowding.learning
     # A search is quicker from a narrow prior, under which each fit is easy.

@@ -278,7 +278,8 @@ def default_prior(
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
     if large and slopes.are_pinned(len(np.setdiff1d(free, large.columns))):
         free = np.intersect1d(free, large.columns)
-        if crowding.learning:
+        crowding = crowding.of_levels(likelihood, len(large.columns))
+        if len(free) and (crowding.learning or crowding.pooling):
             levels = slopes.learned(
                 "sd(levels)", free, widths, sd[free], sd * large.steps, crowding
             )
