@@ -107,3 +107,12 @@ def test_an_effect_that_overflows_raises():
     post = fa.fit(fa.Poisson.from_formula("k ~ x", data.assign(k=np.rint(np.exp(data.y)))))
     with pytest.raises(ValueError, match="predictions overflow"):
         post.effect(data.assign(x=1e5 * data.x), "x")
+
+
+@pytest.mark.parametrize("seed", [31, 63])
+def test_vi_goes_on_from_an_elbo_that_laplaces_factor_overstates(seed):
+    rng = np.random.default_rng(seed)
+    X = np.hstack(np.eye(30)[rng.integers(30, size=(4, 3000))])
+    y = rng.poisson(np.exp(np.minimum(X @ rng.normal(size=120) * 1.5 + 1, 6)))
+    post = fa.fit(fa.Poisson(X, y))
+    assert (post.method, post.converged) == ("vi", True)

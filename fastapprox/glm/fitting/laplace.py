@@ -22,7 +22,9 @@ def first_mode(objective: Regression, solver: Solver, settings: Settings) -> tup
     start = settings.start_or(objective.start)
     if isinstance(form := settings.start_form, Dense):  # other forms change coordinates
         point = objective.evaluate(start, keep_tau=True)
-        return Mode(start, point.loss, point.tau, Steering(Factorisation(form)), True, 0), form
+        # The form is that of a point just short of the mode, so each variance may be off by 2 tol.
+        factor = Factorisation(form, log_det_error=2 * settings.tol * objective.dim)
+        return Mode(start, point.loss, point.tau, Steering(factor), True, 0), form
     # With a factor to steer by, a few cheap steps more can save a whole sweep.
     return solver.mode(objective, start, Search(0.005 if solver.exact else 0.02, keep_tau=True))
 

@@ -42,7 +42,7 @@ class Sweep:
     settled : bool
         False if the search for the mean gave up.
     slack : float
-        How far the error of the rows' expectations may put ``log_evidence`` out.
+        How far the errors of the rows' expectations and of the factor may put ``log_evidence`` out.
     """
 
     sites: PerRow
@@ -138,8 +138,8 @@ def _goes_along(rows: Rows, current: Sweep, sites: PerRow) -> bool:
 def _improves(trial: Sweep, current: Sweep, history: Anderson, damping: float) -> bool:
     """VI's evidence must not fall. EP maximises nothing, so its residual must not leap."""
     if trial.pull is None:
-        noise = trial.form.log_det_se / 2 + trial.form.row_variance_error + trial.slack
-        slack = noise + 1e-9 * (abs(trial.log_evidence) + 100)
+        noise = trial.form.log_det_se / 2 + trial.form.row_variance_error
+        slack = noise + max(trial.slack, current.slack) + 1e-9 * (abs(trial.log_evidence) + 100)
         return trial.log_evidence >= current.log_evidence - slack
     return bool(history.products[-1, -1] <= 4 * history.products[-2, -2] / damping**2)
 

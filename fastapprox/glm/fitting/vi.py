@@ -91,11 +91,12 @@ class _Sweeper:
         elbo = objective.log_integral(
             mode.loss - float(rows.sum(np.vdot, tau, variances)) / 2, form
         )
+        slack = self.slack + (factor.log_det_error if factor else 0.0)
         factor = factor if self.solver.exact else mode.factor
         slow = self._anticipates(variances)
         proposal = self._anticipated(tau, variances, mode, tol) if slow else mode.tau
         gaussian = mode.theta, form, factor
-        return Sweep(tau, proposal, variances, *gaussian, elbo, None, mode.converged, self.slack)
+        return Sweep(tau, proposal, variances, *gaussian, elbo, None, mode.converged, slack)
 
     def _anticipates(self, variances: PerRow) -> bool:
         """Wide rows answer each other's changes more than their own, and would be misled."""

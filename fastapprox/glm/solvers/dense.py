@@ -1,6 +1,7 @@
 """The dense solver, which multiplies in the cheapest arithmetic that meets the tolerance."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,7 +93,9 @@ def _factorise(
 ) -> Factorisation | None:
     """Factor ``lower``, overwriting it; ``again`` remakes it in float64."""
     factor = _attempt(objective, lower, curvature)
-    if dtype == np.float32 and not (factor and _SINGLE_ERROR * factor.inflation < tol):
+    if dtype == np.float32:
+        if factor and (error := _SINGLE_ERROR * factor.inflation) < tol:
+            return replace(factor, log_det_error=error)
         factor = _attempt(objective, again(), curvature)
     if factor is None and objective.proper:
         # Far from the mode a few rows can swamp the prior; a search may still get past that.

@@ -31,12 +31,15 @@ class Factorisation:
         False if the matrix was singular to working precision; ``form`` then only steers.
     curvature : float
         The rows' summed curvature, where known.
+    log_det_error : float
+        The most by which the log determinant misses that of the curvatures.
     """
 
     form: Form
     inflation: float = 0.0
     sound: bool = True
     curvature: float = 0.0
+    log_det_error: float = 0.0
 
     @cached
     def variances(self) -> Array:
