@@ -38,9 +38,10 @@ def _laplace_sites(objective: Regression, mode: Mode) -> PerRow:
     return rows.scan(Pass(step, per_row=(2,)), mode.tau, *objective.likelihood.data)[1]
 
 
-def _sweep(
+def sweep_with(
     objective: Regression, reference: Array, sites: PerRow, form: Form, factor: Factorisation | None
 ) -> Sweep:
+    """One sweep from these sites, given the ``form`` that they make."""
     rows = objective.rows
     prior = objective.prior
     likelihood = objective.likelihood
@@ -84,7 +85,7 @@ def sweep_from(
 ) -> Sweep | None:
     """One sweep from these sites; None if they make the precision singular."""
     inverse = solver.invert(objective, sites[:, 0].copy(), near, tol)
-    return inverse and _sweep(objective, reference, sites, *inverse)
+    return inverse and sweep_with(objective, reference, sites, *inverse)
 
 
 def moved(rows: Rows, sites: PerRow, move: Array) -> PerRow:
@@ -92,23 +93,30 @@ def moved(rows: Rows, sites: PerRow, move: Array) -> PerRow:
     return rows.map(lambda s, shift: s + s[:, :1] * shift * [0, 1], (2,), sites, rows.times(move))
 
 
-def ep(objective: Regression, solver: Solver, settings: Settings, warm: Warm | None) -> Solved:
-    """The Gaussian whose moments each row's exact likelihood would leave unchanged."""
+def settled(
+    objective: Regression, solver: Solver, reference: Array, first: Sweep, settings: Settings
+) -> Solved:
+    """Sweep on from the ``first``, whose sites are measured from ``reference``."""
 
-    def sweep(sites: PerRow, near: Factorisation | None) -> Sweep | None:
-        return sweep_from(objective, solver, reference, sites, near, settings.tol)
+    def following(sites: PerRow, last: Sweep) -> Sweep | None:
+        return sweep_from(objective, solver, reference, sites, last.factor, settings.tol)
 
-    first = None
-    if warm is not None and settings.start is not None:
-        reference = settings.start
-        first = sweep(warm.sites(), warm.factor)
-    if first is None or not np.isfinite(first.log_evidence):
-        mode, form = first_mode(objective, solver, settings)
-        reference = mode.theta
-        first = _sweep(objective, reference, _laplace_sites(objective, mode), form, mode.factor)
-    if not np.isfinite(first.log_evidence):
-        raise failures.overflow()
-    last, fit = iterate(objective.rows, lambda s, last: sweep(s, last.factor), first, settings)
+    last, fit = iterate(objective.rows, following, first, settings)
     # A fit that starts from this one takes its mean for the reference.
     sites = partial(moved, objective.rows, last.sites, fit.mean - reference)
     return Solved(fit, Warm(last.factor, sites))
+
+
+def ep(objective: Regression, solver: Solver, settings: Settings, warm: Warm | None) -> Solved:
+    """The Gaussian whose moments each row's exact likelihood would leave unchanged."""
+    first = None
+    if warm is not None and settings.start is not None:
+        reference = settings.start
+        first = sweep_from(objective, solver, reference, warm.sites(), warm.factor, settings.tol)
+    if first is None or not np.isfinite(first.log_evidence):
+        mode, form = first_mode(objective, solver, settings)
+        reference = mode.theta
+        first = sweep_with(objective, reference, _laplace_sites(objective, mode), form, mode.factor)
+    if not np.isfinite(first.log_evidence):
+        raise failures.overflow()
+    return settled(objective, solver, reference, first, settings)

@@ -21,6 +21,7 @@ from fastapprox.glm.engine import fit_regression, refuse_exact_fit
 from fastapprox.glm.hierarchy.hierarchical import limit_notes
 from fastapprox.glm.mean_field import costs
 from fastapprox.glm.mean_field.dispersion import learn_dispersion
+from fastapprox.glm.mean_field.exact_ep import mended
 from fastapprox.glm.mean_field.passes import Passes
 from fastapprox.glm.mean_field.point import Field, Point
 from fastapprox.glm.mean_field.sites import SitePasses, best_method
@@ -154,7 +155,7 @@ def _exact_solver(objective: Regression) -> Solver | None:
     if not _can_hold_rows(objective):  # which leaves no other way
         budget = float("inf")
         largest = MOST_SQUARE
-    elif not objective.rows.sparse:  # which an implicit form would have to copy
+    elif costs.rotates(objective):  # an implicit form would copy the rows, and leave EP untested
         budget = max(costs.LONG, 3 * budget)
     dense_cost = costs.factor_cost(objective, objective.dim)
     # The search for a sparse factor costs as much as one, and on wide data it mostly fails.
@@ -196,8 +197,12 @@ def _finished(found: _Found, settings: Settings) -> Fit:
 
     solver = _exact_solver(objective)
     inverse = solver and solver.invert(objective, point.rows.tau, None, settings.tol)
-    if inverse:
+    if solver and inverse:
         form = inverse[0]
+        sites = point.rows.sites
+        is_ep = found.converged and sites is not None
+        if is_ep and (exact := mended(objective, solver, found.mean, sites, inverse, settings)):
+            return exact
     elif _can_hold_rows(objective):
         overcounts = objective.predictors == 1 and sweeper.passes.takes_share
         for_rows = point.cavity_scores() if overcounts else field

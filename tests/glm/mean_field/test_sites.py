@@ -6,12 +6,13 @@ import pytest
 from scipy import sparse, special
 
 import fastapprox as fa
-from fastapprox.glm.mean_field import costs, sites
+from fastapprox.glm.mean_field import costs, route, sites
 
 
 @pytest.fixture
 def exactly(monkeypatch):
     """`fit` takes a mean field however small the data, and this gives the full form's answer."""
+    monkeypatch.setattr(route, "mended", lambda *_: None)  # which would hide a poor field
     monkeypatch.setattr(costs, "is_small", lambda *_: False)
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)
     monkeypatch.setattr(costs, "has_quick_factor", lambda *_: False)
