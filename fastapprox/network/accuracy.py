@@ -1,5 +1,7 @@
 """What `fit` does with a network."""
 
+from collections.abc import Sequence
+
 from fastapprox.inference.accuracy import NO_ERROR, Accuracy, MeanError
 from fastapprox.inference.model import Fit
 
@@ -13,3 +15,7 @@ class NetworkAccuracy(Accuracy):
     def laplace_error(self, fit: Fit, limit: float) -> MeanError:
         """None that another method would mend."""
         return NO_ERROR
+
+    def better_methods(self, laplace: Fit) -> Sequence[str]:
+        """None. Even short of its mode, Laplace's fit has the better bands."""
+        return ()

@@ -1,19 +1,18 @@
-"""Laplace's method with Gauss-Newton curvature, and the sds that maximise its evidence.
+"""Laplace's method with Gauss-Newton curvature, and the sds under which it predicts best.
 
 A network's exact Hessian is indefinite away from a mode and nearly singular at one. The
 Gauss-Newton matrix is the Hessian of the network linearised in its weights, and is neither.
 
-The weight sds are found by comparing evidences. MacKay's fixed point would be cheaper, but it holds
-the network's features still, and so widens the prior until the network fits the noise. Where the
-classes separate the evidence itself favours ever wider priors, under which the Gaussian spills far
-over the decision boundaries. So a gain in evidence counts only if it also pays for any such spill.
-A diagonal's evidence errs the other way, by charging for correlated weights many times over, so
-there an sd may not move at the cost of the fit to the training rows.
+The weights' sds are found by comparing fits. MacKay's fixed point would be cheaper, but it holds
+the network's features still, and so widens the prior until the network fits the noise. A fit's
+score is the mean of two that err in opposite ways. The leave-one-out log density favours too wide a
+prior, since the features have seen the row that is left out. The evidence favours too narrow a one,
+since it also scores the predictions from the first few rows. A diagonal covariance gives neither,
+because it counts correlated weights many times over, so its fits are scored on held-out rows.
 """
 
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,202 +21,210 @@ from fastapprox._types import Array
 from fastapprox.density.mode import laplace_evidence
 from fastapprox.gaussian.dense import Dense
 from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.form import Form
+from fastapprox.gaussian.form import Rooted
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
+from fastapprox.network.calibration import Calibration, Forecast, calibrate, left_out
+from fastapprox.network.descent import descend_weights
 from fastapprox.network.objective import NetworkObjective
-from fastapprox.optimize.lbfgs import InverseHessian, descend
-from fastapprox.optimize.line_search import LossAndGradient, Point
 
 _MAX_ROUNDS = 300
 _STEPS_A_ROUND = 200
-# Past this size a solve with the full curvature costs many gradients, unless rows are many.
+# Past this size it does not pay to form the full curvature only to steer by, unless rows are many.
 _STEERING_DIM = 500
-# Trials of an sd: how near to their mode they come, in sds, and the least gain to count, in nats.
-_TRIAL_TOL = 0.02
-_LEAST_GAIN = 0.1
+# A trial of the sds: its first steps, its most rounds, and the step, in sds, that ends a descent.
+_FIRST_STEPS = 150
+_ROUNDS_A_TRIAL = 4
+_TRIAL_AIM = 0.02
+# In nats a row: the fall in the loss that a trial may leave, and the least gain in its score to
+# count. A smaller gain may be only that of further descent.
+_UNFINISHED = 0.03
+_LEAST_GAIN = 0.01
+_MOST_CALIBRATIONS = 10
+# The most outputs, over all rows, that score a fit, and one row in how many may be held out.
+_SCORED_OUTPUTS = 2**14
+_HELD_OUT = 5
+_SMOOTH_NOISE = 0.25
 
 
 def gauss_newton_laplace(objective: NetworkObjective, settings: Settings) -> Fit:
     """Learn the sds, then alternate descent on the weights with updates of the curvature."""
+    if objective.known_noise is None and objective.predictor.noise:  # An update goes on from it.
+        objective = objective.at(np.log([objective.predictor.noise]))
     search = _Search(objective, settings)
-    search.learn_noise()
-    search.learn_sds()
+    if objective.layer_scales:
+        search.learn_sds()
+    if objective.known_noise is None:
+        search.learn_noise()
+    predictor = objective.predictor
+    notes: tuple[str, ...] = ()
+    if predictor.shrinkage:
+        predictor = search.best.calibration.objective.predictor
+        notes = (f"Near the data, predictions take {predictor.shrinkage:.2f} of the logits' sds.",)
     finished = not search.exhausted or not objective.hyperparameters
+    if search.best.objective.n_rows < objective.n_rows:
+        search.polish(objective.at(search.best.objective.values))
     while search.best.distance >= settings.tol and not search.exhausted:
-        search.polish()
+        search.polish(search.best.objective)
     best = search.best
     converged = finished and best.distance < settings.tol
-    fit = Fit(best.theta, best.form, best.evidence, converged)
-    return best.objective.reported(fit, linearised=True)
-
-
-def descend_weights(
-    objective: NetworkObjective,
-    function: LossAndGradient,
-    theta: Array,
-    steering: Form | None,
-    aim: float,
-    steps: int,
-) -> Point:
-    """Take quasi-Newton steps down the objective's ``function``, until one is under ``aim`` sds.
-
-    They are preconditioned by ``steering``, or else by the prior, which alone holds most weights.
-    """
-    variances = 1 / (objective.n_rows * objective.precisions)
-    precondition = partial(np.multiply, variances) if steering is None else steering.solve
-    point = Point.at(function, theta)
-    inverse = InverseHessian(precondition, objective.dim)
-    for new, length in islice(descend(function, point, inverse), steps):
-        point = new
-        if length < aim:
-            break
-    return point
+    fit = Fit(best.theta, best.form, laplace_evidence(best.loss, best.form), converged, notes=notes)
+    return replace(best.objective, predictor=predictor).reported(fit, linearised=True)
 
 
 @dataclass(frozen=True)
 class _Round:
-    """The Gaussian at the end of a descent, which is ``distance`` sds from the mode."""
+    """The Gaussian at the end of a descent, which is ``distance`` sds from the mode.
+
+    ``scored`` has the inputs and targets that judge it: held out, if the form is diagonal.
+    """
 
     objective: NetworkObjective
     theta: Array
-    form: Form
-    evidence: float
+    loss: float
+    form: Rooted
     distance: float
+    scored: tuple[Array, Array]
 
     @cached
-    def spill(self) -> float:
-        """How much worse the Gaussian predicts the training rows than its mean does, in nats."""
-        return self.objective.spill(self.theta, self.form)
+    def calibration(self) -> Calibration:
+        """The scale that predicts the scored rows best."""
+        X, y = self.scored
+        forecast = Forecast(y, *self.objective.net.moments(self.theta, self.form, X))
+        if not self.form.independent:
+            forecast = left_out(self.objective, forecast)
+        return calibrate(self.objective, forecast)
 
-    @property
-    def misfit(self) -> float:
-        """Minus the log likelihood of its predictions for the training rows."""
+    @cached
+    def score(self) -> float:
+        """After the calibration, in nats a row."""
+        if self.form.independent:
+            return self.calibration.log_density
         objective = self.objective
-        prior = self.objective.prior
-        loss = objective.at_draws(self.theta[None], False)[0][0]
-        return float(loss - prior.penalty(self.theta)[0] - prior.constant + self.spill)
+        log_factor = self.calibration.log_factor
+        biases = np.delete(self.theta, np.r_[objective.net.weight_spans()])
+        scaled_loss = self.loss - objective.constant - biases @ biases / 2
+        evidence = laplace_evidence(self.loss, self.form)
+        evidence -= objective.n_rows * log_factor + scaled_loss * math.expm1(-2 * log_factor)
+        return float(self.calibration.log_density + evidence / objective.n_rows) / 2
 
     @cached
-    def steering(self) -> Form | None:
+    def steering(self) -> Rooted | None:
         """The full curvature, if it is worth its cost as a preconditioner. A diagonal never is."""
+        if not self.form.independent:
+            return self.form
         if self.objective.dim > max(_STEERING_DIM, self.objective.n_rows / 10):
             return None
-        return _curvature(self.objective, self.theta, False) if self.form.independent else self.form
+        return _curvature(self.objective, self.theta, False)
 
 
 class _Search:
-    """The round with the highest evidence so far, and the ways to better it."""
+    """The round with the highest score so far, and the ways to better it."""
 
     def __init__(self, objective: NetworkObjective, settings: Settings) -> None:
         self.settings = settings
+        self.diagonal = settings.covariance == "diagonal"
         self.rounds = 0
         self.first = objective.random_start(settings.rng)
-        theta = self.first if settings.start is None else settings.start
-        self.best = self._round(objective, theta, None)
+        self.start = self.first if settings.start is None else settings.start
+        order = np.random.default_rng(0).permutation(objective.n_rows)
+        rows = order[: _SCORED_OUTPUTS // objective.y.shape[1]]
+        fitted = objective
+        if self.diagonal and (objective.hyperparameters or objective.predictor.shrinkage):
+            rows = rows[: objective.n_rows // _HELD_OUT]
+            fitted = objective.without(rows)
+        self.scored = objective.X[rows], objective.y[rows]
+        self.best = self._trial(fitted, self.start)
 
     @property
     def exhausted(self) -> bool:
         """Whether the limit on rounds is reached."""
         return self.rounds >= (self.settings.max_iter or _MAX_ROUNDS)
 
-    def polish(self) -> None:
+    def polish(self, objective: NetworkObjective) -> None:
         """Descend further, with the latest curvature."""
-        best = self.best
-        self.best = self._round(best.objective, best.theta, best.steering, self.settings.tol / 10)
+        self.best = self._further(self.best, objective, self.settings.tol / 3)
 
     def learn_sds(self) -> None:
-        """Double or halve one layer's sd at a time while that pays, then interpolate."""
-        layers = len(self.best.objective.layer_scales)
-        steps = np.full(layers, np.log(2))
-        fine = np.zeros(layers)
-        layer = settled = 0
-        while settled < layers:
-            axis = np.arange(layers) == layer
-            gains = []
-            for sign in (1, -1):
-                before = self.best
-                while (gain := self._try_sds(sign * steps * axis)) > _LEAST_GAIN:
-                    self.learn_noise()
-                gains.append(gain)
+        """Halve or double all the layers' sds, and then each later layer's, while that pays."""
+        objective = self.best.objective
+        layers = len(objective.layer_scales)
+        if objective.predictor.regression:
+            # The wide start finds sharp features, but fits the noise about a smooth function. That
+            # needs many units to share the work, as under the narrowest prior on the last layer.
+            sds = np.append(np.exp(objective.values[: layers - 1]), 0.0)
+            self._try(objective.at(objective.unconstrained(sds, _SMOOTH_NOISE)), self.start)
+        for step in math.log(2) * np.vstack([np.ones(layers), np.eye(layers)[1:]]):
+            before = self.best
+            for sign in (-1, 1):
+                while self._try_sds(sign * step):
+                    pass
                 if self.best is not before:
-                    steps[layer] *= sign
                     break
-            settled = settled + 1 if self.best is before else 1
-            if self.best is before and -np.inf < sum(gains) < 0:  # The vertex of the parabola.
-                fine[layer] = steps[layer] * np.clip((gains[1] - gains[0]) / sum(gains), -1, 1) / 2
-            else:
-                fine[layer] = 0
-            layer = (layer + 1) % layers
-        if self._try_sds(fine) > _LEAST_GAIN:
-            self.learn_noise()
 
     def learn_noise(self) -> None:
-        """Set the noise variance to the squared error over its degrees of freedom, if that pays."""
-        while self.best.objective.known_noise is None:
-            best = self.best
-            objective = best.objective
-            n = best.objective.n_rows
-            # A diagonal counts correlated weights many times over, and so can exceed the rows.
-            freedom = max(n - _determined(best), n / 2 if best.form.independent else 1.0)
-            ratio = np.sqrt(objective.squared_error(best.theta) / freedom) / objective.noise
-            if freedom * np.log(max(ratio, 1e-3)) ** 2 < _LEAST_GAIN:
+        """Refit with the calibrated sds, until they move by less than their standard error."""
+        for _ in range(_MOST_CALIBRATIONS):
+            if self.exhausted:
                 return
-            values = objective.values.copy()
-            values[-1] += np.log(np.clip(ratio, 0.5, 2))
-            if self._try(objective.at(values)) <= _LEAST_GAIN:
+            self.polish(self.best.calibration.objective)
+            if 2 * len(self.scored[0]) * self.best.calibration.log_factor**2 < 1:
                 return
 
-    def _try_sds(self, log_factors: Array) -> float:
-        values = self.best.objective.values.copy()
+    def _try_sds(self, log_factors: Array) -> bool:
+        """Multiply the layers' calibrated sds, as far as their limits let them move."""
+        calibrated = self.best.calibration.objective.values
+        values = calibrated.copy()
         values[: len(log_factors)] += log_factors
-        return self._try(self.best.objective.at(values))
-
-    def _try(self, objective: NetworkObjective) -> float:
-        """The gain in evidence with these sds, which are kept if it counts."""
-        best = self.best
-        if self.exhausted or np.allclose(objective.values, best.objective.values, 0, 0.01):
-            return -np.inf
+        objective = self.best.objective.at(values)
+        if np.allclose(objective.values, calibrated, 0, 0.2):
+            return False
         # A unit that a narrower prior switched off has no gradient, until it is nudged.
-        trial = self._round(objective, best.theta + 0.05 * self.first, best.steering)
-        gain = trial.evidence - best.evidence
-        if gain > _LEAST_GAIN:
-            gain -= max(trial.spill - best.spill, 0.0)
-            if trial.form.independent and trial.misfit > best.misfit + 1:
-                gain = -np.inf
-        if gain > _LEAST_GAIN:
+        return self._try(objective, self.best.theta + 0.05 * self.first)
+
+    def _try(self, objective: NetworkObjective, start: Array) -> bool:
+        """Fit with these sds, and keep that fit if it gains enough."""
+        if self.exhausted:
+            return False
+        trial = self._trial(objective, start)
+        if trial.score > self.best.score + _LEAST_GAIN:
             self.best = trial
-        return gain
+        return self.best is trial
+
+    def _trial(self, objective: NetworkObjective, start: Array) -> _Round:
+        """A fit that is near enough to its mode to be scored, or as near as a few rounds come."""
+        found = self._round(objective, start, None, _TRIAL_AIM, _FIRST_STEPS)
+        for _ in range(_ROUNDS_A_TRIAL - 1):
+            if self.exhausted or found.distance**2 / 2 < _UNFINISHED * objective.n_rows:
+                break
+            found = self._further(found, objective, _TRIAL_AIM)
+        return found
+
+    def _further(self, found: _Round, objective: NetworkObjective, aim: float) -> _Round:
+        if found.steering is None:  # Its steps' lengths are then not in sds, so all are taken.
+            return self._round(objective, found.theta, None, 0.0, 3 * _STEPS_A_ROUND)
+        return self._round(objective, found.theta, found.steering, aim, _STEPS_A_ROUND)
 
     def _round(
         self,
         objective: NetworkObjective,
         theta: Array,
-        steering: Form | None,
-        aim: float = _TRIAL_TOL,
+        steering: Rooted | None,
+        aim: float,
+        steps: int,
     ) -> _Round:
-        steps = _STEPS_A_ROUND * (3 if steering is None else 1)
         point = descend_weights(objective, objective.loss_and_gradient, theta, steering, aim, steps)
-        form = _curvature(objective, point.x, self.settings.covariance == "diagonal")
+        form = _curvature(objective, point.x, self.diagonal)
         distance = float(np.sqrt(point.gradient @ form.solve(point.gradient)))
         self.rounds += 1
         self.settings.report(distance)
-        return _Round(objective, point.x, form, laplace_evidence(point.loss, form), distance)
+        return _Round(objective, point.x, point.loss, form, distance, self.scored)
 
 
-def _curvature(objective: NetworkObjective, theta: Array, diagonal: bool) -> Form:
+def _curvature(objective: NetworkObjective, theta: Array, diagonal: bool) -> Rooted:
     precision = objective.gauss_newton(theta, diagonal)
     prior = objective.prior.precision
     if diagonal:
         return Diagonal((precision + prior.precision_diagonal()) ** -0.5)
     prior.add_precision(precision)
     return Dense.from_precision(precision)
-
-
-def _determined(found: _Round) -> float:
-    """How many directions the data fix, as against the prior."""
-    prior = found.objective.prior.precision
-    form = found.form
-    if isinstance(prior, Dense) and isinstance(form, Dense):
-        return form.dim - float(np.vdot(form.root, prior.times(form.root)))
-    return form.dim - float(form.variances() @ prior.precision_diagonal())

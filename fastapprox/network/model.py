@@ -66,6 +66,7 @@ class Network(Model):
     Notes
     -----
     `laplace` uses Gauss-Newton curvature and predicts through the network linearised at the mode.
+    It calibrates a learned noise sd, and under the default prior the logits' sds, on left-out rows.
     `vi` fits independent weights on minibatches, and predicts by sampling. Both find one of many
     modes, which ``seed`` selects. ``loss`` raises while any sd is still to be learned.
     """
@@ -102,7 +103,7 @@ class Network(Model):
                 center, scale = _center_and_scale(targets)
                 predictor = replace(predictor, y_center=center.item(), y_scale=scale.item())
         elif (tuple(earlier.sizes), earlier.regression) == (sizes, regression):
-            predictor = earlier
+            predictor = replace(earlier, linearised=False, coverage=None)
         else:
             raise ValueError(
                 f"prior is the posterior of a network with layers {tuple(earlier.sizes)}, and "
@@ -115,6 +116,8 @@ class Network(Model):
                 noise_sd = earlier.noise * earlier.y_scale
         noise = 1.0 if not regression else noise_sd and noise_sd / predictor.y_scale
         terms, self._prior = _read_prior(prior, predictor.net)
+        if isinstance(terms, Prior) and not regression:
+            predictor = replace(predictor, shrinkage=1.0)
         inputs = predictor.standardise(rows)
         targets = (targets - predictor.y_center) / predictor.y_scale
         objective = NetworkObjective(predictor, inputs, targets, terms, noise, np.empty(0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
-from fastapprox.gaussian.form import LOG_2PI, Form
+from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.inference.model import Fit, Objective
 from fastapprox.network.outputs import Likelihood
 from fastapprox.network.perceptron import Perceptron
@@ -22,8 +22,6 @@ from fastapprox.priors.stated import Normal
 # Activations are computed this many at a time, to stay in cache.
 _BLOCK_SIZE = 2**15
 _JACOBIAN_SIZE = 2**22
-# Outputs, over all rows, from which `spill` is estimated.
-_SPILL_SIZE = 1024
 # Too little noise at first is safe; too much explains the signal away for good.
 NOISE = Scale("noise_sd", math.log(0.1), math.log(1e-3), math.inf, empirical=True)
 
@@ -104,6 +102,10 @@ class NetworkObjective(Objective):
         """The same with these values, or the nearest within their limits."""
         return replace(self, values=np.clip(values, *limits(self.hyperparameters)))
 
+    def without(self, rows: Array) -> "NetworkObjective":
+        """The same on the other rows."""
+        return replace(self, X=np.delete(self.X, rows, 0), y=np.delete(self.y, rows, 0))
+
     def unconstrained(self, sds: Sequence[float] | Array, noise: float) -> Array:
         """The values for these sds of the layers and of the noise, as far as they are learned."""
         learned = [*sds[: len(self.layer_scales)], *[noise] * (self.known_noise is None)]
@@ -165,23 +167,6 @@ class NetworkObjective(Objective):
             slopes = self.likelihood.curvature_root(output) / self.noise
             self.net.add_gram(gram, theta, inputs, slopes)
         return gram
-
-    def spill(self, theta: Array, form: Form) -> float:
-        """The training log loss of the linearised predictions, less that of ``theta`` alone."""
-        if self.predictor.regression:  # Its linearised posterior is exactly Gaussian.
-            return 0.0
-        rows = np.random.default_rng(0).permutation(self.n_rows)
-        rows = rows[: max(32, _SPILL_SIZE // self.y.shape[1])]
-        X = self.X[rows]
-        y = self.y[rows]
-        p = replace(self.predictor, linearised=True).averaged(theta, form, X)
-        right = (p * y).sum(axis=1) if y.shape[1] > 1 else np.where(y, p, 1 - p)
-        alone = self.likelihood.loss(self.net.forward(theta, X)[1], y)
-        return float(-np.log(np.maximum(right, 1e-6)).sum() - alone) * self.n_rows / len(rows)
-
-    def squared_error(self, theta: Array) -> float:
-        """The sum of a regression's squared residuals."""
-        return sum(float(np.square(out - y).sum()) for _, _, out, y in self._passes(theta[None]))
 
     def _passes(self, draws: Array) -> Iterator[tuple[slice, list[Array], Array, Array]]:
         """Forward passes that cover every draw and row: the draws, inputs, output and targets."""

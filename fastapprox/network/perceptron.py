@@ -12,8 +12,12 @@ from itertools import pairwise
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.gaussian.form import Rooted
 from fastapprox.kernels import linalg
 from fastapprox.kernels.runtime.threads import run
+
+_BLOCK_SIZE = 2**21
+_MANY_OUTPUTS = 4  # from which it pays not to form the Jacobian
 
 
 class Perceptron:
@@ -69,9 +73,39 @@ class Perceptron:
             np.multiply(a[:, :, None], delta[..., None, :], out=block)
         return jacobian
 
+    def moments(self, theta: Array, form: Rooted, X: Array) -> tuple[Array, Array]:
+        """The mean and covariance of each row's outputs, linearised in Gaussian weights."""
+        k = self.sizes[-1]
+        mean = np.empty((len(X), k))
+        covariance = np.empty((len(X), k, k))
+        root = None
+        if k >= _MANY_OUTPUTS and k * len(X) > self.dim and not form.independent:
+            root = np.ascontiguousarray(form.square_root())
+        width = k if root is None else max(self.sizes[1:])
+        for rows in linalg.tiles(len(X), step=max(1, _BLOCK_SIZE // (width * self.dim))):
+            inputs, mean[rows] = self.forward(theta, X[rows])
+            slopes = np.broadcast_to(np.eye(k)[:, None], (k, *mean[rows].shape))
+            if root is None:
+                jacobian = self.jacobian(theta, inputs, slopes)
+                half = form.color_transpose(jacobian.reshape(-1, self.dim).T).T
+                half = np.ascontiguousarray(half.reshape(jacobian.shape).swapaxes(0, 1))
+            else:
+                half = self._jacobian_times(theta, inputs, slopes, root)
+            covariance[rows] = half @ half.mT
+        return mean, covariance
+
+    def _jacobian_times(self, theta: Array, inputs: list[Array], slopes: Array, V: Array) -> Array:
+        """Of shape (rows, k, columns). The k slopes share the product with a layer's input."""
+        product = np.zeros((slopes.shape[1], len(slopes), V.shape[1]))
+        deltas = self._slopes(theta, inputs, slopes)
+        for span, a, delta in zip(self.spans, inputs, deltas, strict=True):
+            by_unit = a @ V[span].reshape(a.shape[1], -1)
+            product += delta.swapaxes(0, 1) @ by_unit.reshape(len(a), -1, V.shape[1])
+        return product
+
     def add_gram(self, gram: Array, theta: Array, inputs: list[Array], slopes: Array) -> None:
         """Add the lower triangle of ``J.T @ J``, or its diagonal if ``gram`` is a vector."""
-        if gram.ndim == 2 and len(slopes) < 4:
+        if gram.ndim == 2 and len(slopes) < _MANY_OUTPUTS:
             jacobian = self.jacobian(theta, inputs, slopes).reshape(-1, self.dim)
             linalg.add_square(jacobian, gram)
             return
@@ -91,7 +125,11 @@ class Perceptron:
         """The slope in each layer's output, from that in the last."""
         slopes = [slope]
         for block, a in zip(self.blocks(theta)[:0:-1], inputs[:0:-1], strict=True):
-            slopes.append(((slopes[-1] @ block.mT) * (1 - a * a))[..., 1:])
+            # With one output this is an outer product, at which matmul is slow.
+            times = np.multiply if block.shape[-1] == 1 else np.matmul
+            slope = times(slopes[-1], block.mT)
+            slope *= 1 - a * a
+            slopes.append(slope[..., 1:])
         return slopes[::-1]
 
 

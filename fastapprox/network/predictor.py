@@ -67,6 +67,10 @@ class NetworkPredictor(Predictor):
         The learned sds; the noise is in units of ``y_scale``.
     coverage : ndarray or None
         From `coverage_of`, for a fit whose bands do not widen where there were no data.
+    shrinkage : float or None
+        Multiplies the sds of the linearised logits. None if the fits are not to learn one.
+    seen_variance : float
+        The largest mean variance of a training row's logits. What lies beyond is not shrunk.
     """
 
     model_name: ClassVar[str] = "Network"
@@ -82,6 +86,8 @@ class NetworkPredictor(Predictor):
     weight_sds: Array | None = None
     noise: float | None = None
     coverage: Array | None = None
+    shrinkage: float | None = None
+    seen_variance: float = 0.0
 
     @cached
     def net(self) -> Perceptron:
@@ -174,7 +180,7 @@ class NetworkPredictor(Predictor):
         def outputs(parameters: Parameters) -> Callable[[slice], Array]:
             theta = parameters.theta
             held = theta - q.mean[:, None] if self.linearised else np.ascontiguousarray(theta.T)
-            at = partial(self._tangent, q.mean) if self.linearised else self._forward
+            at = partial(self._tangent, q) if self.linearised else self._forward
             return lambda rows: self._shaped(self.y_center + self.y_scale * at(held, inputs[rows]))
 
         def means(output: Array) -> Array:
@@ -185,13 +191,17 @@ class NetworkPredictor(Predictor):
         sd = self.noise and self.noise * self.y_scale
         return Cases(len(inputs), (k,) * (k > 1), outputs, moments, means, noise, sd)
 
-    def _tangent(self, theta: Array, moves: Array, inputs: Array) -> Array:
+    def _tangent(self, q: Any, moves: Array, inputs: Array) -> Array:
         """Linearised outputs after each column of ``moves``, as (rows, outputs, draws)."""
+        theta = q.mean
         out = np.empty((len(inputs), k := self.sizes[-1], moves.shape[1]))
         for rows in _blocks(len(inputs), k * len(theta)):
             layers, output = self.net.forward(theta, inputs[rows])
             slopes = np.broadcast_to(np.eye(k)[:, None], (k, *output.shape))
             out[rows] = (self.net.jacobian(theta, layers, slopes) @ moves).swapaxes(0, 1)
+            if self.shrinkage:
+                cov = self.net.moments(theta, q._form, inputs[rows])[1]
+                out[rows] *= np.sqrt(self._kept_share(cov))
             out[rows] += output[..., None]
         return out
 
@@ -213,34 +223,37 @@ class NetworkPredictor(Predictor):
         self, theta: Array, form: Form, inputs: Array
     ) -> Iterator[tuple[slice, Array, Array]]:
         """Blocks of rows, with the mean and covariance of the linearised outputs."""
-        net = self.net
-        k = self.sizes[-1]
-        for rows in _blocks(len(inputs), k * net.dim):
-            layers, output = net.forward(theta, inputs[rows])
-            slopes = np.broadcast_to(np.eye(k)[:, None], (k, *output.shape))
-            jacobian = net.jacobian(theta, layers, slopes)
-            assert isinstance(form, Rooted)
-            half = form.color_transpose(jacobian.reshape(-1, net.dim).T).T.reshape(jacobian.shape)
-            half = np.ascontiguousarray(half.transpose(1, 0, 2))
-            yield rows, output, half @ half.mT
+        assert isinstance(form, Rooted)
+        for rows in _blocks(len(inputs), _DRAWS * self.sizes[-1]):
+            output, cov = self.net.moments(theta, form, inputs[rows])
+            yield rows, output, self._kept_share(cov) * cov
+
+    def _kept_share(self, cov: Array) -> Array:
+        """Of each row's covariance, as (rows, 1, 1). It nears 1 away from the data."""
+        variance = cov.trace(axis1=1, axis2=2)[:, None, None] / cov.shape[1]
+        seen = np.minimum(self.seen_variance / variance, 1)
+        return 1 - (1 - (self.shrinkage or 1.0) ** 2) * seen
 
     def _outputs(self, theta: Array, form: Form, inputs: Array) -> Iterator[tuple[slice, Array]]:
         """Blocks of rows, with antithetic draws of the outputs: shape (draws, rows, outputs)."""
-        rng = np.random.default_rng(0)
         net = self.net
         if self.linearised:
-            white = rng.standard_normal((self.sizes[-1], _DRAWS // 2))
-            white = np.hstack([white, -white])
             for rows, output, cov in self._moments(theta, form, inputs):
-                values, vectors = np.linalg.eigh(cov)
-                root = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT
-                yield rows, output + (root @ white).transpose(2, 0, 1)
+                yield rows, output + output_draws(cov, _DRAWS)
             return
         pairs = partial(_antithetic_draws, theta, form)
         kept = list(pairs()) if _DRAWS * net.dim <= _KEPT_SIZE else None
         row_size = max(_DRAWS * max(self.sizes[-1], 10), 2 * _PAIRS_AT_ONCE * max(self.sizes))
         for rows in _blocks(len(inputs), row_size):
             yield rows, np.concatenate([net.forward(w, inputs[rows])[1] for w in kept or pairs()])
+
+
+def output_draws(covariances: Array, count: int) -> Array:
+    """The same antithetic draws about zero on every call: shape (count, rows, outputs)."""
+    white = np.random.default_rng(0).standard_normal((covariances.shape[-1], count // 2))
+    values, vectors = np.linalg.eigh(covariances)
+    roots = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT
+    return (roots @ np.hstack([white, -white])).transpose(2, 0, 1)
 
 
 def _antithetic_draws(theta: Array, form: Form) -> Iterator[Array]:

@@ -22,7 +22,7 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.monte_carlo import monte_carlo_vi
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.perceptron import Batches, Examples, Penalty, adam_steps, expected_loss
-from fastapprox.network.laplace import descend_weights
+from fastapprox.network.descent import descend_weights
 from fastapprox.network.objective import NetworkObjective
 from fastapprox.network.predictor import coverage_of
 

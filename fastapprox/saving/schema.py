@@ -430,6 +430,8 @@ RECORDS = {
             "weight_sds": Maybe(VECTOR),
             "noise": Maybe(REAL),
             "coverage": Added(Maybe(MATRIX), None),
+            "shrinkage": Added(Maybe(REAL), None),
+            "seen_variance": Added(REAL, 0.0),
         },
         sound=_network_is_sound,
     ),

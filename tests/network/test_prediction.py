@@ -52,13 +52,13 @@ def test_diagonal_laplace_does_not_shrink_to_a_straight_line():
     assert np.std(post.predict(x) - np.sin(2 * x)) < 0.06
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_digits(method):
+@pytest.mark.parametrize(("method", "most"), [(fa.laplace, 0.16), (fa.vi, 0.4)])
+def test_digits(method, most):
     X, X_new, y, y_new = train_test_split(*load_digits(return_X_y=True), random_state=0)
     p = method(fa.Network(X, y)).predict(X_new)
     assert np.mean(p.argmax(axis=1) == y_new) > 0.95
-    # These classes separate, and by the evidence alone Laplace's prior widens until this is 0.9.
-    assert log_loss(y_new, p) < 0.4
+    # These classes separate, and with the mode's own sds Laplace's loss is 0.3 or more.
+    assert log_loss(y_new, p) < most
 
 
 def test_the_laplace_band_widens_away_from_the_data():
