@@ -55,10 +55,13 @@ def left_out(objective: NetworkObjective, seen: Forecast) -> Forecast:
     slope = objective.likelihood.slope(mean, y) / objective.noise**2
     leverage = _UNDER_ONE * covariance @ roots.mT @ roots
     covariance = np.linalg.solve(np.eye(y.shape[1]) - leverage, covariance)
+    mean = mean + (covariance @ slope[..., None])[..., 0]
+    if objective.predictor.anchor is not None:  # Earlier rows shaped the features.
+        return Forecast(y, mean, covariance)
     # The features stay those that the row helped to shape, which matters more as leverages grow.
     # The power is empirical: it brings these errors into line with held-out ones on real tables.
     optimism = (1 - np.einsum("nkk->nk", leverage).mean()) ** -0.5
-    return Forecast(y, mean + (covariance @ slope[..., None])[..., 0], covariance, optimism)
+    return Forecast(y, mean, covariance, optimism)
 
 
 def calibrate(objective: NetworkObjective, forecast: Forecast) -> Calibration:
@@ -83,7 +86,9 @@ def _scale_sds(objective: NetworkObjective, forecast: Forecast) -> Calibration:
     wanted = math.log(max(square, 1e-12)) / 2
     if last := objective.predictor.noise:
         centre = math.log(last / objective.noise)
-        wanted = _posterior_mode(log_density, len(variances), centre, _NOISE_DRIFT)
+        # Each earlier row gave the log of the noise sd an information of 2.
+        sd = (_NOISE_DRIFT**-2 + 2 * objective.predictor.seen_rows) ** -0.5
+        wanted = _posterior_mode(log_density, len(variances), centre, sd)
     log_factor = math.log(objective.at(objective.values + wanted).noise / objective.noise)
     scaled = objective.at(objective.values + log_factor)
     return Calibration(scaled, log_density(log_factor), log_factor)

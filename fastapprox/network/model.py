@@ -35,6 +35,7 @@ from fastapprox.tabular.labels import declared_order, encode_labels
 _VECTORS = 40
 _AUTO_FULL = 4_000  # lower than for other models, since the curvature is factored many times
 _WIDEST_SD = 5.0
+_RESHAPING_RATIO = 2  # of a batch's rows to all earlier ones
 _MOST_NUMBERED_CLASSES = 20  # that are taken for classes without a word from the user
 _NUMBERS = 'To predict a number, pass task="regression".'
 
@@ -97,13 +98,14 @@ class Network(Model):
         sizes = (rows.shape[1], *units, targets.shape[1])
         dim = sum((1 + inputs) * outputs for inputs, outputs in pairwise(sizes))
         check_size((_VECTORS, dim), f"Fitting a Network of {dim:,} weights", "Use fewer units.")
+        self._tangent = {} if earlier is None else _tangent_to_keep(prior, len(rows))
         if earlier is None:
             predictor = NetworkPredictor(sizes, regression, encoding, *_center_and_scale(rows))
             if regression:
                 center, scale = _center_and_scale(targets)
                 predictor = replace(predictor, y_center=center.item(), y_scale=scale.item())
         elif (tuple(earlier.sizes), earlier.regression) == (sizes, regression):
-            predictor = replace(earlier, linearised=False, coverage=None)
+            predictor = replace(earlier, linearised=False, coverage=None, anchor=None, seen_rows=0)
         else:
             raise ValueError(
                 f"prior is the posterior of a network with layers {tuple(earlier.sizes)}, and "
@@ -135,7 +137,8 @@ class Network(Model):
         if method == "vi":
             return minibatch_vi(self._objective, with_covariance(settings, self.dim, 0))
         settings = with_covariance(settings, self.dim, _AUTO_FULL)
-        return gauss_newton_laplace(self._objective, settings)
+        predictor = replace(self._objective.predictor, **self._tangent)
+        return gauss_newton_laplace(replace(self._objective, predictor=predictor), settings)
 
     def _first_prior(self, fit: Fit) -> FirstPrior | Gaussian | None:
         prior = self._objective.prior
@@ -165,6 +168,19 @@ class Network(Model):
             if len(objective.layer_scales) in (0, len(found.weight_sds)):
                 return objective.at(objective.unconstrained(found.weight_sds, found.noise))
         return self._fixed_objective()
+
+
+def _tangent_to_keep(posterior: Any, n_rows: int) -> dict[str, Any]:
+    """The predictor's fields that keep an update by Laplace's method in the linearised network.
+
+    Laplace's Gaussian is a posterior for the linearised network alone. Along the many directions
+    that it leaves free, the real network changes its fit to the earlier rows. That is worth risking
+    only for a batch that far outnumbers them, and can shape better hidden units.
+    """
+    seen_rows = posterior._record.kept * posterior._predictor.seen_rows
+    if n_rows > _RESHAPING_RATIO * seen_rows:
+        return {}
+    return {"anchor": posterior._predictor.anchor, "seen_rows": seen_rows}
 
 
 def _is_regression(task: str | None, noise_sd: Any) -> bool:

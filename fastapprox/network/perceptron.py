@@ -133,6 +133,27 @@ class Perceptron:
         return slopes[::-1]
 
 
+class Tangent(Perceptron):
+    """A network linearised in its weights at ``anchor``, so that its Jacobian is fixed."""
+
+    def __init__(self, sizes: Sequence[int], anchor: Array) -> None:
+        super().__init__(sizes)
+        self.anchor = anchor
+
+    def forward(self, theta: Array, X: Array) -> tuple[list[Array], Array]:
+        """Each layer's input at the anchor, and the output to first order."""
+        inputs, output = super().forward(self.anchor, X)
+        moves = self.blocks(theta - self.anchor)
+        change = X @ moves[0]
+        for a, block, move in zip(inputs[1:], self.blocks(self.anchor)[1:], moves[1:], strict=True):
+            tanh_slope = 1 - a[:, 1:] ** 2
+            change = a @ move + (tanh_slope * change) @ block[1:]
+        return inputs, output + change
+
+    def _slopes(self, theta: Array, inputs: list[Array], slope: Array) -> list[Array]:
+        return super()._slopes(self.anchor, inputs, slope)
+
+
 def _add_products(block: Array, a: Array, b: Array, right: Array, i: int) -> None:
     """Add input ``i``'s part of the rows' Kronecker products; on the diagonal, the lower part."""
     used = i + 1 if a is b else b.shape[1]

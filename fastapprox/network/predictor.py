@@ -19,7 +19,7 @@ from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.model import Predictor
 from fastapprox.inference.noise import BINARY, CLASSES, NORMAL
 from fastapprox.network.outputs import Likelihood, likelihood_for
-from fastapprox.network.perceptron import Perceptron
+from fastapprox.network.perceptron import Perceptron, Tangent
 from fastapprox.tabular.columns import by_position
 from fastapprox.tabular.encoding import Encoding
 
@@ -71,6 +71,11 @@ class NetworkPredictor(Predictor):
         Multiplies the sds of the linearised logits. None if the fits are not to learn one.
     seen_variance : float
         The largest mean variance of a training row's logits. What lies beyond is not shrunk.
+    anchor : ndarray or None
+        The weights at which the outputs are linearised, through updates and `forget`. If None,
+        at the mean.
+    seen_rows : float
+        The weight of the rows that were fitted at that anchor.
     """
 
     model_name: ClassVar[str] = "Network"
@@ -88,11 +93,13 @@ class NetworkPredictor(Predictor):
     coverage: Array | None = None
     shrinkage: float | None = None
     seen_variance: float = 0.0
+    anchor: Array | None = None
+    seen_rows: float = 0.0
 
     @cached
     def net(self) -> Perceptron:
         """The network's arithmetic."""
-        return Perceptron(self.sizes)
+        return Perceptron(self.sizes) if self.anchor is None else Tangent(self.sizes, self.anchor)
 
     @cached
     def likelihood(self) -> Likelihood:

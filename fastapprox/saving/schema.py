@@ -203,6 +203,8 @@ def _network_is_sound(network: NetworkPredictor) -> bool:
     width = network.sizes[0]
     if network.coverage is not None and network.coverage.shape != (4, width):
         return False
+    if network.anchor is not None and len(network.anchor) != network.net.dim:
+        return False
     return len(network.x_center) == len(network.x_scale) == width and _reads(
         network.encoding, width
     )
@@ -432,6 +434,8 @@ RECORDS = {
             "coverage": Added(Maybe(MATRIX), None),
             "shrinkage": Added(Maybe(REAL), None),
             "seen_variance": Added(REAL, 0.0),
+            "anchor": Added(Maybe(VECTOR), None),
+            "seen_rows": Added(REAL, 0.0),
         },
         sound=_network_is_sound,
     ),

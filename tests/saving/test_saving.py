@@ -19,6 +19,7 @@ from fastapprox.gaussian.conditional import Conditioned, DenseGiven
 from fastapprox.gaussian.decoupled import Decoupled
 from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.widened import WidenedScores
+from fastapprox.glm.predicting.reading import RowReader
 from fastapprox.inference.model import Predictor
 from fastapprox.priors.matrices import WeightedSum
 from fastapprox.saving.schema import RECORDS
@@ -179,7 +180,8 @@ def test_every_part_of_a_posterior_has_a_record():
     }
     within_a_search = {Decoupled, DenseGiven, Conditioned}
     saved_as_their_base = {WeightedSum, WidenedScores}
-    unrecorded = {Python, *saved_as_their_base, *within_a_search}
+    only_a_base = {RowReader}
+    unrecorded = {Python, *saved_as_their_base, *within_a_search, *only_a_base}
     assert parts - {record.kind for record in RECORDS.values()} == unrecorded
 
 

@@ -55,6 +55,11 @@ def test_kept_rows_may_follow_an_earlier_posterior():
     assert post.sd[0] == pytest.approx(300**-0.5, rel=1e-3)
 
 
+def test_an_updated_network_predicts_as_it_did():
+    post = fa.load(SAMPLES / "network_update.npz")
+    assert_allclose(post.predict([-1.0, 3.0]), [-0.96273, 0.771483], atol=1e-5)
+
+
 def test_group_sds_go_on_being_learned():
     first = fa.load(SAMPLES / "groups_given_sds.npz")
     batch = FRAME.assign(shop=FRAME.k + 10, k=FRAME.k**2)

@@ -1,0 +1,94 @@
+"""Updates by Laplace's method, which keep to the network linearised at the first fit's mode."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
+
+import fastapprox as fa
+from tests.network.test_calibration import regression
+from tests.network.test_oracle import NOISE, Small, differences
+
+
+def sine(n, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-3, 3, n)
+    return x, np.sin(2 * x) + 0.1 * rng.normal(size=n)
+
+
+@pytest.fixture(scope="module")
+def curve():
+    return fa.fit(regression(*sine(200, 0), hidden=(16,)))
+
+
+def test_batches_equal_one_regression_on_the_first_fits_jacobian():
+    small = Small("real")
+    first = fa.laplace(small.model, tol=1e-5)
+    y = small.y + np.random.default_rng(1).normal(0, 2, len(small.y))
+    post = first
+    for rows in np.array_split(np.arange(len(y)), 4):
+        batch = regression(small.X[rows], y[rows], hidden=(3, 2), prior=post)
+        post = fa.laplace(batch, tol=1e-5)
+
+    J = differences(small.outputs, first.mean)[..., 0].T
+    fitted = small.outputs(first.mean)[:, 0]
+    cov = np.linalg.inv(np.linalg.inv(first.cov) + J.T @ J / NOISE**2)
+    move = cov @ J.T @ (y - fitted) / NOISE**2
+    assert_allclose(post.mean, first.mean + move, atol=1e-4)
+    mean, sd = post.linear_predictor(small.X)
+    assert_allclose(mean, fitted + J @ move, atol=1e-4)
+    assert_allclose(sd**2, np.diag(J @ cov @ J.T), rtol=1e-4)
+
+
+def test_small_batches_do_not_spoil_a_curve(curve):
+    post = curve
+    for seed in range(1, 21):
+        post = fa.fit(regression(*sine(10, seed), hidden=(16,), prior=post))
+    grid = np.linspace(-3, 3, 200)
+    before, after = (np.std(each.predict(grid) - np.sin(2 * grid)) for each in (curve, post))
+    assert after < before
+    assert post.hyper.mode[-1] == pytest.approx(0.1, rel=0.15)
+
+
+def test_small_batches_improve_a_classifier():
+    X, y = load_iris(return_X_y=True)
+    test, start, rest = np.split(np.random.default_rng(0).permutation(150), [50, 90])
+    post = first = fa.fit(fa.Network(X[start], y[start], hidden=(16,)))
+    for rows in np.array_split(rest, 10):
+        post = fa.fit(fa.Network(X[rows], y[rows], hidden=(16,), prior=post))
+    before, after = (each.log_predictive(X[test], y[test]).mean() for each in (first, post))
+    assert after > before
+
+
+def test_forgetting_widens_the_band_about_the_same_curve(curve):
+    grid = np.linspace(-3, 3, 50)
+    lighter = curve.forget(0.3)
+    mean, sd = curve.linear_predictor(grid)
+    assert np.abs(lighter.predict(grid) - mean).max() < 0.1
+    assert np.median(lighter.linear_predictor(grid)[1] / sd) == pytest.approx(0.3**-0.5, rel=0.1)
+
+
+def test_a_saved_update_predicts_and_goes_on_as_before(curve, tmp_path):
+    post = fa.fit(regression(*sine(50, 1), hidden=(16,), prior=curve)).forget(0.9)
+    post.save(tmp_path / "net.npz")
+    loaded = fa.load(tmp_path / "net.npz")
+    grid = np.linspace(-4, 4, 20)
+    assert_allclose(loaded.predict_interval(grid), post.predict_interval(grid))
+    one, other = (fa.fit(regression(*sine(9, 2), hidden=(16,), prior=p)) for p in (loaded, post))
+    assert_allclose(one.predict_interval(grid), other.predict_interval(grid), atol=1e-3)
+
+
+def test_a_batch_that_outnumbers_the_earlier_rows_shapes_the_hidden_units():
+    x, y = sine(400, 0)
+    middle = np.abs(x) < 0.5
+    first = fa.fit(regression(x[middle], y[middle], hidden=(16,)))
+    post = fa.fit(regression(x[~middle], y[~middle], hidden=(16,), prior=first))
+    grid = np.linspace(-3, 3, 200)
+    assert np.std(post.predict(grid) - np.sin(2 * grid)) < 0.1
+
+
+def test_vi_goes_on_with_the_network_itself(curve):
+    post = fa.vi(regression(*sine(100, 1), hidden=(16,), prior=curve))
+    assert (post._predictor.anchor, post._predictor.seen_rows) == (None, 0)
+    grid = np.linspace(-3, 3, 200)
+    assert np.std(post.predict(grid) - np.sin(2 * grid)) < 0.1
