@@ -86,8 +86,10 @@ def _scale_sds(objective: NetworkObjective, forecast: Forecast) -> Calibration:
     wanted = math.log(max(square, 1e-12)) / 2
     if last := objective.predictor.noise:
         centre = math.log(last / objective.noise)
-        # Each earlier row gave the log of the noise sd an information of 2.
-        sd = (_NOISE_DRIFT**-2 + 2 * objective.predictor.seen_rows) ** -0.5
+        sd = _NOISE_DRIFT
+        if objective.predictor.anchor is not None:
+            # The features are the same, so each earlier row's information of 2 still holds.
+            sd = (sd**-2 + 2 * objective.predictor.seen_rows) ** -0.5
         wanted = _posterior_mode(log_density, len(variances), centre, sd)
     log_factor = math.log(objective.at(objective.values + wanted).noise / objective.noise)
     scaled = objective.at(objective.values + log_factor)

@@ -72,8 +72,7 @@ def gauss_newton_laplace(objective: NetworkObjective, settings: Settings) -> Fit
     # A diagonal holds too little of the linearised network for an update to gain by keeping to it.
     if predictor.anchor is None and not search.diagonal:
         predictor = replace(predictor, anchor=best.theta)
-    if predictor.anchor is not None:
-        predictor = replace(predictor, seen_rows=predictor.seen_rows + objective.n_rows)
+    predictor = replace(predictor, seen_rows=predictor.seen_rows + objective.n_rows)
     return replace(best.objective, predictor=predictor).reported(fit, linearised=True)
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastapprox._arguments import as_count, check_size
+from fastapprox._arguments import as_count, check_size, listing
 from fastapprox._types import Array
 from fastapprox.density.approximations import with_covariance
 from fastapprox.design.inputs import as_rows, check_indexes, per_row, per_row_numbers
@@ -29,12 +29,13 @@ from fastapprox.priors.prior import GaussianPrior, Prior
 from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.stated import LearnedNormal, Normal
 from fastapprox.priors.terms import Fixed
-from fastapprox.tabular.labels import declared_order, encode_labels
+from fastapprox.tabular.labels import as_labels, declared_order, encode_labels
 
 # Arrays as long as the parameters that a fit holds at once, counting their names as ten.
 _VECTORS = 40
 _AUTO_FULL = 4_000  # lower than for other models, since the curvature is factored many times
 _WIDEST_SD = 5.0
+_SHAPING_ROWS = 150  # chosen by the held-out rows of chains that began with 10 or 30
 _RESHAPING_RATIO = 2  # of a batch's rows to all earlier ones
 _MOST_NUMBERED_CLASSES = 20  # that are taken for classes without a word from the user
 _NUMBERS = 'To predict a number, pass task="regression".'
@@ -63,6 +64,8 @@ class Network(Model):
     noise_sd : float, optional
         The sd of a regression's noise, in the units of ``y``. By default it is learned.
         Learned sds are in ``post.hyper``.
+    classes : array_like, optional
+        Every label, in order, for a chain of updates whose first rows may lack one.
 
     Notes
     -----
@@ -83,8 +86,9 @@ class Network(Model):
         task: str | None = None,
         prior: Normal | LearnedNormal | Gaussian | None = None,
         noise_sd: float | None = None,
+        classes: Any = None,
     ) -> None:
-        regression = _is_regression(task, noise_sd)
+        regression = _is_regression(task, noise_sd, classes)
         units = [as_count(size, "hidden") for size in np.atleast_1d(hidden).tolist()]
         earlier = getattr(prior, "_predictor", None)
         earlier = earlier if isinstance(earlier, NetworkPredictor) else None
@@ -92,7 +96,7 @@ class Network(Model):
         if not rows.size:
             raise ValueError(f"X has shape {rows.shape}, but needs at least one row and column.")
         check_indexes(X=X, y=y)
-        classes = getattr(prior, "classes", None)
+        classes = _chain_classes(classes, getattr(prior, "classes", None))
         targets, self._classes = _read_targets(y, as_rows(rows), task, classes)
 
         sizes = (rows.shape[1], *units, targets.shape[1])
@@ -175,15 +179,14 @@ def _tangent_to_keep(posterior: Any, n_rows: int) -> dict[str, Any]:
 
     Laplace's Gaussian is a posterior for the linearised network alone. Along the many directions
     that it leaves free, the real network changes its fit to the earlier rows. That is worth risking
-    only for a batch that far outnumbers them, and can shape better hidden units.
+    only to shape better hidden units: while those rows are few, or if a batch far outnumbers them.
     """
     seen_rows = posterior._record.kept * posterior._predictor.seen_rows
-    if n_rows > _RESHAPING_RATIO * seen_rows:
-        return {}
-    return {"anchor": posterior._predictor.anchor, "seen_rows": seen_rows}
+    is_shaped = seen_rows >= max(_SHAPING_ROWS, n_rows / _RESHAPING_RATIO)
+    return {"anchor": posterior._predictor.anchor if is_shaped else None, "seen_rows": seen_rows}
 
 
-def _is_regression(task: str | None, noise_sd: Any) -> bool:
+def _is_regression(task: str | None, noise_sd: Any, classes: Any) -> bool:
     if task not in (None, "classification", "regression"):
         raise ValueError(f'task must be "classification" or "regression", not {task!r}.')
     if noise_sd is not None:
@@ -191,7 +194,17 @@ def _is_regression(task: str | None, noise_sd: Any) -> bool:
             raise ValueError('noise_sd applies only to task="regression". Leave it out.')
         if not (isinstance(noise_sd, Real) and 0 < float(noise_sd) < np.inf):
             raise ValueError(f"noise_sd must be a positive number or None, not {noise_sd!r}.")
+    if classes is not None and task == "regression":
+        raise ValueError('classes does not apply to task="regression". Leave it out.')
     return task == "regression"
+
+
+def _chain_classes(given: Any, earlier: Array | None) -> Any:
+    if given is None:
+        return earlier
+    if earlier is not None and as_labels(given, "classes").tolist() != earlier.tolist():
+        raise ValueError(f"The classes of prior are {listing(earlier)}. Leave classes out.")
+    return given
 
 
 def _read_targets(y: Any, rows: Rows, task: str | None, classes: Any) -> tuple[Array, Array | None]:

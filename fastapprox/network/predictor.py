@@ -75,7 +75,7 @@ class NetworkPredictor(Predictor):
         The weights at which the outputs are linearised, through updates and `forget`. If None,
         at the mean.
     seen_rows : float
-        The weight of the rows that were fitted at that anchor.
+        The weight of the rows that Laplace's method has fitted, over a chain of updates.
     """
 
     model_name: ClassVar[str] = "Network"

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import expit
 from sklearn.datasets import load_iris
 
 import fastapprox as fa
@@ -22,7 +23,7 @@ def curve():
 
 
 def test_batches_equal_one_regression_on_the_first_fits_jacobian():
-    small = Small("real")
+    small = Small("real", n=160)
     first = fa.laplace(small.model, tol=1e-5)
     y = small.y + np.random.default_rng(1).normal(0, 2, len(small.y))
     post = first
@@ -50,14 +51,37 @@ def test_small_batches_do_not_spoil_a_curve(curve):
     assert post.hyper.mode[-1] == pytest.approx(0.1, rel=0.15)
 
 
-def test_small_batches_improve_a_classifier():
+def test_small_batches_keep_the_rate_of_a_rare_event():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 4))
+    risk = expit(-4.5 + X[:, 0] + X[:, 1] * X[:, 2] / 2)
+    y = rng.random(3000) < risk
+    post = fa.fit(fa.Network(X[:1500], y[:1500]))
+    for rows in np.array_split(np.arange(1500, 3000), 30):
+        post = fa.fit(fa.Network(X[rows], y[rows], prior=post))
+    assert post.predict(X).mean() == pytest.approx(risk.mean(), rel=0.3)
+
+
+def test_hidden_units_are_not_fixed_by_the_first_few_rows():
+    post = first = fa.fit(regression(*sine(20, 0), hidden=(4,)))
+    anchors = []
+    for seed in range(1, 11):
+        post = fa.fit(regression(*sine(20, seed), hidden=(4,), prior=post))
+        anchors.append(post._predictor.anchor)
+    assert not np.allclose(anchors[0], first.mean)
+    assert_allclose(anchors[-1], anchors[-3])
+
+
+def test_a_chain_may_start_without_one_of_its_classes():
     X, y = load_iris(return_X_y=True)
-    test, start, rest = np.split(np.random.default_rng(0).permutation(150), [50, 90])
-    post = first = fa.fit(fa.Network(X[start], y[start], hidden=(16,)))
-    for rows in np.array_split(rest, 10):
-        post = fa.fit(fa.Network(X[rows], y[rows], hidden=(16,), prior=post))
-    before, after = (each.log_predictive(X[test], y[test]).mean() for each in (first, post))
-    assert after > before
+    first = fa.fit(fa.Network(X[30:70], y[30:70], hidden=(4,), classes=[2, 1, 0]))
+    post = fa.fit(fa.Network(X, y, hidden=(4,), prior=first))
+    assert np.mean(post.classes[post.predict(X).argmax(axis=1)] == y) > 0.9
+    assert post.classes.tolist() == [2, 1, 0]
+    with pytest.raises(ValueError, match="classes of prior are 2, 1, 0"):
+        fa.Network(X, y, hidden=(4,), prior=first, classes=[0, 1, 2])
+    with pytest.raises(ValueError, match="classes does not apply"):
+        regression(X, y, classes=[0, 1, 2])
 
 
 def test_forgetting_widens_the_band_about_the_same_curve(curve):
