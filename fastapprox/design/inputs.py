@@ -133,6 +133,11 @@ class Design(NamedTuple):
         return self.numbered if self.encoding is None else self.encoding.names
 
     @property
+    def is_narrowed(self) -> bool:
+        """Whether empty columns were left out, so that one stands for them all."""
+        return self.numbered is not None
+
+    @property
     def groups(self) -> tuple[GroupTerm, ...]:
         """The group terms, whose columns come last."""
         return () if self.encoding is None else self.encoding.random

@@ -1,7 +1,7 @@
 """Slopes that are independent but for a few directions, as the dummies of large factors are."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -36,6 +36,11 @@ class LearnedLevels(SharedScales):
     @property
     def level_covariance(self) -> None:
         """Its coefficients are not independent."""
+
+    def taken(self, positions: Array, own: Array) -> SharedScales:
+        """With its coefficients ``own`` at ``positions``."""
+        thin = replace(self, scaled=self.scaled[own], fixed=self.fixed[own])
+        return SharedScales.taken(thin, positions, own)
 
     def _directions(self, values: Array) -> Array:
         return np.hstack([math.exp(values[0]) * self.scaled, self.fixed])

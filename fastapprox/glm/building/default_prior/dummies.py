@@ -85,22 +85,45 @@ def _recognised(
     rows: Rows, weight: PerRow | None, columns: ColumnStatistics, candidates: Array
 ) -> list[Array]:
     """The long runs among these two-valued columns, from those that cover the most rows."""
-    before = np.append(0, np.cumsum(columns.share_at_high(candidates)))
+    shares = columns.share_at_high(candidates)
+    before = np.append(0, np.cumsum(shares))
     if not (before[LARGE:] - before[:-LARGE] < 1 + 1e-9).any():
         return []
     firsts = _first_of_runs(rows, weight, columns.high, candidates)
     stops = np.arange(1, len(candidates) + 1)
-    covered = before[stops] - before[firsts]
-    is_longest = np.append(firsts[1:] > firsts[:-1], True)
-    (ends,) = np.nonzero(is_longest & (rows.n * covered**2 / 2 >= _LEAST_OVERLAPS))
     is_left = np.ones(len(candidates), bool)
+
+    def in_each_run(values: Array) -> Array:
+        before = np.append(0, np.cumsum(values))
+        return before[stops] - before[firsts]
+
+    is_real = rows.n * in_each_run(shares) ** 2 / 2 >= _LEAST_OVERLAPS
     found = []
-    for end in ends[np.argsort(-covered[ends], kind="stable")].tolist():
+    while len(ends := np.flatnonzero(is_real & ((lengths := in_each_run(is_left)) >= LARGE))):
+        covered = in_each_run(shares * is_left)[ends]
+        # If factors are nested, one's last levels and the next one's first cover the rows too.
+        ends = ends[covered > covered.max() - 1e-9]
+        end = ends[lengths[ends].argmax()]
         run = slice(firsts[end], stops[end])
-        if np.count_nonzero(is_left[run]) >= LARGE:
-            found.append(candidates[run][is_left[run]])
-            is_left[run] = False
+        found.append(candidates[run][is_left[run]])
+        is_left[run] = False
     return found
+
+
+def _with_empty_levels(runs: list[Array], is_empty: Array) -> list[Array]:
+    """Each run with the empty columns in it and next to it, which are levels that have no row yet.
+
+    Between two runs they are taken for the last levels of the first.
+    """
+    (empty,) = is_empty.nonzero()
+    edges = np.concatenate([[-1], np.flatnonzero(~is_empty), [len(is_empty)]])
+    filled = []
+    for run in sorted(runs, key=min):
+        before, after = edges[edges.searchsorted(run[[0, -1]]) + np.array([-1, 1])]
+        is_own = (before < empty) & (empty < after)
+        filled.append(np.union1d(run, empty[is_own]))
+        empty = empty[~is_own]
+    return filled
 
 
 def _runs_in(term: Product, columns: Array) -> list[Array]:
@@ -147,8 +170,10 @@ def large_dummies(
 
     lows = np.zeros(design.rows.d)
     steps = np.ones(design.rows.d)
-    for own in _of_the_user(design.rows, weight, columns, is_left, intercept):
-        alone.append(own)
+    found = _of_the_user(design.rows, weight, columns, is_left, intercept)
+    for own in found:
         lows[own] = columns.low[own]
         steps[own] = columns.high[own] - columns.low[own]
-    return Dummies(alone, in_products, lows, steps)
+    if found and not design.is_narrowed:
+        found = _with_empty_levels(found, is_left & (columns.nonzero == 0))
+    return Dummies(alone + found, in_products, lows, steps)

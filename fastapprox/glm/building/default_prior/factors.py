@@ -83,7 +83,7 @@ def _whitened_sums(likelihood: Likelihood, columns: ColumnStatistics, others: Ar
 
 
 def _along_means(sums: Array, counts: Array, total: float, most: int) -> Array:
-    """Moves of a factor's dummies, each of which spreads the levels' effects by 1.
+    """Moves of the levels' effects, with the reference first. Each has mean 0 and sd 1.
 
     They follow the level means of the combinations that vary most between levels, which are the
     canonical variates. One that is constant within levels has its own slope to follow them, and a
@@ -95,8 +95,7 @@ def _along_means(sums: Array, counts: Array, total: float, most: int) -> Array:
     between, variates = np.linalg.eigh(means.T @ sums / total)
     variates = variates[:, (between > _ROUNDING) & (between < _MOST_BETWEEN)][:, ::-1]
     means = means @ variates[:, : min(most, len(means) // _LEVELS_FOR_EACH)]
-    moves = np.linalg.qr(means - means.mean(0)).Q * math.sqrt(len(means))
-    return moves[1:] - moves[0]
+    return np.linalg.qr(means - means.mean(0)).Q * math.sqrt(len(means))
 
 
 def large_factors(
@@ -119,21 +118,26 @@ def large_factors(
     )
     if not (runs := alone + in_products):
         return None
+    counts = (columns.mean - lows) / steps * columns.weight
+    has_every_level = [math.isclose(counts[own].sum(), columns.weight) for own in runs]
+    # Columns that a model has left out keep a mean of zero, so their levels are predicted as a
+    # reference is. That must then stay at the mean of the others.
+    is_free = np.logical_or(has_every_level, not design.is_narrowed)
     references = np.zeros((rows.d, len(runs)))
     typical = [float(np.median(sd[own] * steps[own])) for own in runs]
     for k, own in enumerate(runs):
-        references[own, k] = typical[k] / steps[own]
+        references[own, k] = is_free[k] * typical[k] / steps[own]
 
     dummies = np.sort(np.concatenate(runs))
     others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
     sums = _whitened_sums(likelihood, columns, others) / steps[:, None]
-    counts = (columns.mean - lows) / steps * columns.weight
     # No learned scale shrinks these directions, so the data must pin them.
     most = max(int(events / PLENTY / max(len(alone), 1)), 1)
     moves = [np.zeros((rows.d, 0))]
     for k, own in enumerate(alone):
-        along = typical[k] * _along_means(sums[own], counts[own], columns.weight, most)
-        if not rows.intercept and math.isclose(counts[own].sum(), columns.weight):
+        effects = typical[k] * _along_means(sums[own], counts[own], columns.weight, most)
+        along = effects[1:] - is_free[k] * effects[0]
+        if not rows.intercept and has_every_level[k]:
             # Their common mean is then the linear predictor at the other columns' origin.
             at_origin = np.linalg.norm(columns.mean[others] * sd[others])
             common = math.hypot(*default_intercept(likelihood), at_origin)

@@ -175,13 +175,16 @@ class _Slopes:
             found = found_in(rows.n)  # so that the order of the rows cannot matter
         return [each._replace(columns=places[each.columns]) for each in found]
 
-    def are_pinned(self, others: int) -> bool:
-        """Whether so many slopes beside large factors keep the fixed default.
+    def levels_among(self, free: Array, large: LargeFactors) -> Array | None:
+        """The ``free`` columns that are levels, if the data pin the others' slopes.
 
-        They do if a model has left out empty columns. The one that stands for those must be
-        independent of the rest.
+        The empty columns that a model has left out are levels that have no row yet.
         """
-        return self.events >= _EVENTS_TO_PIN * others or self.design.numbered is not None
+        is_level = np.isin(free, large.columns)
+        is_empty = self.columns.nonzero[free] == 0
+        if self.events < _EVENTS_TO_PIN * np.count_nonzero(~is_level & ~is_empty):
+            return None
+        return free[is_level | (is_empty & self.design.is_narrowed)]
 
     def learned(
         self, name: str, free: Array, widths: Array, sd: Array, shown: Array, crowding: Crowding
@@ -276,8 +279,8 @@ def default_prior(
         prior = DefaultPrior(sd, term, None, own_scale, slopes.has_constant)
         free = np.delete(chosen, tied)
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
-    if large and slopes.are_pinned(len(np.setdiff1d(free, large.columns))):
-        free = np.intersect1d(free, large.columns)
+    if large and (own := slopes.levels_among(free, large)) is not None:
+        free = own
         crowding = crowding.of_levels(likelihood, len(large.columns))
         if len(free) and (crowding.learning or crowding.pooling):
             levels = slopes.learned(
