@@ -116,3 +116,11 @@ def test_vi_goes_on_from_an_elbo_that_laplaces_factor_overstates(seed):
     y = rng.poisson(np.exp(np.minimum(X @ rng.normal(size=120) * 1.5 + 1, 6)))
     post = fa.fit(fa.Poisson(X, y))
     assert (post.method, post.converged) == ("vi", True)
+
+
+def test_a_response_that_is_constant_in_levels_is_named_as_a_cause():
+    rng = np.random.default_rng(0)
+    level = np.arange(600) % 80
+    X = np.c_[rng.normal(size=80)[level], np.eye(80)[level]]
+    with pytest.raises(fa.FitError, match="columns predict y exactly"):
+        fa.fit(fa.Linear(X, rng.normal(size=80)[level]))

@@ -86,11 +86,15 @@ def singular(objective: Regression, theta: Array, direction: Array | None) -> Fi
             is_separated = False  # since only levels are at fault
     if is_separated:
         return separation(objective, theta if direction is None else direction)
-    return FitError(
+    message = (
         f"{which} are collinear to working precision, and their prior is too wide to tell them "
         "apart. Centre any variable that is in a product, a power or a random slope, drop one of "
         "them, or use a narrower prior."
     )
+    dispersion = objective.likelihood.dispersion
+    if dispersion and dispersion.essential:  # As the noise falls, any prior comes to be too wide.
+        message += " Or the columns predict y exactly, as a factor does if y is constant in levels."
+    return FitError(message)
 
 
 def saddle() -> FitError:
