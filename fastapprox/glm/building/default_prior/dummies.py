@@ -91,15 +91,19 @@ def _recognised(
         return []
     firsts = _first_of_runs(rows, weight, columns.high, candidates)
     stops = np.arange(1, len(candidates) + 1)
-    is_left = np.ones(len(candidates), bool)
 
     def in_each_run(values: Array) -> Array:
-        before = np.append(0, np.cumsum(values))
-        return before[stops] - before[firsts]
+        totals = np.append(0, np.cumsum(values))
+        return totals[stops] - totals[firsts]
 
     is_real = rows.n * in_each_run(shares) ** 2 / 2 >= _LEAST_OVERLAPS
-    found = []
-    while len(ends := np.flatnonzero(is_real & ((lengths := in_each_run(is_left)) >= LARGE))):
+    is_left = np.ones(len(candidates), bool)
+    found: list[Array] = []
+    while True:
+        lengths = in_each_run(is_left)
+        ends = np.flatnonzero(is_real & (lengths >= LARGE))
+        if not len(ends):
+            return found
         covered = in_each_run(shares * is_left)[ends]
         # If factors are nested, one's last levels and the next one's first cover the rows too.
         ends = ends[covered > covered.max() - 1e-9]
@@ -107,7 +111,6 @@ def _recognised(
         run = slice(firsts[end], stops[end])
         found.append(candidates[run][is_left[run]])
         is_left[run] = False
-    return found
 
 
 def _with_empty_levels(runs: list[Array], is_empty: Array) -> list[Array]:
@@ -118,7 +121,7 @@ def _with_empty_levels(runs: list[Array], is_empty: Array) -> list[Array]:
     (empty,) = is_empty.nonzero()
     edges = np.concatenate([[-1], np.flatnonzero(~is_empty), [len(is_empty)]])
     filled = []
-    for run in sorted(runs, key=min):
+    for run in sorted(runs, key=lambda run: run[0]):
         before, after = edges[edges.searchsorted(run[[0, -1]]) + np.array([-1, 1])]
         is_own = (before < empty) & (empty < after)
         filled.append(np.union1d(run, empty[is_own]))
