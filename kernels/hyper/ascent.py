@@ -136,6 +136,14 @@ def _learned(
 
 
 @routine
+def _within(step: Array, x: Array, limits: Limits) -> Array:
+    """The step from ``x``, cut in place wherever it would pass a limit."""
+    for k in range(len(x)):
+        step[k] = min(max(step[k], limits.low[k] - x[k]), limits.high[k] - x[k])
+    return step
+
+
+@routine
 def _step(
     function: Function, best: Trial, secants: _Secants, limits: Limits
 ) -> tuple[Array, Array]:
@@ -157,11 +165,11 @@ def _step(
         by_secants = _inverse_hessian_times(function, best, secants, inner)
         correction = plus(by_secants, -1.0, function.precondition(best, inner))
         corrected = plus(step, 1.0, product(correction, secant_mask))
+        # A step along a ridge may lead downhill once a limit has cut one of its coordinates.
+        corrected = _within(corrected, x, limits)
         if dot(corrected, gradient) > 0:
-            step = corrected
-    for k in range(len(x)):
-        step[k] = min(max(step[k], limits.low[k] - x[k]), limits.high[k] - x[k])
-    return step, secant_mask
+            return corrected, secant_mask
+    return _within(step, x, limits), secant_mask
 
 
 @routine
