@@ -22,6 +22,7 @@ from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
+from fastapprox.priors.default_scale import DefaultSlopes
 from fastapprox.results.posterior import Posterior
 from fastapprox.results.result import Result
 from fastapprox.sampling import mcmc
@@ -179,6 +180,15 @@ def _refitted(objective: Regression, post: Posterior, terms: LooTerms) -> LooTer
     return terms._replace(pointwise=pointwise).marking(marks)
 
 
+def _optimism_of_prior(objective: Regression) -> float:
+    """What each observation gains from a prior that was fitted with it: a nat for each freedom."""
+    fitted = (term for term in objective.terms.terms if isinstance(term, DefaultSlopes))
+    likelihood = objective.observations
+    frequencies = likelihood.frequencies
+    count = likelihood.rows.n if frequencies is None else likelihood.rows.sum(np.sum, frequencies)
+    return float(sum(term.freedom for term in fitted) / count)
+
+
 def _decisive_rows(terms: LooTerms, model: Model) -> str:
     """A sentence that names them by their positions in the user's data."""
     marks = own_rows(model, terms.marks)
@@ -216,8 +226,9 @@ def loo(model: Model, post: Result) -> Loo:
     with using_threads():
         terms = _left_out(model, objective, post)
         frequencies = objective.observations.frequencies
-        p_loo = terms.within - total_and_error(terms.pointwise, frequencies)[0]
-        pointwise = own_rows(model, terms.pointwise)
+        pointwise = terms.pointwise - _optimism_of_prior(objective)
+        p_loo = terms.within - total_and_error(pointwise, frequencies)[0]
+        pointwise = own_rows(model, pointwise)
         elpd, se = total_and_error(pointwise, own_rows(model, frequencies))
         spread = overdispersion(cast(Regression, model._whole()._objective), post.mean)
     doubts = [] if post.converged else ["Unreliable: the fit did not converge."]

@@ -1,5 +1,6 @@
 """A precision given by a sparse square root, as the default prior's correlated slopes have."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -90,3 +91,31 @@ class Factored(Precision):
     def sparse(self) -> Entries:
         """P's lower triangle."""
         return self._lower
+
+
+@dataclass(frozen=True, eq=False)
+class Mixing:
+    """Coefficients that are ``root`` times independent coordinates. ``whitener`` is its inverse."""
+
+    root: Matrix
+    whitener: Matrix
+    log_det_whitener: float
+
+    def variances(self, of_coordinates: Array) -> Array:
+        """The coefficients' variances, given the coordinates'."""
+        return (self.root * self.root) @ of_coordinates
+
+    def precision(self, sd: Array) -> Factored:
+        """The coefficients' precision, if the coordinates have these sds."""
+        whitener = self.whitener * (1 / sd)[:, None]
+        if not isinstance(whitener, np.ndarray):
+            whitener = whitener.tocsr()
+        log_det = self.log_det_whitener - float(np.log(sd).sum())
+        return Factored(whitener, np.sqrt(self.variances(sd**2)), log_det)
+
+    def coordinate_variances(self, covariances: Callable[[Array, Array], Array]) -> Array:
+        """The diagonal of W Σ Wᵀ, given a function for Σ[i, j] where Wᵀ W has entries."""
+        sizes = abs(self.whitener)
+        i, j, _ = entries_of(sizes.T @ sizes)
+        part = square_matrix(sizes.shape[0], i, j, covariances(i, j))
+        return (self.whitener @ part * self.whitener).sum(1)

@@ -94,6 +94,10 @@ class LowRank(Form):
         """The diagonal of Σ."""
         return self.base.variances() + self.directions**2 @ self.change
 
+    def entries(self, i: Array, j: Array) -> Array:
+        """Σ[i, j], for arrays of indices."""
+        return self.base.entries(i, j) + (self.directions[i] * self.directions[j]) @ self.change
+
     def variances_along(self, direction: Array) -> Array:
         """The variance of each linear predictor at the row ``direction``."""
         along = direction @ self.directions.reshape(-1, len(direction), len(self.change))

@@ -12,6 +12,7 @@ from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.fitting.room import Room
+from fastapprox.glm.fitting.tails import Tails
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.mean_field.route import fit_any_size
 from fastapprox.glm.objective import Regression
@@ -96,15 +97,14 @@ class FirstFit(Fitter):
     def __init__(self, objective: Regression, link: Link) -> None:
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
-        self._room = Room.of(objective, link.stated.default_intercept)
+        self._room = Room.of(objective, link.stated.default_intercept) or Tails.of(objective)
         self._notes: tuple[str, ...] = ()
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """Most fits show by themselves that the prior is wide enough, and so need no pilot."""
-        room = self._room
         fitted = super().fit(method, settings, predictor)
-        if room and not room.may_be_needed(fitted.fit):
-            self._room = None
+        if room := self._room:
+            self._room = room.after(fitted.fit, method, settings)
         if self.settled() is not fitted.objective:
             fitted = super().fit(method, settings, predictor)
         if not self._notes:

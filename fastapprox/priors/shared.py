@@ -1,6 +1,7 @@
 """Independent coefficients that share learned sds."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,25 @@ from fastapprox.priors.learned import LearnedTerm
 from fastapprox.priors.level_covariance import LevelCovariance
 from fastapprox.priors.matrices import Matrices
 from fastapprox.priors.terms import Moments
+
+
+class Conflicts(NamedTuple):
+    """How a fit departs from its prior, along some moves g of the coefficients.
+
+    The prior has the precision Q, and the posterior the mean m and the covariance Σ.
+
+    Attributes
+    ----------
+    squares : ndarray
+        (gᵀ Q m)². If g is one prior sd of an independent coefficient, that is its squared mean in
+        those sds.
+    informed : ndarray
+        gᵀ (Q - Q Σ Q) g, which is what the prior expects of ``squares``. For such a coefficient, it
+        is the share of its prior variance that the data remove.
+    """
+
+    squares: Array
+    informed: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +76,17 @@ class SharedScales(LearnedTerm):
         identity = np.eye(q)
         return LevelCovariance(identity, identity, units=self.units)
 
+    def scaled_sds(self, values: Array) -> Array:
+        """Each coordinate's scale times its unit."""
+        return np.exp(values)[self.labels] * self.units
+
+    def own_sds(self, values: Array) -> Array:
+        """The sds of its independent coordinates."""
+        return self.scaled_sds(values)
+
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds."""
-        return np.exp(values)[self.labels] * self.units
+        return self.own_sds(values)
 
     def precision(self, values: Array) -> None:
         """None, since the sds tell all."""
@@ -75,19 +103,23 @@ class SharedScales(LearnedTerm):
         operation.at(out, self.labels, values)
         return out
 
-    def score(self, values: Array, moments: Moments) -> Score:
-        """MacKay's: the evidence is level where Σ mean² / prior variance = Σ informed share.
+    def conflicts(self, values: Array, moments: Moments) -> Conflicts:
+        """Along each coefficient's `scaled_sds`."""
+        prior = self.own_sds(values) ** 2
+        squares = moments.squares[self.positions] / prior
+        left = moments.variances[self.positions] / prior
+        scaled = self.scaled_sds(values) ** 2 / prior
+        return Conflicts(scaled * squares, scaled * (1 - left))
 
-        A coefficient's informed share is the part of its prior variance that the data remove.
-        """
+    def score(self, values: Array, moments: Moments) -> Score:
+        """MacKay's: the evidence is level where the two sides of the `conflicts` have one sum."""
 
         def total(each: Array) -> Array:
             return moments.predictors * self._by_label(np.add, each)
 
-        prior = self.sds(values) ** 2
-        squares = moments.squares[self.positions] / prior
-        left = moments.variances[self.positions] / prior
-        shares = np.clip(1 - left, 0, 1)
+        squares, shares = self.conflicts(values, moments)
+        left = 1 - shares
+        shares = np.clip(shares, 0, 1)
         informed = total(shares)
         # No more directions can be informed than there are rows.
         information = 2 * np.maximum(

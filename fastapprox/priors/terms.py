@@ -10,7 +10,7 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
-from fastapprox.gaussian.exchangeable import uncoupled
+from fastapprox.gaussian.exchangeable import uncoupled, uncoupling_root
 from fastapprox.gaussian.form import Form, Precision
 from fastapprox.kernels.hyper.scoring import Score
 from fastapprox.priors.hyperparameters import Hyperparameter, joined_scores
@@ -54,6 +54,24 @@ class Moments:
             return variances
         return 2 * (variances.reshape(m, -1).sum(0) - self.form.summed_variances(m) / (m + 1)) / m
 
+    def means(self, at: Array) -> Array:
+        """These coefficients' means, as rows that `mean_squares` takes after any linear map."""
+        m = self.predictors
+        return np.append(self.corrected, uncoupled(self.mean, m)).reshape(2 * m, -1)[:, at].T
+
+    def mean_squares(self, means: Array) -> Array:
+        """As `squares`, for each row of ``means``."""
+        return np.vecdot(*np.hsplit(means, 2)) / self.predictors
+
+    def covariance_times(self, at: Array, V: Array) -> Array:
+        """These coefficients' covariance, averaged likewise, times V."""
+        m = self.predictors
+        whole = np.zeros((len(self.mean) // m, V.shape[1]))
+        whole[at] = V
+        root = uncoupling_root(m)
+        solved = self.form.solve(np.kron(root, whole)).reshape(m, len(whole), m, -1)
+        return np.einsum("ak,apkr->pr", root, solved)[at] / m
+
     def covariances(self, i: Array, j: Array) -> Array:
         """Those between the coefficients at ``i`` and at ``j``, averaged likewise."""
         m = self.predictors
@@ -86,6 +104,11 @@ class PriorTerm:
     @property
     def is_group_term(self) -> bool:
         """Whether its levels are those of a factor, so that each row belongs to one."""
+        return False
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it learns the sds of combinations of coefficients, which no mean field tells."""
         return False
 
     def sds(self, values: Array) -> Array:

@@ -1,5 +1,7 @@
 """The default prior of a fixed factor with many levels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize, sparse, stats
 
 import fastapprox as fa
+from fastapprox.gaussian.dense import Dense
 from fastapprox.glm.mean_field import costs
+from fastapprox.priors.terms import Moments
 
 pytestmark = pytest.mark.filterwarnings("ignore:The posterior of 'C.* is too skewed")
 
@@ -338,3 +342,75 @@ def test_the_sampler_has_the_prior_that_a_mean_field_learns(monkeypatch):
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)
     model = fa.Logistic.from_formula("event ~ x + C(g)", panel(200, 6))
     assert_allclose(fa.mcmc(model, ess=200).prior.sd, fa.fit(model).prior.sd, rtol=0.02)
+
+
+def trends(levels, size, confounded):
+    """Each level has a slope in the year t, and x may follow that trend. The slope of x is 1."""
+    rng = np.random.default_rng(0)
+    g = np.arange(levels * size) % levels
+    t = rng.normal(size=len(g))
+    trend = rng.normal(0, 0.7, levels)[g] * t
+    x = rng.normal(size=len(g)) + confounded * trend
+    eta = x + rng.normal(size=levels)[g] + trend
+    return pd.DataFrame({"g": g, "x": x, "t": 2000 + 5 * t, "y": eta > rng.logistic(size=len(g))})
+
+
+@pytest.mark.parametrize("confounded", [False, True])
+@pytest.mark.parametrize("size", [6, 20])
+def test_a_factor_in_a_product_does_not_inflate_a_slope(size, confounded):
+    post = fa.fit(fa.Logistic.from_formula("y ~ x + t * C(g)", trends(500, size, confounded)))
+    assert post.hyper.names == ["sd(levels)", "sd(levels' slopes)"]
+    assert post.hyper.mode[0] == pytest.approx(1, rel=0.15)
+    assert abs(slope(post)[0] - 1) < 2.5 * slope(post)[1]
+
+
+def test_learned_levels_in_a_product_have_no_origin_or_reference(tmp_path):
+    data = trends(100, 20, True)
+    formula = "y ~ x + t * C(g)"
+    fa.fit(fa.Logistic.from_formula(formula, data)).save(tmp_path / "post.npz")
+    post = fa.load(tmp_path / "post.npz")
+    mean, sd = post.linear_predictor(data)
+    # A reference level's slope does not follow its own slope of x, as the other levels' do.
+    limit = np.where(data.g.isin([0, 99]), 0.75, 0.1)
+    for other in data.assign(t=(data.t - 2000) / 5), data.assign(g=-data.g):
+        found = fa.fit(fa.Logistic.from_formula(formula, other))
+        assert (abs(found.linear_predictor(other)[0] - mean) < limit * sd).all()
+    again = fa.fit(fa.Logistic.from_formula(formula, data, prior=post.prior))
+    assert abs((again.mean - post.mean) / post.sd).max() < 0.05
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_levels_score_is_the_evidence_s_gradient(classes):
+    """For a Gaussian likelihood with a random precision, whose evidence is known."""
+    data = trends(40, 6, True).assign(y=np.arange(240) % classes, t=lambda data: data.t - 1997)
+    prior = fa.Softmax.from_formula("y ~ x + t * C(g)", data)._objective.terms
+    rng = np.random.default_rng(0)
+    *others, levels = prior.terms
+    levels = replace(levels, added=rng.uniform(0, 0.1, len(levels.labels)))
+    prior = replace(prior, terms=(*others, levels))
+    dim = len(prior.at_start().mean)
+    root = rng.normal(size=(dim, dim)) / np.sqrt(dim)
+    pull = rng.normal(size=dim)
+
+    def posterior(values):
+        Q = prior.at(values).precision.times(np.eye(dim))
+        P = Q + root @ root.T
+        mean = np.linalg.solve(P, pull)
+        return P, mean, (np.linalg.slogdet(Q)[1] - np.linalg.slogdet(P)[1] + mean @ pull) / 2
+
+    values = np.log([0.9, 0.4])
+    P, mean, _ = posterior(values)
+    moments = Moments(mean, Dense.from_precision(P), mean, classes - 1, 240)
+    steps = 1e-4 * np.eye(2)
+    expected = [(posterior(values + h)[2] - posterior(values - h)[2]) / 2e-4 for h in steps]
+    assert_allclose(prior.score(values, moments).gradient, expected, rtol=1e-4)
+
+
+def test_thousands_of_levels_that_follow_a_column_do_not_inflate_its_slope():
+    rng = np.random.default_rng(0)
+    g = np.arange(120_000) % 4000
+    effects = rng.normal(size=4000)[g]
+    x = effects + rng.normal(size=len(g))
+    data = pd.DataFrame({"g": g, "x": x, "y": x + effects / 2 > rng.logistic(size=len(g))})
+    mean, sd = slope(fa.fit(fa.Logistic.from_formula("y ~ x + C(g)", data)))
+    assert abs(mean - 1) < 2.5 * sd

@@ -78,7 +78,7 @@ def test_so_does_a_level_without_events_beside_a_steep_slope():
 
 
 def test_an_ordinary_fit_needs_no_pilot(monkeypatch):
-    monkeypatch.setattr(room, "_pilot", None)
+    monkeypatch.setattr(room, "Pilot", None)
     model = fa.Logistic(np.c_[x, dummy], 8 * x + 3 * dummy + noise > 0)
     model.loss(fa.fit(model).mean)
 

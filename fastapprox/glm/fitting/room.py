@@ -14,12 +14,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastapprox._arguments import lazy_rng
 from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
-from fastapprox.glm.mean_field.route import fit_any_size
+from fastapprox.glm.fitting.pilots import Pilot
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
@@ -38,15 +37,6 @@ _LEAST_NOTED = 0.3  # posterior sds
 _MOST_COEFFICIENTS = 1024
 _MOST_PILOTS = 4
 _VAST = 1e3, 1e7  # limits on a pilot's factor, which must grow with the rows to outrun separation
-
-
-def _pilot(objective: Regression) -> Fit | None:
-    settings = Settings("auto", 1e-3, None, None, lazy_rng(0), integrates=False)
-    try:
-        fit = fit_any_size(objective, "laplace", settings)
-    except ValueError:  # a FitError, or no form for "auto" where the user has named one
-        return None
-    return fit if fit.converged else None
 
 
 def _density(objective: Regression) -> Array:
@@ -98,8 +88,11 @@ class Room:
         limits = (few + plenty * (many - few) for few, many in (_MOST_PULL, _PINNED))
         return cls(objective, intercepts, *limits)
 
-    def may_be_needed(self, fit: Fit) -> bool:
-        """False if this fit, by any method, shows that `widened` would change nothing."""
+    def after(self, fit: Fit, method: str, settings: Settings) -> "Room | None":
+        """None if this fit, by any method, shows that `widened` would change nothing."""
+        return self if self._may_be_needed(fit) else None
+
+    def _may_be_needed(self, fit: Fit) -> bool:
         if not fit.converged:
             return True
         prior = self.objective.prior
@@ -122,8 +115,8 @@ class Room:
 
         No user's setting bears on either.
         """
-        first = _pilot(self.objective)
-        if not (first and self.may_be_needed(first) and self._nears_limits(first, _MARGIN)):
+        first = Pilot().fit(self.objective)
+        if not (first and self._may_be_needed(first) and self._nears_limits(first, _MARGIN)):
             return self.objective, ()
 
         # A coefficient may show as pinned only once the others are free to grow.
@@ -135,7 +128,7 @@ class Room:
             if freed[distances > _FREED].all():
                 break
             freed |= distances > _FREED
-            pilot = _pilot(self._scaled(np.where(freed, vast, 1.0)))
+            pilot = Pilot().fit(self._scaled(np.where(freed, vast, 1.0)))
             if pilot is None:
                 return self.objective, ()
             fit = pilot

@@ -35,6 +35,8 @@ def obstacle(objective: Regression) -> str | None:
         return "group effects"
     if objective.flat_slopes:
         return "a flat prior"
+    if any(term.is_mixed for term in objective.terms.terms):
+        return "a large factor in a product"
     if objective.terms.spiked:
         return "a prior that is not normal"
     if objective.likelihood.dispersion and objective.prior.source and rotates(objective):

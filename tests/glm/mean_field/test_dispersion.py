@@ -5,6 +5,7 @@ import pytest
 from scipy import optimize, sparse
 
 import fastapprox as fa
+from fastapprox.glm.fitting.tails import Tails
 from fastapprox.glm.mean_field import costs
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -58,6 +59,7 @@ def test_a_shape_is_near_that_of_full_vi(family, monkeypatch):
     post = fa.fit(family(X, y))
     monkeypatch.undo()
     monkeypatch.setattr(costs, "is_slow", lambda *_: False)
+    monkeypatch.setattr(Tails, "of", lambda _: None)  # for the same prior as the implicit form has
     exact = fa.vi(family(X.toarray(), y), covariance="full")
     assert post.hyper.mode[0] == pytest.approx(exact.hyper.mode[0], rel=0.05)
     assert post.hyper.mean[-1] == pytest.approx(exact.hyper.mean[-1], abs=exact.hyper.sd[-1] / 2)

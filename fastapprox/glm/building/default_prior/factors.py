@@ -7,10 +7,12 @@ In a product with the factor, it gets a slope of its own likewise.
 They also say that the levels' effects are unrelated to the other columns, and so leave differences
 between levels to those columns' slopes. But a factor is put in a model to adjust for just those. So
 the effects may follow the other columns' means in each level, which is Mundlak's device, and the
-slopes are then those within levels.
+slopes are then those within levels. Likewise the levels' slopes in a product may follow each
+level's own slope of the other columns.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +21,14 @@ from fastapprox._types import Array
 from fastapprox.design.curvature import Curvature
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
-from fastapprox.gaussian.form import units
+from fastapprox.gaussian.factored import Mixing
+from fastapprox.gaussian.form import Precision, units
 from fastapprox.glm.building.default_prior.dummies import LARGE, is_large, large_dummies
 from fastapprox.glm.building.default_prior.intercept import default_intercept
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels.default_prior import PLENTY
+from fastapprox.priors.default_scale import DefaultSlopes
+from fastapprox.priors.factor_levels import LearnedLevels, with_directions
 from fastapprox.tabular.encoding import TermEncoding
 
 # In all linear predictors together. Each direction costs a solve in every factorisation.
@@ -40,8 +45,8 @@ class LargeFactors(NamedTuple):
     ----------
     columns : ndarray
         Their dummies, and those dummies' products.
-    steps : ndarray of shape (d,)
-        As in `Dummies`.
+    is_product : ndarray of shape (d,)
+        Marks those products.
     references : ndarray of shape (d, runs)
         The moves by one prior sd of every level but the reference, under the fixed default.
     moves : ndarray of shape (d, k)
@@ -49,9 +54,40 @@ class LargeFactors(NamedTuple):
     """
 
     columns: Array
-    steps: Array
+    is_product: Array
     references: Array
     moves: Array
+
+    def precision(self, own: Array, sd: Array, mixing: Mixing | None = None) -> Precision:
+        """That of the columns ``own``, under the fixed default ``sd`` and these directions."""
+        directions = _not_zero(np.hstack([self.references, self.moves])[own])
+        if mixing and not directions.size:
+            return mixing.precision(sd[own])
+        return with_directions(sd[own], directions, mixing)
+
+    def learned_term(
+        self, term: DefaultSlopes, own: Array, sd: Array, mixing: Mixing | None = None
+    ) -> LearnedLevels:
+        """The ``term`` of the columns ``own``, with these directions."""
+        references = _not_zero(self.references[own])
+        for_unit_scale = term.units / sd[own]
+        for reference in references.T:
+            reference *= np.median(for_unit_scale[reference != 0])
+        return LearnedLevels(
+            term.positions,
+            term.hyperparameters,
+            term.labels,
+            term.units,
+            excess=term.excess,
+            scaled=references,
+            owners=term.labels[(references != 0).argmax(0)],
+            fixed=_not_zero(self.moves[own]),
+            mixing=mixing,
+        )
+
+
+def _not_zero(directions: Array) -> Array:
+    return directions[:, directions.any(0)]
 
 
 def takes_intercept(encoding: TermEncoding, likelihood: Likelihood) -> bool:
@@ -105,10 +141,12 @@ def large_factors(
     sd: Array,
     chosen: Array,
     events: float,
+    centred: Callable[[Array], Array],
 ) -> LargeFactors | None:
     """Among the ``chosen`` columns; None if there are none.
 
     ``sd`` has the fixed effects' under the fixed default. ``events`` are one linear predictor's.
+    ``centred`` turns sums with the columns into those with the centred ones, at a dummy's scale.
     """
     if len(chosen) < LARGE or likelihood.family.predictors > _MOST_DIRECTIONS:
         return None
@@ -130,12 +168,13 @@ def large_factors(
 
     dummies = np.sort(np.concatenate(runs))
     others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
-    sums = _whitened_sums(likelihood, columns, others) / steps[:, None]
+    sums = _whitened_sums(likelihood, columns, others)
     # No learned scale shrinks these directions, so the data must pin them.
-    most = max(int(events / PLENTY / max(len(alone), 1)), 1)
+    most = max(int(events / PLENTY / len(runs)), 1)
     moves = [np.zeros((rows.d, 0))]
     for k, own in enumerate(alone):
-        effects = typical[k] * _along_means(sums[own], counts[own], columns.weight, most)
+        in_levels = sums[own] / steps[own, None]
+        effects = typical[k] * _along_means(in_levels, counts[own], columns.weight, most)
         along = effects[1:] - is_free[k] * effects[0]
         if not rows.intercept and has_every_level[k]:
             # Their common mean is then the linear predictor at the other columns' origin.
@@ -144,4 +183,14 @@ def large_factors(
             along = np.column_stack([along, np.full(len(own), common)])
         moves.append(np.zeros((rows.d, along.shape[1])))
         moves[-1][own] = along / steps[own, None]
-    return LargeFactors(dummies, steps, references, np.hstack(moves))
+    is_product = np.zeros(rows.d, bool)
+    sums = centred(sums) if in_products else sums
+    most = min(most, _MOST_DIRECTIONS // len(runs))
+    for k, own in enumerate(in_products, len(alone)):
+        is_product[own] = True
+        sizes = columns.nonzero[own]
+        apart = sums[own] - np.outer(sizes / max(sizes.sum(), 1e-300), sums[own].sum(0))
+        effects = typical[k] * _along_means(apart, sizes, columns.weight, most)
+        moves.append(np.zeros((rows.d, effects.shape[1])))
+        moves[-1][own] = effects[1:] - effects[0]
+    return LargeFactors(dummies, is_product, references, np.hstack(moves))

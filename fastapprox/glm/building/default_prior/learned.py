@@ -17,13 +17,14 @@ from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultScale
-from fastapprox.priors.shared import SharedScales
 
 # This pair, like `Family.crowded`, spans both stages: the learning begins at its geometric mean.
 _EVENTS_FOR_EACH = 14.0, 3.5
 _EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
-# With a smaller sd, a few levels that stand out would be pooled with the many that do not.
+# The least sd of so many levels, with which each keeps most of its own estimate. The inflation that
+# it leaves grows in sds with the root of the levels, so with more of them it falls by that root.
 _LEAST_POOLED = 0.75
+_FEW_LEVELS = 150
 _MOST_WIDENING = 10.0  # of the sd, over the fixed default
 _EVENTS_TO_DOUBLE = 300
 _MOST_NARROWING = 1000.0
@@ -114,10 +115,8 @@ def shared_unit(
     return shared
 
 
-def learned_term(
-    name: str, positions: Array, sd: Array, default: float, spread: float, crowding: Crowding
-) -> SharedScales:
-    """The term for slopes whose fixed default would be ``sd``, or ``default`` on a scaled column.
+def default_scale(name: str, default: float, spread: float, crowding: Crowding) -> DefaultScale:
+    """The learned sd of slopes whose fixed default would be ``default``.
 
     That default would give the linear predictor the sd ``spread``, in its own unit. The learned
     sd stays above what the events could tell from zero, or the intervals would collapse. And few
@@ -125,11 +124,11 @@ def learned_term(
     """
     detectable = (2 * crowding.coefficients) ** 0.25 / math.sqrt(crowding.events)
     lowest = min(max(detectable / spread, 1 / _MOST_NARROWING), 1.0)
-    pooled = min(_LEAST_POOLED / default, 1.0)
+    pooled = _LEAST_POOLED * math.sqrt(_FEW_LEVELS / max(crowding.coefficients, _FEW_LEVELS))
+    pooled = min(max(pooled / default, lowest), 1.0)
     low = default * min(lowest**crowding.learning, pooled**crowding.pooling)
     highest = min(1 + crowding.events / _EVENTS_TO_DOUBLE, _MOST_WIDENING)
     high = default * highest**crowding.learning
     # A search is quicker from a narrow prior, under which each fit is easy.
     start = min(max(default * 2 / spread, low), default)
-    scale = DefaultScale(name, math.log(start), math.log(low), math.log(high), None, True)
-    return SharedScales(positions, (scale,), np.zeros(len(positions), np.intp), sd / default)
+    return DefaultScale(name, math.log(start), math.log(low), math.log(high), None, True)

@@ -12,6 +12,7 @@ in a few more directions (`factors.py`).
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,15 +28,14 @@ from fastapprox.glm.building.default_prior.factors import (
     large_factors,
     takes_intercept,
 )
-from fastapprox.glm.building.default_prior.learned import Crowding, learned_term, shared_unit
+from fastapprox.glm.building.default_prior.learned import Crowding, default_scale, shared_unit
 from fastapprox.glm.building.default_prior.products import centred_products, spread_of
 from fastapprox.glm.building.default_prior.sample import is_quick_in_full, sample_of, sample_size
-from fastapprox.glm.building.default_prior.tied import Shear, tied_slopes
+from fastapprox.glm.building.default_prior.tied import Shear, mixing_of, tied_marks
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
-from fastapprox.priors.factor_levels import LearnedLevels, with_directions
+from fastapprox.priors.default_scale import DefaultScale, DefaultSlopes
 from fastapprox.priors.known import FixedCorrelated
-from fastapprox.priors.shared import SharedScales
 from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.encoding import TermEncoding
 
@@ -44,6 +44,7 @@ _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
 _EVENTS_TO_PIN = 25  # for each slope beside large factors, which then needs no learned scale
+_OF_LEVELS = "sd(levels)", "sd(levels' slopes)"
 
 
 class DefaultPrior(NamedTuple):
@@ -131,6 +132,13 @@ class _Slopes:
         stated[chosen] = False
         return np.sqrt(sd**2 + np.bincount(i, stated[j] * (values * sd[j]) ** 2, len(sd)))
 
+    def centred_sums(self, chosen: Array, shear: Shear | None, sums: Array) -> Array:
+        """From Xᵀ V to the same for the centred columns, each scaled as a dummy is."""
+        sums = sums.copy()
+        if shear:
+            sums[chosen] = shear.inverse.T @ sums[chosen]
+        return sums / (2 * self.spread.scale[:, None])
+
     def _levels(self, count: int, crowding: Crowding) -> Levels | None:
         """Which eigenvalues of so many columns' correlations to raise, and how far.
 
@@ -175,39 +183,87 @@ class _Slopes:
             found = found_in(rows.n)  # so that the order of the rows cannot matter
         return [each._replace(columns=places[each.columns]) for each in found]
 
-    def levels_among(self, free: Array, large: LargeFactors) -> Array | None:
-        """The ``free`` columns that are levels, if the data pin the others' slopes.
+    def pins_others(self, free: Array, large: LargeFactors) -> bool:
+        """Whether the data pin the slopes of the ``free`` columns that are no levels."""
+        is_other = ~np.isin(free, large.columns) & (self.columns.nonzero[free] > 0)
+        return bool(self.events >= _EVENTS_TO_PIN * np.count_nonzero(is_other))
 
-        The empty columns that a model has left out are levels that have no row yet.
-        """
-        is_level = np.isin(free, large.columns)
+    def levels_among(self, free: Array, large: LargeFactors) -> Array:
+        """The empty columns that a model has left out are levels too, which have no row yet."""
         is_empty = self.columns.nonzero[free] == 0
-        if self.events < _EVENTS_TO_PIN * np.count_nonzero(~is_level & ~is_empty):
-            return None
-        return free[is_level | (is_empty & self.design.is_narrowed)]
+        return free[np.isin(free, large.columns) | (is_empty & self.design.is_narrowed)]
 
     def learned(
-        self, name: str, free: Array, widths: Array, sd: Array, shown: Array, crowding: Crowding
-    ) -> SharedScales | None:
-        """The ``free`` columns' term with a learned scale, reported in the units of ``shown``."""
-        at = as_index(free)
-        variance = np.einsum("j,j,j->", self.spread.share[at], widths[at], widths[at])
-        if not (spread := math.sqrt(variance) / self.likelihood.unit):
+        self, own: Array, sd: Array, widths: Array, sets: dict[str, Array], crowding: Crowding
+    ) -> DefaultSlopes | None:
+        """The term of the columns ``own``, whose fixed default is ``sd``.
+
+        ``sets`` marks those of each scale, by its name. Any others keep their sds. A scale is
+        reported for a column of scale 1; or for a dummy, whose scale is a half, if it is of levels.
+        """
+        scales: list[DefaultScale] = []
+        labels = np.full(len(own), -1)
+        units = sd.copy()
+        excess = np.ones(len(own))
+        for name, marks in sets.items():
+            at = as_index(own[marks])
+            variance = np.einsum("j,j,j->", self.spread.share[at], widths[at], widths[at])
+            if not (spread := math.sqrt(variance) / self.likelihood.unit):
+                continue
+            occupied = widths[at][self.columns.nonzero[at] > 0]
+            excess[marks] = np.maximum(widths[at] / np.median(occupied), 1)
+            default = float(occupied.mean())
+            if name in _OF_LEVELS:
+                default *= 2
+            labels[marks] = len(scales)
+            units[marks] /= default
+            scales.append(default_scale(name, default, spread, crowding))
+        if not scales:
             return None
-        positions = free + self.likelihood.rows.intercept
-        width = float(shown[at].mean(where=self.columns.nonzero[at] > 0))
-        return learned_term(name, positions, sd, width, spread, crowding)
+        labels[labels < 0] = len(scales)
+        positions = own + self.likelihood.rows.intercept
+        return DefaultSlopes(positions, tuple(scales), labels, units, excess=excess)
+
+    def levels(
+        self, own: Array, sd: Array, widths: Array, large: LargeFactors, crowding: Crowding
+    ) -> DefaultSlopes | None:
+        """The term of the columns ``own``, with a scale for the levels and one for their slopes."""
+        is_product = large.is_product[own]
+        is_level = np.isin(own, self.levels_among(own, large))
+        sets = dict(zip(_OF_LEVELS, (is_level & ~is_product, is_product), strict=True))
+        return self.learned(own, sd[own], widths, sets, crowding)
+
+    def tied_levels(
+        self,
+        chosen: Array,
+        is_tied: Array,
+        sd: Array,
+        widths: Array,
+        large: LargeFactors,
+        crowding: Crowding,
+    ) -> DefaultSlopes | None:
+        """The term of the tied columns and the levels, if those are tied and inflate the slopes.
+
+        Other families keep a fixed scale here, under which the slopes are those within levels.
+        """
+        is_level = np.isin(chosen, large.columns)
+        crowding = crowding.of_levels(self.likelihood, len(large.columns))
+        if not (crowding.pooling and (is_level & is_tied).any()):
+            return None
+        if not self.pins_others(chosen[~is_tied], large):
+            return None
+        return self.levels(chosen[is_level | is_tied], sd, widths, large, crowding)
 
     def with_learned(
         self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
     ) -> DefaultPrior:
-        """With one learned scale for all the ``free`` columns: that for a column of scale 1."""
+        """With one learned scale for all the ``free`` columns."""
         at = as_index(free)
         shared = None
         if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
             shared = shared_unit(self.spread.scale[at], self.columns, at, crowding)
         sd = prior.sd[at] if shared is None else widths[at] / shared
-        term = self.learned(name, free, widths, sd, widths, crowding)
+        term = self.learned(free, sd, widths, {name: np.ones(len(free), bool)}, crowding)
         if term and shared is not None:
             prior = prior._replace(own_scale=_not_empty(self.columns, at))
         return prior._replace(rest=term)
@@ -218,27 +274,6 @@ def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
     marks = np.ones(len(columns.nonzero), bool)
     marks[among] = columns.nonzero[among] > 0
     return marks
-
-
-def _with_room(prior: DefaultPrior, large: LargeFactors, free: Array, first: int) -> DefaultPrior:
-    """With these factors' directions among the ``free`` columns, which are not tied."""
-    at = np.isin(free, large.columns)
-    if not at.any():
-        return prior
-    sd = prior.sd[free]
-    references = _not_zero(large.references[free])
-    moves = _not_zero(large.moves[free])
-    if isinstance(learned := prior.rest, SharedScales):
-        units = np.broadcast_to(learned.units, sd.shape)
-        scaled = references * np.median(units[at] / sd[at])
-        given = learned.positions, learned.hyperparameters, learned.labels, units
-        return prior._replace(rest=LearnedLevels(*given, scaled=scaled, fixed=moves))
-    block = with_directions(sd[at], np.hstack([references, moves])[at])
-    return prior._replace(rest=FixedCorrelated(free[at] + first, np.zeros(block.dim), block))
-
-
-def _not_zero(directions: Array) -> Array:
-    return directions[:, directions.any(0)]
 
 
 def default_prior(
@@ -264,30 +299,46 @@ def default_prior(
         shear = Shear.among(slopes.products, chosen)
     crowding = Crowding.of(likelihood, columns, chosen)
     found = slopes.widenings(chosen, shear, sd, crowding)
-    large = large_factors(design, likelihood, columns, sd[:fixed], chosen, slopes.events)
+    centred = partial(slopes.centred_sums, chosen, shear)
+    large = large_factors(design, likelihood, columns, sd[:fixed], chosen, slopes.events, centred)
 
     prior = DefaultPrior(sd)
     free = chosen
+    first = likelihood.rows.intercept
     if shear or found:
-        directions = np.hstack([large.references, large.moves])[chosen] if large else None
-        tied, precision = tied_slopes(shear, sd[chosen], found, directions)
-        positions = chosen[tied] + likelihood.rows.intercept
-        term = FixedCorrelated(positions, np.zeros(len(tied)), precision)
+        is_tied = tied_marks(shear, found, len(chosen))
         own_scale = np.ones(len(sd), bool)
         if shear:
             own_scale[chosen[shear.entries.j]] = False
-        prior = DefaultPrior(sd, term, None, own_scale, slopes.has_constant)
-        free = np.delete(chosen, tied)
+        prior = DefaultPrior(sd, None, None, own_scale, slopes.has_constant)
+        if large and (levels := slopes.tied_levels(chosen, is_tied, sd, widths, large, crowding)):
+            own = levels.positions - first
+            mixing = mixing_of(shear, sd[chosen], found, chosen.searchsorted(own))
+            return prior._replace(rest=large.learned_term(levels, own, sd, mixing))
+        tied = chosen[is_tied]
+        mixing = mixing_of(shear, sd[chosen], found, is_tied.nonzero()[0])
+        block = large.precision(tied, sd, mixing) if large else mixing.precision(sd[tied])
+        prior = prior._replace(tied=FixedCorrelated(tied + first, np.zeros(len(tied)), block))
+        free = chosen[~is_tied]
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
-    if large and (own := slopes.levels_among(free, large)) is not None:
-        free = own
+
+    if large and slopes.pins_others(free, large):
+        free = slopes.levels_among(free, large)
         crowding = crowding.of_levels(likelihood, len(large.columns))
-        if len(free) and (crowding.learning or crowding.pooling):
-            levels = slopes.learned(
-                "sd(levels)", free, widths, sd[free], sd * large.steps, crowding
-            )
-            prior = prior._replace(rest=levels)
+        if crowding.learning or crowding.pooling:
+            prior = prior._replace(rest=slopes.levels(free, sd, widths, large, crowding))
     elif crowding.learning:
         name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
         prior = slopes.with_learned(prior, free, widths, crowding, name)
-    return _with_room(prior, large, free, likelihood.rows.intercept) if large else prior
+    return _with_room(prior, large, free, first) if large else prior
+
+
+def _with_room(prior: DefaultPrior, large: LargeFactors, free: Array, first: int) -> DefaultPrior:
+    """With these factors' directions among the ``free`` columns, which are not tied."""
+    own = free[np.isin(free, large.columns)]
+    if not len(own):
+        return prior
+    if isinstance(prior.rest, DefaultSlopes):
+        return prior._replace(rest=large.learned_term(prior.rest, free, prior.sd))
+    block = large.precision(own, prior.sd)
+    return prior._replace(rest=FixedCorrelated(own + first, np.zeros(len(own)), block))

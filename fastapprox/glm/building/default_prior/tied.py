@@ -1,15 +1,13 @@
-"""The precision of the slopes β = M⁻¹ D B z, of which `slopes.py` finds the three factors."""
+"""The slopes β = M⁻¹ D B z, of which `slopes.py` finds the three factors."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.pattern import Entries
-from fastapprox.gaussian.factored import MOST_DENSE, Factored, Matrix, square_matrix
-from fastapprox.gaussian.form import Precision
-from fastapprox.gaussian.low_rank import updated
+from fastapprox.gaussian.factored import MOST_DENSE, Matrix, Mixing, square_matrix
 from fastapprox.glm.building.default_prior.collinear import Widening
 
 
@@ -47,47 +45,43 @@ def _identity_plus(size: int, parts: Sequence[tuple[Array, Array, Array]]) -> Ma
     return square_matrix(size, *map(np.concatenate, zip(diagonal, *parts, strict=True)))
 
 
-def _stretch(found: Sequence[Widening], size: int, power: int) -> Matrix:
-    """B, to this power."""
+def _stretch(found: Sequence[Widening], sd: Array, power: int) -> Matrix:
+    """D B D⁻¹, to this power."""
     parts = []
     for each in found:
         count = len(each.columns)
-        values = each.excess(power).ravel()
+        own = sd[each.columns]
+        values = (own[:, None] * each.excess(power) / own).ravel()
         parts.append((each.columns.repeat(count), np.tile(each.columns, count), values))
-    return _identity_plus(size, parts)
+    return _identity_plus(len(sd), parts)
 
 
-def tied_slopes(
-    shear: Shear | None, sd: Array, found: Sequence[Widening], directions: Array | None
-) -> tuple[Array, Precision]:
-    """The slopes that M or B touches, and their precision. They are independent of the others.
-
-    The centred slopes among them also vary along any ``directions``, whose columns are one sd long.
-    """
-    size = len(sd)
-    touched = np.zeros(size, bool)
-    log_det = 0.0
+def tied_marks(shear: Shear | None, found: Sequence[Widening], size: int) -> Array:
+    """Marks the slopes that M or B touches. They are independent of the others."""
+    marks = np.zeros(size, bool)
     for each in found:
-        touched[each.columns] = True
-        log_det += float(np.log(each.stretches).sum())
-    root = _stretch(found, size, 1) * sd[:, None]
-    whitener = _stretch(found, size, -1) * (1 / sd)
+        marks[each.columns] = True
     if shear:
-        touched[shear.entries.i] = True
-        touched[shear.entries.j] = True
+        marks[shear.entries.i] = True
+        marks[shear.entries.j] = True
+    return marks
+
+
+def _part(matrix: Matrix, at: Array) -> Matrix:
+    """These rows and columns, which are dense if they are few."""
+    if isinstance(matrix, np.ndarray):
+        return matrix[at][:, at]
+    part = matrix.tocsr()[at][:, at]
+    return part.toarray() if len(at) <= MOST_DENSE else part
+
+
+def mixing_of(shear: Shear | None, sd: Array, found: Sequence[Widening], tied: Array) -> Mixing:
+    """M⁻¹ D B D⁻¹, which leads from the independent coordinates D z to the ``tied`` slopes."""
+    size = len(sd)
+    root = _stretch(found, sd, 1)
+    whitener = _stretch(found, sd, -1)
+    if shear:
         root = shear.inverse @ root
         whitener = whitener @ _identity_plus(size, [shear.entries])
-
-    tied = touched.nonzero()[0]
-    log_det += float(np.log(sd[tied]).sum())
-    marginal_sd = np.sqrt((root * root).sum(1))[tied]
-    if size > MOST_DENSE:
-        whitener = whitener.tocsr()
-    whitener = whitener[tied][:, tied]
-    if len(tied) <= MOST_DENSE < size:
-        whitener = whitener.toarray()
-    precision: Any = Factored(whitener, marginal_sd, -log_det)
-    if directions is None:
-        return tied, precision
-    moves = (shear.inverse @ directions if shear else directions)[tied]
-    return tied, updated(precision, moves, np.eye(moves.shape[1]))
+    log_det = sum(float(np.log(each.stretches).sum()) for each in found)
+    return Mixing(_part(root, tied), _part(whitener, tied), -log_det)
