@@ -10,7 +10,12 @@ from fastapprox._arguments import listing
 from fastapprox._errors import quiet
 from fastapprox._layout import paragraphs
 from fastapprox._types import PerRow
-from fastapprox.assess.loo_groups import count_of_fits, fits_given_sds, without_row
+from fastapprox.assess.loo_hyper import (
+    count_of_fits,
+    dispersion_moves_fit,
+    fits_given_values,
+    without_row,
+)
 from fastapprox.assess.loo_of_draws import left_out_of_draws
 from fastapprox.assess.loo_refits import by_refits, can_refit
 from fastapprox.assess.loo_sites import LooTerms, divided_out
@@ -154,14 +159,25 @@ def _left_out(model: Model, objective: Regression, post: Result) -> LooTerms:
         with quiet():  # the fit has given any doubts about the model
             draws = mcmc(model, start=post, progress=False)
         return LooTerms(*left_out_of_draws(objective, draws)) if draws.converged else terms
-    if count := count_of_fits(objective, post, terms.has_skewed_levels):
-        fits = fits_given_sds(objective, post, count)
-        logs = [divided_out(given, post, q).pointwise for given, q in fits]
-        pointwise, decides = without_row(logs, objective.observations.frequencies)
-        terms = terms._replace(pointwise=objective.observations.rows.place(pointwise))
-        if terms.marks is not None:
-            terms = terms.marking(np.maximum(terms.marks, decides))
+    if count := count_of_fits(objective, post, terms):
+        terms = _averaged(objective, post, terms, count)
     return _refitted(objective, post, terms)
+
+
+def _averaged(objective: Regression, post: Posterior, terms: LooTerms, count: int) -> LooTerms:
+    """From fits at so many values of the hyperparameters."""
+    moves = dispersion_moves_fit(objective, post, terms)
+    fits = fits_given_values(objective, post, count, holds_dispersion=not moves)
+    logs = [divided_out(given, post, q).pointwise for given, q in fits]
+    pointwise, decides = without_row(logs, objective.observations.frequencies)
+    terms = terms._replace(pointwise=objective.observations.rows.place(pointwise))
+    if terms.marks is None:
+        return terms
+    # Given its noise sd, a linear model's row divides out exactly, whatever its leverage.
+    is_exact = moves and objective.likelihood.family.quadratic
+    if is_exact and not can_refit(objective, post, terms.decisive):
+        return terms.marking(decides)
+    return terms.marking(np.maximum(terms.marks, decides))
 
 
 def _refitted(objective: Regression, post: Posterior, terms: LooTerms) -> LooTerms:

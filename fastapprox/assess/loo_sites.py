@@ -37,6 +37,8 @@ class LooTerms(NamedTuple):
         How far the mean is from that of a fit to these rows, in sds.
     has_skewed_levels : bool
         Whether their cavities were corrected.
+    informed : float
+        The rows' summed leverage, which counts the coefficients that they decide.
     """
 
     pointwise: PerRow
@@ -45,6 +47,7 @@ class LooTerms(NamedTuple):
     marks: PerRow | None = None
     misfit: float = 0.0
     has_skewed_levels: bool = False
+    informed: float = 0.0
 
     def marking(self, marks: Array) -> "LooTerms":
         """With these as the decisive rows."""
@@ -132,4 +135,5 @@ def divided_out(objective: Regression, post: Posterior, q: Gaussian) -> LooTerms
         by_observation = objective.left_out(q, post.method, _MOST_LEVERAGE, skewed)
         return LooTerms(*by_observation, None, terms.misfit, bool(skewed))
     pointwise = sum((each.left_out_gains() for each in skewed), terms.pointwise)
-    return terms._replace(pointwise=pointwise, has_skewed_levels=bool(skewed))
+    informed = float(likelihood.rows.sum(lambda found: found[:, 0].sum(), found))
+    return terms._replace(pointwise=pointwise, has_skewed_levels=bool(skewed), informed=informed)

@@ -31,6 +31,9 @@ _GAINS = -1.0, 1.0
 _MARGIN = 0.5  # by which a user's fit must clear the first, since a pilot's method may differ
 _LEAST_MOVE = 0.5  # posterior sds, for which it is worth fitting again
 _MOST_ROUNDS = 4
+# Where some slopes stand out, others are likely to be too small for the data to show. So that their
+# intervals do not collapse, the mixture lowers the common sd to so many standard errors at most.
+_LEAST_COMMON = 0.6
 _LEAST_INFORMED = 1e-6  # share of a prior variance
 
 
@@ -154,7 +157,8 @@ class Tails:
             (at,) = np.nonzero(term.labels == label)
             own = variances[at]
             estimates = _estimates(squares[at], informed[at], scaled[at] / own, own, predictors)
-            limits = scale.low, scale.high
+            unresolved = math.log(_LEAST_COMMON * math.sqrt(np.median(estimates.errors)))
+            limits = max(scale.low, min(unresolved, values[label])), scale.high
             mixture = fitted_mixture(estimates, values[label], limits, max(usual, scale.high))
             seen.append(_Slopes(at, estimates, own, mixture))
         return seen
