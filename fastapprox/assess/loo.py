@@ -27,7 +27,6 @@ from fastapprox.glm.model import RegressionModel
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Model, as_model, check_pair
 from fastapprox.kernels.runtime.threads import using_threads
-from fastapprox.priors.default_scale import DefaultSlopes
 from fastapprox.results.posterior import Posterior
 from fastapprox.results.result import Result
 from fastapprox.sampling import mcmc
@@ -198,11 +197,10 @@ def _refitted(objective: Regression, post: Posterior, terms: LooTerms) -> LooTer
 
 def _optimism_of_prior(objective: Regression) -> float:
     """What each observation gains from a prior that was fitted with it: a nat for each freedom."""
-    fitted = (term for term in objective.terms.terms if isinstance(term, DefaultSlopes))
     likelihood = objective.observations
     frequencies = likelihood.frequencies
     count = likelihood.rows.n if frequencies is None else likelihood.rows.sum(np.sum, frequencies)
-    return float(sum(term.freedom for term in fitted) / count)
+    return float(objective.terms.freedom / count)
 
 
 def _decisive_rows(terms: LooTerms, model: Model) -> str:

@@ -11,6 +11,7 @@ from fastapprox._types import Array
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
+from fastapprox.glm.fitting.pilots import Adjustment
 from fastapprox.glm.fitting.room import Room
 from fastapprox.glm.fitting.tails import Tails
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -97,7 +98,10 @@ class FirstFit(Fitter):
     def __init__(self, objective: Regression, link: Link) -> None:
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
-        self._room = Room.of(objective, link.stated.default_intercept) or Tails.of(objective)
+        # The first serves a learned scale, and the second a fixed one.
+        self._room: Adjustment | None = Tails.of(objective) or Room.of(
+            objective, link.stated.default_intercept
+        )
         self._notes: tuple[str, ...] = ()
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
@@ -107,6 +111,9 @@ class FirstFit(Fitter):
             self._room = room.after(fitted.fit, method, settings)
         if self.settled() is not fitted.objective:
             fitted = super().fit(method, settings, predictor)
+        if optimism := self.objective.terms.optimism:
+            evidence = fitted.fit.log_evidence - optimism
+            fitted = fitted._replace(fit=changed(fitted.fit, log_evidence=evidence))
         if not self._notes:
             return fitted
         return fitted._replace(fit=changed(fitted.fit, notes=fitted.fit.notes + self._notes))
@@ -116,7 +123,7 @@ class FirstFit(Fitter):
         if room := self._room:
             with using_threads():
                 objective, self._notes = room.widened()
-            if objective is not room.objective:
+            if objective is not self.objective:
                 self.objective = objective
                 self.prior = as_used(objective.prior, objective.width)
             self._room = None

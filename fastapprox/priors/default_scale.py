@@ -23,24 +23,35 @@ class DefaultScale(Scale):
         return "At a limit of the range in which it is learned: {}."
 
 
+@immutable()
+class CommonScale(DefaultScale):
+    """That of most of them, beside some that stand out."""
+
+    def at_limit(self, upper: bool) -> str:
+        """Its lower limit is the value that it had when those were found."""
+        if upper:
+            return super().at_limit(upper)
+        return "Some slopes stand out, and have a wider prior than the {} of the rest."
+
+
 @dataclass(frozen=True, eq=False)
 class DefaultSlopes(SharedScales):
     """The slopes that have such scales, which no sampler moves.
 
     Attributes
     ----------
-    excess : ndarray
+    extra_width : ndarray
         The factor in each of the ``units`` by which a column with many events is wider than most.
+    rows : ndarray
+        About how many rows inform each slope.
     added : ndarray or None
         Variances besides, for the slopes that stand out. They do not grow with the scale, since
         separable classes cannot tell all slopes from a multiple of them.
-    freedom : float
-        The degrees of freedom that were spent on fitting those to the data.
     """
 
-    excess: Array = field(kw_only=True)
+    extra_width: Array = field(kw_only=True)
+    rows: Array = field(kw_only=True)
     added: Array | None = field(default=None, kw_only=True)
-    freedom: float = field(default=0.0, kw_only=True)
 
     @property
     def level_covariance(self) -> LevelCovariance | None:
@@ -55,7 +66,7 @@ class DefaultSlopes(SharedScales):
     def taken(self, positions: Array, own: Array) -> SharedScales:
         """With its coefficients ``own`` at ``positions``."""
         added = None if self.added is None else self.added[own]
-        thin = replace(self, excess=self.excess[own], added=added)
+        thin = replace(self, extra_width=self.extra_width[own], rows=self.rows[own], added=added)
         return SharedScales.taken(thin, positions, own)
 
 

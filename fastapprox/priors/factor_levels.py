@@ -94,7 +94,7 @@ class LearnedLevels(DefaultSlopes):
         )
 
     def conflicts(self, values: Array, moments: Moments) -> Conflicts:
-        """Along its coordinates' `scaled_sds`, and then along the columns of σ R.
+        """Along its coordinates' `scaled_sds`, and after those along the columns of σ R.
 
         Over their own sds, the coordinates have the precision Q = I - A diag(lost) Aᵀ, where the
         orthonormal A spans the directions. Their posterior has the mean m and the covariance S.

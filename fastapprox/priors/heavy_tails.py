@@ -100,6 +100,15 @@ class Mixture(NamedTuple):
         variances = estimates.errors * k / np.maximum(1 - k, 1e-300)
         return np.clip(variances, self.grid[0], self.grid[-1])
 
+    def optimism(self, estimates: Estimates, variances: Array) -> float:
+        """The log likelihood under a variance for each slope, less that under the mixture."""
+        own = estimates.log_likelihoods(variances[:, None]).sum()
+        mixed = 0.0
+        for part in tiles(len(variances), step=_REPRESENTATIVES):
+            likelihoods, largest = _relative(estimates.taken(part).log_likelihoods(self.grid))
+            mixed += np.sum(np.log(likelihoods @ self.weights) + largest)
+        return float(own - mixed)
+
     def freedom(self, estimates: Estimates) -> Array:
         """The degrees of freedom that each of those variances takes, as it follows the data.
 

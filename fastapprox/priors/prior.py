@@ -133,7 +133,8 @@ class Prior:
     ``autoscaled`` of those whose prior, default or stated, takes its column's scale. It is
     ``provisional`` if correlated slopes take the scale of a variable that has yet to vary, which
     an update could not put right in the posterior. ``given_effects`` has, for each group effect
-    whose sd is given, its position in every level.
+    whose sd is given, its position in every level. If variances were fitted to single slopes,
+    ``freedom`` is by how much that flatters leave-one-out's sum, and ``optimism`` the log evidence.
     """
 
     terms: tuple[PriorTerm, ...]
@@ -142,6 +143,8 @@ class Prior:
     autoscaled: Array = field(default_factory=lambda: NO_PLACES)
     provisional: bool = False
     given_effects: tuple[Array, ...] = ()
+    freedom: float = 0.0
+    optimism: float = 0.0
 
     @cached
     def hyperparameters(self) -> tuple[Hyperparameter, ...]:

@@ -59,3 +59,23 @@ def test_a_slope_that_ends_at_a_wall_is_no_maximum():
         best, converged = ascend(function, evaluate(np.zeros(1)), limits)
         assert not converged and len(steps) < 100
         assert_allclose(best.x, 0.7, atol=1e-3)
+
+
+def test_a_ridge_that_runs_into_a_limit():
+    """The maximum is on the limit of the first coordinate, where the ridge would pass it."""
+    hessian = np.array([[200.0, 150], [150, 170]])
+    limits = Limits(np.array([0.0, -9]), np.array([9.0, 9]), 1e-3, 1, 100)
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        peak = np.array([-rng.uniform(0, 0.1), 0])
+
+        def evaluate(x, near=None, accuracy=0, peak=peak):
+            gradient = hessian @ (peak - x)
+            return Trial(x, -gradient @ (peak - x) / 2, 0.03, 0.0, gradient, np.full(2, 10.0), None)
+
+        function = SimpleNamespace(
+            evaluate=evaluate, precondition=lambda _, g: g / [120, 200], report=lambda _: None
+        )
+        best, converged = ascend(function, evaluate(rng.uniform(0, 0.5, 2) * [1, -1]), limits)
+        assert converged
+        assert_allclose(best.x, [0, peak[0] * 150 / 170], atol=1e-3)

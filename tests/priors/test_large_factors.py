@@ -406,11 +406,20 @@ def test_the_levels_score_is_the_evidence_s_gradient(classes):
     assert_allclose(prior.score(values, moments).gradient, expected, rtol=1e-4)
 
 
-def test_thousands_of_levels_that_follow_a_column_do_not_inflate_its_slope():
-    rng = np.random.default_rng(0)
-    g = np.arange(120_000) % 4000
-    effects = rng.normal(size=4000)[g]
-    x = effects + rng.normal(size=len(g))
-    data = pd.DataFrame({"g": g, "x": x, "y": x + effects / 2 > rng.logistic(size=len(g))})
-    mean, sd = slope(fa.fit(fa.Logistic.from_formula("y ~ x + C(g)", data)))
+@pytest.mark.parametrize("others", [14, 45])
+def test_a_factor_in_a_product_is_pooled_beside_other_columns(others):
+    data = trends(50, 16, False)
+    noise = pd.DataFrame(np.random.default_rng(1).normal(size=(800, others))).add_prefix("w")
+    formula = f"y ~ x + t * C(g) + {' + '.join(noise)}"
+    mean, sd = slope(fa.fit(fa.Logistic.from_formula(formula, data.join(noise))))
     assert abs(mean - 1) < 2.5 * sd
+
+
+def test_levels_that_stand_out_among_thousands_are_not_pooled_away():
+    rng = np.random.default_rng(0)
+    g = np.arange(80_000) % 2000
+    data = pd.DataFrame({"g": g, "h": rng.permutation(g)})
+    data["y"] = 2 * (g % 30 == 1) > rng.logistic(size=len(g))
+    post = fa.fit(fa.Logistic.from_formula("y ~ C(g) + C(h)", data))
+    effects = post.linear_predictor(data[:2000].assign(h=0))[0]
+    assert effects[1::30].mean() - np.median(effects) > 1.3

@@ -1,6 +1,6 @@
 """Fits that settle a model's default prior. No user's setting bears on them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from fastapprox._arguments import lazy_rng
 from fastapprox._types import Array
@@ -10,6 +10,16 @@ from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 
 _TOL = 1e-3
+
+
+class Adjustment(Protocol):
+    """A change to the default prior that the data may call for."""
+
+    def after(self, fit: Fit, method: str, settings: Settings) -> "Adjustment | None":
+        """What is left to do, now that the user has made this fit under the prior as it stands."""
+
+    def widened(self) -> tuple[Regression, tuple[str, ...]]:
+        """The objective under the prior that these data need, and any notes for the summary."""
 
 
 class Pilot(NamedTuple):

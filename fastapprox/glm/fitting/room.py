@@ -23,7 +23,6 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.default_prior import PLENTY
-from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.priors.known import FixedCorrelated
 
 # Each pair is for few events and for plenty. With few, shrinking is the prior's purpose, so only a
@@ -67,7 +66,7 @@ class Room:
 
     @classmethod
     def of(cls, objective: Regression, default_intercept: bool) -> "Room | None":
-        """None, unless some coefficient has a default prior of fixed scale."""
+        """None, unless some coefficient has the default prior, whose scale must be fixed."""
         terms = objective.terms
         width = objective.width
         intercepts = objective.rows.p - width if default_intercept else 0
@@ -82,8 +81,6 @@ class Room:
         slopes = objective.predictors * max(occupied, 1)
         plenty = min(max(2 * events / slopes / PLENTY - 1, 0.0), 1.0)
         if terms.spiked or likelihood.total < _ROWS_FOR_A_COEFFICIENT * slopes:
-            return None
-        if any(isinstance(each, DefaultScale) for each in terms.hyperparameters):
             return None
         limits = (few + plenty * (many - few) for few, many in (_MOST_PULL, _PINNED))
         return cls(objective, intercepts, *limits)

@@ -21,8 +21,11 @@ from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.default_prior import USUAL_WIDTH
-from fastapprox.priors.default_scale import DefaultSlopes
+from fastapprox.priors.default_scale import CommonScale, DefaultSlopes
 from fastapprox.priors.heavy_tails import Estimates, Mixture, fitted_mixture
+from fastapprox.priors.hyperparameters import Hyperparameter
+from fastapprox.priors.prior import Prior
+from fastapprox.priors.shared import Conflicts
 from fastapprox.priors.terms import Moments
 
 # The mixture's gain from which it counts, and from which it counts in full. Slopes that are truly
@@ -34,15 +37,18 @@ _MOST_ROUNDS = 4
 # Where some slopes stand out, others are likely to be too small for the data to show. So that their
 # intervals do not collapse, the mixture lowers the common sd to so many standard errors at most.
 _LEAST_COMMON = 0.6
+_FEWEST_ROWS = 8  # of a slope that may stand out: fewer cannot tell it from an outlier in y
+_FEWEST_SLOPES = 2
 _LEAST_INFORMED = 1e-6  # share of a prior variance
 
 
-class _Slopes(NamedTuple):
-    """Those at ``at`` in the term, which have one scale, as a fit shows them.
+class _Seen(NamedTuple):
+    """Those at ``at`` in the term, which have the scale of this ``label``, as a fit shows them.
 
     ``variances`` are their prior's in that fit. All is in units that make the slopes alike.
     """
 
+    label: int
     at: Array
     estimates: Estimates
     variances: Array
@@ -60,15 +66,13 @@ class _Slopes(NamedTuple):
         return min(max((self.gain - least) / (full - least), 0.0), 1.0)
 
 
-def _estimates(
-    squares: Array, informed: Array, scaled: Array, variances: Array, predictors: int
-) -> Estimates:
-    """From `Conflicts` along moves that have the share ``scaled`` of the prior ``variances``.
+def _estimates(conflicts: Conflicts, variances: Array, predictors: int) -> Estimates:
+    """From the ``conflicts`` along one prior sd of each slope, whose prior has these variances.
 
     A slope's mean is k b, where k = v / (v + e) is the share of its variance v that is informed.
     """
-    k = informed / scaled
-    squared_means = np.where(k > _LEAST_INFORMED, variances * squares / scaled, 0)
+    squares, k = conflicts
+    squared_means = np.where(k > _LEAST_INFORMED, variances * squares, 0)
     k = np.clip(k, _LEAST_INFORMED, 1 - _LEAST_INFORMED**2)
     return Estimates(squared_means / k**2, variances * (1 / k - 1), predictors)
 
@@ -96,9 +100,9 @@ class Tails:
 
     @classmethod
     def of(cls, objective: Regression) -> "Tails | None":
-        """None, unless the default prior has a learned scale."""
+        """None, unless the default prior has a learned scale. No pilot can fit a spike and slab."""
         for term, places in objective.terms.learned():
-            if isinstance(term, DefaultSlopes):
+            if isinstance(term, DefaultSlopes) and not objective.terms.spiked:
                 return cls(objective, term, places)
         return None
 
@@ -118,71 +122,84 @@ class Tails:
     def widened(self) -> tuple[Regression, tuple[str, ...]]:
         """The objective under the prior that these data need. It leaves nothing to note."""
         objective = self.objective
-        fit = self.first or self._pilot.fit(objective)
+        if not (fit := self.first or self._pilot.fit(objective)):
+            return objective, ()
         seen = self._seen(self.term, fit)
         # Later fits have priors that were fitted to the data, so the first judges the evidence.
         trust = [each.trust for each in seen]
-        for _ in range(_MOST_ROUNDS):
-            if not (fit and seen and any(trust)):
-                break
-            term, move = self._next_term(seen, trust)
+        for _ in range(_MOST_ROUNDS if any(trust) else 0):
+            term, prior, move = self._next_prior(seen, trust)
             if move < _LEAST_MOVE:
                 break
-            terms = (term if each is self.term else each for each in self.objective.terms.terms)
-            objective = self.objective.under(replace(self.objective.terms, terms=tuple(terms)))
-            fit = self._pilot.fit(objective, fit.mean)  # if it fails, the user's fit will say why
-            seen = self._seen(term, fit)
+            wider = self.objective.under(prior)
+            if not (fit := self._pilot.fit(wider, fit.mean)):
+                break  # as when the slopes that it frees predict y exactly
+            objective = wider
+            if not (seen := self._seen(term, fit)):
+                break
         return objective, ()
 
-    def _seen(self, term: DefaultSlopes, fit: Fit | None) -> list[_Slopes]:
+    def _seen(self, term: DefaultSlopes, fit: Fit) -> list[_Seen]:
         """Each scale's slopes, from a fit under this version of the term.
 
         The implicit form shows none. It has only a mean field's variances at hand, and those
         mistake columns that come together, as words do, for separate evidence.
         """
-        if fit is None or fit.form.name == "implicit":
+        if fit.form.name == "implicit":
             return []
         assert fit.conditional is not None
         predictors = self.objective.predictors
         values, mean, form, _ = fit.conditional
         values = values[self.places]
         moments = Moments(mean, form, mean, predictors, self.objective.rows.n)
-        squares, informed = term.conflicts(values, moments)
-        variances = (term.own_sds(values) * term.excess / term.units) ** 2
-        scaled = (term.scaled_sds(values) * term.excess / term.units) ** 2
+        conflicts = term.conflicts(values, moments)
+        sd = term.own_sds(values)
+        stretch = (sd / term.scaled_sds(values)) ** 2  # from the conflicts' moves to one prior sd
+        variances = (sd * term.extra_width / term.units) ** 2
         usual = math.log(USUAL_WIDTH * self.objective.likelihood.unit)
 
         seen = []
         for label, scale in enumerate(self.term.hyperparameters):
-            (at,) = np.nonzero(term.labels == label)
-            own = variances[at]
-            estimates = _estimates(squares[at], informed[at], scaled[at] / own, own, predictors)
+            (at,) = np.nonzero((term.labels == label) & (term.rows >= _FEWEST_ROWS))
+            if len(at) < _FEWEST_SLOPES:
+                continue
+            own = Conflicts(*(each[at] * stretch[at] for each in conflicts))
+            estimates = _estimates(own, variances[at], predictors)
             unresolved = math.log(_LEAST_COMMON * math.sqrt(np.median(estimates.errors)))
             limits = max(scale.low, min(unresolved, values[label])), scale.high
             mixture = fitted_mixture(estimates, values[label], limits, max(usual, scale.high))
-            seen.append(_Slopes(at, estimates, own, mixture))
+            seen.append(_Seen(label, at, estimates, variances[at], mixture))
         return seen
 
-    def _next_term(
-        self, seen: Sequence[_Slopes], trust: Sequence[float]
-    ) -> tuple[DefaultSlopes, float]:
-        """The term that they ask for, and the most posterior sds by which it moves a mean."""
-        added = np.zeros(len(self.term.labels))
-        scales = list(self.term.hyperparameters)
-        freedom = 0.0
-        move = 0.0
-        for label, (at, estimates, old, mixture) in enumerate(seen):
-            if not (share := trust[label]):
+    def _next_prior(
+        self, seen: Sequence[_Seen], trust: Sequence[float]
+    ) -> tuple[DefaultSlopes, Prior, float]:
+        """The term that they ask for, its prior, and the most posterior sds that a mean moves."""
+        built = self.term
+        added = np.zeros(len(built.labels))
+        scales = list(built.hyperparameters)
+        freedom = optimism = move = 0.0
+        for (label, at, estimates, old, mixture), share in zip(seen, trust, strict=True):
+            if not share:
                 continue
-            built = mixture.common * self.term.excess[at] ** 2
-            new = np.maximum(mixture.variances(estimates), built)
-            new = built * (new / built) ** share
-            added[at] = new - built
-            # The added variances follow the data, so beside them a fit would learn too low a scale.
-            common = math.log(mixture.common) / 2
-            low = scales[label].low + share * (common - scales[label].low)
-            scales[label] = replace(scales[label], start=common, low=low)
-            freedom += share * float(mixture.freedom(estimates)[new > built].sum())
+            common = mixture.common * built.extra_width[at] ** 2
+            matched = mixture.variances(estimates)
+            new = common * np.maximum(matched / common, 1) ** share
+            added[at] = (new - common) * (built.units / built.extra_width)[at] ** 2
+            scales[label] = _held_up(scales[label], math.log(mixture.common) / 2, share)
+            freedom += share * float(mixture.freedom(estimates)[new > common].sum())
+            optimism += share * mixture.optimism(estimates, matched)
             move = max(move, estimates.largest_move(old, new))
-        added *= (self.term.units / self.term.excess) ** 2
-        return replace(self.term, added=added, hyperparameters=tuple(scales), freedom=freedom), move
+        term = replace(built, added=added, hyperparameters=tuple(scales))
+        terms = tuple(term if each is built else each for each in self.objective.terms.terms)
+        prior = replace(self.objective.terms, terms=terms, freedom=freedom, optimism=optimism)
+        return term, prior, move
+
+
+def _held_up(scale: Hyperparameter, common: float, share: float) -> CommonScale:
+    """With its lower limit so far on the way to the log sd ``common``.
+
+    The added variances follow the data, so beside them a fit would learn too low a scale.
+    """
+    low = scale.low + share * (common - scale.low)
+    return CommonScale(scale.name, common, low, scale.high, None, True)

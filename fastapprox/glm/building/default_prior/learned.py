@@ -21,10 +21,8 @@ from fastapprox.priors.default_scale import DefaultScale
 # This pair, like `Family.crowded`, spans both stages: the learning begins at its geometric mean.
 _EVENTS_FOR_EACH = 14.0, 3.5
 _EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
-# The least sd of so many levels, with which each keeps most of its own estimate. The inflation that
-# it leaves grows in sds with the root of the levels, so with more of them it falls by that root.
+# With a smaller sd, a few levels that stand out would be pooled with the many that do not.
 _LEAST_POOLED = 0.75
-_FEW_LEVELS = 150
 _MOST_WIDENING = 10.0  # of the sd, over the fixed default
 _EVENTS_TO_DOUBLE = 300
 _MOST_NARROWING = 1000.0
@@ -124,8 +122,7 @@ def default_scale(name: str, default: float, spread: float, crowding: Crowding) 
     """
     detectable = (2 * crowding.coefficients) ** 0.25 / math.sqrt(crowding.events)
     lowest = min(max(detectable / spread, 1 / _MOST_NARROWING), 1.0)
-    pooled = _LEAST_POOLED * math.sqrt(_FEW_LEVELS / max(crowding.coefficients, _FEW_LEVELS))
-    pooled = min(max(pooled / default, lowest), 1.0)
+    pooled = min(_LEAST_POOLED / default, 1.0)
     low = default * min(lowest**crowding.learning, pooled**crowding.pooling)
     highest = min(1 + crowding.events / _EVENTS_TO_DOUBLE, _MOST_WIDENING)
     high = default * highest**crowding.learning

@@ -44,7 +44,7 @@ _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
 _EVENTS_TO_PIN = 25  # for each slope beside large factors, which then needs no learned scale
-_OF_LEVELS = "sd(levels)", "sd(levels' slopes)"
+_DUMMY_SCALE = 0.5
 
 
 class DefaultPrior(NamedTuple):
@@ -70,6 +70,15 @@ class DefaultPrior(NamedTuple):
     rest: PriorTerm | None = None
     own_scale: Array | None = None
     provisional: bool = False
+
+
+class _Set(NamedTuple):
+    """The marked columns share a learned sd, which is shown for a column of this ``scale``."""
+
+    name: str
+    marks: Array
+    crowding: Crowding
+    scale: float = 1.0
 
 
 class _Slopes:
@@ -194,27 +203,21 @@ class _Slopes:
         return free[np.isin(free, large.columns) | (is_empty & self.design.is_narrowed)]
 
     def learned(
-        self, own: Array, sd: Array, widths: Array, sets: dict[str, Array], crowding: Crowding
+        self, own: Array, sd: Array, widths: Array, sets: list[_Set]
     ) -> DefaultSlopes | None:
-        """The term of the columns ``own``, whose fixed default is ``sd``.
-
-        ``sets`` marks those of each scale, by its name. Any others keep their sds. A scale is
-        reported for a column of scale 1; or for a dummy, whose scale is a half, if it is of levels.
-        """
+        """The term of the columns ``own``, whose fixed default ``sd`` holds outside the sets."""
         scales: list[DefaultScale] = []
         labels = np.full(len(own), -1)
         units = sd.copy()
-        excess = np.ones(len(own))
-        for name, marks in sets.items():
+        extra_width = np.ones(len(own))
+        for name, marks, crowding, shown_for in sets:
             at = as_index(own[marks])
             variance = np.einsum("j,j,j->", self.spread.share[at], widths[at], widths[at])
             if not (spread := math.sqrt(variance) / self.likelihood.unit):
                 continue
             occupied = widths[at][self.columns.nonzero[at] > 0]
-            excess[marks] = np.maximum(widths[at] / np.median(occupied), 1)
-            default = float(occupied.mean())
-            if name in _OF_LEVELS:
-                default *= 2
+            extra_width[marks] = np.maximum(widths[at] / np.median(occupied), 1)
+            default = float(occupied.mean()) / shown_for
             labels[marks] = len(scales)
             units[marks] /= default
             scales.append(default_scale(name, default, spread, crowding))
@@ -222,16 +225,25 @@ class _Slopes:
             return None
         labels[labels < 0] = len(scales)
         positions = own + self.likelihood.rows.intercept
-        return DefaultSlopes(positions, tuple(scales), labels, units, excess=excess)
+        # A dummy's share is four times that of its rows.
+        rows = self.spread.share[own] * self.likelihood.total / 4
+        return DefaultSlopes(
+            positions, tuple(scales), labels, units, extra_width=extra_width, rows=rows
+        )
 
     def levels(
         self, own: Array, sd: Array, widths: Array, large: LargeFactors, crowding: Crowding
     ) -> DefaultSlopes | None:
         """The term of the columns ``own``, with a scale for the levels and one for their slopes."""
+        return self.learned(own, sd[own], widths, self._level_sets(own, large, crowding))
+
+    def _level_sets(self, own: Array, large: LargeFactors, crowding: Crowding) -> list[_Set]:
         is_product = large.is_product[own]
         is_level = np.isin(own, self.levels_among(own, large))
-        sets = dict(zip(_OF_LEVELS, (is_level & ~is_product, is_product), strict=True))
-        return self.learned(own, sd[own], widths, sets, crowding)
+        return [
+            _Set("sd(levels)", is_level & ~is_product, crowding, _DUMMY_SCALE),
+            _Set("sd(levels' slopes)", is_product, crowding, _DUMMY_SCALE),
+        ]
 
     def tied_levels(
         self,
@@ -242,17 +254,21 @@ class _Slopes:
         large: LargeFactors,
         crowding: Crowding,
     ) -> DefaultSlopes | None:
-        """The term of the tied columns and the levels, if those are tied and inflate the slopes.
+        """The term of all the ``chosen`` columns, if the levels are tied and need pooling.
 
-        Other families keep a fixed scale here, under which the slopes are those within levels.
+        Only a model of classes does, where free levels inflate the other slopes. Other families
+        keep a fixed scale here, under which the slopes are those within levels.
         """
         is_level = np.isin(chosen, large.columns)
         crowding = crowding.of_levels(self.likelihood, len(large.columns))
         if not (crowding.pooling and (is_level & is_tied).any()):
             return None
-        if not self.pins_others(chosen[~is_tied], large):
-            return None
-        return self.levels(chosen[is_level | is_tied], sd, widths, large, crowding)
+        sets = self._level_sets(chosen, large, crowding)
+        is_other = ~(is_level | is_tied)
+        of_others = Crowding.of(self.likelihood, self.columns, chosen[is_other])
+        if of_others.learning:
+            sets.append(_Set("sd(slopes)", is_other, of_others))
+        return self.learned(chosen, sd[chosen], widths, sets)
 
     def with_learned(
         self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
@@ -263,7 +279,7 @@ class _Slopes:
         if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
             shared = shared_unit(self.spread.scale[at], self.columns, at, crowding)
         sd = prior.sd[at] if shared is None else widths[at] / shared
-        term = self.learned(free, sd, widths, {name: np.ones(len(free), bool)}, crowding)
+        term = self.learned(free, sd, widths, [_Set(name, np.ones(len(free), bool), crowding)])
         if term and shared is not None:
             prior = prior._replace(own_scale=_not_empty(self.columns, at))
         return prior._replace(rest=term)
