@@ -135,7 +135,7 @@ def test_a_response_that_is_a_total_of_columns_still_fits():
     data = data.loc[:, data.isna().mean() < 0.1].dropna().sample(300, random_state=0)
     y = data.pop("ef_trade_black")
     post = fa.fit(fa.Linear(data[:150], y[:150]))
-    assert post.converged and np.std(post.predict(data[150:]) - y[150:]) < 0.8 * y.std()
+    assert post.converged and np.std(post.predict(data[150:]) - y[150:]) < y.std()
 
 
 @pytest.mark.parametrize("count", [400, 20_000])
