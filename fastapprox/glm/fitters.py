@@ -11,7 +11,7 @@ from fastapprox._types import Array
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
-from fastapprox.glm.fitting.pilots import Adjustment
+from fastapprox.glm.fitting.inflation import Inflation
 from fastapprox.glm.fitting.room import Room
 from fastapprox.glm.fitting.tails import Tails
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -93,22 +93,21 @@ class Fitter:
 
 
 class FirstFit(Fitter):
-    """Under a stated prior, or under the default one, which may have to widen."""
+    """Under a stated prior, or under the default one, which the data may adjust."""
 
     def __init__(self, objective: Regression, link: Link) -> None:
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
         # The first serves a learned scale, and the second a fixed one.
-        self._room: Adjustment | None = Tails.of(objective) or Room.of(
-            objective, link.stated.default_intercept
-        )
+        widening = Tails.of(objective) or Room.of(objective, link.stated.default_intercept)
+        self._adjustment = Inflation.following(widening, objective)
         self._notes: tuple[str, ...] = ()
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
-        """Most fits show by themselves that the prior is wide enough, and so need no pilot."""
+        """Most fits show by themselves that the prior will do, and so need no pilot."""
         fitted = super().fit(method, settings, predictor)
-        if room := self._room:
-            self._room = room.after(fitted.fit, method, settings)
+        if adjustment := self._adjustment:
+            self._adjustment = adjustment.after(fitted.fit, method, settings)
         if self.settled() is not fitted.objective:
             fitted = super().fit(method, settings, predictor)
         if optimism := self.objective.terms.optimism:
@@ -119,14 +118,14 @@ class FirstFit(Fitter):
         return fitted._replace(fit=changed(fitted.fit, notes=fitted.fit.notes + self._notes))
 
     def settled(self) -> Regression:
-        """With the default prior widened, if the data need it."""
-        if room := self._room:
+        """With the default prior adjusted, if the data need it."""
+        if adjustment := self._adjustment:
             with using_threads():
-                objective, self._notes = room.widened()
+                objective, self._notes = adjustment.settled()
             if objective is not self.objective:
                 self.objective = objective
                 self.prior = as_used(objective.prior, objective.width)
-            self._room = None
+            self._adjustment = None
         return self.objective
 
     def first_prior(self, fit: Fit) -> First | Later[First]:

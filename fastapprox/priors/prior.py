@@ -131,10 +131,11 @@ class Prior:
     Arguments ``values`` have the terms' hyperparameters in order, on their last axis.
     ``defaults`` has the positions of the slopes whose prior the user left to the library, and
     ``autoscaled`` of those whose prior, default or stated, takes its column's scale. It is
-    ``provisional`` if correlated slopes take the scale of a variable that has yet to vary, which
-    an update could not put right in the posterior. ``given_effects`` has, for each group effect
-    whose sd is given, its position in every level. If variances were fitted to single slopes,
-    ``freedom`` is by how much that flatters leave-one-out's sum, and ``optimism`` the log evidence.
+    ``provisional`` if more rows would change it in a way that an update could not put right in the
+    posterior: as when slopes take the scale of a variable that has yet to vary, or are shrunk since
+    events are few. ``given_effects`` has, for each group effect whose sd is given, its position in
+    every level. If pilot fits adjusted it to the responses, ``freedom`` is by how much that
+    flatters leave-one-out's sum, and ``optimism`` the log evidence.
     """
 
     terms: tuple[PriorTerm, ...]

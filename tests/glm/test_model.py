@@ -7,6 +7,7 @@ import pytest
 from scipy import optimize, sparse
 
 import fastapprox as fa
+from fastapprox.glm.fitting.inflation import Inflation
 from tests.oracles import Oracle, simulate
 
 
@@ -52,7 +53,8 @@ def test_each_kind_of_column_has_its_scale(store):
         ("Poisson", 16, 16, 0.25),
     ],
 )
-def test_the_default_prior_narrows_with_many_columns(family, n, d, sd):
+def test_the_default_prior_narrows_with_many_columns(family, n, d, sd, monkeypatch):
+    monkeypatch.setattr(Inflation, "following", lambda earlier, _: earlier)  # which narrows it more
     X, y = simulate(family, n, d)
     np.testing.assert_allclose(fa.laplace(getattr(fa, family)(X, y)).prior.sd, sd / X.std(0))
 

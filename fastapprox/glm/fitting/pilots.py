@@ -18,7 +18,7 @@ class Adjustment(Protocol):
     def after(self, fit: Fit, method: str, settings: Settings) -> "Adjustment | None":
         """What is left to do, now that the user has made this fit under the prior as it stands."""
 
-    def widened(self) -> tuple[Regression, tuple[str, ...]]:
+    def settled(self) -> tuple[Regression, tuple[str, ...]]:
         """The objective under the prior that these data need, and any notes for the summary."""
 
 

@@ -86,7 +86,7 @@ class Room:
         return cls(objective, intercepts, *limits)
 
     def after(self, fit: Fit, method: str, settings: Settings) -> "Room | None":
-        """None if this fit, by any method, shows that `widened` would change nothing."""
+        """None if this fit, by any method, shows that `settled` would change nothing."""
         return self if self._may_be_needed(fit) else None
 
     def _may_be_needed(self, fit: Fit) -> bool:
@@ -107,7 +107,7 @@ class Room:
             return True
         return self._nears_limits(fit, _MARGIN**2)
 
-    def widened(self) -> tuple[Regression, tuple[str, ...]]:
+    def settled(self) -> tuple[Regression, tuple[str, ...]]:
         """The objective under the prior that these data need, and a note on what they leave to it.
 
         No user's setting bears on either.

@@ -112,14 +112,14 @@ class Tails:
         return Pilot(best_method(self.objective), True) if suits_fit(self.objective) else Pilot()
 
     def after(self, fit: Fit, method: str, settings: Settings) -> "Tails | None":
-        """None if this fit, by any method, shows that `widened` would change nothing."""
+        """None if this fit, by any method, shows that `settled` would change nothing."""
         if not fit.converged or settings.covariance not in ("auto", "full"):
             return self
         if all(each.gain < _GAINS[0] - _MARGIN for each in self._seen(self.term, fit)):
             return None
         return replace(self, first=fit) if self._pilot.is_like(method, settings) else self
 
-    def widened(self) -> tuple[Regression, tuple[str, ...]]:
+    def settled(self) -> tuple[Regression, tuple[str, ...]]:
         """The objective under the prior that these data need. It leaves nothing to note."""
         objective = self.objective
         if not (fit := self.first or self._pilot.fit(objective)):

@@ -29,10 +29,12 @@ def assert_same(post, exact):
 )
 def test_rows_of_uneven_size(store):
     X, y, offset = uneven_rows()
-    post = fa.fit(fa.Logistic(store(X), y, offset=offset))
+    model = fa.Logistic(store(X), y, offset=offset)
+    post = fa.fit(model)
     exact = fa.ep(fa.Logistic(X, y, offset=offset, prior=post.prior))
     assert_same(post, exact)
-    assert post.log_evidence == pytest.approx(exact.log_evidence, abs=0.01)
+    given_prior = post.log_evidence + model._objective.terms.optimism
+    assert given_prior == pytest.approx(exact.log_evidence, abs=0.01)
 
 
 def test_a_mended_fit_is_saved_and_updated(tmp_path):

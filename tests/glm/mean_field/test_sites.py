@@ -47,12 +47,14 @@ def worst_gap(post, exact, X):
 def test_the_scale_means_and_evidence_are_full_ep_s(exactly, storage, family):
     X, eta, rng = simulate(storage)
     y = rng.poisson(np.exp(eta)) if family is fa.Poisson else eta + rng.normal(size=len(eta)) > 0
-    post = fa.fit(family(X, y))
+    model = family(X, y)
+    post = fa.fit(model)
     assert (post.method, post.converged) == ("ep", True)
     assert post.hyper.mode == pytest.approx(exactly(family(X, y)).hyper.mode, rel=0.15)
     exact = exactly(family(X, y, prior=post.prior))
     assert worst_gap(post, exact, X) < 0.3
-    assert post.log_evidence == pytest.approx(exact.log_evidence, abs=0.5)
+    given_prior = post.log_evidence + model._objective.terms.optimism
+    assert given_prior == pytest.approx(exact.log_evidence, abs=0.5)
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse"])

@@ -11,6 +11,7 @@ import fastapprox as fa
 from fastapprox.gaussian import deferred
 from fastapprox.gaussian.block_jacobi import with_blocks
 from fastapprox.gaussian.implicit import estimate
+from fastapprox.glm.fitting.inflation import Inflation
 from fastapprox.glm.mean_field import costs
 from fastapprox.glm.updating import chain
 
@@ -259,6 +260,7 @@ def test_ordered_classes_are_near_ep(monkeypatch):
     post = fa.fit(fa.Ordinal(X, y))
     assert (post.method, post.covariance) == ("ep", "implicit")
     monkeypatch.setattr(costs, "is_slow", lambda *_: False)
+    monkeypatch.setattr(Inflation, "following", lambda *_: None)  # as under the implicit form
     exact = fa.ep(fa.Ordinal(X[:, WORDS].toarray(), y))
     kept = np.append(np.arange(7), WORDS + 7)
     assert post.prior.sd[WORDS] == pytest.approx(exact.prior.sd, rel=0.05)

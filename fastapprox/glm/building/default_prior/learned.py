@@ -57,8 +57,8 @@ class Crowding(NamedTuple):
         coefficients = family.predictors * max(int(informed), 1)
         events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
         degree = min(
-            _between(coefficients, *family.crowded),
-            _between(events / coefficients, *_EVENTS_FOR_EACH),
+            between(coefficients, *family.crowded),
+            between(events / coefficients, *_EVENTS_FOR_EACH),
         )
         return cls(degree, coefficients, events)
 
@@ -73,7 +73,7 @@ class Crowding(NamedTuple):
         if family.noise not in (BINARY, CLASSES):
             return self
         events = max(likelihood.total * family.noise.events(likelihood.share), 1.0)
-        pooling = _between(events / (family.predictors * count), *_EVENTS_TO_POOL)
+        pooling = between(events / (family.predictors * count), *_EVENTS_TO_POOL)
         return self._replace(events=events, pooling=pooling)
 
     @property
@@ -87,7 +87,7 @@ class Crowding(NamedTuple):
         return max(2 * self.degree - 1, 0.0)
 
 
-def _between(value: float, first: float, last: float) -> float:
+def between(value: float, first: float, last: float) -> float:
     """The share of the way from ``first`` to ``last``, on a log scale."""
     return min(max(math.log(value / first) / math.log(last / first), 0.0), 1.0)
 
