@@ -17,7 +17,7 @@ from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.coupled import Coupled
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.exchangeable import Exchangeable
-from fastapprox.gaussian.factored import Factored
+from fastapprox.gaussian.factored import Factored, entries_of
 from fastapprox.gaussian.form import LOG_2PI, Precision
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.recentred import Recentred
@@ -172,6 +172,20 @@ class Prior:
         known = (term for term in self.terms if isinstance(term, FixedCorrelated))
         factored = (term for term in known if isinstance(term.block, Factored))
         return next((term for term in factored if term.positions[0] in self.defaults), None)
+
+    def whitener(self, positions: Array, sd: Array) -> Array:
+        """From these coefficients, which include any `tied` ones, to standard normal coordinates.
+
+        ``sd`` has the sds of all the coefficients.
+        """
+        whitener = np.diag(1 / sd[positions])
+        if tied := self.tied:
+            assert isinstance(tied.block, Factored)
+            places = np.flatnonzero(np.isin(positions, tied.positions))
+            whitener[places, places] = 0
+            rows, columns, values = entries_of(tied.block.whitener)
+            whitener[places[rows], places[columns]] = values
+        return whitener
 
     def partitions(self) -> list[PriorTerm]:
         """The learned group terms in which no row, and no prior, ties two levels together."""

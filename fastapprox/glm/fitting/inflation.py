@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.gaussian.factored import Factored, entries_of
+from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.default_prior.learned import between
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
@@ -203,13 +203,7 @@ class Inflation:
         conditional = fit.conditional
         sd = (objective.prior_at(conditional.values) if conditional else objective.prior).sd
         assert sd is not None
-        whitener = np.diag(1 / sd[at])
-        if tied := objective.terms.tied:
-            assert isinstance(tied.block, Factored)
-            places = at.searchsorted(tied.positions)
-            whitener[places, places] = 0
-            rows, columns, values = entries_of(tied.block.whitener)
-            whitener[places[rows], places[columns]] = values
+        whitener = objective.terms.whitener(at, sd)
         contrasts = np.zeros((objective.dim, len(at)))
         contrasts[at] = whitener.T
         variances, axes = eigh(contrasts.T @ fit.form.solve(contrasts))

@@ -186,15 +186,7 @@ class Room:
     def _whitener(self) -> Array:
         """From the coefficients at `_positions` to standard normal coordinates."""
         assert self.objective.prior.sd is not None
-        whitener = np.diag(1 / self.objective.prior.sd[self._positions])
-        if self._tied:
-            assert isinstance(self._tied.block, Factored)
-            count = len(self._independent)
-            tied = whitener[count:, count:]
-            np.fill_diagonal(tied, 0)
-            rows, columns, values = entries_of(self._tied.block.whitener)
-            tied[rows, columns] = values
-        return whitener
+        return self.objective.terms.whitener(self._positions, self.objective.prior.sd)
 
     def _coordinates(self, fit: Fit) -> Array:
         """The fit's mean in those coordinates, with a row for each linear predictor."""

@@ -7,11 +7,10 @@
 
 So the slopes are β = M⁻¹ D B z for standard normal z, where M, D and B come from those steps. Most
 designs need neither M nor B, and keep independent slopes. Where those are too many for the data to
-pin each one, their common scale is learned (`learned.py`). The dummies of a large factor get room
+pin each one, their common scale is learned (`scales.py`). The dummies of a large factor get room
 in a few more directions (`factors.py`).
 """
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -28,13 +27,14 @@ from fastapprox.glm.building.default_prior.factors import (
     large_factors,
     takes_intercept,
 )
-from fastapprox.glm.building.default_prior.learned import Crowding, default_scale, shared_unit
+from fastapprox.glm.building.default_prior.learned import Crowding
 from fastapprox.glm.building.default_prior.products import centred_products, spread_of
 from fastapprox.glm.building.default_prior.sample import is_quick_in_full, sample_of, sample_size
+from fastapprox.glm.building.default_prior.scales import Scales
 from fastapprox.glm.building.default_prior.tied import Shear, mixing_of, tied_marks
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
-from fastapprox.priors.default_scale import DefaultScale, DefaultSlopes
+from fastapprox.priors.default_scale import DefaultSlopes
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.encoding import TermEncoding
@@ -44,7 +44,6 @@ _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
 _EVENTS_TO_PIN = 25  # for each slope beside large factors, which then needs no learned scale
-_DUMMY_SCALE = 0.5
 
 
 class DefaultPrior(NamedTuple):
@@ -70,15 +69,6 @@ class DefaultPrior(NamedTuple):
     rest: PriorTerm | None = None
     own_scale: Array | None = None
     provisional: bool = False
-
-
-class _Set(NamedTuple):
-    """The marked columns share a learned sd, which is shown for a column of this ``scale``."""
-
-    name: str
-    marks: Array
-    crowding: Crowding
-    scale: float = 1.0
 
 
 class _Slopes:
@@ -197,93 +187,6 @@ class _Slopes:
         is_other = ~np.isin(free, large.columns) & (self.columns.nonzero[free] > 0)
         return bool(self.events >= _EVENTS_TO_PIN * np.count_nonzero(is_other))
 
-    def levels_among(self, free: Array, large: LargeFactors) -> Array:
-        """The empty columns that a model has left out are levels too, which have no row yet."""
-        is_empty = self.columns.nonzero[free] == 0
-        return free[np.isin(free, large.columns) | (is_empty & self.design.is_narrowed)]
-
-    def learned(
-        self, own: Array, sd: Array, widths: Array, sets: list[_Set]
-    ) -> DefaultSlopes | None:
-        """The term of the columns ``own``, whose fixed default ``sd`` holds outside the sets."""
-        scales: list[DefaultScale] = []
-        labels = np.full(len(own), -1)
-        units = sd.copy()
-        extra_width = np.ones(len(own))
-        for name, marks, crowding, shown_for in sets:
-            at = as_index(own[marks])
-            variance = np.einsum("j,j,j->", self.spread.share[at], widths[at], widths[at])
-            if not (spread := math.sqrt(variance) / self.likelihood.unit):
-                continue
-            occupied = widths[at][self.columns.nonzero[at] > 0]
-            extra_width[marks] = np.maximum(widths[at] / np.median(occupied), 1)
-            default = float(occupied.mean()) / shown_for
-            labels[marks] = len(scales)
-            units[marks] /= default
-            scales.append(default_scale(name, default, spread, crowding))
-        if not scales:
-            return None
-        labels[labels < 0] = len(scales)
-        positions = own + self.likelihood.rows.intercept
-        # A dummy's share is four times that of its rows.
-        rows = self.spread.share[own] * self.likelihood.total / 4
-        return DefaultSlopes(
-            positions, tuple(scales), labels, units, extra_width=extra_width, rows=rows
-        )
-
-    def levels(
-        self, own: Array, sd: Array, widths: Array, large: LargeFactors, crowding: Crowding
-    ) -> DefaultSlopes | None:
-        """The term of the columns ``own``, with a scale for the levels and one for their slopes."""
-        return self.learned(own, sd[own], widths, self._level_sets(own, large, crowding))
-
-    def _level_sets(self, own: Array, large: LargeFactors, crowding: Crowding) -> list[_Set]:
-        is_product = large.is_product[own]
-        is_level = np.isin(own, self.levels_among(own, large))
-        return [
-            _Set("sd(levels)", is_level & ~is_product, crowding, _DUMMY_SCALE),
-            _Set("sd(levels' slopes)", is_product, crowding, _DUMMY_SCALE),
-        ]
-
-    def tied_levels(
-        self,
-        chosen: Array,
-        is_tied: Array,
-        sd: Array,
-        widths: Array,
-        large: LargeFactors,
-        crowding: Crowding,
-    ) -> DefaultSlopes | None:
-        """The term of all the ``chosen`` columns, if the levels are tied and need pooling.
-
-        Only a model of classes does, where free levels inflate the other slopes. Other families
-        keep a fixed scale here, under which the slopes are those within levels.
-        """
-        is_level = np.isin(chosen, large.columns)
-        crowding = crowding.of_levels(self.likelihood, len(large.columns))
-        if not (crowding.pooling and (is_level & is_tied).any()):
-            return None
-        sets = self._level_sets(chosen, large, crowding)
-        is_other = ~(is_level | is_tied)
-        of_others = Crowding.of(self.likelihood, self.columns, chosen[is_other])
-        if of_others.learning:
-            sets.append(_Set("sd(slopes)", is_other, of_others))
-        return self.learned(chosen, sd[chosen], widths, sets)
-
-    def with_learned(
-        self, prior: DefaultPrior, free: Array, widths: Array, crowding: Crowding, name: str
-    ) -> DefaultPrior:
-        """With one learned scale for all the ``free`` columns."""
-        at = as_index(free)
-        shared = None
-        if not isinstance(self.design.encoding, TermEncoding):  # whose variables have own units
-            shared = shared_unit(self.spread.scale[at], self.columns, at, crowding)
-        sd = prior.sd[at] if shared is None else widths[at] / shared
-        term = self.learned(free, sd, widths, [_Set(name, np.ones(len(free), bool), crowding)])
-        if term and shared is not None:
-            prior = prior._replace(own_scale=_not_empty(self.columns, at))
-        return prior._replace(rest=term)
-
 
 def _not_empty(columns: ColumnStatistics, among: Array | slice) -> Array:
     """Marks all the columns but the empty ones ``among`` these."""
@@ -319,6 +222,9 @@ def default_prior(
     large = large_factors(design, likelihood, columns, sd[:fixed], chosen, slopes.events, centred)
 
     prior = DefaultPrior(sd)
+    if not (shear or found or large or crowding.learning):
+        return prior
+    scales = Scales(design, likelihood, columns, slopes.spread, widths, sd)
     free = chosen
     first = likelihood.rows.intercept
     if shear or found:
@@ -327,10 +233,9 @@ def default_prior(
         if shear:
             own_scale[chosen[shear.entries.j]] = False
         prior = DefaultPrior(sd, None, None, own_scale, slopes.has_constant)
-        if large and (levels := slopes.tied_levels(chosen, is_tied, sd, widths, large, crowding)):
-            own = levels.positions - first
-            mixing = mixing_of(shear, sd[chosen], found, chosen.searchsorted(own))
-            return prior._replace(rest=large.learned_term(levels, own, sd, mixing))
+        if large and (levels := scales.for_tied_levels(chosen, is_tied, large, crowding)):
+            mixing = mixing_of(shear, sd[chosen], found, np.arange(len(chosen)))
+            return prior._replace(rest=large.learned_term(levels, chosen, sd, mixing))
         tied = chosen[is_tied]
         mixing = mixing_of(shear, sd[chosen], found, is_tied.nonzero()[0])
         block = large.precision(tied, sd, mixing) if large else mixing.precision(sd[tied])
@@ -339,13 +244,16 @@ def default_prior(
         crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
 
     if large and slopes.pins_others(free, large):
-        free = slopes.levels_among(free, large)
+        free = free[scales.is_level(free, large)]
         crowding = crowding.of_levels(likelihood, len(large.columns))
         if crowding.learning or crowding.pooling:
-            prior = prior._replace(rest=slopes.levels(free, sd, widths, large, crowding))
+            prior = prior._replace(rest=scales.for_levels(free, large, crowding))
     elif crowding.learning:
         name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
-        prior = slopes.with_learned(prior, free, widths, crowding, name)
+        term, share_a_unit = scales.for_all(free, crowding, name)
+        prior = prior._replace(rest=term)
+        if term and share_a_unit:
+            prior = prior._replace(own_scale=_not_empty(columns, as_index(free)))
     return _with_room(prior, large, free, first) if large else prior
 
 
