@@ -12,6 +12,7 @@ from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.fitting.inflation import Inflation
+from fastapprox.glm.fitting.pilots import Adjustment
 from fastapprox.glm.fitting.room import Room
 from fastapprox.glm.fitting.tails import Tails
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -92,15 +93,19 @@ class Fitter:
         return self.first
 
 
+def _adjustment(objective: Regression, link: Link) -> Adjustment | None:
+    """`Tails` widens a learned scale, and `Room` a fixed one."""
+    widening = Tails.of(objective) or Room.of(objective, link.stated.default_intercept)
+    return Inflation.following(widening, objective)
+
+
 class FirstFit(Fitter):
     """Under a stated prior, or under the default one, which the data may adjust."""
 
-    def __init__(self, objective: Regression, link: Link) -> None:
+    def __init__(self, objective: Regression, link: Link, is_settled: bool) -> None:
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
-        # The first serves a learned scale, and the second a fixed one.
-        widening = Tails.of(objective) or Room.of(objective, link.stated.default_intercept)
-        self._adjustment = Inflation.following(widening, objective)
+        self._adjustment = None if is_settled else _adjustment(objective, link)
         self._notes: tuple[str, ...] = ()
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:

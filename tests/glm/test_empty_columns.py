@@ -241,3 +241,13 @@ def test_an_estimator_has_no_array_of_all_the_columns_until_it_is_read(kind):
         contrast = slopes[-1] - slopes[0] if len(slopes) > 1 else slopes[0]
         assert_allclose(contrast, estimator.posterior_.mean[-X.shape[1] :], atol=1e-12)
         estimator.partial_fit(X[30:], y[30:])
+
+
+@pytest.mark.parametrize(("n", "d"), [(250, 16), (200, 60)])
+def test_a_prior_that_pilots_adjust_is_adjusted_once(n, d):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    y = 2 * X[:, 0] > rng.logistic(size=n)
+    model = fa.Logistic(sparse.hstack([sparse.csr_array(X), sparse.csr_array((n, 99))]).tocsr(), y)
+    post = fa.laplace(model)
+    assert abs(model.loss_gradient(post.mean) * post.sd).max() < 0.01

@@ -43,10 +43,6 @@ _MARGIN = 0.9  # by which a user's fit must clear the least bias, since its meth
 _MOST_SLOPES = 1024
 _MOST_SHARE = 0.3  # ρ in one round, since a first-order estimate overshoots once it is large
 _MOST_ROUNDS = 3
-_NOTE = (
-    "So many columns would inflate every slope, so the default prior shrinks them all alike, to "
-    "cancel that."
-)
 
 
 class _Whitened(NamedTuple):
@@ -160,7 +156,7 @@ class Inflation:
         return replace(self, earlier=None)
 
     def settled(self) -> tuple[Regression, tuple[str, ...]]:
-        """The objective under the prior that these data need, and notes for the summary."""
+        """The objective under the prior that these data need, and the earlier one's notes."""
         given, notes = self.earlier.settled() if self.earlier else (self.objective, ())
         first = Pilot().fit(given)
         if first is None or first.form.name == "implicit":
@@ -196,7 +192,7 @@ class Inflation:
             freedom=given.terms.freedom + freedom,
             optimism=given.terms.optimism + fit.log_evidence - first.log_evidence,
         )
-        return objective.under(terms), (*notes, _NOTE)
+        return objective.under(terms), notes
 
     def _whitened(self, objective: Regression, fit: Fit) -> _Whitened:
         at = self.positions
