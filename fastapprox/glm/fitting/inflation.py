@@ -106,12 +106,15 @@ class Inflation:
         How much of the inflation is to be cancelled with so many slopes and events, from 0 to 1.
     earlier : Adjustment or None
         One that comes first.
+    first : tuple or None
+        A user's fit that can stand for the first pilot, with its slopes.
     """
 
     objective: Regression
     positions: Array
     extent: float
     earlier: Adjustment | None
+    first: tuple[Fit, _Whitened] | None = None
 
     @classmethod
     def following(cls, earlier: Adjustment | None, objective: Regression) -> Adjustment | None:
@@ -153,17 +156,18 @@ class Inflation:
         slopes = self._whitened(self.objective, fit)
         if slopes.bias(self.extent * slopes.informed) < _MARGIN * _BIASES[0]:
             return None
-        return replace(self, earlier=None)
+        is_pilot = Pilot().is_like(method, settings) and not fit.hyper
+        return replace(self, earlier=None, first=(fit, slopes) if is_pilot else None)
 
     def settled(self) -> tuple[Regression, tuple[str, ...]]:
         """The objective under the prior that these data need, and the earlier one's notes."""
         given, notes = self.earlier.settled() if self.earlier else (self.objective, ())
-        first = Pilot().fit(given)
+        first = self.first[0] if self.first else Pilot().fit(given)
         if first is None or first.form.name == "implicit":
             return given, notes
         objective = given
         fit = first
-        slopes = self._whitened(objective, fit)
+        slopes = self.first[1] if self.first else self._whitened(objective, fit)
         extent = self.extent * between(_unexplained(objective, fit, slopes), *_UNEXPLAINED)
         freedom = 0.0
         for _ in range(_MOST_ROUNDS):
