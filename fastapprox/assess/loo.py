@@ -195,14 +195,6 @@ def _refitted(objective: Regression, post: Posterior, terms: LooTerms) -> LooTer
     return terms._replace(pointwise=pointwise).marking(marks)
 
 
-def _optimism_of_prior(objective: Regression) -> float:
-    """What each observation gains from a prior that was fitted with it: a nat for each freedom."""
-    likelihood = objective.observations
-    frequencies = likelihood.frequencies
-    count = likelihood.rows.n if frequencies is None else likelihood.rows.sum(np.sum, frequencies)
-    return float(objective.terms.freedom / count)
-
-
 def _decisive_rows(terms: LooTerms, model: Model) -> str:
     """A sentence that names them by their positions in the user's data."""
     marks = own_rows(model, terms.marks)
@@ -240,7 +232,9 @@ def loo(model: Model, post: Result) -> Loo:
     with using_threads():
         terms = _left_out(model, objective, post)
         frequencies = objective.observations.frequencies
-        pointwise = terms.pointwise - _optimism_of_prior(objective)
+        pointwise = terms.pointwise
+        if freedom := objective.terms.freedom:  # a prior fitted to y gains a nat for each
+            pointwise = pointwise - freedom / objective.observations.count_observations()
         p_loo = terms.within - total_and_error(pointwise, frequencies)[0]
         pointwise = own_rows(model, pointwise)
         elpd, se = total_and_error(pointwise, own_rows(model, frequencies))

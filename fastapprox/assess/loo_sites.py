@@ -38,7 +38,7 @@ class LooTerms(NamedTuple):
     has_skewed_levels : bool
         Whether their cavities were corrected.
     informed : float
-        The rows' summed leverage, which counts the coefficients that they decide.
+        Where a dispersion is learned, the rows' summed leverage: the coefficients they decide.
     """
 
     pointwise: PerRow
@@ -135,5 +135,7 @@ def divided_out(objective: Regression, post: Posterior, q: Gaussian) -> LooTerms
         by_observation = objective.left_out(q, post.method, _MOST_LEVERAGE, skewed)
         return LooTerms(*by_observation, None, terms.misfit, bool(skewed))
     pointwise = sum((each.left_out_gains() for each in skewed), terms.pointwise)
-    informed = float(likelihood.rows.sum(lambda found: found[:, 0].sum(), found))
+    informed = 0.0
+    if likelihood.dispersion:
+        informed = float(likelihood.rows.sum(lambda found: found[:, 0].sum(), found))
     return terms._replace(pointwise=pointwise, has_skewed_levels=bool(skewed), informed=informed)

@@ -226,6 +226,4 @@ def _residual_freedom(objective: Regression) -> float | None:
     noise = likelihood.dispersion
     if not (noise and noise.prior is None and likelihood.family.quadratic):
         return None
-    weight = likelihood.frequencies
-    count = objective.rows.n if weight is None else objective.rows.sum(np.sum, weight)
-    return max(float(count - (objective.dim - objective.levels)), 1.0)
+    return max(likelihood.count_observations() - (objective.dim - objective.levels), 1.0)

@@ -9,7 +9,8 @@ from fastapprox._immutable import immutable
 from fastapprox._types import Array
 from fastapprox.priors.hyperparameters import Hyperparameter, Scale
 from fastapprox.priors.level_covariance import LevelCovariance
-from fastapprox.priors.shared import SharedScales
+from fastapprox.priors.shared import Conflicts, SharedScales
+from fastapprox.priors.terms import Moments
 
 
 @immutable()
@@ -58,10 +59,24 @@ class DefaultSlopes(SharedScales):
         """None, if its variances are no multiples of the scale's."""
         return super().level_covariance if self.added is None else None
 
+    def scaled_sds(self, values: Array) -> Array:
+        """Each coordinate's scale times its unit."""
+        return super().sds(values)
+
     def own_sds(self, values: Array) -> Array:
         """The sds of its independent coordinates."""
         scaled = self.scaled_sds(values)
         return scaled if self.added is None else np.sqrt(scaled**2 + self.added)
+
+    def sds(self, values: Array) -> Array:
+        """Its coefficients' sds."""
+        return self.own_sds(values)
+
+    def conflicts(self, values: Array, moments: Moments) -> Conflicts:
+        """Along each coefficient's `scaled_sds`, which is the part that moves with its scale."""
+        squares, informed = super().conflicts(values, moments)
+        share = (self.scaled_sds(values) / self.own_sds(values)) ** 2
+        return Conflicts(share * squares, share * informed)
 
     def taken(self, positions: Array, own: Array) -> SharedScales:
         """With its coefficients ``own`` at ``positions``."""

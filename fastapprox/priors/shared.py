@@ -76,17 +76,9 @@ class SharedScales(LearnedTerm):
         identity = np.eye(q)
         return LevelCovariance(identity, identity, units=self.units)
 
-    def scaled_sds(self, values: Array) -> Array:
-        """Each coordinate's scale times its unit."""
-        return np.exp(values)[self.labels] * self.units
-
-    def own_sds(self, values: Array) -> Array:
-        """The sds of its independent coordinates."""
-        return self.scaled_sds(values)
-
     def sds(self, values: Array) -> Array:
         """Its coefficients' sds."""
-        return self.own_sds(values)
+        return np.exp(values)[self.labels] * self.units
 
     def precision(self, values: Array) -> None:
         """None, since the sds tell all."""
@@ -104,12 +96,11 @@ class SharedScales(LearnedTerm):
         return out
 
     def conflicts(self, values: Array, moments: Moments) -> Conflicts:
-        """Along each coefficient's `scaled_sds`."""
-        prior = self.own_sds(values) ** 2
+        """Along one prior sd of each coefficient."""
+        prior = self.sds(values) ** 2
         squares = moments.squares[self.positions] / prior
         left = moments.variances[self.positions] / prior
-        scaled = self.scaled_sds(values) ** 2 / prior
-        return Conflicts(scaled * squares, scaled * (1 - left))
+        return Conflicts(squares, 1 - left)
 
     def score(self, values: Array, moments: Moments) -> Score:
         """MacKay's: the evidence is level where the two sides of the `conflicts` have one sum."""

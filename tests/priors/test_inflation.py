@@ -9,6 +9,7 @@ from scipy import sparse
 import fastapprox as fa
 from fastapprox.glm.fitting.pilots import Pilot
 from tests.priors.test_learned_default import RESPONSES
+from tests.priors.test_tails import assert_every_use_agrees
 
 pytestmark = pytest.mark.filterwarnings("ignore:The posterior of .* is too skewed")
 
@@ -68,14 +69,7 @@ def test_weights_are_repeated_rows():
 
 
 def test_it_is_sampled_saved_passed_back_and_updated(tmp_path):
-    X, y = simulate(250, 16)
-    post = fa.fit(fa.Logistic(X, y))
-    post.save(tmp_path / "post.npz")
-    again = fa.fit(fa.Logistic(X, y, prior=fa.load(tmp_path / "post.npz").prior))
-    chain = fa.fit(fa.Logistic(X[100:], y[100:], prior=fa.fit(fa.Logistic(X[:100], y[:100]))))
-    drawn = fa.mcmc(fa.Logistic(X, y), ess=1000)
-    for other in again, chain, drawn:
-        assert abs((other.mean - post.mean) / post.sd).max() < 0.15
+    assert_every_use_agrees(*simulate(250, 16), 100, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:Laplace's approximation is biased")

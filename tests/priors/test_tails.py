@@ -94,15 +94,20 @@ def test_the_widths_do_not_depend_on_which_fit_came_first():
         assert_allclose(fa.ep(model).prior.sd, expected.prior.sd, rtol=0.01)
 
 
-def test_it_is_sampled_saved_passed_back_and_updated(tmp_path):
-    X, y = simulate(fa.Logistic, 300, 60, FIVE)
+def assert_every_use_agrees(X, y, first, tmp_path):
+    """A saved prior passed back, an update after the `first` rows, and the sampler."""
     post = fa.fit(fa.Logistic(X, y))
     post.save(tmp_path / "post.npz")
     again = fa.fit(fa.Logistic(X, y, prior=fa.load(tmp_path / "post.npz").prior))
-    chain = fa.fit(fa.Logistic(X[150:], y[150:], prior=fa.fit(fa.Logistic(X[:150], y[:150]))))
+    earlier = fa.fit(fa.Logistic(X[:first], y[:first]))
+    chain = fa.fit(fa.Logistic(X[first:], y[first:], prior=earlier))
     drawn = fa.mcmc(fa.Logistic(X, y), ess=1000)
     for other in again, chain, drawn:
         assert abs((other.mean - post.mean) / post.sd).max() < 0.15
+
+
+def test_it_is_sampled_saved_passed_back_and_updated(tmp_path):
+    assert_every_use_agrees(*simulate(fa.Logistic, 300, 60, FIVE), 150, tmp_path)
 
 
 def test_loo_allows_for_the_widths_that_were_fitted():

@@ -21,7 +21,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.low_rank import LowRank
-from fastapprox.glm.building.default_prior.learned import between
+from fastapprox.glm.building.default_prior.learned import EVENTS_TO_LEARN, between
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
 from fastapprox.glm.fitting.pilots import Adjustment, Pilot
 from fastapprox.glm.objective import Regression
@@ -38,7 +38,6 @@ _EVENTS_FOR_EACH = 40.0, 20.0  # with plenty, the default prior agrees with maxi
 _BIASES = 0.3, 1.1  # of the mean along m, in posterior sds
 _UNEXPLAINED = 0.15, 0.35  # share of a constant's loss; with less, the classes truly lie apart
 
-_EVENTS_IF_FREE = 3.5  # for each of many slopes; with fewer, their learned scale cancels the bias
 _MARGIN = 0.9  # by which a user's fit must clear the least bias, since its method may differ
 _MOST_SLOPES = 1024
 _MOST_SHARE = 0.3  # ρ in one round, since a first-order estimate overshoots once it is large
@@ -134,7 +133,8 @@ class Inflation:
         count = max(len(positions), 1)
         for_each = max(likelihood.total * noise.events(likelihood.share), 1.0) / count
         extent = between(count, *_SLOPES) * between(for_each, *_EVENTS_FOR_EACH)
-        is_free = count >= likelihood.family.crowded[1] and for_each < _EVENTS_IF_FREE
+        # Once a learned scale is free between its limits, it cancels the bias itself.
+        is_free = count >= likelihood.family.crowded[1] and for_each < EVENTS_TO_LEARN[1]
         if not extent or is_free or count > min(_MOST_SLOPES, likelihood.total):
             return earlier
         has_large_factor = any(isinstance(block, LowRank) for _, block in objective.prior.blocks)

@@ -160,6 +160,11 @@ class Likelihood:
         )
         return other if self.merged is None else other.with_family(self.dispersed)
 
+    def count_observations(self) -> float:
+        """The rows, each as often as its frequency says; its trials do not count."""
+        frequencies = self.frequencies
+        return float(self.rows.n if frequencies is None else self.rows.sum(np.sum, frequencies))
+
     def at(self, value: float) -> "Likelihood":
         """For this value of the hyperparameter ``dispersion``. Nothing changes below its floor."""
         assert self.dispersion is not None

@@ -19,7 +19,7 @@ from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultScale
 
 # This pair, like `Family.crowded`, spans both stages: the learning begins at its geometric mean.
-_EVENTS_FOR_EACH = 14.0, 3.5
+EVENTS_TO_LEARN = 14.0, 3.5
 _EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
 # With a smaller sd, a few levels that stand out would be pooled with the many that do not.
 _LEAST_POOLED = 0.75
@@ -58,7 +58,7 @@ class Crowding(NamedTuple):
         events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
         degree = min(
             between(coefficients, *family.crowded),
-            between(events / coefficients, *_EVENTS_FOR_EACH),
+            between(events / coefficients, *EVENTS_TO_LEARN),
         )
         return cls(degree, coefficients, events)
 
