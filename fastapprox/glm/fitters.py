@@ -12,7 +12,7 @@ from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
 from fastapprox.glm.fitting.inflation import Inflation
-from fastapprox.glm.fitting.pilots import Adjustment
+from fastapprox.glm.fitting.pilots import Adjustment, Recipe, Stage
 from fastapprox.glm.fitting.room import Room
 from fastapprox.glm.fitting.tails import Tails
 from fastapprox.glm.likelihoods.likelihood import Likelihood
@@ -93,10 +93,10 @@ class Fitter:
         return self.first
 
 
-def _adjustment(objective: Regression, link: Link) -> Adjustment | None:
-    """`Tails` widens a learned scale, and `Room` a fixed one."""
+def _adjustments(objective: Regression, link: Link) -> list[Adjustment]:
+    """In their order. `Tails` widens a learned scale, and `Room` a fixed one."""
     widening = Tails.of(objective) or Room.of(objective, link.stated.default_intercept)
-    return Inflation.following(widening, objective)
+    return [each for each in (widening, Inflation.of(objective)) if each]
 
 
 class FirstFit(Fitter):
@@ -105,33 +105,50 @@ class FirstFit(Fitter):
     def __init__(self, objective: Regression, link: Link, is_settled: bool) -> None:
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
-        self._adjustment = None if is_settled else _adjustment(objective, link)
-        self._notes: tuple[str, ...] = ()
+        self._pending = [] if is_settled else _adjustments(objective, link)
+        self._stage = Stage(objective)
 
     def fit(self, method: str, settings: Settings, predictor: RegressionPredictor) -> Fitted:
         """Most fits show by themselves that the prior will do, and so need no pilot."""
-        fitted = super().fit(method, settings, predictor)
-        if adjustment := self._adjustment:
-            self._adjustment = adjustment.after(fitted.fit, method, settings)
-        if self.settled() is not fitted.objective:
-            fitted = super().fit(method, settings, predictor)
+        objective = self.objective
+        fit = self._fit(method, settings)
+        if self._pending:
+            recipe = Recipe.of(objective, method, settings)
+            self._settle(Stage(objective, fit if fit.converged else None, recipe))
+        if self.objective is not objective:
+            fit = self._fit(method, settings)
         if optimism := self.objective.terms.optimism:
-            evidence = fitted.fit.log_evidence - optimism
-            fitted = fitted._replace(fit=changed(fitted.fit, log_evidence=evidence))
-        if not self._notes:
-            return fitted
-        return fitted._replace(fit=changed(fitted.fit, notes=fitted.fit.notes + self._notes))
+            fit = changed(fit, log_evidence=fit.log_evidence - optimism)
+        if notes := self._stage.notes:
+            fit = changed(fit, notes=fit.notes + notes)
+        return Fitted(fit, self.objective, predictor)
+
+    def _fit(self, method: str, settings: Settings) -> Fit:
+        """Under the prior as it stands. That may be the last pilot's fit."""
+        stage = self._stage
+        if not (stage.fit and stage.recipe == Recipe.of(self.objective, method, settings)):
+            return fit_any_size(self.objective, method, settings)
+        for distance in stage.history:
+            settings.report(distance)
+        return stage.fit
 
     def settled(self) -> Regression:
         """With the default prior adjusted, if the data need it."""
-        if adjustment := self._adjustment:
+        if self._pending:
             with using_threads():
-                objective, self._notes = adjustment.settled()
-            if objective is not self.objective:
-                self.objective = objective
-                self.prior = as_used(objective.prior, objective.width)
-            self._adjustment = None
+                self._settle(self._stage)
         return self.objective
+
+    def _settle(self, stage: Stage) -> None:
+        for adjustment in self._pending:
+            stage = adjustment.applied(stage)
+        self._pending = []
+        if stage.objective is self.objective:
+            self._stage = Stage(self.objective, notes=stage.notes)
+            return
+        self._stage = stage
+        self.objective = stage.objective
+        self.prior = as_used(stage.objective.prior, stage.objective.width)
 
     def first_prior(self, fit: Fit) -> First | Later[First]:
         """The model's own, with the sds that the fit learned."""

@@ -54,7 +54,7 @@ def test_each_kind_of_column_has_its_scale(store):
     ],
 )
 def test_the_default_prior_narrows_with_many_columns(family, n, d, sd, monkeypatch):
-    monkeypatch.setattr(Inflation, "following", lambda earlier, _: earlier)  # which narrows it more
+    monkeypatch.setattr(Inflation, "of", lambda _: None)  # which narrows it more
     X, y = simulate(family, n, d)
     np.testing.assert_allclose(fa.laplace(getattr(fa, family)(X, y)).prior.sd, sd / X.std(0))
 

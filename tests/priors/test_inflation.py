@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import fastapprox as fa
-from fastapprox.glm.fitting.pilots import Pilot
+from fastapprox.glm.fitting import pilots
 from tests.priors.test_learned_default import RESPONSES
 from tests.priors.test_tails import assert_every_use_agrees
 
@@ -38,7 +38,7 @@ def test_slopes_are_the_true_ones_on_average(kind, n, d, correlation):
 
 @pytest.mark.parametrize(("n", "d"), [(60, 5), (3000, 20)])
 def test_few_columns_or_many_events_need_no_pilot(n, d, monkeypatch):
-    monkeypatch.setattr(Pilot, "fit", None)
+    monkeypatch.setattr(pilots, "fit_any_size", None)
     assert fa.fit(fa.Logistic(*simulate(n, d))).prior.sd.min() > 2
 
 

@@ -110,7 +110,7 @@ def test_every_use_sees_one_prior_whichever_comes_first(first):
     post = fa.laplace(fa.Logistic(x, steep), tol=1e-6)
     model = fa.Logistic(x, steep)
     result = first(model, post)
-    assert model._fitter._adjustment is None
+    assert not model._fitter._pending
     assert_array_equal(getattr(result, "prior", post.prior).sd, post.prior.sd)
     assert np.abs(model.loss_gradient(post.mean) * post.sd).max() < 1e-3
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse, stats
 
 import fastapprox as fa
-from fastapprox.glm.fitting.pilots import Pilot
+from fastapprox.glm.fitting import pilots
 from fastapprox.priors.heavy_tails import Estimates, fitted_mixture
 from tests.priors.test_learned_default import RESPONSES
 
@@ -60,7 +60,7 @@ def test_predictions_come_near_those_of_the_true_columns():
 
 
 def test_normal_slopes_keep_one_scale_and_need_no_pilot(monkeypatch):
-    monkeypatch.setattr(Pilot, "fit", None)
+    monkeypatch.setattr(pilots, "fit_any_size", None)
     evenly = stats.norm.ppf((np.arange(150) + 0.5) / 150) / 4
     X, y = simulate(fa.Linear, 600, 150, evenly)
     post = fa.fit(fa.Linear(X, y))

@@ -23,11 +23,10 @@ from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.default_prior.learned import EVENTS_TO_LEARN, between
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
-from fastapprox.glm.fitting.pilots import Adjustment, Pilot
+from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.noise import BINARY, CLASSES
-from fastapprox.inference.settings import Settings
 from fastapprox.kernels.linalg import eigh
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import Fixed
@@ -98,26 +97,18 @@ class Inflation:
 
     Attributes
     ----------
-    objective : Regression
     positions : ndarray
         Those of the default slopes, but for independent ones whose columns are empty.
     extent : float
         How much of the inflation is to be cancelled with so many slopes and events, from 0 to 1.
-    earlier : Adjustment or None
-        One that comes first.
-    first : tuple or None
-        A user's fit that can stand for the first pilot, with its slopes.
     """
 
-    objective: Regression
     positions: Array
     extent: float
-    earlier: Adjustment | None
-    first: tuple[Fit, _Whitened] | None = None
 
     @classmethod
-    def following(cls, earlier: Adjustment | None, objective: Regression) -> Adjustment | None:
-        """Just the ``earlier`` one, unless a single linear predictor has many default slopes.
+    def of(cls, objective: Regression) -> "Inflation | None":
+        """None, unless a single linear predictor has many default slopes.
 
         Group effects and large factors are left to their own priors, which pool them.
         """
@@ -125,9 +116,9 @@ class Inflation:
         likelihood = objective.observations
         noise = likelihood.family.noise
         if len(terms.defaults) <= _SLOPES[0] or noise not in (BINARY, CLASSES):
-            return earlier
+            return None
         if objective.predictors > 1 or objective.levels or terms.spiked:
-            return earlier
+            return None
         assert objective.density is not None
         positions = terms.defaults[objective.density[terms.defaults - objective.rows.p] > 0]
         count = max(len(positions), 1)
@@ -136,67 +127,67 @@ class Inflation:
         # Once a learned scale is free between its limits, it cancels the bias itself.
         is_free = count >= likelihood.family.crowded[1] and for_each < EVENTS_TO_LEARN[1]
         if not extent or is_free or count > min(_MOST_SLOPES, likelihood.total):
-            return earlier
+            return None
         has_large_factor = any(isinstance(block, LowRank) for _, block in objective.prior.blocks)
         if has_large_factor:
-            return earlier
+            return None
         if terms.tied:
             positions = np.union1d(positions, terms.tied.positions)
-        return cls(objective, positions, extent, earlier)
+        return cls(positions, extent)
 
-    def after(self, fit: Fit, method: str, settings: Settings) -> "Inflation | None":
-        """None if this fit, by any method, shows that `settled` would change nothing."""
-        earlier = self.earlier and self.earlier.after(fit, method, settings)
-        if earlier or not fit.converged or settings.covariance not in ("auto", "full"):
-            return replace(self, earlier=earlier)
-        if fit.form.name == "implicit":
-            return None
-        # Each informed slope adds to 2 mᵀ P δ a weighted mean of η tanh(η / 2) over the linear
-        # predictors η. That rises to 1 as they spread, for a logit.
-        slopes = self._whitened(self.objective, fit)
-        if slopes.bias(self.extent * slopes.informed) < _MARGIN * _BIASES[0]:
-            return None
-        is_pilot = Pilot().is_like(method, settings) and not fit.hyper
-        return replace(self, earlier=None, first=(fit, slopes) if is_pilot else None)
+    def applied(self, given: Stage) -> Stage:
+        """Under the prior that these data need."""
+        slopes = None
+        if fit := given.usual_fit:
+            if fit.form.name == "implicit":
+                return given
+            # Each informed slope adds to 2 mᵀ P δ a weighted mean of η tanh(η / 2) over the linear
+            # predictors η. That rises to 1 as they spread, for a logit.
+            slopes = self._whitened(given.objective, fit)
+            if slopes.bias(self.extent * slopes.informed) < _MARGIN * _BIASES[0]:
+                return given
+        first = Pilot().fitted(given)
+        if first.fit is None or first.fit.form.name == "implicit":
+            return given
+        if slopes is None or first is not given:
+            slopes = self._whitened(first.objective, first.fit)
+        return self._narrowed(first, first.fit, slopes)
 
-    def settled(self) -> tuple[Regression, tuple[str, ...]]:
-        """The objective under the prior that these data need, and the earlier one's notes."""
-        given, notes = self.earlier.settled() if self.earlier else (self.objective, ())
-        first = self.first[0] if self.first else Pilot().fit(given)
-        if first is None or first.form.name == "implicit":
-            return given, notes
-        objective = given
-        fit = first
-        slopes = self.first[1] if self.first else self._whitened(objective, fit)
-        extent = self.extent * between(_unexplained(objective, fit, slopes), *_UNEXPLAINED)
+    def _narrowed(self, first: Stage, fit: Fit, slopes: _Whitened) -> Stage:
+        """From the first pilot's stage, with its fit and slopes."""
+        stage = first
+        first_evidence = fit.log_evidence
+        extent = self.extent * between(_unexplained(stage.objective, fit, slopes), *_UNEXPLAINED)
         freedom = 0.0
         for _ in range(_MOST_ROUNDS):
-            inflation = self._inflation(objective, fit, slopes)
+            inflation = self._inflation(stage.objective, fit, slopes)
             bias = slopes.bias(extent * inflation)
             if not bias > _BIASES[0]:
                 break
             share = min(bias / slopes.distance, _MOST_SHARE)
             power = between(bias, *_BIASES)
-            narrower = self._under(objective, slopes, slopes.narrowed(share, power))
-            if not (following := Pilot().fit(narrower, fit.mean)):
+            narrower = self._under(stage.objective, slopes, slopes.narrowed(share, power))
+            following = Pilot().fitted(Stage(narrower, notes=first.notes), fit.mean)
+            if following.fit is None:
                 break
-            objective = narrower
-            fit = following
+            stage = following
+            fit = following.fit
             # H and ρ fall as m grows, so a row that moves m is shrunk the less for it.
             kept = slopes.inner(slopes.whitener @ fit.mean[self.positions]) / slopes.distance**2
             freedom += (1 / kept - 1) * (inflation + 2)
             if share < _MOST_SHARE:
                 break
-            slopes = self._whitened(objective, fit)
-        if objective is given:
-            return given, notes
+            slopes = self._whitened(narrower, fit)
+        if stage is first:
+            return first
         # This prior corrects estimates, and was fitted to y. Models compare under the given one.
+        given = first.objective.terms
         terms = replace(
-            objective.terms,
-            freedom=given.terms.freedom + freedom,
-            optimism=given.terms.optimism + fit.log_evidence - first.log_evidence,
+            stage.objective.terms,
+            freedom=given.freedom + freedom,
+            optimism=given.optimism + fit.log_evidence - first_evidence,
         )
-        return objective.under(terms), notes
+        return stage._replace(objective=stage.objective.under(terms))
 
     def _whitened(self, objective: Regression, fit: Fit) -> _Whitened:
         at = self.positions

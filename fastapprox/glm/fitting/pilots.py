@@ -1,4 +1,8 @@
-"""Fits that settle a model's default prior. No user's setting bears on them."""
+"""Fits that settle a model's default prior. No user's setting bears on them.
+
+Each `Adjustment` takes a `Stage` to the next. A stage carries a fit under its prior, so that no fit
+is made twice: the user's may be the first pilot, and the last pilot may be the user's result.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -12,34 +16,92 @@ from fastapprox.inference.settings import Settings
 _TOL = 1e-3
 
 
+class Recipe(NamedTuple):
+    """A method, and those of its `Settings` that decide its answer."""
+
+    method: str
+    covariance: str
+    tol: float
+    max_iter: int | None
+    draws: int | None
+    mean_field: bool
+    integrates: bool
+
+    @classmethod
+    def of(cls, objective: Regression, method: str, settings: Settings) -> "Recipe":
+        """For a fit to this objective."""
+        return cls(
+            method,
+            settings.covariance,
+            settings.tol,
+            settings.max_iter,
+            settings.draws,
+            settings.mean_field,
+            settings.integrates and objective.integrates,
+        )
+
+
+class Stage(NamedTuple):
+    """The prior as far as it is settled.
+
+    Attributes
+    ----------
+    objective : Regression
+    fit : Fit or None
+        A converged one under that prior.
+    recipe : Recipe or None
+        That of the fit.
+    history : tuple of float
+        The distances that a pilot's fit reported.
+    notes : tuple of str
+        On the prior, for the summary.
+    """
+
+    objective: Regression
+    fit: Fit | None = None
+    recipe: Recipe | None = None
+    history: tuple[float, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def usual_fit(self) -> Fit | None:
+        """The fit, unless the user has asked for a covariance that leaves something out."""
+        return self.fit if self.recipe and self.recipe.covariance in ("auto", "full") else None
+
+
 class Adjustment(Protocol):
     """A change to the default prior that the data may call for."""
 
-    def after(self, fit: Fit, method: str, settings: Settings) -> "Adjustment | None":
-        """What is left to do, now that the user has made this fit under the prior as it stands."""
-
-    def settled(self) -> tuple[Regression, tuple[str, ...]]:
-        """The objective under the prior that these data need, and any notes for the summary."""
+    def applied(self, given: Stage) -> Stage:
+        """Under the prior that these data need. The objective is the same one, if that will do."""
 
 
 class Pilot(NamedTuple):
-    """A method, and whether a mean field may apply it."""
+    """A method, whether a mean field may apply it, and whether it averages over hyperparameters."""
 
     method: str = "laplace"
     mean_field: bool = False
+    integrates: bool = False
 
-    def fit(self, objective: Regression, start: Array | None = None) -> Fit | None:
-        """At the hyperparameters' mode; None if it fails."""
+    def fitted(self, stage: Stage, start: Array | None = None) -> Stage:
+        """The stage with this pilot's fit, which is None if it fails."""
+        history: list[float] = []
         settings = Settings(
-            "auto", _TOL, None, start, lazy_rng(0), mean_field=self.mean_field, integrates=False
+            "auto",
+            _TOL,
+            None,
+            start,
+            lazy_rng(0),
+            report=history.append,
+            mean_field=self.mean_field,
+            integrates=self.integrates,
         )
+        recipe = Recipe.of(stage.objective, self.method, settings)
+        if stage.fit and stage.recipe == recipe:
+            return stage
         try:
-            fit = fit_any_size(objective, self.method, settings)
+            fit = fit_any_size(stage.objective, self.method, settings)
         except ValueError:  # a FitError, or no form for "auto" where the user has named one
-            return None
-        return fit if fit.converged else None
-
-    def is_like(self, method: str, settings: Settings) -> bool:
-        """Whether a user's converged fit has the pilot's answer at the hyperparameters' mode."""
-        is_plain = settings.covariance == "auto" and not settings.draws and settings.tol <= _TOL
-        return is_plain and self == (method, settings.mean_field)
+            return stage._replace(fit=None)
+        converged = fit if fit.converged else None
+        return Stage(stage.objective, converged, recipe, tuple(history), stage.notes)

@@ -18,10 +18,9 @@ from fastapprox._cached import cached
 from fastapprox._types import Array
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
-from fastapprox.glm.fitting.pilots import Pilot
+from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
-from fastapprox.inference.settings import Settings
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.known import FixedCorrelated
 
@@ -85,13 +84,8 @@ class Room:
         limits = (few + plenty * (many - few) for few, many in (_MOST_PULL, _PINNED))
         return cls(objective, intercepts, *limits)
 
-    def after(self, fit: Fit, method: str, settings: Settings) -> "Room | None":
-        """None if this fit, by any method, shows that `settled` would change nothing."""
-        return self if self._may_be_needed(fit) else None
-
     def _may_be_needed(self, fit: Fit) -> bool:
-        if not fit.converged:
-            return True
+        """False if this fit, by any method, shows that the prior will do."""
         prior = self.objective.prior
         gap = fit.mean - prior.mean
         gradient = prior.precision.times(gap)
@@ -107,14 +101,14 @@ class Room:
             return True
         return self._nears_limits(fit, _MARGIN**2)
 
-    def settled(self) -> tuple[Regression, tuple[str, ...]]:
-        """The objective under the prior that these data need, and a note on what they leave to it.
-
-        No user's setting bears on either.
-        """
-        first = Pilot().fit(self.objective)
+    def applied(self, given: Stage) -> Stage:
+        """Under the prior that these data need, with a note on what they leave to it."""
+        if given.fit and not self._may_be_needed(given.fit):
+            return given
+        given = Pilot().fitted(given)
+        first = given.fit
         if not (first and self._may_be_needed(first) and self._nears_limits(first, _MARGIN)):
-            return self.objective, ()
+            return given
 
         # A coefficient may show as pinned only once the others are free to grow.
         vast = float(np.clip(self.objective.observations.total, *_VAST))
@@ -125,17 +119,17 @@ class Room:
             if freed[distances > _FREED].all():
                 break
             freed |= distances > _FREED
-            pilot = Pilot().fit(self._scaled(np.where(freed, vast, 1.0)))
+            pilot = Pilot().fitted(Stage(self._scaled(np.where(freed, vast, 1.0)))).fit
             if pilot is None:
-                return self.objective, ()
+                return given
             fit = pilot
             distances = self._distances(fit)
 
         # The pull falls as the square of the factor, so the more it was, the less is left.
         pinned = np.clip(distances - self.pinned, 0, 1)
         factor = min(self._pull(fit, pinned) / self.most_pull, vast)
-        objective = self._scaled(factor**pinned) if factor > 1 else self.objective
-        return objective, self._notes(first, freed * (1 - pinned))
+        settled = Stage(self._scaled(factor**pinned)) if factor > 1 else given
+        return settled._replace(notes=self._notes(first, freed * (1 - pinned)))
 
     def _notes(self, fit: Fit, unpinned: Array) -> tuple[str, ...]:
         """A sentence, if the prior moves far what the data do not pin."""

@@ -12,14 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastapprox._cached import cached
 from fastapprox._types import Array
-from fastapprox.glm.fitting.pilots import Pilot
+from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.mean_field.costs import suits_fit
 from fastapprox.glm.mean_field.sites import best_method
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
-from fastapprox.inference.settings import Settings
 from fastapprox.kernels.default_prior import USUAL_WIDTH
 from fastapprox.priors.default_scale import CommonScale, DefaultSlopes
 from fastapprox.priors.heavy_tails import Estimates, Mixture, fitted_mixture
@@ -89,14 +87,11 @@ class Tails:
         Likewise.
     places : ndarray
         The positions of its scales among the hyperparameters.
-    first : Fit or None
-        A user's fit that can stand for the first pilot.
     """
 
     objective: Regression
     term: DefaultSlopes
     places: Array
-    first: Fit | None = None
 
     @classmethod
     def of(cls, objective: Regression) -> "Tails | None":
@@ -106,38 +101,38 @@ class Tails:
                 return cls(objective, term, places)
         return None
 
-    @cached
     def _pilot(self) -> Pilot:
-        """As `fit` begins."""
-        return Pilot(best_method(self.objective), True) if suits_fit(self.objective) else Pilot()
+        """As `fit` begins, but for the costly average over group sds."""
+        if suits_fit(self.objective):
+            return Pilot(best_method(self.objective), mean_field=True, integrates=True)
+        return Pilot(integrates=not self.objective.levels)
 
-    def after(self, fit: Fit, method: str, settings: Settings) -> "Tails | None":
-        """None if this fit, by any method, shows that `settled` would change nothing."""
-        if not fit.converged or settings.covariance not in ("auto", "full"):
-            return self
-        if all(each.gain < _GAINS[0] - _MARGIN for each in self._seen(self.term, fit)):
-            return None
-        return replace(self, first=fit) if self._pilot.is_like(method, settings) else self
-
-    def settled(self) -> tuple[Regression, tuple[str, ...]]:
-        """The objective under the prior that these data need. It leaves nothing to note."""
-        objective = self.objective
-        if not (fit := self.first or self._pilot.fit(objective)):
-            return objective, ()
-        seen = self._seen(self.term, fit)
+    def applied(self, given: Stage) -> Stage:
+        """Under the prior that these data need."""
+        seen = None
+        if fit := given.usual_fit:
+            seen = self._seen(self.term, fit)
+            if all(each.gain < _GAINS[0] - _MARGIN for each in seen):
+                return given
+        pilot = self._pilot()
+        stage = pilot.fitted(given)
+        if not (fit := stage.fit):
+            return given
+        if seen is None or stage is not given:
+            seen = self._seen(self.term, fit)
         # Later fits have priors that were fitted to the data, so the first judges the evidence.
         trust = [each.trust for each in seen]
         for _ in range(_MOST_ROUNDS if any(trust) else 0):
             term, prior, move = self._next_prior(seen, trust)
             if move < _LEAST_MOVE:
                 break
-            wider = self.objective.under(prior)
-            if not (fit := self._pilot.fit(wider, fit.mean)):
+            wider = pilot.fitted(Stage(self.objective.under(prior)), fit.mean)
+            if not (fit := wider.fit):
                 break  # as when the slopes that it frees predict y exactly
-            objective = wider
+            stage = wider
             if not (seen := self._seen(term, fit)):
                 break
-        return objective, ()
+        return stage
 
     def _seen(self, term: DefaultSlopes, fit: Fit) -> list[_Seen]:
         """Each scale's slopes, from a fit under this version of the term.

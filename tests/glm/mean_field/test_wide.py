@@ -260,7 +260,7 @@ def test_ordered_classes_are_near_ep(monkeypatch):
     post = fa.fit(fa.Ordinal(X, y))
     assert (post.method, post.covariance) == ("ep", "implicit")
     monkeypatch.setattr(costs, "is_slow", lambda *_: False)
-    monkeypatch.setattr(Inflation, "following", lambda *_: None)  # as under the implicit form
+    monkeypatch.setattr(Inflation, "of", lambda _: None)  # as under the implicit form
     exact = fa.ep(fa.Ordinal(X[:, WORDS].toarray(), y))
     kept = np.append(np.arange(7), WORDS + 7)
     assert post.prior.sd[WORDS] == pytest.approx(exact.prior.sd, rel=0.05)
