@@ -1,6 +1,7 @@
 import pytest
 
 from fastapprox.glm import engine
+from fastapprox.glm.building.default_prior import learned
 from fastapprox.glm.updating import chain, correction
 
 
@@ -15,6 +16,14 @@ def as_many_rows(monkeypatch):
     """Keep no rows merely because they are few, so that small chains update as large ones do."""
     for limit in ("_FEW_VALUES", "_QUICK_VALUES", "_MOST_BATCHES"):
         monkeypatch.setattr(chain, limit, 0)
+
+
+@pytest.fixture
+def as_features():
+    """Learn the default prior's scale as soon for tens of columns as for many hundreds."""
+    with pytest.MonkeyPatch.context() as patch:  # which outlasts a test's own undo
+        patch.setattr(learned, "_FEATURES", (1, 2))
+        yield
 
 
 @pytest.fixture

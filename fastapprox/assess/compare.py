@@ -1,7 +1,7 @@
 """A table of models of the same responses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,11 @@ from fastapprox.results.result import Result
 
 _MOST_ERROR = 0.2  # in sds, of a fit by Laplace's method that is set beside another method's
 _HIGHEST_LOG_DENSITY = math.log(0.8)  # that of a normal with an sd of a half
+_UNLIKE_PRIORS = (
+    "evidence_diff is nan, since the default prior narrows as these models gain columns, and the "
+    "evidence would reward that even for columns of noise. Give them all one stated prior, such as "
+    "fa.LearnedNormal(autoscale=True)."
+)
 
 
 class _Line(NamedTuple):
@@ -38,6 +43,7 @@ class Comparison:
     """The result of `compare`: it prints as a table, and shows as HTML in a notebook."""
 
     _lines: dict[Any, _Line]
+    _has_like_priors: bool
 
     def _layout(self) -> Layout:
         rows = [
@@ -48,6 +54,8 @@ class Comparison:
             "Higher is better. A gap in elpd of under twice its se_diff shows little. The evidence "
             "depends on the priors far more than elpd does, and is nan under a flat one."
         ]
+        if not self._has_like_priors:
+            below.append(_UNLIKE_PRIORS)
         return Layout(["model", *_Line._fields], rows, below=below)
 
     def __repr__(self) -> str:
@@ -94,6 +102,13 @@ def _is_poor_laplace(model: Any, post: Any) -> bool:
     fit = Fit(post._theta, post._form, math.nan, True, centring=post._centring, hyper=post.hyper)
     with using_threads():
         return laplace_error(model._whole()._objective, fit, _MOST_ERROR).size > _MOST_ERROR
+
+
+def _have_like_priors(pairs: Iterable[tuple[Model, Result]]) -> bool:
+    """Whether the default prior's scale is fixed wherever it serves, or else free everywhere."""
+    priors = [regression_of(*pair).terms for pair in pairs]
+    learning = [prior.learning for prior in priors if len(prior.defaults)]
+    return len(learning) < 2 or set(learning) in ({0}, {1})
 
 
 def _refuse_unlike_units(
@@ -157,7 +172,8 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     results = {name: loo(*pair) for name, pair in models.items()}
     _refuse_unlike_units(models, results)
     ranked = sorted(results, key=lambda name: -results[name].elpd)
-    most = np.fmax.reduce([post.log_evidence for _, post in pairs])
+    are_like = _have_like_priors(pairs)
+    most = np.fmax.reduce([post.log_evidence for _, post in pairs]) if are_like else math.nan
     lines = {}
     for name in ranked:
         result = results[name]
@@ -166,4 +182,4 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
         paired = total_and_error(gaps, data[name].frequencies)
         figures = evidence, evidence - most, result.elpd, result.se, *paired, result.p_loo
         lines[name] = _Line(*figures, result.reliable)
-    return Comparison(lines)
+    return Comparison(lines, are_like)

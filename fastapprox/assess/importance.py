@@ -56,4 +56,5 @@ def weighed_pairs(
             )
         squares = np.einsum("ij,ij->j", offsets, form.times(offsets))
         log_q = (form.log_det - q.dim * LOG_2PI - squares) / 2
-        yield Batch(q._centring.to_user(offsets), -losses - log_q, *map(to_user, gradients))
+        log_weights = -losses - log_q - objective.optimism
+        yield Batch(q._centring.to_user(offsets), log_weights, *map(to_user, gradients))

@@ -35,6 +35,11 @@ from fastapprox.priors.first import First, FirstPrior
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.prior import GaussianPrior
 
+_SHRUNK = (
+    "The slopes share a learned sd, which shrinks them together. That suits prediction, but a "
+    "weak slope's interval often misses, and confounders are adjusted for only in part.",
+)
+
 
 class Fitted(NamedTuple):
     """A fit, the objective of the model's own rows that it stands for, and the predictor."""
@@ -117,9 +122,9 @@ class FirstFit(Fitter):
             self._settle(Stage(objective, fit if fit.converged else None, recipe))
         if self.objective is not objective:
             fit = self._fit(method, settings)
-        if optimism := self.objective.terms.optimism:
+        if optimism := self.objective.optimism:
             fit = changed(fit, log_evidence=fit.log_evidence - optimism)
-        if notes := self._stage.notes:
+        if notes := self._stage.notes + (_SHRUNK if self.objective.terms.learning else ()):
             fit = changed(fit, notes=fit.notes + notes)
         return Fitted(fit, self.objective, predictor)
 

@@ -93,6 +93,11 @@ class Regression(Objective):
         """Whether the posterior averages over some hyperparameter."""
         return any(map(integrable, self.hyperparameters))
 
+    @property
+    def optimism(self) -> float:  # type: ignore[override]
+        """That of the prior."""
+        return self.terms.optimism
+
     @cached
     def proper(self) -> bool:
         """Whether no coefficient has a flat prior."""

@@ -48,6 +48,8 @@ class Objective(ABC):
         light tails.
     integrates : bool
         Whether the posterior averages over hyperparameters that this loss holds fixed.
+    optimism : float
+        What the log evidence gained when the prior was fitted to the data. Reports take it off.
     """
 
     dim: int
@@ -55,6 +57,7 @@ class Objective(ABC):
     proper: bool = True
     log_concave: bool = False
     integrates: bool = False
+    optimism: float = 0.0
 
     @abstractmethod
     def start(self) -> Array:

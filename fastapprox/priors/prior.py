@@ -134,8 +134,9 @@ class Prior:
     ``provisional`` if more rows would change it in a way that an update could not put right in the
     posterior: as when slopes take the scale of a variable that has yet to vary, or are shrunk since
     events are few. ``given_effects`` has, for each group effect whose sd is given, its position in
-    every level. If pilot fits adjusted it to the responses, ``freedom`` is by how much that
-    flatters leave-one-out's sum, and ``optimism`` the log evidence.
+    every level. ``learning`` goes from 0, where the default slopes' scale is fixed, to 1, where it
+    is free between its limits. If pilot fits adjusted the prior to the responses, ``freedom`` is by
+    how much that flatters leave-one-out's sum, and ``optimism`` the log evidence.
     """
 
     terms: tuple[PriorTerm, ...]
@@ -144,6 +145,7 @@ class Prior:
     autoscaled: Array = field(default_factory=lambda: NO_PLACES)
     provisional: bool = False
     given_effects: tuple[Array, ...] = ()
+    learning: float = 0.0
     freedom: float = 0.0
     optimism: float = 0.0
 

@@ -30,10 +30,50 @@ def simulate(n, d, kind=fa.Logistic, seed=0, correlation=0.0):
 def test_slopes_are_the_true_ones_on_average(kind, n, d, correlation):
     """A wide prior leaves them 12 to 25% too large."""
     posts = [fa.fit(kind(*simulate(n, d, kind, seed, correlation))) for seed in range(40)]
-    means = np.array([post.mean[-d:][:2] * [1, -1] for post in posts])
-    sds = np.array([post.sd[-d:][:2] for post in posts])
-    assert means.mean() == pytest.approx(1, abs=0.08)
-    assert np.mean(abs(means - 1) < 1.96 * sds) > 0.85
+    assert_unbiased([post.marginal(["x0", "x1"]) for post in posts], [1, -1])
+
+
+def assert_unbiased(found, truth):
+    """From Gaussians of the same slopes."""
+    means = np.array([each.mean for each in found])
+    sds = np.array([each.sd for each in found])
+    assert np.mean(means / truth) == pytest.approx(1, abs=0.08)
+    assert np.mean(abs(means - truth) < 1.96 * sds) > 0.85
+
+
+def test_so_are_those_of_several_classes():
+    """A wide prior leaves them a quarter too large."""
+    found = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(400, 25))
+        y = (X[:, :1] * [0, 1, -1, 0] + rng.gumbel(size=(400, 4))).argmax(1)
+        found.append(fa.fit(fa.Softmax(X, y)).marginal(["1:x0", "2:x0"]))
+    assert_unbiased(found, [1, -1])
+
+
+@pytest.mark.parametrize("levels", ["(1 | g)", "C(g)"])
+def test_and_those_beside_levels(levels):
+    """A wide prior leaves them a fifth too large."""
+    found = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame(rng.normal(size=(800, 40))).add_prefix("x")
+        formula = f"y ~ {' + '.join(data)} + {levels}"
+        data["g"] = rng.integers(40, size=800)
+        data["y"] = data.x0 - data.x1 + rng.normal(0, 0.5, 40)[data.g] > rng.logistic(size=800)
+        found.append(fa.fit(fa.Logistic.from_formula(formula, data)).marginal(["x0", "x1"]))
+    assert_unbiased(found, [1, -1])
+
+
+def test_the_names_of_the_classes_change_no_prediction():
+    X = simulate(200, 12)[0]
+    y = (X[:, :1] * [0, 1, -1, 2] + np.random.default_rng(1).gumbel(size=(200, 4))).argmax(1)
+    first, last = (fa.laplace(fa.Softmax(X, each)) for each in (y, 3 - y))
+    assert first.prior.sd.max() < 1
+    assert_allclose(
+        first.predict(X, average=False), last.predict(X, average=False)[:, ::-1], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(("n", "d"), [(60, 5), (3000, 20)])
@@ -100,3 +140,13 @@ def test_neither_the_evidence_nor_loo_favours_columns_of_noise():
         scores = [(p.log_evidence, fa.loo(m, p).elpd) for m, p in zip(models, posts, strict=True)]
         gains.append(np.subtract(scores[1], scores[0]))
     assert (np.mean(np.less(gains, 0), 0) >= 0.85).all()
+
+
+def test_every_estimate_of_the_evidence_is_the_same_one():
+    model = fa.Logistic(*simulate(200, 14))
+    post = fa.fit(model)
+    assert fa.check(model, post).log_evidence == pytest.approx(post.log_evidence, abs=0.1)
+    assert post.log_evidence - 0.3 < fa.elbo(model, post, draws=4000).value < post.log_evidence
+    assert fa.vi(model, draws=64, tol=0.05).log_evidence == pytest.approx(
+        post.log_evidence, abs=0.3
+    )

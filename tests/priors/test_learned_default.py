@@ -24,12 +24,13 @@ def simulate(kind, n, d, sd):
 
 @pytest.mark.parametrize("kind", RESPONSES)
 def test_every_family_finds_the_slopes_sd(kind):
-    post = fa.laplace(kind(*simulate(kind, 500, 150, 0.12)))
+    post = fa.laplace(kind(*simulate(kind, 1200, 400, 0.08)))
     assert post.hyper.names[0] == "sd(slopes)"
-    assert np.median(post.prior.sd) == pytest.approx(0.12, rel=0.3)
+    assert np.median(post.prior.sd) == pytest.approx(0.08, rel=0.3)
+    assert "shrinks them together" in str(post)
 
 
-@pytest.mark.parametrize(("n", "d"), [(30, 20), (3000, 150)])
+@pytest.mark.parametrize(("n", "d"), [(30, 20), (400, 40), (3000, 150)])
 def test_few_columns_or_many_rows_learn_nothing(n, d):
     assert not len(fa.laplace(fa.Logistic(*simulate(fa.Logistic, n, d, 0.1))).hyper)
 

@@ -18,8 +18,8 @@ def inflated():
 
 def standing_out():
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(400, 150))
-    return fa.Linear(X, X[:, 0] + rng.normal(size=400))
+    X = rng.normal(size=(150, 150))
+    return fa.Linear(X, X[:, 0] + rng.normal(size=150))
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from fastapprox.glm.fitting import pilots
 from fastapprox.priors.heavy_tails import Estimates, fitted_mixture
 from tests.priors.test_learned_default import RESPONSES
 
+pytestmark = pytest.mark.usefixtures("as_features")
+
 FIVE = [1, -0.7, 0.5, -0.4, 0.3]
 
 

@@ -201,7 +201,7 @@ class _Assembly:
         The positions of the fixed slopes whose prior is left to the library.
     inclusion : ndarray or None
         Each coefficient's probability of not being zero, if any may be.
-    provisional, given_effects
+    provisional, given_effects, learning
         As in `Prior`.
     """
 
@@ -222,6 +222,7 @@ class _Assembly:
         self.inclusion: Array | None = None
         self.provisional = False
         self.given_effects: tuple[Array, ...] = ()
+        self.learning = 0.0
 
     def add_stated(self, entry: Entry, names: Sequence[str]) -> None:
         """Give the entry's columns its prior."""
@@ -272,6 +273,7 @@ class _Assembly:
         sd = self.sd[first:]
         sd[:] = np.where(sd == 0, default.sd, sd) if self.stated else default.sd
         self.provisional = default.provisional
+        self.learning = default.learning
         if default.tied:
             self.terms.append(default.tied)
         if default.rest:
@@ -312,7 +314,13 @@ class _Assembly:
         predictors = self.likelihood.family.predictors
         terms = (*known, *self.terms, *self.groups)
         return Prior(
-            terms, predictors, self.defaults, autoscaled, self.provisional, self.given_effects
+            terms,
+            predictors,
+            self.defaults,
+            autoscaled,
+            self.provisional,
+            self.given_effects,
+            self.learning,
         )
 
     def _fixed(self, positions: Array) -> Fixed:

@@ -19,15 +19,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.variances import by_factor
+from fastapprox.gaussian.exchangeable import uncoupling_root
 from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.low_rank import LowRank
-from fastapprox.glm.building.default_prior.learned import EVENTS_TO_LEARN, between
+from fastapprox.glm.building.default_prior.learned import between
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
 from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
 from fastapprox.inference.noise import BINARY, CLASSES
-from fastapprox.kernels.linalg import eigh
+from fastapprox.kernels.linalg import eigh, inverse_cholesky
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import Fixed
 
@@ -41,6 +43,7 @@ _MARGIN = 0.9  # by which a user's fit must clear the least bias, since its meth
 _MOST_SLOPES = 1024
 _MOST_SHARE = 0.3  # ρ in one round, since a first-order estimate overshoots once it is large
 _MOST_ROUNDS = 3
+_LEAST_VARIANCE = 1e-12
 
 
 class _Whitened(NamedTuple):
@@ -49,24 +52,36 @@ class _Whitened(NamedTuple):
     Attributes
     ----------
     sd : ndarray
-        The prior's, for all the coefficients.
+        The prior's, for all of one linear predictor's coefficients.
     whitener : ndarray
-        From the slopes to the coordinates in which Q = I.
+        From its slopes to the coordinates in which Q = I.
+    contrasts : ndarray
+        The same for all the linear predictors, as columns with a row for every coefficient.
+    responses : ndarray
+        The posterior covariance times those.
     mean : ndarray
-        m, in those.
+        m, in those coordinates.
     axes, precisions : ndarray
-        The eigenvectors and eigenvalues of P.
+        The eigenvectors and eigenvalues of P. Classes share a prior, so they share their mean P.
     """
 
     sd: Array
     whitener: Array
+    contrasts: Array
+    responses: Array
     mean: Array
     axes: Array
     precisions: Array
 
     def inner(self, move: Array) -> float:
         """mᵀ P move."""
-        return float((self.mean @ self.axes * self.precisions) @ (move @ self.axes))
+        ours, theirs = np.reshape([self.mean, move], (2, -1, len(self.axes))) @ self.axes
+        return float(np.sum(ours * self.precisions * theirs))
+
+    def factor(self) -> Array:
+        """A root of the covariance that is due to the slopes, as all else follows them."""
+        covariance = self.contrasts.T @ self.responses + _LEAST_VARIANCE * np.eye(len(self.mean))
+        return self.responses @ inverse_cholesky(covariance).T
 
     @property
     def distance(self) -> float:
@@ -76,7 +91,7 @@ class _Whitened(NamedTuple):
     @property
     def informed(self) -> float:
         """The effective number of slopes that the rows decide."""
-        return float(np.sum(1 - 1 / self.precisions))
+        return len(self.mean) * float(np.mean(1 - 1 / self.precisions))
 
     def bias(self, inflation: float) -> float:
         """In posterior sds along m, given 2 mᵀ P δ."""
@@ -108,28 +123,27 @@ class Inflation:
 
     @classmethod
     def of(cls, objective: Regression) -> "Inflation | None":
-        """None, unless a single linear predictor has many default slopes.
+        """None, unless a model of classes has many default slopes.
 
         Group effects and large factors are left to their own priors, which pool them.
         """
         terms = objective.terms
         likelihood = objective.observations
         noise = likelihood.family.noise
-        if len(terms.defaults) <= _SLOPES[0] or noise not in (BINARY, CLASSES):
+        is_few = objective.predictors * len(terms.defaults) <= _SLOPES[0]
+        if is_few or noise not in (BINARY, CLASSES) or terms.spiked:
             return None
-        if objective.predictors > 1 or objective.levels or terms.spiked:
+        if terms.learning == 1:  # a scale that is free between its limits cancels the bias itself
             return None
         assert objective.density is not None
         positions = terms.defaults[objective.density[terms.defaults - objective.rows.p] > 0]
-        count = max(len(positions), 1)
+        for own, block in objective.prior.blocks:
+            if isinstance(block, LowRank):  # a large factor's
+                positions = np.setdiff1d(positions, own)
+        count = max(objective.predictors * len(positions), 1)
         for_each = max(likelihood.total * noise.events(likelihood.share), 1.0) / count
         extent = between(count, *_SLOPES) * between(for_each, *_EVENTS_FOR_EACH)
-        # Once a learned scale is free between its limits, it cancels the bias itself.
-        is_free = count >= likelihood.family.crowded[1] and for_each < EVENTS_TO_LEARN[1]
-        if not extent or is_free or count > min(_MOST_SLOPES, likelihood.total):
-            return None
-        has_large_factor = any(isinstance(block, LowRank) for _, block in objective.prior.blocks)
-        if has_large_factor:
+        if not extent or count > min(_MOST_SLOPES, likelihood.total):
             return None
         if terms.tied:
             positions = np.union1d(positions, terms.tied.positions)
@@ -173,7 +187,7 @@ class Inflation:
             stage = following
             fit = following.fit
             # H and ρ fall as m grows, so a row that moves m is shrunk the less for it.
-            kept = slopes.inner(slopes.whitener @ fit.mean[self.positions]) / slopes.distance**2
+            kept = slopes.inner(fit.mean @ slopes.contrasts) / slopes.distance**2
             freedom += (1 / kept - 1) * (inflation + 2)
             if share < _MOST_SHARE:
                 break
@@ -195,29 +209,35 @@ class Inflation:
         sd = (objective.prior_at(conditional.values) if conditional else objective.prior).sd
         assert sd is not None
         whitener = objective.terms.whitener(at, sd)
-        contrasts = np.zeros((objective.dim, len(at)))
-        contrasts[at] = whitener.T
-        variances, axes = eigh(contrasts.T @ fit.form.solve(contrasts))
-        precisions = 1 / np.clip(variances, 1e-15, 1)
-        return _Whitened(sd, whitener, whitener @ fit.mean[at], axes, precisions)
+        m = objective.predictors
+        picks = np.zeros((objective.rows.p, len(at)))
+        picks[at] = whitener.T
+        contrasts = np.kron(uncoupling_root(m), picks)
+        responses = fit.form.solve(contrasts)
+        covariances = (contrasts.T @ responses).reshape(m, len(at), m, len(at))
+        variances, axes = eigh(covariances.trace(0, 0, 2) / m)
+        precisions = 1 / np.clip(variances, _LEAST_VARIANCE, 1)
+        mean = fit.mean @ contrasts
+        return _Whitened(sd, whitener, contrasts, responses, mean, axes, precisions)
 
     def _inflation(self, objective: Regression, fit: Fit, slopes: _Whitened) -> float:
         """2 mᵀ P δ."""
         likelihood = likelihood_of(objective, fit)
         rows = likelihood.rows
-        variances = fit.form.variance_pass(rows)
+        variances = by_factor(rows, slopes.factor(), objective.predictors)
         gradient = skew_gradient(rows, likelihood.family, fit.mean, variances, likelihood.data)
-        return -2 * slopes.inner(slopes.whitener @ fit.form.solve(gradient)[self.positions])
+        return -2 * slopes.inner(gradient @ slopes.responses)
 
     def _under(self, objective: Regression, slopes: _Whitened, block: Factored) -> Regression:
         """With this block in place of the default slopes' terms. A learned scale is then held."""
         terms = objective.terms
         at = self.positions
-        stated = [term for term in terms.terms[1:] if term.positions[0] not in terms.defaults]
-        known = np.setdiff1d(np.union1d(terms.independent.positions, terms.defaults), at)
+        kept = [term for term in terms.terms[1:] if not np.isin(term.positions, at).any()]
+        covered = np.concatenate([at, *(term.positions for term in kept)])
+        known = np.setdiff1d(np.union1d(terms.independent.positions, terms.defaults), covered)
         independent = Fixed(known, objective.prior.mean[known], slopes.sd[known])
         tied = FixedCorrelated(at, np.zeros(len(at)), block)
-        return objective.under(replace(terms, terms=(independent, tied, *stated), provisional=True))
+        return objective.under(replace(terms, terms=(independent, tied, *kept), provisional=True))
 
 
 def _unexplained(objective: Regression, fit: Fit, slopes: _Whitened) -> float:

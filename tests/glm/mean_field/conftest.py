@@ -5,7 +5,7 @@ from fastapprox.glm.mean_field import costs, route
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def impatient(monkeypatch, as_features):
     """Every exact fit counts as slow, so that small data take the route of large ones."""
     monkeypatch.setattr(costs, "is_small", lambda *_: False)
     monkeypatch.setattr(costs, "is_slow", lambda *_: True)

@@ -90,7 +90,7 @@ def test_vi_takes_over_if_ep_does_not_settle(exactly, monkeypatch):
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse"])
-def test_rows_of_zeros_with_no_intercept(exactly, storage):
+def test_rows_of_zeros_with_no_intercept(exactly, as_features, storage):
     X, eta, rng = simulate(storage, 400, 150)
     X = sparse.diags_array(1.0 * (np.arange(400) > 5)) @ X
     post = fa.fit(fa.Poisson(X, rng.poisson(np.exp(eta + 1)), intercept=False))

@@ -25,6 +25,7 @@ from fastapprox.gaussian.factored import Mixing
 from fastapprox.gaussian.form import Precision, units
 from fastapprox.glm.building.default_prior.dummies import LARGE, is_large, large_dummies
 from fastapprox.glm.building.default_prior.intercept import default_intercept
+from fastapprox.glm.building.default_prior.matched import refuse_matched_sets
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultSlopes
@@ -152,12 +153,12 @@ def large_factors(
     if len(chosen) < LARGE or likelihood.family.predictors > _MOST_DIRECTIONS:
         return None
     rows = likelihood.rows
-    alone, in_products, lows, steps = large_dummies(
-        design, likelihood.data.weight, columns, chosen, rows.intercept
-    )
+    found = large_dummies(design, likelihood.data.weight, columns, chosen, rows.intercept)
+    alone, in_products, lows, steps = found
     if not (runs := alone + in_products):
         return None
     counts = (columns.mean - lows) / steps * columns.weight
+    refuse_matched_sets(design, likelihood, found, counts)
     has_every_level = [math.isclose(counts[own].sum(), columns.weight) for own in runs]
     # Columns that a model has left out keep a mean of zero, so their levels are predicted as a
     # reference is. That must then stay at the mean of the others.

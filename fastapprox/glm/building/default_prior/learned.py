@@ -18,8 +18,13 @@ from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultScale
 
-# This pair, like `Family.crowded`, spans both stages: the learning begins at its geometric mean.
-EVENTS_TO_LEARN = 14.0, 3.5
+# Events for each coefficient. These pairs, like `Family.crowded`, span both stages: the learning
+# begins at the geometric mean. A common scale pulls a weak slope into the crowd, and with it the
+# adjustment for confounders. So it waits until maximum likelihood would be of little use.
+_EVENTS_TO_LEARN = 5.2, 1.3
+# It begins sooner for a factor's levels, and for features, which are too many to be read singly.
+_EVENTS_TO_LEARN_SOONER = 14.0, 3.5
+_FEATURES = 100, 400  # coefficients
 _EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
 # With a smaller sd, a few levels that stand out would be pooled with the many that do not.
 _LEAST_POOLED = 0.75
@@ -36,6 +41,8 @@ class Crowding(NamedTuple):
     ----------
     degree : float
         From 0 to 1.
+    for_levels : float
+        The same, if they are the levels of a factor.
     coefficients, events : float
         The slopes that some row informs, and the events in all the rows.
     pooling : float
@@ -43,6 +50,7 @@ class Crowding(NamedTuple):
     """
 
     degree: float = 0.0
+    for_levels: float = 0.0
     coefficients: float = 0.0
     events: float = 0.0
     pooling: float = 0.0
@@ -56,11 +64,14 @@ class Crowding(NamedTuple):
         informed = np.count_nonzero((columns.high > columns.low)[as_index(chosen)])
         coefficients = family.predictors * max(int(informed), 1)
         events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
-        degree = min(
-            between(coefficients, *family.crowded),
-            between(events / coefficients, *EVENTS_TO_LEARN),
+        for_each = events / coefficients
+        many = between(coefficients, *family.crowded)
+        sooner = min(many, between(for_each, *_EVENTS_TO_LEARN_SOONER))
+        degree = max(
+            min(many, between(for_each, *_EVENTS_TO_LEARN)),
+            min(sooner, between(coefficients, *_FEATURES)),
         )
-        return cls(degree, coefficients, events)
+        return cls(degree, sooner, coefficients, events)
 
     def of_levels(self, likelihood: Likelihood, count: int) -> "Crowding":
         """For so many dummies of large factors, whose scale alone is to be learned.
@@ -70,11 +81,12 @@ class Crowding(NamedTuple):
         levels. A prior that suits the levels removes it.
         """
         family = likelihood.family
+        levels = self._replace(degree=self.for_levels)
         if family.noise not in (BINARY, CLASSES):
-            return self
+            return levels
         events = max(likelihood.total * family.noise.events(likelihood.share), 1.0)
         pooling = between(events / (family.predictors * count), *_EVENTS_TO_POOL)
-        return self._replace(events=events, pooling=pooling)
+        return levels._replace(events=events, pooling=pooling)
 
     @property
     def widening(self) -> float:

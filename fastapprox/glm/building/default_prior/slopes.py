@@ -62,6 +62,8 @@ class DefaultPrior(NamedTuple):
         its centred variables, and an empty column may take that of the others.
     provisional : bool
         Whether ``tied`` rests on the scale of a variable that has yet to vary.
+    learning : float
+        As in `Prior`.
     """
 
     sd: Array
@@ -69,6 +71,7 @@ class DefaultPrior(NamedTuple):
     rest: PriorTerm | None = None
     own_scale: Array | None = None
     provisional: bool = False
+    learning: float = 0.0
 
 
 class _Slopes:
@@ -241,9 +244,9 @@ def default_prior(
         block = large.precision(tied, sd, mixing) if large else mixing.precision(sd[tied])
         prior = prior._replace(tied=FixedCorrelated(tied + first, np.zeros(len(tied)), block))
         free = chosen[~is_tied]
-        crowding = Crowding.of(likelihood, columns, free) if crowding.learning else crowding
+        crowding = Crowding.of(likelihood, columns, free)
 
-    if large and slopes.pins_others(free, large):
+    if large and (slopes.pins_others(free, large) or not crowding.learning):
         free = free[scales.is_level(free, large)]
         crowding = crowding.of_levels(likelihood, len(large.columns))
         if crowding.learning or crowding.pooling:
@@ -251,7 +254,7 @@ def default_prior(
     elif crowding.learning:
         name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
         term, share_a_unit = scales.for_all(free, crowding, name)
-        prior = prior._replace(rest=term)
+        prior = prior._replace(rest=term, learning=crowding.learning)
         if term and share_a_unit:
             prior = prior._replace(own_scale=_not_empty(columns, as_index(free)))
     return _with_room(prior, large, free, first) if large else prior
