@@ -108,3 +108,20 @@ class TestMatchedSets:
     def test_levels_whose_events_are_left_to_chance_are_fitted(self, infert):
         shuffled = infert.assign(case=np.random.default_rng(0).permutation(infert.case))
         assert fa.fit(fa.Logistic.from_formula(self.formula, shuffled)).converged
+
+
+def test_confounders_beside_a_large_factor_are_adjusted_for():
+    """They shared the levels' learned scale, which left part of their confounding."""
+    errors = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame(rng.normal(size=(800, 20))).add_prefix("z")
+        formula = f"y ~ treated + {' + '.join(data)} + C(g)"
+        treated, eta, _ = confounded(data.to_numpy(), rng)
+        g = np.arange(len(data)) % 100
+        y = eta + rng.normal(0, 0.8, 100)[g] > rng.logistic(size=800)
+        post = fa.fit(
+            fa.Logistic.from_formula(formula, data.assign(treated=1.0 * treated, g=g, y=y))
+        )
+        errors.append(post.mean[1] / post.sd[1])
+    assert abs(np.mean(errors)) < 0.6

@@ -78,11 +78,6 @@ class _Whitened(NamedTuple):
         ours, theirs = np.reshape([self.mean, move], (2, -1, len(self.axes))) @ self.axes
         return float(np.sum(ours * self.precisions * theirs))
 
-    def factor(self) -> Array:
-        """A root of the covariance that is due to the slopes, as all else follows them."""
-        covariance = self.contrasts.T @ self.responses + _LEAST_VARIANCE * np.eye(len(self.mean))
-        return self.responses @ inverse_cholesky(covariance).T
-
     @property
     def distance(self) -> float:
         """Of m from zero, in posterior sds."""
@@ -123,10 +118,7 @@ class Inflation:
 
     @classmethod
     def of(cls, objective: Regression) -> "Inflation | None":
-        """None, unless a model of classes has many default slopes.
-
-        Group effects and large factors are left to their own priors, which pool them.
-        """
+        """None, unless a model of classes has many default slopes."""
         terms = objective.terms
         likelihood = objective.observations
         noise = likelihood.family.noise
@@ -137,9 +129,8 @@ class Inflation:
             return None
         assert objective.density is not None
         positions = terms.defaults[objective.density[terms.defaults - objective.rows.p] > 0]
-        for own, block in objective.prior.blocks:
-            if isinstance(block, LowRank):  # a large factor's
-                positions = np.setdiff1d(positions, own)
+        for own, _ in _large_factors(objective):
+            positions = np.setdiff1d(positions, own)
         count = max(objective.predictors * len(positions), 1)
         for_each = max(likelihood.total * noise.events(likelihood.share), 1.0) / count
         extent = between(count, *_SLOPES) * between(for_each, *_EVENTS_FOR_EACH)
@@ -224,7 +215,7 @@ class Inflation:
         """2 mᵀ P δ."""
         likelihood = likelihood_of(objective, fit)
         rows = likelihood.rows
-        variances = by_factor(rows, slopes.factor(), objective.predictors)
+        variances = by_factor(rows, _unpooled_root(objective, fit, slopes), objective.predictors)
         gradient = skew_gradient(rows, likelihood.family, fit.mean, variances, likelihood.data)
         return -2 * slopes.inner(gradient @ slopes.responses)
 
@@ -238,6 +229,29 @@ class Inflation:
         independent = Fixed(known, objective.prior.mean[known], slopes.sd[known])
         tied = FixedCorrelated(at, np.zeros(len(at)), block)
         return objective.under(replace(terms, terms=(independent, tied, *kept), provisional=True))
+
+
+def _large_factors(objective: Regression) -> list[tuple[Array, LowRank]]:
+    """Their positions, and their prior."""
+    return [(own, block) for own, block in objective.prior.blocks if isinstance(block, LowRank)]
+
+
+def _unpooled_root(objective: Regression, fit: Fit, slopes: _Whitened) -> Array:
+    """A root of the covariance that is due to coefficients with a wide prior, as the rest follow.
+
+    Those are the slopes, and the few directions in which large factors have room. Levels whose
+    prior suits them inflate nothing.
+    """
+    contrasts = slopes.contrasts
+    responses = slopes.responses
+    for own, block in _large_factors(objective):
+        picks = np.zeros((objective.rows.p, len(block.change)))
+        picks[own] = block.base.times(block.directions)
+        more = np.kron(np.eye(objective.predictors), picks)
+        contrasts = np.hstack([contrasts, more])
+        responses = np.hstack([responses, fit.form.solve(more)])
+    covariance = contrasts.T @ responses + _LEAST_VARIANCE * np.eye(contrasts.shape[1])
+    return responses @ inverse_cholesky(covariance).T
 
 
 def _unexplained(objective: Regression, fit: Fit, slopes: _Whitened) -> float:

@@ -27,14 +27,14 @@ from fastapprox.glm.building.default_prior.dummies import LARGE, is_large, large
 from fastapprox.glm.building.default_prior.intercept import default_intercept
 from fastapprox.glm.building.default_prior.matched import refuse_matched_sets
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultSlopes
 from fastapprox.priors.factor_levels import LearnedLevels, with_directions
 from fastapprox.tabular.encoding import TermEncoding
 
 # In all linear predictors together. Each direction costs a solve in every factorisation.
 _MOST_DIRECTIONS = 64
-_LEVELS_FOR_EACH = 4  # direction, which leaves enough to learn their sd from
+_LEVELS_FOR_EACH = 3  # direction, which leaves enough to learn their sd from
+_EVENTS_FOR_EACH = 12  # likewise. No learned scale shrinks a direction, so the data must pin it.
 _MOST_BETWEEN = 0.9999  # of a variance
 _ROUNDING = 1e-12  # likewise
 
@@ -171,8 +171,7 @@ def large_factors(
     dummies = np.sort(np.concatenate(runs))
     others = np.setdiff1d(np.flatnonzero(columns.nonzero[: len(sd)]), dummies)
     sums = _whitened_sums(likelihood, columns, others)
-    # No learned scale shrinks these directions, so the data must pin them.
-    most = max(int(events / PLENTY / len(runs)), 1)
+    most = max(int(events / _EVENTS_FOR_EACH / len(runs)), 1)
     moves = [np.zeros((rows.d, 0))]
     for k, own in enumerate(alone):
         in_levels = sums[own] / steps[own, None]

@@ -12,17 +12,19 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.blocks import as_index
+from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultScale
+from fastapprox.tabular.encoding import TermEncoding
 
 # Events for each coefficient. These pairs, like `Family.crowded`, span both stages: the learning
 # begins at the geometric mean. A common scale pulls a weak slope into the crowd, and with it the
 # adjustment for confounders. So it waits until maximum likelihood would be of little use.
 _EVENTS_TO_LEARN = 5.2, 1.3
-# It begins sooner for a factor's levels, and for features, which are too many to be read singly.
+# It begins sooner for a factor's levels and a matrix's many features, which are seldom read singly.
 _EVENTS_TO_LEARN_SOONER = 14.0, 3.5
 _FEATURES = 100, 400  # coefficients
 _EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
@@ -56,7 +58,9 @@ class Crowding(NamedTuple):
     pooling: float = 0.0
 
     @classmethod
-    def of(cls, likelihood: Likelihood, columns: ColumnStatistics, chosen: Array) -> "Crowding":
+    def of(
+        cls, design: Design, likelihood: Likelihood, columns: ColumnStatistics, chosen: Array
+    ) -> "Crowding":
         """That of the ``chosen`` columns."""
         family = likelihood.family
         if family.predictors * len(chosen) <= family.crowded[0]:
@@ -67,10 +71,9 @@ class Crowding(NamedTuple):
         for_each = events / coefficients
         many = between(coefficients, *family.crowded)
         sooner = min(many, between(for_each, *_EVENTS_TO_LEARN_SOONER))
-        degree = max(
-            min(many, between(for_each, *_EVENTS_TO_LEARN)),
-            min(sooner, between(coefficients, *_FEATURES)),
-        )
+        degree = min(many, between(for_each, *_EVENTS_TO_LEARN))
+        if not isinstance(design.encoding, TermEncoding):
+            degree = max(degree, min(sooner, between(coefficients, *_FEATURES)))
         return cls(degree, sooner, coefficients, events)
 
     def of_levels(self, likelihood: Likelihood, count: int) -> "Crowding":

@@ -89,7 +89,7 @@ class Scales:
             return None
         sets = self._level_sets(chosen, large, crowding)
         is_other = ~(is_level | is_tied)
-        of_others = Crowding.of(self.likelihood, self.columns, chosen[is_other])
+        of_others = Crowding.of(self.design, self.likelihood, self.columns, chosen[is_other])
         if of_others.learning:
             sets.append(_Set("sd(slopes)", is_other, of_others))
         return self._term(chosen, self.sd[chosen], sets)

@@ -43,7 +43,7 @@ _NARROW = 0.05  # an eigenvalue of the columns' correlations
 _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
 _LEAST_SHARE = 0.2  # of it, that holds with however few events
 _MOST_WIDE_PRODUCTS = 1024
-_EVENTS_TO_PIN = 25  # for each slope beside large factors, which then needs no learned scale
+_EVENTS_TO_PIN = 5  # for each slope beside large factors, which then needs no learned scale
 
 
 class DefaultPrior(NamedTuple):
@@ -219,7 +219,7 @@ def default_prior(
     if slopes.products is not None:
         sd = slopes.beside_stated(sd, chosen)
         shear = Shear.among(slopes.products, chosen)
-    crowding = Crowding.of(likelihood, columns, chosen)
+    crowding = Crowding.of(design, likelihood, columns, chosen)
     found = slopes.widenings(chosen, shear, sd, crowding)
     centred = partial(slopes.centred_sums, chosen, shear)
     large = large_factors(design, likelihood, columns, sd[:fixed], chosen, slopes.events, centred)
@@ -244,7 +244,7 @@ def default_prior(
         block = large.precision(tied, sd, mixing) if large else mixing.precision(sd[tied])
         prior = prior._replace(tied=FixedCorrelated(tied + first, np.zeros(len(tied)), block))
         free = chosen[~is_tied]
-        crowding = Crowding.of(likelihood, columns, free)
+        crowding = Crowding.of(design, likelihood, columns, free)
 
     if large and (slopes.pins_others(free, large) or not crowding.learning):
         free = free[scales.is_level(free, large)]
