@@ -86,6 +86,12 @@ def gram(design: Design, tau: Array) -> factor.Blocks:
 
 
 @kernel
+def row_variances(design: Design, result: Result) -> Array:
+    """Those of the linear predictors, in a fit that holds no coefficient."""
+    return factor.row_variances(boxed(design), factor.covariance(result.factor))
+
+
+@kernel
 def precision(gram: factor.Blocks, prior: Prior) -> factor.Blocks:
     """The sum of a `gram` and the prior's precision."""
     return factor.with_prior(factor.copied(gram, len(gram.core)), boxed(prior))

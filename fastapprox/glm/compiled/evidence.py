@@ -204,6 +204,15 @@ class CompiledEvidence(Evidence):
         """See `ascent.Function`."""
         return self._from(x, near, self.fit_tolerance(near, accuracy), accuracy)
 
+    def probe(self, x: Array, best: Trial) -> Trial:
+        """By Laplace's method, since sweeps converge slowly under a wide prior."""
+        if self.method == "laplace":
+            return super().probe(x, best)
+        (part,) = self._layout.parts
+        start = point_alone(best.state.result[0].sites.w)
+        result = entries.by_laplace(part, x, start, START_TOL)
+        return self._trial(x, [result], result.sums, math.inf)
+
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
         """The sites of ``near`` are a better start than the guess."""
         return self._succeeded(self._from(x, near, tol, 0.0))
@@ -269,6 +278,10 @@ class CompiledEvidence(Evidence):
             return super().covariance_times(trial, vector)
         factor = trial.state.result[0].factor
         return blocked.solved(factor, self._layout.positions[0], vector[:, None].copy())[:, 0]
+
+    def row_variances(self, trial: Trial) -> Array:
+        """Sweeps have one part, whose rows are in their own order."""
+        return entries.row_variances(self._layout.parts[0].design, trial.state.result[0])
 
     def covariance(self, trial: Trial, positions: Array) -> Array:
         """Its block at these positions, which begin with any held coefficients."""

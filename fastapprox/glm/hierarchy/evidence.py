@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from fastapprox._later import Later
-from fastapprox._types import Array
+from fastapprox._types import Array, PerRow
 from fastapprox.gaussian.conditional import NONE_HELD
 from fastapprox.gaussian.form import units
 from fastapprox.glm.objective import Regression
@@ -207,6 +207,10 @@ class Evidence(ABC):
     def covariance(self, trial: Trial, positions: Array) -> Array:
         """Its block at these positions."""
         return self.solved(trial).fit.form.solve(units(self.objective.dim, positions))[positions]
+
+    def row_variances(self, trial: Trial) -> PerRow:
+        """Those of the linear predictors, in a trial by VI or EP."""
+        return self.solved(trial).fit.form.row_variances(self.objective.rows)
 
     def held_directions(self, trial: Trial) -> Array:
         """Rows that move the first few held coefficients by one sd each, as the others follow.

@@ -68,7 +68,7 @@ class _OfEp:
 def _site_fit(evidence: Evidence, trial: Trial) -> SiteFit:
     given = evidence.objective.at(trial.x)
     fit, warm = evidence.solved(trial)
-    variances = fit.form.row_variances(given.rows)
+    variances = evidence.row_variances(trial)
     tol = evidence.settings.tol
     return SiteFit(given.likelihood, given.prior.precision, fit.mean, warm.sites(), variances, tol)
 
