@@ -21,9 +21,9 @@ from fastapprox.results.result import Result
 _MOST_ERROR = 0.2  # in sds, of a fit by Laplace's method that is set beside another method's
 _HIGHEST_LOG_DENSITY = math.log(0.8)  # that of a normal with an sd of a half
 _UNLIKE_PRIORS = (
-    "evidence_diff is nan, since the default prior narrows as these models gain columns, and the "
-    "evidence would reward that even for columns of noise. Give them all one stated prior, such as "
-    "fa.LearnedNormal(autoscale=True)."
+    "evidence_diff is nan, since the default prior narrows as these models gain columns. The "
+    "evidence would reward that even for columns of noise, and elpd may too. Give them all one "
+    "stated prior, such as fa.LearnedNormal(autoscale=True)."
 )
 
 

@@ -1,4 +1,4 @@
-"""One treatment among tens of covariates, in studies that maximum likelihood could analyse."""
+"""The default prior in studies that maximum likelihood could analyse."""
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import fastapprox as fa
+from fastapprox.glm.fitting.inflation import Inflation
 from tests.priors.test_learned_default import RESPONSES
 
 SIZES = [(fa.Logistic, 500, 36), (fa.Ordinal, 300, 30), (fa.Linear, 500, 120)]
@@ -92,9 +93,14 @@ class TestMatchedSets:
         with pytest.raises(ValueError, match="matched case-control"):
             kind.from_formula(self.formula + ending, infert)
 
+    def test_so_it_is_if_the_cases_label_comes_first(self, infert):
+        labelled = infert.assign(case=np.where(infert.case, "case", "control"))
+        with pytest.raises(ValueError, match="matched case-control"):
+            fa.Logistic.from_formula(self.formula, labelled)
+
     def test_so_are_the_user_s_own_dummies(self, infert):
         X = pd.get_dummies(infert[["induced", "stratum"]], columns=["stratum"], dtype=float)
-        with pytest.raises(ValueError, match="'stratum_1' to 'stratum_83' has one event"):
+        with pytest.raises(ValueError, match="'stratum_1' to 'stratum_83' has one case"):
             fa.Logistic((X - X.mean()) / X.std(), infert.case)
 
     @pytest.mark.filterwarnings("ignore:Laplace's approximation is biased")
@@ -125,3 +131,55 @@ def test_confounders_beside_a_large_factor_are_adjusted_for():
         )
         errors.append(post.mean[1] / post.sd[1])
     assert abs(np.mean(errors)) < 0.6
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_saturated_table_has_its_own_odds_ratios(size):
+    """Its slopes use up its rows, yet each cell's count pins one."""
+    a, b = np.divmod(np.arange(size**2), size)
+    table = pd.DataFrame({"a": a, "b": b, "count": np.where(a == b, 120, 10)})
+    post = fa.fit(fa.Poisson.from_formula("count ~ C(a) * C(b)", table))
+    found = post.marginal("C(a)[T.1]:C(b)[T.1]")
+    error = np.sqrt(2 / 120 + 2 / 10)
+    assert found.mean[0] == pytest.approx(2 * np.log(12), abs=0.3 * error)
+    assert found.sd[0] == pytest.approx(error, rel=0.1)
+
+
+def test_dummies_that_are_no_table_still_predict_new_rows():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(1 * (rng.random((1050, 48)) < 0.3)).add_prefix("x")
+    post = fa.fit(fa.Poisson.from_formula("y ~ .", data[:50].assign(y=rng.poisson(20, 50))))
+    assert post.predict(data[50:]).mean() == pytest.approx(20, rel=0.25)
+
+
+@pytest.mark.parametrize("kind", [fa.Logistic, fa.Probit])
+@pytest.mark.parametrize("code", [1e7, 1e9])
+def test_one_far_value_does_not_erase_a_slope(kind, code):
+    rng = np.random.default_rng(0)
+    income = rng.lognormal(10, 1, 200)
+    y = rng.logistic(size=200) < income / 3e4 - 1
+    expected = fa.fit(kind(income, y))
+    post = fa.fit(kind(np.append(income, code), np.append(y, True)))
+    assert post.mean[1] == pytest.approx(expected.mean[1], abs=0.5 * expected.sd[1])
+
+
+def test_covariates_beside_a_large_factor_in_a_product_are_shrunk_against_inflation():
+    """Without that, this slope is a quarter too large."""
+    slopes = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame(rng.normal(size=(800, 21))).add_prefix("z")
+        formula = f"y ~ {' + '.join(data)} * C(g)"
+        data["g"] = np.arange(800) % 40
+        data["y"] = 1.5 * data.z0 + rng.normal(0, 0.7, 40)[data.g] > rng.logistic(size=800)
+        slopes.append(fa.fit(fa.Logistic.from_formula(formula, data)).mean[1])
+    assert np.mean(slopes) == pytest.approx(1.5, rel=0.13)
+
+
+@pytest.mark.parametrize(("n", "d", "classes"), [(600, 3, 40), (1000, 8, 26), (4000, 30, 30)])
+def test_many_classes_keep_their_mean_field(n, d, classes, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    y = (X[:, :3] @ rng.normal(size=(3, classes)) + rng.gumbel(size=(n, classes))).argmax(1)
+    monkeypatch.setattr(Inflation, "applied", None)
+    assert fa.fit(fa.Softmax(X, y, classes=range(classes))).covariance == "kronecker"

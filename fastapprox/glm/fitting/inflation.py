@@ -23,7 +23,7 @@ from fastapprox.design.variances import by_factor
 from fastapprox.gaussian.exchangeable import uncoupling_root
 from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.low_rank import LowRank
-from fastapprox.glm.building.default_prior.learned import between
+from fastapprox.glm.building.default_prior.learned import as_features, between
 from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
 from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
@@ -134,6 +134,8 @@ class Inflation:
         count = max(objective.predictors * len(positions), 1)
         for_each = max(likelihood.total * noise.events(likelihood.share), 1.0) / count
         extent = between(count, *_SLOPES) * between(for_each, *_EVENTS_FOR_EACH)
+        if objective.predictors > 1:  # a mean field fits many classes far sooner than a pilot
+            extent *= max(1 - 2 * as_features(count, objective.predictors), 0.0)
         if not extent or count > min(_MOST_SLOPES, likelihood.total):
             return None
         if terms.tied:

@@ -21,6 +21,7 @@ from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
 from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
+from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.known import FixedCorrelated
 
@@ -34,6 +35,7 @@ _ROWS_FOR_A_COEFFICIENT = 2  # with fewer, a pilot pins whatever fits the noise
 _LEAST_NOTED = 0.3  # posterior sds
 _MOST_COEFFICIENTS = 1024
 _MOST_PILOTS = 4
+_FAR_REACH = 15.0  # by which one posterior sd of a slope moves the linear predictor of an outlier
 _VAST = 1e3, 1e7  # limits on a pilot's factor, which must grow with the rows to outrun separation
 
 
@@ -86,6 +88,8 @@ class Room:
 
     def _may_be_needed(self, fit: Fit) -> bool:
         """False if this fit, by any method, shows that the prior will do."""
+        if self._has_outlier(fit).any():
+            return True
         prior = self.objective.prior
         gap = fit.mean - prior.mean
         gradient = prior.precision.times(gap)
@@ -107,14 +111,19 @@ class Room:
             return given
         given = Pilot().fitted(given)
         first = given.fit
-        if not (first and self._may_be_needed(first) and self._nears_limits(first, _MARGIN)):
+        if not (first and self._may_be_needed(first)):
+            return given
+        has_outlier = np.isin(
+            self._positions, self.objective.terms.defaults[self._has_outlier(first)]
+        )
+        if not (has_outlier.any() or self._nears_limits(first, _MARGIN)):
             return given
 
         # A coefficient may show as pinned only once the others are free to grow.
         vast = float(np.clip(self.objective.observations.total, *_VAST))
         freed = np.zeros(len(self._positions), bool)
         fit = first
-        distances = self._distances(fit)
+        distances = np.where(has_outlier, np.inf, self._distances(fit))
         for _ in range(_MOST_PILOTS):
             if freed[distances > _FREED].all():
                 break
@@ -130,6 +139,20 @@ class Room:
         factor = min(self._pull(fit, pinned) / self.most_pull, vast)
         settled = Stage(self._scaled(factor**pinned)) if factor > 1 else given
         return settled._replace(notes=self._notes(first, freed * (1 - pinned)))
+
+    def _has_outlier(self, fit: Fit) -> Array:
+        """For each default slope, whether a far value in its column may have set its scale.
+
+        A model of classes fits such a row perfectly and learns nothing from it. The prior is then
+        so narrow for the other rows that they do not even pull on it.
+        """
+        objective = self.objective
+        at = objective.terms.defaults
+        if objective.observations.family.noise not in (BINARY, CLASSES):
+            return np.zeros(len(at), bool)
+        variances = fit.form.variances().reshape(objective.predictors, -1).max(0)
+        is_far = variances[at] * objective.extent[at] ** 2 > _FAR_REACH**2
+        return is_far & (_density(objective)[at - objective.rows.p] > 0.5)
 
     def _notes(self, fit: Fit, unpinned: Array) -> tuple[str, ...]:
         """A sentence, if the prior moves far what the data do not pin."""

@@ -24,9 +24,11 @@ from fastapprox.tabular.encoding import TermEncoding
 # begins at the geometric mean. A common scale pulls a weak slope into the crowd, and with it the
 # adjustment for confounders. So it waits until maximum likelihood would be of little use.
 _EVENTS_TO_LEARN = 5.2, 1.3
-# It begins sooner for a factor's levels and a matrix's many features, which are seldom read singly.
+# It begins sooner for slopes that are seldom read singly: a factor's levels, the many features of a
+# matrix, and those of many classes.
 _EVENTS_TO_LEARN_SOONER = 14.0, 3.5
 _FEATURES = 100, 400  # coefficients
+_CLASSES = 3, 12  # linear predictors
 _EVENTS_TO_POOL = PLENTY, 0.7 * PLENTY  # for each level, from no pooling to the most
 # With a smaller sd, a few levels that stand out would be pooled with the many that do not.
 _LEAST_POOLED = 0.75
@@ -72,8 +74,8 @@ class Crowding(NamedTuple):
         many = between(coefficients, *family.crowded)
         sooner = min(many, between(for_each, *_EVENTS_TO_LEARN_SOONER))
         degree = min(many, between(for_each, *_EVENTS_TO_LEARN))
-        if not isinstance(design.encoding, TermEncoding):
-            degree = max(degree, min(sooner, between(coefficients, *_FEATURES)))
+        if family.predictors > 1 or not isinstance(design.encoding, TermEncoding):
+            degree = max(degree, min(sooner, as_features(coefficients, family.predictors)))
         return cls(degree, sooner, coefficients, events)
 
     def of_levels(self, likelihood: Likelihood, count: int) -> "Crowding":
@@ -105,6 +107,11 @@ class Crowding(NamedTuple):
 def between(value: float, first: float, last: float) -> float:
     """The share of the way from ``first`` to ``last``, on a log scale."""
     return min(max(math.log(value / first) / math.log(last / first), 0.0), 1.0)
+
+
+def as_features(coefficients: float, predictors: int) -> float:
+    """From 0 to 1, as the slopes become too many to be read one by one."""
+    return max(between(coefficients, *_FEATURES), between(predictors, *_CLASSES))
 
 
 def shared_unit(

@@ -1,4 +1,4 @@
-"""Matched sets, in which the design gives each level of a factor exactly one event.
+"""Matched sets, in which the design gives each level of a factor exactly one case.
 
 Such rows are not independent. With an effect for each set, a binary model overstates every slope:
 twice over for pairs. No prior mends that, since the likelihood itself is wrong.
@@ -17,7 +17,7 @@ from fastapprox.inference.names import Names
 from fastapprox.inference.noise import BINARY
 
 _LEAST_SHARE = 0.95  # of the levels. Among like and independent rows, chance gives a half at most.
-_MOST_ROWS = 20  # in a set, where the slopes are still a twentieth too large
+_MOST_ROWS = 10  # in a set, where the slopes are still a tenth too large
 
 
 def refuse_matched_sets(
@@ -32,9 +32,10 @@ def refuse_matched_sets(
     events = _events(design, likelihood, dummies)
     for own in runs:
         own = own[counts[own] > 0]
-        is_set = np.isclose(events[own], 1) & (counts[own] > 1.5)
-        if is_set.mean() >= _LEAST_SHARE:
-            raise ValueError(_message(Names(design.names, design.rows.d, False), own))
+        for cases in events[own], counts[own] - events[own]:  # either class may be the cases
+            is_set = np.isclose(cases, 1) & (counts[own] > 1.5)
+            if is_set.mean() >= _LEAST_SHARE:
+                raise ValueError(_message(Names(design.names, design.rows.d, False), own))
 
 
 def _events(design: Design, likelihood: Likelihood, dummies: Dummies) -> Array:
@@ -48,9 +49,9 @@ def _events(design: Design, likelihood: Likelihood, dummies: Dummies) -> Array:
 
 def _message(names: Sequence[str], own: Array) -> str:
     return (
-        f"Each level from {names[own[0]]!r} to {names[own[-1]]!r} has one event, as in a matched "
+        f"Each level from {names[own[0]]!r} to {names[own[-1]]!r} has one case, as in a matched "
         "case-control study or a choice among alternatives. A binary model with an effect for each "
         "set overstates the slopes, twice over for pairs. For conditional logistic regression, fit "
-        "the same columns by fa.Poisson with prior=fa.Flat(), which has the same slopes and "
-        "standard errors. Its intercepts, of which it may warn, mean nothing."
+        "the same columns by fa.Poisson with prior=fa.Flat(), and 1 for a case. Its intercepts, of "
+        "which it may warn, mean nothing."
     )

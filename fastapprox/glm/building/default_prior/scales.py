@@ -78,21 +78,23 @@ class Scales:
     def for_tied_levels(
         self, chosen: Array, is_tied: Array, large: LargeFactors, crowding: Crowding
     ) -> DefaultSlopes | None:
-        """The term of all the ``chosen`` columns, if the levels are tied and need pooling.
+        """One term for the tied columns and the levels, if those are tied and need pooling.
 
         Only a model of classes does, where free levels inflate the other slopes. Other families
-        keep a fixed scale here, under which the slopes are those within levels.
+        keep a fixed scale here, under which the slopes are those within levels. The term takes in
+        the other ``chosen`` columns too, if their scale is learned.
         """
         is_level = self.is_level(chosen, large)
         crowding = crowding.of_levels(self.likelihood, len(large.columns))
         if not (crowding.pooling and (is_level & is_tied).any()):
             return None
-        sets = self._level_sets(chosen, large, crowding)
         is_other = ~(is_level | is_tied)
         of_others = Crowding.of(self.design, self.likelihood, self.columns, chosen[is_other])
+        own = chosen if of_others.learning else chosen[~is_other]
+        sets = self._level_sets(own, large, crowding)
         if of_others.learning:
             sets.append(_Set("sd(slopes)", is_other, of_others))
-        return self._term(chosen, self.sd[chosen], sets)
+        return self._term(own, self.sd[own], sets)
 
     def _level_sets(self, own: Array, large: LargeFactors, crowding: Crowding) -> list[_Set]:
         is_product = large.is_product[own]

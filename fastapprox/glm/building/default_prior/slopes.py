@@ -11,6 +11,7 @@ pin each one, their common scale is learned (`scales.py`). The dummies of a larg
 in a few more directions (`factors.py`).
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ from fastapprox.priors.default_scale import DefaultSlopes
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.encoding import TermEncoding
+from fastapprox.tabular.factors import Categorical
 
 _NARROW = 0.05  # an eigenvalue of the columns' correlations
 _ROWS_TO_JUDGE = 5  # for each column, with which that holds in full
@@ -117,10 +119,23 @@ class _Slopes:
         widths = np.empty(len(self.spread.share))
         sd = np.empty(len(widths))
         inclusion = np.empty(0) if inclusion is None else inclusion
-        counts = self.events, likelihood.total, fixed
+        # Columns that near the rows in number are collinear by chance, but a table's are not.
+        counts = self.events, math.inf if self._is_table(fixed) else likelihood.total, fixed
         caps = likelihood.family.prior_caps
         kernels.widths(tuple(self.spread), inclusion, counts, caps, likelihood.unit, widths, sd)
         return widths, sd
+
+    def _is_table(self, fixed: int) -> bool:
+        """Whether the formula has only factors, and the rows could fill half of their cells."""
+        encoding = self.design.encoding
+        if not isinstance(encoding, TermEncoding) or self.spread.varied[:fixed].any():
+            return False
+        sizes = {
+            factor.name: len(factor.levels) if isinstance(factor, Categorical) else 2**factor.width
+            for term in encoding.terms
+            for factor in term
+        }
+        return math.prod(sizes.values()) <= 2 * self.likelihood.total
 
     def beside_stated(self, sd: Array, chosen: Array) -> Array:
         """The sds, with room for the products that have a prior of the user's.
@@ -237,8 +252,9 @@ def default_prior(
             own_scale[chosen[shear.entries.j]] = False
         prior = DefaultPrior(sd, None, None, own_scale, slopes.has_constant)
         if large and (levels := scales.for_tied_levels(chosen, is_tied, large, crowding)):
-            mixing = mixing_of(shear, sd[chosen], found, np.arange(len(chosen)))
-            return prior._replace(rest=large.learned_term(levels, chosen, sd, mixing))
+            own = levels.positions - first
+            mixing = mixing_of(shear, sd[chosen], found, chosen.searchsorted(own))
+            return prior._replace(rest=large.learned_term(levels, own, sd, mixing))
         tied = chosen[is_tied]
         mixing = mixing_of(shear, sd[chosen], found, is_tied.nonzero()[0])
         block = large.precision(tied, sd, mixing) if large else mixing.precision(sd[tied])
