@@ -16,6 +16,7 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
+from fastapprox.design.blocks import NO_PLACES
 from fastapprox.gaussian.exchangeable import uncoupled
 from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
 from fastapprox.glm.fitting.pilots import Pilot, Stage
@@ -88,7 +89,7 @@ class Room:
 
     def _may_be_needed(self, fit: Fit) -> bool:
         """False if this fit, by any method, shows that the prior will do."""
-        if self._has_outlier(fit).any():
+        if len(self._with_outliers(fit)):
             return True
         prior = self.objective.prior
         gap = fit.mean - prior.mean
@@ -113,9 +114,7 @@ class Room:
         first = given.fit
         if not (first and self._may_be_needed(first)):
             return given
-        has_outlier = np.isin(
-            self._positions, self.objective.terms.defaults[self._has_outlier(first)]
-        )
+        has_outlier = np.isin(self._positions, self._with_outliers(first))
         if not (has_outlier.any() or self._nears_limits(first, _MARGIN)):
             return given
 
@@ -140,19 +139,21 @@ class Room:
         settled = Stage(self._scaled(factor**pinned)) if factor > 1 else given
         return settled._replace(notes=self._notes(first, freed * (1 - pinned)))
 
-    def _has_outlier(self, fit: Fit) -> Array:
-        """For each default slope, whether a far value in its column may have set its scale.
+    def _with_outliers(self, fit: Fit) -> Array:
+        """The positions of the default slopes whose scale a far value in the column may have set.
 
         A model of classes fits such a row perfectly and learns nothing from it. The prior is then
         so narrow for the other rows that they do not even pull on it.
         """
         objective = self.objective
-        at = objective.terms.defaults
         if objective.observations.family.noise not in (BINARY, CLASSES):
-            return np.zeros(len(at), bool)
+            return NO_PLACES
+        at = objective.terms.defaults
+        at = at[_density(objective)[at - objective.rows.p] > 0.5]  # a rare column has its own scale
+        if not len(at):
+            return at
         variances = fit.form.variances().reshape(objective.predictors, -1).max(0)
-        is_far = variances[at] * objective.extent[at] ** 2 > _FAR_REACH**2
-        return is_far & (_density(objective)[at - objective.rows.p] > 0.5)
+        return at[variances[at] * objective.extent[at] ** 2 > _FAR_REACH**2]
 
     def _notes(self, fit: Fit, unpinned: Array) -> tuple[str, ...]:
         """A sentence, if the prior moves far what the data do not pin."""
