@@ -68,7 +68,7 @@ from fastapprox.kernels.vectors import largest
 
 # The range of the gap that a caller may allow. Errors are at most about the gap.
 _LEAST_GAP = 5e-7
-_MOST_GAP = 1e-4
+_MOST_GAP = 1e-3
 # For each order, the s up to which four in five logistic rows have the least gap, and the power of
 # s by which their gap grows. These only pick the first rule to try.
 _WIDEST = (0.02, 0.066, 0.2, 0.44, 0.62, 0.76, 0.87, 1.04, 1.19, 1.33, 1.55, 1.75, 2.5)

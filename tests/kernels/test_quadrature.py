@@ -143,7 +143,7 @@ def test_rows_of_every_rule_are_accurate_and_do_not_depend_on_their_neighbours(f
     exact = np.transpose([tilted(family, *row) for row in zip(mean, sd, y, power, strict=True)])
     whole = exact[2] + np.minimum(sd**-2, power)
     scales = np.maximum(abs(exact), [np.ones(n), whole**-0.5 / sd**2, whole])
-    for error in (1e-6, 1e-5, 1e-4):
+    for error in (1e-6, 1e-5, 1e-4, 1e-3):
         found = quadrature.tilted(FAMILIES[family].handle, *columns, error=error)
         errors = abs(found - exact) / scales
         assert errors.max() < 2 * error, worst(errors, mean, sd)
