@@ -14,6 +14,7 @@ from fastapprox._types import PerRow
 from fastapprox.assess.loo import Loo, loo, own_rows, regression_of, total_and_error
 from fastapprox.glm.diagnosing.laplace_error import laplace_error
 from fastapprox.glm.likelihoods.family import response_column
+from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit, Model
 from fastapprox.kernels.runtime.threads import using_threads
 from fastapprox.results.result import Result
@@ -85,8 +86,8 @@ class _Responses(NamedTuple):
     trials: PerRow | None
 
     @classmethod
-    def of(cls, model: Model, post: Result) -> "_Responses":
-        observed = regression_of(model, post).observations
+    def of(cls, model: Model, objective: Regression) -> "_Responses":
+        observed = objective.observations
         vectors = response_column(observed.data.y), observed.frequencies, observed.trials
         return cls(*(own_rows(model, vector) for vector in vectors))
 
@@ -104,27 +105,24 @@ def _is_poor_laplace(model: Any, post: Any) -> bool:
         return laplace_error(model._whole()._objective, fit, _MOST_ERROR).size > _MOST_ERROR
 
 
-def _have_like_priors(pairs: Iterable[tuple[Model, Result]]) -> bool:
+def _have_like_priors(objectives: Iterable[Regression]) -> bool:
     """Whether the default prior's scale is fixed wherever it serves, or else free everywhere."""
-    priors = [regression_of(*pair).terms for pair in pairs]
-    learning = [prior.learning for prior in priors if len(prior.defaults)]
+    learning = [each.terms.learning for each in objectives if len(each.terms.defaults)]
     return len(learning) < 2 or set(learning) in ({0}, {1})
 
 
-def _refuse_unlike_units(
-    models: Mapping[Any, tuple[Model, Result]], results: Mapping[Any, Loo]
-) -> None:
+def _refuse_unlike_units(objectives: Mapping[Any, Regression], results: Mapping[Any, Loo]) -> None:
     """Raise if densities are set beside probabilities, and cannot stand for them.
 
     A normal density's values at the whole numbers sum to about 1 only if its sd is over a half.
     """
     continuous = [
         name
-        for name, pair in models.items()
-        if regression_of(*pair).likelihood.family.noise.is_continuous
+        for name, objective in objectives.items()
+        if objective.likelihood.family.noise.is_continuous
     ]
     peaked = [name for name in continuous if results[name].pointwise.max() > _HIGHEST_LOG_DENSITY]
-    if peaked and len(continuous) < len(models):
+    if peaked and len(continuous) < len(objectives):
         raise ValueError(
             f"In {listing(peaked)} y has a density, and in other models a probability. Where the "
             "noise is so small beside the step between whole numbers, the two cannot be compared. "
@@ -148,7 +146,8 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
     pairs = models.values() if isinstance(models, Mapping) else ()
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError('models must be a dict such as {"name": (model, posterior), ...}.')
-    data = {name: _Responses.of(*pair) for name, pair in models.items()}
+    objectives = {name: regression_of(*pair) for name, pair in models.items()}
+    data = {name: _Responses.of(model, objectives[name]) for name, (model, _) in models.items()}
     first = next(iter(data))
     if other := [name for name in data if not data[first].matches(data[name])]:
         raise ValueError(
@@ -170,9 +169,9 @@ def compare(models: Mapping[Any, tuple[Model, Result]]) -> Comparison:
                     f"{name!r} is large enough to mislead. Use fa.fit, or one method for all."
                 )
     results = {name: loo(*pair) for name, pair in models.items()}
-    _refuse_unlike_units(models, results)
+    _refuse_unlike_units(objectives, results)
     ranked = sorted(results, key=lambda name: -results[name].elpd)
-    are_like = _have_like_priors(pairs)
+    are_like = _have_like_priors(objectives.values())
     most = np.fmax.reduce([post.log_evidence for _, post in pairs]) if are_like else math.nan
     lines = {}
     for name in ranked:

@@ -26,10 +26,13 @@ class Noise(ABC):
         The name of its dispersion, among a fit's hyperparameters.
     dtype : type
         Of a draw.
+    is_class : bool
+        Whether y is one of two or more classes.
     """
 
     parameter: ClassVar[str | None] = None
     dtype: ClassVar[type] = np.int64
+    is_class: ClassVar[bool] = False
 
     @property
     def is_continuous(self) -> bool:
@@ -63,6 +66,8 @@ class Noise(ABC):
 
 
 class _Labels(Noise):
+    is_class = True
+
     def events(self, share: Array) -> float:
         if len(share) > 1:
             return 1 - float(share.max())

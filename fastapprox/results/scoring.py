@@ -11,7 +11,7 @@ from fastapprox._types import Array
 from fastapprox.design.inputs import as_rows, check_indexes, per_row, per_row_numbers
 from fastapprox.inference.cases import Cases, Parameters
 from fastapprox.inference.densities import LOG_DENSITIES, information_of
-from fastapprox.inference.noise import BINARY, CLASSES, GAMMA, NORMAL
+from fastapprox.inference.noise import BINARY, GAMMA, NORMAL
 from fastapprox.inference.record import FitRecord
 from fastapprox.results.predictions import representative
 from fastapprox.tabular.labels import encode_labels
@@ -40,7 +40,7 @@ def read_observations(record: FitRecord, cases: Cases, X: Any, y: Any, trials: A
     check_indexes(X=X, y=y)
     if trials is not None and cases.noise is not BINARY:
         raise ValueError("trials applies only to a model of two outcomes. Leave it out.")
-    if trials is None and cases.noise in (BINARY, CLASSES):
+    if trials is None and cases.noise.is_class:
         return np.asarray(encode_labels(per_row(y, "y", rows), record.classes, False)[0], np.intp)
     values = per_row_numbers(y, "y", rows, signed=cases.noise is NORMAL)
     if cases.noise is GAMMA:
@@ -67,7 +67,7 @@ def mutual_information(record: FitRecord, normal: bool) -> Callable[[Cases], Arr
     """From rows to the mutual information of their classes and the parameters."""
 
     def compute(cases: Cases) -> Array:
-        if cases.noise not in (BINARY, CLASSES):
+        if not cases.noise.is_class:
             raise ValueError(
                 "mutual_information needs a y that is a class, but this model's is a number. Use "
                 "the sd from linear_predictor."

@@ -28,7 +28,6 @@ from fastapprox.glm.diagnosing.skew import likelihood_of, skew_gradient
 from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
-from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.linalg import eigh, inverse_cholesky
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import Fixed
@@ -108,7 +107,7 @@ class Inflation:
     Attributes
     ----------
     positions : ndarray
-        Those of the default slopes, but for independent ones whose columns are empty.
+        Those of the default slopes, but for a large factor's and those of empty columns.
     extent : float
         How much of the inflation is to be cancelled with so many slopes and events, from 0 to 1.
     """
@@ -121,9 +120,8 @@ class Inflation:
         """None, unless a model of classes has many default slopes."""
         terms = objective.terms
         likelihood = objective.observations
-        noise = likelihood.family.noise
         is_few = objective.predictors * len(terms.defaults) <= _SLOPES[0]
-        if is_few or noise not in (BINARY, CLASSES) or terms.spiked:
+        if is_few or not likelihood.family.noise.is_class or terms.spiked:
             return None
         if terms.learning == 1:  # a scale that is free between its limits cancels the bias itself
             return None
@@ -132,7 +130,7 @@ class Inflation:
         for own, _ in _large_factors(objective):
             positions = np.setdiff1d(positions, own)
         count = max(objective.predictors * len(positions), 1)
-        for_each = max(likelihood.total * noise.events(likelihood.share), 1.0) / count
+        for_each = max(likelihood.events, 1.0) / count
         extent = between(count, *_SLOPES) * between(for_each, *_EVENTS_FOR_EACH)
         if objective.predictors > 1:  # a mean field fits many classes far sooner than a pilot
             extent *= max(1 - 2 * as_features(count, objective.predictors), 0.0)

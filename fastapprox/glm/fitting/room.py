@@ -22,7 +22,6 @@ from fastapprox.gaussian.factored import Factored, entries_of, square_matrix
 from fastapprox.glm.fitting.pilots import Pilot, Stage
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.model import Fit
-from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.known import FixedCorrelated
 
@@ -79,9 +78,8 @@ class Room:
         if not 0 < objective.predictors * defaults <= _MOST_COEFFICIENTS:
             return None
         likelihood = objective.observations
-        events = likelihood.total * likelihood.family.noise.events(likelihood.share)
         slopes = objective.predictors * max(occupied, 1)
-        plenty = min(max(2 * events / slopes / PLENTY - 1, 0.0), 1.0)
+        plenty = min(max(2 * likelihood.events / slopes / PLENTY - 1, 0.0), 1.0)
         if terms.spiked or likelihood.total < _ROWS_FOR_A_COEFFICIENT * slopes:
             return None
         limits = (few + plenty * (many - few) for few, many in (_MOST_PULL, _PINNED))
@@ -146,7 +144,7 @@ class Room:
         so narrow for the other rows that they do not even pull on it.
         """
         objective = self.objective
-        if objective.observations.family.noise not in (BINARY, CLASSES):
+        if not objective.observations.family.noise.is_class:
             return NO_PLACES
         at = objective.terms.defaults
         at = at[_density(objective)[at - objective.rows.p] > 0.5]  # a rare column has its own scale

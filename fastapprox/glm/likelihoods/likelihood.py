@@ -160,6 +160,11 @@ class Likelihood:
         )
         return other if self.merged is None else other.with_family(self.dispersed)
 
+    @property
+    def events(self) -> float:
+        """Those in all the rows, as `Noise.events` counts them."""
+        return self.total * self.family.noise.events(self.share)
+
     def count_observations(self) -> float:
         """The rows, each as often as its frequency says; its trials do not count."""
         frequencies = self.frequencies

@@ -25,7 +25,6 @@ from fastapprox.glm.updating.quadratic import is_vague, leaves_quadratic
 from fastapprox.glm.updating.update import earlier_predictor
 from fastapprox.inference.conflict import Conflict
 from fastapprox.inference.model import Fit
-from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.inference.pending import MOST_VALUES, PendingRows
 from fastapprox.inference.record import FitRecord
 from fastapprox.priors.default_scale import DefaultScale
@@ -166,7 +165,7 @@ class Link(NamedTuple):
         shares = likelihood.share.tolist()
         if self.classes is not None:
             shares = shares[: len(self.classes)]
-        return 0 in shares or (likelihood.family.noise in (BINARY, CLASSES) and shares == [1])
+        return 0 in shares or (likelihood.family.noise.is_class and shares == [1])
 
     def _is_precaution(self, objective: Regression, fit: Fit, values: int) -> bool:
         """Whether to keep rows that show nothing amiss: while they are few, or the first."""

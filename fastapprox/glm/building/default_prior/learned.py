@@ -15,7 +15,6 @@ from fastapprox.design.blocks import as_index
 from fastapprox.design.inputs import Design
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.inference.noise import BINARY, CLASSES
 from fastapprox.kernels.default_prior import PLENTY
 from fastapprox.priors.default_scale import DefaultScale
 from fastapprox.tabular.encoding import TermEncoding
@@ -69,7 +68,7 @@ class Crowding(NamedTuple):
             return cls()
         informed = np.count_nonzero((columns.high > columns.low)[as_index(chosen)])
         coefficients = family.predictors * max(int(informed), 1)
-        events = max(likelihood.total * min(family.noise.events(likelihood.share), 1.0), 1.0)
+        events = max(min(likelihood.events, likelihood.total), 1.0)
         for_each = events / coefficients
         many = between(coefficients, *family.crowded)
         sooner = min(many, between(for_each, *_EVENTS_TO_LEARN_SOONER))
@@ -87,9 +86,9 @@ class Crowding(NamedTuple):
         """
         family = likelihood.family
         levels = self._replace(degree=self.for_levels)
-        if family.noise not in (BINARY, CLASSES):
+        if not family.noise.is_class:
             return levels
-        events = max(likelihood.total * family.noise.events(likelihood.share), 1.0)
+        events = max(likelihood.events, 1.0)
         pooling = between(events / (family.predictors * count), *_EVENTS_TO_POOL)
         return levels._replace(events=events, pooling=pooling)
 

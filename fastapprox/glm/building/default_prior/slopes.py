@@ -95,8 +95,7 @@ class _Slopes:
         self.design = design
         self.likelihood = likelihood
         self.columns = columns
-        family = likelihood.family
-        self.events = likelihood.total * family.noise.events(likelihood.share) / family.predictors
+        self.events = likelihood.events / likelihood.family.predictors
         self.spread = spread_of(columns)
         self.products: Entries | None = None
         self.has_constant = False
