@@ -103,6 +103,23 @@ class TestMatchedSets:
         with pytest.raises(ValueError, match="'stratum_1' to 'stratum_83' has one case"):
             fa.Logistic((X - X.mean()) / X.std(), infert.case)
 
+    @pytest.mark.parametrize(
+        ("cases", "controls", "cause"),
+        [
+            ([1], [10], "has one case"),
+            ([2], [2, 3, 5], "ConditionalLogit"),
+            ([2, 3, 5], [2], "ConditionalLogit"),
+            ([1, 2, 4, 5], [2, 4, 8, 10], "ConditionalLogit"),
+        ],
+    )
+    def test_so_is_any_design_that_fixes_the_cases(self, cases, controls, cause):
+        counts = np.column_stack([np.resize(cases, 60), np.resize(controls, 60)])
+        data = pd.DataFrame({"stratum": np.arange(60).repeat(counts.sum(1))})
+        data["case"] = np.tile([1, 0], 60).repeat(counts.ravel())
+        data["x"] = np.random.default_rng(0).normal(data.case)
+        with pytest.raises(ValueError, match=cause):
+            fa.Logistic.from_formula("case ~ x + C(stratum)", data)
+
     @pytest.mark.filterwarnings("ignore:Laplace's approximation is biased")
     def test_the_remedy_is_conditional_logistic_regression(self, infert):
         names = ["spontaneous", "induced"]
@@ -114,6 +131,17 @@ class TestMatchedSets:
     def test_levels_whose_events_are_left_to_chance_are_fitted(self, infert):
         shuffled = infert.assign(case=np.random.default_rng(0).permutation(infert.case))
         assert fa.fit(fa.Logistic.from_formula(self.formula, shuffled)).converged
+
+
+def test_a_learned_scale_is_owned_up_to_beside_a_large_factor_in_a_product():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(200, 61))).add_prefix("z")
+    formula = f"y ~ {' + '.join(data)} + z0 * C(g)"
+    data["g"] = np.arange(200) % 40
+    data["y"] = data.z1 > rng.logistic(size=200)
+    post = fa.fit(fa.Logistic.from_formula(formula, data))
+    assert {"sd(slopes)", "sd(levels' slopes)"} <= set(post.hyper.names)
+    assert "share a learned sd" in " ".join(str(post.summary()).split())
 
 
 def test_confounders_beside_a_large_factor_are_adjusted_for():

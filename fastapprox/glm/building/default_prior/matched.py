@@ -1,10 +1,8 @@
-"""Matched sets, in which the design gives each level of a factor exactly one case.
+"""Matched sets, in which the design fixes the number of cases in each level of a factor.
 
 Such rows are not independent. With an effect for each set, a binary model overstates every slope:
 twice over for pairs. No prior mends that, since the likelihood itself is wrong.
 """
-
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,7 +15,19 @@ from fastapprox.inference.names import Names
 from fastapprox.inference.noise import BINARY
 
 _LEAST_SHARE = 0.95  # of the levels. Among like and independent rows, chance gives a half at most.
-_MOST_ROWS = 10  # in a set, where the slopes are still a tenth too large
+_MOST_ROWS = 20  # in a set, where the slopes are still a twentieth too large
+_ONE_CASE = (
+    "has one case, as in a matched case-control study or a choice among alternatives. A binary "
+    "model with an effect for each set overstates the slopes, twice over for pairs. For "
+    "conditional logistic regression, fit the same columns by fa.Poisson with prior=fa.Flat(), "
+    "and 1 for a case. Its intercepts, of which it may warn, mean nothing."
+)
+_SEVERAL_CASES = (
+    "has the same number or share of cases, as in a matched case-control study. A binary model "
+    "with an effect for each set overstates the slopes, by a third for sets of four. Such data "
+    "need conditional logistic regression, as by statsmodels' ConditionalLogit. If only "
+    "predictions matter, state a prior such as fa.LearnedNormal(autoscale=True)."
+)
 
 
 def refuse_matched_sets(
@@ -32,10 +42,9 @@ def refuse_matched_sets(
     events = _events(design, likelihood, dummies)
     for own in runs:
         own = own[counts[own] > 0]
-        for cases in events[own], counts[own] - events[own]:  # either class may be the cases
-            is_set = np.isclose(cases, 1) & (counts[own] > 1.5)
-            if is_set.mean() >= _LEAST_SHARE:
-                raise ValueError(_message(Names(design.names, design.rows.d, False), own))
+        if refusal := _refusal(events[own], counts[own] - events[own]):
+            names = Names(design.names, design.rows.d, False)
+            raise ValueError(f"Each level from {names[own[0]]!r} to {names[own[-1]]!r} {refusal}")
 
 
 def _events(design: Design, likelihood: Likelihood, dummies: Dummies) -> Array:
@@ -47,11 +56,16 @@ def _events(design: Design, likelihood: Likelihood, dummies: Dummies) -> Array:
     return (sums - dummies.lows * likelihood.total * likelihood.share[0]) / dummies.steps
 
 
-def _message(names: Sequence[str], own: Array) -> str:
-    return (
-        f"Each level from {names[own[0]]!r} to {names[own[-1]]!r} has one case, as in a matched "
-        "case-control study or a choice among alternatives. A binary model with an effect for each "
-        "set overstates the slopes, twice over for pairs. For conditional logistic regression, fit "
-        "the same columns by fa.Poisson with prior=fa.Flat(), and 1 for a case. Its intercepts, of "
-        "which it may warn, mean nothing."
-    )
+def _refusal(events: Array, others: Array) -> str | None:
+    """The rest of the message, if levels with these counts of each class are matched sets."""
+    has_both = np.minimum(events, others) > 0.5
+
+    def is_fixed(values: Array, usual: float) -> bool:
+        return bool(np.mean(has_both & np.isclose(values, usual)) >= _LEAST_SHARE)
+
+    if is_fixed(events, 1) or is_fixed(others, 1):  # either class may be the cases
+        return _ONE_CASE
+    shares = events / (events + others)  # which are all that frequency matching fixes
+    if any(is_fixed(each, np.median(each)) for each in (events, others, shares)):
+        return _SEVERAL_CASES
+    return None

@@ -77,24 +77,24 @@ class Scales:
 
     def for_tied_levels(
         self, chosen: Array, is_tied: Array, large: LargeFactors, crowding: Crowding
-    ) -> DefaultSlopes | None:
+    ) -> tuple[DefaultSlopes | None, float]:
         """One term for the tied columns and the levels, if those are tied and need pooling.
 
         Only a model of classes does, where free levels inflate the other slopes. Other families
         keep a fixed scale here, under which the slopes are those within levels. The term takes in
-        the other ``chosen`` columns too, if their scale is learned.
+        the other ``chosen`` columns too, if their scale is learned. The number is their `learning`.
         """
         is_level = self.is_level(chosen, large)
         crowding = crowding.of_levels(self.likelihood, len(large.columns))
         if not (crowding.pooling and (is_level & is_tied).any()):
-            return None
+            return None, 0.0
         is_other = ~(is_level | is_tied)
         of_others = Crowding.of(self.design, self.likelihood, self.columns, chosen[is_other])
         own = chosen if of_others.learning else chosen[~is_other]
         sets = self._level_sets(own, large, crowding)
         if of_others.learning:
             sets.append(_Set("sd(slopes)", is_other, of_others))
-        return self._term(own, self.sd[own], sets)
+        return self._term(own, self.sd[own], sets), of_others.learning
 
     def _level_sets(self, own: Array, large: LargeFactors, crowding: Crowding) -> list[_Set]:
         is_product = large.is_product[own]

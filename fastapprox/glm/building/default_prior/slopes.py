@@ -250,10 +250,13 @@ def default_prior(
         if shear:
             own_scale[chosen[shear.entries.j]] = False
         prior = DefaultPrior(sd, None, None, own_scale, slopes.has_constant)
-        if large and (levels := scales.for_tied_levels(chosen, is_tied, large, crowding)):
-            own = levels.positions - first
-            mixing = mixing_of(shear, sd[chosen], found, chosen.searchsorted(own))
-            return prior._replace(rest=large.learned_term(levels, own, sd, mixing))
+        if large:
+            levels, learning = scales.for_tied_levels(chosen, is_tied, large, crowding)
+            if levels:
+                own = levels.positions - first
+                mixing = mixing_of(shear, sd[chosen], found, chosen.searchsorted(own))
+                rest = large.learned_term(levels, own, sd, mixing)
+                return prior._replace(rest=rest, learning=learning)
         tied = chosen[is_tied]
         mixing = mixing_of(shear, sd[chosen], found, is_tied.nonzero()[0])
         block = large.precision(tied, sd, mixing) if large else mixing.precision(sd[tied])
