@@ -43,6 +43,7 @@ _MOST_SLOPES = 1024
 _MOST_SHARE = 0.3  # ρ in one round, since a first-order estimate overshoots once it is large
 _MOST_ROUNDS = 3
 _LEAST_VARIANCE = 1e-12
+_PROBES = 64  # directions in a root of the covariance, of which only a trace is needed
 
 
 class _Whitened(NamedTuple):
@@ -215,7 +216,8 @@ class Inflation:
         """2 mᵀ P δ."""
         likelihood = likelihood_of(objective, fit)
         rows = likelihood.rows
-        variances = by_factor(rows, _unpooled_root(objective, fit, slopes), objective.predictors)
+        root = _thinned(_unpooled_root(objective, fit, slopes))
+        variances = by_factor(rows, root, objective.predictors)
         gradient = skew_gradient(rows, likelihood.family, fit.mean, variances, likelihood.data)
         return -2 * slopes.inner(gradient @ slopes.responses)
 
@@ -252,6 +254,14 @@ def _unpooled_root(objective: Regression, fit: Fit, slopes: _Whitened) -> Array:
         responses = np.hstack([responses, fit.form.solve(more)])
     covariance = contrasts.T @ responses + _LEAST_VARIANCE * np.eye(contrasts.shape[1])
     return responses @ inverse_cholesky(covariance).T
+
+
+def _thinned(root: Array) -> Array:
+    """A few random sums of its columns, if they are many. That is Hutchinson's trace estimator."""
+    if root.shape[1] <= 4 * _PROBES:
+        return root
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (root.shape[1], _PROBES))
+    return root @ signs / math.sqrt(_PROBES)
 
 
 def _unexplained(objective: Regression, fit: Fit, slopes: _Whitened) -> float:
