@@ -17,7 +17,7 @@ from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.diagnosing.accuracy import RegressionAccuracy
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.accuracy import Accuracy, MeanError
-from fastapprox.inference.model import Fit, Model, as_model
+from fastapprox.inference.model import Fit, Model, Objective, as_model
 from fastapprox.inference.progress import Progress
 from fastapprox.inference.record import FitRecord
 from fastapprox.inference.settings import Settings
@@ -31,6 +31,7 @@ _FORMS = ("auto", "full", "diagonal", "implicit", "kronecker")
 # Errors of a mean, in posterior sds: the most that `fit` accepts, and at which `laplace` warns.
 _ACCEPTED = 0.1
 _ALARMING = 0.5
+_CLEARLY_OFF = 0.12  # in a fit that is yet to be averaged over its hyperparameters
 
 
 def fit(
@@ -65,7 +66,7 @@ def fit(
     UserWarning
         If the posterior is too skewed for any Gaussian, so that `mcmc` is needed.
     """
-    accuracy = _accuracy_of(as_model(model))
+    accuracy = _accuracy_of(as_model(model)._objective)
     method = accuracy.first_method(covariance)
     if method not in model._served:  # as a softmax of two classes has no EP
         method = "vi"
@@ -234,8 +235,7 @@ def _thread_count(threads: int | None) -> int | None:
     return None if threads is None else as_count(threads, "threads")
 
 
-def _accuracy_of(model: Model) -> Accuracy:
-    objective = model._objective
+def _accuracy_of(objective: Objective) -> Accuracy:
     if isinstance(objective, Regression):
         return RegressionAccuracy(objective)
     if isinstance(objective, NetworkObjective):
@@ -271,7 +271,7 @@ def _checked_laplace(model: Model, settings: Settings, show: bool | str) -> _Run
     run = _run(model, "laplace", settings, show)
     if not run.fit.converged:
         return run
-    accuracy = _accuracy_of(model)
+    accuracy = _accuracy_of(model._objective)
     error = accuracy.laplace_error(run.fit, _ALARMING)
     if error.size <= _ALARMING:
         return run
@@ -301,8 +301,16 @@ def _direct_run(model: Model, method: str, settings: Settings, progress: bool | 
     return run
 
 
-def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
+def _is_superseded(objective: Objective, at_mode: Fit) -> bool:
+    """Whether Laplace's error is too large, by more than an average could change it."""
+    return _accuracy_of(objective).laplace_error(at_mode, _ACCEPTED).size > _CLEARLY_OFF
+
+
+def _accurate_run(model: Model, given: Settings, show: bool | str) -> _Run:
     """Laplace's fit if that will do, and else a better method's from there."""
+    settings = given
+    if _accuracy_of(model._objective).averages_slowly:
+        settings = changed(given, is_superseded=_is_superseded)
     try:
         first = _run(model, "laplace", settings, show)
     except FitError:
@@ -312,7 +320,7 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
             "This density has no smooth peak, as a funnel or a kink has none, so even its best "
             "Gaussian may be poor. Use fa.mcmc."
         )
-    accuracy = _accuracy_of(model)  # now that the fit has settled the prior
+    accuracy = _accuracy_of(model._objective)  # now that the fit has settled the prior
     if first.fit.converged:
         error = accuracy.laplace_error(first.fit, _ACCEPTED)
         if error.size <= _ACCEPTED and not accuracy.misleads_laplace:
@@ -322,7 +330,9 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
 
     own = model._objective.centring
     mode = own.seen_from(first.fit.centring or own).from_user(first.fit.mean)
-    settings = changed(settings, start=mode, start_form=None if first.fit.hyper else first.fit.form)
+    settings = changed(given, start=mode, start_form=None if first.fit.hyper else first.fit.form)
+    if not accuracy.misleads_laplace:
+        settings = changed(settings, sole_mode=first.fit.sole_mode)
     for method in accuracy.better_methods(first.fit):
         if first.fit.form.name not in model._served.get(method, ()):
             continue
@@ -342,6 +352,8 @@ def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
         )
     if not first.fit.converged:
         return first
+    if accuracy.averages_slowly:
+        first = _run(model, "laplace", given, show)
     return first.warning(
         "Laplace's approximation may be over 0.1 sd off here, and no better method succeeded with "
         "this covariance. Use fa.mcmc."

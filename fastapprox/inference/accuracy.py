@@ -77,6 +77,11 @@ class Accuracy:
         """Whether Laplace's method may learn another prior than the exact evidence would."""
         return False
 
+    @property
+    def averages_slowly(self) -> bool:
+        """Whether Laplace's error is worth finding before its average over hyperparameters."""
+        return False
+
     def first_method(self, covariance: str) -> str:
         """The method that `fit` begins with. Only Laplace's is ever followed by another."""
         return "laplace"

@@ -208,6 +208,8 @@ class Fit:
         The posterior of what the fit learned besides the coefficients.
     hyper_covariance : ndarray or None
         The inverse of their information, on their unconstrained scales.
+    sole_mode : ndarray or None
+        Their mode on those scales, if all have priors and no other mode is nearly as high.
     level_skew : ndarray or None
         How far the group effects' modes are from their means, to leading order and with the fixed
         effects given, if Laplace's integral over them found that.
@@ -241,6 +243,7 @@ class Fit:
     centring: Centring | None = None
     hyper: on_use[Hyper] = on_use(_NO_HYPER)
     hyper_covariance: on_use[Array | None] = on_use(None)
+    sole_mode: Array | None = None
     inclusion: Array | None = None
     conditional: Conditional | None = None
     carried: Conditional | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import field
+from typing import Any
 
 import numpy as np
 
@@ -34,10 +35,15 @@ class Settings:
         counts ``n_iter``, moves the progress bar and feeds the convergence plot.
     start_form : Form or None
         Laplace's covariance, if ``start`` is known to be the mode and nothing else is learned.
+    sole_mode : ndarray or None
+        As in `Fit`, from an earlier method. A search starts there, and looks for no other mode.
     mean_field : bool
         Whether `fit` has found that a mean field will do for the means.
     integrates : bool
         False for a pilot, to which the fit at the hyperparameters' mode is enough.
+    is_superseded : callable or None
+        Says from an objective and that fit whether another method is sure to follow, so that an
+        average over the hyperparameters would be wasted.
     """
 
     covariance: str
@@ -48,8 +54,10 @@ class Settings:
     draws: int | None = None
     report: Callable[[float], None] = field(default=lambda distance: None)
     start_form: Form | None = None
+    sole_mode: Array | None = None
     mean_field: bool = False
     integrates: bool = True
+    is_superseded: Callable[[Any, Any], bool] | None = None
 
     @property
     def rng(self) -> np.random.Generator:

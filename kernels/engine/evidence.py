@@ -276,9 +276,9 @@ class LaplaceEvidence(NamedTuple):
         return self.evaluate(x, best, math.inf)
 
     @routine
-    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
-        """As any other trial."""
-        return self.evaluate(x, best, accuracy)
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> tuple[Trial, Trial]:
+        """As any other trials."""
+        return best, self.evaluate(x, best, accuracy)
 
     @routine
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:

@@ -19,6 +19,7 @@ MOST_MEASURED = 250  # hyperparameters, each of which takes a fit to measure and
 SWEEP_SPACING = 0.3
 LAPLACE_SPACING = 0.01
 _ROUGH = 30  # times tol: a search may stop this far off, if Newton's step is to follow
+_ROUGH_PER_ROOT = 5  # the same for sweeps, and for each unit of the information's root
 _NOISY = 20  # times tol, which is as near as trials that rest on draws can tell
 _NEGLIGIBLE = 1e-4  # a prior variance over a level's sampling variance, that might as well be zero
 
@@ -39,6 +40,8 @@ class Search(NamedTuple):
         Iterations.
     by_sweeps : bool
         Whether a trial is a fit by VI or EP, which are too costly to take to many digits.
+    probes : bool
+        Whether to look for a second mode.
     """
 
     table: Table
@@ -46,6 +49,7 @@ class Search(NamedTuple):
     tol: float
     most: int
     by_sweeps: bool
+    probes: bool
 
 
 class Mode(NamedTuple):
@@ -150,30 +154,45 @@ def _limits(search: Search, tol: float, accuracy: float) -> Limits:
 
 
 @routine
-def find_mode(evidence: Searchable) -> Mode:
-    """Search from the first guesses."""
+def _least_root_information(trial: Trial) -> float:
+    least = math.inf
+    for information in trial.state.scoring.information:
+        least = min(least, information)
+    return math.sqrt(least)
+
+
+@routine
+def fineness(evidence: Searchable, first: Trial) -> tuple[float, float, float]:
+    """A search's `Mode.spacing`, and the ``tol`` and ``accuracy`` of its `Limits`."""
     search = evidence.search
-    best = evidence.first()
     spacing = SWEEP_SPACING
     if not search.by_sweeps:  # with more data the curvature varies less: a longer step will do
-        spacing = 1e-3 * math.sqrt(largest(best.state.scoring.information))
+        spacing = 1e-3 * math.sqrt(largest(first.state.scoring.information))
         spacing = min(max(spacing, LAPLACE_SPACING), 0.1)
-    tol = search.tol
-    accuracy = search.tol
     is_measured = len(search.table.low) <= MOST_MEASURED and not largest(search.table.empirical)
-    if evidence.is_noisy(best):
-        tol *= _NOISY
-    elif evidence.smooth and is_measured:
-        tol *= _ROUGH
-        accuracy *= 10 * spacing
+    if evidence.is_noisy(first):
+        return spacing, _NOISY * search.tol, search.tol
+    if not (evidence.smooth and is_measured):
+        return spacing, search.tol, search.tol
+    rough = float(_ROUGH)
+    if search.by_sweeps:  # Newton's step misses by about its length over this root
+        rough = max(rough, _ROUGH_PER_ROOT * _least_root_information(first))
+    return spacing, rough * search.tol, 10 * spacing * search.tol
 
+
+@routine
+def find_mode(evidence: Searchable) -> Mode:
+    """Search from the first trial."""
+    search = evidence.search
+    best = evidence.first()
+    spacing, tol, accuracy = fineness(evidence, best)
     limits = _limits(search, tol, accuracy)
     best, converged = ascend(evidence, best, limits)
     other = evidence.other_start(best)
     if other.value > best.value:
         best, converged = ascend(evidence, other, limits)
     runner_up = np.empty(0)
-    if converged:
+    if converged and search.probes:
         best, converged, runner_up = second_mode.highest_mode(evidence, search.table, best, limits)
     for _ in range(_MOST_LOWERINGS):
         if not (converged and _lower_floors(search, best)):

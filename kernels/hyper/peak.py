@@ -108,8 +108,8 @@ class Measurable(Searchable, Protocol):
     def rates(self, mode: Mode, directions: Array) -> Rates:
         """The derivatives at the mode along these rows."""
 
-    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
-        """A trial near the mode, of which only the changes in gradient and mean are wanted."""
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> tuple[Trial, Trial]:
+        """Trials at the mode and at ``x`` near it, of which only the differences are wanted."""
 
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
         """A trial whose fit is within ``tol``. ``guess`` is an estimate of its mean."""
@@ -165,11 +165,10 @@ def differences(
     triangle. ``known_rates`` has the mean's derivatives along them.
     """
     best = mode.trial
-    mean = evidence.mean(best)
     count = len(directions)
     rate = 1 / mode.spacing
     hessian = np.zeros((count, count))
-    mean_rates = np.zeros((count, len(mean)))
+    mean_rates = np.zeros((count, len(evidence.mean(best))))
     correction_rates = np.zeros(count)
     known = len(excess)
     for i in range(known):
@@ -178,17 +177,18 @@ def differences(
         hessian[i, i] += 1.0
         add_multiple(mean_rates[i], 1.0, known_rates[i])
 
-    correction = evidence.correction(best) if count else 0.0
     for i in range(known, count):
-        trial = evidence.displaced(plus(best.x, mode.spacing, directions[i]), best, mode.accuracy)
+        x = plus(best.x, mode.spacing, directions[i])
+        origin, trial = evidence.displaced(x, best, mode.accuracy)
         if not math.isfinite(trial.value):
             return Rates(hessian, mean_rates, correction_rates, False)
-        gradient_falls = matrix_times(directions, plus(best.gradient, -1.0, trial.gradient))
+        gradient_falls = matrix_times(directions, plus(origin.gradient, -1.0, trial.gradient))
         for j in range(count):
             share = 1.0 if j < known else 0.5  # the other half comes from the trial along j
             hessian[i, j] += rate * gradient_falls[j] * share
             hessian[j, i] += rate * gradient_falls[j] * share
-        add_multiple(mean_rates[i], rate, plus(evidence.mean(trial), -1.0, mean))
+        add_multiple(mean_rates[i], rate, plus(evidence.mean(trial), -1.0, evidence.mean(origin)))
+        correction = evidence.correction(origin)
         correction_rates[i] = rate * (evidence.correction(trial) - correction)
     return Rates(hessian, mean_rates, correction_rates, True)
 

@@ -113,10 +113,13 @@ class CompiledEvidence(Evidence):
         return self.method == "laplace" and not others and size < _MOST_IN_ONE_CALL
 
     def _note_constant(self, log_constant: float) -> None:
-        """From the kernels' for the first guesses, whose prior the objective has in full."""
+        """From the kernels' for the hyperparameters at `start`, and the whole prior there."""
         likelihood = self.objective.likelihood
         rest = -log_constant if likelihood.dispersion else -log_constant - likelihood.constant
-        self.constant = Later(_log_constant, unread(self.objective, "prior"), rest)
+        prior = unread(self.objective, "prior")
+        if self.objective.terms.hyperparameters:
+            prior = Later(self.objective.terms.at, self.start)
+        self.constant = Later(_log_constant, prior, rest)
 
     def peak_in_one_call(self) -> tuple[Peak, Trial]:
         """What `find_peak` gives, from the same search as compiled."""
@@ -145,18 +148,18 @@ class CompiledEvidence(Evidence):
         """
         layout = self._layout
         start = self.settings.start_or(self.objective.start)
-        mode = _joint_mode(layout, self.table.start, start)
+        mode = _joint_mode(layout, self.start, start)
         if mode is None and len(layout.parts) > 1:
             whole = Layout.whole(self.objective, layout.structure, layout.parts[0].plan)
-            mode = _joint_mode(whole, self.table.start, start)
+            mode = _joint_mode(whole, self.start, start)
         if mode is None:
             raise FitError("The kernels found no mode.")
         return mode
 
     def first(self) -> Trial:
-        """The trial at the joint mode, for the hyperparameters' first guesses."""
+        """The trial at the joint mode, for the hyperparameters at `start`."""
         start = self._start()
-        x = np.concatenate([start[self.held], self.table.start])
+        x = np.concatenate([start[self.held], self.start])
         points = [start[positions] for positions in self._layout.positions]
         sites: Sequence[Any]
         if self.method == "laplace":

@@ -47,6 +47,11 @@ class RegressionAccuracy(Accuracy):
             term.hyperparameters and not term.is_group_term for term in objective.terms.terms
         )
 
+    @property
+    def averages_slowly(self) -> bool:
+        """It does over group sds, and there another method often follows."""
+        return bool(self.objective.levels) and not self.objective.likelihood.family.quadratic
+
     def first_method(self, covariance: str) -> str:
         """Laplace's, unless it cannot serve the model or is sure to be wasted."""
         if self.objective.terms.spiked:

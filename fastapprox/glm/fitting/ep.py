@@ -8,7 +8,7 @@ sweep is
     (τᵢ, sᵢ) ← the site whose product with the cavity has the tilted mean and variance.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ def settled(
 
     last, fit = iterate(objective.rows, following, first, settings)
     # A fit that starts from this one takes its mean for the reference.
-    sites = partial(moved, objective.rows, last.sites, fit.mean - reference)
+    sites = cache(partial(moved, objective.rows, last.sites, fit.mean - reference))
     return Solved(fit, Warm(last.factor, sites))
 
 

@@ -6,9 +6,9 @@ slow, so it is scaled by how far the posterior has been seen to move for each un
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -113,20 +113,24 @@ def _products(rows: Rows, variances: PerRow, *vectors: PerRow) -> Array:
     return rows.sum(products, variances, *vectors)
 
 
-def _mix(rows: Rows, history: Anderson) -> PerRow:
-    """The next sites, whose curvatures must stay positive."""
-    if len(history.vectors) == 2 and history.damping == 1:
-        return history.vectors[1]
-    weights = history.weights()
+def mixed_sites(rows: Rows, weights: Array, vectors: Sequence[PerRow]) -> PerRow:
+    """A weighted sum of sites, whose curvatures stay over a tenth of those in the last two."""
 
     def mix(*sites: Array) -> Array:
         mixed = weights @ np.reshape(sites, (len(sites), -1))
         mixed = mixed.reshape(sites[0].shape)
-        least = np.minimum(*map(_tau, sites[-2:])) / 10
+        least = reduce(np.minimum, map(_tau, sites[-2:])) / 10
         np.maximum(_tau(mixed), least, out=_tau(mixed))
         return mixed
 
-    return rows.map(mix, history.vectors[0].shape[1:], *history.vectors)
+    return rows.map(mix, vectors[0].shape[1:], *vectors)
+
+
+def _mix(rows: Rows, history: Anderson) -> PerRow:
+    """The next sites."""
+    if len(history.vectors) == 2 and history.damping == 1:
+        return history.vectors[1]
+    return mixed_sites(rows, history.weights(), history.vectors)
 
 
 def _goes_along(rows: Rows, current: Sweep, sites: PerRow) -> bool:

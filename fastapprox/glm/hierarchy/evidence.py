@@ -74,6 +74,8 @@ class Evidence(ABC):
         Whether any of them has a prior that is not flat.
     has_flat : bool
         Whether any has a flat prior, and is not held by empirical Bayes.
+    start : ndarray
+        The hyperparameters of the first trial.
     search : Search
     constant : float or Later
         What every trial's value lacks.
@@ -113,7 +115,12 @@ class Evidence(ABC):
         self.held = held
         most = settings.max_iter or _MOST_ITERATIONS
         by_sweeps = method != "laplace"
-        self.search = Search(self.table, objective.extent[held], settings.tol, most, by_sweeps)
+        self.start = self.table.start
+        if settings.sole_mode is not None:
+            self.start = settings.sole_mode.clip(self.table.low, self.table.high)
+        probes = settings.sole_mode is None
+        extent = objective.extent[held]
+        self.search = Search(self.table, extent, settings.tol, most, by_sweeps, probes)
         self.corrector: Corrector | None = None
         by_likelihood = self.has_flat and not self.has_hyperprior
         self.restricted = len(held) > 0 and not by_likelihood
@@ -125,7 +132,7 @@ class Evidence(ABC):
 
     @abstractmethod
     def first(self) -> Trial:
-        """The trial at the hyperparameters' first guesses."""
+        """The trial at `start`."""
 
     @abstractmethod
     def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
@@ -219,9 +226,9 @@ class Evidence(ABC):
         """
         return np.empty((0, len(self.held)))
 
-    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
-        """A trial near the mode, of which only the changes in gradient and mean are wanted."""
-        return self.evaluate(x, best, accuracy)
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> tuple[Trial, Trial]:
+        """Trials at the mode and at ``x`` near it, of which only the differences are wanted."""
+        return best, self.evaluate(x, best, accuracy)
 
     def rates(self, mode: Mode, directions: Array) -> Rates:
         """The derivatives at the mode along these rows."""

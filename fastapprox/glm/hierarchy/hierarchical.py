@@ -13,7 +13,7 @@ from fastapprox._later import Later, changed, value_of
 from fastapprox._types import Array
 from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.glm.building.prior import as_used
-from fastapprox.glm.hierarchy.axes import principal_axes
+from fastapprox.glm.hierarchy.axes import Axes, principal_axes
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information, confidence_draws
 from fastapprox.glm.hierarchy.evidence import Evidence
@@ -143,17 +143,27 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     A hyperparameter with a prior is averaged over. One without is fixed at its mode, but its
     uncertainty does count in the standard errors of maximum likelihood.
     """
-    objective = evidence.objective
-    table = evidence.table
-    values = evidence.hyperparameters_in(peak.x)
     if not (peak.converged and math.isfinite(peak.value)):
         _refuse_if_blocked(evidence, top)
     if not math.isfinite(peak.value):
         raise FitError(_BEYOND_ROUNDING)
     axes = principal_axes(evidence, peak)
+    narrow = axes._replace(wide_count=0)
     # Hundreds of fits around a point that is no mode would be wasted.
     if not (peak.converged and evidence.settings.integrates):
-        axes = axes._replace(wide_count=0)
+        return _fit_along(narrow, evidence, peak, top)
+    if axes.wide_count and (is_superseded := evidence.settings.is_superseded):
+        at_mode = _fit_along(narrow, evidence, peak, top)
+        if is_superseded(evidence.objective, at_mode):
+            return at_mode
+    return _fit_along(axes, evidence, peak, top)
+
+
+def _fit_along(axes: Axes, evidence: Evidence, peak: Peak, top: Trial) -> Fit:
+    """With quadrature along the wide ones among these axes."""
+    objective = evidence.objective
+    table = evidence.table
+    values = evidence.hyperparameters_in(peak.x)
     likelihood = objective.likelihood
     measurement = peak.measured, peak.steps, peak.covariance
     rows = likelihood.dispersion, likelihood.total, likelihood.family.quadratic
@@ -190,6 +200,7 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     used = None  # an earlier posterior is shown as it was given
     if objective.terms.hyperparameters and objective.leading_prior.sd is not None:
         used = Later(_prior_used, objective.terms, objective.width, table, draws)
+    is_sole = peak.converged and not has_two_modes and table.has_prior.all()
     return changed(
         fit,
         prior=used,
@@ -198,4 +209,5 @@ def fit_around(evidence: Evidence, peak: Peak, top: Trial) -> Fit:
         notes=Later(operator.add, on_limits, notes),
         hyper=hyper,
         hyper_covariance=Later(found.inverse),
+        sole_mode=values if is_sole else None,
     )

@@ -40,7 +40,7 @@ def corrector_for(evidence: Evidence, best: Trial) -> Corrector | None:
         return None
     if best_method == "ep":
         terms = corrections(objective, _site_fit(evidence, best))
-        return _OfEp(best, terms) if terms else None
+        return _OfEp((best, terms)) if terms else None
     diagonal = evidence.solved(best).fit.form.precision_diagonal()
     skewed = [
         effects
@@ -52,17 +52,20 @@ def corrector_for(evidence: Evidence, best: Trial) -> Corrector | None:
 
 @dataclass(eq=False)
 class _OfEp:
-    """The terms of the latest trial, which is often asked about again."""
+    """The last two trials with their terms. Differences ask about the mode's again and again."""
 
-    trial: Trial
-    terms: list[Factorised]
+    latest: tuple[Trial, list[Factorised]]
+    earlier: tuple[Trial, list[Factorised]] | None = None
 
     def __call__(self, evidence: Evidence, trial: Trial) -> list[Factorised]:
-        if trial is not self.trial:
-            fit = _site_fit(evidence, trial)
-            self.terms = [each.at(fit) for each in self.terms]
-            self.trial = trial
-        return self.terms
+        if trial is not self.latest[0]:
+            asked = self.earlier
+            if asked is None or trial is not asked[0]:
+                fit = _site_fit(evidence, trial)
+                asked = trial, [each.at(fit) for each in self.latest[1]]
+            self.earlier = self.latest
+            self.latest = asked
+        return self.latest[1]
 
 
 def _site_fit(evidence: Evidence, trial: Trial) -> SiteFit:

@@ -16,6 +16,7 @@ from fastapprox._types import Array
 from fastapprox.glm.fitting.least_squares import least_squares
 from fastapprox.glm.fitting.spike_slab import solve
 from fastapprox.glm.fitting.vi import is_sampled
+from fastapprox.glm.hierarchy.continuation import Continuation
 from fastapprox.glm.hierarchy.dispersion_score import dispersion_score
 from fastapprox.glm.hierarchy.evidence import NONE_HELD, Evidence
 from fastapprox.glm.objective import Regression
@@ -36,6 +37,7 @@ from fastapprox.priors.terms import Moments
 _NOISY = math.log(0.8)
 _QUIETER = math.log(5)
 _SECOND_MODE_SWEEPS = 100
+_FIRST_SWEEPS = 0.1  # the tolerance of a first trial by sweeps, which only points the way
 
 
 class State(NamedTuple):
@@ -71,6 +73,7 @@ class EvidenceByPasses(Evidence):
         self.solver = solver
         self.function = function
         self.smooth = solver.exact and not (method == "vi" and is_sampled(objective, settings))
+        self.continuation = Continuation(objective.rows)
 
     def solve(
         self,
@@ -84,11 +87,31 @@ class EvidenceByPasses(Evidence):
         quiet = replace(self.settings, start=start, tol=tol, max_iter=most, report=lambda _: None)
         return solve(self.function, objective, self.solver, quiet, warm)
 
+    @property
+    def _is_continued(self) -> bool:
+        """Whether fits are by sweeps, and smooth enough in the hyperparameters to be predicted."""
+        return self.method != "laplace" and self.smooth and not self.objective.terms.spiked
+
+    def _fitted(self, x: Array, start: Array | None, warm: Warm | None, tol: float) -> Solved:
+        """The fit at ``x``, from which later ones may be predicted."""
+        solved = self.solve(self.objective.at(x), start, warm, tol)
+        if self._is_continued and solved.fit.converged:
+            self.continuation.add(x, solved, tol)
+        return solved
+
+    def _fitted_from(self, x: Array, near: Trial, guess: Array, tol: float) -> Solved:
+        """Sweeps need sites to go with their start, so they take no ``guess``."""
+        fit, warm = solved = near.state.solved
+        if not self._is_continued:
+            return self._fitted(x, guess if self.method == "laplace" else fit.mean, warm, tol)
+        start, sites = self.continuation.predicted(x, near.x, solved, tol)
+        return self._fitted(x, start, Warm(warm.factor, lambda: sites), tol)
+
     def first(self) -> Trial:
-        """The trial at the hyperparameters' first guesses."""
-        x = self.table.start
-        tol = self.settings.tol
-        solved = self.solve(self.objective.at(x), self.settings.start, None, tol)
+        """The trial at `start`."""
+        x = self.start
+        tol = max(self.settings.tol, _FIRST_SWEEPS * self._is_continued)
+        solved = self._fitted(x, self.settings.start, None, tol)
         # How accurate that is depends on the sensitivity, which was not yet known.
         return self._trial(x, solved, tol)._replace(accuracy=math.inf)
 
@@ -100,9 +123,9 @@ class EvidenceByPasses(Evidence):
             return near._replace(x=x, value=math.nan)
 
     def _evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
-        before, warm = near.state.solved
+        before = near.state.solved.fit
         tol = self.fit_tolerance(near, accuracy)
-        trial = self._trial(x, self.solve(self.objective.at(x), before.mean, warm, tol), accuracy)
+        trial = self._trial(x, self._fitted_from(x, near, before.mean, tol), accuracy)
         if self.solver.correlated or _is_noisy(before) or (x == near.x).all():
             return trial
         # Sds that ignore correlations understate that rate, which shows in how the means moved.
@@ -162,7 +185,7 @@ class EvidenceByPasses(Evidence):
 
     def fit_at(self, x: Array, near: Trial, guess: Array, tol: float) -> Trial:
         """With the gradient and the scoring of ``near``."""
-        solved = self.solve(self.objective.at(x), guess, near.state.solved.warm, tol)
+        solved = self._fitted_from(x, near, guess, tol)
         value = solved.fit.log_evidence + log_hyperprior(self.table, x)[0].sum()
         return near._replace(x=x, value=value, state=State(near.state.scoring, solved))
 

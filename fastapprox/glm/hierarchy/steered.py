@@ -1,4 +1,4 @@
-"""Laplace's evidence where each trial would invert a large dense core, as crossed factors leave.
+"""The evidence where each trial would invert a large dense core, as crossed factors leave.
 
 A rough evidence, which takes the core to be diagonal, leads the search to near the mode. The exact
 gradient there shows the rough one's bias, which changes so slowly that it can be subtracted as a
@@ -15,7 +15,6 @@ from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.design.pattern import Pattern, core_cost
 from fastapprox.glm.fitting.laplace import laplace
-from fastapprox.glm.fitting.least_squares import least_squares
 from fastapprox.glm.hierarchy.evidence import held_effects
 from fastapprox.glm.hierarchy.marginal import MarginalEvidence
 from fastapprox.glm.hierarchy.passes import EvidenceByPasses
@@ -26,6 +25,7 @@ from fastapprox.glm.solvers.sparse import SparseSolver
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels.hyper.ascent import Limits, Trial, ascend
+from fastapprox.kernels.hyper.mode import fineness
 
 # The least cost of a core that repays the rough trials, in the multiply-adds of BLAS: for their
 # time in Python, and for each entry of a pass.
@@ -35,10 +35,11 @@ _ROUGH_ENTRY = 500
 # of a hyperparameter with fewer informed coefficients than this. The exact search moves those.
 _LEAST_INFORMED = 50
 _MOST_ROUGH_STEPS = 20
-_NEAR = 15  # times tol: the ordinary search stops at once if it starts this near to the mode
+_FINER = 6  # than the ordinary search, which should stop at once
 # The curvature's relative error is about the bias over the information in a hyperparameter, and a
 # thirtieth of the bias in sds in a held coefficient. These limits on them are in units of tol.
 _SMALL_BIAS = 1
+_SMALL_BIAS_IN_SWEEPS = 10  # whose differences are no better than that
 _SMALL_HELD_BIAS = 60
 
 
@@ -58,27 +59,19 @@ def _pays(objective: Regression, pattern: Pattern) -> bool:
 
 
 class _Corrected:
-    """The rough evidence, plus the linear term that gives it an exact trial's gradient.
-
-    Attributes
-    ----------
-    bias : ndarray
-        What the rough gradient lacks there.
-    origin : Trial
-        The corrected trial there.
-    """
+    """The rough evidence, plus the linear term that gives it an exact trial's gradient."""
 
     def __init__(self, rough: EvidenceByPasses, trial: Trial, exact: Trial) -> None:
         self._rough = rough
-        self.bias = exact.gradient - trial.gradient
-        self.origin = trial._replace(gradient=exact.gradient)
+        self._bias = exact.gradient - trial.gradient
+        self._origin = exact.x
         self.precondition = rough.precondition
         self.report = rough.report
 
     def evaluate(self, x: Array, near: Trial, accuracy: float) -> Trial:
         trial = self._rough.evaluate(x, near, accuracy)
-        value = trial.value + float(self.bias @ (x - self.origin.x))
-        return trial._replace(value=value, gradient=trial.gradient + self.bias)
+        value = trial.value + float(self._bias @ (x - self._origin))
+        return trial._replace(value=value, gradient=trial.gradient + self._bias)
 
 
 class Steered(EvidenceByPasses):
@@ -86,34 +79,36 @@ class Steered(EvidenceByPasses):
 
     solver: SparingSolver
     _latest: Trial | None = None  # of the rough evidence; None if that failed
-    _corrected: _Corrected | None = None
 
     @cached
     def _rough(self) -> EvidenceByPasses:
-        return EvidenceByPasses(self.objective, self.solver.decoupled, self.function, self.settings)
+        rough = EvidenceByPasses(
+            self.objective, self.solver.decoupled, self.function, self.settings
+        )
+        rough.continuation = self.continuation.rougher()
+        return rough
 
-    def _limits(self, first: Trial) -> Limits:
+    def _limits(self, first: Trial, tol: float, accuracy: float) -> Limits:
         """Hyperparameters that few coefficients inform are pinned where they are."""
         values = self.hyperparameters_in(first.x)
         free = first.state.scoring.informed >= _LEAST_INFORMED
         unbounded = np.full(len(self.held), np.inf)
         low = np.concatenate([-unbounded, np.where(free, self.table.low, values)])
         high = np.concatenate([unbounded, np.where(free, self.table.high, values)])
-        tol = self.settings.tol
-        return Limits(low, high, 5 * tol, tol / 10, _MOST_ROUGH_STEPS)
+        return Limits(low, high, tol / _FINER, accuracy, _MOST_ROUGH_STEPS)
 
     def _steered_first(self) -> Trial:
         start = self._rough.first()
-        limits = self._limits(start)
-        top = ascend(self._rough, start, limits)[0]
-        exact = self._evaluate(top.x, top, limits.accuracy)
-        self._latest = top
-        self._corrected = _Corrected(self._rough, top, exact)
+        _, tol, accuracy = fineness(self, start)
+        limits = self._limits(start, tol, accuracy)
+        top = self._latest = ascend(self._rough, start, limits)[0]
+        exact = self._evaluate(top.x, top, accuracy)
         distance = (abs(self._rough.precondition(top, exact.gradient)) * exact.sds_per_unit).max()
-        if distance <= _NEAR * self.settings.tol or (limits.low == limits.high).any():
+        if 2 * distance <= tol or (limits.low == limits.high).any():
             return exact
-        top = self._latest = ascend(self._corrected, self._corrected.origin, limits)[0]
-        return self._evaluate(top.x, top, limits.accuracy)
+        corrected = _Corrected(self._rough, top, exact)
+        top = ascend(corrected, top._replace(gradient=exact.gradient), limits)[0]
+        return self._evaluate(top.x, top, accuracy)
 
     def first(self) -> Trial:
         """The exact trial at the rough mode. If there is none, the usual start names the cause."""
@@ -128,23 +123,23 @@ class Steered(EvidenceByPasses):
             return super().probe(x, best)
         return self._rough.probe(x, self._latest)
 
-    def displaced(self, x: Array, best: Trial, accuracy: float) -> Trial:
-        """By the corrected rough evidence, unless its bias would show in the curvature."""
-        if self._latest is None or self._corrected is None:
-            return self.evaluate(x, best, accuracy)
-        if (self._corrected.origin.x != best.x).any():
-            origin = self._rough.evaluate(best.x, self._latest, accuracy)
-            self._corrected = _Corrected(self._rough, origin, best)
+    def displaced(self, x: Array, best: Trial, accuracy: float) -> tuple[Trial, Trial]:
+        """By the rough evidence, unless its bias would show in the curvature."""
+        if (origin := self._latest) is None:
+            return super().displaced(x, best, accuracy)
+        if (origin.x != best.x).any():
+            origin = self._latest = self._rough.evaluate(best.x, origin, accuracy)
 
         first = len(self.held)
-        bias = abs(self._corrected.bias) / self.settings.tol
+        bias = abs(best.gradient - origin.gradient) / self.settings.tol
         if (x[first:] == best.x[first:]).all():
             small = bias[:first] <= _SMALL_HELD_BIAS * best.sds_per_unit[:first]
         else:
-            small = bias[first:] <= _SMALL_BIAS * (1 + best.state.scoring.information)
-        if small.all() and np.isfinite(self._corrected.origin.value):
-            return self._corrected.evaluate(x, self._corrected.origin, accuracy)
-        return self.evaluate(x, best, accuracy)
+            limit = _SMALL_BIAS_IN_SWEEPS if self.search.by_sweeps else _SMALL_BIAS
+            small = bias[first:] <= limit * (1 + best.state.scoring.information)
+        if small.all() and np.isfinite(origin.value):
+            return origin, self._rough.evaluate(x, origin, accuracy)
+        return super().displaced(x, best, accuracy)
 
 
 class _SteeredMarginal(Steered, MarginalEvidence):
@@ -164,8 +159,8 @@ class _SteeredMarginal(Steered, MarginalEvidence):
 def steered_evidence(
     objective: Regression, solver: Solver, method: Method, settings: Settings
 ) -> Steered | None:
-    """None unless the fit is Laplace's or least squares, and steering is predicted to pay."""
-    if method not in (laplace, least_squares) or not isinstance(solver, SparseSolver):
+    """None unless steering is predicted to pay."""
+    if settings.draws is not None or not isinstance(solver, SparseSolver):
         return None
     if not _pays(objective, solver.pattern):
         return None

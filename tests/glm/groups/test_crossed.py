@@ -51,10 +51,10 @@ def fit(monkeypatch):
     monkeypatch.setattr(Cholesky, "of", classmethod(counted))
     monkeypatch.setattr(engine, "fit_compiled", lambda *_: None)
 
-    def run(model, steer, **settings):
+    def run(model, steer, method=fa.laplace, **settings):
         monkeypatch.setattr(steered, "_pays", lambda *_: steer)
         factors.clear()
-        return fa.laplace(model, **settings), len(factors)
+        return method(model, **settings), len(factors)
 
     return run
 
@@ -84,6 +84,25 @@ def test_the_answer_is_the_exact_searchs(data, fit, family, formula, flat):
     post, factors = fit(model, True)
     assert 0 < factors < usual
     assert_within(1e-3, post, exact)
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "formula"),
+    [
+        (fa.fit, fa.Logistic, "ill" + CROSSED),
+        (fa.vi, fa.Logistic, "ill" + CROSSED),
+        (fa.ep, fa.NegativeBinomial, "count" + CROSSED),
+        (fa.ep, fa.Ordinal, "grade" + CROSSED),
+    ],
+)
+def test_so_it_is_by_sweeps(data, fit, method, family, formula):
+    model = family.from_formula(formula, data)
+    exact, usual = fit(model, False, method)
+    post, factors = fit(model, True, method)
+    assert 0 < factors < 0.7 * usual
+    assert_within(1e-3, post, exact)
+    assert_allclose(post.hyper.sd, exact.hyper.sd, rtol=0.01)
+    assert post.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)
 
 
 def test_two_factors_do_where_the_bias_is_within_tol(data, fit):
