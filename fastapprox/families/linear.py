@@ -103,6 +103,10 @@ class NormalNoise(Pointwise):
         sd = math.sqrt(max(mean_square - rounding * rounding, 0.0))
         return mean, sd if sd > 1e-14 * abs(mean) else abs(mean) or 1.0
 
+    def spread(self, rows: Rows, data: Responses, total: float, about: float) -> float:
+        """That of ``y``, less its offset."""
+        return math.sqrt(_moments(rows, data, total, about)[1])
+
     def intercepts(self, rows: Rows, data: Responses, share: Array, total: float) -> Array:
         """The mean."""
         return share if data.offset is None else np.array([_moments(rows, data, total, 0.0)[0]])

@@ -23,7 +23,7 @@ from fastapprox.glm.building.columns import centring_for, check_coefficients, ch
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.narrowing import as_fitted, narrowed
 from fastapprox.glm.building.prior import Stated, prior_terms
-from fastapprox.glm.building.responses import offset_source, read_batch
+from fastapprox.glm.building.responses import offset_source, read_batch, refuse_relative_weights
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
@@ -251,6 +251,8 @@ class Construction(Model):
             if before := earlier_predictor(stated.slopes):
                 uninformed = before.uninformed.after(design.rows, data.weight, columns)
         else:
+            if stated.slopes is None and not is_update:
+                refuse_relative_weights(likelihood)
             terms = prior_terms(stated, likelihood, columns, design, levels)
             constants = ConstantColumns.among(columns, terms.autoscaled, int(intercept))
             uninformed = Uninformed.find(design.rows, data.weight, columns, encoding, intercept)
@@ -270,7 +272,7 @@ class Construction(Model):
 
         prior: GaussianPrior | Later[GaussianPrior] = Later(terms.at_start)
         if is_gaussian:
-            prior = self._updated(stated.slopes, self._named(names), centring, columns)
+            prior = self._updated(stated.slopes, self._named(names), centring, columns, likelihood)
         if family.predictors > 1:
             extent = np.tile(extent, family.predictors)
         density = columns.nonzero / columns.weight
@@ -280,9 +282,14 @@ class Construction(Model):
         self.dim = len(extent)
 
     def _updated(
-        self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
+        self,
+        q: Gaussian,
+        names: Names,
+        centring: Centring,
+        columns: ColumnStatistics,
+        likelihood: Likelihood,
     ) -> GaussianPrior:
         """Take over what an earlier posterior knows, and return it as the prior."""
-        self._update = update_from(q, self._predictor, names, centring, columns)
+        self._update = update_from(q, self._predictor, names, centring, columns, likelihood)
         self._predictor = self._update.predictor
         return self._update.prior

@@ -157,9 +157,8 @@ class FirstFit(Fitter):
 
     def first_prior(self, fit: Fit) -> First | Later[First]:
         """The model's own, with the sds that the fit learned."""
-        is_default = self._stated.slopes is None and self._stated.intercept is None
         groups = cast(RegressionPredictor, fit.predictor).groups
-        return as_first(self.objective, unread(fit, "prior"), groups, is_default)
+        return as_first(self.objective, unread(fit, "prior"), groups, self._stated)
 
 
 class PlainUpdate(Fitter):

@@ -26,8 +26,14 @@ class FirstPrior:
         How many each group term had then.
     blocks : tuple
         The positions and the precision of each set of fixed effects that correlate.
-    unit : float or None
-        The unit of the linear predictor, if the prior is the default.
+    unit : float
+        That of the linear predictor, in which a regression's default priors are stated.
+    defaults : ndarray
+        Marks the intercepts and fixed effects that have such a prior.
+    default_groups : bool
+        Whether any group sds have one.
+    is_default : bool
+        Whether all its scales stand for those of all the chain's rows.
     """
 
     mean: Array
@@ -35,12 +41,10 @@ class FirstPrior:
     centring: Centring = field(default_factory=Centring)
     levels: tuple[int, ...] = ()
     blocks: Blocks = ()
-    unit: float | None = None
-
-    @property
-    def is_default(self) -> bool:
-        """Whether it took all its scales from the data."""
-        return self.unit is not None
+    unit: float = 1.0
+    defaults: Array = field(default_factory=lambda: np.zeros(0, bool))
+    default_groups: bool = False
+    is_default: bool = False
 
     @property
     def dummies(self) -> Array:

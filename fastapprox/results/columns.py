@@ -113,12 +113,22 @@ def _of_frame(X: Any, name: str, encoding: Encoding | None, offset: str | None) 
     return found._replace(has_steps=has_steps(name, encoding, table))
 
 
+def _is_staircase(x: Array, values: Array) -> bool:
+    """Whether they are boolean; or else mostly level between neighbours in x, as no hinge is."""
+    if values.dtype.kind == "b" or values is x or values.ndim > 1:
+        return values.dtype.kind == "b"
+    in_order = values[np.unique(x, return_index=True)[1]]
+    changes = np.flatnonzero(in_order[1:] != in_order[:-1])
+    runs = np.diff(changes, prepend=-1, append=len(in_order) - 1)
+    return bool(np.count_nonzero(runs > 1) > max(len(runs) / 2, 1))
+
+
 def has_steps(name: str, encoding: Encoding | None, table: Table) -> bool:
-    """Whether some term turns this numeric column into labels, as a comparison does."""
+    """Whether some term turns this numeric column into labels or steps, as a comparison does."""
     terms = encoding.terms if isinstance(encoding, TermEncoding) else ()
     return any(
         isinstance(factor, Categorical)
-        or evaluate(factor.name, factor.source, table).values.dtype.kind == "b"
+        or _is_staircase(table.values(name), evaluate(factor.name, factor.source, table).values)
         for term in terms
         for factor in term
         if name in factor.source.columns

@@ -26,6 +26,10 @@ _EVALUATIONS = 10**8
 _POPULATION_COST = 25  # evaluations, for a row's integral over group effects
 _NEW_LEVELS = 4096  # an average over so many is as steady as one over more
 _STEP = 1e-5  # of a central difference, in the column's sds
+_SHORTER = 1e-4, 1e-8  # shares of that, which are tried in turn near zero
+# Shares by which a slope changes with its step: the most that is ignored, and that is accepted.
+_AGREED = 1e-7
+_JUMPED = 0.05
 _JUMPS = "A term jumps in this column, which a slope leaves out. To count it, pass values=(a, b)."
 _FAR_DRAWS = (
     "A few far draws carry the mean and sd, so read the interval. The usual cause is a curve that "
@@ -184,13 +188,16 @@ class Question(NamedTuple):
         return means.total(means.read(self.column.held_at(value)), self.shares)
 
 
-def _sides(values: Array, share: float) -> tuple[Array, Array]:
-    """Points just below and above each value, but within their range, where splines end."""
+def _sides(values: Array, share: float, least: float) -> tuple[Array, Array]:
+    """Points just below and above each value, but within their range, where splines end.
+
+    A logarithm's slope changes on the scale of the value itself, so near zero the step falls to the
+    share ``least`` of the usual one.
+    """
     low = values.min()
     high = values.max()
     step: Any = share * (values.std() if low < high else abs(low) or 1.0)
-    if low > 0:  # as under a logarithm, whose slope changes on the scale of the value itself
-        step = np.clip(share * values, 1e-4 * step, step)
+    step = np.clip(share * abs(values), least * step, step)
     step = np.maximum(step, 16 * np.spacing(np.abs(values)))
     if low == high:
         return values - step, values + step
@@ -205,17 +212,27 @@ def _slope(means: Means, question: Question) -> Array:
         factors = question.shares / width
         return means.total(sides[1], factors, few) - means.total(sides[0], factors, few)
 
-    checks = []
-    for share in (3 * _STEP, _STEP):
-        below, above = _sides(values, share)
-        sides = [means.read(column.replaced(side)) for side in (below, above)]
-        checks.append(slope(sides, above - below, True))
-    if not np.abs(checks[0] - checks[1]).max() < 0.05 * np.abs(checks[1]).max():
+    def attempt(least: float) -> tuple[float, Sequence[Cases], Array]:
+        """The share by which a longer step changes the slope; and the shorter one's sides."""
+        checks = []
+        for share in (3 * _STEP, _STEP):
+            below, above = _sides(values, share, least)
+            sides = [means.read(column.replaced(side)) for side in (below, above)]
+            checks.append(slope(sides, above - below, True))
+        change, size = np.abs([checks[0] - checks[1], checks[1]]).reshape(2, -1).max(1)
+        return change / size if change < size else 1.0, sides, above - below
+
+    # Short steps lose digits to rounding, so they are taken only where they agree better.
+    error, sides, width = attempt(1.0)
+    for least in _SHORTER:
+        if error > _AGREED and (finer := attempt(least))[0] < error:
+            error, sides, width = finer
+    if error > _JUMPED:
         raise ValueError(
             f"The mean response has no slope in {column.name!r} at these rows: it is flat, or it "
             "jumps. Compare two values instead, with values=(a, b)."
         )
-    return slope(sides, above - below, False)
+    return slope(sides, width, False)
 
 
 def _compared(column: RawColumn, values: Any) -> list[Any]:

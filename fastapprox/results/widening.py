@@ -69,6 +69,7 @@ def _first_prior(first: FirstPrior, touched: Touched, leading: int) -> FirstPrio
         first,
         mean=coefficients.widened(first.mean),
         sd=coefficients.widened(first.sd),
+        defaults=coefficients.widened(first.defaults),
         centring=widened_centring(first.centring, touched),
         blocks=_blocks(first.blocks, coefficients),
     )

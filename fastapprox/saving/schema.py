@@ -357,13 +357,17 @@ RECORDS = {
             "centring": CENTRING,
             "levels": Many(INTEGER),
             "blocks": BLOCKS,
-            "unit": Added(Maybe(REAL), None),
+            "unit": Added(REAL, 1.0),
+            "defaults": Added(Numbers((1,), bool), np.zeros(0, bool)),
+            "default_groups": Added(FLAG, False),
+            "is_default": Added(FLAG, False),
         },
         sound=lambda first: (
             len(first.mean) == len(first.sd)
             and centring_fits(first.centring, len(first.sd))
             and blocks_fit(first.blocks, len(first.sd))
-            and (first.unit is None or first.unit > 0)
+            and len(first.defaults) <= len(first.sd)
+            and first.unit > 0
         ),
     ),
     "spike_slab": Record(

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastapprox._arguments import as_count, as_flag, as_vector, is_sparse, listing, refuse_where
 from fastapprox._errors import require
 from fastapprox._types import Array
+from fastapprox.glm.building.responses import are_relative
 from fastapprox.glm.model import RegressionModel
 from fastapprox.inference.model import Predictor
 from fastapprox.kernels.runtime.threads import using_threads
@@ -33,6 +34,7 @@ class BayesianEstimator(BaseEstimator):
     """An estimator whose ``posterior_`` is that of one of the regressions."""
 
     posterior_: Posterior
+    _weight_factor = 1.0  # by which a first batch's weights became frequencies
 
     def __init__(
         self,
@@ -92,6 +94,20 @@ class BayesianEstimator(BaseEstimator):
     def _latest_prior(self) -> Any:
         return self.posterior_ if self.__sklearn_is_fitted__() else self.prior
 
+    def _counted(self, y: Array, weights: Array) -> float:
+        """How many observations the rows stand for."""
+        return float(weights.sum())
+
+    def _frequencies(self, y: Array, weights: Array | None) -> Array | None:
+        """Relative weights, such as boosting passes, are scaled to a mean of 1."""
+        if not self.__sklearn_is_fitted__():
+            self._weight_factor = 1.0
+            if weights is not None and self.prior is None:
+                rows = int(np.count_nonzero(weights))
+                if are_relative(self._counted(y, weights), rows, self.n_features_in_):
+                    self._weight_factor = rows / weights.sum()
+        return None if weights is None else self._weight_factor * weights
+
     def _learn(
         self,
         kind: Callable[..., RegressionModel],
@@ -104,6 +120,7 @@ class BayesianEstimator(BaseEstimator):
         intercept = as_flag(self.fit_intercept, "fit_intercept")
         n_obs = len(y)
         weighted = weights is not None
+        weights = self._frequencies(y, weights)
         if n_obs <= _FEW_ROWS:
             X, y, weights = _distinct_rows(X, y, weights)
         model = kind(

@@ -173,5 +173,9 @@ class BayesianPoissonRegression(_Regressor):
         tags.target_tags.positive_only = True
         return tags
 
+    def _counted(self, y: Array, weights: Array) -> float:
+        """Small exposures may yet hold many events."""
+        return float(max(weights.sum(), weights @ y))
+
     def _variance(self, mean: Array, variance: Array) -> Array:
         return mean + mean**2 * np.expm1(variance)

@@ -24,6 +24,7 @@ from fastapprox.tabular.formula_data import FormulaData
 from fastapprox.tabular.grammar import Term, Variable
 from fastapprox.tabular.group_checks import check_groups
 from fastapprox.tabular.groups import GroupTerm, learn_group
+from fastapprox.tabular.knots import check_within_knots
 from fastapprox.tabular.levels import as_level
 from fastapprox.tabular.origins import movable_variables, with_near_origin
 from fastapprox.tabular.parsed_formula import Demands, Formula, ParsedBar, parse_alone, parse_for
@@ -69,6 +70,8 @@ def read_formula(
     if not kept.in_memory:
         kept = _surveyed(kept, parsed, encoding)
     y = kept.per_row(partial(_values, parsed.terms.response.text, parsed.response))
+    if encoding:
+        check_within_knots(encoding.sources, kept)
     encoding = encoding or _Learner(parsed, kept, columns).encoding()
     per_row = {name: per_row_argument(name, value, kept) for name, value in columns.items()}
     dropped = table.total - kept.total

@@ -238,3 +238,37 @@ def test_an_extrapolated_level_says_that_far_draws_carry_its_mean():
     for formula, is_far in ("art ~ ment * C(kid5)", True), ("art ~ ment + C(kid5)", False):
         text = str(fa.fit(fa.Poisson.from_formula(formula, data)).effect(data, "kid5"))
         assert ("far draws" in text) == is_far
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1.0, 1e4])
+@pytest.mark.parametrize(
+    ("term", "derivative"),
+    [("log1p(x)", lambda x: 1 / (1 + x)), ("np.arcsinh(x)", lambda x: (1 + x**2) ** -0.5)],
+)
+def test_a_logarithm_of_money_has_its_slope_at_zero(term, derivative, unit):
+    rng = np.random.default_rng(0)
+    x = unit * rng.lognormal(8, 1, 400) * (rng.random(400) < 0.7)
+    if "arcsinh" in term:
+        x *= rng.choice([-1, 1], 400)
+    data = pd.DataFrame({"x": x, "y": np.arcsinh(x) + rng.normal(size=400)})
+    post = fa.fit(fa.Linear.from_formula(f"y ~ {term}", data))
+    assert_allclose(post.effect(data, "x").mean, post.mean[1] * derivative(x).mean(), rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("term", "jumps"),
+    [
+        ("np.where(x > 50, 1, 0)", True),
+        ("I((x > 50) * 1)", True),
+        ("floor(x / 20)", True),
+        ("maximum(x - 90, 0)", False),
+        ("np.clip(x, 30, 70)", False),
+        ("abs(x - 50)", False),
+    ],
+)
+def test_a_numeric_step_is_said_to_be_left_out(term, jumps):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.integers(100, size=500) + 0.5})
+    data["y"] = 2 * (data.x > 50) + rng.normal(size=500)
+    post = fa.fit(fa.Linear.from_formula(f"y ~ x + {term}", data))
+    assert ("A term jumps" in str(post.effect(data, "x"))) == jumps

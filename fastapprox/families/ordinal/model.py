@@ -11,7 +11,6 @@ from fastapprox._arguments import listing
 from fastapprox._types import Array
 from fastapprox.design.inputs import per_row
 from fastapprox.design.rows import Rows
-from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.families.ordinal.cutpoint_prior import (
     concentration_for,
     log_normaliser,
@@ -124,10 +123,8 @@ class Ordinal(RegressionModel):
             names, cutpoints=tuple(f"{a}|{b}" for a, b in pairwise(self._classes.tolist()))
         )
 
-    def _updated(
-        self, q: Gaussian, names: Names, centring: Centring, columns: ColumnStatistics
-    ) -> GaussianPrior:
-        return super()._updated(q, names, _kept_centring(q, names.width), columns)
+    def _updated(self, q: Gaussian, names: Names, centring: Centring, *batch: Any) -> GaussianPrior:
+        return super()._updated(q, names, _kept_centring(q, names.width), *batch)
 
     def _assemble(self, *arguments: Any) -> None:
         super()._assemble(*arguments)

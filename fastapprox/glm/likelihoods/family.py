@@ -155,6 +155,10 @@ class Family(ABC):
         """The linear predictor's typical value and spread, in which default priors are stated."""
         return 0.0, 1.0
 
+    def spread(self, rows: Rows, data: Responses, total: float, about: float) -> float:
+        """The responses' root mean square distance from a linear predictor that has their unit."""
+        return 0.0
+
     def indispensable(self, y: Array) -> Array:
         """The positions of the rows that no sample may lack."""
         return np.arange(0)

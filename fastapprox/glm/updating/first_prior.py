@@ -10,6 +10,7 @@ from fastapprox._later import Later, unread
 from fastapprox.gaussian.block_diagonal import Repeated
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.groups import NewLevel
+from fastapprox.glm.building.prior import Stated
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.priors.first import FirstPrior
@@ -19,7 +20,7 @@ from fastapprox.tabular.groups import GroupTerm
 
 
 def as_first(
-    objective: Regression, used: object, groups: Sequence[GroupTerm], is_default: bool
+    objective: Regression, used: object, groups: Sequence[GroupTerm], stated: Stated
 ) -> Later[FirstPrior | None] | None:
     """The prior that a model states, where ``used`` is the slopes' part as a fit learned it."""
     if objective.terms.spiked:
@@ -28,7 +29,11 @@ def as_first(
     first_slope = size - objective.width
     first_effect = size - objective.levels
     centring = objective.centring
-    unit = objective.likelihood.unit if is_default else None
+    unit = objective.likelihood.unit
+    default_slopes = objective.terms.defaults
+    default_intercept = stated.default_intercept
+    default_groups = stated.groups is None
+    is_default = stated.slopes is None and stated.intercept is None
 
     def first(prior: GaussianPrior, used: object) -> FirstPrior | None:
         if prior.sd is None:
@@ -40,7 +45,11 @@ def as_first(
             blocks = tuple((at + first_slope, block) for at, block in used._blocks)
         levels = tuple(len(term.levels) for term in groups)
         fixed = tuple(block for block in blocks if block[0][-1] < first_effect)
-        return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, unit)
+        defaults = np.zeros(first_effect, bool)
+        defaults[:first_slope] = default_intercept
+        defaults[default_slopes] = True
+        origins = unit, defaults, default_groups, is_default
+        return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, *origins)
 
     return Later(first, unread(objective, "prior"), used)
 

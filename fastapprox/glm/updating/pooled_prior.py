@@ -1,5 +1,9 @@
 """The default prior of a linear model whose rows are known only by their moments."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from fastapprox._types import Array
 from fastapprox.design.blocks import read_block
 from fastapprox.design.inputs import Design
@@ -33,4 +37,5 @@ def default_from_moments(
     prior = terms.at_start()
     assert prior.sd is not None
     centring = centring_for(columns, likelihood.rows.intercept, 0, _DEFAULTS)[0]
-    return FirstPrior(prior.mean, prior.sd, centring, (), prior.blocks, likelihood.unit)
+    first = FirstPrior(prior.mean, prior.sd, centring, (), prior.blocks, likelihood.unit)
+    return replace(first, defaults=np.ones(len(prior.sd), bool), is_default=True)

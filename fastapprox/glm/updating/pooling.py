@@ -174,7 +174,7 @@ class Pooling:
     def first_prior(self) -> FirstPrior | Gaussian:
         """The default prior is taken again, since sorted batches misstate all of its scales.
 
-        Once rows are being forgotten it stays, as if it had been stated. A column that had gone
+        Once rows are being forgotten it stays, but for `within_reach`. A column that had gone
         quiet would otherwise lose its scale, and its prior would widen without end.
         """
         if not (isinstance(self.first, FirstPrior) and self.first.is_default):
@@ -185,7 +185,7 @@ class Pooling:
         # Moments do not show which of an array's columns are dummies.
         if first is None or len(first.dummies) < len(self.first.dummies):
             first = self.first
-        return replace(first, unit=None) if self.forgets else first
+        return replace(first, is_default=False) if self.forgets else first
 
     @cached
     def whole(self) -> Regression:

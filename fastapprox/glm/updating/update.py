@@ -12,11 +12,19 @@ from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.building.groups import NewLevel, draws_by_name, is_learned, with_new_levels
+from fastapprox.glm.building.groups import (
+    NewLevel,
+    draws_by_name,
+    is_learned,
+    sd_names,
+    with_new_levels,
+)
 from fastapprox.glm.likelihoods.dispersed import Dispersed
+from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.glm.updating.drift import Drift
 from fastapprox.glm.updating.pooling import RowMoments, is_dense, moments_behind
+from fastapprox.glm.updating.reach import within_reach
 from fastapprox.glm.updating.relearning import Relearning, levels_as_fitted, without_learned_levels
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.names import Names
@@ -82,6 +90,7 @@ def update_from(
     names: Names,
     centring: Centring,
     columns: ColumnStatistics,
+    likelihood: Likelihood,
 ) -> Update:
     """``q`` as the prior of the model that the other arguments describe."""
     is_posterior = earlier_predictor(q) is not None
@@ -100,6 +109,10 @@ def update_from(
             gaussian, earlier.groups, now.groups, levels, centring, now.predictors
         )
 
+    def widened(first: FirstPrior) -> FirstPrior:
+        centre = -columns.mean if names.cutpoints else columns.mean  # cutpoints are subtracted
+        return within_reach(first, likelihood, centre, names.leading)
+
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
@@ -114,8 +127,11 @@ def update_from(
         _, conditional, scaled = earlier.constants.after(
             columns, given.distribution, first, before, now.predictors
         )
-        widened = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
-        priors = _first_priors(scaled, widened, values, centring)
+        following = widened(scaled) if kept < 1 else scaled
+        of_groups = [sd for term in earlier.groups for sd in sd_names(term) if first.default_groups]
+        given = given.widened([*of_groups, "noise_sd"], following.unit / scaled.unit)
+        with_new = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
+        priors = _first_priors(scaled, following, with_new, values, centring)
         flat_count = now.predictors * int(np.isinf(first.sd).sum())
         posterior = as_prior(conditional, levels)
         skew = _with_new_levels(given.skew, earlier, now, len(posterior.mean))
@@ -140,6 +156,8 @@ def update_from(
     moments = None
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
+    if isinstance(first, FirstPrior) and (kept < 1 or moments):
+        first = widened(first)
     prior = as_prior(q, earlier.unseen)
     drift = None
     if is_posterior and kept == 1:
@@ -163,9 +181,16 @@ def update_from(
 
 
 def _first_priors(
-    first: FirstPrior, now: RegressionPredictor, values: Mapping[str, Array], centring: Centring
+    first: FirstPrior,
+    following: FirstPrior,
+    now: RegressionPredictor,
+    values: Mapping[str, Array],
+    centring: Centring,
 ) -> tuple[GaussianPrior, GaussianPrior]:
-    """With the prior of a new level in ``now`` for all the learned ones; and with a flat one."""
+    """The one to divide out, and the one to go on with.
+
+    Learned levels have the prior of a new one in ``now`` in the first, and a flat one in the other.
+    """
     flat_if_learned = tuple(
         level._replace(covariance=np.diag(np.full(len(level.mean), np.inf)))
         if is_learned(term, values)
@@ -173,7 +198,7 @@ def _first_priors(
         for term, level in zip(now.groups, now.unseen, strict=True)
     )
     prior = GaussianPrior.from_gaussian(now.first_gaussian(first), centring)
-    known = replace(now, unseen=flat_if_learned).first_gaussian(first)
+    known = replace(now, unseen=flat_if_learned).first_gaussian(following)
     return prior, GaussianPrior.from_gaussian(known, centring)
 
 
