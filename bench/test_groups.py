@@ -1,4 +1,4 @@
-"""Group effects: the maximum-likelihood fit against glmm and GPBoost, then VI and EP."""
+"""Group effects: the maximum-likelihood fit against glmm and GPBoost, then `fit` and EP."""
 
 from functools import partial
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import fastapprox as fa
-from bench import harness, mixed
+from bench import harness, mixed, report
 from bench.peers import mixed_models
 
-pytestmark = pytest.mark.filterwarnings("ignore:fa.* is biased")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is biased|too skewed)")
 
 # Each: how to load it, its rows if they can vary, and how many times faster it should be.
 CASES = {
@@ -36,6 +36,13 @@ def fixed_effects(case, method, prior=None, **settings):
     return post.mean[:count], post.sd[:count]
 
 
+def posterior(case):
+    """With no arguments, and its sds read."""
+    post = fa.fit(case.model())
+    assert np.isfinite(post.sd).all()
+    return post
+
+
 def maximum_likelihood(case, **settings):
     return fixed_effects(case, fa.laplace, fa.Flat(), **settings)
 
@@ -57,6 +64,18 @@ def test_maximum_likelihood(trial, name):
         accuracy = 0.1 if name == "crossed" else harness.ACCURACY
         peer = harness.fastest(mixed_models.solvers(case), error, accuracy=accuracy, patience=120)
     trial.versus(f"{name}, {case.shape}", ours, peer, CASES[name][2], table="groups")
+
+    if CASES[name][1]:
+        fixed_effects(CASES[name][0](20_000), fa.fit)  # loads the kernels
+    default = harness.measure(partial(posterior, case))
+    cells = {
+        "Work": name,
+        "Method": f"`{default.result.method}`",
+        "`fit`": report.duration(default.seconds),
+        "The peer's point estimate": report.duration(peer.seconds) if peer else "",
+        "Times faster": report.number(peer and peer.seconds / default.seconds),
+    }
+    trial.row("group-defaults", cells, seconds=default.seconds)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "crossed"])

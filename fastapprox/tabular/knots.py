@@ -35,7 +35,7 @@ def check_within_knots(sources: Iterable[Expression], table: Table) -> None:
             continue
         if all(end in spline.options for end in _ENDS):
             continue
-        beyond, far = sum(table.each(partial(_counts, spline)))
+        beyond, far = np.sum(table.each(partial(_counts, spline)), 0)
         if beyond <= table.total / 2 or not (far or beyond >= _FEWEST):
             continue
         low, high = (spline.state[end] for end in _ENDS)
