@@ -209,7 +209,7 @@ class Fit:
     hyper_covariance : ndarray or None
         The inverse of their information, on their unconstrained scales.
     sole_mode : ndarray or None
-        Their mode on those scales, if all have priors and no other mode is nearly as high.
+        Their mode on those scales, if all have priors and nothing suggests another mode.
     level_skew : ndarray or None
         How far the group effects' modes are from their means, to leading order and with the fixed
         effects given, if Laplace's integral over them found that.

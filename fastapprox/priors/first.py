@@ -11,6 +11,35 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
 
+_SLACK = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """Which parts of a first prior are the default, and how far the responses have outgrown them.
+
+    Attributes
+    ----------
+    marks : ndarray
+        True for the intercepts and fixed effects that have a default prior.
+    of_groups : bool
+        Whether any group sds have one.
+    unit : float
+        The linear predictor's, in which those priors were stated.
+    spread : float
+        The responses' root mean square distance from the prior's mean, as the rows now weigh.
+    """
+
+    marks: Array
+    of_groups: bool
+    unit: float
+    spread: float
+
+    @property
+    def factor(self) -> float:
+        """By which those priors have widened. It stays 1 while the spread is near the unit."""
+        return max(self.spread / (_SLACK * self.unit), 1.0)
+
 
 @dataclass(frozen=True, eq=False)
 class FirstPrior:
@@ -26,14 +55,10 @@ class FirstPrior:
         How many each group term had then.
     blocks : tuple
         The positions and the precision of each set of fixed effects that correlate.
-    unit : float
-        That of the linear predictor, in which a regression's default priors are stated.
-    defaults : ndarray
-        Marks the intercepts and fixed effects that have such a prior.
-    default_groups : bool
-        Whether any group sds have one.
-    is_default : bool
-        Whether all its scales stand for those of all the chain's rows.
+    unit : float or None
+        The unit of the linear predictor, if the prior is the default.
+    reach : Reach or None
+        That of a regression's.
     """
 
     mean: Array
@@ -41,10 +66,13 @@ class FirstPrior:
     centring: Centring = field(default_factory=Centring)
     levels: tuple[int, ...] = ()
     blocks: Blocks = ()
-    unit: float = 1.0
-    defaults: Array = field(default_factory=lambda: np.zeros(0, bool))
-    default_groups: bool = False
-    is_default: bool = False
+    unit: float | None = None
+    reach: Reach | None = None
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it took all its scales from the data."""
+        return self.unit is not None
 
     @property
     def dummies(self) -> Array:

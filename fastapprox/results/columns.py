@@ -115,7 +115,7 @@ def _of_frame(X: Any, name: str, encoding: Encoding | None, offset: str | None) 
 
 def _is_staircase(x: Array, values: Array) -> bool:
     """Whether they are boolean; or else mostly level between neighbours in x, as no hinge is."""
-    if values.dtype.kind == "b" or values is x or values.ndim > 1:
+    if values.dtype.kind == "b" or values.ndim > 1:
         return values.dtype.kind == "b"
     in_order = values[np.unique(x, return_index=True)[1]]
     changes = np.flatnonzero(in_order[1:] != in_order[:-1])

@@ -65,11 +65,12 @@ def _prior(prior: Any, touched: Touched, leading: int) -> Any:
 
 def _first_prior(first: FirstPrior, touched: Touched, leading: int) -> FirstPrior:
     coefficients = touched.after(leading)
+    reach = first.reach
     return replace(
         first,
+        reach=reach and replace(reach, marks=coefficients.widened(reach.marks)),
         mean=coefficients.widened(first.mean),
         sd=coefficients.widened(first.sd),
-        defaults=coefficients.widened(first.defaults),
         centring=widened_centring(first.centring, touched),
         blocks=_blocks(first.blocks, coefficients),
     )

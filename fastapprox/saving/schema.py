@@ -35,7 +35,7 @@ from fastapprox.inference.record import FitRecord, SampleRecord
 from fastapprox.inference.row_arguments import RowArguments
 from fastapprox.kernels.runtime.jit import frozen
 from fastapprox.network.predictor import NetworkPredictor
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import FirstPrior, Reach
 from fastapprox.priors.hyper import Hyper
 from fastapprox.priors.stated import Flat, Normal, SpikeSlab
 from fastapprox.saving import covariances, encodings, pending
@@ -357,18 +357,21 @@ RECORDS = {
             "centring": CENTRING,
             "levels": Many(INTEGER),
             "blocks": BLOCKS,
-            "unit": Added(REAL, 1.0),
-            "defaults": Added(Numbers((1,), bool), np.zeros(0, bool)),
-            "default_groups": Added(FLAG, False),
-            "is_default": Added(FLAG, False),
+            "unit": Added(Maybe(REAL), None),
+            "reach": Added(Maybe(OneOf("reach")), None),
         },
         sound=lambda first: (
             len(first.mean) == len(first.sd)
             and centring_fits(first.centring, len(first.sd))
             and blocks_fit(first.blocks, len(first.sd))
-            and len(first.defaults) <= len(first.sd)
-            and first.unit > 0
+            and (first.unit is None or first.unit > 0)
+            and (first.reach is None or len(first.reach.marks) <= len(first.sd))
         ),
+    ),
+    "reach": Record(
+        Reach,
+        {"marks": Numbers((1,), np.bool_), "of_groups": FLAG, "unit": REAL, "spread": REAL},
+        sound=lambda reach: reach.unit > 0 and reach.spread >= 0,
     ),
     "spike_slab": Record(
         SpikeSlab,

@@ -34,7 +34,6 @@ class BayesianEstimator(BaseEstimator):
     """An estimator whose ``posterior_`` is that of one of the regressions."""
 
     posterior_: Posterior
-    _weight_factor = 1.0  # by which a first batch's weights became frequencies
 
     def __init__(
         self,
@@ -99,14 +98,12 @@ class BayesianEstimator(BaseEstimator):
         return float(weights.sum())
 
     def _frequencies(self, y: Array, weights: Array | None) -> Array | None:
-        """Relative weights, such as boosting passes, are scaled to a mean of 1."""
-        if not self.__sklearn_is_fitted__():
-            self._weight_factor = 1.0
-            if weights is not None and self.prior is None:
-                rows = int(np.count_nonzero(weights))
-                if are_relative(self._counted(y, weights), rows, self.n_features_in_):
-                    self._weight_factor = rows / weights.sum()
-        return None if weights is None else self._weight_factor * weights
+        """For `fit`: relative weights, such as boosting passes, are scaled to a mean of 1."""
+        if weights is None or self.prior is not None:
+            return weights
+        rows = int(np.count_nonzero(weights))
+        is_relative = are_relative(self._counted(y, weights), rows)
+        return weights * (rows / weights.sum()) if is_relative else weights
 
     def _learn(
         self,
@@ -120,7 +117,6 @@ class BayesianEstimator(BaseEstimator):
         intercept = as_flag(self.fit_intercept, "fit_intercept")
         n_obs = len(y)
         weighted = weights is not None
-        weights = self._frequencies(y, weights)
         if n_obs <= _FEW_ROWS:
             X, y, weights = _distinct_rows(X, y, weights)
         model = kind(

@@ -116,7 +116,7 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
         """
         self._forget_fit()
         with self._threads():
-            self._update(X, y, getattr(self.prior, "classes", None), sample_weight)
+            self._update(X, y, getattr(self.prior, "classes", None), sample_weight, is_whole=True)
         return self._drop_rows()
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -155,9 +155,11 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
                 f"{listing(self.classes_)}. Pass the same, or start again with fit."
             )
         with self._threads():
-            return self._update(X, y, classes, sample_weight)
+            return self._update(X, y, classes, sample_weight, is_whole=False)
 
-    def _update(self, X: Any, y: Any, classes: Array | None, sample_weight: Any) -> Self:
+    def _update(
+        self, X: Any, y: Any, classes: Array | None, sample_weight: Any, is_whole: bool
+    ) -> Self:
         X, y = self._batch(X, y, multi_output=_is_soft(y))
         if y.ndim == 2:
             classes = np.arange(y.shape[1]) if classes is None else np.unique(classes)
@@ -174,6 +176,8 @@ class BayesianLogisticRegression(ClassifierMixin, BayesianEstimator):
                 'classes. Use "auto", "vi" or "laplace".'
             )
         weights = self._weights(y, classes, sample_weight)
+        if is_whole:
+            weights = self._frequencies(y, weights)
         order = getattr(self._latest_prior, "classes", None)
         if order is None or not np.array_equal(np.unique(order), classes):
             order = classes

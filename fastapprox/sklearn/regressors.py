@@ -39,7 +39,7 @@ class _Regressor(RegressorMixin, BayesianEstimator, ABC):
         self
         """
         self._forget_fit()
-        return self.partial_fit(X, y, sample_weight)._drop_rows()
+        return self._update(X, y, sample_weight, is_whole=True)._drop_rows()
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from one more batch, with the posterior so far as the prior.
@@ -55,11 +55,14 @@ class _Regressor(RegressorMixin, BayesianEstimator, ABC):
         -------
         self
         """
+        return self._update(X, y, sample_weight, is_whole=False)
+
+    def _update(self, X: Any, y: Any, sample_weight: Any, is_whole: bool) -> Self:
         least = 1 if self.__sklearn_is_fitted__() else 2
         X, y = self._batch(X, y, y_numeric=True, ensure_min_samples=least)
         weights = None if sample_weight is None else read_weights(sample_weight, len(y))
         with self._threads():
-            self._learn(self._model, X, y, weights)
+            self._learn(self._model, X, y, self._frequencies(y, weights) if is_whole else weights)
         self.n_iter_ = self.posterior_.n_iter
         return self
 

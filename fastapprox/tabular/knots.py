@@ -41,9 +41,10 @@ def check_within_knots(sources: Iterable[Expression], table: Table) -> None:
         low, high = (spline.state[end] for end in _ENDS)
         message = (
             f"The spline in {spline.columns[0]!r} took its knots from the first batch, between "
-            f"{low:g} and {high:g}, and cannot bend where most of these rows lie. Shuffle the "
-            "rows, or start the chain with knots=, lower_bound= and upper_bound= for them all."
+            f"{low:g} and {high:g}, and most of these rows lie beyond. There it is straight, "
+            "or repeats. Shuffle the rows, or start the chain with knots=, lower_bound= and "
+            "upper_bound= for them all."
         )
-        if beyond >= _FEWEST:
+        if beyond >= _FEWEST and spline.function != "cc":  # whose first batch may span one period
             raise ValueError(message)
         warn(message)

@@ -20,6 +20,7 @@ SWEEP_SPACING = 0.3
 LAPLACE_SPACING = 0.01
 _ROUGH = 30  # times tol: a search may stop this far off, if Newton's step is to follow
 _ROUGH_PER_ROOT = 5  # the same for sweeps, and for each unit of the information's root
+_ROUGHEST = 1.0  # sds, past which that step may be taken back
 _NOISY = 20  # times tol, which is as near as trials that rest on draws can tell
 _NEGLIGIBLE = 1e-4  # a prior variance over a level's sampling variance, that might as well be zero
 
@@ -65,6 +66,8 @@ class Mode(NamedTuple):
         That of the trial, which suits such differences.
     second_mode : ndarray
         The hyperparameters at another mode that is nearly as high; empty if none was found.
+    is_sole : bool
+        Whether no other was found at any height, nor sought at large sds, where methods differ.
     """
 
     trial: Trial
@@ -72,6 +75,7 @@ class Mode(NamedTuple):
     spacing: float
     accuracy: float
     second_mode: Array
+    is_sole: bool
 
 
 class Searchable(second_mode.Probed, Protocol):
@@ -174,10 +178,11 @@ def fineness(evidence: Searchable, first: Trial) -> tuple[float, float, float]:
         return spacing, _NOISY * search.tol, search.tol
     if not (evidence.smooth and is_measured):
         return spacing, search.tol, search.tol
-    rough = float(_ROUGH)
+    tol = _ROUGH * search.tol
     if search.by_sweeps:  # Newton's step misses by about its length over this root
-        rough = max(rough, _ROUGH_PER_ROOT * _least_root_information(first))
-    return spacing, rough * search.tol, 10 * spacing * search.tol
+        on_large_data = _ROUGH_PER_ROOT * search.tol * _least_root_information(first)
+        tol = max(tol, min(on_large_data, _ROUGHEST))
+    return spacing, tol, 10 * spacing * search.tol
 
 
 @routine
@@ -192,11 +197,13 @@ def find_mode(evidence: Searchable) -> Mode:
     if other.value > best.value:
         best, converged = ascend(evidence, other, limits)
     runner_up = np.empty(0)
+    is_sole = False
     if converged and search.probes:
-        best, converged, runner_up = second_mode.highest_mode(evidence, search.table, best, limits)
+        found = second_mode.highest_mode(evidence, search.table, best, limits)
+        best, converged, runner_up, is_sole = found
     for _ in range(_MOST_LOWERINGS):
         if not (converged and _lower_floors(search, best)):
             break
         start = evidence.evaluate(best.x, best, accuracy)
         best, converged = ascend(evidence, start, _limits(search, tol, accuracy))
-    return Mode(best, converged, spacing, accuracy, runner_up)
+    return Mode(best, converged, spacing, accuracy, runner_up, is_sole)

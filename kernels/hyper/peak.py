@@ -76,7 +76,7 @@ class Peak(NamedTuple):
         The derivatives in z of the fit's mean, as rows.
     correction_rates : ndarray
         Those of the evidence's correction.
-    second_mode : ndarray
+    second_mode, is_sole
         As in `Mode`.
     """
 
@@ -92,6 +92,7 @@ class Peak(NamedTuple):
     mean_rates: Array
     correction_rates: Array
     second_mode: Array
+    is_sole: bool
 
     @property
     def held_count(self) -> int:
@@ -283,5 +284,6 @@ def measure_peak(evidence: Measurable, mode: Mode) -> tuple[Peak, Trial]:
         rates.mean,
         rates.correction,
         mode.second_mode,
+        mode.is_sole,
     )
     return peak, top

@@ -223,17 +223,19 @@ def _rise(table: Table, first: Trial, second: Trial) -> float:
 @routine
 def highest_mode(
     evidence: Probed, table: Table, best: Trial, limits: Limits
-) -> tuple[Trial, bool, Array]:
+) -> tuple[Trial, bool, Array, bool]:
     """The mode ``best``, or a higher trial and whether its search converged.
 
-    The last result has another mode's hyperparameters if that is nearly as high, and else is empty.
+    Then come `Mode.second_mode` and `Mode.is_sole`.
     """
     held = len(best.x) - len(table.start)
     runner_up = np.empty(0)
+    is_sole = True
     probes = _probes(table, best.x[held:])
     for k in range(len(probes) + 1):
         if k < len(probes):
             other, converged = _from_probe(evidence, table, best, probes[k], limits)
+            is_sole = is_sole and other.value == best.value  # as it is if no search was made
         else:
             other, converged = _from_small_sd(evidence, table, best, limits)
         if not math.isfinite(other.value):
@@ -242,12 +244,13 @@ def highest_mode(
             if converged and other.value > best.value + _STOPPED_SHORT:
                 best = other
             continue
+        is_sole = False
         rise = _rise(table, best, other)
         if rise > _LEAST_RISE:
             best, other = other, best
             runner_up = np.empty(0)
             if not converged:
-                return best, False, runner_up
+                return best, False, runner_up, False
         if converged and abs(rise) < _NEARLY_AS_HIGH:
             runner_up = other.x[held:].copy()
-    return best, True, runner_up
+    return best, True, runner_up, is_sole

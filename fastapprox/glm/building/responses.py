@@ -8,7 +8,8 @@ from fastapprox.glm.building.batch import Batch, combined
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 
-_LIGHTEST = 0.1  # mean weight
+_FEWEST = 5  # observations
+_MANY = 10  # rows for each of those
 
 
 def _numbers(design: Design, argument: str, signed: bool = False) -> PerRow | None:
@@ -26,25 +27,23 @@ def read_batch(design: Design, outcome: Outcome) -> tuple[Batch, bool]:
     return batch, offset is not None and bool(offset.any())
 
 
-def are_relative(counted: float, rows: int, columns: int) -> bool:
+def are_relative(counted: float, rows: int) -> bool:
     """Whether weights that count for so little, in so many rows, can hardly be frequencies."""
-    needed = columns + 2 if rows > columns + 2 else 2
-    return counted < min(needed, _LIGHTEST * rows)
+    return rows >= _MANY and counted < min(_FEWEST, rows / _MANY)
 
 
 def refuse_relative_weights(likelihood: Likelihood) -> None:
     """Raise for those of a first fit, which the default prior would swamp."""
-    rows = likelihood.rows
     frequencies = likelihood.frequencies
-    counted = max(likelihood.total, likelihood.events)  # as weights may be a count's exposures
-    if frequencies is None or counted >= rows.d + 2:
+    if frequencies is None or likelihood.total >= _FEWEST:
         return
-    count = int(rows.sum(np.count_nonzero, frequencies))
-    if are_relative(counted, count, rows.d):
+    count = int(likelihood.rows.sum(np.count_nonzero, frequencies))
+    if are_relative(max(likelihood.total, likelihood.events), count):  # they may be exposures
         raise ValueError(
             f"weights count as frequencies, and these sum to {likelihood.total:.3g} in {count:,} "
             "rows, so the prior would decide the fit. If only their ratios matter, divide them by "
-            "their mean. For weighted least squares, pass each row's noise_sd to fa.Linear instead."
+            "their mean. For weighted least squares, pass each row's noise_sd to fa.Linear. If "
+            "they are meant to be so light, state a prior."
         )
 
 

@@ -200,7 +200,7 @@ def _fit_along(axes: Axes, evidence: Evidence, peak: Peak, top: Trial) -> Fit:
     used = None  # an earlier posterior is shown as it was given
     if objective.terms.hyperparameters and objective.leading_prior.sd is not None:
         used = Later(_prior_used, objective.terms, objective.width, table, draws)
-    is_sole = peak.converged and not has_two_modes and table.has_prior.all()
+    is_sole = peak.converged and peak.is_sole and table.has_prior.all()
     return changed(
         fit,
         prior=used,

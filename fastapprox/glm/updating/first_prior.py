@@ -13,7 +13,7 @@ from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.prior import Stated
 from fastapprox.glm.objective import Regression
 from fastapprox.inference.named_blocks import group_blocks
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import FirstPrior, Reach
 from fastapprox.priors.prior import GaussianPrior
 from fastapprox.priors.stated import Normal
 from fastapprox.tabular.groups import GroupTerm
@@ -45,11 +45,12 @@ def as_first(
             blocks = tuple((at + first_slope, block) for at, block in used._blocks)
         levels = tuple(len(term.levels) for term in groups)
         fixed = tuple(block for block in blocks if block[0][-1] < first_effect)
-        defaults = np.zeros(first_effect, bool)
-        defaults[:first_slope] = default_intercept
-        defaults[default_slopes] = True
-        origins = unit, defaults, default_groups, is_default
-        return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, *origins)
+        marks = np.zeros(first_effect, bool)
+        marks[:first_slope] = default_intercept
+        marks[default_slopes] = True
+        reach = Reach(marks, default_groups, unit, spread=unit)
+        own_unit = unit if is_default else None
+        return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, own_unit, reach)
 
     return Later(first, unread(objective, "prior"), used)
 

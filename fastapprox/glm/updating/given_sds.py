@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -72,11 +72,6 @@ class GivenSds:
     def as_draws(self) -> dict[str, Array]:
         """Each value by its name, as a single draw."""
         return dict(zip(self.names, self.values[:, None], strict=True))
-
-    def widened(self, sds: Sequence[str], factor: float) -> "GivenSds":
-        """With the priors of any of these sds so many times as wide."""
-        factors = np.array([factor if name in sds else 1.0 for name in self.names])
-        return replace(self, hyperpriors=factors * self.hyperpriors)
 
     def correlated(self, groups: Sequence[GroupTerm]) -> dict[int, tuple[Array, Array]]:
         """The basis and the root of each learned correlated term, by its position in ``groups``."""

@@ -1,7 +1,5 @@
 """The default prior of a linear model whose rows are known only by their moments."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from fastapprox._types import Array
@@ -13,7 +11,7 @@ from fastapprox.glm.building.columns import centring_for
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.prior import Stated, prior_terms
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.priors.first import FirstPrior
+from fastapprox.priors.first import FirstPrior, Reach
 from fastapprox.tabular.encoding import Encoding
 
 _DEFAULTS = Stated(None, None, None)
@@ -37,5 +35,6 @@ def default_from_moments(
     prior = terms.at_start()
     assert prior.sd is not None
     centring = centring_for(columns, likelihood.rows.intercept, 0, _DEFAULTS)[0]
-    first = FirstPrior(prior.mean, prior.sd, centring, (), prior.blocks, likelihood.unit)
-    return replace(first, defaults=np.ones(len(prior.sd), bool), is_default=True)
+    unit = likelihood.unit
+    reach = Reach(np.ones(len(prior.sd), bool), True, unit, spread=unit)
+    return FirstPrior(prior.mean, prior.sd, centring, (), prior.blocks, unit, reach)

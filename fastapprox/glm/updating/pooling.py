@@ -185,7 +185,7 @@ class Pooling:
         # Moments do not show which of an array's columns are dummies.
         if first is None or len(first.dummies) < len(self.first.dummies):
             first = self.first
-        return replace(first, is_default=False) if self.forgets else first
+        return replace(first, unit=None) if self.forgets else first
 
     @cached
     def whole(self) -> Regression:

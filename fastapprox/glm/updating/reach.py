@@ -1,79 +1,118 @@
-"""A default prior that widens as a drift outruns the rows from which it took its scales.
+"""A default prior that follows a drift, once that outruns the rows from which it took its scales.
 
 A chain that forgets keeps its first prior, so that a column which goes quiet returns to it. But
 that prior was weak only near the first rows. It would hold down a y that grew a hundredfold, or a
-local trend in a column such as time. So its default parts widen when a batch lies beyond their
-reach. They never narrow, and a stream with no drift leaves them as they were.
+local trend in a column such as time. So its default parts widen with y, and the intercepts' part
+moves with such a column. A steady stream leaves them as they were.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.factored import Factored
-from fastapprox.gaussian.form import Precision
 from fastapprox.gaussian.low_rank import LowRank
+from fastapprox.glm.building.groups import sd_names
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.priors.first import FirstPrior
+from fastapprox.glm.updating.given_sds import GivenSds
+from fastapprox.priors.first import FirstPrior, Reach
+from fastapprox.tabular.groups import GroupTerm
 
-_MOST_UNITS = 4  # from the prior's mean, at which a batch's responses may lie in the mean square
 _MOST_NARROWING = 3  # of a slope's prior, by the intercept's at a distant centre
 
 
-def _wider(block: Precision, factor: float) -> Precision:
-    """That of the coefficients times the factor."""
+def _scaled(block: Any, factor: float) -> Any:
+    """From the precision of some coefficients, that of those times the factor."""
     if isinstance(block, LowRank):
-        base = _wider(block.base, factor)
-        return replace(block, base=base, directions=factor * block.directions)  # type: ignore[arg-type]
+        return LowRank(_scaled(block.base, factor), factor * block.directions, block.change)
     if isinstance(block, Factored):
         log_det = block.log_det_whitener - block.dim * math.log(factor)
         return Factored(block.whitener / factor, factor * block.sd, log_det)
-    return Diagonal(factor * np.sqrt(block.variances()))
+    return Diagonal(factor * block.sd)
 
 
-def _in_unit_of(batch: Likelihood, first: FirstPrior, has_intercept: bool) -> FirstPrior:
-    """With the default parts in the unit of these responses, if that is far larger."""
-    about = float(first.mean[0]) if has_intercept else batch.location
-    spread = batch.family.spread(batch.rows, batch.data, batch.total, about)
-    if spread <= _MOST_UNITS * first.unit:
-        return first
-    factor = spread / first.unit
-    sd = first.sd.copy()
-    sd[np.flatnonzero(first.defaults)] *= factor
-    blocks = tuple(
-        (at, _wider(block, factor) if first.defaults[at].all() else block)
-        for at, block in first.blocks
-    )
-    return replace(first, sd=sd, blocks=blocks, unit=spread)
+class Newcomers(NamedTuple):
+    """A batch, as a chain's first prior meets it.
 
-
-def _seen_from(centre: Array, first: FirstPrior, leading: int) -> FirstPrior:
-    """With room in the intercepts for a line through this centre, whatever its slopes.
-
-    Their prior holds at the first rows' centre, so it would tie every later line to that point.
+    Attributes
+    ----------
+    likelihood : Likelihood
+    earlier_weight : float
+        That of the rows before it, after any forgetting.
+    centre : ndarray
+        Its own, as in `Centring`.
+    leading : int
+        How many intercepts a linear predictor has.
     """
-    count = len(first.defaults) - leading
-    origin = first.centring.centre
-    gaps = abs(centre[:count] - (0.0 if origin is None else origin[:count]))
-    slopes = first.sd.copy()
-    for at, block in first.blocks:  # a product's own sd is mostly cancelled by its lower terms
-        slopes[at] = block.precision_diagonal() ** -0.5
-    slopes = slopes[leading : leading + count]
-    reach = np.max(gaps * np.where(slopes < np.inf, slopes, 0), initial=0) / _MOST_NARROWING
-    if reach <= first.sd[0]:
-        return first
-    sd = first.sd.copy()
-    sd[:leading] = reach
-    return replace(first, sd=sd)
+
+    likelihood: Likelihood
+    earlier_weight: float
+    centre: Array
+    leading: int
+
+    def within_reach(self, first: FirstPrior) -> FirstPrior:
+        """The prior to go on with."""
+        if not (reach := first.reach):
+            return first
+        if not (self.leading and reach.marks[0]):  # a stated intercept says nothing of y's level
+            return self._rescaled(first, reach, self.likelihood.location)
+        return self._recentred(self._rescaled(first, reach, float(first.mean[0])), reach)
+
+    def _rescaled(self, first: FirstPrior, reach: Reach, about: float) -> FirstPrior:
+        """With the default parts as wide as the responses' spread about this value asks."""
+        batch = self.likelihood
+        own = batch.family.spread(batch.rows, batch.data, batch.total, about)
+        share = batch.total / (batch.total + self.earlier_weight)
+        spread = math.sqrt(share * own**2 + (1 - share) * reach.spread**2)
+        following = replace(reach, spread=spread)
+        factor = following.factor / reach.factor
+        if factor == 1:
+            return replace(first, reach=following)
+        sd = first.sd.copy()
+        sd[np.flatnonzero(reach.marks)] *= factor
+        blocks = tuple(
+            (at, _scaled(block, factor) if reach.marks[at].all() else block)
+            for at, block in first.blocks
+        )
+        return replace(first, sd=sd, blocks=blocks, reach=following)
+
+    def _recentred(self, first: FirstPrior, reach: Reach) -> FirstPrior:
+        """With the intercepts' prior at this batch's means of the columns that have gone far.
+
+        The others stay, since a sparse form pays for each column that moves.
+        """
+        fixed = slice(self.leading, len(reach.marks))
+        old = first.centring.centre
+        old = np.zeros(len(first.sd) - self.leading) if old is None else old
+        sd = first.sd.copy()
+        for at, block in first.blocks:  # a product's own sd is mostly cancelled by its lower terms
+            sd[at] = block.precision_diagonal() ** -0.5
+        gaps = np.zeros(len(sd))
+        count = len(gaps[fixed])
+        gaps[fixed] = self.centre[:count] - old[:count]
+        is_far = abs(gaps) * np.where(sd < np.inf, sd, 0) > _MOST_NARROWING * sd[0]
+        if not is_far.any():
+            return first
+        for at, _ in first.blocks:  # so that a power moves with its variable
+            is_far[at] = is_far[at].any()
+        centre = old + (is_far * gaps)[self.leading :]
+        centring = replace(first.centring, centre=centre, intercept_count=self.leading)
+        return replace(first, centring=centring)
 
 
-def within_reach(first: FirstPrior, batch: Likelihood, centre: Array, leading: int) -> FirstPrior:
-    """The prior to go on with after this batch. It has ``leading`` intercepts."""
-    if not first.defaults.any():
-        return first
-    has_intercept = bool(leading and first.defaults[0])
-    first = _in_unit_of(batch, first, has_intercept)
-    return _seen_from(centre, first, leading) if has_intercept else first
+def with_hyperpriors_of(
+    following: FirstPrior, first: FirstPrior, given: GivenSds, groups: Sequence[GroupTerm]
+) -> GivenSds:
+    """With the default priors of its sds widened, as from the ``first`` prior to the next."""
+    if not (first.reach and following.reach):
+        return given
+    sds = ["noise_sd"]
+    if first.reach.of_groups:
+        sds += [name for term in groups for name in sd_names(term)]
+    factors = np.where(np.isin(given.names, sds), following.reach.factor / first.reach.factor, 1)
+    return replace(given, hyperpriors=factors * given.hyperpriors)

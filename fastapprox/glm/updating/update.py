@@ -16,7 +16,6 @@ from fastapprox.glm.building.groups import (
     NewLevel,
     draws_by_name,
     is_learned,
-    sd_names,
     with_new_levels,
 )
 from fastapprox.glm.likelihoods.dispersed import Dispersed
@@ -24,7 +23,7 @@ from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.glm.updating.drift import Drift
 from fastapprox.glm.updating.pooling import RowMoments, is_dense, moments_behind
-from fastapprox.glm.updating.reach import within_reach
+from fastapprox.glm.updating.reach import Newcomers, with_hyperpriors_of
 from fastapprox.glm.updating.relearning import Relearning, levels_as_fitted, without_learned_levels
 from fastapprox.inference.named_blocks import group_blocks
 from fastapprox.inference.names import Names
@@ -109,13 +108,11 @@ def update_from(
             gaussian, earlier.groups, now.groups, levels, centring, now.predictors
         )
 
-    def widened(first: FirstPrior) -> FirstPrior:
-        centre = -columns.mean if names.cutpoints else columns.mean  # cutpoints are subtracted
-        return within_reach(first, likelihood, centre, names.leading)
-
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
+    centre = -columns.mean if names.cutpoints else columns.mean  # cutpoints are subtracted
+    within_reach = Newcomers(likelihood, weight, centre, names.leading).within_reach
     # The batch's stands for that of a file which does not say.
     batch_offset = now.typical_offset or 0.0
     offset = batch_offset if earlier.typical_offset is None else earlier.typical_offset
@@ -127,9 +124,8 @@ def update_from(
         _, conditional, scaled = earlier.constants.after(
             columns, given.distribution, first, before, now.predictors
         )
-        following = widened(scaled) if kept < 1 else scaled
-        of_groups = [sd for term in earlier.groups for sd in sd_names(term) if first.default_groups]
-        given = given.widened([*of_groups, "noise_sd"], following.unit / scaled.unit)
+        following = within_reach(scaled) if kept < 1 else scaled
+        given = with_hyperpriors_of(following, scaled, given, earlier.groups)
         with_new = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
         priors = _first_priors(scaled, following, with_new, values, centring)
         flat_count = now.predictors * int(np.isinf(first.sd).sum())
@@ -156,8 +152,9 @@ def update_from(
     moments = None
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
+    # With no forgetting, a Gaussian holds its first prior for good, but moments are free of it.
     if isinstance(first, FirstPrior) and (kept < 1 or moments):
-        first = widened(first)
+        first = within_reach(first)
     prior = as_prior(q, earlier.unseen)
     drift = None
     if is_posterior and kept == 1:

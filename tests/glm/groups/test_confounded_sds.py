@@ -85,6 +85,7 @@ def test_two_factors_that_nearly_coincide():
         assert_marginal(post.hyper, k, sd, weights)
 
 
+@pytest.mark.filterwarnings("ignore:The posterior of 'g.*too skewed")  # as chains confirm
 def test_an_effect_for_each_count_beside_a_shape():
     rng = np.random.default_rng(2)
     y = rng.poisson(np.exp(2 + 0.4 * rng.normal(size=300)) * rng.gamma(6, 1 / 6, 300))

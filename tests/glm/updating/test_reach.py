@@ -109,16 +109,15 @@ class TestKnots:
             post = fa.fit(fa.Linear.from_formula(f"value ~ {spline}", batch, prior=post))
         return post
 
-    @pytest.mark.parametrize(
-        "spline", ["cr(time, df=5)", "cc(time, df=4)", "bs(time, df=5, extrapolation='clip')"]
-    )
+    @pytest.mark.parametrize("spline", ["cr(time, df=5)", "bs(time, df=5, extrapolation='clip')"])
     def test_rows_beyond_them_are_refused(self, nile, spline):
         with pytest.raises(ValueError, match=r"'time' took its knots .* between 1871 and 1890"):
             self.chain(spline, [nile[:20], nile[20:40]])
 
-    def test_a_few_only_warn(self, nile):
+    @pytest.mark.parametrize(("spline", "count"), [("cr(time, df=5)", 2), ("cc(time, df=4)", 20)])
+    def test_a_few_rows_or_another_period_only_warn(self, nile, spline, count):
         with pytest.warns(UserWarning, match="took its knots"):
-            self.chain("cr(time, df=5)", [nile[:20], nile[60:62]])
+            self.chain(spline, [nile[:20], nile[60 : 60 + count]])
 
     def test_shuffled_rows_pass(self, nile):
         rows = nile.sample(frac=1, random_state=0)
@@ -129,3 +128,19 @@ class TestKnots:
         spline = "cr(time, knots=[1895, 1920, 1945], lower_bound=1871, upper_bound=1970)"
         post = self.chain(spline, [nile[k : k + 20] for k in range(0, 100, 20)])
         assert_allclose(post.predict(nile), self.chain(spline, [nile]).predict(nile), rtol=1e-3)
+
+
+def test_an_outlier_is_forgotten_by_the_prior_too():
+    data = growing(1, 100 * BATCH)
+    first = fa.fit(fa.Linear.from_formula("y ~ x", data[: 2 * BATCH], noise_sd=0.7))
+    data.loc[3 * BATCH, "y"] = 1e4
+    with pytest.warns(UserWarning, match="contradict"):
+        post = followed(fa.Linear, "y ~ x", data, noise_sd=0.7)[0]
+    assert_allclose(post.forget(0).cov, first.forget(0).cov, rtol=1e-6)
+
+
+def test_rare_events_keep_a_prior_on_their_present_rate():
+    t = np.arange(100 * BATCH)
+    data = pd.DataFrame({"t": t, "y": t == 5})
+    post = followed(fa.Logistic, "y ~ t", data)[0]
+    assert post.forget(0).linear_predictor(data[-BATCH:])[1].max() < 40
