@@ -306,13 +306,43 @@ def _is_superseded(objective: Objective, at_mode: Fit) -> bool:
     return _accuracy_of(objective).laplace_error(at_mode, _ACCEPTED).size > _CLEARLY_OFF
 
 
-def _accurate_run(model: Model, given: Settings, show: bool | str) -> _Run:
+def _better_run(
+    model: Model, accuracy: Accuracy, laplace: Fit, settings: Settings, show: bool | str
+) -> _Run | None:
+    """That of the first better method to succeed from Laplace's fit."""
+    own = model._objective.centring
+    settings = changed(
+        settings,
+        start=own.seen_from(laplace.centring or own).from_user(laplace.mean),
+        start_form=None if laplace.hyper else laplace.form,
+        sole_mode=None if accuracy.misleads_laplace else laplace.sole_mode,
+    )
+    for method in accuracy.better_methods(laplace):
+        if laplace.form.name not in model._served.get(method, ()):
+            continue
+        try:
+            run = _run(model, method, settings, show)
+        except FitError:
+            continue
+        # VI only ever improves on its start, but EP that has not settled may be anywhere.
+        if method == "ep" and not run.fit.converged:
+            continue
+        skewed = accuracy.too_skewed(laplace, run.fit)
+        if skewed is None:
+            return run
+        return run.warning(
+            f"The posterior of {_name(model, skewed)} is too skewed for a Gaussian, so its sd and "
+            "intervals may be poor. Use fa.mcmc."
+        )
+    return None
+
+
+def _accurate_run(model: Model, settings: Settings, show: bool | str) -> _Run:
     """Laplace's fit if that will do, and else a better method's from there."""
-    settings = given
-    if _accuracy_of(model._objective).averages_slowly:
-        settings = changed(given, is_superseded=_is_superseded)
+    screens = _accuracy_of(model._objective).averages_slowly
+    for_laplace = changed(settings, is_superseded=_is_superseded) if screens else settings
     try:
-        first = _run(model, "laplace", settings, show)
+        first = _run(model, "laplace", for_laplace, show)
     except FitError:
         if not isinstance(model._objective, DensityObjective):
             raise
@@ -328,32 +358,12 @@ def _accurate_run(model: Model, given: Settings, show: bool | str) -> _Run:
     elif settings.max_iter or not first.fit.hyper:
         return first  # but the integral over levels may fail by Laplace's method alone
 
-    own = model._objective.centring
-    mode = own.seen_from(first.fit.centring or own).from_user(first.fit.mean)
-    settings = changed(given, start=mode, start_form=None if first.fit.hyper else first.fit.form)
-    if not accuracy.misleads_laplace:
-        settings = changed(settings, sole_mode=first.fit.sole_mode)
-    for method in accuracy.better_methods(first.fit):
-        if first.fit.form.name not in model._served.get(method, ()):
-            continue
-        try:
-            run = _run(model, method, settings, show)
-        except FitError:
-            continue
-        # VI only ever improves on its start, but EP that has not settled may be anywhere.
-        if method == "ep" and not run.fit.converged:
-            continue
-        skewed = accuracy.too_skewed(first.fit, run.fit)
-        if skewed is None:
-            return run
-        return run.warning(
-            f"The posterior of {_name(model, skewed)} is too skewed for a Gaussian, so its sd and "
-            "intervals may be poor. Use fa.mcmc."
-        )
+    if better := _better_run(model, accuracy, first.fit, settings, show):
+        return better
     if not first.fit.converged:
         return first
-    if accuracy.averages_slowly:
-        first = _run(model, "laplace", given, show)
+    if screens:  # so the first fit may lack its average
+        first = _run(model, "laplace", settings, show)
     return first.warning(
         "Laplace's approximation may be over 0.1 sd off here, and no better method succeeded with "
         "this covariance. Use fa.mcmc."

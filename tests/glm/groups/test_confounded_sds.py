@@ -85,13 +85,13 @@ def test_two_factors_that_nearly_coincide():
         assert_marginal(post.hyper, k, sd, weights)
 
 
-@pytest.mark.filterwarnings("ignore:The posterior of 'g.*too skewed")  # as chains confirm
 def test_an_effect_for_each_count_beside_a_shape():
     rng = np.random.default_rng(2)
     y = rng.poisson(np.exp(2 + 0.4 * rng.normal(size=300)) * rng.gamma(6, 1 / 6, 300))
     data = {"y": y, "g": np.arange(300)}
     priors = {"intercept_prior": fa.Normal(0, 10), "group_prior": fa.GroupPrior()}
-    post = fa.fit(fa.NegativeBinomial.from_formula("y ~ 1 + (1 | g)", data, **priors))
+    with pytest.warns(UserWarning, match="too skewed"):  # a level's, as chains confirm
+        post = fa.fit(fa.NegativeBinomial.from_formula("y ~ 1 + (1 | g)", data, **priors))
 
     sd, variation, log_mean = np.meshgrid(
         np.arange(0.007, 0.75, 0.014),
