@@ -237,7 +237,7 @@ class Construction(Model):
         data = batch.responses()
 
         levels = design.levels
-        columns = checked_columns(design, data.weight, intercept, is_update)
+        columns = self._columns = checked_columns(design, data.weight, intercept, is_update)
         centring, extent = centring_for(columns, intercept, levels, stated)
         rows = design.rows.centred(intercept, centring.centre, centring.far)
         likelihood = Likelihood.of(rows, family, data, outcome, batch.frequencies, columns.weight)

@@ -8,6 +8,7 @@ from fastapprox._arguments import lazy_rng
 from fastapprox._cached import cached
 from fastapprox._later import Later, changed, unread
 from fastapprox._types import Array
+from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.glm.building.groups import draws_by_name
 from fastapprox.glm.building.prior import as_used
 from fastapprox.glm.engine import fit_regression
@@ -107,9 +108,12 @@ def _adjustments(objective: Regression, link: Link) -> list[Adjustment]:
 class FirstFit(Fitter):
     """Under a stated prior, or under the default one, which the data may adjust."""
 
-    def __init__(self, objective: Regression, link: Link, is_settled: bool) -> None:
+    def __init__(
+        self, objective: Regression, link: Link, columns: ColumnStatistics, is_settled: bool
+    ) -> None:
         super().__init__(objective, Later(as_used, unread(objective, "prior"), objective.width))
         self._stated = link.stated
+        self._columns = columns
         self._pending = [] if is_settled else _adjustments(objective, link)
         self._stage = Stage(objective)
 
@@ -158,7 +162,7 @@ class FirstFit(Fitter):
     def first_prior(self, fit: Fit) -> First | Later[First]:
         """The model's own, with the sds that the fit learned."""
         groups = cast(RegressionPredictor, fit.predictor).groups
-        return as_first(self.objective, unread(fit, "prior"), groups, self._stated)
+        return as_first(self.objective, unread(fit, "prior"), groups, self._stated, self._columns)
 
 
 class PlainUpdate(Fitter):

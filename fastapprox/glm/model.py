@@ -60,7 +60,8 @@ class RegressionModel(Construction):
     @cached
     def _fitter(self) -> Fitter:
         if self._update is None:
-            return FirstFit(self._objective, self._link, is_settled=self._narrow_model is not None)
+            is_settled = self._narrow_model is not None
+            return FirstFit(self._objective, self._link, self._columns, is_settled)
         with_dispersion = partial(self._with_dispersion, prior=None, vectors={})
         return fitter_of_update(self._objective, self._update, with_dispersion)
 

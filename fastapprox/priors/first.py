@@ -11,12 +11,10 @@ from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
 
-_SLACK = 2.0
-
 
 @dataclass(frozen=True, eq=False)
 class Reach:
-    """Which parts of a first prior are the default, and how far the responses have outgrown them.
+    """Which parts of a first prior are the default, and how far the rows have drifted from them.
 
     Attributes
     ----------
@@ -28,17 +26,19 @@ class Reach:
         The linear predictor's, in which those priors were stated.
     spread : float
         The responses' root mean square distance from the prior's mean, as the rows now weigh.
+    columns : ndarray
+        The columns of X that are followed.
+    then, now : ndarray of shape (columns, 2)
+        Their means and scales: in the first rows, and as the rows now weigh.
     """
 
     marks: Array
     of_groups: bool
     unit: float
     spread: float
-
-    @property
-    def factor(self) -> float:
-        """By which those priors have widened. It stays 1 while the spread is near the unit."""
-        return max(self.spread / (_SLACK * self.unit), 1.0)
+    columns: Array
+    then: Array
+    now: Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,10 +65,13 @@ def _prior(prior: Any, touched: Touched, leading: int) -> Any:
 
 def _first_prior(first: FirstPrior, touched: Touched, leading: int) -> FirstPrior:
     coefficients = touched.after(leading)
-    reach = first.reach
+    if reach := first.reach:
+        columns, entries = touched.widened_subset(reach.columns)
+        reach = replace(reach, marks=coefficients.widened(reach.marks), columns=columns)
+        reach = replace(reach, then=reach.then[entries], now=reach.now[entries])
     return replace(
         first,
-        reach=reach and replace(reach, marks=coefficients.widened(reach.marks)),
+        reach=reach,
         mean=coefficients.widened(first.mean),
         sd=coefficients.widened(first.sd),
         centring=widened_centring(first.centring, touched),

@@ -370,8 +370,21 @@ RECORDS = {
     ),
     "reach": Record(
         Reach,
-        {"marks": Numbers((1,), np.bool_), "of_groups": FLAG, "unit": REAL, "spread": REAL},
-        sound=lambda reach: reach.unit > 0 and reach.spread >= 0,
+        {
+            "marks": Numbers((1,), np.bool_),
+            "of_groups": FLAG,
+            "unit": REAL,
+            "spread": REAL,
+            "columns": Numbers((1,), np.int64),
+            "then": MATRIX,
+            "now": MATRIX,
+        },
+        sound=lambda reach: (
+            reach.unit > 0
+            and reach.spread >= 0
+            and reach.then.shape == reach.now.shape == (len(reach.columns), 2)
+            and bool(((reach.columns >= 0) & (reach.columns < len(reach.marks))).all())
+        ),
     ),
     "spike_slab": Record(
         SpikeSlab,

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastapprox._later import Later, unread
+from fastapprox._types import Array
+from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.block_diagonal import Repeated
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.glm.building.groups import NewLevel
@@ -19,8 +21,22 @@ from fastapprox.priors.stated import Normal
 from fastapprox.tabular.groups import GroupTerm
 
 
+def first_reach(
+    marks: Array, of_groups: bool, unit: float, columns: ColumnStatistics, fixed: int
+) -> Reach:
+    """With no drift yet. It follows the dense columns that vary, among the first so many."""
+    is_followed = (columns.nonzero > columns.weight / 2) & (columns.high > columns.low)
+    (followed,) = is_followed[:fixed].nonzero()
+    then = np.column_stack([columns.mean[followed], columns.scale[followed]])
+    return Reach(marks, of_groups, unit, unit, followed, then, then)
+
+
 def as_first(
-    objective: Regression, used: object, groups: Sequence[GroupTerm], stated: Stated
+    objective: Regression,
+    used: object,
+    groups: Sequence[GroupTerm],
+    stated: Stated,
+    columns: ColumnStatistics,
 ) -> Later[FirstPrior | None] | None:
     """The prior that a model states, where ``used`` is the slopes' part as a fit learned it."""
     if objective.terms.spiked:
@@ -48,7 +64,7 @@ def as_first(
         marks = np.zeros(first_effect, bool)
         marks[:first_slope] = default_intercept
         marks[default_slopes] = True
-        reach = Reach(marks, default_groups, unit, spread=unit)
+        reach = first_reach(marks, default_groups, unit, columns, first_effect - first_slope)
         own_unit = unit if is_default else None
         return FirstPrior(prior.mean[:size], sd, centring, levels, fixed, own_unit, reach)
 

@@ -11,7 +11,8 @@ from fastapprox.glm.building.columns import centring_for
 from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.prior import Stated, prior_terms
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.priors.first import FirstPrior, Reach
+from fastapprox.glm.updating.first_prior import first_reach
+from fastapprox.priors.first import FirstPrior
 from fastapprox.tabular.encoding import Encoding
 
 _DEFAULTS = Stated(None, None, None)
@@ -36,5 +37,5 @@ def default_from_moments(
     assert prior.sd is not None
     centring = centring_for(columns, likelihood.rows.intercept, 0, _DEFAULTS)[0]
     unit = likelihood.unit
-    reach = Reach(np.ones(len(prior.sd), bool), True, unit, spread=unit)
+    reach = first_reach(np.ones(len(prior.sd), bool), True, unit, columns, columns.table.shape[1])
     return FirstPrior(prior.mean, prior.sd, centring, (), prior.blocks, unit, reach)

@@ -1,9 +1,9 @@
 """A default prior that follows a drift, once that outruns the rows from which it took its scales.
 
 A chain that forgets keeps its first prior, so that a column which goes quiet returns to it. But
-that prior was weak only near the first rows. It would hold down a y that grew a hundredfold, or a
-local trend in a column such as time. So its default parts widen with y, and the intercepts' part
-moves with such a column. A steady stream leaves them as they were.
+that prior was weak only near the first rows. It would hold down a y that grew a hundredfold, the
+slope of a column that shrank, or a local trend in a column such as time. So its default parts widen
+while such a drift lasts, and the intercepts' part moves. A steady stream leaves them as they were.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
+from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.diagonal import Diagonal
 from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.low_rank import LowRank
@@ -24,10 +25,18 @@ from fastapprox.priors.first import FirstPrior, Reach
 from fastapprox.tabular.groups import GroupTerm
 
 _MOST_NARROWING = 3  # of a slope's prior, by the intercept's at a distant centre
+_SLACK = 3  # up to this factor in a scale, or so many scales in a mean, a drift changes nothing
+
+
+def _of_responses(reach: Reach) -> float:
+    """The factor by which all the default priors have widened."""
+    return max(reach.spread / (_SLACK * reach.unit), 1.0)
 
 
 def _scaled(block: Any, factor: float) -> Any:
     """From the precision of some coefficients, that of those times the factor."""
+    if factor == 1:
+        return block
     if isinstance(block, LowRank):
         return LowRank(_scaled(block.base, factor), factor * block.directions, block.change)
     if isinstance(block, Factored):
@@ -42,6 +51,7 @@ class Newcomers(NamedTuple):
     Attributes
     ----------
     likelihood : Likelihood
+    columns : ColumnStatistics
     earlier_weight : float
         That of the rows before it, after any forgetting.
     centre : ndarray
@@ -51,6 +61,7 @@ class Newcomers(NamedTuple):
     """
 
     likelihood: Likelihood
+    columns: ColumnStatistics
     earlier_weight: float
     centre: Array
     leading: int
@@ -63,22 +74,43 @@ class Newcomers(NamedTuple):
             return self._rescaled(first, reach, self.likelihood.location)
         return self._recentred(self._rescaled(first, reach, float(first.mean[0])), reach)
 
-    def _rescaled(self, first: FirstPrior, reach: Reach, about: float) -> FirstPrior:
-        """With the default parts as wide as the responses' spread about this value asks."""
+    def _averaged_in(self, reach: Reach, about: float) -> Reach:
+        """With these rows by their share of the weight, and their responses about this value."""
         batch = self.likelihood
-        own = batch.family.spread(batch.rows, batch.data, batch.total, about)
         share = batch.total / (batch.total + self.earlier_weight)
+        own = batch.family.spread(batch.rows, batch.data, batch.total, about)
         spread = math.sqrt(share * own**2 + (1 - share) * reach.spread**2)
-        following = replace(reach, spread=spread)
-        factor = following.factor / reach.factor
-        if factor == 1:
-            return replace(first, reach=following)
+        columns = self.columns.take(reach.columns)
+        means, scales = reach.now.T
+        # A column that has gone quiet keeps its scale, or its prior would widen without end.
+        own_scales = np.where(columns.high > columns.low, columns.scale, scales)
+        means = share * columns.mean + (1 - share) * means
+        scales = np.sqrt(share * own_scales**2 + (1 - share) * scales**2)
+        return replace(reach, spread=spread, now=np.column_stack([means, scales]))
+
+    def _factors(self, first: FirstPrior, reach: Reach) -> Array:
+        """By which each fixed effect's prior is wider than it was at first."""
+        (first_means, first_scales), (means, scales) = reach.then.T, reach.now.T
+        at = self.leading + reach.columns
+        factors = np.ones(len(reach.marks))
+        factors[at] = np.maximum(first_scales / (_SLACK * scales), 1)
+        # What stands in for an intercept holds at the first rows, so it needs room for any slope
+        # over the distance: the lower terms of a product, and everything if there is no intercept.
+        distances = np.zeros(len(factors))
+        distances[at] = abs(means - first_means) / (_SLACK * first_scales)
+        if not self.leading:
+            factors = np.maximum(factors, distances.max(initial=0))
+        for tied, _ in first.blocks:
+            factors[tied] = max(factors[tied].max(), distances[tied].max())
+        return np.where(reach.marks, factors * _of_responses(reach), 1.0)
+
+    def _rescaled(self, first: FirstPrior, reach: Reach, about: float) -> FirstPrior:
+        """With the default parts as wide as the drift now asks."""
+        following = self._averaged_in(reach, about)
+        changes = self._factors(first, following) / self._factors(first, reach)
         sd = first.sd.copy()
-        sd[np.flatnonzero(reach.marks)] *= factor
-        blocks = tuple(
-            (at, _scaled(block, factor) if reach.marks[at].all() else block)
-            for at, block in first.blocks
-        )
+        sd[: len(changes)] *= changes
+        blocks = tuple((at, _scaled(block, changes[at[0]])) for at, block in first.blocks)
         return replace(first, sd=sd, blocks=blocks, reach=following)
 
     def _recentred(self, first: FirstPrior, reach: Reach) -> FirstPrior:
@@ -114,5 +146,6 @@ def with_hyperpriors_of(
     sds = ["noise_sd"]
     if first.reach.of_groups:
         sds += [name for term in groups for name in sd_names(term)]
-    factors = np.where(np.isin(given.names, sds), following.reach.factor / first.reach.factor, 1)
+    factor = _of_responses(following.reach) / _of_responses(first.reach)
+    factors = np.where(np.isin(given.names, sds), factor, 1)
     return replace(given, hyperpriors=factors * given.hyperpriors)

@@ -112,7 +112,7 @@ def update_from(
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
     centre = -columns.mean if names.cutpoints else columns.mean  # cutpoints are subtracted
-    within_reach = Newcomers(likelihood, weight, centre, names.leading).within_reach
+    within_reach = Newcomers(likelihood, columns, weight, centre, names.leading).within_reach
     # The batch's stands for that of a file which does not say.
     batch_offset = now.typical_offset or 0.0
     offset = batch_offset if earlier.typical_offset is None else earlier.typical_offset

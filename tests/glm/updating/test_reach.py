@@ -144,3 +144,29 @@ def test_rare_events_keep_a_prior_on_their_present_rate():
     data = pd.DataFrame({"t": t, "y": t == 5})
     post = followed(fa.Logistic, "y ~ t", data)[0]
     assert post.forget(0).linear_predictor(data[-BATCH:])[1].max() < 40
+
+
+def test_a_miscoded_value_in_the_first_batch_is_forgotten():
+    data = growing(1, 150 * BATCH)
+    data.loc[0, "x"] = 9999
+    post, one = followed(fa.Linear, "y ~ x", data)
+    assert_allclose((post.mean - one.mean) / one.sd, 0, atol=0.15)
+
+
+@pytest.mark.parametrize("kind", [fa.Linear, fa.Logistic])
+def test_so_is_the_scale_of_a_column_that_shrinks(kind):
+    data = growing(1, 100 * BATCH)
+    data.loc[2 * BATCH :, "x"] /= 1000
+    data = data.assign(y=data.y > 10) if kind is fa.Logistic else data
+    post, one = followed(kind, "y ~ x", data)
+    assert post.mean[1] == pytest.approx(one.mean[1], abs=one.sd[1])
+
+
+@pytest.mark.parametrize("formula", ["y ~ t * arm", "y ~ 0 + C(arm) + t"])
+def test_a_trend_is_free_in_a_product_and_with_no_intercept(formula):
+    rng = np.random.default_rng(0)
+    t = np.arange(400 * BATCH)
+    data = pd.DataFrame({"t": t, "arm": t % 2})
+    data["y"] = 3 * np.sin((t - t[-1]) / 400) * (data.arm + 1) + rng.normal(size=len(t))
+    post, one = followed(fa.Linear, formula, data)
+    assert_allclose((post.mean - one.mean) / one.sd, 0, atol=0.15)
