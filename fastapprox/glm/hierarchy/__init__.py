@@ -11,7 +11,7 @@
 
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
 `glm.compiled` does it in kernels. `steered.py` spares most of the factors where those are costly,
-and `continuation.py` many of the sweeps. `dispersion_score.py` has the gradient in a dispersion.
+and `continuation.py` some of the sweeps. `dispersion_score.py` has the gradient in a dispersion.
 `on_grid.py` serves plots.
 
 `level_correction.py` adds what VI lacks, by `level_quadrature.py`, and what EP lacks:

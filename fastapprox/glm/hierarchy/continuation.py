@@ -1,6 +1,6 @@
 """A start for sweeps at new hyperparameters, predicted from the fits at earlier ones.
 
-Sweeps gain only about a digit each, so a start that is right to second order spares half of them.
+Sweeps gain only about a digit each, so a start that is right to second order spares one or two.
 A fit's mean and sites are smooth in the hyperparameters, and are interpolated by ordinary kriging.
 That discounts fits that are far or rough, and needs no pattern among their places.
 """
@@ -19,6 +19,7 @@ from fastapprox.glm.solvers.solver import Solved
 _MEMORY = 6  # fits
 _ERROR = 0.1  # of a fit, as a share of its tolerance
 _LEAST_ERROR = 1e-6  # which keeps the kriging equations regular
+_MISFIT = 0.1  # a further error a unit away, since hyperparameters matter unequally
 _ROUGHNESS = 0.01  # the change in a log sd that would move a fit about as far as a rough form does
 
 
@@ -39,6 +40,7 @@ def _correlations(first: Array, second: Array) -> Array:
 def _kriging_weights(places: Array, errors: Array, target: Array) -> Array:
     """The last equation makes them sum to 1."""
     count = len(places)
+    errors = errors + _MISFIT * np.linalg.norm(places - target, axis=1) ** 3
     equations = np.ones((count + 1, count + 1))
     equations[:count, :count] = _correlations(places, places) + np.diag(errors**2)
     equations[count, count] = 0

@@ -78,7 +78,7 @@ def test_they_spare_sweeps(monkeypatch, by_passes, model):
         fa.ep(model)
         counts.append(len(sweeps))
     predicted, plain = np.diff(counts, prepend=0)
-    assert predicted < 0.8 * plain
+    assert predicted < 0.9 * plain
 
 
 def test_ep_ranks_two_modes_for_itself():
