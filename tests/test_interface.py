@@ -27,6 +27,7 @@ LAYERS = [
     "network",
     "saving",
     "results",
+    "runs",
     "methods",
     "sampling",
     "assess",

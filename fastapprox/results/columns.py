@@ -115,8 +115,10 @@ def _of_frame(X: Any, name: str, encoding: Encoding | None, offset: str | None) 
 
 def _is_staircase(x: Array, values: Array) -> bool:
     """Whether they are boolean; or else mostly level between neighbours in x, as no hinge is."""
-    if values.dtype.kind == "b" or values.ndim > 1:
-        return values.dtype.kind == "b"
+    if values.dtype.kind == "b":
+        return True
+    if values.ndim > 1:
+        return False
     in_order = values[np.unique(x, return_index=True)[1]]
     changes = np.flatnonzero(in_order[1:] != in_order[:-1])
     runs = np.diff(changes, prepend=-1, append=len(in_order) - 1)

@@ -110,7 +110,9 @@ class EvidenceByPasses(Evidence):
     def first(self) -> Trial:
         """The trial at `start`."""
         x = self.start
-        tol = max(self.settings.tol, _FIRST_SWEEPS * self._is_continued)
+        tol = self.settings.tol
+        if self._is_continued:
+            tol = max(tol, _FIRST_SWEEPS)
         solved = self._fitted(x, self.settings.start, None, tol)
         # How accurate that is depends on the sensitivity, which was not yet known.
         return self._trial(x, solved, tol)._replace(accuracy=math.inf)

@@ -21,6 +21,7 @@ from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.groups import sd_names
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.updating.given_sds import GivenSds
+from fastapprox.inference.names import Names
 from fastapprox.priors.first import FirstPrior, Reach
 from fastapprox.tabular.groups import GroupTerm
 
@@ -52,19 +53,25 @@ class Newcomers(NamedTuple):
     ----------
     likelihood : Likelihood
     columns : ColumnStatistics
+    names : Names
     earlier_weight : float
         That of the rows before it, after any forgetting.
-    centre : ndarray
-        Its own, as in `Centring`.
-    leading : int
-        How many intercepts a linear predictor has.
     """
 
     likelihood: Likelihood
     columns: ColumnStatistics
+    names: Names
     earlier_weight: float
-    centre: Array
-    leading: int
+
+    @property
+    def leading(self) -> int:
+        """How many intercepts a linear predictor has."""
+        return self.names.leading
+
+    @property
+    def centre(self) -> Array:
+        """Its own, as in `Centring`. Cutpoints are subtracted, so theirs has the other sign."""
+        return -self.columns.mean if self.names.cutpoints else self.columns.mean
 
     def within_reach(self, first: FirstPrior) -> FirstPrior:
         """The prior to go on with."""

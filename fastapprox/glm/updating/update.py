@@ -12,12 +12,7 @@ from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
-from fastapprox.glm.building.groups import (
-    NewLevel,
-    draws_by_name,
-    is_learned,
-    with_new_levels,
-)
+from fastapprox.glm.building.groups import NewLevel, draws_by_name, is_learned, with_new_levels
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.predicting.predictor import RegressionPredictor
@@ -111,8 +106,7 @@ def update_from(
     first = first_of(q)
     kept = cast(Any, q)._record.kept if is_posterior else 1.0
     weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
-    centre = -columns.mean if names.cutpoints else columns.mean  # cutpoints are subtracted
-    within_reach = Newcomers(likelihood, columns, weight, centre, names.leading).within_reach
+    within_reach = Newcomers(likelihood, columns, names, weight).within_reach
     # The batch's stands for that of a file which does not say.
     batch_offset = now.typical_offset or 0.0
     offset = batch_offset if earlier.typical_offset is None else earlier.typical_offset
