@@ -62,9 +62,13 @@ class LevelCovariance:
         fill_factors(self.kind, rows, factors, derivatives)
         return factors.reshape(*shape, *self.basis.shape), derivatives
 
+    def factor(self, values: Array) -> Array:
+        """L, of shape (..., q, q)."""
+        return self._factors(values, False)[0]
+
     def root(self, values: Array) -> Array:
-        """B L, of shape (..., q, q)."""
-        factors = self._factors(values, False)[0]
+        """B L, of the same shape."""
+        factors = self.factor(values)
         return np.dot(factors.mT, self.basis.T).mT  # one large product, where @ would make many
 
     def factor_and_derivatives(self, values: Array) -> tuple[Array, Array]:

@@ -5,8 +5,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special
 
-from fastapprox.inference.integration import Node, integrate
-from fastapprox.inference.marginal_chains import bridged_log_integral
+from fastapprox.inference.integration.marginal_chains import bridged_log_integral
+from fastapprox.inference.integration.nodes import Node
+from fastapprox.inference.integration.quadrature import by_quadrature
+from fastapprox.inference.integration.sampling import by_sampling
+
+
+def integrate(integrand, axes):
+    return by_quadrature(integrand, axes) or by_sampling(integrand, axes)
 
 
 class Integrand:

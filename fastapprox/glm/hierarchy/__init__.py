@@ -4,7 +4,7 @@
     (kernels.hyper)  the search for its maximum, and its curvature there: a Gaussian for θ
     axes.py          that Gaussian's axes, and which of them are wide enough to need quadrature
     components.py    the fit at each point of the quadrature
-    mixture.py       those fits, as one Gaussian
+    mixture.py       the choice of that rule; and those fits, as one Gaussian
     balanced.py      in place of quadrature, where the evidence is noisy: a model of its shape
     confidence.py    intervals for a θ that has no prior, and so is not averaged over
     hierarchical.py  those steps in turn
@@ -12,7 +12,7 @@
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
 `glm.compiled` does it in kernels. `steered.py` spares most of the factors where those are costly,
 and `continuation.py` some of the sweeps. `dispersion_score.py` has the gradient in a dispersion.
-`on_grid.py` serves plots.
+`total_covariance.py` has what an emulator of the evidence starts from. `on_grid.py` serves plots.
 
 `level_correction.py` adds what VI lacks, by `level_quadrature.py`, and what EP lacks:
 

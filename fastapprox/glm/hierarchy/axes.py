@@ -7,7 +7,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.evidence import Evidence
-from fastapprox.inference.integration import WIDE
+from fastapprox.inference.integration.nodes import WIDE
 from fastapprox.kernels.hyper.peak import Peak
 from fastapprox.kernels.linalg import eigh
 

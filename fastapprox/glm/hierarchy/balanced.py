@@ -15,7 +15,8 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.confidence import Information
-from fastapprox.inference.integration import WIDE, normal_points
+from fastapprox.inference.integration.nodes import WIDE
+from fastapprox.inference.integration.points import normal_points
 from fastapprox.kernels.hyper.mode import informed_share
 from fastapprox.kernels.hyper.scoring import Scoring, Table
 from fastapprox.priors.hyperparameters import central_values, log_hyperprior

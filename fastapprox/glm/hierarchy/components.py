@@ -13,7 +13,7 @@ from fastapprox._types import Array
 from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.integration import Node
+from fastapprox.inference.integration.nodes import Node
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.peak import Peak
 from fastapprox.kernels.linalg import cholesky, inverse_cholesky
@@ -133,9 +133,16 @@ class Components:
         """The evidence's. It costs more than the fit, so over many nodes its tangent serves."""
         if not self._has_many_nodes:
             return self.evidence.correction(trial)
+        moves = self.evidence.hyperparameters_in(trial.x - self.top.x)
+        return self._correction_at_top + float(self.correction_slopes @ moves)
+
+    @cached
+    def correction_slopes(self) -> Array:
+        """Those in θ of the evidence's correction, which a trial's gradient leaves out."""
         peak = self.peak
-        moves = self.evidence.hyperparameters_in(trial.x - self.top.x)[peak.measured] / peak.steps
-        return self._correction_at_top + float(peak.correction_rates[peak.held_count :] @ moves)
+        slopes = np.zeros(len(self.evidence.table.start))
+        slopes[peak.measured] = peak.correction_rates[peak.held_count :] / peak.steps
+        return slopes
 
     @cached
     def _correction_at_top(self) -> float:

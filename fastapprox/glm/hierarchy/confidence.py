@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastapprox._types import Array
-from fastapprox.inference.integration import normal_points
+from fastapprox.inference.integration.points import normal_points
 from fastapprox.kernels.hyper.mode import informed_share
 from fastapprox.kernels.hyper.scoring import Scoring, Table
 from fastapprox.priors.dispersion import Dispersion

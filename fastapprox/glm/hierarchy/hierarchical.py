@@ -20,7 +20,7 @@ from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.level_correction import corrector_for
 from fastapprox.glm.hierarchy.mixture import ROUGH, averaged_fit
 from fastapprox.glm.objective import Regression
-from fastapprox.inference.integration import WIDE
+from fastapprox.inference.integration.nodes import WIDE
 from fastapprox.inference.model import Fit
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.mode import MOST_MEASURED, find_mode

@@ -19,12 +19,22 @@ from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.ridge import Ridge
-from fastapprox.inference.integration import Mixture, Node, integrate, normal_points
+from fastapprox.glm.hierarchy.total_covariance import balanced_shape
+from fastapprox.inference.integration.emulation import by_emulation
+from fastapprox.inference.integration.nodes import Mixture, Node
+from fastapprox.inference.integration.points import normal_points
+from fastapprox.inference.integration.quadrature import by_quadrature
+from fastapprox.inference.integration.sampling import by_sampling
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.scoring import Table
 from fastapprox.kernels.runtime.threads import limit_blas
 from fastapprox.priors.hyperparameters import central_values
+
+# Newton's steps that take as long as a fit. One takes a nanosecond for each unit of its work.
+_STEPS_IN_A_FIT = 3
+_STEPS_IN_SWEEPS = 20
+_MOST_SAMPLED = 4  # axes. More take hundreds of fits by any other rule.
 
 ROUGH = (
     "The hyperparameters are too many or too skewed to be averaged over well, so means may be off "
@@ -50,7 +60,37 @@ def _merged(mixture: Mixture) -> tuple[Node, Array]:
         exclusion = weights @ (1 - np.array([node.inclusion for node in nodes]))
         inclusion = np.clip(1 - exclusion, 0, 1)
     merged = Node(mixture.log_integral, mean, within, bool(converged), inclusion)
-    return merged, (means - mean).T * np.sqrt(weights)
+    if mixture.deviations is None:
+        return merged, (means - mean).T * np.sqrt(weights)
+    return merged, (mixture.deviations @ (means - mean)).T
+
+
+def _is_costly(evidence: Evidence) -> bool:
+    """Whether a fit is predicted to take a millisecond. It is the same for every route."""
+    objective = evidence.objective
+    largest = max((len(term.positions) for term in objective.terms.partitions()), default=0)
+    core = objective.dim - largest * objective.predictors
+    steps = _STEPS_IN_A_FIT if evidence.method == "laplace" else _STEPS_IN_SWEEPS
+    return steps * (objective.rows.work + objective.dim * core**2 / 6) > 1e6
+
+
+def _integrated(components: Components, axes: Axes, found: Information) -> tuple[Mixture, Axes]:
+    """By the first rule that serves; and the axes, of which it integrated the wide ones.
+
+    Over several axes an emulator needs the fewest fits, but its own work takes as long as a hundred
+    small ones.
+    """
+    count = axes.wide_count
+    if count > 1:  # products over many nodes would wake BLAS's threads
+        limit_blas()
+    if count > _MOST_SAMPLED or (count > 1 and _is_costly(components.evidence)):
+        whole = axes._replace(wide_count=axes.values.shape[1])
+        ridge = Ridge(components, whole)
+        shape_at = balanced_shape(components, whole, found)
+        if shape_at and (mixture := by_emulation(ridge, shape_at, whole.wide_count)):
+            return mixture, whole
+    ridge = Ridge(components, axes)
+    return by_quadrature(ridge, count) or by_sampling(ridge, count), axes
 
 
 def _narrow_draws(table: Table, found: Information, top: Array, axes: Array) -> Array:
@@ -94,16 +134,16 @@ def averaged_fit(
     table = evidence.table
     peak = components.peak
     scoring = found.scoring
+    mixture = None
+    if axes.wide_count:
+        mixture, axes = _integrated(components, axes, found)
     narrow = axes.narrow_count
     top = evidence.hyperparameters_in(peak.x)
     along = axes.values[:, : narrow if evidence.has_hyperprior else 0]
     spread = axes.means[:, :narrow]  # along these axes the mean is linear in θ
     draws: Array | Later[Array]
     warnings: tuple[str, ...] = ()
-    if axes.wide_count:
-        if axes.wide_count > 1:  # products over its many nodes would wake BLAS's threads
-            limit_blas()
-        mixture = integrate(Ridge(components, axes), axes.wide_count)
+    if mixture:
         if mixture.is_rough:
             warnings = (ROUGH,)
         draws = mixture.draws @ axes.values[:, narrow:].T + mixture.offsets()

@@ -14,7 +14,7 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.components import Components
-from fastapprox.inference.integration import Node
+from fastapprox.inference.integration.nodes import Node
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.priors.hyperparameters import log_hyperprior
 
@@ -45,7 +45,7 @@ class Visited(NamedTuple):
 
 
 class Ridge:
-    """An `inference.integration.Integrand`. Each node's ``offset`` is from the straight axes."""
+    """An `Integrand`. Each node's ``offset`` is from the straight axes."""
 
     def __init__(self, components: Components, axes: Axes) -> None:
         self._components = components
@@ -81,7 +81,7 @@ class Ridge:
         return self._gradient(visited) @ self._wide
 
     def _baseline(self) -> Array:
-        """The slopes along the narrow axes at the mode: those of the evidence's correction.
+        """The slopes along the narrow axes at the mode, which would be zero but for its error.
 
         The mode's trial lies a little way off, along axes that have unit curvature.
         """
@@ -98,7 +98,7 @@ class Ridge:
     def _gradient(self, visited: Visited) -> Array:
         """In θ. Past a limit, only the hyperprior still changes."""
         table = self._evidence.table
-        gradient = self._evidence.hyper_gradient(visited.trial)
+        gradient = self._evidence.hyper_gradient(visited.trial) + self._components.correction_slopes
         values = self._top + self._wide @ visited.place + visited.node.offset
         is_past = (values < table.low) | (values > table.high)
         if is_past.any():

@@ -30,7 +30,7 @@ from fastapprox.glm.objective import Regression
 from fastapprox.glm.solvers.choice import sparse_solver
 from fastapprox.glm.solvers.dense import DenseSolver
 from fastapprox.glm.solvers.solver import Solver
-from fastapprox.inference.integration import normal_points
+from fastapprox.inference.integration.points import normal_points
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.inference.settings import AUTO_FULL, Settings
 from fastapprox.kernels.runtime.threads import limit_blas

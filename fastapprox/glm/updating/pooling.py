@@ -27,7 +27,7 @@ from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
 from fastapprox.glm.objective import Regression
 from fastapprox.glm.updating.first_prior import with_levels
 from fastapprox.glm.updating.pooled_prior import default_from_moments
-from fastapprox.inference.integration import WIDE
+from fastapprox.inference.integration.nodes import WIDE
 from fastapprox.inference.model import Fit
 from fastapprox.inference.settings import Settings
 from fastapprox.kernels import linalg

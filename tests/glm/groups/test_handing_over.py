@@ -51,7 +51,7 @@ def test_fit_ends_where_ep_alone_does(request, model, is_compiled):
 
 def test_fit_probes_and_averages_once(monkeypatch, by_passes, model):
     probes = calls_of(monkeypatch, second_mode, "highest_mode")
-    averages = calls_of(monkeypatch, mixture, "integrate")
+    averages = calls_of(monkeypatch, mixture, "_integrated")
     assert fa.fit(model).method == "ep"
     assert len(probes) == len(averages) == 1
 
