@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastapprox._errors import RowError
 from fastapprox._types import Array, PerRow, Seed
 
 MOST_SQUARE = 20_000  # the side of the largest square matrix that we allocate: 3.2 GB
@@ -99,7 +100,7 @@ def refuse_where(bad: PerRow, values: PerRow, name: str, remedy: str) -> None:
     """Raise, naming the first row and its value, if ``bad`` holds anywhere."""
     if np.count_nonzero(bad):
         row = int(bad.argmax())
-        raise ValueError(f"{name} is {np.asarray(values[row : row + 1])[0]} at row {row}. {remedy}")
+        raise RowError(f"{name} is {np.asarray(values[row : row + 1])[0]}", row, remedy)
 
 
 def as_vector(value: Any, name: str, size: int | None = None) -> Array:

@@ -19,6 +19,14 @@ class FitError(ValueError):
     """The model has no Gaussian approximation: separation, collinearity or a saddle point."""
 
 
+class RowError(ValueError):
+    """A bad value. Its arguments are what was found, the row's position or name, and a remedy."""
+
+    def __str__(self) -> str:
+        found, row, remedy = self.args
+        return f"{found} at {row if isinstance(row, str) else f'row {row}'}. {remedy}"
+
+
 class ConvergenceWarning(UserWarning):
     """A fit stopped before it met its tolerance."""
 

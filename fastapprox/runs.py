@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fastapprox._errors import FitError
 from fastapprox._later import changed
+from fastapprox.density.accuracy import DensityAccuracy
 from fastapprox.density.curve.accuracy import CurveAccuracy
 from fastapprox.density.curve.objective import CurveObjective
 from fastapprox.density.objective import DensityObjective
@@ -30,7 +31,7 @@ def accuracy_of(objective: Objective) -> Accuracy:
         return NetworkAccuracy(objective)
     if isinstance(objective, CurveObjective):
         return CurveAccuracy(objective)
-    return Accuracy(objective)
+    return DensityAccuracy(objective)
 
 
 class Run(NamedTuple):
@@ -142,7 +143,8 @@ def accurate_run(model: Model, settings: Settings, show: bool | str) -> Run:
     accuracy = accuracy_of(model._objective)  # now that the fit has settled the prior
     if first.fit.converged:
         error = accuracy.laplace_error(first.fit, _ACCEPTED)
-        if error.size <= _ACCEPTED and not accuracy.misleads_laplace:
+        has_means = error.size <= _ACCEPTED and not accuracy.misleads_laplace
+        if has_means and accuracy.keeps_widths(first.fit):
             return first
     elif settings.max_iter or not first.fit.hyper:
         return first  # but the integral over levels may fail by Laplace's method alone

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fastapprox._arguments import as_flag, as_vector
 from fastapprox._cached import cached
+from fastapprox._errors import RowError
 from fastapprox._later import Later, changed
 from fastapprox._types import Array, PerRow
 from fastapprox.design.inputs import Design, read_table, read_training
@@ -109,7 +110,11 @@ class Construction(Model):
         for argument, value in given.items():
             if not isinstance(value, str):  # a column's name is kept, for new rows
                 options[argument] = read.columns[argument]
-        return cls(read, read.y, **options)  # type: ignore[call-arg]
+        try:
+            return cls(read, read.y, **options)  # type: ignore[call-arg]
+        except RowError as error:  # which counts only the rows that were kept
+            found, row, remedy = error.args
+            raise RowError(found, read.frame.among_all(row), remedy) from None
 
     def _read_outcome(self, y: Any, rows: Rows, trials: Any, classes: Any) -> Outcome:
         raise NotImplementedError

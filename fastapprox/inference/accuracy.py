@@ -82,6 +82,10 @@ class Accuracy:
         """Whether Laplace's error is worth finding before its average over hyperparameters."""
         return False
 
+    def keeps_widths(self, laplace: Fit) -> bool:
+        """Whether its sds will do, given that its means do."""
+        return True
+
     def first_method(self, covariance: str) -> str:
         """The method that `fit` begins with. Only Laplace's is ever followed by another."""
         return "laplace"

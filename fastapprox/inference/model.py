@@ -142,6 +142,12 @@ class Predictor:
         """Values for each row, lazily if the model reads ``X`` so."""
         return compute(self.cases(q, X, offset, groups))
 
+    def over_mean_cases(
+        self, compute: Callable[[Cases], Array], q: Distribution, X: Any, offset: Any, groups: str
+    ) -> Any:
+        """The same, where only the average of E[y] over the draws is wanted."""
+        return self.over_cases(compute, q, X, offset, groups)
+
     def design(self, X: Any, groups: str) -> Any:
         """The matrix that takes the coefficients to the linear predictors."""
         raise TypeError(

@@ -28,6 +28,7 @@ _COLLAPSE = 1e-6
 _FEWEST_FLOATS = 1e6
 _LONG_PROBE = 0.25
 _LEAST_RISE = 0.1  # over that length, as a share of what the Hessian says
+_ROUGH = 0.1  # a share by which no smooth loss departs from its Hessian at the shortest length
 
 
 class Smooth(Protocol):
@@ -290,9 +291,14 @@ class Minimiser:
             raise self._diagnosis(spectrum.within(wrong))
         # A Hessian from the loss alone takes steps about as long as that, so a kink may pass.
         if line.gradient is None:
-            steps = _LONG_PROBE / np.sqrt(abs(spectrum.hessian.diagonal()))
-            rises = self.function.differences.second(x, self.point.loss, steps)
-            if (wrong := rises < _LEAST_RISE * _LONG_PROBE**2).any():
+            sds = abs(spectrum.hessian.diagonal()) ** -0.5
+            near, far = (
+                self.function.differences.second(x, self.point.loss, k * sds) / k**2
+                for k in (size, _LONG_PROBE)
+            )
+            # Among many small kinks the curvature is another at every length of step.
+            is_rough = np.minimum(abs(near - 1), abs(far - 1)) > _ROUGH
+            if (wrong := is_rough | (far < _LEAST_RISE)).any():
                 raise NotQuadratic(np.flatnonzero(wrong))
 
     def _diagnosis(self, direction: Array) -> NoMinimum:

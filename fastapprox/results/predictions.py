@@ -124,10 +124,7 @@ class FromDraws(NamedTuple):
 
     record: FitRecord
 
-    def _over(
-        self, q: Distribution, X: Any, offset: Any, groups: str, statistic: Any, linear: bool
-    ) -> Any:
-        predictor = self.record.predictor
+    def _of_cases(self, statistic: Any, linear: bool = False) -> Callable[[Cases], Array]:
         # No row is compared with another, so one new level serves for all.
         parameters = representative(self.record, _DRAWS, 1)
 
@@ -136,23 +133,24 @@ class FromDraws(NamedTuple):
             link = cases.linear if linear else cases.means
             return cases.by_blocks(parameters.draws, lambda rows: statistic(link(outputs(rows))))
 
-        return predictor.over_cases(compute, q, X, offset, groups)
+        return compute
 
     def linear_predictor(
         self, q: Distribution, X: Any, offset: Any, groups: str
     ) -> tuple[Array, Array]:
         """Mean and sd of the model's output before its link."""
-        both = self._over(
-            q, X, offset, groups, lambda at: np.stack([at.mean(-1), at.std(-1)], -1), True
-        )
+        compute = self._of_cases(lambda at: np.stack([at.mean(-1), at.std(-1)], -1), linear=True)
+        both = self.record.predictor.over_cases(compute, q, X, offset, groups)
         return both[..., 0], both[..., 1]
 
     def predict(self, q: Distribution, X: Any, offset: Any, groups: str) -> Array:
         """Posterior predictive mean."""
-        return self._over(q, X, offset, groups, lambda at: at.mean(-1), False)
+        compute = self._of_cases(lambda at: at.mean(-1))
+        return self.record.predictor.over_mean_cases(compute, q, X, offset, groups)
 
     def predict_band(
         self, q: Distribution, X: Any, level: float, offset: Any, groups: str
     ) -> Array:
         """Credible interval of the response's mean."""
-        return self._over(q, X, offset, groups, lambda at: central(at, level), False)
+        compute = self._of_cases(lambda at: central(at, level))
+        return self.record.predictor.over_cases(compute, q, X, offset, groups)

@@ -47,7 +47,7 @@ class ColumnData:
         return np.asarray(self.given).tolist()
 
     def series(self) -> Any:
-        """The column as a pandas Series, if it is one already."""
+        """The column as a pandas Series, unless `values` make the right one."""
         return None
 
     @cached

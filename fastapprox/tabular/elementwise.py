@@ -40,9 +40,22 @@ def apply(name: str, values: Sequence[Any], order: Sequence[Any] | None = None) 
         return result
     if order is not None:
         return function(*(_ranks(value, order) for value in values))
-    if name in COMPARISONS and len(set(map(_is_text, values))) > 1:
+    return function(*(_comparable(values) if name in COMPARISONS else values))
+
+
+def _comparable(values: Sequence[Any]) -> Sequence[Any]:
+    """With a date that is written as text read as one. NumPy would compare unlike things too."""
+    kinds = [np.asarray(value).dtype.kind for value in values]
+    if sorted(kinds) == ["M", "U"]:
+        return [np.asarray(value, "datetime64") for value in values]
+    if len(set(map(_is_text, values))) > 1:
         raise TypeError("it compares text with numbers or dates")
-    return function(*values)
+    if "m" in kinds and len(set(kinds)) > 1:
+        raise TypeError(
+            "it compares a duration with a number, which has no unit. Make the column a number "
+            "first, such as delay.dt.total_seconds() / 60"
+        )
+    return values
 
 
 def floats(value: Any) -> Array:

@@ -17,6 +17,7 @@ from fastapprox._arguments import check_size, listing
 from fastapprox._cached import cached
 from fastapprox._errors import require
 from fastapprox._types import Array
+from fastapprox.tabular.clocks import Clock
 from fastapprox.tabular.column_data import Categories
 from fastapprox.tabular.elementwise import ARITHMETIC, ELEMENTWISE, apply, floats, floats_if_exact
 from fastapprox.tabular.gaps import Need, Needs
@@ -173,6 +174,8 @@ class Python(Expression):
         Its `needs`: not the columns whose gaps it fills or tests for.
     declared : dict
         The categories of its columns in training, which later frames may lack or order otherwise.
+    clocks : dict
+        Likewise of its columns of times.
     state : dict
         What formulaic's transforms learned from the training rows.
     """
@@ -183,6 +186,7 @@ class Python(Expression):
     modules: dict[str, str]
     indispensable: Needs
     declared: dict[str, Categories]
+    clocks: dict[str, Clock]
     state: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -221,6 +225,8 @@ class Python(Expression):
     def _series(self, name: str, table: Table) -> Any:
         pd = pandas()
         series = table.series(name)
+        if name in self.clocks:
+            return self.clocks[name].applied(series)
         if name not in self.declared:
             small = series.dtype.kind in "iu" and series.dtype.itemsize < 8  # which would overflow
             return series.astype("Int64" if series.hasnans else np.int64) if small else series

@@ -208,9 +208,10 @@ class GroupTerm(HasLevels):
 
     def _check_new(self, levels: Sequence[Any], table: Table) -> None:
         """A level that is only spelled or typed differently would silently lose its effect."""
-        for labels, (known, spellings, text) in zip(self.by_key(levels), self._parts, strict=True):
+        keys = zip(self.by_key(levels), self._parts, self._spellings, strict=True)
+        for labels, (known, spellings, text), values in keys:
             new = [label for label in dict.fromkeys(labels) if label not in known]
-            if new and isinstance(new[0], str) not in text:
+            if new and (isinstance(new[0], str) not in text or values.is_foreign(new[0])):
                 raise TypeError(
                     f"{table.argument} has labels such as {new[0]!r} in {self.name!r}, but the "
                     f"model was fitted to labels such as {next(iter(known))!r}. Convert the column."

@@ -1,6 +1,7 @@
 """A factor's levels: how labels are stored, and how they are recognised in another frame."""
 
 import ast
+import math
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from fastapprox.tabular.libraries import pandas
 
 Level: TypeAlias = str | int | float
 
+_ROUNDING = 1e-15  # as between 0.1 + 0.2 and 0.3
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?(Z|[+-]\d\d:\d\d)?)?")
 _DURATION = re.compile(
     r"-?\d+ (day|hour|minute|(milli|micro|nano)?second)s"  # NumPy's spelling
@@ -73,6 +75,8 @@ class Spellings:
         self._by_value = {_value(level): level for level in self._levels}
         self._times = [value for value in self._by_value if isinstance(value, _Time)]
         self._has_floats = any(isinstance(level, float) for level in self._levels)
+        fractions = [v for v in self._levels if isinstance(v, float) and not v.is_integer()]
+        self._by_single = {_single(level): level for level in fractions}
 
     def respelled(self, labels: Array, place: str) -> list[Level]:
         """The labels as levels, with the fitted spelling of each that has one."""
@@ -83,8 +87,25 @@ class Spellings:
         values = [_value(levels[i]) for i in unknown]
         self._check_zones([value for value in values if isinstance(value, _Time)], place)
         for i, value in zip(unknown, values, strict=True):
-            levels[i] = self._by_value.get(value, levels[i])
+            levels[i] = self._by_value.get(value, self._but_for_rounding(levels[i]))
         return levels
+
+    def _but_for_rounding(self, label: Level) -> Level:
+        """The level that a fraction is in other arithmetic, or in float32; or else itself."""
+        level = self._by_single.get(_single(label))
+        if not (isinstance(label, float) and isinstance(level, float)):
+            return label
+        is_same = _single(label) in (label, level) or math.isclose(label, level, rel_tol=_ROUNDING)
+        return level if is_same else label
+
+    def is_foreign(self, label: Level) -> bool:
+        """Whether only one of it and the levels is read as times, though both may stand for them.
+
+        So it is with a month, ``2020-01``, and the time at which it starts.
+        """
+        if isinstance(_value(label), _Time):
+            return not self._times
+        return len(self._times) == len(self._levels) and any(map(str.isdigit, str(label)))
 
     def _check_zones(self, times: Sequence[_Time], place: str) -> None:
         """A time without a zone may be local or UTC, which only in UTC comes to the same."""
@@ -99,6 +120,12 @@ class Spellings:
                 f"{place} holds times, and either they or the model's levels have no time zone, "
                 "so they cannot be matched. Give both a zone, or neither."
             )
+
+
+def _single(level: Level) -> Level:
+    """A float as float32 holds it."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(level)) if isinstance(level, float) else level
 
 
 def _value(level: Level) -> Hashable:

@@ -65,6 +65,11 @@ class PolarsColumn(ColumnData):
             return np.array(column.to_list(), object)
         return _in_zone(column.to_numpy(), getattr(column.dtype, "time_zone", None))
 
+    def series(self) -> Any:
+        """Booleans with nulls, which would be floats in NumPy."""
+        is_boolean = is_instance(self._column.dtype, "polars", "Boolean")
+        return _nullable_booleans(self.given) if is_boolean else None
+
     def categories(self) -> Categories | None:
         """A polars Categorical has no order: all such columns share one pool of labels."""
         dtype = self._column.dtype
@@ -84,6 +89,10 @@ class ArrowColumn(ColumnData):
         """A null becomes NaN or None."""
         column = decoded(without_views(self._column))
         return _in_zone(np.asarray(column), getattr(column.type, "tz", None))
+
+    def series(self) -> Any:
+        """Booleans with nulls, which would be floats in NumPy."""
+        return _nullable_booleans(self.given) if str(self._column.type) == "bool" else None
 
     def categories(self) -> Categories | None:
         """An unordered dictionary lists labels as the rows brought them, which declares nothing."""
@@ -132,6 +141,10 @@ def without_views(column: Any) -> Any:
     if is_dictionary:
         return column.cast(arrow.dictionary(kind.index_type, plain, kind.ordered))
     return column.cast(plain)
+
+
+def _nullable_booleans(values: Array) -> Any:
+    return pandas().Series(values, dtype="boolean") if values.dtype == object else None
 
 
 def _in_zone(values: Array, zone: str | None) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._errors import caller, warn
+from fastapprox.tabular.clocks import Clock
 from fastapprox.tabular.elementwise import INEQUALITIES
 from fastapprox.tabular.expressions import (
     FUNCTIONS,
@@ -240,7 +241,10 @@ class _Parser:
             scope = {name: value for name, value in values.items() if name not in modules}
             found = {name: self.table.column(name).categories() for name in variables.values()}
             declared = {name: each for name, each in found.items() if each and each.labels}
-            return Python(source, variables, scope, modules, needs(node, variables), declared)
+            timed = {name: Clock.of(self.table.series(name)) for name in variables.values()}
+            clocks = {name: clock for name, clock in timed.items() if clock}
+            required = needs(node, variables)
+            return Python(source, variables, scope, modules, required, declared, clocks)
 
     def _constant(self, node: ast.expr) -> Any:
         if self._variables(node):

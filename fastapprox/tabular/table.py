@@ -109,6 +109,8 @@ class Table:
             folded = {name.strip().casefold(): name for name in self.names}
             close = get_close_matches(absent[0].strip().casefold(), folded, n=1, cutoff=0.75)
             hint = f" Is {folded[close[0]]!r} meant?" if close else ""
+            if absent[0].partition(".")[0] in self:
+                hint += f" If it is Python in a formula, write it as I({absent[0]})."
             raise ValueError(
                 f"{self.argument} has no column {listing(dict.fromkeys(absent))}, which {user} "
                 f"needs. Its columns are {listing(self.names)}.{hint}"
@@ -199,6 +201,12 @@ class Table:
         position = int(row if self._rows is None else self._rows[row])
         label = str(position if self.index is None else self.index[row])
         return f"row {position}" + ("" if label == str(position) else f" (index {label})")
+
+    def among_all(self, row: int) -> str:
+        """As `row`, for a position among the rows of all partitions."""
+        if self.in_memory:
+            return self.row(row)
+        return f"row {np.asarray(self.per_row(Table.positions)[row : row + 1])[0]}"
 
 
 def as_table(frame: Any, argument: str) -> Table:

@@ -24,6 +24,8 @@ LIBRARIES = {
     "records": lambda frame: frame.to_dict("records"),
 }
 HOURS = pd.Series(pd.date_range("2021-03-28", periods=3, freq="h", tz="Europe/Oslo"))
+DOSES = pd.Series([0.1, 1 / 3, 0.7])
+MONTHS = pd.Series(pd.period_range("2020-01", periods=3, freq="M"))
 IDS = pd.Series([2**53 + 2, 2**53 + 3, 2**53 + 4])
 
 
@@ -50,6 +52,8 @@ def design(encoding, data):
         (pd.Series([uuid.UUID(int=7**k) for k in (1, 30, 44)]),) * 2,
         (pd.Series([datetime.timedelta(hours=h) for h in (1, 24, 50)], dtype=object),) * 2,
         (IDS, IDS),
+        (DOSES, DOSES.astype("float32")),
+        (DOSES, pd.Series([0.1, 1 - 2 / 3, 0.1 * 7])),
     ],
 )
 def test_levels_match_by_value_in_both_directions(first, later, library):
@@ -75,6 +79,21 @@ def test_levels_match_by_value_in_both_directions(first, later, library):
 def test_levels_that_cannot_be_matched_are_refused(term, first, later, message):
     with pytest.raises(ValueError, match=message):
         design(learn(term, frame_of(first)), frame_of(later))
+
+
+@pytest.mark.parametrize("term", TERMS[:2])
+@pytest.mark.parametrize("other", [MONTHS, MONTHS.dt.strftime("%m/01/%Y")])
+def test_times_in_another_form_do_not_pass_for_new_levels(term, other):
+    frames = frame_of(MONTHS.dt.to_timestamp()), frame_of(other)
+    for fitted, new in (frames, frames[::-1]):
+        with pytest.raises(TypeError, match="Convert the column"):
+            design(learn(term, fitted), new)
+
+
+@pytest.mark.parametrize(("fitted", "new"), [(HOURS, "another"), (DOSES, 0.100000001)])
+def test_a_level_that_is_another_stays_new(fitted, new):
+    encoding = learn("(1 | k)", frame_of(fitted))
+    assert encoding.extended(frame_of(pd.Series([new] * 3))) is not encoding
 
 
 def test_a_saved_fit_knows_its_times_in_another_zone(tmp_path):

@@ -111,6 +111,11 @@ class NewRows(NamedTuple):
             variance += np.multiply.outer(spread, coupling(predictors).squeeze())
         return mean[:, 0] if predictors == 1 else mean, variance
 
+    def averaged_under_log(self) -> "NewRows":
+        """With log E[exp(effect)] in the offset, in place of each new level."""
+        mean, variance = self.completed(np.zeros((self.rows.n, 1)), np.zeros(self.rows.n))
+        return self._replace(offset=mean + variance / 2, levels=())
+
     def at_draws(
         self, intercept: bool, centring: Centring, predictors: int, parameters: Parameters
     ) -> Callable[[slice], Array]:

@@ -19,6 +19,7 @@ from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.groups import NewLevel
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
+from fastapprox.glm.likelihoods.pointwise import LogLink
 from fastapprox.glm.predicting.moments import paired_moments, row_moments, score_moments
 from fastapprox.glm.predicting.new_rows import NewRows
 from fastapprox.glm.predicting.population import Population, over_populations
@@ -192,6 +193,20 @@ class RegressionPredictor(RowReader):
     ) -> Any:
         """Values for each row, lazily if ``X`` is a Dask collection."""
         return self._over(lambda new: compute(self._cases(q, new)), X, offset, groups)
+
+    def over_mean_cases(
+        self, compute: Callable[[Cases], Array], q: Distribution, X: Any, offset: Any, groups: str
+    ) -> Any:
+        """Under a log link, a new level has the average covariance, as for a Gaussian posterior.
+
+        The mean of exp(sd² / 2) is infinite, so over draws of the sd a few would carry it.
+        """
+
+        def cases(new: NewRows) -> Cases:
+            is_log = isinstance(self.family, LogLink)
+            return self._cases(q, new.averaged_under_log() if is_log else new)
+
+        return self._over(lambda new: compute(cases(new)), X, offset, groups)
 
     def _cases(self, q: Any, new: NewRows) -> Cases:
         family = self.family

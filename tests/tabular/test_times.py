@@ -1,0 +1,76 @@
+"""Expressions on times mean the same in any unit and zone, or raise."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+import fastapprox as fa
+from tests.tabular.test_levels import HOURS, LIBRARIES, design, frame_of, learn
+
+NAIVE = HOURS.dt.tz_localize(None)
+DELAYS = pd.Series(pd.to_timedelta([5, 20, 60], "min"))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(
+    ("term", "first", "later"),
+    [
+        ("I(k.dt.hour)", HOURS, HOURS.dt.tz_convert("UTC")),
+        ("I(k.dt.hour)", NAIVE, NAIVE.dt.tz_localize("UTC")),
+        ("k.astype('int64')", NAIVE.dt.as_unit("ns"), NAIVE.dt.as_unit("ms")),
+        ("k.astype('int64')", DELAYS.dt.as_unit("ns"), DELAYS.dt.as_unit("ms")),
+    ],
+)
+def test_code_reads_times_by_the_first_clock(term, first, later, library):
+    frames = frame_of(first), LIBRARIES[library](frame_of(later))
+    for fitted, new in (frames, frames[::-1]):
+        encoding = learn(term, fitted)
+        assert_array_equal(design(encoding, new), design(encoding, fitted))
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (HOURS.dt.tz_convert("America/Lima"), "in America/Lima, but had them in Europe/Oslo"),
+        (NAIVE, "without a zone"),
+        (HOURS.astype("int64"), "held times"),
+    ],
+)
+def test_an_ambiguous_clock_is_refused(later, message):
+    with pytest.raises(ValueError, match=message):
+        design(learn("I(k.dt.hour)", frame_of(HOURS)), frame_of(later))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("code", ["k > 15", "15 == k", "k.isin([5, 20])"])
+def test_a_duration_is_not_compared_with_a_number(code, library):
+    with pytest.raises(ValueError, match="has no unit"):
+        learn(f"I({code})", LIBRARIES[library](frame_of(DELAYS)))
+
+
+def test_a_time_is_compared_with_a_date_as_text(tmp_path):
+    data = frame_of(NAIVE).assign(y=[1, 9, 30, 2, 11, 27])
+    post = fa.laplace(fa.Poisson.from_formula("y ~ I(k >= '2021-03-28 01:00')", data))
+    post.save(tmp_path / "post.npz")
+    assert fa.load(tmp_path / "post.npz").design(data)[:3, 1].tolist() == [0, 1, 1]
+
+
+def test_an_attribute_outside_a_call_gets_a_hint():
+    with pytest.raises(ValueError, match=r"write it as I\(k.dt.hour\)"):
+        learn("k.dt.hour", frame_of(HOURS))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "arrow"])
+def test_gaps_in_booleans_are_filled(library):
+    data = LIBRARIES[library](frame_of(pd.Series([True, None, False], dtype="boolean")))
+    assert design(learn("k.fillna(False)", data), data)[:3, 0].tolist() == [1, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+@pytest.mark.parametrize("column", ["y", "w"])
+def test_a_bad_value_is_named_by_its_row_in_the_users_frame(column):
+    data = pd.DataFrame({"x": [np.nan, np.nan, 1, 2, 3], "y": 1, "w": 1}, list("abcde"))
+    data.loc["d", column] = -1
+    with pytest.raises(ValueError, match=r"at row 3 \(index d\)\. "):
+        fa.Poisson.from_formula("y ~ x", data, missing="drop", weights="w")
