@@ -8,15 +8,24 @@ is trusted only once it has predicted such a batch. The fits are then weighted t
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
 from fastapprox._errors import FitError
 from fastapprox._types import Array
 from fastapprox.inference.integration.kriging import Kriging
 from fastapprox.inference.integration.nodes import Integrand, Mixture, Node
-from fastapprox.inference.integration.points import DRAWS, normal_points, resampled, sobol_points
+from fastapprox.inference.integration.points import (
+    DRAWS,
+    normal_points,
+    quantiles,
+    resampled,
+    sobol_points,
+)
+from fastapprox.kernels.runtime.jit import frozen
 
 _MOST_AXES = 24  # with more, too few of the emulator's draws are effective
 _LEAST_BATCH = 8
@@ -28,11 +37,12 @@ _VALUE_ERROR = 0.005  # of a fit, as a share of the process's sd, which is thus 
 _SLOPE_ERROR = 0.0125
 _RANGE = 5.0  # posterior sds, over which the process's correlation fades
 _STEP = 1e-5  # of differences, in sds
-_SCOUTS = 1024  # points that adapt the proposal, or from which nodes are chosen
+_SCOUTS = 1024  # points that adapt the proposal, or that show where the mass is
 _LOGISTIC_SCALE = 0.65  # for an sd of 1.18
 _FINAL_POINTS = 2**14
 _LEAST_EFFECTIVE = 500
 _NODES_PER_VARIANCE = 1500  # of a log sd among the trends: 25 for 30 levels, and 75 for 10
+_NODE_STEP = 16
 _MOST_NODES = 128
 _MISMATCH = 0.03  # the error in a moment, in its sds, that costs as much as unequal weights do
 
@@ -61,10 +71,10 @@ class Shape(NamedTuple):
 ShapeAt = Callable[[Array], Shape]
 
 
-def _whitened(rows: Array, sample: Array) -> Array:
+def _whitened(rows: Array, sample: Array, weights: Array | None = None) -> Array:
     """In coordinates where the sample has zero mean and unit covariance."""
-    root = np.linalg.cholesky(np.cov(sample.T))
-    return (rows - sample.mean(0)) @ np.linalg.inv(root).T
+    root = np.linalg.cholesky(np.cov(sample.T, aweights=weights))
+    return (rows - np.average(sample, 0, weights)) @ np.linalg.inv(root).T
 
 
 class _Emulator:
@@ -96,15 +106,29 @@ class _Emulator:
 
 
 class _Sample(NamedTuple):
-    """Equally weighted draws, the log of the density's integral, and the effective count."""
+    """Weighted places, as rows, and the log of the density's integral.
 
-    draws: Array
+    All that is taken from them is continuous in the weights. Were nodes chosen among them, or
+    drawn, then an error within a fit's tolerance would change the answer by far more.
+    """
+
+    places: Array
+    weights: Array
     log_integral: float
-    effective: float
 
     @property
-    def scouts(self) -> Array:
-        return self.draws[:_SCOUTS]
+    def effective(self) -> float:
+        return 1 / float(self.weights @ self.weights)
+
+    @property
+    def covariance(self) -> Array:
+        return np.cov(self.places.T, aweights=self.weights, bias=True)
+
+    def like(self, normals: Array) -> Array:
+        """From standard normal rows to some with its margins and about its correlations."""
+        covariance = self.covariance
+        root = np.linalg.cholesky(covariance) / np.sqrt(covariance.diagonal())[:, None]
+        return quantiles(self.places, self.weights, ndtr(normals @ root.T))
 
 
 def _importance_sample(emulator: _Emulator, earlier: _Sample, count: int, seed: int) -> _Sample:
@@ -112,60 +136,58 @@ def _importance_sample(emulator: _Emulator, earlier: _Sample, count: int, seed: 
 
     Their tails are exponential, as is that of a log sd which may be zero.
     """
-    levels = sobol_points(earlier.draws.shape[1], count, seed)
-    root = _LOGISTIC_SCALE * np.linalg.cholesky(np.cov(earlier.draws.T))
-    places = earlier.draws.mean(0) + np.log(levels / (1 - levels)) @ root.T
+    levels = sobol_points(earlier.places.shape[1], count, seed)
+    root = _LOGISTIC_SCALE * np.linalg.cholesky(earlier.covariance)
+    places = earlier.weights @ earlier.places + np.log(levels / (1 - levels)) @ root.T
     log_proposal = np.log(levels * (1 - levels) / root.diagonal()).sum(1)
     logs = emulator(places) - log_proposal
     weights = np.exp(logs - logs.max())
     log_integral = logs.max() + math.log(weights.mean())
-    effective = weights.sum() ** 2 / (weights @ weights)
     if count == _SCOUTS:  # one heavy point must not collapse the next proposal (Ionides, 2008)
         weights = np.minimum(weights, math.sqrt(count) * weights.mean())
-    return _Sample(resampled(places, weights), log_integral, effective)
+    return _Sample(places, weights / weights.sum(), log_integral)
 
 
-def _support_points(shape_at: ShapeAt, scouts: Array, places: Array, count: int) -> Array:
-    """The scouts that, added to ``places`` one by one, best stand for all of them.
+@cache
+def _support_points(axes: int) -> Array:
+    """Rows of which any first few stand well for a standard normal.
 
-    Each lessens the energy distance between the two sets most (Mak and Joseph, 2018).
+    Each in turn lessens their energy distance from it most (Mak and Joseph, 2018).
     """
     from scipy.spatial.distance import cdist
 
-    _, coordinates, _, moments = shape_at(np.vstack([scouts, places]))
-    white = _whitened(coordinates, coordinates[: len(scouts)])
-    points = np.c_[white, moments / moments[: len(scouts)].std(0)]
-    distances = cdist(points[: len(scouts)], points)
-    to_scouts = distances[:, : len(scouts)].mean(1)
-    to_chosen = distances[:, len(scouts) :].sum(1)
+    candidates = normal_points(axes)[:_SCOUTS]
+    distances = cdist(candidates, candidates)
+    to_all = distances.mean(1)
+    to_chosen = np.zeros(_SCOUTS)
     chosen = []
-    for total in range(len(places) + 1, len(places) + count + 1):
-        chosen.append(np.argmin(total * to_scouts - to_chosen))
-        to_chosen += distances[:, chosen[-1]]
-    return scouts[chosen]
+    for count in range(1, max(_MOST_NODES, (1 + _MOST_TESTS) * (axes + 2)) + 1):
+        chosen.append(np.argmin(count * to_all - to_chosen))
+        to_chosen += distances[chosen[-1]]
+    return frozen(candidates[chosen])
 
 
-def _matching_weights(nodes: Shape, draws: Shape) -> Array:
-    """The most even weights under which the nodes have about the draws' moments."""
+def _matching_weights(nodes: Shape, sample: Shape, sample_weights: Array) -> Array:
+    """The most even weights under which the nodes have about the sample's moments."""
     from scipy.optimize import nnls
 
-    of_nodes, of_draws = (np.c_[each.coordinates, each.moments] for each in (nodes, draws))
+    of_nodes, of_sample = (np.c_[each.coordinates, each.moments] for each in (nodes, sample))
     count = len(of_nodes)
-    gaps = (of_nodes - of_draws.mean(0)) / of_draws.std(0)
+    means = sample_weights @ of_sample
+    gaps = (of_nodes - means) / np.sqrt(sample_weights @ (of_sample - means) ** 2)
     # All but the last row scale with the weights, so that one sets only their sum.
     rows = np.vstack([gaps.T / _MISMATCH, math.sqrt(count) * np.eye(count), np.ones(count)])
     weights = nnls(rows, np.eye(len(rows))[-1])[0]
     return weights / weights.sum()
 
 
-def _deviations(nodes: Shape, draws: Shape, weights: Array) -> Array:
+def _deviations(white: Array, weights: Array) -> Array:
     """See `Mixture.deviations`. The nodes are too few to have the draws' whole covariance.
 
-    So the part of a mean that is linear in the coordinates takes that, and only the rest has the
-    nodes' own spread.
+    So the part of a mean that is linear in their ``white`` coordinates takes that, and only the
+    rest has the nodes' own spread.
     """
-    white = _whitened(nodes.coordinates, draws.coordinates)
-    white -= weights @ white
+    white = white - weights @ white
     roots = np.sqrt(weights)
     regression = np.linalg.pinv(roots[:, None] * white) * roots
     residuals = np.eye(len(weights)) - white @ regression
@@ -182,12 +204,13 @@ class _Training:
         self._nodes: list[Node] = []
         self._places = np.empty((0, axes))
         self._readings = np.empty((0, 1 + axes))
-        self._sample = _Sample(normal_points(axes), math.nan, DRAWS)
+        self._sample = _Sample(normal_points(axes), np.full(DRAWS, 1 / DRAWS), math.nan)
         self._learn(axes + 2)
 
     def _new_places(self, count: int) -> Array:
-        """Add this many where the draws lack them."""
-        places = _support_points(self._shape_at, self._sample.scouts, self._places, count)
+        """Add this many, where the mass now seems to be."""
+        first, axes = self._places.shape
+        places = self._sample.like(_support_points(axes)[first : first + max(count, 0)])
         self._places = np.vstack([self._places, places])
         return places
 
@@ -205,8 +228,8 @@ class _Training:
             gradient = self._integrand.gradient(self._fit(place))
             value = self._nodes[-1].log_density - self._centre.log_density
             self._readings = np.vstack([self._readings, [value, *gradient]])
-        given = self._places, self._readings, self._sample.scouts
-        self._emulator = _Emulator(self._shape_at, *given)
+        scouts = self._sample.like(normal_points(self._places.shape[1])[:_SCOUTS])
+        self._emulator = _Emulator(self._shape_at, self._places, self._readings, scouts)
         for seed in (1, 2):
             self._sample = _importance_sample(self._emulator, self._sample, _SCOUTS, seed)
 
@@ -225,16 +248,19 @@ class _Training:
 
     def mixture(self) -> Mixture:
         """With more nodes where the trends vary widely, since their moments then bend."""
-        draws, log_integral, _ = self._sample
-        of_draws = self._shape_at(draws)
-        wanted = min(round(_NODES_PER_VARIANCE * of_draws.trends.var(0).max()), _MOST_NODES)
+        sample = self._sample
+        of_sample = self._shape_at(sample.places)
+        variance = np.cov(of_sample.trends.T, aweights=sample.weights).max()
+        wanted = min(_NODE_STEP * round(_NODES_PER_VARIANCE * variance / _NODE_STEP), _MOST_NODES)
         for place in self._new_places(wanted - len(self._nodes)):
             self._fit(place)
         of_nodes = self._shape_at(self._places)
-        weights = _matching_weights(of_nodes, of_draws)
-        deviations = _deviations(of_nodes, of_draws, weights)
-        log_integral += self._centre.log_density
-        return Mixture(self._nodes, self._places, weights, log_integral, draws, False, deviations)
+        weights = _matching_weights(of_nodes, of_sample, sample.weights)
+        white = _whitened(of_nodes.coordinates, of_sample.coordinates, sample.weights)
+        log_integral = self._centre.log_density + sample.log_integral
+        draws = resampled(sample.places, sample.weights)
+        mixture = Mixture(self._nodes, self._places, weights, log_integral, draws)
+        return mixture._replace(deviations=_deviations(white, weights))
 
 
 def by_emulation(integrand: Integrand, shape_at: ShapeAt, axes: int) -> Mixture | None:

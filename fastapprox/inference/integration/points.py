@@ -10,7 +10,6 @@ from fastapprox.kernels.runtime.jit import frozen
 
 DRAWS = 4096
 LEVELS = (np.arange(DRAWS) + 0.5) / DRAWS  # the draws are the quantiles at these
-_SHUFFLE = 3  # a seed that no set of normal points has
 
 
 @cache
@@ -49,13 +48,23 @@ def sobol_points(axes: int, count: int, seed: int) -> Array:
     return frozen((np.floor(qmc.Sobol(axes, seed=seed).random(count) * count) + 0.5) / count)
 
 
-def resampled(points: Array, weights: Array) -> Array:
-    """Equally weighted rows from weighted ones, by systematic sampling, in no order.
+def quantiles(points: Array, weights: Array, levels: Array) -> Array:
+    """Of weighted rows: on each axis, at that column of ``levels``."""
+    columns = []
+    for values, own in zip(points.T, levels.T, strict=True):
+        order = values.argsort()
+        below = weights[order].cumsum() - weights[order] / 2
+        columns.append(np.interp(own * weights.sum(), below, values[order]))
+    return np.column_stack(columns)
 
-    The rows are first sorted by weight, since every second or fourth of Sobol's points lies in one
-    part of the cube.
+
+def resampled(points: Array, weights: Array) -> Array:
+    """Equally weighted rows from weighted ones, with their margins exactly.
+
+    Systematic sampling gives the ranks. It goes through the rows in a shuffled order, since every
+    second or fourth of Sobol's points lies in one part of the cube.
     """
-    order = weights.argsort(kind="stable")
+    order = np.random.default_rng(0).permutation(len(points))
     totals = weights[order].cumsum()
-    chosen = order[totals.searchsorted(LEVELS * totals[-1])]
-    return points[chosen[ranks(1, _SHUFFLE)[0]]]
+    chosen = points[order[totals.searchsorted(LEVELS * totals[-1])]]
+    return quantiles(points, weights, LEVELS[chosen.argsort(0).argsort(0)])
