@@ -24,7 +24,12 @@ from fastapprox.glm.building.columns import centring_for, check_coefficients, ch
 from fastapprox.glm.building.constant_columns import NO_COLUMNS, ConstantColumns
 from fastapprox.glm.building.narrowing import as_fitted, narrowed
 from fastapprox.glm.building.prior import Stated, prior_terms
-from fastapprox.glm.building.responses import offset_source, read_batch, refuse_relative_weights
+from fastapprox.glm.building.responses import (
+    offset_source,
+    read_batch,
+    refuse_relative_weights,
+    weights_note,
+)
 from fastapprox.glm.building.uninformed import ALL_INFORMED, Uninformed
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.likelihoods.likelihood import Likelihood, Outcome
@@ -226,6 +231,7 @@ class Construction(Model):
         family = self._family.with_predictors(1 if classes is None else len(classes) - 1)
         batch, has_offset = read_batch(design, outcome)
         self._n_obs = batch.rows.n
+        self._notes += weights_note(batch)
         if family.predictors > 1:
             check_coefficients(family.predictors * batch.rows.d)
         names = Names(design.names, batch.rows.d, intercept, family.prefixes(classes))

@@ -20,6 +20,7 @@ from fastapprox.inference.settings import Settings
 from fastapprox.kernels.runtime.threads import limit_blas
 from fastapprox.network.laplace import gauss_newton_laplace
 from fastapprox.network.objective import NetworkObjective
+from fastapprox.network.outrun import refuse_outrun
 from fastapprox.network.perceptron import Perceptron
 from fastapprox.network.predictor import NetworkPredictor, dense_rows
 from fastapprox.network.vi import minibatch_vi
@@ -125,8 +126,11 @@ class Network(Model):
         if isinstance(terms, Prior) and not regression:
             predictor = replace(predictor, shrinkage=1.0)
         inputs = predictor.standardise(rows)
-        targets = (targets - predictor.y_center) / predictor.y_scale
-        objective = NetworkObjective(predictor, inputs, targets, terms, noise, np.empty(0))
+        outputs = (targets - predictor.y_center) / predictor.y_scale
+        if self._tangent.get("anchor") is not None:
+            refuse_outrun(inputs[:, 1:], rows, "X")
+            refuse_outrun(outputs, targets, "y")
+        objective = NetworkObjective(predictor, inputs, outputs, terms, noise, np.empty(0))
         start = np.array([each.start for each in objective.hyperparameters])
         self._objective = replace(objective, values=start)
         self._predictor = predictor

@@ -12,6 +12,10 @@ from fastapprox.priors.level_covariance import LevelCovariance
 from fastapprox.priors.shared import Conflicts, SharedScales
 from fastapprox.priors.terms import Moments
 
+# Its names, which depend on whether any slope has another prior.
+OF_ALL_SLOPES = "sd(slopes)"
+OF_OTHER_SLOPES = "sd(other slopes)"
+
 
 @immutable()
 class DefaultScale(Scale):

@@ -1,5 +1,6 @@
 """The prior with which a chain of updates began, and to which forgetting returns."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from fastapprox._types import Array
 from fastapprox.gaussian.block_diagonal import Blocks
 from fastapprox.gaussian.centring import Centring
+from fastapprox.gaussian.diagonal import Diagonal
+from fastapprox.gaussian.factored import Factored
 from fastapprox.gaussian.gaussian import Gaussian
 from fastapprox.gaussian.low_rank import LowRank
 
@@ -30,6 +33,8 @@ class Reach:
         The columns of X that are followed.
     then, now : ndarray of shape (columns, 2)
         Their means and scales: in the first rows, and as the rows now weigh.
+    discount : float
+        Σ w (1 - w), where w is the weight that forgetting has left to each observation.
     """
 
     marks: Array
@@ -39,6 +44,7 @@ class Reach:
     columns: Array
     then: Array
     now: Array
+    discount: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +86,30 @@ class FirstPrior:
         own = [positions for positions, block in self.blocks if isinstance(block, LowRank)]
         return np.concatenate([np.empty(0, np.int64), *own])
 
+    def widened(self, factors: Array) -> "FirstPrior":
+        """With its first so many sds times ``factors``, which are alike within each block."""
+        sd = self.sd.copy()
+        sd[: len(factors)] *= factors
+        blocks = tuple((at, _scaled(block, factors[at[0]])) for at, block in self.blocks)
+        return replace(self, sd=sd, blocks=blocks)
+
     def scaled(self, positions: Array, factors: Array) -> "FirstPrior":
         """With these independent coefficients' means and sds times ``factors``."""
         whole = np.ones(len(self.sd))
         whole[positions] = factors
         return replace(self, mean=whole * self.mean, sd=whole * self.sd)
+
+
+def _scaled(block: Any, factor: float) -> Any:
+    """From the precision of some coefficients, that of those times the factor."""
+    if factor == 1:
+        return block
+    if isinstance(block, LowRank):
+        return LowRank(_scaled(block.base, factor), factor * block.directions, block.change)
+    if isinstance(block, Factored):
+        log_det = block.log_det_whitener - block.dim * math.log(factor)
+        return Factored(block.whitener / factor, factor * block.sd, log_det)
+    return Diagonal(factor * block.sd)
 
 
 def first_of(prior: Any) -> FirstPrior | Gaussian | None:

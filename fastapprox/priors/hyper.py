@@ -104,6 +104,13 @@ class Hyper:
             )
         return Hyper(names, mode, draws, confidence, later._notes)
 
+    def _scaled(self, names: Sequence[str], factor: float) -> "Hyper":
+        """With any that have these names multiplied by the factor."""
+        factors = np.where([name in names for name in self._names], factor, 1)
+        confidence = None if self._confidence is None else factors * self._confidence
+        draws = factors * self._draws._points.T
+        return Hyper(self._names, factors * self._mode, draws, confidence, self._notes)
+
     def _with_draws(self, names: Sequence[str], points: Array) -> "Hyper":
         """With these draws, as columns, for those named. The others keep their mode."""
         at = [self._names.index(name) for name in names]

@@ -378,10 +378,11 @@ RECORDS = {
             "columns": Numbers((1,), np.int64),
             "then": MATRIX,
             "now": MATRIX,
+            "discount": Added(REAL, 0.0),
         },
         sound=lambda reach: (
             reach.unit > 0
-            and reach.spread >= 0
+            and min(reach.spread, reach.discount) >= 0
             and reach.then.shape == reach.now.shape == (len(reach.columns), 2)
             and bool(((reach.columns >= 0) & (reach.columns < len(reach.marks))).all())
         ),

@@ -116,3 +116,13 @@ def test_vi_goes_on_with_the_network_itself(curve):
     assert (post._predictor.anchor, post._predictor.seen_rows) == (None, 0)
     grid = np.linspace(-3, 3, 200)
     assert np.std(post.predict(grid) - np.sin(2 * grid)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("x_shift", "y_shift", "y_factor", "name"), [(0, 10, 1, "y"), (0, 0, 30, "y"), (10, 0, 1, "X")]
+)
+def test_a_drift_that_fixed_units_cannot_follow_is_refused(curve, x_shift, y_shift, y_factor, name):
+    """Such chains ended with ten times the error of one fit, and bands that covered 5 to 65%."""
+    x, y = sine(50, 1)
+    with pytest.raises(ValueError, match=f"{name} is over 3 sds"):
+        regression(x + x_shift, y * y_factor + y_shift, hidden=(16,), prior=curve.forget(0.9))

@@ -120,6 +120,17 @@ class TestMatchedSets:
         with pytest.raises(ValueError, match=cause):
             fa.Logistic.from_formula("case ~ x + C(stratum)", data)
 
+    @pytest.mark.parametrize(("sets", "size"), [(12, 2), (30, 4)])
+    def test_so_are_a_few_small_sets(self, sets, size):
+        """Twelve pairs overstated a slope by 35 to 76%."""
+        rng = np.random.default_rng(0)
+        stratum, place = np.indices((sets, size)).reshape(2, -1)
+        data = pd.DataFrame({"stratum": stratum, "case": place == 0, "x": rng.normal(place == 0)})
+        with pytest.raises(ValueError, match="has one case"):
+            fa.Logistic.from_formula("case ~ x + C(stratum)", data)
+        unmatched = data.assign(case=rng.permutation(data.case))
+        assert fa.Logistic.from_formula("case ~ x + C(stratum)", unmatched).dim == sets + 1
+
     @pytest.mark.filterwarnings("ignore:Laplace's approximation is biased")
     def test_the_remedy_is_conditional_logistic_regression(self, infert):
         names = ["spontaneous", "induced"]

@@ -47,6 +47,20 @@ def refuse_relative_weights(likelihood: Likelihood) -> None:
         )
 
 
+def weights_note(batch: Batch) -> tuple[str, ...]:
+    """For the summary, if the user's weights are not whole, as a survey's seldom are."""
+    weights = batch.frequencies
+    if weights is None:
+        return ()
+    total, whole = batch.rows.sum(lambda w: np.array([w.sum(), np.floor(w).sum()]), weights)
+    if total == whole:
+        return ()
+    note = f"weights count as frequencies: {batch.rows.n:,} rows are {total:,.0f} observations."
+    if total > _MANY * batch.rows.n:
+        note += " If they are a survey's, the sds are far too small: divide them by their mean."
+    return (note,)
+
+
 def offset_source(
     argument: object, has_offset: bool, earlier: RegressionPredictor | None
 ) -> tuple[str | None, bool]:

@@ -9,15 +9,12 @@ while such a drift lasts, and the intercepts' part moves. A steady stream leaves
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
-from fastapprox.gaussian.diagonal import Diagonal
-from fastapprox.gaussian.factored import Factored
-from fastapprox.gaussian.low_rank import LowRank
 from fastapprox.glm.building.groups import sd_names
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.updating.given_sds import GivenSds
@@ -32,18 +29,6 @@ _SLACK = 3  # up to this factor in a scale, or so many scales in a mean, a drift
 def _of_responses(reach: Reach) -> float:
     """The factor by which all the default priors have widened."""
     return max(reach.spread / (_SLACK * reach.unit), 1.0)
-
-
-def _scaled(block: Any, factor: float) -> Any:
-    """From the precision of some coefficients, that of those times the factor."""
-    if factor == 1:
-        return block
-    if isinstance(block, LowRank):
-        return LowRank(_scaled(block.base, factor), factor * block.directions, block.change)
-    if isinstance(block, Factored):
-        log_det = block.log_det_whitener - block.dim * math.log(factor)
-        return Factored(block.whitener / factor, factor * block.sd, log_det)
-    return Diagonal(factor * block.sd)
 
 
 class Newcomers(NamedTuple):
@@ -115,10 +100,7 @@ class Newcomers(NamedTuple):
         """With the default parts as wide as the drift now asks."""
         following = self._averaged_in(reach, about)
         changes = self._factors(first, following) / self._factors(first, reach)
-        sd = first.sd.copy()
-        sd[: len(changes)] *= changes
-        blocks = tuple((at, _scaled(block, changes[at[0]])) for at, block in first.blocks)
-        return replace(first, sd=sd, blocks=blocks, reach=following)
+        return replace(first.widened(changes), reach=following)
 
     def _recentred(self, first: FirstPrior, reach: Reach) -> FirstPrior:
         """With the intercepts' prior at this batch's means of the columns that have gone far.

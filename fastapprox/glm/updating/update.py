@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from fastapprox._types import Array
 from fastapprox.design.statistics import ColumnStatistics
 from fastapprox.gaussian.centring import Centring
 from fastapprox.gaussian.gaussian import Gaussian
+from fastapprox.glm.building.constant_columns import ConstantColumns
 from fastapprox.glm.building.groups import NewLevel, draws_by_name, is_learned, with_new_levels
 from fastapprox.glm.likelihoods.dispersed import Dispersed
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.glm.predicting.predictor import RegressionPredictor
 from fastapprox.glm.updating.drift import Drift
+from fastapprox.glm.updating.learned_scale import relearned
 from fastapprox.glm.updating.pooling import RowMoments, is_dense, moments_behind
 from fastapprox.glm.updating.reach import Newcomers, with_hyperpriors_of
 from fastapprox.glm.updating.relearning import Relearning, levels_as_fitted, without_learned_levels
@@ -78,6 +80,89 @@ def earlier_predictor(prior: object) -> RegressionPredictor | None:
     return predictor if isinstance(predictor, RegressionPredictor) else None
 
 
+class _Handover:
+    """An earlier Gaussian ``q``, and the model that takes it over.
+
+    Attributes
+    ----------
+    earlier, now : RegressionPredictor
+        They are the same unless ``q`` is a regression's posterior.
+    before : Names
+        The coefficients', without any new levels.
+    kept, weight, offset
+        As in `Update`.
+    """
+
+    def __init__(self, q: Any, now: RegressionPredictor, names: Names, centring: Centring) -> None:
+        self.q = q
+        self.now = now
+        self.centring = centring
+        self.is_posterior = earlier_predictor(q) is not None
+        self.earlier = earlier = earlier_predictor(q) or now
+        if now.width > earlier.width and not earlier.unseen:
+            raise ValueError(
+                "data has new group levels, for which prior knows no sd. Drop those rows."
+            )
+        self.before = _before_new_levels(q, names)
+        self.kept = q._record.kept if self.is_posterior else 1.0
+        self.weight = self.kept * (earlier.weight or q.n_obs) if self.is_posterior else 0.0
+        # The batch's stands for that of a file which does not say.
+        own = earlier.typical_offset
+        self.offset = (now.typical_offset or 0.0) if own is None else own
+
+    def as_prior(self, gaussian: Gaussian, levels: Sequence[NewLevel]) -> GaussianPrior:
+        """In the model's coordinates, where any new levels have these priors."""
+        now = self.now
+        if now.width <= self.earlier.width:
+            return GaussianPrior.from_gaussian(gaussian, self.centring)
+        groups = self.earlier.groups, now.groups
+        return with_new_levels(gaussian, *groups, levels, self.centring, now.predictors)
+
+    def predictor(self, constants: ConstantColumns) -> RegressionPredictor:
+        """The model's, with what it knows of the earlier rows too."""
+        now = self.now
+        offsets = np.array([self.offset, now.typical_offset or 0.0])
+        weight = self.weight + now.weight
+        shares = np.array([self.weight, now.weight]) / weight
+        offset = now.family.typical_offset(lambda function: float(function(offsets) @ shares))
+        unseen = self.earlier.unseen
+        return replace(
+            now, constants=constants, unseen=unseen, weight=weight, typical_offset=offset
+        )
+
+    def relearning(
+        self, columns: ColumnStatistics, following: FirstPrior, hyper: Hyper
+    ) -> Relearning | None:
+        """If the group sds can go on being learned, under the first prior that is ``following``."""
+        earlier = self.earlier
+        now = self.now
+        if not (given := earlier.given_sds):
+            return None
+        values = given.as_draws
+        levels = levels_as_fitted(earlier.groups, earlier.unseen, given)
+        first = without_learned_levels(self.q._record.first_prior, earlier.groups, values)
+        _, conditional, scaled = earlier.constants.after(
+            columns, given.distribution, first, self.before, now.predictors
+        )
+        given = with_hyperpriors_of(following, scaled, given, earlier.groups)
+        with_new = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
+        priors = _first_priors(scaled, following, with_new, values, self.centring)
+        flat_count = now.predictors * int(np.isinf(first.sd).sum())
+        posterior = self.as_prior(conditional, levels)
+        skew = _with_new_levels(given.skew, earlier, now, len(posterior.mean))
+        of_earlier = given, hyper, self.q.method, skew, self.offset
+        return Relearning(*of_earlier, now.groups, posterior, *priors, flat_count, self.kept)
+
+    def drift(self, dim: int, hyper: Hyper, relearns: bool) -> Drift | None:
+        """See `Update`."""
+        if not self.is_posterior or self.kept < 1:
+            return None
+        drift = _earlier_drift(self.earlier, self.now, self.centring, dim)
+        if self.earlier.drift is None and not relearns:
+            return drift._replace(log_noise=_noise_lag(self.earlier, hyper))
+        return drift
+
+
 def update_from(
     q: Gaussian,
     now: RegressionPredictor,
@@ -87,87 +172,43 @@ def update_from(
     likelihood: Likelihood,
 ) -> Update:
     """``q`` as the prior of the model that the other arguments describe."""
-    is_posterior = earlier_predictor(q) is not None
-    earlier = earlier_predictor(q) or now
-    grown = now.width > earlier.width
-    if grown and not earlier.unseen:
-        raise ValueError("data has new group levels, for which prior knows no sd. Drop those rows.")
-    before = _before_new_levels(q, names)
+    handover = _Handover(q, now, names, centring)
+    earlier = handover.earlier
+    kept = handover.kept
     hyper = getattr(q, "hyper", Hyper())
     averaged = getattr(q, "method", None) != "laplace"
-
-    def as_prior(gaussian: Gaussian, levels: Sequence[NewLevel]) -> GaussianPrior:
-        if not grown:
-            return GaussianPrior.from_gaussian(gaussian, centring)
-        return with_new_levels(
-            gaussian, earlier.groups, now.groups, levels, centring, now.predictors
-        )
-
     first = first_of(q)
-    kept = cast(Any, q)._record.kept if is_posterior else 1.0
-    weight = kept * (earlier.weight or cast(Any, q).n_obs) if is_posterior else 0.0
-    within_reach = Newcomers(likelihood, columns, names, weight).within_reach
-    # The batch's stands for that of a file which does not say.
-    batch_offset = now.typical_offset or 0.0
-    offset = batch_offset if earlier.typical_offset is None else earlier.typical_offset
-    relearning = None
-    if (given := earlier.given_sds) and isinstance(first, FirstPrior):
-        values = given.as_draws
-        levels = levels_as_fitted(earlier.groups, earlier.unseen, given)
-        first = without_learned_levels(first, earlier.groups, values)
-        _, conditional, scaled = earlier.constants.after(
-            columns, given.distribution, first, before, now.predictors
-        )
-        following = within_reach(scaled) if kept < 1 else scaled
-        given = with_hyperpriors_of(following, scaled, given, earlier.groups)
-        with_new = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
-        priors = _first_priors(scaled, following, with_new, values, centring)
-        flat_count = now.predictors * int(np.isinf(first.sd).sum())
-        posterior = as_prior(conditional, levels)
-        skew = _with_new_levels(given.skew, earlier, now, len(posterior.mean))
-        method = cast(Any, q).method
-        relearning = Relearning(
-            given, hyper, method, skew, offset, now.groups, posterior, *priors, flat_count, kept
-        )
-
-    constants, q, first = earlier.constants.after(columns, q, first, before, now.predictors)
-    reported = Gaussian._of(q._theta, q._form, q._centring)
-    offsets = np.array([offset, batch_offset])
-    shares = np.array([weight, now.weight]) / (weight + now.weight)
-    predictor = replace(
-        now,
-        constants=constants,
-        unseen=earlier.unseen,
-        weight=weight + now.weight,
-        typical_offset=now.family.typical_offset(
-            lambda function: float(function(offsets) @ shares)
-        ),
+    if earlier.given_sds and isinstance(first, FirstPrior):
+        first = without_learned_levels(first, earlier.groups, earlier.given_sds.as_draws)
+    constants, q, first = earlier.constants.after(
+        columns, q, first, handover.before, now.predictors
     )
     moments = None
     if now.family.quadratic and first and "noise_sd" in hyper.names:
         moments = _earlier_moments(q, first, earlier, hyper, kept)
-    # With no forgetting, a Gaussian holds its first prior for good, but moments are free of it.
-    if isinstance(first, FirstPrior) and (kept < 1 or moments):
-        first = within_reach(first)
-    prior = as_prior(q, earlier.unseen)
-    drift = None
-    if is_posterior and kept == 1:
-        drift = _earlier_drift(earlier, now, centring, len(prior.mean))
-        if earlier.drift is None and not relearning:
-            drift = drift._replace(log_noise=_noise_lag(earlier, hyper))
+
+    relearning = None
+    if isinstance(first, FirstPrior):
+        if kept < 1:
+            q, first, hyper = relearned(q, first, hyper, earlier, columns, kept)
+        # With no forgetting, a Gaussian holds its first prior for good, but moments are free of it.
+        if kept < 1 or moments:
+            first = Newcomers(likelihood, columns, names, handover.weight).within_reach(first)
+        relearning = handover.relearning(columns, first, hyper)
+    prior = handover.as_prior(q, earlier.unseen)
     return Update(
         prior,
-        reported,
-        predictor,
+        Gaussian._of(q._theta, q._form, q._centring),
+        handover.predictor(constants),
         hyper,
         first,
         relearning,
         moments,
         kept,
-        drift,
+        handover.drift(len(prior.mean), hyper, relearning is not None),
         averaged,
-        weight,
-        offset,
+        handover.weight,
+        handover.offset,
     )
 
 

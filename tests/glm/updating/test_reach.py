@@ -170,3 +170,47 @@ def test_a_trend_is_free_in_a_product_and_with_no_intercept(formula):
     data["y"] = 3 * np.sin((t - t[-1]) / 400) * (data.arm + 1) + rng.normal(size=len(t))
     post, one = followed(fa.Linear, formula, data)
     assert_allclose((post.mean - one.mean) / one.sd, 0, atol=0.15)
+
+
+def end_of_stream(kind, slopes, rows, size_at, steps=45):
+    """The last posterior of a chain whose slopes have a common size that changes, and the first."""
+    rng = np.random.default_rng(1)
+    fits = []
+    for step in range(steps):
+        X = rng.normal(size=(rows, len(slopes)))
+        y = size_at(step) * X @ slopes + rng.logistic(size=rows)
+        prior = fits[-1].without_rows().forget(KEEP) if fits else None
+        fits.append(fa.fit(kind(X, y if kind is fa.Linear else y > 0, prior=prior)))
+    return fits[-1], fits[0]
+
+
+@pytest.mark.filterwarnings("ignore:These rows contradict")
+@pytest.mark.parametrize(
+    ("kind", "count", "rows", "covered"),
+    [(fa.Logistic, 100, 100, 0.75), (fa.Logistic, 100, 500, 0.9), (fa.Linear, 150, 150, 0.92)],
+)
+def test_slopes_that_grow_outgrow_the_scale_of_the_first_rows(kind, count, rows, covered):
+    """That scale was learned, or else cancelled inflation. Up to half of the intervals missed."""
+    slopes = np.random.default_rng(0).normal(0, 3 / count**0.5, count)
+    post, _ = end_of_stream(kind, slopes, rows, lambda step: step > 0)
+    assert np.mean(abs(post.mean[1:] - slopes) < 1.96 * post.sd[1:]) >= covered
+
+
+def test_steady_slopes_keep_their_scale():
+    slopes = np.random.default_rng(0).normal(0, 0.3, 100)
+    post, first = end_of_stream(fa.Logistic, slopes, 200, lambda step: 1, 20)
+    assert post.hyper.mean == pytest.approx(first.hyper.mean, rel=0.2)
+
+
+def test_the_scale_goes_on_widening_through_a_file(tmp_path):
+    slopes = np.random.default_rng(0).normal(0, 0.3, 100)
+    post, first = end_of_stream(fa.Logistic, slopes, 100, lambda step: step > 0, 12)
+    assert post.hyper.mean[0] > 1.3 * first.hyper.mean[0]
+    post.save(tmp_path / "post.npz")
+    X = np.random.default_rng(2).normal(size=(100, 100))
+    held, loaded = (
+        fa.fit(fa.Logistic(X, X @ slopes > 0, prior=each.forget(KEEP)))
+        for each in (post.without_rows(), fa.load(tmp_path / "post.npz"))
+    )
+    assert_allclose(loaded.mean, held.mean, atol=1e-8)
+    assert loaded._record.first_prior.reach.discount == held._record.first_prior.reach.discount > 0

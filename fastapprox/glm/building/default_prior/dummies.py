@@ -4,6 +4,7 @@ Dummies that the user made are two-valued columns that come one after the other,
 has two at the higher value. That is how encoders leave them, whether or not a scaler follows.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self, TypeGuard
 
 import numpy as np
@@ -154,6 +155,15 @@ def _of_the_user(
     return found if count - sum(map(len, found)) <= _MOST_OTHERS else []
 
 
+def formula_terms(design: Design) -> Iterator[tuple[Product, Array]]:
+    """Each fixed term of a formula or a frame, with its columns."""
+    stop = 0
+    for term in design.encoding.terms if isinstance(design.encoding, TermEncoding) else ():
+        own = np.arange(stop, stop + product_width(term))
+        stop += len(own)
+        yield term, own
+
+
 def large_dummies(
     design: Design, weight: PerRow | None, columns: ColumnStatistics, chosen: Array, intercept: bool
 ) -> Dummies:
@@ -162,10 +172,7 @@ def large_dummies(
     is_left[chosen] = True
     alone: list[Array] = []
     in_products: list[Array] = []
-    stop = 0
-    for term in design.encoding.terms if isinstance(design.encoding, TermEncoding) else ():
-        own = np.arange(stop, stop + product_width(term))
-        stop += len(own)
+    for term, own in formula_terms(design):
         if is_left[own].all():
             (alone if len(term) == 1 else in_products).extend(_runs_in(term, own))
         if any(isinstance(factor, Categorical) for factor in term):

@@ -8,14 +8,18 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.design.inputs import Design
-from fastapprox.glm.building.default_prior.dummies import Dummies
+from fastapprox.design.statistics import ColumnStatistics
+from fastapprox.glm.building.default_prior.dummies import LARGE, Dummies, formula_terms
 from fastapprox.glm.likelihoods.family import weighted
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.inference.names import Names
 from fastapprox.inference.noise import BINARY
+from fastapprox.tabular.factors import Categorical
 
 _LEAST_SHARE = 0.95  # of the levels. Among like and independent rows, chance gives a half at most.
 _MOST_ROWS = 20  # in a set, where the slopes are still a twentieth too large
+_FEWEST_DUMMIES = 9  # whose pairs all have one case by a chance of 1 in 500 at most
+_MOST_IN_FEW = 4  # rows in a set, where the slopes are a third too large
 _ONE_CASE = (
     "has one case, as in a matched case-control study or a choice among alternatives. A binary "
     "model with an effect for each set overstates the slopes, twice over for pairs. For "
@@ -45,6 +49,24 @@ def refuse_matched_sets(
         if refusal := _refusal(events[own], counts[own] - events[own]):
             names = Names(design.names, design.rows.d, False)
             raise ValueError(f"Each level from {names[own[0]]!r} to {names[own[-1]]!r} {refusal}")
+
+
+def refuse_few_matched_sets(
+    design: Design, likelihood: Likelihood, columns: ColumnStatistics, chosen: Array
+) -> None:
+    """The same for a formula's smaller factors, if their sets are so small that the bias shows."""
+    if likelihood.family.noise is not BINARY or len(chosen) < _FEWEST_DUMMIES:
+        return
+    counts = columns.mean * columns.weight
+    runs = [
+        own
+        for (factor, *others), own in formula_terms(design)
+        if not others and isinstance(factor, Categorical) and not factor.contrasts
+        if _FEWEST_DUMMIES <= len(own) < LARGE and np.median(counts[own]).round() <= _MOST_IN_FEW
+        if np.isin(own, chosen).all()
+    ]
+    dummies = Dummies(runs, [], np.zeros(len(counts)), np.ones(len(counts)))
+    refuse_matched_sets(design, likelihood, dummies, counts)
 
 
 def _events(design: Design, likelihood: Likelihood, dummies: Dummies) -> Array:

@@ -17,7 +17,7 @@ from fastapprox.glm.building.default_prior.factors import LargeFactors
 from fastapprox.glm.building.default_prior.learned import Crowding, default_scale, shared_unit
 from fastapprox.glm.building.default_prior.products import Spread
 from fastapprox.glm.likelihoods.likelihood import Likelihood
-from fastapprox.priors.default_scale import DefaultScale, DefaultSlopes
+from fastapprox.priors.default_scale import OF_ALL_SLOPES, DefaultScale, DefaultSlopes
 from fastapprox.tabular.encoding import TermEncoding
 
 _DUMMY_SCALE = 0.5
@@ -93,7 +93,7 @@ class Scales:
         own = chosen if of_others.learning else chosen[~is_other]
         sets = self._level_sets(own, large, crowding)
         if of_others.learning:
-            sets.append(_Set("sd(slopes)", is_other, of_others))
+            sets.append(_Set(OF_ALL_SLOPES, is_other, of_others))
         return self._term(own, self.sd[own], sets), of_others.learning
 
     def _level_sets(self, own: Array, large: LargeFactors, crowding: Crowding) -> list[_Set]:

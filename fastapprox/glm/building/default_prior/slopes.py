@@ -29,13 +29,14 @@ from fastapprox.glm.building.default_prior.factors import (
     takes_intercept,
 )
 from fastapprox.glm.building.default_prior.learned import Crowding
+from fastapprox.glm.building.default_prior.matched import refuse_few_matched_sets
 from fastapprox.glm.building.default_prior.products import centred_products, spread_of
 from fastapprox.glm.building.default_prior.sample import is_quick_in_full, sample_of, sample_size
 from fastapprox.glm.building.default_prior.scales import Scales
 from fastapprox.glm.building.default_prior.tied import Shear, mixing_of, tied_marks
 from fastapprox.glm.likelihoods.likelihood import Likelihood
 from fastapprox.kernels import default_prior as kernels
-from fastapprox.priors.default_scale import DefaultSlopes
+from fastapprox.priors.default_scale import OF_ALL_SLOPES, OF_OTHER_SLOPES, DefaultSlopes
 from fastapprox.priors.known import FixedCorrelated
 from fastapprox.priors.terms import PriorTerm
 from fastapprox.tabular.encoding import TermEncoding
@@ -236,6 +237,7 @@ def default_prior(
     crowding = Crowding.of(design, likelihood, columns, chosen)
     found = slopes.widenings(chosen, shear, sd, crowding)
     centred = partial(slopes.centred_sums, chosen, shear)
+    refuse_few_matched_sets(design, likelihood, columns, chosen)
     large = large_factors(design, likelihood, columns, sd[:fixed], chosen, slopes.events, centred)
 
     prior = DefaultPrior(sd)
@@ -270,7 +272,7 @@ def default_prior(
         if crowding.learning or crowding.pooling:
             prior = prior._replace(rest=scales.for_levels(free, large, crowding))
     elif crowding.learning:
-        name = "sd(slopes)" if len(chosen) == fixed else "sd(other slopes)"
+        name = OF_ALL_SLOPES if len(chosen) == fixed else OF_OTHER_SLOPES
         term, share_a_unit = scales.for_all(free, crowding, name)
         prior = prior._replace(rest=term, learning=crowding.learning)
         if term and share_a_unit:
