@@ -12,6 +12,7 @@ import numpy as np
 
 from fastapprox._cached import cached
 from fastapprox._types import Array
+from fastapprox.design.core_blocks import CoreBlocks
 from fastapprox.design.graph import MOST_EDGES, find_graph, survey
 from fastapprox.design.rows import Rows
 from fastapprox.kernels import ordering
@@ -133,6 +134,11 @@ class Pattern:
         own = slice(self.starts[self.eliminated], None)
         first = self.eliminated
         return (self.rows[own].astype(np.int64) - first) * self.core + self._columns()[own] - first
+
+    @cached
+    def core_blocks(self) -> CoreBlocks:
+        """Those of a core that is not empty."""
+        return CoreBlocks.of(self.eliminated, self.size, self.rows, self._columns())
 
     def parts(self, values: Array) -> tuple[Array, Array, Array]:
         """Views of a matrix: below the diagonal; the diagonal beside the border; the corner."""

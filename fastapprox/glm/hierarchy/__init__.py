@@ -12,7 +12,8 @@
 `passes.py`, `marginal.py` and `joint_mode.py` evaluate the evidence by passes over the rows, and
 `glm.compiled` does it in kernels. `steered.py` spares most of the factors where those are costly,
 and `continuation.py` some of the sweeps. `dispersion_score.py` has the gradient in a dispersion.
-`total_covariance.py` has what an emulator of the evidence starts from. `on_grid.py` serves plots.
+`total_covariance.py` has what an emulator of the evidence starts from, and `debiased.py` the cheap
+fits that may train it. `on_grid.py` serves plots.
 
 `level_correction.py` adds what VI lacks, by `level_quadrature.py`, and what EP lacks:
 

@@ -5,6 +5,7 @@ them to their mode. Those whose curvature the search *measured* are given that c
 """
 
 import math
+from copy import copy
 
 import numpy as np
 
@@ -91,6 +92,13 @@ class Components:
         self._has_many_nodes = axes.wide_count > _FEW_AXES
         if axes.wide_count:
             self.matched = self._worth_matching(axes.is_wide)
+
+    def by(self, evidence: Evidence, top: Trial) -> "Components":
+        """Those that a like evidence gives, from its trial at the same place."""
+        other = copy(self)
+        other.evidence = evidence
+        other.top = top
+        return other
 
     def _worth_matching(self, is_wide: Array) -> Array:
         """The fixed effects, and then the levels whose variances change most with θ."""

@@ -230,6 +230,10 @@ class Evidence(ABC):
         """Trials at the mode and at ``x`` near it, of which only the differences are wanted."""
         return best, self.evaluate(x, best, accuracy)
 
+    def rough_at(self, top: Trial) -> "tuple[Evidence, Trial] | None":
+        """A far cheaper evidence with a steady bias, if there is one; and its trial at ``top``."""
+        return None
+
     def rates(self, mode: Mode, directions: Array) -> Rates:
         """The derivatives at the mode along these rows."""
         unknown = np.empty((0, 0))

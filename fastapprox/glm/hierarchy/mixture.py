@@ -17,6 +17,7 @@ from fastapprox.glm.hierarchy.axes import Axes
 from fastapprox.glm.hierarchy.balanced import balanced_draws, matching_values, skewed, uncertain_sds
 from fastapprox.glm.hierarchy.components import Components
 from fastapprox.glm.hierarchy.confidence import Information
+from fastapprox.glm.hierarchy.debiased import cheapest_integrand
 from fastapprox.glm.hierarchy.evidence import Evidence
 from fastapprox.glm.hierarchy.ridge import Ridge
 from fastapprox.glm.hierarchy.total_covariance import balanced_shape
@@ -85,10 +86,10 @@ def _integrated(components: Components, axes: Axes, found: Information) -> tuple
         limit_blas()
     if count > _MOST_SAMPLED or (count > 1 and _is_costly(components.evidence)):
         whole = axes._replace(wide_count=axes.values.shape[1])
-        ridge = Ridge(components, whole)
-        shape_at = balanced_shape(components, whole, found)
-        if shape_at and (mixture := by_emulation(ridge, shape_at, whole.wide_count)):
-            return mixture, whole
+        if shape_at := balanced_shape(components, whole, found):
+            integrand = cheapest_integrand(components, whole)
+            if mixture := by_emulation(integrand, shape_at, whole.wide_count):
+                return mixture, whole
     ridge = Ridge(components, axes)
     return by_quadrature(ridge, count) or by_sampling(ridge, count), axes
 

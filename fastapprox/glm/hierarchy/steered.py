@@ -1,9 +1,10 @@
 """The evidence where each trial would invert a large dense core, as crossed factors leave.
 
-A rough evidence, which takes the core to be diagonal, leads the search to near the mode. The exact
-gradient there shows the rough one's bias, which changes so slowly that it can be subtracted as a
-constant. The ordinary search goes on from the corrected mode, and so exact trials alone decide
-where it ends. Where the bias is small, the rough gradient is also differenced for the curvature.
+A rough evidence, which has no ties between the core's levels, leads the search to near the mode.
+The exact gradient there shows the rough one's bias, which changes so slowly that it can be
+subtracted as a constant. The ordinary search goes on from the corrected mode, and so exact trials
+alone decide where it ends. Where the bias is small, the rough gradient is also differenced for the
+curvature, and rough fits train an emulator.
 """
 
 from contextlib import suppress
@@ -50,11 +51,6 @@ def _pays(objective: Regression, pattern: Pattern) -> bool:
         return False
     if family.predictors > 1 or not family.convex or objective.terms.spiked:
         return False
-    for term in objective.terms.terms:
-        # The effects of one level are too correlated for a diagonal core to stand for them.
-        several = term.level_covariance and term.level_covariance.effects > 1
-        if several and np.median(pattern.places[term.positions]) >= pattern.eliminated:
-            return False
     return core_cost(pattern.core) > _ROUGH_OVERHEAD + _ROUGH_ENTRY * objective.rows.work
 
 
@@ -75,7 +71,7 @@ class _Corrected:
 
 
 class Steered(EvidenceByPasses):
-    """The exact evidence, but for its first trial, its probe and its differences."""
+    """The exact evidence, but for its first trial, its probe, its differences and any emulator."""
 
     solver: SparingSolver
     _latest: Trial | None = None  # of the rough evidence; None if that failed
@@ -91,7 +87,9 @@ class Steered(EvidenceByPasses):
     def _limits(self, first: Trial, tol: float, accuracy: float) -> Limits:
         """Hyperparameters that few coefficients inform are pinned where they are."""
         values = self.hyperparameters_in(first.x)
-        free = first.state.scoring.informed >= _LEAST_INFORMED
+        found = first.state.scoring
+        # A correlation has no informed count, but near zero its information is about as large.
+        free = np.where(self.table.is_scale, found.informed, found.information) >= _LEAST_INFORMED
         unbounded = np.full(len(self.held), np.inf)
         low = np.concatenate([-unbounded, np.where(free, self.table.low, values)])
         high = np.concatenate([unbounded, np.where(free, self.table.high, values)])
@@ -122,6 +120,13 @@ class Steered(EvidenceByPasses):
         if self._latest is None:
             return super().probe(x, best)
         return self._rough.probe(x, self._latest)
+
+    def rough_at(self, top: Trial) -> tuple[EvidenceByPasses, Trial] | None:
+        """None if the rough evidence fails."""
+        if self._latest is None:
+            return None
+        trial = self._rough.evaluate(top.x, self._latest, self.settings.tol)
+        return (self._rough, trial) if np.isfinite(trial.value) else None
 
     def displaced(self, x: Array, best: Trial, accuracy: float) -> tuple[Trial, Trial]:
         """By the rough evidence, unless its bias would show in the curvature."""

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(is biased|too skewed)")
 
 LEVELS = 250
 CROSSED = "~ x + trait + (1 | g) + (1 | h)"
+SLOPES = "~ x + (x | g) + (x | h)"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def data():
     first, second, trait = rng.standard_normal((3, LEVELS))
     table = pd.DataFrame({"g": g, "h": h, "x": rng.standard_normal(n), "trait": trait[h]})
     eta = 0.5 * table.x + first[g] + 0.8 * second[h]
-    return table.assign(
+    table = table.assign(
         school=h % 6,
         ill=eta + rng.logistic(size=n) > 1,
         grade=np.digitize(eta + rng.logistic(size=n), [-1, 1]),
@@ -36,6 +37,8 @@ def data():
         precise=30 * eta + rng.standard_normal(n),
         nested=eta + rng.standard_normal(6)[h % 6] + rng.logistic(size=n) > 0,
     )
+    slopes = rng.standard_normal(LEVELS)[g] + 0.5 * second[h] + rng.standard_normal(LEVELS)[h]
+    return table.assign(sloped=eta + 0.7 * slopes * table.x + rng.standard_normal(n))
 
 
 @pytest.fixture
@@ -73,6 +76,8 @@ def assert_within(tol, post, exact):
         (fa.Logistic, "ill" + CROSSED, False),
         (fa.Linear, "y" + CROSSED, True),
         (fa.Linear, "precise" + CROSSED, True),
+        (fa.Linear, "sloped" + SLOPES, True),
+        (fa.Logistic, "I(sloped > 0) ~ x + (x || g) + (x || h)", True),
         (fa.NegativeBinomial, "count" + CROSSED, True),
         (fa.Ordinal, "grade" + CROSSED, True),
         (fa.Logistic, "nested" + CROSSED + " + (1 | school)", True),
@@ -105,6 +110,16 @@ def test_so_it_is_by_sweeps(data, fit, method, family, formula):
     assert post.log_evidence == pytest.approx(exact.log_evidence, abs=0.02)
 
 
+def test_rough_fits_train_the_emulator(data, fit):
+    model = fa.Logistic.from_formula("I(sloped > 0)" + SLOPES, data)
+    exact, usual = fit(model, False, fa.ep)
+    post, factors = fit(model, True, fa.ep)
+    assert factors < usual / 2
+    assert_within(0.02, post, exact)
+    assert_allclose((post.hyper.mean - exact.hyper.mean) / exact.hyper.sd, 0, atol=0.03)
+    assert post.log_evidence == pytest.approx(exact.log_evidence, abs=0.03)
+
+
 def test_two_factors_do_where_the_bias_is_within_tol(data, fit):
     model = fa.Logistic.from_formula("ill" + CROSSED, data, prior=fa.Flat())
     post, factors = fit(model, True, tol=5e-3)
@@ -121,8 +136,9 @@ def test_a_failure_keeps_its_cause(data, fit, column, cause):
         fit(fa.Logistic.from_formula("ill" + CROSSED, table, prior=fa.Flat()), True)
 
 
-def test_the_rough_form_solves_exactly_and_agrees_with_its_determinant(data, fit):
-    model = fa.Logistic.from_formula("ill" + CROSSED, data, prior=fa.Flat())
+@pytest.mark.parametrize("formula", ["ill" + CROSSED, "I(sloped > 0)" + SLOPES])
+def test_the_rough_form_solves_exactly_and_agrees_with_its_determinant(data, fit, formula):
+    model = fa.Logistic.from_formula(formula, data, prior=fa.Flat())
     exact = fit(model, True)[0]._form.base
     pattern = exact.pattern
 
@@ -140,6 +156,12 @@ def test_the_rough_form_solves_exactly_and_agrees_with_its_determinant(data, fit
     up, down = (rough(exact.values + step * change).log_det for step in (1e-4, -1e-4))
     variances = rough(exact.values).variances()[pattern.order[: pattern.size]]
     assert_allclose((up - down) / 2e-4, variances @ diagonal, rtol=1e-6)
+
+    change = np.zeros(pattern.length)
+    change[: len(pattern.rows)] = rng.standard_normal(len(pattern.rows))
+    up, down = (rough(exact.values + step * change).log_det for step in (1e-5, -1e-5))
+    i, j, values = pattern.entries(change)
+    assert_allclose((up - down) / 2e-5, 2 * rough(exact.values).entries(i, j) @ values, rtol=1e-4)
 
 
 def test_the_core_of_two_crossed_factors_is_no_larger_than_one():
