@@ -78,6 +78,15 @@ def test_maximum_likelihood(trial, name):
     trial.row("group-defaults", cells, seconds=default.seconds)
 
 
+@pytest.mark.parametrize(("levels", "rows"), [(40, 1600), (400, 20_000), (2000, 60_000)])
+def test_crossed_slopes(trial, levels, rows):
+    case = mixed.crossed_slopes(trial.size(levels), trial.size(rows))
+    posterior(mixed.crossed_slopes(100, 8000))  # loads the kernels
+    ours = trial.time(partial(posterior, case), once=levels > 40)
+    cells = {"Work": case.shape, "`fit`": report.duration(ours.seconds)}
+    trial.row("crossed-slopes", cells, seconds=ours.seconds)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name != "crossed"])
 def test_integration_costs_little(trial, name):
     case = load(trial, name)
