@@ -126,11 +126,11 @@ class Network(Model):
         if isinstance(terms, Prior) and not regression:
             predictor = replace(predictor, shrinkage=1.0)
         inputs = predictor.standardise(rows)
-        outputs = (targets - predictor.y_center) / predictor.y_scale
+        targets = (targets - predictor.y_center) / predictor.y_scale
         if self._tangent.get("anchor") is not None:
-            refuse_outrun(inputs[:, 1:], rows, "X")
-            refuse_outrun(outputs, targets, "y")
-        objective = NetworkObjective(predictor, inputs, outputs, terms, noise, np.empty(0))
+            refuse_outrun(inputs[:, 1:], "X")
+            refuse_outrun(targets, "y")
+        objective = NetworkObjective(predictor, inputs, targets, terms, noise, np.empty(0))
         start = np.array([each.start for each in objective.hyperparameters])
         self._objective = replace(objective, values=start)
         self._predictor = predictor

@@ -12,13 +12,13 @@ _FAR = 3.0  # sds of the first rows, from their mean
 _FEWEST = 5  # rows. Fewer may be outliers.
 
 
-def refuse_outrun(standardised: Array, raw: Array, name: str) -> None:
+def refuse_outrun(standardised: Array, name: str) -> None:
     """Raise if most rows are far out in some column. A rare dummy's are so by nature."""
     counts = np.count_nonzero(abs(standardised) > _FAR, axis=0)
-    is_outrun = (counts > len(raw) / 2) & (counts >= _FEWEST)
+    is_outrun = (counts > len(standardised) / 2) & (counts >= _FEWEST)
     for column in np.flatnonzero(is_outrun).tolist():
-        if not np.isin(raw[:, column], (0, 1)).all():
-            place = name if raw.shape[1] == 1 else f"column {column} of {name}"
+        if len(np.unique(standardised[:, column])) > 2:
+            place = name if len(counts) == 1 else f"column {column} of {name}"
             raise ValueError(
                 f"In most of these rows, {place} is over {_FAR:g} sds from its mean in the chain's "
                 "first rows. Those fixed the hidden units and the prior, so an update cannot "

@@ -1,5 +1,6 @@
 """NumPy's functions that treat each row alone, made safe for columns as users have them."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ ARITHMETIC = _KEEP_INTEGERS | frozenset(
 INEQUALITIES = frozenset({"less", "less_equal", "greater", "greater_equal"})
 COMPARISONS = INEQUALITIES | {"equal", "not_equal", "isin"}
 ELEMENTWISE = ARITHMETIC | COMPARISONS | {"where"}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")  # NumPy would read 20200131 as a year
 _EXACT = 2**53  # floats hold every integer below this
 
 
@@ -47,6 +49,8 @@ def _comparable(values: Sequence[Any]) -> Sequence[Any]:
     """With a date that is written as text read as one. NumPy would compare unlike things too."""
     kinds = [np.asarray(value).dtype.kind for value in values]
     if sorted(kinds) == ["M", "U"]:
+        if not all(map(_DATE.fullmatch, np.ravel(values[kinds.index("U")]))):
+            raise TypeError("it compares times with text that is not like '2020-01-31 08:00'")
         return [np.asarray(value, "datetime64") for value in values]
     if len(set(map(_is_text, values))) > 1:
         raise TypeError("it compares text with numbers or dates")

@@ -101,7 +101,8 @@ class Spellings:
     def is_foreign(self, label: Level) -> bool:
         """Whether only one of it and the levels is read as times, though both may stand for them.
 
-        So it is with a month, ``2020-01``, and the time at which it starts.
+        So it is with a month, ``2020-01``, and the time at which it starts. A label with no digit,
+        such as "new", can be no time, and so is a new level.
         """
         if isinstance(_value(label), _Time):
             return not self._times

@@ -66,5 +66,5 @@ def test_small_exposures_stay_as_they_are():
 def test_the_summary_says_what_fractional_weights_stand_for():
     x, y = np.random.default_rng(0).normal(size=(2, 100, 1))
     survey = str(fa.fit(fa.Linear(x, y[:, 0], weights=np.full(100, 1234.5)))).split()
-    assert "100 rows are 123,450 observations. If they are a survey's" in " ".join(survey)
+    assert "these sum to 123,450.0. If they are a survey's" in " ".join(survey)
     assert "frequencies" not in str(fa.fit(fa.Linear(x, y[:, 0], weights=np.full(100, 1234))))

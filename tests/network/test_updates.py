@@ -126,3 +126,10 @@ def test_a_drift_that_fixed_units_cannot_follow_is_refused(curve, x_shift, y_shi
     x, y = sine(50, 1)
     with pytest.raises(ValueError, match=f"{name} is over 3 sds"):
         regression(x + x_shift, y * y_factor + y_shift, hidden=(16,), prior=curve.forget(0.9))
+
+
+def test_a_batch_of_one_rare_level_is_no_drift():
+    x, y = sine(200, 0)
+    X = np.column_stack([x, 1 + (np.arange(200) < 10)])
+    first = fa.fit(regression(X, y, hidden=(4,)))
+    assert fa.fit(regression(X[:10], y[:10], hidden=(4,), prior=first)).converged

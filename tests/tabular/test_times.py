@@ -17,6 +17,7 @@ DELAYS = pd.Series(pd.to_timedelta([5, 20, 60], "min"))
     ("term", "first", "later"),
     [
         ("I(k.dt.hour)", HOURS, HOURS.dt.tz_convert("UTC")),
+        ("I(k.dt.hour)", HOURS, HOURS.dt.tz_convert("Europe/Berlin")),
         ("I(k.dt.hour)", NAIVE, NAIVE.dt.tz_localize("UTC")),
         ("k.astype('int64')", NAIVE.dt.as_unit("ns"), NAIVE.dt.as_unit("ms")),
         ("k.astype('int64')", DELAYS.dt.as_unit("ns"), DELAYS.dt.as_unit("ms")),
@@ -34,7 +35,6 @@ def test_code_reads_times_by_the_first_clock(term, first, later, library):
     [
         (HOURS.dt.tz_convert("America/Lima"), "in America/Lima, but had them in Europe/Oslo"),
         (NAIVE, "without a zone"),
-        (HOURS.astype("int64"), "held times"),
     ],
 )
 def test_an_ambiguous_clock_is_refused(later, message):
@@ -54,6 +54,26 @@ def test_a_time_is_compared_with_a_date_as_text(tmp_path):
     post = fa.laplace(fa.Poisson.from_formula("y ~ I(k >= '2021-03-28 01:00')", data))
     post.save(tmp_path / "post.npz")
     assert fa.load(tmp_path / "post.npz").design(data)[:3, 1].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("text", ["20210328", "03/28/2021", "2021"])
+def test_other_text_is_not_taken_for_a_date(text):
+    with pytest.raises(ValueError, match="not like '2020-01-31"):
+        learn(f"I(k > '{text}')", frame_of(NAIVE))
+
+
+def test_finer_durations_keep_their_digits():
+    encoding = learn("I(k.dt.total_seconds())", frame_of(DELAYS.dt.as_unit("s")))
+    assert design(encoding, frame_of(DELAYS.dt.as_unit("ms") / 8))[0, 0] == 37.5
+
+
+@pytest.mark.parametrize("kind", ["date32[pyarrow]", "category", "str"])
+def test_other_types_are_left_to_the_code(kind):
+    days = NAIVE.dt.floor("D") + pd.to_timedelta([0, 1, 2], "D")
+    frames = frame_of(days), frame_of(days.astype(kind))
+    for fitted, new in (frames, frames[::-1]):
+        encoding = learn("I(pd.to_datetime(k.astype(object)).dt.day)", fitted)
+        assert design(encoding, new)[:3, 0].tolist() == [28, 29, 30]
 
 
 def test_an_attribute_outside_a_call_gets_a_hint():

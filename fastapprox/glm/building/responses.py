@@ -55,7 +55,7 @@ def weights_note(batch: Batch) -> tuple[str, ...]:
     total, whole = batch.rows.sum(lambda w: np.array([w.sum(), np.floor(w).sum()]), weights)
     if total == whole:
         return ()
-    note = f"weights count as frequencies: {batch.rows.n:,} rows are {total:,.0f} observations."
+    note = f"weights count as frequencies, and these sum to {total:,.1f}."
     if total > _MANY * batch.rows.n:
         note += " If they are a survey's, the sds are far too small: divide them by their mean."
     return (note,)

@@ -25,6 +25,25 @@ _SAMPLED_LEVELS = 32
 _SHARES = 1e-3, 1 - 1e-6  # the limits on Σ / C
 
 
+def _inverted(matrices: Array) -> tuple[Array, Array]:
+    """The inverses and the pivots of many small matrices, which lie along the last axis.
+
+    Gauss and Jordan's elimination takes them all at once, where LAPACK takes a call for each.
+    """
+    inverse = matrices.copy()
+    pivots = np.empty(matrices.shape[1:])
+    for k in range(len(inverse)):
+        pivots[k] = inverse[k, k]
+        column = inverse[:, k].copy()
+        inverse[:, k] = np.eye(len(inverse))[:, k, None]
+        inverse[k] /= pivots[k]
+        column[k] = 0
+        inverse -= column[:, None] * inverse[k]
+    if not (pivots > 0).all():
+        raise np.linalg.LinAlgError("a matrix is not positive definite")
+    return inverse, pivots
+
+
 class _Total(NamedTuple):
     """One term's C, for standardised covariates. ``own`` has its hyperparameters' positions."""
 
@@ -35,11 +54,11 @@ class _Total(NamedTuple):
     def functions(self, values: Array) -> tuple[Array, Array, Array]:
         """For rows of θ: the entries of C⁻¹, the logs whose sum is ½ log det C, and those of C."""
         q = self.covariance.effects
-        factor = self.covariance.factor(values[:, self.own])
-        total = factor @ factor.mT + self.sampling
+        factor = self.covariance.factor(values[:, self.own]).transpose(1, 2, 0).copy()
+        total = np.einsum("acn,bcn->abn", factor, factor) + self.sampling[:, :, None]
+        inverse, pivots = _inverted(total)
         a, b = np.tril_indices(q) if len(self.own) > q else np.diag_indices(q)
-        logs = np.log(np.linalg.cholesky(total).diagonal(0, 1, 2))
-        return np.linalg.inv(total)[:, a, b], logs, total[:, a, b]
+        return inverse[a, b].T, np.log(pivots).T / 2, total[a, b].T
 
 
 def _sampling_covariance(
@@ -93,6 +112,7 @@ def balanced_shape(components: Components, axes: Axes, found: Information) -> Sh
         inside = values.clip(table.low, table.high)  # past a limit, only the hyperprior changes
         known = log_hyperprior(table, values.T)[0].sum(0) + inside @ components.correction_slopes
         functions = zip(*(total.functions(inside) for total in totals), strict=True)
-        return Shape(known, *map(np.hstack, functions))
+        inverses, logs, entries = map(np.hstack, functions)
+        return Shape(known, coordinates=inverses, trends=logs, moments=entries)
 
     return shape_at

@@ -62,11 +62,17 @@ def relearned(
     columns: ColumnStatistics,
     kept: float,
 ) -> tuple[Gaussian, FirstPrior, Hyper]:
-    """The first three, at the scale that ``q`` asks for. ``columns`` are the new batch's."""
+    """``q``, ``first`` and ``hyper`` at the scale that ``q`` asks for, after it ``kept`` a share.
+
+    ``columns`` are the new batch's.
+    """
     if not (reach := first.reach) or len(reach.marks) < _FEWEST:
         return q, first, hyper
-    noise = kept * (1 - reach.discount / earlier.weight)
-    first = replace(first, reach=replace(reach, discount=kept * earlier.weight * (1 - noise)))
+    # Σ w and Σ w² after forgetting. New rows add alike to both, so their difference is kept.
+    weight = kept * earlier.weight
+    squares = kept**2 * (earlier.weight - reach.discount)
+    noise = squares / weight if weight else 0.0
+    first = replace(first, reach=replace(reach, discount=weight - squares))
     is_learned = reach.marks.copy()
     is_learned[: earlier.leading] = False
     is_learned[first.dummies] = False

@@ -138,6 +138,7 @@ class _Handover:
         now = self.now
         if not (given := earlier.given_sds):
             return None
+        # Its Gaussian is not the posterior's, and has the first prior from before this batch.
         values = given.as_draws
         levels = levels_as_fitted(earlier.groups, earlier.unseen, given)
         first = without_learned_levels(self.q._record.first_prior, earlier.groups, values)
@@ -146,12 +147,21 @@ class _Handover:
         )
         given = with_hyperpriors_of(following, scaled, given, earlier.groups)
         with_new = replace(earlier, width=now.width, encoding=now.encoding, unseen=levels)
-        priors = _first_priors(scaled, following, with_new, values, self.centring)
-        flat_count = now.predictors * int(np.isinf(first.sd).sum())
+        prior, known = _first_priors(scaled, following, with_new, values, self.centring)
         posterior = self.as_prior(conditional, levels)
-        skew = _with_new_levels(given.skew, earlier, now, len(posterior.mean))
-        of_earlier = given, hyper, self.q.method, skew, self.offset
-        return Relearning(*of_earlier, now.groups, posterior, *priors, flat_count, self.kept)
+        return Relearning(
+            given=given,
+            hyper=hyper,
+            method=self.q.method,
+            skew=_with_new_levels(given.skew, earlier, now, len(posterior.mean)),
+            offset=self.offset,
+            groups=now.groups,
+            posterior=posterior,
+            prior=prior,
+            known=known,
+            flat_count=now.predictors * int(np.isinf(first.sd).sum()),
+            kept=self.kept,
+        )
 
     def drift(self, dim: int, hyper: Hyper, relearns: bool) -> Drift | None:
         """See `Update`."""

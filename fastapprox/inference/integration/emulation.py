@@ -124,6 +124,11 @@ class _Sample(NamedTuple):
     def covariance(self) -> Array:
         return np.cov(self.places.T, aweights=self.weights, bias=True)
 
+    def truncated(self) -> "_Sample":
+        """So that one heavy point cannot collapse the next proposal (Ionides, 2008)."""
+        weights = np.minimum(self.weights, len(self.weights) ** -0.5)
+        return self._replace(weights=weights / weights.sum())
+
     def like(self, normals: Array) -> Array:
         """From standard normal rows to some with its margins and about its correlations."""
         covariance = self.covariance
@@ -143,8 +148,6 @@ def _importance_sample(emulator: _Emulator, earlier: _Sample, count: int, seed: 
     logs = emulator(places) - log_proposal
     weights = np.exp(logs - logs.max())
     log_integral = logs.max() + math.log(weights.mean())
-    if count == _SCOUTS:  # one heavy point must not collapse the next proposal (Ionides, 2008)
-        weights = np.minimum(weights, math.sqrt(count) * weights.mean())
     return _Sample(places, weights / weights.sum(), log_integral)
 
 
@@ -231,7 +234,9 @@ class _Training:
         scouts = self._sample.like(normal_points(self._places.shape[1])[:_SCOUTS])
         self._emulator = _Emulator(self._shape_at, self._places, self._readings, scouts)
         for seed in (1, 2):
-            self._sample = _importance_sample(self._emulator, self._sample, _SCOUTS, seed)
+            self._sample = _importance_sample(
+                self._emulator, self._sample, _SCOUTS, seed
+            ).truncated()
 
     def passes_test(self) -> bool:
         """Whether the emulator predicts a new batch, and gains no untested mass by learning it."""
