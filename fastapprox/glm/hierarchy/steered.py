@@ -51,7 +51,8 @@ def _pays(objective: Regression, pattern: Pattern) -> bool:
         return False
     if family.predictors > 1 or not family.convex or objective.terms.spiked:
         return False
-    return core_cost(pattern.core) > _ROUGH_OVERHEAD + _ROUGH_ENTRY * objective.rows.work
+    pairs = max(len(objective.hyperparameters) // 2, 1)  # with more, it spares more exact trials
+    return pairs * core_cost(pattern.core) > _ROUGH_OVERHEAD + _ROUGH_ENTRY * objective.rows.work
 
 
 class _Corrected:
