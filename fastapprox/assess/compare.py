@@ -84,15 +84,23 @@ class _Responses(NamedTuple):
     y: PerRow
     frequencies: PerRow | None
     trials: PerRow | None
+    classes: list[Any]
 
     @classmethod
     def of(cls, model: Model, objective: Regression) -> "_Responses":
         observed = objective.observations
         vectors = response_column(observed.data.y), observed.frequencies, observed.trials
-        return cls(*(own_rows(model, vector) for vector in vectors))
+        y, frequencies, trials = (own_rows(model, vector) for vector in vectors)
+        return cls(
+            y, frequencies, trials, [] if model._classes is None else model._classes.tolist()
+        )
 
     def matches(self, other: "_Responses") -> bool:
-        ours, theirs = ([1.0 if v is None else v for v in each] for each in (self, other))
+        """Whether they are the same, though their classes may be in another order."""
+        if self.classes != other.classes and set(self.classes) == set(other.classes):
+            places = map(self.classes.index, other.classes)
+            other = other._replace(y=sum(at * (other.y == k) for k, at in enumerate(places)))
+        ours, theirs = ([1.0 if v is None else v for v in each[:3]] for each in (self, other))
         pairs = zip(ours, theirs, strict=True)
         return len(self.y) == len(other.y) and all(np.all(a == b) for a, b in pairs)
 

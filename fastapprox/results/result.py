@@ -1,9 +1,10 @@
 """What every result answers, whether a Gaussian or draws stand behind it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from numbers import Integral
 from operator import attrgetter
 from typing import Any, Self
 
@@ -111,13 +112,17 @@ class Result(Forecaster):
         found = self._record.inclusion
         return frozen(np.ones(self.dim) if found is None else found)
 
+    def _with_level(self, level: Any) -> list[str]:
+        """The names that end in it, as "carrier[T.UA]" does in "UA"."""
+        endings = f"[{level}]", f"[T.{level}]"
+        return [name for name in self._record.spelled if name.endswith(endings)]
+
     def _position(self, name: str) -> int:
         names = self._record.spelled
         index = self._record.index
         if name in index:
             return index[name]
-        endings = f"[{name}]", f"[T.{name}]"  # a level alone, as in "UA" for "carrier[T.UA]"
-        if within := [known for known in names if known.endswith(endings)]:
+        if within := self._with_level(name):
             if len(within) == 1:
                 return index[within[0]]
             raise ValueError(f"{name!r} could mean {listing(within)}. Give the whole name.")
@@ -141,8 +146,18 @@ class Result(Forecaster):
         check_size((len(rows), self.dim), "contrast", "Ask for fewer at a time.")
         weights = np.zeros((len(rows), self.dim))
         for line, row in zip(weights, rows, strict=True):
+            self._refuse_numbered_levels(row)
             np.add.at(line, self._positions(list(row)), as_vector(list(row.values()), "weights"))
         return super()._weights(weights)
+
+    def _refuse_numbered_levels(self, keys: Iterable[Any]) -> None:
+        """An integer is a position, but in ``{5: 1, 4: -1}`` it may as well be a level."""
+        for key in keys:
+            if isinstance(key, Integral) and (names := self._with_level(key)):
+                raise ValueError(
+                    f"{key} could be a position, or the level of {listing(names)}. Give the "
+                    "coefficient's name."
+                )
 
     def marginal(self, indices: Any) -> Any:
         """The exact joint distribution of some coefficients.

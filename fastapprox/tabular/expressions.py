@@ -225,7 +225,7 @@ class Python(Expression):
     def _series(self, name: str, table: Table) -> Any:
         pd = pandas()
         series = table.series(name)
-        if name in self.clocks:
+        if name in self.clocks and name not in self.declared:
             return self.clocks[name].applied(series)
         if name not in self.declared:
             small = series.dtype.kind in "iu" and series.dtype.itemsize < 8  # which would overflow

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastapprox._arguments import listing
 from fastapprox._errors import caller, warn
-from fastapprox.tabular.clocks import Clock, may_read_units
+from fastapprox.tabular.clocks import Clock
 from fastapprox.tabular.elementwise import INEQUALITIES
 from fastapprox.tabular.expressions import (
     FUNCTIONS,
@@ -241,12 +241,12 @@ class _Parser:
             scope = {name: value for name, value in values.items() if name not in modules}
             found = {name: self.table.column(name).categories() for name in variables.values()}
             declared = {name: each for name, each in found.items() if each and each.labels}
-            clocks = self._clocks(variables.values(), may_read_units(source, scope))
+            clocks = self._clocks(variables.values(), source, scope)
             required = needs(node, variables)
             return Python(source, variables, scope, modules, required, declared, clocks)
 
-    def _clocks(self, columns: Iterable[str], with_units: bool) -> dict[str, Clock]:
-        found = {name: Clock.of(self.table.series(name), with_units) for name in columns}
+    def _clocks(self, columns: Iterable[str], source: str, scope: Any) -> dict[str, Clock]:
+        found = {name: Clock.for_code(self.table.series(name), source, scope) for name in columns}
         return {name: clock for name, clock in found.items() if clock}
 
     def _constant(self, node: ast.expr) -> Any:

@@ -18,6 +18,8 @@ DELAYS = pd.Series(pd.to_timedelta([5, 20, 60], "min"))
     [
         ("I(k.dt.hour)", HOURS, HOURS.dt.tz_convert("UTC")),
         ("I(k.dt.hour)", HOURS, HOURS.dt.tz_convert("Europe/Berlin")),
+        ("I(pd.DatetimeIndex(k).asi8)", NAIVE.dt.as_unit("ns"), NAIVE.dt.as_unit("ms")),
+        ("I(pd.to_datetime(k).dt.hour)", HOURS.astype(object), HOURS.dt.tz_convert("UTC")),
         ("I(k.dt.hour)", NAIVE, NAIVE.dt.tz_localize("UTC")),
         ("k.astype('int64')", NAIVE.dt.as_unit("ns"), NAIVE.dt.as_unit("ms")),
         ("k.astype('int64')", DELAYS.dt.as_unit("ns"), DELAYS.dt.as_unit("ms")),
@@ -67,13 +69,35 @@ def test_finer_durations_keep_their_digits():
     assert design(encoding, frame_of(DELAYS.dt.as_unit("ms") / 8))[0, 0] == 37.5
 
 
-@pytest.mark.parametrize("kind", ["date32[pyarrow]", "category", "str"])
+@pytest.mark.parametrize("kind", ["date32[pyarrow]", "str"])
 def test_other_types_are_left_to_the_code(kind):
     days = NAIVE.dt.floor("D") + pd.to_timedelta([0, 1, 2], "D")
     frames = frame_of(days), frame_of(days.astype(kind))
     for fitted, new in (frames, frames[::-1]):
-        encoding = learn("I(pd.to_datetime(k.astype(object)).dt.day)", fitted)
+        encoding = learn("I(pd.to_datetime(k).dt.day)", fitted)
         assert design(encoding, new)[:3, 0].tolist() == [28, 29, 30]
+
+
+def test_categories_of_times_are_times():
+    encoding = learn("I(k.dt.hour)", frame_of(HOURS))
+    assert design(encoding, frame_of(HOURS.astype("category")))[:3, 0].tolist() == [0, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("code", "first", "later"),
+    [
+        ("astype('int64')", NAIVE, NAIVE.astype(str)),
+        ("astype('int64')", NAIVE, NAIVE.dt.date),
+        ("astype('int64')", NAIVE.astype(str), NAIVE.dt.date),
+        ("dt.minute", HOURS[:2], HOURS[:2].dt.tz_convert("UTC").astype(str)),
+    ],
+)
+def test_another_type_is_refused_where_its_unit_or_zone_would_count(code, first, later):
+    frames = [frame_of(each.repeat(3)[::-1][:3]) for each in (first, later)]
+    for fitted, new in (frames, frames[::-1]):
+        encoding = learn(f"I(pd.to_datetime(k).{code})", fitted.reset_index(drop=True))
+        with pytest.raises(ValueError, match="unit or zone may differ"):
+            design(encoding, new)
 
 
 def test_an_attribute_outside_a_call_gets_a_hint():
