@@ -11,6 +11,7 @@ import numpy as np
 
 from fastapprox._types import Array
 from fastapprox.inference.densities import information_of
+from fastapprox.inference.integration.points import sobol_points
 from fastapprox.kernels.families.softmax_independent import expected_probabilities, workspace
 from fastapprox.kernels.linalg import tiles
 from fastapprox.kernels.runtime.jit import frozen
@@ -140,11 +141,10 @@ def expected(mean: Array, covariance: Array) -> Array:
 @functools.lru_cache(8)
 def _score_points(classes: int) -> Array:
     """A row of quasi-random standard normal values for each class, in opposite pairs."""
-    from scipy.stats import norm, qmc
+    from scipy.stats import norm
 
     pairs = _SCORE_POINTS // (4 if classes > _MANY_SCORES else 2)
-    cells = np.floor(qmc.Sobol(classes, seed=0).random(pairs) * pairs)
-    half = norm.ppf((cells + 0.5) / pairs).T
+    half = norm.ppf(sobol_points(classes, pairs, 0)).T
     half /= np.sqrt(np.square(half).mean(1, keepdims=True))
     return frozen(np.ascontiguousarray(np.hstack([half, -half])))
 

@@ -13,6 +13,7 @@ from scipy.special import ndtri
 
 from fastapprox._types import Array
 from fastapprox.inference.cases import Cases
+from fastapprox.inference.integration.points import sobol_points
 from fastapprox.inference.record import FitRecord
 from fastapprox.results.predictions import estimated_noise, of_rows, representative, student_ratios
 
@@ -24,9 +25,7 @@ _HIGHEST_LEVEL = 0.9999
 @cache
 def _even_shares(count: int) -> Array:
     """Sobol's points in 4 dimensions, as columns, with one amid each slice of every axis."""
-    from scipy.stats import qmc
-
-    return (np.floor(qmc.Sobol(4, seed=0).random(count).T * count).copy() + 0.5) / count
+    return sobol_points(4, count, 0).T.copy()
 
 
 def _from_moments(record: FitRecord, cases: Cases, count: int) -> tuple[Any, dict[str, Array]]:

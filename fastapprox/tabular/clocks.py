@@ -53,6 +53,8 @@ class Clock(NamedTuple):
     @classmethod
     def for_code(cls, series: Any, source: str, scope: dict[str, Any]) -> "Clock | None":
         """None unless the Series holds times, or the code may make times of it."""
+        if series.dtype.kind in "biuf":
+            return None
         clock = cls.of(series)
         if clock.kind in ("datetime", "timedelta"):
             clock = cls.of(_as_times(series))

@@ -175,7 +175,7 @@ class Python(Expression):
     declared : dict
         The categories of its columns in training, which later frames may lack or order otherwise.
     clocks : dict
-        Likewise of its columns of times.
+        Likewise of its other columns of times.
     state : dict
         What formulaic's transforms learned from the training rows.
     """
@@ -225,7 +225,7 @@ class Python(Expression):
     def _series(self, name: str, table: Table) -> Any:
         pd = pandas()
         series = table.series(name)
-        if name in self.clocks and name not in self.declared:
+        if name in self.clocks:
             return self.clocks[name].applied(series)
         if name not in self.declared:
             small = series.dtype.kind in "iu" and series.dtype.itemsize < 8  # which would overflow

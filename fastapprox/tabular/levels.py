@@ -92,10 +92,11 @@ class Spellings:
 
     def _but_for_rounding(self, label: Level) -> Level:
         """The level that a fraction is in other arithmetic, or in float32; or else itself."""
-        level = self._by_single.get(_single(label))
-        if not (isinstance(label, float) and isinstance(level, float)):
+        if not (self._by_single and isinstance(label, float)):
             return label
-        is_same = _single(label) in (label, level) or math.isclose(label, level, rel_tol=_ROUNDING)
+        single = _single(label)
+        level = self._by_single.get(single, label)
+        is_same = single in (label, level) or math.isclose(label, level, rel_tol=_ROUNDING)
         return level if is_same else label
 
     def is_foreign(self, label: Level) -> bool:
@@ -123,10 +124,10 @@ class Spellings:
             )
 
 
-def _single(level: Level) -> Level:
-    """A float as float32 holds it."""
+def _single(value: float) -> float:
+    """As float32 holds it."""
     with np.errstate(over="ignore"):
-        return float(np.float32(level)) if isinstance(level, float) else level
+        return float(np.float32(value))
 
 
 def _value(level: Level) -> Hashable:

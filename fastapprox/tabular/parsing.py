@@ -241,7 +241,7 @@ class _Parser:
             scope = {name: value for name, value in values.items() if name not in modules}
             found = {name: self.table.column(name).categories() for name in variables.values()}
             declared = {name: each for name, each in found.items() if each and each.labels}
-            clocks = self._clocks(variables.values(), source, scope)
+            clocks = self._clocks(set(variables.values()) - declared.keys(), source, scope)
             required = needs(node, variables)
             return Python(source, variables, scope, modules, required, declared, clocks)
 

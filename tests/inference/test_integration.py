@@ -7,12 +7,7 @@ from scipy import special
 
 from fastapprox.inference.integration.marginal_chains import bridged_log_integral
 from fastapprox.inference.integration.nodes import Node
-from fastapprox.inference.integration.quadrature import by_quadrature
-from fastapprox.inference.integration.sampling import by_sampling
-
-
-def integrate(integrand, axes):
-    return by_quadrature(integrand, axes) or by_sampling(integrand, axes)
+from fastapprox.inference.integration.rules import integrate
 
 
 class Integrand:

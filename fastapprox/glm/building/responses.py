@@ -10,6 +10,7 @@ from fastapprox.glm.predicting.predictor import RegressionPredictor
 
 _FEWEST = 5  # observations
 _MANY = 10  # rows for each of those
+_HEAVY = 10  # a mean weight that suggests a survey's
 
 
 def _numbers(design: Design, argument: str, signed: bool = False) -> PerRow | None:
@@ -56,7 +57,7 @@ def weights_note(batch: Batch) -> tuple[str, ...]:
     if total == whole:
         return ()
     note = f"weights count as frequencies, and these sum to {total:,.1f}."
-    if total > _MANY * batch.rows.n:
+    if total > _HEAVY * batch.rows.n:
         note += " If they are a survey's, the sds are far too small: divide them by their mean."
     return (note,)
 

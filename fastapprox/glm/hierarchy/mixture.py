@@ -24,8 +24,7 @@ from fastapprox.glm.hierarchy.total_covariance import balanced_shape
 from fastapprox.inference.integration.emulation import by_emulation
 from fastapprox.inference.integration.nodes import Mixture, Node
 from fastapprox.inference.integration.points import normal_points
-from fastapprox.inference.integration.quadrature import by_quadrature
-from fastapprox.inference.integration.sampling import by_sampling
+from fastapprox.inference.integration.rules import integrate
 from fastapprox.inference.model import Conditional, Fit
 from fastapprox.kernels.hyper.ascent import Trial
 from fastapprox.kernels.hyper.scoring import Table
@@ -90,8 +89,7 @@ def _integrated(components: Components, axes: Axes, found: Information) -> tuple
             integrand = cheapest_integrand(components, whole)
             if mixture := by_emulation(integrand, shape_at, whole.wide_count):
                 return mixture, whole
-    ridge = Ridge(components, axes)
-    return by_quadrature(ridge, count) or by_sampling(ridge, count), axes
+    return integrate(Ridge(components, axes), count), axes
 
 
 def _narrow_draws(table: Table, found: Information, top: Array, axes: Array) -> Array:

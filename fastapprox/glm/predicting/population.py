@@ -17,6 +17,7 @@ from fastapprox.glm.building.groups import is_learned
 from fastapprox.glm.likelihoods.family import Family
 from fastapprox.glm.predicting.new_rows import NewLevels
 from fastapprox.inference.cases import Cases, Parameters
+from fastapprox.inference.integration.points import sobol_points
 
 # Under a log link E[y] grows as exp(sd² / 2), so with few levels its posterior mean is infinite.
 # Capping the variance at the end of its 95% interval keeps the mean finite, and intervals close.
@@ -77,9 +78,7 @@ class Population(NamedTuple):
 @cache
 def _normal_points(count: int, predictors: int) -> Array:
     """Sobol's points as normal contrasts between classes, of shape (count, predictors)."""
-    from scipy.stats import qmc
-
-    points = ndtri((np.floor(qmc.Sobol(predictors, seed=0).random(count) * count) + 0.5) / count)
+    points = ndtri(sobol_points(predictors, count, 0))
     if count >= 2 * predictors:  # enough to be given the exact covariance
         points = np.linalg.solve(np.linalg.cholesky(points.T @ points / count), points.T).T
     return points @ np.linalg.cholesky(coupling(predictors)).T

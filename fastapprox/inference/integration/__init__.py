@@ -7,4 +7,6 @@ whose `nodes.py` are fits:
     quadrature.py   a lattice for one or two axes, and a composite design for more
     emulation.py    a model of the density, which a few fits train and further fits test
     sampling.py     importance sampling, or Markov chains if too few of its points count
+
+`rules.py` chooses between quadrature and sampling, where no emulator serves.
 """

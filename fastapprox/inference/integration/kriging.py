@@ -44,10 +44,10 @@ class Kriging:
         is_value = np.arange(count) == 0
         directions = np.where(is_value[:, None], 0.0, points)
         covariance = _covariance_of_readings(
-            self._points.repeat(count, 0), np.tile(is_value, nodes), np.vstack(list(directions))
+            self._points.repeat(count, 0), np.tile(is_value, nodes), np.concatenate(directions)
         )
         root = np.linalg.cholesky(covariance + np.diag(np.tile(errors**2, nodes)))
-        white = solve_triangular(root, np.c_[np.vstack(list(trends)), readings.ravel()], lower=True)
+        white = solve_triangular(root, np.c_[np.concatenate(trends), readings.ravel()], lower=True)
         # Generalised least squares, in which some trends may be nearly collinear.
         self._coefficients = np.linalg.lstsq(white[:, :-1], white[:, -1])[0]
         residuals = white[:, -1] - white[:, :-1] @ self._coefficients

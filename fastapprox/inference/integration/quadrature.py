@@ -19,18 +19,14 @@ from fastapprox.inference.integration.spline import spline
 from fastapprox.kernels.runtime.jit import frozen
 
 # For one wide axis and for two: the lattice's spacing in sds, and the fall in nats at its edge.
-_LATTICES = {1: (0.75, 7.0), 2: (1.0, 6.0)}
+LATTICES = {1: (0.75, 7.0), 2: (1.0, 6.0)}
 _MOST_NODES = 400
 # A spline rings beside a steep fall, so log densities are floored for it.
 _DEEPEST = 4  # times the lattice's fall
-_FALLS = 0.25, 50.0  # over two sds of a half axis, which hold its width within 0.2 and 2.8 sds
 _RADIUS = 1.1  # of the composite design's sphere, in units of the root of its dimension
 # Columns of a Hadamard matrix that make a fractional factorial of resolution V (Sanchez and
 # Sanchez, 2005).
 _FACTORIAL = (1, 2, 4, 8, 15, 16, 32, 51, 64, 85, 106, 128)
-# The composite design leaves out how one axis bends another. On real tables that moved means by
-# 0.1 sd or more once the axes' two sides differed in width by this many sds, as a length.
-_MOST_ASYMMETRY = 0.3
 
 _Place = tuple[int, ...]  # in a lattice's steps
 
@@ -44,9 +40,9 @@ def _neighbours(place: _Place) -> list[_Place]:
     ]
 
 
-def _lattice(integrand: Integrand, axes: int) -> Mixture:
+def lattice(integrand: Integrand, axes: int) -> Mixture:
     """Spread out from the mode until the density has fallen away, whatever its shape."""
-    spacing, fall = _LATTICES[axes]
+    spacing, fall = LATTICES[axes]
     origin = (0,) * axes
     queue: deque[tuple[_Place, Any]] = deque([(origin, None)])
     seen = {origin}
@@ -97,7 +93,7 @@ def _lattice_draws(places: Array, logs: Array, spacing: float) -> Array:
 
 
 @cache
-def _star(axes: int) -> Array:
+def star(axes: int) -> Array:
     """The unit vectors and their negatives, as rows."""
     return frozen(np.vstack([np.eye(axes), -np.eye(axes)]))
 
@@ -109,10 +105,10 @@ def _composite_design(axes: int) -> Array:
     # An entry of Sylvester's Hadamard matrix has a minus for each bit that its two indices share.
     rows = np.arange(2 ** columns[-1].bit_length())
     corners = (-1.0) ** np.bitwise_count(rows[:, None] & np.array(columns))
-    return _RADIUS * np.vstack([math.sqrt(axes) * _star(axes), corners])
+    return _RADIUS * np.vstack([math.sqrt(axes) * star(axes), corners])
 
 
-def _composite(node_at: Callable[[Array], Node], centre: Node, up: Array, down: Array) -> Mixture:
+def composite(node_at: Callable[[Array], Node], centre: Node, up: Array, down: Array) -> Mixture:
     """The mode and points on a sphere, whose half axes are stretched by ``up`` and ``down``."""
     axes = len(up)
     points = _composite_design(axes)
@@ -127,25 +123,3 @@ def _composite(node_at: Callable[[Array], Node], centre: Node, up: Array, down: 
     quantiles = map(split_normal_quantiles, up.tolist(), down.tolist())
     draws = np.array(list(map(np.take, quantiles, ranks(axes, 0))))
     return weighed(nodes, places, volumes, draws.T)
-
-
-def half_widths(integrand: Integrand, axes: int) -> Array:
-    """The sds of the half axes: a row for those that go up, and one for those that go down.
-
-    Each is that of the Gaussian which falls as far as the density does in two steps.
-    """
-    centre, mode = integrand.at(np.zeros(axes), None)
-    ends = [visit(integrand, end, mode)[0] for end in 2 * _star(axes)]
-    falls = [centre.log_density - end.log_density for end in ends]
-    return np.sqrt(2 / np.clip(falls, *_FALLS)).reshape(2, axes)
-
-
-def by_quadrature(integrand: Integrand, axes: int) -> Mixture | None:
-    """Nodes and weights over this many wide axes; None if they are several, and skewed."""
-    if axes in _LATTICES:
-        return _lattice(integrand, axes)
-    up, down = half_widths(integrand, axes)
-    if np.linalg.norm(up - down) >= _MOST_ASYMMETRY:
-        return None
-    centre, mode = integrand.at(np.zeros(axes), None)
-    return _composite(lambda place: visit(integrand, place, mode)[0], centre, up, down)

@@ -12,7 +12,6 @@ from fastapprox.gaussian.form import LOG_2PI
 from fastapprox.inference.integration.marginal_chains import bridged_log_integral, sample_places
 from fastapprox.inference.integration.nodes import Integrand, Mixture, Node, visit, weighed
 from fastapprox.inference.integration.points import DRAWS, resampled, sobol_points
-from fastapprox.inference.integration.quadrature import half_widths
 from fastapprox.inference.integration.spline import spline
 
 # A spline rings beside a steep fall, so log weights are floored for it, and its result is capped.
@@ -104,11 +103,10 @@ def _by_chains(integrand: Integrand, mode: Any, proposal: _SplitNormal, rough: M
     return Mixture(nodes, places, weights, log_integral, places, effective < _LEAST_EFFECTIVE)
 
 
-def by_sampling(integrand: Integrand, axes: int) -> Mixture:
-    """Nodes and weights over this many wide axes, whatever their shape."""
-    mode = integrand.at(np.zeros(axes), None)[1]
+def sampled(integrand: Integrand, mode: Any, up: Array, down: Array) -> Mixture:
+    """From the state at the mode, and the sds of the half axes."""
     # This covers the tails, and in any number of axes leaves a Gaussian half the points effective.
-    width = 1 + 0.9 / math.sqrt(axes)
-    proposal = _SplitNormal(*width * half_widths(integrand, axes))
-    sampled = _importance_sampled(lambda place: visit(integrand, place, mode)[0], proposal)
-    return _by_chains(integrand, mode, proposal, sampled) if sampled.is_rough else sampled
+    width = 1 + 0.9 / math.sqrt(len(up))
+    proposal = _SplitNormal(width * up, width * down)
+    mixture = _importance_sampled(lambda place: visit(integrand, place, mode)[0], proposal)
+    return _by_chains(integrand, mode, proposal, mixture) if mixture.is_rough else mixture
